@@ -61,3 +61,11 @@ def adam():
             return torch.optim.Adam(groups, training.lr)
 
     return Adam()
+
+
+def smooth_perceptron(task):
+    from torch import nn
+
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(task.inputs, 8), nn.Tanh(), nn.Linear(8, task.classes or 1)
+    )
