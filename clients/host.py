@@ -38,7 +38,7 @@ class Host:
         self.site, self.setup = site, setup
         self.pool = Pool(dataset, setup.data.classes, partial=bool(site.name)) if dataset else None
         self.rows = self.pool.rows(setup.schema) if self.pool else None
-        self._known = self._known_rows()
+        self.known = self._known_rows()
         self._dealt = Recent[Dealt](self._deal_bytes)
         self._twin = lru_cache(maxsize=1)(dealing.noisy_twin)
         self._twin_lock = threading.Lock()
@@ -64,7 +64,7 @@ class Host:
     def _deal(self, deal: Deal, trial: int, noise_units: Scaling | None) -> Dealt:
         if self.pool is None or self.rows is None:
             return deal_regression(deal, trial)
-        rows, hands = self.rows, dealing.deal_hands(self.pool, deal, trial, self._known)
+        rows, hands = self.rows, dealing.deal_hands(self.pool, deal, trial, self.known)
         if deal.population == "test":
             hands = dealing.with_test_rows(hands, self.pool, deal, trial)
         if noise_units:

@@ -1,26 +1,25 @@
 """What a node finds out before any training: whether runs can work, and how well."""
 
+import math
 import time
+from dataclasses import replace
 
 import numpy as np
 
+from clients.data.dealing import was_redrawn
 from clients.host import Host
-from clients.learners.base import Job, Shard
+from clients.learners.base import Job, Learner, Shard
 from clients.learners.encoders import FourierFeatures, Standardise
 from clients.protocol.errors import InputError
-from clients.protocol.messages import Inspect, ModelInfo
-from clients.protocol.terms import Run, dealt_names
+from clients.protocol.messages import CACHE_SHARE, Inspect, ModelInfo
+from clients.protocol.terms import PARTS, Array, Run, dealt_names
 
 _SAMPLE_ROWS = 200
 
 
 def inspect_runs(host: Host, request: Inspect) -> tuple[ModelInfo, ...]:
     """Build each run's learner, and refuse now a deal that would fail in a later trial."""
-    for deal in dict.fromkeys(run.deal for run in request.runs):
-        if deal.partition == "dirichlet" or (host.setup.known and deal.partition == "iid"):
-            for trial in range(request.trials):
-                dealt = host.dealt(Run(request.runs[0].task, request.runs[0].training, deal, trial))
-                dealt.hand(dealt_names(1)[0], deal.n)
+    deal_notes = _check_deals(host, request)
     infos: dict[object, ModelInfo] = {}
     speeds: dict[object, float] = {}
     for run in request.runs:
@@ -31,10 +30,71 @@ def inspect_runs(host: Host, request: Inspect) -> tuple[ModelInfo, ...]:
         kind = (run.training.model, run.training.batch_size)
         if request.timed and kind not in speeds:
             speeds[kind] = _rows_per_second(host, run)
-        notes = (*_kernel_warnings(host, run), *learner.take_notes())
-        info = ModelInfo(learner.layout, learner.device, notes, speeds.get(kind, 0.0))
-        infos[run.task, run.training] = info
+        notes = (*deal_notes, *_kernel_warnings(host, run), *learner.take_notes())
+        notes += _memory_warnings(host, run)
+        infos[run.task, run.training] = ModelInfo(
+            learner.layout,
+            learner.device,
+            notes,
+            speeds.get(kind, 0.0),
+            learner.tensors,
+            pretrained=run.training.init == "auto" and _is_pretrained(learner),
+        )
     return tuple(infos[run.task, run.training] for run in request.runs)
+
+
+def _check_deals(host: Host, request: Inspect) -> list[str]:
+    """Deal every trial's rows now, so that no study fails half-way. Return what to tell."""
+    notes = []
+    for deal in dict.fromkeys(run.deal for run in request.runs):
+        if deal.partition == "dirichlet" or (host.setup.known and deal.partition == "iid"):
+            for trial in range(request.trials):
+                dealt = host.dealt(replace(request.runs[0], deal=deal, trial=trial))
+                dealt.hand(dealt_names(1)[0], deal.n)
+        if deal.partition == "dirichlet" and host.pool:
+            trials = range(request.trials)
+            if any(was_redrawn(host.pool, deal, trial, host.known) for trial in trials):
+                notes.append(
+                    f"At K={deal.K}, n={deal.n} and alpha={deal.alpha:g}, the clients of some "
+                    "trials asked for more rows of a class than there are, and were drawn again. "
+                    "That leaves out the most one-sided federations; a lower K or n avoids it."
+                )
+    return notes
+
+
+def _is_pretrained(learner: Learner) -> bool:
+    """Whether two seeds give first models with more in common than constants such as 0 and 1."""
+    first, second = (np.ravel(learner.initial(np.random.default_rng(seed))) for seed in (0, 1))
+    sizes = [math.prod(tensor.shape) for tensor in learner.tensors]
+    edges = np.cumsum(sizes or [getattr(learner.layout, part) for part in PARTS])[:-1]
+    pairs = zip(np.split(first, edges), np.split(second, edges), strict=True)
+    return any(_share_a_history(*pair) for pair in pairs)
+
+
+def _share_a_history(first: Array, second: Array) -> bool:
+    same = first == second
+    fixed = np.unique(first[same])
+    is_typed = len(fixed) <= 1 and all(np.isclose(float(f"{v:.2g}"), v, 1e-6, 0) for v in fixed)
+    if not is_typed:
+        return True
+    # Trained weights with a little seeded noise on them differ everywhere, but stay correlated.
+    first, second = first[~same], second[~same]
+    if len(first) < 8 or not (np.ptp(first) and np.ptp(second)):
+        return False
+    return bool(
+        np.arctanh(0.999999 * np.corrcoef(first, second)[0, 1]) > 6 / (len(first) - 3) ** 0.5
+    )
+
+
+def _memory_warnings(host: Host, run: Run) -> tuple[str, ...]:
+    if (encoded := host.encoded(run)).is_kept:
+        return ()
+    enough = math.ceil(10 * encoded.bytes_needed / CACHE_SHARE / 1e9) / 10
+    return (
+        f"Warning: the rows' features take {encoded.bytes_needed / 1e9:.2g} GB, more than the key "
+        f"memory allows, so they are computed again whenever they are used. memory={enough:g} "
+        "would keep them, which is faster and changes no result.",
+    )
 
 
 def _check_predictions(host: Host, run: Run) -> None:

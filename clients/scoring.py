@@ -11,6 +11,7 @@ from clients.data.shards import seen_positions, shard_start
 from clients.data.synthetic import COMMON
 from clients.host import Host
 from clients.learners.base import NORMALISED_MARGIN
+from clients.learners.registry import encoder_of
 from clients.protocol.messages import MarginProbe, Scores, Work
 from clients.protocol.terms import Array
 
@@ -88,7 +89,7 @@ def _score_together(host: Host, work: Work, batch: list[_Wanted], scores: Scores
         for name, total in {"rows": wanted.sizes, **sums}.items():
             for split, half in zip(("train", "held"), total.reshape(2, -1), strict=True):
                 _slot(scores.by_seat, f"{split}/{name}", len(work.seats.run))[wanted.seats] = half
-        totals = _optima(host, work, wanted)
+        totals = _optima(host, work, wanted) | _label_sums(work, wanted, labels[wanted.index])
         if margins is not None and work.probe and work.probed[wanted.run]:
             totals["margins"] = _probe(work, work.probe, wanted, margins[row, at])
         for name, total in totals.items():
@@ -108,14 +109,48 @@ def _segment_sums(values: Array, sizes: Array) -> Array:
     return sums
 
 
+def _label_sums(work: Work, wanted: _Wanted, y: Array) -> dict[str, Array]:
+    """Sum what a constant guess needs of the held-out labels, with the weights of the risk.
+
+    That is each class's share, or for a regression the moments 0, 1 and 2 around a common centre.
+    """
+    task, train, held = work.runs[wanted.run].task, *wanted.sizes.reshape(2, -1)
+    shares = work.seats.weight[wanted.seats] * (train > 0) / np.maximum(held, 1)
+    weights, y = np.repeat(shares, held), y[train.sum() :]
+    if task.classes:
+        return {"labels": np.bincount(y, weights, task.classes)}
+    return {"labels": weights @ np.vander(y - task.label_scaling.mean[0], 3, increasing=True)}
+
+
 def _optima(host: Host, work: Work, wanted: _Wanted) -> dict[str, Array]:
-    """Where the truth is known, weigh the best model of these clients and of all clients."""
-    optima = host.dealt(work.runs[wanted.run]).optima
+    """Where the truth is known, weigh the best model of these clients and of all clients.
+
+    A third row has the slopes and the intercept of the run's own model, found from what it
+    predicts. They are NaN if it is not linear, since the exact excess risk then has no formula.
+    """
+    run = work.runs[wanted.run]
+    optima = host.dealt(run).optima
     if not optima:
         return {}
     weights = work.seats.weight[wanted.seats] * (work.seats.seen[wanted.seats] > 0)
     own = np.array([optima[work.names[client]] for client in work.seats.client[wanted.seats]])
-    return {"optima": np.stack([weights @ own, weights.sum() * optima[COMMON]])}
+    best = np.pad([weights @ own, weights.sum() * optima[COMMON]], ((0, 0), (0, 1)))
+    learner, points = host.learner(run), _test_points(run.task.inputs)
+    x = encoder_of(learner, run.task)(points)
+    outputs = learner.predict(work.models[wanted.run][None], x)[0, :, 0].astype(np.float64)
+    slopes, intercept = outputs[1 : run.task.inputs + 1] - outputs[0], outputs[0]
+    misfit = np.abs(points @ slopes + intercept - outputs).max()
+    line = (
+        np.append(slopes, intercept) if misfit <= 1e-4 * np.abs(outputs).max() else np.nan * best[0]
+    )
+    return {"optima": np.vstack([best, weights.sum() * line])}
+
+
+@lru_cache(maxsize=4)
+def _test_points(inputs: int) -> Array:
+    """Return the origin, the unit vectors, and points far enough out to show any bend."""
+    scattered = 3 * np.random.default_rng(0).standard_normal((16, inputs))
+    return np.vstack([np.zeros(inputs), np.eye(inputs), scattered], dtype=np.float32)
 
 
 def _probe(work: Work, probe: MarginProbe, wanted: _Wanted, margins: Array) -> Array:

@@ -64,6 +64,7 @@ class _Round:
         self.host, self.work = host, work
         seats = len(work.seats.run)
         self.starts = (work.models if work.carried is None else work.carried).copy()
+        self.rates = np.array([(run.lr(work.round), run.lr_ratio) for run in work.runs])
         self.sums = np.zeros(work.models.shape)
         self.receipts = np.zeros((seats, 2), np.int64)
         self.cuts: dict[tuple[int, int, int], _Cut] = {}
@@ -178,6 +179,7 @@ class _Round:
                 grams,
                 details,
                 pairs,
+                self.rates,
             )
             return [turn for alike in sharers for turn in alike], batch
 

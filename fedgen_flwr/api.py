@@ -1,5 +1,6 @@
 """Studies from Python."""
 
+import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -51,9 +52,12 @@ def run(
     watcher = TerminalWatcher(make_console(stderr=True)) if progress else Watcher()
     try:
         label = Path(recipe).stem if recipe and Path(recipe).stem != "config" else ""
-        return launch(replace(base, keys=base.keys.updated(keys)), engine, nodes, watcher, label)
+        results = launch(replace(base, keys=base.keys.updated(keys)), engine, nodes, watcher, label)
     finally:
         watcher.close()
+    for warning in results.headline()["warnings"]:
+        logging.getLogger("fedgen.results").warning(warning)
+    return results
 
 
 def resume(

@@ -13,18 +13,17 @@ from sklearn.metrics import r2_score
 from sklearn.utils import ClassifierTags, RegressorTags, Tags
 
 from clients.data import new_rows
+from clients.data.arrays import array_names
 from clients.data.cells import word_for
-from clients.data.columns import Sheet
 from clients.data.dataset import Labels
-from clients.data.files import array_names
+from clients.data.files import frame_sheet
 from clients.data.new_rows import NewRows
 from clients.data.pool import class_groups
 from clients.learners.base import class_margins
 from clients.learners.registry import encoder_of, make_learner
-from clients.protocol.errors import InputError, listing
+from clients.protocol.errors import InputError, RunError, listing
 from clients.protocol.terms import Array
 from fedgen_flwr.analysis.statistics import estimate
-from fedgen_flwr.in_memory import to_arrow
 from fedgen_flwr.results.models import SavedModel
 
 _BLOCK_ROWS = 1024
@@ -103,7 +102,13 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         learner = make_learner(card.task, replace(card.training, device="auto"))
         encode, models = encoder_of(learner, card.task), self.model.parameters[None]
         blocks = np.split(x, range(_BLOCK_ROWS, len(x), _BLOCK_ROWS))
-        return np.concatenate([learner.predict(models, encode(block))[0] for block in blocks])
+        outputs = np.concatenate([learner.predict(models, encode(block))[0] for block in blocks])
+        if (broken := np.isnan(outputs).any(axis=1)).any():
+            raise RunError(
+                f"The model predicts NaN for {broken.sum():,} of {len(x):,} rows, first for row "
+                f"{broken.argmax() + 1}. Check those rows for extreme values."
+            )
+        return outputs
 
     def _rows(self, X: Any) -> Array:
         card = self.model.card
@@ -114,7 +119,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             if np.shape(X)[1:] != (len(names),) or names != array_names(len(names)):
                 raise InputError(f"Give a DataFrame with the columns {listing(names, 20)}.")
             X = pd.DataFrame(X, columns=names)
-        sheet = Sheet("the DataFrame", to_arrow(X))
+        sheet = frame_sheet(X, "the DataFrame")
         rows = new_rows.read_sheet(sheet, card.data, card.schema, labelled=False, keep_empty=True)
         for note in rows.notes:
             logging.getLogger("fedgen").warning(note)

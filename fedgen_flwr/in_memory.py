@@ -7,27 +7,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pyarrow.parquet
 
+from clients.data.files import frame_sheet
 from clients.protocol.errors import InputError
 from fedgen_flwr.results.files import write_atomically
-
-
-def to_arrow(frame: pd.DataFrame) -> pa.Table:
-    """Convert a DataFrame, without its index. A column of mixed objects becomes text."""
-    columns = [
-        pa.array(column.astype("string") if column.dtype == object else column, from_pandas=True)
-        for _, column in frame.items()
-    ]
-    return pa.table(columns, names=[str(name) for name in frame.columns])
 
 
 def store(data: Any, folder: Path) -> dict[str, str]:
     """Store a DataFrame, arrays (x, y[, clients]) or a FederatedDataset; return its keys."""
     buffer, suffix, keys = io.BytesIO(), "parquet", {}
     if isinstance(data, pd.DataFrame):
-        pyarrow.parquet.write_table(to_arrow(data), buffer)
+        pyarrow.parquet.write_table(frame_sheet(data, "").cells, buffer)
     elif isinstance(data, tuple) and len(data) in (2, 3):
         if len({len(part) for part in data}) > 1:
             raise InputError(

@@ -88,8 +88,14 @@ def _merge_column(sites: Sequence[Description], index: int) -> Column:
             f"Column {name!r} holds numbers at {listing(numeric)} but text at {listing(textual)}. "
             f"Code it alike, or set categorical-columns={name}."
         )
+    units = {columns[site].unit: site for site in numeric}
+    if len(units) > 1:
+        found = ", ".join(f"{unit or 'no unit'} at {site}" for unit, site in units.items())
+        raise InputError(f"Column {name!r} has {found}. Write it in one unit at all sites.")
     categories = tuple(sorted({word for column in columns.values() for word in column.categories}))
-    return Column(name, "category" if textual else "number" if numeric else "empty", categories)
+    if textual:
+        return Column(name, "category", categories)
+    return Column(name, "number" if numeric else "empty", unit="".join(units))
 
 
 def _merge_classes(sites: Sequence[Description]) -> tuple[str, ...]:
@@ -104,15 +110,19 @@ def _merge_classes(sites: Sequence[Description]) -> tuple[str, ...]:
     return sorted_labels(set(counts))
 
 
-def fit_scaling(sums: Array, schema: Schema) -> Scaling:
-    """Return means and deviations from [3, inputs] counts, sums and sums of squares.
+def fit_scaling(sums: Array, schema: Schema, rules: int) -> tuple[Scaling, Scaling]:
+    """Return the scaling of the inputs and of the label, from `ColumnSums.sums`.
 
     A category's input stays 0 or 1: standardising a rare one would swamp the kernel.
     """
-    count = np.maximum(sums[0], 1)
-    mean = sums[1] / count
-    variance = sums[2] / count - mean**2
+    counts, totals, scatters = sums.transpose(1, 0, 2)
+    count = np.maximum(counts.sum(axis=0), 1)
+    mean = totals.sum(axis=0) / count
+    between = counts * (totals / np.maximum(counts, 1) - mean) ** 2
+    variance = (scatters + between).sum(axis=0) / count
     widths = [column.width for column in schema.columns]
-    numeric = np.repeat([column.kind != "category" for column in schema.columns], widths)
-    varies = numeric & (variance > 1e-13 * mean**2)
-    return Scaling(tuple(mean.tolist()), tuple(np.sqrt(np.where(varies, variance, 1)).tolist()))
+    numeric = np.repeat([c.kind != "category" for c in schema.columns] + [True], [*widths, 1])
+    rounding = 1e-13 if rules == 1 else 1e-26  # the first rules kept tables in single precision
+    deviation = np.sqrt(np.where(numeric & (variance > rounding * mean**2), variance, 1))
+    inputs = Scaling(tuple(mean[:-1].tolist()), tuple(deviation[:-1].tolist()))
+    return inputs, Scaling() if rules == 1 else Scaling((float(mean[-1]),), (float(deviation[-1]),))

@@ -68,14 +68,21 @@ def spread_over_clients(sums: dict[str, Array], unseen: Array) -> dict[str, floa
     return figures
 
 
-def excess_risks(model: Array, optima: Array) -> dict[str, float]:
-    """Return exact excess risks for inputs N(0, I), given the clients' and the common optimum.
+def excess_risks(lines: Array) -> dict[str, float]:
+    """Return exact excess risks for inputs N(0, I), or nothing for a model that is not linear.
 
-    Anything in `model` [parameters] beyond the optima's length is an intercept, ideally 0.
+    `lines` is [3, inputs + 1]: the clients' optimum, the common optimum, and the model.
     """
-    targets = np.pad(optima, ((0, 0), (0, len(model) - optima.shape[1])))
-    semi_excess, excess = ((model - targets) ** 2).sum(axis=1).tolist()
-    return {"excess_risk": excess, "semi_excess_risk": semi_excess}
+    semi_excess, excess = ((lines[2] - lines[:2]) ** 2).sum(axis=1).tolist()
+    return {} if np.isnan(excess) else {"excess_risk": excess, "semi_excess_risk": semi_excess}
+
+
+def guess_risk(label_sums: Array, *, regression: bool) -> float:
+    """Return the risk of the best constant prediction: the commonest class, or the mean."""
+    if not regression:
+        return float(1 - label_sums.max() / label_sums.sum())
+    _, mean, square = label_sums / label_sums[0]
+    return max(float(square - mean**2), 0.0)
 
 
 def _mean(values: Array, weights: Array) -> float:

@@ -13,6 +13,8 @@ from strategies.aggregators import Round, State
 from strategies.schedule import Plan
 
 BYTES_PER_PARAMETER = 4
+_EXPLODED = 1000
+"""A regression has diverged if it ends this many times worse than always predicting zero."""
 
 
 @dataclass
@@ -133,13 +135,19 @@ class Stack:
             run.lost = tuple(n for n in self.state.dropped if n in plan.clients + plan.unseen)
             weights, unseen = seats.weight[own], seats.rows[own] == 0
             row = metrics.summarise(run.client_sums, weights, unseen, by_size=plan.by_size)
-            if not np.isfinite([row["empirical_risk"], row["population_risk"]]).all():
+            task, labels = plan.run.task, tally.by_run["labels", number]
+            if not np.isfinite([value for name, value in row.items() if "_risk" in name]).all():
                 run.failure = f"its risk after round {round_} is not finite"
                 continue
+            row["guess_risk"] = metrics.guess_risk(labels, regression=not task.classes)
+            if not task.classes and round_ == plan.rounds:
+                mean = labels[1] / labels[0] + task.label_scaling.mean[0]
+                if row["empirical_risk"] > _EXPLODED * (row["guess_risk"] + mean**2) > 0:
+                    run.failure = f"its training risk grew to {row['empirical_risk']:.2g}"
+                    continue
             total = weights[seats.seen[own] > 0].sum()
             if (optima := tally.by_run.get(("optima", number))) is not None:
-                model = self.state.models[number, self.layout.trained]
-                row |= metrics.excess_risks(model, optima / total)
+                row |= metrics.excess_risks(optima / total)
             if (margins := tally.by_run.get(("margins", number))) is not None and plan.probed:
                 run.margins = margins / total
             rows.append({"round": round_, **row, "bytes_sent": run.bytes_sent})
@@ -155,7 +163,8 @@ class Stack:
             active = own.start + np.flatnonzero(seats.part[own] >= 0)
             if run.failure or not len(active):
                 continue
-            run.bytes_sent += 2 * len(active) * self.layout.size * BYTES_PER_PARAMETER
+            sent = self.layout.size - (self.layout.frozen if self.setup.data.rules > 1 else 0)
+            run.bytes_sent += 2 * len(active) * sent * BYTES_PER_PARAMETER
             if not (finite := tally.finite[active]).all():
                 client = self.names[seats.client[active[finite.argmin()]]]
                 run.failure = f"the model of client {client} is not finite in round {round_}"

@@ -12,7 +12,7 @@ from clients.data.dataset import Dataset, Labels
 from clients.protocol.codec import pack, unpack
 from clients.protocol.errors import InputError
 
-_VERSION = 1
+_VERSION = 2
 
 
 def cache_directory() -> Path:

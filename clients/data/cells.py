@@ -17,7 +17,7 @@ Locate: TypeAlias = Callable[[int], str]
 """Names a row's place in its file, for a message."""
 
 MISSING = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "null")
-_MISSING_AMONG_NUMBERS = ("none", "-", "--", ".", "\u2013", "\u2014")
+MISSING_AMONG_NUMBERS = ("none", "-", "--", ".", "\u2013", "\u2014")
 _GROUPING = {".": "[, '\u00a0\u202f]", ",": "[. '\u00a0\u202f]"}
 
 
@@ -26,7 +26,8 @@ def _number_pattern(mark: str) -> str:
     return rf"^[-+\x{{2212}}]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
 
 
-def _matches(cells: Cells, pattern: str) -> Array:
+def matches(cells: Cells, pattern: str) -> Array:
+    """Return which cells match a regular expression."""
     found: Array = pc.fill_null(pc.match_substring_regex(cells, pattern), False).to_numpy()
     return found
 
@@ -56,7 +57,7 @@ def plain_numbers(cells: Cells) -> Cells:
         return cells
     # "1.234" may be a thousand and more, unless some cell shows that the point is decimal.
     sample = cells.slice(0, 1000)
-    sure = _matches(sample, _number_pattern(".")) & ~_matches(sample, _number_pattern(","))
+    sure = matches(sample, _number_pattern(".")) & ~matches(sample, _number_pattern(","))
     return numbers if sure.any() else cells
 
 
@@ -67,7 +68,7 @@ def decimal_mark(columns: dict[str, Cells], separator_hint: bool, locate: Locate
     for name, cells in columns.items():
         if not pa.types.is_string(cells.type):
             continue
-        point, comma = (_matches(cells, _number_pattern(mark)) for mark in ".,")
+        point, comma = (matches(cells, _number_pattern(mark)) for mark in ".,")
         if 2 * (point | comma).sum() <= present(cells).sum():
             continue
 
@@ -78,7 +79,7 @@ def decimal_mark(columns: dict[str, Cells], separator_hint: bool, locate: Locate
         for mark, only in ((".", point & ~comma), (",", comma & ~point)):
             if only.any():
                 sure.setdefault(mark, first(only))
-        if (either := point & comma & _matches(cells, "[.,]" if separator_hint else ",")).any():
+        if (either := point & comma & matches(cells, "[.,]" if separator_hint else ",")).any():
             doubtful = doubtful or first(either)
     if len(sure) > 1:
         raise InputError(
@@ -98,8 +99,8 @@ def as_numbers(cells: Cells, mark: str) -> tuple[Array, Array]:
     if not pa.types.is_string(cells.type):
         values = pc.cast(cells, pa.float64(), safe=False).to_numpy()
         return values, np.zeros(len(cells), bool)
-    cells = blank(cells, _MISSING_AMONG_NUMBERS)
-    numeric = _matches(cells, _number_pattern(mark))
+    cells = blank(cells, MISSING_AMONG_NUMBERS)
+    numeric = matches(cells, _number_pattern(mark))
     text = pc.replace_substring_regex(pc.if_else(numeric, cells, None), _GROUPING[mark], "")
     text = pc.replace_substring(pc.replace_substring(text, ",", "."), "\u2212", "-")
     return pc.cast(text, pa.float64()).to_numpy(), present(cells) & ~numeric

@@ -1,6 +1,7 @@
 """Which rows each client gets in a trial. Every process rebuilds the same hands from the seed."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,6 +33,14 @@ class Dealt:
     optima: dict[str, Array] = field(default_factory=dict)
 
 
+_FIRST_TRIALS_DRAWS = 20
+_MOST_DRAWS = 5000
+
+
+class _OutOfRowsError(InputError):
+    """One draw of Dirichlet clients wants more rows of a class than there are."""
+
+
 def deal_hands(pool: Pool, deal: Deal, trial: int, known: Array | None = None) -> Hands:
     """Deal a pool. Rows marked in `known` [rows] may train again, but are never held out."""
     fresh = np.ones(len(pool.y), bool) if known is None else ~known
@@ -55,11 +64,19 @@ def _number(name: str) -> int:
     return int(name.rpartition("-")[2])
 
 
+def _leaving_fresh_rows(order: Array, fresh: Array, trained: int, needed: int) -> Array:
+    """Put the fresh rows last if, by this trial's luck, too few of them would be held out."""
+    if fresh[order[trained:]].sum() >= needed:
+        return order
+    return order[np.argsort(fresh[order], kind="stable")]
+
+
 def _iid(pool: Pool, deal: Deal, trial: int, fresh: Array) -> Hands:
     order = stream(deal.seed, Purpose.DEAL, trial).permutation(pool.train)
     size = unseen_rows(len(order), deal.unseen)
     aside = np.flatnonzero(fresh[order])[: size * deal.unseen]
     unseen, order = order[aside], np.delete(order, aside)
+    order = _leaving_fresh_rows(order, fresh, deal.K * deal.n, deal.K)
     rest = order[deal.K * deal.n :]
     rest = rest[fresh[rest]]
     # Equal shares, so that all held-out rows weigh the same and the exact binomial bound holds.
@@ -77,18 +94,46 @@ def _iid(pool: Pool, deal: Deal, trial: int, fresh: Array) -> Hands:
 def _natural(pool: Pool, deal: Deal, trial: int, fresh: Array) -> Hands:
     def hand(name: str, n: int) -> Hand:
         order = stream(deal.seed, Purpose.DEAL, trial, client=name).permutation(pool.clients[name])
+        order = _leaving_fresh_rows(order, fresh, n, 1)
         return Hand(order[:n], order[n:][fresh[order[n:]]])
 
     return hand
 
 
 def _dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array) -> Hands:
+    """Draw clients until their rows can be dealt.
+
+    The first trial alone decides whether a setting is possible. Once it has shown that some draws
+    succeed, later trials draw for as long as it takes, so adding trials is never refused.
+    """
+    draws = _MOST_DRAWS if trial else _FIRST_TRIALS_DRAWS
+    for attempt in range(draws - 1):
+        with suppress(_OutOfRowsError):
+            return _draw_dirichlet(pool, deal, trial, fresh, attempt)
+    return _draw_dirichlet(pool, deal, trial, fresh, draws - 1)
+
+
+def was_redrawn(pool: Pool, deal: Deal, trial: int, known: Array | None) -> bool:
+    """Whether a Dirichlet trial's first draw of clients could not be dealt."""
+    try:
+        _draw_dirichlet(
+            pool, deal, trial, np.ones(len(pool.y), bool) if known is None else ~known, 0
+        )
+    except _OutOfRowsError:
+        return True
+    return False
+
+
+def _draw_dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array, attempt: int) -> Hands:
     """Each client draws its own mix of classes, and then each of its rows from that mix."""
     order = stream(deal.seed, Purpose.DEAL, trial).permutation(pool.train)
     classes = len(pool.schema.classes)
     decks = [order[pool.y[order] == label] for label in range(classes)]
     unseen, clients = dealt_names(deal.unseen, unseen=True), dealt_names(deal.K)
-    rngs = {name: stream(deal.seed, Purpose.DEAL, trial, client=name) for name in unseen + clients}
+    rngs = {
+        name: stream(deal.seed, Purpose.DEAL, trial, client=name, round=attempt)
+        for name in unseen + clients
+    }
     mixes = {name: rng.dirichlet(np.full(classes, deal.alpha)) for name, rng in rngs.items()}
 
     def draw(name: str, count: int, *, only_fresh: bool) -> Array:
@@ -98,10 +143,10 @@ def _dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array) -> Hands:
             deck = decks[label]
             places = np.flatnonzero(fresh[deck]) if only_fresh else np.arange(len(deck))
             if wanted > len(places):
-                raise InputError(
-                    f"partition='dirichlet' runs out of class {pool.schema.classes[label]!r} in "
-                    f"trial {trial}, with K={deal.K}, n={deal.n} and alpha={deal.alpha:g}. Lower K "
-                    "or n, or raise alpha."
+                raise _OutOfRowsError(
+                    f"partition='dirichlet' runs out of class {pool.schema.classes[label]!r} with "
+                    f"K={deal.K}, n={deal.n} and alpha={deal.alpha:g}. Lower K or n, or raise "
+                    "alpha."
                 )
             rows[labels == label] = deck[places[:wanted]]
             decks[label] = np.delete(deck, places[:wanted])
@@ -136,7 +181,7 @@ def noisy_twin(rows: Rows, scaling: Scaling, seed: int, deviation: float) -> Row
     """Append a copy of every row with Gaussian noise, in units of the standardised inputs."""
     noise = stream(seed, Purpose.INPUT_NOISE).standard_normal(rows.x.shape, np.float32)
     noise *= deviation * np.array(scaling.deviation, np.float32)
-    x = np.concatenate([rows.x, np.add(noise, rows.x, out=noise)], dtype=np.float32)
+    x = np.concatenate([rows.x, rows.x + noise])
     return Rows((rows.key, scaling, seed, deviation), x, np.tile(rows.y, 2))
 
 

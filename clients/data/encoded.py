@@ -27,6 +27,7 @@ class Encoded:
         self.bytes: int = rows.x.nbytes
         self.row_bytes = sample.nbytes
         size = rows.usable * sample.nbytes
+        self.bytes_needed = self.bytes + size
         self._state = np.full(len(rows.x), _ABSENT, np.int8)
         self._changed = threading.Condition()
         self._kept: Array | None = None
@@ -34,10 +35,15 @@ class Encoded:
         if isinstance(encoder, Raw):
             self._kept = rows.x
             self._state[:] = _READY
-        elif self.bytes + size <= room:
+        elif self.bytes_needed <= room:
             self._kept = _aligned((rows.usable, *sample.shape[1:]), sample.dtype)
             self._slots = np.cumsum(rows.in_use) - 1
             self.bytes += size
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether a row is encoded only once."""
+        return self._kept is not None
 
     def prepare(self, index: Array) -> None:
         """Encode those of these rows that are not yet, a block at a time, beside other threads."""

@@ -1,29 +1,63 @@
-"""Table files as people save them, read into sheets of cells."""
+"""Table files as people save them: which format is it, and which reader takes it?"""
 
-import codecs
-import csv
+import bz2
+import gzip
 import io
+import json
+import lzma
 import re
-from collections import Counter
+import struct
+import zlib
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
-from zipfile import BadZipFile
+from typing import Any
+from zipfile import BadZipFile, ZipFile
 
-import numpy as np
+import pandas as pd
 import pyarrow as pa
-import pyarrow.csv
+import pyarrow.feather
 import pyarrow.parquet
 
-from clients.data.cells import MISSING
-from clients.data.columns import MOST_COLUMNS, Sheet, fold, to_dataset
-from clients.data.dataset import Dataset, Labels
+from clients.data import limits
+from clients.data.columns import to_dataset
+from clients.data.dataset import Dataset
+from clients.data.decoding import decode
+from clients.data.delimited import read_delimited
+from clients.data.sheets import Sheet
 from clients.protocol.errors import InputError, listing
-from clients.protocol.terms import REGRESSION, Array, DataSpec, Scaling
+from clients.protocol.terms import DataSpec
 
-MOST_BYTES = 4 << 30
-_SNIFFED_LINES = 200
-_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+_COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh91AY": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_UNREAD_FORMATS = {
+    b"\xd0\xcf\x11\xe0": "an old or encrypted workbook",
+    b"$FL2": "an SPSS file",
+    b"$FL3": "an SPSS file",
+    b"RDX": "an R data file",
+    b"X\n\x00\x00": "an R data file",
+    b"SQLite format": "an SQLite database",
+    b"\x89HDF": "an HDF5 file",
+    b"MATLAB": "a MATLAB file",
+    b"\x93NUMPY": "a single NumPy array",
+    b"\x80\x04": "a pickle",
+    b"\x80\x05": "a pickle",
+    b"%PDF": "a PDF document",
+    b"7z\xbc\xaf": "a 7-Zip archive",
+    b"Rar!": "a RAR archive",
+    b"\x28\xb5\x2f\xfd": "a Zstandard archive",
+    b"<?xml": "an XML document",
+    b"<!DOCTYPE": "a web page",
+    b"<html": "a web page",
+}
+_DAMAGE = (
+    ValueError, KeyError, TypeError, EOFError, OSError, SyntaxError, NotImplementedError,
+    StopIteration, BadZipFile, pa.ArrowException, lzma.LZMAError, zlib.error, struct.error,
+)  # fmt: skip
+"""What the libraries raise when a file is not what it seems."""
 
 
 def read_tables(files: list[Path], spec: DataSpec, *, folder: bool) -> Dataset:
@@ -41,59 +75,9 @@ def read_tables(files: list[Path], spec: DataSpec, *, folder: bool) -> Dataset:
         )
     sheets = [read_sheet(file, spec) for file in files]
     if folder and not spec.client_column:
-        sheets = [replace(s, owner=file.stem) for s, file in zip(sheets, files, strict=True)]
+        owners = (Path(file.name.removesuffix(".gz")).stem for file in files)
+        sheets = [replace(sheet, owner=owner) for sheet, owner in zip(sheets, owners, strict=True)]
     return to_dataset(sheets, spec)
-
-
-def array_names(count: int) -> list[str]:
-    """Name an array's columns so that they sort in their own order."""
-    return [f"x{index:0{len(str(count))}d}" for index in range(count)]
-
-
-def array_sheet(x: Array, y: Array, client: Array | None) -> Sheet:
-    """Return inputs [rows, columns], labels and clients as a table."""
-    cells = dict(zip(array_names(x[0].size), x.reshape(len(x), -1).T, strict=True))
-    cells |= {"label": y} if client is None else {"label": y, "client": client}
-    return Sheet("the arrays", pa.table(cells))
-
-
-def load_arrays(path: Path, *, labelled: bool = True) -> tuple[Array, Array, Array | None]:
-    """Return an .npz file's `x` [rows, ...], `y` [rows] and, if it has them, `client` [rows].
-
-    Unless `labelled`, zeros stand in for `y`.
-    """
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            x, client = file["x"], file.get("client")
-            y = file["y"] if labelled else np.zeros(x.shape[:1])
-    except (KeyError, ValueError, BadZipFile) as error:
-        raise InputError(f"{path.name}: {error}. Save the arrays 'x' and 'y' in it.") from None
-    if (
-        x.ndim < 2
-        or not x.size
-        or y.shape != (len(x),)
-        or (client is not None and client.shape != y.shape)
-    ):
-        raise InputError(
-            f"The inputs have shape {x.shape} and the labels {y.shape}. Give inputs "
-            "[rows, ...], and one label (and one client, if any) for each row."
-        )
-    return x, y, client
-
-
-def read_arrays(path: Path, spec: DataSpec) -> Dataset:
-    """Read an .npz file: as a table if its rows are flat, and otherwise as images."""
-    x, y, client = load_arrays(path)
-    if x.ndim == 2:
-        spec = replace(spec, label_column="label", client_column="client" * (client is not None))
-        return to_dataset([array_sheet(x, y, client)], spec)
-    images = x[..., None] if x.ndim == 3 else x
-    return Dataset(
-        images if x.dtype == np.uint8 else images.astype(np.float32),
-        y.astype(np.float64) if spec.classes == REGRESSION else Labels.of(y),
-        None if client is None else Labels.of(client),
-        scaling=None if x.dtype == np.uint8 else Scaling(),
-    )
 
 
 def holds_images(path: Path) -> bool:
@@ -105,150 +89,99 @@ def holds_images(path: Path) -> bool:
     return any(pa.types.is_struct(kind) and "bytes" in str(kind) for kind in schema.types)
 
 
+def frame_sheet(frame: pd.DataFrame, name: str) -> Sheet:
+    """Convert a DataFrame, without its index. A column of mixed objects becomes text."""
+    columns = [
+        pa.array(column.astype("string") if column.dtype == object else column, from_pandas=True)
+        for _, column in frame.items()
+    ]
+    return Sheet(name, pa.table(columns, names=[str(header) for header in frame.columns]))
+
+
 def read_sheet(path: Path, spec: DataSpec) -> Sheet:
-    """Read a CSV, TSV, Parquet or xlsx file."""
-    if (size := path.stat().st_size) > MOST_BYTES:
-        raise InputError(
-            f"{path.name} has {size / 2**30:.1f} GiB, and the limit is {MOST_BYTES >> 30} GiB. "
-            "Use a sample of its rows."
-        )
-    with path.open("rb") as file:
-        magic = file.read(4)
+    """Read a table. Its first bytes tell the format: a site's file may have lost its suffix."""
+    limits.check_bytes(path.name, path.stat().st_size)
+    raw = path.read_bytes()
     try:
-        if magic == b"PAR1":
-            table = pyarrow.parquet.read_table(path)
-            index = [name for name in table.column_names if name.startswith("__index_level_")]
-            return Sheet(path.name, table.drop_columns(index))
-        if magic == b"PK\x03\x04":
-            return _read_workbook(path, spec)
-        if magic == b"\xd0\xcf\x11\xe0":
-            raise InputError(
-                f"{path.name} is an old or encrypted workbook. Save it as xlsx or CSV."
-            )
-        return _read_text(path, spec)
-    except (pa.ArrowException, BadZipFile, csv.Error, UnicodeError, KeyError) as error:
+        return _read(_unpacked(raw, path.name), path.name, spec)
+    except InputError:
+        raise
+    except _DAMAGE as error:
         raise InputError(
-            f"{path.name} could not be read ({str(error)[:200]}). Save it again as CSV, TSV, "
+            f"{path.name} could not be read ({str(error)[:200]}). If it is whole, save it as CSV, "
             "Parquet or xlsx."
         ) from None
 
 
-def _find_header(rows: list[list[str]], spec: DataSpec, name: str) -> int:
-    """Return the first row that names the label, or else is about as full as the fullest."""
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    if max(filled, default=0) == 0:
-        raise InputError(f"{name} is empty. Give a table with a header and rows.")
-    full = [index for index, count in enumerate(filled) if count > max(filled) / 2]
-    label = fold(spec.label_column)
-    return next((index for index in full if label and label in map(fold, rows[index])), full[0])
+def _unpacked(raw: bytes, name: str) -> bytes:
+    """Return what a compressed file or a zip of one file holds, and any other file as it is."""
+    for magic, unpack in _COMPRESSIONS.items():
+        if raw.startswith(magic):
+            with unpack(io.BytesIO(raw)) as file:
+                while file.read(1 << 24):  # measured before any of it is kept
+                    limits.check_bytes(name, file.tell())
+                file.seek(0)
+                return bytes(file.read())
+    if not raw.startswith(b"PK\x03\x04"):
+        return raw
+    with ZipFile(io.BytesIO(raw)) as archive:
+        limits.check_bytes(name, sum(member.file_size for member in archive.infolist()))
+        members = [n for n in archive.namelist() if not re.search(r"^__MACOSX|(^|/)\.|/$", n)]
+        if "[Content_Types].xml" in members:
+            return raw
+        if "mimetype" in members:
+            raise InputError(f"{name} is an OpenDocument file. Save it as xlsx or CSV.")
+        if len(members) != 1 or archive.getinfo(members[0]).flag_bits & 1:
+            raise InputError(
+                f"{name} is a zip archive of {listing(members, 5)}. FedGen opens one that holds a "
+                "single table and has no password. Unpack it, and name the table or the folder."
+            )
+        return archive.read(members[0])
 
 
-def _read_workbook(path: Path, spec: DataSpec) -> Sheet:
-    import openpyxl
+def _read(raw: bytes, name: str, spec: DataSpec) -> Sheet:
+    for magic, kind in _UNREAD_FORMATS.items():
+        if raw.startswith(magic):
+            raise InputError(f"{name} is {kind}, which FedGen cannot read. Save it as xlsx or CSV.")
+    if raw[257:262] == b"ustar":
+        raise InputError(f"{name} is a tar archive. Unpack it, and name the table or the folder.")
+    if raw.startswith(b"PK\x03\x04"):
+        from clients.data.workbooks import read_workbook  # openpyxl is slow to import
 
-    book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-    pages, values = {}, {}
-    for page in book.worksheets:
-        page.reset_dimensions()  # some programs record wrong ones
-        values[page.title] = list(page.values)
-        rows = [["" if cell is None else str(cell) for cell in row] for row in values[page.title]]
-        if any(any(row) for row in rows):
-            pages[page.title] = rows
-    label = fold(spec.label_column)
-    labelled = [t for t, rows in pages.items() if any(label in map(fold, r) for r in rows[:50])]
-    titles = labelled if label and labelled else list(pages)
-    if len(titles) != 1:
-        raise InputError(
-            f"{path.name} has {len(titles)} sheets with a table ({listing(titles)}). Keep one."
-        )
-    rows = pages[titles[0]]
-    header = _find_header(rows[:_SNIFFED_LINES], spec, path.name)
-    width = max(map(len, rows))
-    names = rows[header] + [""] * (width - len(rows[header]))
-    body = [(*row, *[None] * (width - len(row))) for row in values[titles[0]][header + 1 :]]
-    columns = [_typed([row[index] for row in body]) for index in range(width)]
-    form = [f"sheet {titles[0]!r}", f"header in row {header + 1}"]
-    return Sheet(path.name, pa.table(columns, names=names), header + 2, tuple(form))
+        return read_workbook(raw, name, spec)
+    if raw.startswith(b"PAR1"):
+        file = pyarrow.parquet.ParquetFile(pa.BufferReader(raw))
+        limits.check_shape(name, file.metadata.num_rows, file.metadata.num_columns)
+        return _without_index(file.read(), name)
+    if raw.startswith(b"ARROW1"):
+        return _without_index(pyarrow.feather.read_table(pa.BufferReader(raw)), name)
+    if re.match(rb"<stata_dta>|[\x68-\x73][\x01\x02]\x01", raw):
+        return frame_sheet(pd.read_stata(io.BytesIO(raw), convert_categoricals=True), name)
+    if raw.startswith(b"HEADER RECORD*") or raw[12:16] == b"\xc2\xea\x81\x60":
+        kind = "xport" if raw.startswith(b"HEADER") else "sas7bdat"
+        return frame_sheet(pd.read_sas(io.BytesIO(raw), format=kind, encoding="latin-1"), name)
+    return _read_text(*decode(raw, name), name, spec)
 
 
-def _typed(cells: list[object]) -> pa.Array:
-    """Keep a workbook's numbers as numbers, so that no decimal mark is ever applied to them."""
-    cells = [None if isinstance(c, str) and c.strip().lower() in MISSING else c for c in cells]
-    if all(cell is None or type(cell) in (int, float) for cell in cells):
-        return pa.array(cells, pa.float64() if float in map(type, cells) else pa.int64())
-    # Among text, a fourth decimal keeps 1.125 from looking like a thousand and more.
-    texts = [
-        c if c is None else re.sub(r"(\.\d{3})$", r"\g<1>0", str(c)) if type(c) is float else str(c)
-        for c in cells
-    ]
-    return pa.array(texts, pa.string())
+def _without_index(table: pa.Table, name: str) -> Sheet:
+    index = [header for header in table.column_names if header.startswith("__index_level_")]
+    return Sheet(name, table.drop_columns(index))
 
 
-def _to_utf8(raw: bytes) -> tuple[bytes, str]:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16").encode(), "UTF-16"
-    try:
-        raw.isascii() or raw.decode()
-    except UnicodeDecodeError:
-        return raw.decode("cp1252").encode(), "Windows-1252"
-    return raw.removeprefix(codecs.BOM_UTF8), "UTF-8"
+def _read_text(text: str, encoding: str, name: str, spec: DataSpec) -> Sheet:
+    if re.match(r"""\s*(\[\s*)?\{\s*["}]""", text):
+        if re.match(r"\s*\{.*\}\s*\n\s*\{", text):  # an object on each line
+            frame = pd.DataFrame(json.loads(line) for line in text.split("\n") if line.strip())
+        else:
+            frame = pd.DataFrame(json.loads(text))
+        if frame.map(lambda cell: isinstance(cell, list | dict)).any(axis=None):
+            raise InputError(
+                f"{name} is nested JSON. Save it as a list of flat records, or as CSV."
+            )
+        return frame_sheet(frame, name)
+    if re.match(r"\s*(%.*\s+)*@relation\b", text, re.IGNORECASE):
+        from scipy.io import arff
 
-
-def _read_text(path: Path, spec: DataSpec) -> Sheet:
-    text, encoding = _to_utf8(path.read_bytes())
-    head = io.StringIO(text[: 1 << 22].decode(errors="ignore"), newline="")
-    lines = list(islice(head, _SNIFFED_LINES))
-
-    def agreement(separator: str) -> tuple[bool, int, int]:
-        """Prefer a separator that finds the label, then one that cuts many lines alike."""
-        rows = list(csv.reader(lines, delimiter=separator))
-        widths = Counter(len(row) for row in rows if len(row) > 1).most_common(1)
-        width, count = widths[0] if widths else (0, 0)
-        label = fold(spec.label_column)
-        return any(len(r) > 1 and label in map(fold, r) for r in rows if label), count, width
-
-    separator = max(_SEPARATORS, key=agreement)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    parsed = [(row, reader.line_num) for row in reader]
-    header = _find_header([row for row, _ in parsed], spec, path.name)
-    names, line = parsed[header]
-    if len(names) > MOST_COLUMNS:
-        raise InputError(
-            f"{path.name} has {len(names):,} columns, and the limit is {MOST_COLUMNS:,}. "
-            "Save it with fewer."
-        )
-    body = pa.py_buffer(text).slice(len("".join(lines[:line]).encode()))
-    if body.size == 0:
-        raise InputError(f"{path.name} has a header and no rows. Check that it was saved whole.")
-
-    ragged: list[pyarrow.csv.InvalidRow] = []
-
-    def on_ragged(row: pyarrow.csv.InvalidRow) -> str:
-        if not row.text.strip(f" \t\x1a{separator}"):
-            return "skip"
-        ragged.append(row)
-        return "error"
-
-    keys = [str(index) for index in range(len(names))]
-    try:
-        table = pyarrow.csv.read_csv(
-            body,
-            pyarrow.csv.ReadOptions(column_names=keys, use_threads=False, block_size=1 << 24),
-            pyarrow.csv.ParseOptions(
-                delimiter=separator,
-                newlines_in_values=True,
-                ignore_empty_lines=False,  # so that a row's number gives its line
-                invalid_row_handler=on_ragged,
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
-        )
-    except pa.ArrowInvalid:
-        if not ragged:
-            raise
-        raise InputError(
-            f"{path.name}, line {line + ragged[0].number}: {ragged[0].actual_columns} cells, but "
-            f"the header in line {line} has {len(names)}. Mend or remove that line; a value that "
-            f"contains {separator!r} needs quotes."
-        ) from None
-    form = (encoding, f"separated by {_SEPARATORS[separator]}", f"header in line {line}")
-    return Sheet(path.name, table.rename_columns(names), line + 1, form)
+        frame = pd.DataFrame(arff.loadarff(io.StringIO(text, newline=None))[0])
+        return frame_sheet(frame.map(lambda c: c.decode() if isinstance(c, bytes) else c), name)
+    return read_delimited(text, name, encoding, spec)

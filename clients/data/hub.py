@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from clients.data.columns import Sheet, find_column, find_label, to_dataset
+from clients.data.columns import to_dataset
 from clients.data.dataset import Dataset, Labels
+from clients.data.sheets import Sheet, find_column, find_label
 from clients.protocol.errors import InputError, listing
 from clients.protocol.terms import REGRESSION, Array, DataSpec
 

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from clients.data import cells, files, sources
-from clients.data.columns import Sheet, Table, find_column, find_label, fold
+from clients.data import arrays, cells, files, sources
 from clients.data.dataset import Labels
 from clients.data.hub import read_hub
 from clients.data.pool import expand
+from clients.data.sheets import Sheet, find_column, find_label, fold
+from clients.data.table import Table
 from clients.protocol.errors import InputError, listing
 from clients.protocol.terms import REGRESSION, Array, Column, DataSpec, Schema, Task
 
@@ -28,16 +29,16 @@ def read_file(path: Path, spec: DataSpec, schema: Schema, *, labelled: bool) -> 
     """Read a table, or for a model of images anything that the key `dataset` takes."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
-    arrays = path.suffix.lower() == ".npz"
-    if schema.columns and arrays:
-        sheet = files.array_sheet(*files.load_arrays(path, labelled=labelled))
+    is_npz = path.suffix.lower() == ".npz"
+    if schema.columns and is_npz:
+        sheet = arrays.array_sheet(*arrays.load_arrays(path, labelled=labelled))
         return read_sheet(sheet, replace(spec, label_column="label"), schema, labelled=labelled)
     if schema.columns and path.is_file():
         return read_sheet(files.read_sheet(path, spec), spec, schema, labelled=labelled)
     if schema.columns:
         raise InputError(f"{path} is a folder. Give one table.")
     spec = replace(spec, dataset=str(path.absolute()), client_column="")
-    if path.is_file() and not (arrays or files.holds_images(path)):
+    if path.is_file() and not (is_npz or files.holds_images(path)):
         raise InputError(
             f"The model takes rows of shape {schema.shape}, not a table. Give an .npz file with "
             "the array 'x', a folder of images, or a Parquet file of images."
@@ -45,8 +46,8 @@ def read_file(path: Path, spec: DataSpec, schema: Schema, *, labelled: bool) -> 
     if labelled:
         dataset = sources.load(spec)
         return NewRows(dataset.x, dataset.y, 1 + np.arange(len(dataset.x)))
-    if arrays:
-        x = files.load_arrays(path, labelled=False)[0]
+    if is_npz:
+        x = arrays.load_arrays(path, labelled=False)[0]
     else:
         x = read_hub(path.absolute(), spec, labelled=False).x
     return NewRows(x, None, 1 + np.arange(len(x)))
@@ -76,13 +77,21 @@ def read_sheet(
         find_column(f"{sheet.name} lacks an input of the model", name, list(table.columns))
     label = [find_label(list(table.columns), spec.label_column)] if labelled else []
     numeric = [column.name for column in schema.columns if column.kind == "number"]
-    mark = table.settle_numbers(numeric + label * (spec.classes == REGRESSION))
+    table.blank_missing()
+    for column in schema.columns:
+        if column.unit:
+            table.require_unit(column.name, column.unit)
+    if spec.classes == REGRESSION:
+        table.find_quantities(label)
+        numeric += label
+    mark = table.settle_numbers(numeric)
     y: Labels | Array | None = None
     if label:
         table.keep(cells.present(table.columns[label[0]]), "rows without a label were left out")
         y = table.numbers(label[0], mark) if spec.classes == REGRESSION else table.labels(label[0])
 
-    x, own = np.full((len(table.rows), len(names)), np.nan, np.float32), []
+    precision = np.float64 if spec.rules > 1 else np.float32
+    x, own = np.full((len(table.rows), len(names)), np.nan, precision), []
     for index, column in enumerate(schema.columns):
         found = Column(column.name)
         if column.kind == "category":

@@ -137,13 +137,15 @@ class Pool:
         return Rows((self.dataset.fingerprint, self.classes, schema.columns), x, y)
 
     def column_sums(self, rows: Rows) -> ColumnSums:
-        """Sum the inputs over each client's reserved slice."""
+        """Sum the inputs, and last the label, over each client's reserved slice."""
         sums = []
         for reserved in self.reserved.values():
-            x = rows.x[reserved].astype(np.float64)
-            sums.append(
-                [(~np.isnan(x)).sum(axis=0), np.nansum(x, axis=0), np.nansum(x * x, axis=0)]
-            )
+            x = np.column_stack([rows.x[reserved], rows.y[reserved]]).astype(np.float64)
+            if self.schema.classes:
+                x[:, -1] = 0
+            count, total = (~np.isnan(x)).sum(axis=0), np.nansum(x, axis=0)
+            scatter = np.nansum((x - total / np.maximum(count, 1)) ** 2, axis=0)
+            sums.append([count, total, scatter])
         return ColumnSums(tuple(self.reserved), np.array(sums, np.float64))
 
 
@@ -159,7 +161,7 @@ def expand(x: Array, own: tuple[Column, ...], agreed: tuple[Column, ...]) -> Arr
         position = {name: index for index, name in enumerate(mine.categories)}
         block = values[:, None] == [position.get(name, -1) for name in theirs.categories]
         blocks.append(np.where(np.isnan(values)[:, None], np.float32("nan"), block))
-    return np.concatenate(blocks, axis=1, dtype=np.float32)
+    return np.concatenate(blocks, axis=1, dtype=x.dtype)
 
 
 def owned_by(dataset: Dataset, name: str) -> Dataset:

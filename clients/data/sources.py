@@ -13,7 +13,7 @@ from clients.data.dataset import Dataset, Labels
 from clients.protocol.errors import InputError, listing, suggest
 from clients.protocol.terms import NAMED_DATASETS, REGRESSION, DataSpec, Scaling
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".csv.gz", ".tsv.gz")
 _HUB_IDS = {"mnist": "ylecun/mnist", "cifar10": "uoft-cs/cifar10", "femnist": "flwrlabs/femnist"}
 _PIXEL_SCALING = {
     "mnist": ((0.1307,), (0.3081,)),
@@ -85,15 +85,16 @@ def _decode(source: Path | str, spec: DataSpec) -> Dataset:
         images = digits.images.astype(np.uint8)[..., None]
         return Dataset(images, Labels.of(digits.target), scaling=Scaling((4.884,), (6.017,)))
 
-    from clients.data import files
+    from clients.data import arrays, files
 
     if isinstance(source, Path):
         if source.suffix.lower() == ".npz":
-            return files.read_arrays(source, spec)
+            return arrays.read_arrays(source, spec)
         tables = [
             file
             for file in _files(source)
-            if file == source or (file.parent == source and file.suffix.lower() in TABLE_SUFFIXES)
+            if file == source
+            or (file.parent == source and file.name.lower().endswith(TABLE_SUFFIXES))
         ]
         # A .txt file in a folder is far more often a note on the data than the data.
         tables = [file for file in tables if file == source or file.suffix.lower() != ".txt"]

@@ -9,6 +9,7 @@ import numpy as np
 
 from clients.learners.encoders import Encoder
 from clients.protocol.errors import InputError, listing
+from clients.protocol.messages import TensorInfo
 from clients.protocol.terms import Array, Layout, read_only
 
 NORMALISED_MARGIN = "normalised_margin"
@@ -39,6 +40,7 @@ class Job:
         client_rows: The size of all the client's shards together.
         steps: Under the `steps` schedule, the shard's rows in each step. Use `batches`.
         first_step: Under the `steps` schedule, how many steps the client has taken before.
+        lr: This round's step size; the mean one, if it falls by `lr_ratio` within the round.
     """
 
     model: Array
@@ -47,6 +49,8 @@ class Job:
     client_rows: int
     steps: list[Array] | None = None
     first_step: int = 0
+    lr: float = 0.01
+    lr_ratio: float = 1.0
 
     def batches(self, epochs: int, batch_size: int) -> list[Array]:
         """Return the shard's rows in each step: the schedule's, or else reshuffled epochs."""
@@ -72,6 +76,7 @@ class Batch:
         grams: Each shard's Gram matrix, if the learner `wants_gram` and the node has them all.
         details: For each shard, the fields of `Job` from `seed` on.
         pairs: [jobs, 2]: each job's model and shard, sorted by shard.
+        rates: [runs, 2]: each model's `Job.lr` and `Job.lr_ratio`.
     """
 
     models: Array
@@ -82,6 +87,7 @@ class Batch:
     grams: list[Array] | None
     details: list[tuple[int, int, list[Array] | None, int]]
     pairs: Array
+    rates: Array
 
     def jobs(self) -> Iterator[Job]:
         """Unpack the jobs, each with a copy of its model and of its own shard alone."""
@@ -92,7 +98,7 @@ class Batch:
                 read_only(x), read_only(y), read_only(self.grams[at].copy()) if self.grams else None
             )
             for model, _ in pairs:
-                yield Job(self.models[model].copy(), shard, *self.details[at])
+                yield Job(self.models[model].copy(), shard, *self.details[at], *self.rates[model])
 
 
 class Learner(ABC):
@@ -104,6 +110,7 @@ class Learner(ABC):
         device: Where it computes, for the record.
         scores_stacks: Whether scoring many models on the same rows is much cheaper than apart.
         wants_gram: Whether it can use the products of a shard's rows.
+        tensors: The named pieces of a flat model, if it has any.
         batch_bytes: How much to hand over at a time.
     """
 
@@ -112,6 +119,7 @@ class Learner(ABC):
     device: str = "cpu"
     scores_stacks: bool = False
     wants_gram: bool = False
+    tensors: tuple[TensorInfo, ...] = ()
     batch_bytes: int = 8 << 20
 
     @abstractmethod
@@ -147,7 +155,9 @@ class Learner(ABC):
         outputs = self.predict(models, x)
         if y.dtype.kind == "f":
             return {"risk": (outputs[..., 0] - y) ** 2}
-        return {"risk": ~(class_margins(outputs, y) > 0)}
+        # A model that predicts NaN has diverged, and must not pass for one that is merely wrong.
+        wrong = ~(class_margins(outputs, y) > 0)
+        return {"risk": np.where(np.isnan(outputs).any(axis=2), np.nan, wrong)}
 
     def calibrate(self, job: Job) -> Array:
         """Return the job's model with its buffers estimated anew on the job's rows."""

@@ -62,6 +62,23 @@ class FourierFeatures:
         return features
 
 
+@dataclass(frozen=True)
+class MixedFeatures(FourierFeatures):
+    """Features for the kernel 10 (exp(-gamma |x - x'|²) + gamma <x, x'> / 3).
+
+    The linear term learns a trend among many useless columns from few rows, which the RBF term
+    alone cannot. Its inputs are clipped, so that one outlier does not throw a step far off. The
+    factor 10 makes the intercept, whose input is 1, move slowly beside the weights.
+    """
+
+    def __call__(self, x: Array) -> Array:
+        inputs = Standardise(self.scaling)(x).reshape(len(x), -1).clip(-5, 5)
+        linear = inputs * np.float32(np.sqrt(self.gamma / 3))
+        features = np.concatenate([super().__call__(x), linear], axis=1)
+        features *= np.float32(np.sqrt(10))
+        return features
+
+
 @lru_cache(maxsize=2)
 def _draw(seed: int, inputs: int, count: int) -> tuple[Array, Array]:
     rng = stream(seed, Purpose.FEATURES)

@@ -120,9 +120,12 @@ def _descend(
     coefficients, both zero at first; and room for a batch's violators.
     """
     (w0_x, w0_w0, b0), (order, stops), (kept, coefficients, violators) = start, batches, work
-    lr, intercept_lr, decay, proximal, radius = rates[0], rates[1], rates[2], rates[3], rates[4]
+    lr, lr_ratio, has_intercept = rates[0], rates[1], rates[2]
+    decay, proximal, radius = rates[3], rates[4], rates[5]
+    fall = lr_ratio ** (1 / len(stops))
+    if lr_ratio != 1:  # start so that the steps' mean is lr
+        lr *= len(stops) * (1 - fall) / (1 - lr_ratio)
     anchor, scale, b, u_u, w0_u = 1.0, 1.0, b0, 0.0, 0.0
-    shrink = 1 - lr * (decay + proximal)
     first = 0
     for batch in range(len(stops)):
         stop, count = stops[batch], 0
@@ -132,6 +135,7 @@ def _descend(
             if not signs[i] * (anchor * w0_x[i] + scale * u_x + b) > 1:
                 violators[count] = i
                 count += 1
+        shrink, intercept_lr = 1 - lr * (decay + proximal), lr * has_intercept
         anchor = anchor * shrink + lr * proximal
         scale *= shrink
         b -= intercept_lr * proximal * (b - b0)
@@ -157,7 +161,7 @@ def _descend(
             for j in range(len(coefficients)):
                 coefficients[j] *= scale
             u_u, w0_u, scale = u_u * scale * scale, w0_u * scale, 1.0
-        first = stop
+        first, lr = stop, lr * fall
     return anchor, scale, b
 
 
@@ -185,7 +189,7 @@ def hinge_sgd(
         order: The rows of all batches, end to end.
         stops: Where in `order` each batch ends.
         machines: 1, or the number of classes.
-        rates: Step size, the intercept's step size, weight decay, proximal weight, radius.
+        rates: The job's `lr` and `lr_ratio`; 1 for an intercept; weight decay, proximal, radius.
         trained: Where the result goes, like `model`.
     """
     rows, features, dual = len(index), x.shape[1], len(gram) > 0
@@ -224,7 +228,7 @@ def hinge_sgd_batch(
     """Run `hinge_sgd` for every job of a `Batch`, without returning to Python in between.
 
     `rows` is its table, index, y and edges, `grams` its Gram matrices end to end, and `shape` the
-    epochs, the batch size and the machines.
+    epochs, the batch size and the machines. `rates` has a row for each job.
     """
     (x, index, y, edges), (epochs, batch_size, machines) = rows, shape
     trained = np.empty((len(pairs), models.shape[1]))
@@ -237,6 +241,6 @@ def hinge_sgd_batch(
         order, stops = shuffled_epochs(seeds[shard], size, epochs, batch_size)
         while job < len(pairs) and pairs[job, 1] == shard:
             model, own, labels = models[pairs[job, 0]], index[first:stop], y[first:stop]
-            hinge_sgd(model, x, own, labels, gram, order, stops, machines, rates, trained[job])
+            hinge_sgd(model, x, own, labels, gram, order, stops, machines, rates[job], trained[job])
             job += 1
     return trained

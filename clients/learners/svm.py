@@ -12,7 +12,7 @@ from clients.learners.base import (
     class_margins,
     sphere_point,
 )
-from clients.learners.encoders import FourierFeatures
+from clients.learners.encoders import FourierFeatures, MixedFeatures
 from clients.protocol.terms import SHARED_GRAM_ROWS, Array, Layout, Task, Training, read_only
 
 _NO_GRAM = read_only(np.empty((0, 0), np.float32))
@@ -27,16 +27,17 @@ class SVM(Learner):
 
     def __init__(self, task: Task, training: Training) -> None:
         self._training = t = training
-        self._rates = np.array([t.lr, t.lr * t.intercept, t.weight_decay, t.proximal, t.radius])
+        self._rates = np.array([t.intercept, t.weight_decay, t.proximal, t.radius])
         self._machines = 1 if task.classes == 2 else task.classes
         self._width = training.features or task.inputs
+        if training.features and training.kernel == "mixed":
+            self._width += task.inputs
         self.layout = Layout(self._machines * self._width, self._machines * training.intercept)
         visits = training.steps * training.batch_size or training.epochs * SHARED_GRAM_ROWS
         self.wants_gram = self._width >= SHARED_GRAM_ROWS and visits >= 4 * SHARED_GRAM_ROWS
         if training.features:
-            self.encoder = FourierFeatures(
-                task.scaling, training.features, training.gamma, training.seed
-            )
+            features = MixedFeatures if training.kernel == "mixed" else FourierFeatures
+            self.encoder = features(task.scaling, training.features, training.gamma, training.seed)
 
     def initial(self, rng: np.random.Generator) -> Array:
         model = np.zeros(self.layout.size)
@@ -71,7 +72,7 @@ class SVM(Learner):
                 order,
                 stops,
                 self._machines,
-                self._rates,
+                np.array([job.lr, job.lr_ratio, *self._rates]),
                 trained,
             )
             yield trained
@@ -85,7 +86,9 @@ class SVM(Learner):
         grams = np.concatenate(batch.grams, axis=None)
         seeds = np.array([details[0] for details in batch.details])
         shape = (self._training.epochs, self._training.batch_size, self._machines)
-        return hinge_sgd_batch(batch.models, rows, grams, seeds, batch.pairs, shape, self._rates)
+        own = batch.rates[batch.pairs[:, 0]]
+        rates = np.column_stack([own, np.tile(self._rates, (len(own), 1))])
+        return hinge_sgd_batch(batch.models, rows, grams, seeds, batch.pairs, shape, rates)
 
     def _gram_pays(self, rows: int, visits: int) -> bool:
         """Compare rough cycle counts. They depend on the job alone, never on the stack."""

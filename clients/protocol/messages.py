@@ -8,6 +8,9 @@ import numpy as np
 
 from clients.protocol.terms import Array, DataSpec, Layout, Run, Scaling, Schema, TrainedRows
 
+CACHE_SHARE = 0.65
+"""The share of the key `memory` that nodes may spend on encoded rows."""
+
 Mode: TypeAlias = Literal["sum", "each", "relay", "pooled"]
 """How a run's clients train, and what comes back.
 
@@ -73,7 +76,10 @@ class SumColumns:
 
 @dataclass(frozen=True)
 class ColumnSums:
-    """`sums` is [clients, 3, inputs]: the values' count, their sum and their sum of squares."""
+    """`sums` is [clients, 3, inputs + 1], where the last column is a regression's label.
+
+    The three are the values' count, their sum, and their squared distances from their own mean.
+    """
 
     clients: tuple[str, ...]
     sums: Array
@@ -90,13 +96,29 @@ class Inspect:
 
 
 @dataclass(frozen=True)
+class TensorInfo:
+    """One of a network's tensors. A tied one has several names."""
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class ModelInfo:
-    """One run's model. `rows_per_second` is 0 unless it was timed."""
+    """One run's model.
+
+    Attributes:
+        rows_per_second: 0 unless it was timed.
+        tensors: A network's tensors, in the order in which they lie in a flat model.
+        pretrained: Whether the learner's own first model holds values that no seed explains.
+    """
 
     layout: Layout
     device: str
     notes: tuple[str, ...] = ()
     rows_per_second: float = 0.0
+    tensors: tuple[TensorInfo, ...] = ()
+    pretrained: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Plain descriptions of data, models and runs. None of them holds a row."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 PartKind: TypeAlias = Literal["weights", "intercept", "buffers", "counters"]
+PARTS: tuple[PartKind, ...] = ("weights", "intercept", "buffers", "counters")
 
 SYNTHETIC = "synthetic-regression"
 NAMED_DATASETS = ("digits", "mnist", "cifar10", "femnist", SYNTHETIC)
@@ -33,6 +34,9 @@ class DataSpec:
     categorical_columns: str = ""
     missing: str = ""
     decimal: str = "auto"
+    header: bool | Literal["auto"] = "auto"
+    rules: int = 1
+    """See the key `rules`. Stored files from before the key lack it, and follow the first."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Column:
     name: str
     kind: Literal["number", "category", "empty"] = "number"
     categories: tuple[str, ...] = ()
+    unit: str = field(default="", repr=False)  # the repr goes into stored fingerprints
 
     @property
     def width(self) -> int:
@@ -68,11 +73,16 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Task:
-    """What a learner must know of the data: a row's shape, and the classes (0: regression)."""
+    """What a learner must know of the data: a row's shape, and the classes (0: regression).
+
+    Labels reach a learner as they are. For a table's regression, `label_scaling` has their mean
+    and deviation.
+    """
 
     shape: tuple[int, ...]
     classes: int
     scaling: Scaling = Scaling()
+    label_scaling: Scaling = Scaling()
 
     @property
     def inputs(self) -> int:
@@ -85,13 +95,15 @@ class Layout:
     """How many entries of each kind a flat model has. They lie in this order.
 
     Weights and the intercept are trained. Buffers, such as normalisation statistics, are only
-    ever averaged, and counters stay whole numbers.
+    ever averaged, and counters stay whole numbers. `frozen` says how many of the buffers never
+    change, so that a federation would not send them.
     """
 
     weights: int
     intercept: int = 0
     buffers: int = 0
     counters: int = 0
+    frozen: int = field(default=0, compare=False)
 
     @property
     def size(self) -> int:
@@ -106,7 +118,7 @@ class Layout:
     def part(self, kind: PartKind) -> slice:
         """Where the entries of one kind lie."""
         sizes = (self.weights, self.intercept, self.buffers, self.counters)
-        index = ("weights", "intercept", "buffers", "counters").index(kind)
+        index = PARTS.index(kind)
         return slice(sum(sizes[:index]), sum(sizes[: index + 1]))
 
 
@@ -135,6 +147,8 @@ class Training:
     device: str = "auto"
     update_noise: float = 0.0
     clip: float = 0.0
+    kernel: str = "rbf"
+    anneal: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -177,6 +191,18 @@ class Run:
     deal: Deal
     trial: int = 0
     repeat: int = 0
+    rounds: int = 1
+
+    @property
+    def lr_ratio(self) -> float:
+        """The factor by which the step size falls within each round."""
+        return float(self.training.anneal ** (1 / self.rounds))
+
+    def lr(self, round_: int) -> float:
+        """Return the mean step size in a round, counted from 1."""
+        if (ratio := self.lr_ratio) == 1:
+            return self.training.lr
+        return self.training.lr * ratio ** (round_ - 1) * (ratio - 1) / math.log(ratio)
 
 
 def dealt_names(count: int, *, unseen: bool = False) -> tuple[str, ...]:

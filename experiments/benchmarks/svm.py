@@ -34,6 +34,7 @@ def _ours(x: Array, y: Array, R: int) -> Array:
             grams=[gram_matrix(x, shard) for shard in index.reshape(K, -1)],
             details=[(k + K * part, 100, None, 0) for k in range(K)],
             pairs=pairs,
+            rates=np.array([[0.01, 1.0]]),
         )
         weights = learner.train_batch(batch).mean(axis=0).astype(np.float32)
     return weights

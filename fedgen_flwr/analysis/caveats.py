@@ -3,9 +3,13 @@
 from typing import TYPE_CHECKING
 
 from clients.protocol.terms import SYNTHETIC
+from fedgen_flwr.analysis.statistics import Sweep, number
 
 if TYPE_CHECKING:
     from fedgen_flwr.results.results import Results
+
+_USELESS = 0.95
+"""A model that keeps this share of a constant guess's risk has learned next to nothing."""
 
 
 def coverage(results: "Results") -> str:
@@ -33,6 +37,30 @@ def coverage(results: "Results") -> str:
             "for those rows only."
         )
     return text
+
+
+def warnings(results: "Results", setting: Sweep) -> list[str]:
+    """Return what puts the saved model or its figures in doubt. `setting` has its runs."""
+    found = []
+    if results.summary.get("unknown_history"):
+        found.append(
+            "Warning: the first model was trained before this study. If it saw any of these rows, "
+            "the risks on new data are too low. If it did not, set independent-init=true."
+        )
+    runs = setting.runs.reindex(columns=["population_risk", "guess_risk"]).dropna()
+    risk, guess = runs.mean()
+    if risk >= _USELESS * guess:
+        guessing, remedy = "guessing the commonest class", "or another model"
+        if setting.regression:
+            guessing, remedy = "predicting the mean", "or a label that is centred and scaled"
+        found.append(
+            f"Warning: the model is {'no' if risk >= guess else 'hardly'} better than always "
+            f"{guessing}: its risk is {number(risk)}, against {number(guess)}. A small "
+            "generalization error then says nothing. Try other step sizes (a sweep such as "
+            f"lr=0.01,0.1,1), more training (passes=5), {remedy}, and check that the inputs can "
+            "predict the label."
+        )
+    return found
 
 
 def cautions(results: "Results") -> list[str]:

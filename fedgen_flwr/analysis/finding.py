@@ -27,8 +27,11 @@ def _level(sweep: Sweep) -> str:
         f"The risk is {risks['population_risk']} on new data and {risks['empirical_risk']} on "
         f"the training rows, so the generalization error is {risks['generalization_error']}."
     )
+    if "guess_risk" in sweep.runs:
+        guess = "predicting the mean" if sweep.regression else "guessing the commonest class"
+        text += f" Always {guess} has a risk of {number(sweep.runs['guess_risk'].mean())}."
     if "unseen_risk" in risks:
-        text += f" On clients that never trained it is {risks['unseen_risk']}."
+        text += f" On clients that never trained, the model's risk is {risks['unseen_risk']}."
     return text
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from fedgen_flwr.analysis.caveats import cautions, coverage
+from fedgen_flwr.analysis.caveats import cautions, coverage, warnings
 from fedgen_flwr.analysis.finding import finding, main_key
 from fedgen_flwr.analysis.rates import advise_growth
 from fedgen_flwr.analysis.statistics import Sweep
@@ -94,6 +94,7 @@ def headline(results: "Results") -> dict[str, Any]:
     growth = advise_growth(sweep) if set(sweep.keys) <= {"K", "n"} else []  # else `fedgen advise`
     return {
         "finding": finding(sweep),
+        "warnings": warnings(results, setting),
         **{figure: setting.estimate(figure).mean for figure in sweep.figures},
         "settings": sweep.means().to_dict("records"),
         "differences": sweep.differences(key).to_dict("records") if key else [],

@@ -170,6 +170,8 @@ class Sweep:
                     f"{figure}_low": found.low,
                     f"{figure}_high": found.high,
                 }
+            if "guess_risk" in setting.runs and not figures:
+                row["guess_risk"] = float(setting.runs["guess_risk"].mean())
             diverged = int(setting.runs["population_risk"].isna().sum())
             megabytes = float(setting.runs["bytes_sent"].mean()) / 1e6
             trials = int(setting.by_trial("population_risk").count())

@@ -10,8 +10,8 @@ import typer
 
 from clients.protocol.errors import InputError, RunError
 from fedgen_flwr.cli import catalogue, deploy, models, studies
-from fedgen_flwr.cli.options import emit
-from fedgen_flwr.report.text import printable
+from fedgen_flwr.cli.options import Command, emit
+from fedgen_flwr.report.text import escape_unprintable, printable
 from fedgen_flwr.version import __version__
 
 app = typer.Typer(
@@ -37,7 +37,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 for name, command in _COMMANDS.items():
     # These two answer an unknown option themselves, since it is most likely a key.
     settings = {"ignore_unknown_options": name in ("run", "resume")}
-    app.command(name, context_settings=settings)(command)
+    app.command(name, cls=Command, context_settings=settings)(command)
 app.add_typer(deploy.app, name="deploy")
 
 
@@ -60,6 +60,7 @@ def main() -> None:
     """Exit 2 on bad input, 1 when a study fails, and 130 when it is interrupted."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     gc.set_threshold(100_000)  # a study makes many small objects and few cycles
+    escape_unprintable(sys.stdout)
     try:
         app()
     except (InputError, RunError, OSError) as error:

@@ -17,7 +17,8 @@ Name: TypeAlias = Annotated[
     str, typer.Argument(help="Leave it out for a list.", show_default=False)
 ]
 Pairs: TypeAlias = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE ...]", show_default=False)
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE ...]", help="Its arguments.", show_default=False),
 ]
 
 

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from fedgen_flwr.cli.options import Json, emit
+from fedgen_flwr.cli.options import Command, Json, emit
 
 app = typer.Typer(no_args_is_help=True, help="Set up a federation of real machines.")
 
 
-@app.command()
+@app.command(cls=Command)
 def init(
     folder: Annotated[
         Path, typer.Argument(help="A new folder for the server's and the sites' files.")

@@ -1,5 +1,6 @@
 """Commands that run studies and read their results."""
 
+import logging
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -53,6 +54,7 @@ def _conduct(
     nodes: int | None,
     as_json: bool,
 ) -> None:
+    logging.getLogger("fedgen.results").disabled = True  # the closing tables have its warnings
     try:
         with redirect_stdout(sys.stderr):  # a user's learner may print
             results = action(first, engine=engine, nodes=nodes, **keys)
@@ -80,7 +82,7 @@ def run(
         list[str] | None,
         typer.Argument(
             metavar="[RECIPE] [KEY=VALUE ...]",
-            help="See `fedgen recipes` and `fedgen keys`.",
+            help="A recipe or a TOML file to start from, then the keys to set.",
             show_default=False,
         ),
     ] = None,
@@ -103,7 +105,7 @@ def resume(
         list[str] | None,
         typer.Argument(
             metavar="[RESULTS] [KEY=VALUE ...]",
-            help="By default the latest study.",
+            help="A results folder or its name (by default the latest), then the keys to change.",
             show_default=False,
         ),
     ] = None,
@@ -139,7 +141,7 @@ def list_studies(output_dir: OutputDir = "", as_json: Json = False) -> None:
         try:
             summary = Results(folder.path).summary
         except InputError:
-            summary = {"status": "from a later release"}
+            summary = {"status": "cannot be read; see `fedgen show`"}
         fields = ("status", "started", "runs_finished", "runs_planned", "swept")
         records.append(
             {"name": folder.path.name, "path": folder.path}

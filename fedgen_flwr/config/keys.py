@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fedgen_flwr.ranges import Amount, Inside, Positive, Share
 
+LATEST_RULES = 2
+
 Auto: TypeAlias = Literal["auto"]
 Count: TypeAlias = Annotated[int, Field(ge=1, le=10**9)]
 Whole: TypeAlias = Annotated[int, Field(ge=0, le=10**18)]
@@ -86,6 +88,14 @@ class Config(BaseModel):
         ),
     ] = 1
     seed: Annotated[Whole, _study("The source of every random draw.")] = 0
+    rules: Annotated[
+        Annotated[int, Field(ge=1, le=LATEST_RULES)] | Auto,
+        _study(
+            "Which edition of FedGen's rules reads tables and resolves `auto`. A stored study or "
+            "model keeps the edition that made it, so you need not set this.",
+            sweeps=False,
+        ),
+    ] = "auto"
 
     dataset: Annotated[
         str,
@@ -126,6 +136,13 @@ class Config(BaseModel):
     ] = ""
     missing: Annotated[str, _data("Values that mean 'missing', such as `chol=0,ca=-9`.")] = ""
     decimal: Annotated[Literal["auto", "point", "comma"], _data("A table's decimal mark.")] = "auto"
+    header: Annotated[
+        bool | Auto,
+        _data(
+            "Whether a table's first row names its columns. Without a header they are `column_1`, "
+            "`column_2` and so on. Auto expects a header, and stops if that row looks like data."
+        ),
+    ] = "auto"
     dimension: Annotated[
         Annotated[int, Field(ge=1, le=500)],
         _key("Data", "Synthetic regression: the number of inputs."),
@@ -199,7 +216,8 @@ class Config(BaseModel):
     epochs: Annotated[
         Count | Auto,
         _model(
-            "Passes over the shard within a round. Auto is 40 for the SVM, 10 for `linear`, else 1."
+            "Passes over the shard within a round. Auto is 40 for the SVM, 10 for `linear`, else "
+            "1. On your own table it is 10 for the SVM and 50 for `linear`."
         ),
     ] = "auto"
     batch_size: Annotated[
@@ -209,7 +227,14 @@ class Config(BaseModel):
         Positive | Auto,
         _model(
             "The local step size. Auto is 0.01 for the SVM and `linear`, 0.1 for a ResNet, "
-            "else 0.03."
+            "else 0.03. On your own table it follows the size of the inputs."
+        ),
+    ] = "auto"
+    anneal: Annotated[
+        Annotated[float, Field(gt=0, le=1)] | Auto,
+        _model(
+            "SVM and `linear`: the step size falls smoothly over the whole training, whatever R "
+            "is, to this share of `lr`. Auto is 0.1 on your own table, and otherwise 1."
         ),
     ] = "auto"
     weight_decay: Annotated[
@@ -245,11 +270,21 @@ class Config(BaseModel):
     ] = 4000
     gamma: Annotated[
         Positive | Literal["scale"],
-        _model("SVM: the kernel is exp(−gamma ‖x − x′‖²). `scale` is 1 / inputs."),
+        _model(
+            "SVM: the RBF kernel is exp(−gamma ‖x − x′‖²). `scale` is 1 / inputs, or on your own "
+            "table about 1.5 / columns."
+        ),
     ] = "scale"
+    kernel: Annotated[
+        Literal["auto", "rbf", "mixed"],
+        _model(
+            "SVM: the RBF kernel, or its sum with a linear one. Auto is `mixed` on your own "
+            "table, and otherwise `rbf`."
+        ),
+    ] = "auto"
     intercept: Annotated[
         bool | Auto,
-        _model("SVM and `linear`: a bias term. Auto is true only for `linear` on your own data."),
+        _model("SVM and `linear`: a bias term. Auto is true on your own data."),
     ] = "auto"
     radius: Annotated[
         Amount,
@@ -268,11 +303,20 @@ class Config(BaseModel):
     init: Annotated[
         str,
         _model(
-            "The first model: `zeros`, `sphere`, or a saved model or results folder. Auto is zeros "
-            "for the SVM and `linear`, and otherwise the model's own random start.",
+            "The first model: `zeros`, `sphere`, a saved model or results folder, or plain weights "
+            "in a safetensors or `.pt` file. Auto is zeros for the SVM and `linear`, and otherwise "
+            "the model's own start.",
             sweeps=False,
         ),
     ] = "auto"
+    independent_init: Annotated[
+        bool,
+        _model(
+            "Your statement that a pretrained first model was made without any of these rows or "
+            "unseen clients. Without it, certificates that depend on that are withheld.",
+            sweeps=False,
+        ),
+    ] = False
 
     schedule: Annotated[
         Literal["shards", "steps"],
@@ -367,6 +411,13 @@ class Config(BaseModel):
     ] = ""
     name: Annotated[str, _running("The results folder's name; by default from the time.")] = ""
     resume: Annotated[str, _running("A results folder to continue, or to add trials to.")] = ""
+    accept_edits: Annotated[
+        bool,
+        _running(
+            "Go on although your own code was edited since the study began or the first model was "
+            "trained. Set it only if the edit changes no result."
+        ),
+    ] = False
     report: Annotated[bool, _running("Whether to write the report at the end.")] = True
     tensorboard: Annotated[bool, _running("Whether to log the risks for TensorBoard.")] = False
     sites: Annotated[str, _running("The real sites that must take part, separated by commas.")] = ""

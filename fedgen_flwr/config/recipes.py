@@ -1,6 +1,5 @@
 """Reading keys from recipes and from KEY=VALUE pairs."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Iterable
@@ -9,10 +8,16 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from clients.data.decoding import decode
 from clients.protocol.errors import InputError, suggest
 from fedgen_flwr.collisions import require_ours
 from fedgen_flwr.config.sweeps import Keys
 
+_ONLY_STORED = {"on-missing", "server-epsilon", "tail"}
+"""A stored config.toml has every key, and nobody types these three together.
+
+The first release did not store `rules`, so that is how its files are told from recipes.
+"""
 _QUOTES = {"'": "'", '"': '"', "\u2018": "\u2019", "\u201c": "\u201d"}
 
 
@@ -48,6 +53,8 @@ def read_recipe(name: str | Path) -> Recipe:
     table = read_toml(path)
     if not table:
         raise InputError(f"{path.name} has no keys. Check that it was saved, or leave it out.")
+    if table.keys() >= _ONLY_STORED:
+        table.setdefault("rules", 1)
     title, first_model = table.pop("title", ""), table.pop("first-model", None)
     try:
         if first_model is not None and not isinstance(first_model, dict):
@@ -60,12 +67,7 @@ def read_recipe(name: str | Path) -> Recipe:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Read TOML in any encoding and with any line ends that an editor may have saved it in."""
-    raw = path.read_bytes()
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+    text, _ = decode(path.read_bytes(), path.name)
     try:
         return tomllib.loads(re.sub(r"\r\n?", "\n", text))
     except tomllib.TOMLDecodeError as error:

@@ -68,6 +68,10 @@ class Keys:
             for key, values in self.given.items()
         }
 
+    def references(self) -> list[str]:
+        """Return each `module:factory` that the keys name."""
+        return [str(v) for key in _CHOICES for v in self.given.get(key, ()) if ":" in str(v)]
+
     def updated(self, raw: Mapping[str, object]) -> "Keys":
         """Return these keys with some replaced."""
         return Keys.parse({**self.given, **Keys.parse(raw).given})

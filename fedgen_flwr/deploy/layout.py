@@ -116,8 +116,10 @@ class Deployment:
         first_three = "".join(
             f"FEDGEN_SITE_{at}={site}\n" for at, site in enumerate(self.sites[:3], 1)
         )
+        folder = re.sub(r'[\\"$]', r"\\\g<0>", str(self.folder))  # as Compose reads double quotes
         return (
-            f"FEDGEN_FOLDER='{self.folder}'\nFEDGEN_PORT={self.port}\nFEDGEN_CONTROL_PORT={self.control_port}\n"
+            f'FEDGEN_FOLDER="{folder}"\n'
+            f"FEDGEN_PORT={self.port}\nFEDGEN_CONTROL_PORT={self.control_port}\n"
             f"# For the trial on one machine:\n{first_three}"
         )
 

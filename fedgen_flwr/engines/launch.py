@@ -14,8 +14,8 @@ from fedgen_flwr.results.folder import find_folder
 from fedgen_flwr.results.models import MODEL_FILE
 from fedgen_flwr.results.results import Results
 from fedgen_flwr.server_app import study_app
+from fedgen_flwr.study.defaults import is_linear
 from fedgen_flwr.study.recorder import RecordedStudy
-from fedgen_flwr.study.settings import is_linear
 from fedgen_flwr.study.watcher import Watcher
 
 _MOST_NODES = 1024

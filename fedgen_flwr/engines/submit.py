@@ -57,8 +57,7 @@ def write_bundle(folder: Path, keys: Keys, label: str) -> None:
     (folder / "fedgen_server.py").write_text(
         _SERVER_MODULE.format(keys=keys.flat(), label=label), "utf-8"
     )
-    references = (str(v) for key in ("model", "strategy", "local") for v in keys.given.get(key, ()))
-    for module in {re.split(r"[.:]", reference)[0] for reference in references if ":" in reference}:
+    for module in {re.split(r"[.:]", reference)[0] for reference in keys.references()}:
         if module == "__main__":
             raise InputError(
                 "Code that is defined in a script or notebook runs only on the local engine. "

@@ -53,11 +53,13 @@ def settings_block(headline: Record, swept: Sequence[str]) -> Block:
     figures = [figure for figure in FIGURES if figure in records[0]]
     trials = max(record["trials"] for record in records)
     uneven = any(record["trials"] < trials or record["diverged"] for record in records)
+    guess = ["guess_risk"] if "guess_risk" in records[0] else []
     counts = ["trials", "diverged"] if uneven else []
     rows = [
         [
             *("all" if (key, record[key]) == ("n", 0) else _key(record[key]) for key in keys),
             *(_interval(record[figure], record[f"{figure}_high"]) for figure in figures),
+            *(cell(record[name]) for name in guess),
             f"{record['megabytes']:.4g}" if record["trials"] else "–",
             *(str(record[name]) for name in counts),
         ]
@@ -70,7 +72,12 @@ def settings_block(headline: Record, swept: Sequence[str]) -> Block:
     )
     return Block(
         "Risks",
-        [*map(words, keys + figures), "MB sent", *counts],
+        [
+            *map(words, keys + figures),
+            *("risk of a constant guess" for _ in guess),
+            "MB sent",
+            *counts,
+        ],
         rows,
         lines + headline["cautions"],
     )

@@ -17,6 +17,7 @@ from fedgen_flwr.analysis.headline import chosen_setting
 from fedgen_flwr.analysis.rates import PREDICTED_SLOPES
 from fedgen_flwr.analysis.statistics import Estimate, Sweep, label
 from fedgen_flwr.report.blocks import words
+from fedgen_flwr.report.fonts import drawable
 from fedgen_flwr.report.text import printable
 
 if TYPE_CHECKING:
@@ -275,11 +276,12 @@ def over_clients(results: "Results") -> Picture:
         clients = clients[clients["run"] == clients["run"].iloc[0]]
     top = clients.groupby(["client", "role"])["risk"].mean().nlargest(8)[::-1]
     worst.barh(range(len(top)), top.to_numpy(), color=[colours[role] for _, role in top.index])
-    worst.set_yticks(range(len(top)), [printable(name)[:24] for name, _ in top.index])
+    names, fonts, remark = drawable([printable(name)[:24] for name, _ in top.index])
+    worst.set_yticks(range(len(top)), names, fontfamily=fonts)
     worst.set(xlabel="risk of the worst-served clients")
     where = f" at {label(labels)}" if labels else ""
     caption = (
         f"Risk over clients{where}: participants on their held-out rows, unseen clients on all "
         "of theirs." + " The curves count each client once in every run." * (len(setting.runs) > 1)
     )
-    return Picture("clients", figure, caption)
+    return Picture("clients", figure, caption + remark)

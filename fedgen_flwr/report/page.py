@@ -53,6 +53,7 @@ def _content(results: "Results", folder: Path | None) -> dict[str, Any]:
     headline, summary = results.headline(), results.summary
     warnings = [note for note in summary["notes"] if "Warning" in note]
     notes = [note for note in summary["notes"] if note not in warnings]
+    warnings += headline.get("warnings", [])
     if results.status != "finished":
         warnings.append(
             f"This study is {results.status}: {len(results.runs)} of {summary['runs_planned']} "

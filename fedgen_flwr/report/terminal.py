@@ -1,5 +1,7 @@
 """Results and progress in a terminal. Users' text is never read as markup or as control codes."""
 
+import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from rich.text import Text
 
 from fedgen_flwr.report import blocks
 from fedgen_flwr.report.blocks import Block
-from fedgen_flwr.report.text import printable
+from fedgen_flwr.report.text import escape_unprintable, printable
 from fedgen_flwr.study.watcher import Watcher, round_line
 
 _MOST_ROWS = 40
@@ -20,6 +22,7 @@ _UNWRAPPED_WIDTH = 150
 
 def make_console(*, stderr: bool = False) -> Console:
     """Return a console that does not wrap tables when its output is a file or a log."""
+    escape_unprintable(sys.stdout)
     console = Console(stderr=stderr, highlight=False)
     if not console.is_terminal and not console.is_jupyter:
         console.width = _UNWRAPPED_WIDTH
@@ -66,6 +69,8 @@ def print_summary(console: Console, folder: Path, summary: dict[str, Any]) -> No
     if headline := summary.get("headline"):
         console.print()
         say(console, headline["finding"], "bold")
+        for warning in headline.get("warnings", ()):
+            say(console, warning, "yellow")
         print_block(console, blocks.settings_block(headline, summary["swept"]))
         if "strategy" in summary["swept"] and "R" not in summary["swept"]:
             print_block(console, blocks.differences_block(headline["differences"]))
@@ -85,7 +90,7 @@ def print_summary(console: Console, folder: Path, summary: dict[str, Any]) -> No
         if summary["error"]:
             say(console, f"Error: {summary['error']}", "red")
         if status != "running" and summary["runs_planned"]:
-            say(console, f"Go on with: fedgen resume {folder}")
+            say(console, f"Go on with: fedgen resume {shlex.quote(str(folder))}")
     say(console, f"Results: {folder}")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-_FORMULA = r"^[=+\-@\t\r]"
+_FORMULA = r"^[=+\-@\t\r\n]"
 _NUMBER = r"[-+]?[\d.]+(?:[eE][-+]?\d+)?"
 
 
@@ -26,11 +26,16 @@ def write_atomically(path: Path, content: bytes) -> None:
 def to_csv(table: pd.DataFrame) -> str:
     """Return CSV, with an apostrophe before any text that a spreadsheet would run."""
     header = _defuse(table.columns.to_series()).tolist()
-    return str(table.apply(_defuse).to_csv(index=False, header=header, lineterminator="\n"))
+    # A cell is quoted only for the characters of the line end, so both must be in that.
+    pieces = (
+        table.apply(_defuse).to_csv(index=False, header=header, lineterminator="\r\n").split('"')
+    )
+    pieces[::2] = [unquoted.replace("\r\n", "\n") for unquoted in pieces[::2]]
+    return '"'.join(pieces)
 
 
 def _defuse(column: "pd.Series[str]") -> "pd.Series[str]":
-    if not pd.api.types.is_string_dtype(column):
+    if pd.api.types.infer_dtype(column) != "string":
         return column
     risky = column.str.contains(_FORMULA, na=False) & ~column.str.fullmatch(_NUMBER, na=False)
     return column.mask(risky, "'" + column[risky])

@@ -2,11 +2,13 @@
 
 import io
 import json
+import shlex
 import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ import pandas as pd
 import safetensors.numpy
 import tomli_w
 from filelock import FileLock, Timeout
+from pyarrow import ArrowException
 from pydantic_core import to_json
 from safetensors import SafetensorError, safe_open
 
@@ -25,13 +28,13 @@ from clients.protocol.terms import Array
 from fedgen_flwr.config.keys import trait
 from fedgen_flwr.config.recipes import read_toml
 from fedgen_flwr.config.sweeps import Keys, output_directory
+from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.files import to_csv, write_atomically
-from fedgen_flwr.results.summary import FORMAT_VERSION
 from strategies.stack import RunState, StackState
 
 CSV_TABLES = ("runs", "rounds", "certificates", "clients", "baselines", "contraction")
-_NOT_REPEATED = ("name", "resume")
+_NOT_REPEATED = ("name", "resume", "accept-edits")
 _NO_CERTIFICATES = ("K", "n", "R", "trial", "run", "name", "value", "confidence", "certifies")
 
 
@@ -113,6 +116,7 @@ class Folder:
     def write_config(self, keys: Keys) -> None:
         """Store the configuration, and a copy by which an edit of it is noticed."""
         flat = {key: value for key, value in keys.flat().items() if key not in _NOT_REPEATED}
+        flat.setdefault("rules", "auto")
         for path in (self.path / "parts/config.toml", self.path / "config.toml"):
             write_atomically(path, tomli_w.dumps(flat).encode())
 
@@ -122,11 +126,11 @@ class Folder:
             raise InputError(
                 f"{self.path} has no config.toml: its study never began. Start a new one."
             )
-        return Keys.parse(read_toml(path))
+        return _stored_keys(path)
 
     def require_unedited_config(self, stored: Keys) -> None:
         """Refuse a config.toml that was edited in a way that would mix two studies."""
-        original = Keys.parse(read_toml(self.path / "parts/config.toml")).given
+        original = _stored_keys(self.path / "parts/config.toml").given
         edited = [
             key
             for key in original | stored.given
@@ -138,22 +142,34 @@ class Folder:
                 "has the original); to add trials, use `fedgen resume RESULTS trials=N`."
             )
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        """Store the summary, with null for what is not a number."""
-        write_atomically(
-            self.path / "summary.json", to_json(summary, indent=2, inf_nan_mode="null") + b"\n"
-        )
+    def write_summary(self, summary: dict[str, Any], *, with_copy: bool = False) -> None:
+        """Store the summary, with null for what is not a number. `resume` can use the copy."""
+        text = to_json(summary, indent=2, inf_nan_mode="null") + b"\n"
+        for name in ("parts/summary.json", "summary.json") if with_copy else ("summary.json",):
+            write_atomically(self.path / name, text)
+
+    def summary_to_resume(self) -> dict[str, Any]:
+        """Return the summary, or if it is damaged, enough of one to go on."""
+        if _read_json(self.path / "summary.json"):
+            return self.read_summary()
+        if copy := _read_json(self.path / "parts/summary.json"):
+            return copy
+        rebuilt = summaries.new()
+        for path in self._parts()[:1]:  # format 1 has no copy, but its cards name the data
+            with _opened(path) as file:
+                cards = unpack(file.get_tensor("cards").tobytes(), (ModelCard,))
+                rebuilt["data"] = list(cards[0].trained_on[-1].fingerprints) if cards else []
+        return rebuilt
 
     def read_summary(self) -> dict[str, Any]:
         """Return the summary, if this release can read the folder."""
-        try:
-            summary: dict[str, Any] = json.loads((self.path / "summary.json").read_bytes())
-            version = summary["format_version"]
-        except (OSError, ValueError, KeyError, TypeError):
+        if not (summary := _read_json(self.path / "summary.json")):
             raise InputError(
-                f"{self.path} has no readable summary.json. Name a results folder."
-            ) from None
-        if version > FORMAT_VERSION:
+                f"{self.path / 'summary.json'} is missing or damaged. The finished runs are kept, "
+                f"and `fedgen resume {shlex.quote(str(self.path))}` writes it anew."
+            )
+        version = summary["format_version"]
+        if version > summaries.FORMAT_VERSION:
             raise InputError(
                 f"{self.path} has format {version}, from a later FedGen. Upgrade to open it."
             )
@@ -233,11 +249,24 @@ class Folder:
                 write_atomically(self.path / f"{name}.csv", to_csv(table).encode())
 
 
+def _stored_keys(path: Path) -> Keys:
+    return Keys.parse({"rules": 1} | read_toml(path))  # the first release did not store `rules`
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """Return a summary, or nothing if it is missing or damaged."""
+    try:
+        summary = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return summary if isinstance(summary, dict) and "format_version" in summary else {}
+
+
 @contextmanager
 def _damage_explained(path: Path) -> Iterator[None]:
     try:
         yield
-    except SafetensorError:
+    except (SafetensorError, ArrowException, OSError, ValueError, LookupError, TypeError):
         raise InputError(
             f"{path} is damaged. Delete it, and `fedgen resume` redoes its runs."
         ) from None
@@ -253,15 +282,14 @@ def list_folders(output_dir: str = "") -> list[Folder]:
     """Return the results folders, oldest first."""
 
     def started(path: Path) -> str:
-        try:
-            return str(json.loads(path.read_bytes())["started"])
-        except (OSError, ValueError, KeyError, TypeError):
-            return ""
+        summary = _read_json(path / "summary.json") or _read_json(path / "parts/summary.json")
+        if not summary and (path / "parts/config.toml").is_file():
+            changed = (path / "parts/config.toml").stat().st_mtime
+            return datetime.fromtimestamp(changed, UTC).isoformat()
+        return str(summary.get("started", ""))
 
-    dated = sorted(
-        (started(path), path) for path in output_directory(output_dir).glob("*/summary.json")
-    )
-    return [Folder(path.parent) for date, path in dated if date]
+    dated = sorted((started(path), path) for path in output_directory(output_dir).glob("*/"))
+    return [Folder(path) for date, path in dated if date]
 
 
 def find_folder(results: str | Path = "", output_dir: str = "") -> Folder:
@@ -269,7 +297,7 @@ def find_folder(results: str | Path = "", output_dir: str = "") -> Folder:
     parent = output_directory(output_dir)
     if results:
         for path in (Path(results).expanduser(), parent / results):
-            if (path / "summary.json").is_file():
+            if (path / "summary.json").is_file() or (path / "parts/config.toml").is_file():
                 return Folder(path.absolute())
     folders = list_folders(output_dir)
     if folders and not results:

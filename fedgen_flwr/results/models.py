@@ -1,17 +1,18 @@
 """A trained model as a safetensors file: the tensor 'model', and its card as JSON metadata."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import safetensors.numpy
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from clients.protocol.errors import InputError
 from clients.protocol.terms import Array, Layout, Schema, Training
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.files import write_atomically
-from fedgen_flwr.results.folder import find_folder
+from fedgen_flwr.results.folder import Folder, find_folder
 from fedgen_flwr.results.summary import FORMAT_VERSION
 
 MODEL_FILE = "model.safetensors"
@@ -42,8 +43,10 @@ class SavedModel:
         if training.model == "svm" and training.features:
             pairs |= {
                 key: (getattr(own.training, key), getattr(training, key))
-                for key in ("features", "gamma", "seed")
+                for key in ("features", "gamma", "kernel", "seed")
             }
+        if training.model == "linear":
+            pairs["solver"] = own.training.solver, training.solver
         pairs |= {"classes": (own.schema.classes, schema.classes), "layout": (own.layout, layout)}
         for name, (saved, asked) in pairs.items():
             if saved != asked:
@@ -51,6 +54,26 @@ class SavedModel:
                     f"init={training.init!r} was trained with {name} {saved!r}, and this study has "
                     f"{asked!r}. Make them the same, or leave init out."
                 )
+
+
+def picked(card: ModelCard, candidates: int) -> ModelCard:
+    """Return the card of a model that was chosen among the runs of its own study."""
+    inherited = card.picked_from or int(len(card.trained_on) == 1)
+    return replace(card, picked_from=inherited * candidates)
+
+
+def candidates_of(headline: dict[str, Any]) -> int:
+    """Among how many runs a study chose its model. With one setting, it takes the first."""
+    return int(headline["model"]["among"]) if len(headline["settings"]) > 1 else 1
+
+
+def has_card(path: Path) -> bool:
+    """Whether this file is a model that FedGen saved."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return "card" in (file.metadata() or {})
+    except (OSError, SafetensorError):
+        return False
 
 
 def open_model(reference: str | Path, output_dir: str = "") -> SavedModel:
@@ -67,11 +90,16 @@ def open_model(reference: str | Path, output_dir: str = "") -> SavedModel:
             metadata = file.metadata()
             if int(metadata["format_version"]) > FORMAT_VERSION:
                 raise InputError(f"{path} is from a later FedGen. Upgrade to open it.")
-            return SavedModel(
-                file.get_tensor("model"), TypeAdapter(ModelCard).validate_json(metadata["card"])
-            )
-    except (OSError, SafetensorError, KeyError, TypeError):
+            parameters = file.get_tensor("model")
+            card = TypeAdapter(ModelCard).validate_json(metadata["card"])
+    except (OSError, SafetensorError, KeyError, TypeError, ValidationError):
         raise InputError(
-            f"{path} is not a model that FedGen saved. Name the folder of a finished study, or "
-            f"its {MODEL_FILE}."
+            f"{path} is damaged, or is not a model that FedGen saved. Name the folder of a "
+            f"finished study, or its {MODEL_FILE}."
         ) from None
+    # A card of format 1 does not say how its model was chosen, but its folder does.
+    in_its_folder = path.name == MODEL_FILE and path.with_name("summary.json").is_file()
+    if not card.picked_from and in_its_folder:
+        headline = Folder(path.parent).read_summary().get("headline")
+        card = picked(card, candidates_of(headline)) if headline else card
+    return SavedModel(parameters, card)

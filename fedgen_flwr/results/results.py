@@ -1,5 +1,6 @@
 """A study's results, as users get them."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,8 +11,9 @@ from clients.protocol.errors import InputError
 from fedgen_flwr.analysis import headline, rates
 from fedgen_flwr.analysis.advice import Advice, advise_rounds
 from fedgen_flwr.analysis.statistics import Sweep
+from fedgen_flwr.results.fingerprints import require_same_code
 from fedgen_flwr.results.folder import Folder, find_folder
-from fedgen_flwr.results.models import SavedModel
+from fedgen_flwr.results.models import SavedModel, candidates_of, picked
 
 if TYPE_CHECKING:
     from fedgen_flwr.estimator import Estimator
@@ -139,15 +141,27 @@ class Results:
 
     def model(self, run: int | None = None) -> SavedModel:
         """Return a run's final model; by default the one that the study names."""
-        return SavedModel(
-            *self._folder.read_model(self.headline()["model"]["run"] if run is None else run)
-        )
+        if run is None:
+            run, candidates = self.headline()["model"]["run"], candidates_of(self.headline())
+        else:
+            candidates = self.summary["runs_planned"]
+        parameters, card = self._folder.read_model(run)
+        name = card.training.model
+        code = {name: digest} if (digest := self.summary.get("code", {}).get(name)) else {}
+        return SavedModel(parameters, replace(picked(card, candidates), code=code))
 
-    def estimator(self, run: int | None = None) -> "Estimator":
-        """Return that model in the style of a fitted scikit-learn estimator."""
+    def estimator(self, run: int | None = None, *, accept_edits: bool = False) -> "Estimator":
+        """Return that model in the style of a fitted scikit-learn estimator.
+
+        If the model is your own code and that was edited since, this is refused unless you
+        `accept_edits`.
+        """
         from fedgen_flwr.estimator import Estimator
 
-        return Estimator(self.model(run))
+        model = self.model(run)
+        if not accept_edits:
+            require_same_code(model.card.code, "accept_edits=True")
+        return Estimator(model)
 
     def report(self) -> Path:
         """Write report.html and figures/, and return the page's path."""

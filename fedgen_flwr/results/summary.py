@@ -7,7 +7,7 @@ from typing import Any
 
 from fedgen_flwr.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def new() -> dict[str, Any]:

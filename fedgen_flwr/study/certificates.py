@@ -11,7 +11,7 @@ from fedgen_flwr import bounds
 from fedgen_flwr.bounds.risk import FEWEST_SAMPLES
 from fedgen_flwr.study.evidence import Evidence, effective_samples, values
 from fedgen_flwr.study.linear_certificate import linear_evidence
-from fedgen_flwr.study.planner import Entry
+from fedgen_flwr.study.planner import Entry, Planner
 from strategies.metrics import client_means
 from strategies.stack import Stack
 
@@ -38,7 +38,9 @@ class Withheld:
     reason: str
 
 
-def certify(entries: Sequence[Entry], stack: Stack) -> tuple[pd.DataFrame, pd.DataFrame]:
+def certify(
+    entries: Sequence[Entry], stack: Stack, planner: Planner
+) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the stack's certificates, and those withheld; both have a column `run`."""
     runs, delta = stack.state.runs, entries[0].setting.config.delta
     numbers = [
@@ -56,7 +58,7 @@ def certify(entries: Sequence[Entry], stack: Stack) -> tuple[pd.DataFrame, pd.Da
     linear = dict(zip(probed, found, strict=True))
     granted, withheld = [], []
     for at in numbers:
-        for item in _Judge(entries[at], stack, at).all(linear.get(at)):
+        for item in _Judge(entries[at], stack, at, planner).all(linear.get(at)):
             row = {"run": entries[at].number, "name": item.name}
             if isinstance(item, Withheld):
                 withheld.append(row | {"reason": item.reason})
@@ -76,7 +78,9 @@ def certify(entries: Sequence[Entry], stack: Stack) -> tuple[pd.DataFrame, pd.Da
 class _Judge:
     """Goes through one run's certificates."""
 
-    def __init__(self, entry: Entry, stack: Stack, at: int) -> None:
+    def __init__(self, entry: Entry, stack: Stack, at: int, planner: Planner) -> None:
+        self.unknown_history = planner.has_unknown_history(entry)
+        self.candidates = planner.first_card.picked_from if planner.first_card else 1
         self.stack, self.at, self.plan, self.config = stack, at, entry.plan, entry.setting.config
         self.run = stack.state.runs[at]
         self.K, self.floor = len(self.plan.clients), entry.setting.floor
@@ -96,9 +100,17 @@ class _Judge:
                 "all",
                 "clients were dropped, so the risks cover another federation than was asked for",
             )
-        elif any(not set(known.fingerprints) <= set(setup.fingerprints) for known in setup.known):
-            reason = "the first model was fitted on other data, which may share rows with these"
-            if setup.schema.columns:  # and its scaling came with it
+        elif self.unknown_history or not self.candidates:
+            reason = (
+                "the first model was fitted on other data, which may share rows with these. If it "
+                "never saw these rows, say so with independent-init=true"
+            )
+            if not self.unknown_history:
+                reason = (
+                    "the first model may have been chosen by these held-out rows, and its file "
+                    "does not say among how many. Give init the results folder that made it"
+                )
+            elif setup.known and setup.schema.columns:  # and its scaling came with it
                 yield Withheld("all", reason)
                 return
             yield from self._linear(linear)
@@ -119,7 +131,9 @@ class _Judge:
             if self.config.population == "test"
             else "population risk"
         )
-        return Certificate("holdout", Evidence("binomial" if alike else "kl", risk, samples), what)
+        # The first model was picked on these same rows, so the bound must hold for each candidate.
+        evidence = Evidence("binomial" if alike else "kl", risk, samples, math.log(self.candidates))
+        return Certificate("holdout", evidence, what)
 
     def _linear(
         self, evidence: tuple[Evidence, Evidence] | None
@@ -134,7 +148,7 @@ class _Judge:
         yield Certificate("pac-bayes-linear-randomised", evidence[1], what)
         if self.plan.R > 1 and not self.plan.keep_at:
             reason = "later rounds train on the early rounds' rows again"
-            if self.stack.setup.known:
+            if self.config.init not in ("zeros", "sphere"):
                 reason = "the first model may have been fitted on the later shards"
             elif self.plan.sampled:
                 reason = "not every client trains in every round"
@@ -150,7 +164,9 @@ class _Judge:
                 family, "normalisation statistics are fitted on the same rows, without noise"
             )
             return
-        if self.stack.setup.known:
+        setup = self.stack.setup
+        same_data = any(set(known.fingerprints) & set(setup.fingerprints) for known in setup.known)
+        if same_data or self.unknown_history:
             yield Withheld(family, "the first model may have been fitted on the same rows")
             return
         empirical = self.figures["empirical_risk"]
@@ -225,8 +241,10 @@ class _Judge:
         risks = np.sort(client_means(self.run.client_sums, "held", "risk")[self.K :])
         among = f", among clients with over {self.floor} rows" if self.floor else ""
         what = f"a new client's expected risk{among}"
-        yield Certificate("new-client-mean", Evidence("kl", risks.mean(), count), what)
-        rank = bounds.quantile_rank(count, QUANTILE, delta)
+        yield Certificate(
+            "new-client-mean", Evidence("kl", risks.mean(), count, math.log(self.candidates)), what
+        )
+        rank = bounds.quantile_rank(count, QUANTILE, delta / self.candidates)
         if rank.value > count:
             needed = rank.terms["clients needed"]
             yield Withheld(

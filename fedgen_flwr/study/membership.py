@@ -209,8 +209,11 @@ class Membership:
         """Return the clients that `unseen='each'` goes through, or one empty name."""
         return self._eligible if config.unseen == "each" else [""]
 
-    def members(self, config: Config, left_out: str, trial: int) -> Members:
-        """Draw a trial's clients. The unseen come first, and a larger K only adds clients."""
+    def members(self, config: Config, left_out: str, trial: int, met: frozenset[str]) -> Members:
+        """Draw a trial's clients. The unseen come first, and a larger K only adds clients.
+
+        Those that the first model has `met` are drawn as unseen only if there are no others.
+        """
         K, unseen = int(config.K), 0 if config.unseen == "each" else int(config.unseen)
         if config.partition != "natural":
             if (key := (K, config.n, unseen)) not in self._dealt:
@@ -219,8 +222,9 @@ class Membership:
             return self._dealt[key]
         order = stream(config.seed, Purpose.CLIENTS, trial).permutation(len(self._eligible))
         drawn = [self._eligible[at] for at in order if self._eligible[at] != left_out]
-        clients = tuple(sorted(drawn[unseen : unseen + K]))
-        aside = (left_out,) if left_out else self.fixed_unseen or tuple(sorted(drawn[:unseen]))
+        new = set(sorted(drawn, key=met.__contains__)[:unseen])
+        clients = tuple(sorted([name for name in drawn if name not in new][:K]))
+        aside = (left_out,) if left_out else self.fixed_unseen or tuple(sorted(new))
         return Members(clients, tuple(self._rows(config, name) for name in clients), aside)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from clients.protocol.errors import InputError, listing
 from clients.protocol.messages import (
+    CACHE_SHARE,
     ColumnSums,
     Initialise,
     Inspect,
@@ -19,9 +20,9 @@ from clients.protocol.messages import (
     SumColumns,
 )
 from clients.protocol.terms import (
+    NAMED_DATASETS,
     SHARED_GRAM_ROWS,
     Array,
-    DataSpec,
     Deal,
     Layout,
     Run,
@@ -29,12 +30,14 @@ from clients.protocol.terms import (
     Task,
     Training,
 )
-from fedgen_flwr.config.keys import Config
+from fedgen_flwr.config.keys import LATEST_RULES, Config
 from fedgen_flwr.config.sweeps import Keys, refuse_if_large
-from fedgen_flwr.results.models import SavedModel, open_model
+from fedgen_flwr.results.models import SavedModel
 from fedgen_flwr.study import linear_certificate
+from fedgen_flwr.study.defaults import is_linear
+from fedgen_flwr.study.first_model import PlainWeights, open_first_model
 from fedgen_flwr.study.membership import Members, Membership
-from fedgen_flwr.study.settings import Setting, is_linear, pick, resolve
+from fedgen_flwr.study.settings import Setting, data_spec, pick, resolve
 from strategies.aggregators import LEAST_SQUARES, Rule
 from strategies.census import fit_scaling
 from strategies.federation import Federation
@@ -43,11 +46,11 @@ from strategies.stack import Stack
 
 MOST_SEATS = 20_000_000
 MOST_MODEL_BYTES = 20e9
-_CACHE_SHARE = 0.65
 _BYTES_PER_PARAMETER = 64
 """A run's model is at once in the state, in a message and on a node, and in float64 in a reply."""
 _TRACED_TRIALS = 3
 _MOST_TRACED_ROUNDS = 50
+_MANY_FEATURES = 300_000_000
 _TIMED_ROWS = 200_000
 _CONTRACTION_TRIALS = 10
 CONTRACTION = "contraction"
@@ -66,22 +69,28 @@ class Entry:
 class Planner:
     """Plans a study, asking the nodes what it must. A run's plan depends on no other trial."""
 
-    def __init__(self, keys: Keys, data: DataSpec, federation: Federation) -> None:
-        self._federation, self.census = federation, federation.census
+    def __init__(self, keys: Keys, federation: Federation) -> None:
+        self.first_model = open_first_model(keys.first)
+        self.first_card = (
+            self.first_model.card if isinstance(self.first_model, SavedModel) else None
+        )
+        if keys.first.rules == "auto":  # a saved model's parameters mean what its own rules say
+            rules = self.first_card.data.rules if self.first_card else LATEST_RULES
+            keys = keys.updated({"rules": rules})
         self.config = config = keys.first
-        self.settings = resolve(keys, data, self.census)
-        self.membership = Membership(keys.settings(), self.census)
-        self._refuse_if_large()
-        self.first_model: SavedModel | None = None
-        if config.init not in ("auto", "zeros", "sphere"):
-            self.first_model = open_model(config.init, config.output_dir)
+        data = data_spec(keys.settings())
+        self._federation, self.census = federation, federation.discover(data)
         self.setup = Setup(
             data,
             self.census.schema,
             tuple(self.census.fingerprints.values()),
-            self.first_model.card.trained_on if self.first_model else (),
-            int(config.memory * 1e9 * _CACHE_SHARE),
+            self.first_card.trained_on if self.first_card else (),
+            int(config.memory * 1e9 * CACHE_SHARE),
         )
+        self.settings = resolve(keys, data, self.census)
+        self.membership = Membership(keys.settings(), self.census)
+        self._refuse_if_large()
+        self._met = self._clients_met()
         self._column_sums: dict[str, Array] = {}
         self._scaling = cache(self._fit_scaling)
         self._task = cache(Task)
@@ -100,18 +109,18 @@ class Planner:
                 f"{MOST_SEATS:,}. Lower trials or K, or sweep fewer values."
             )
 
-    def _fit_scaling(self, clients: tuple[str, ...]) -> Scaling:
+    def _fit_scaling(self, clients: tuple[str, ...]) -> tuple[Scaling, Scaling]:
         """Scale by the reserved slices of those that train (all rows', if none are named)."""
-        if self.first_model:
-            return self.first_model.card.task.scaling
+        if self.first_card:
+            return self.first_card.task.scaling, self.first_card.task.label_scaling
         if fixed := self.census.descriptions[0].scaling:
-            return fixed
+            return fixed, Scaling()
         if not self._column_sums:
             replies: list[ColumnSums] = self._federation.ask(SumColumns(self.setup), everyone=True)
             for reply in replies:
                 self._column_sums |= dict(zip(reply.clients, reply.sums, strict=True))
         sums = [self._column_sums[name] for name in clients or sorted(self._column_sums)]
-        return fit_scaling(np.sum(sums, axis=0), self.census.schema)
+        return fit_scaling(np.array(sums), self.census.schema, self.setup.data.rules)
 
     def _trial(
         self, trial: int, templates: list[tuple[Training, Deal, Rule, Mode]]
@@ -122,13 +131,13 @@ class Planner:
             zip(self.settings, templates, strict=True)
         ):
             config = setting.config
-            members = self.membership.members(config, setting.left_out, trial)
+            members = self.membership.members(config, setting.left_out, trial, self._met)
             if deal.partition == "natural":
                 self._refuse_known(members.unseen)
             scaling = self._scaling(members.clients if deal.partition == "natural" else ())
-            task = self._task(schema.shape or (config.dimension,), len(schema.classes), scaling)
+            task = self._task(schema.shape or (config.dimension,), len(schema.classes), *scaling)
             plan = Plan(
-                Run(task, training, deal, trial),
+                Run(task, training, deal, trial, rounds=config.R * config.passes),
                 members.clients,
                 members.rows,
                 config.R,
@@ -156,17 +165,35 @@ class Planner:
             if other and (kind != CONTRACTION or trial < _CONTRACTION_TRIALS):
                 yield Entry(-1 - trial * len(baselines) - index, setting, other, kind)
 
+    def _clients_met(self) -> frozenset[str]:
+        """Return the named clients that helped to train the first model."""
+        met: set[str] = set()
+        for known in self.setup.known:
+            dealt = known.deal.partition != "natural"
+            same_data = known.fingerprints == self.setup.fingerprints
+            met |= set(self.census.clients if dealt and same_data else known.clients)
+        return frozenset(met)
+
     def _refuse_known(self, unseen: tuple[str, ...]) -> None:
         """A client that helped to train the first model is not unseen, even on its other rows."""
-        for known in self.setup.known if unseen else ():
-            dealt = (
-                known.deal.partition != "natural" and known.fingerprints == self.setup.fingerprints
+        if seen := sorted(self._met.intersection(unseen)):
+            raise InputError(
+                f"init={self.config.init!r} was trained on rows of {listing(seen, 4)}, so they "
+                "cannot be unseen. Lower unseen, or name clients that it never met with "
+                "unseen-clients."
             )
-            if seen := unseen if dealt else sorted(set(unseen) & set(known.clients)):
-                raise InputError(
-                    f"init={self.config.init!r} was trained on rows of {listing(seen, 4)}, so they "
-                    "cannot be unseen. Name clients that it never met with unseen-clients."
-                )
+
+    def is_pretrained(self, entry: Entry) -> bool:
+        """Whether a run starts from weights whose training FedGen has no record of."""
+        if self.first_card:
+            return self.first_card.pretrained
+        return bool(self.first_model) or self.infos[entry.plan.run.training].pretrained
+
+    def has_unknown_history(self, entry: Entry) -> bool:
+        """Whether a run's first model may have seen its rows, for all that FedGen was told."""
+        here = set(self.setup.fingerprints)
+        other_data = any(not set(known.fingerprints) <= here for known in self.setup.known)
+        return (other_data or self.is_pretrained(entry)) and not self.config.independent_init
 
     def _baselines(self, plan: Plan) -> Iterator[tuple[str, Plan | None]]:
         """The same local training by each client alone, and by one client with all the rows.
@@ -198,12 +225,17 @@ class Planner:
             # Scoring a row costs about a third of training on it; see the key's documentation.
             scored = sum(members.rows) + self._held_out_rows(config, members)
             count = 3 * trained_rows(config, members.rows) // (4 * scored)
-        elif trial >= _TRACED_TRIALS:
+        elif trial >= _TRACED_TRIALS or self._is_large(config):
             count = 1
         else:
             count = rounds if len(self.settings) == 1 else _MOST_TRACED_ROUNDS
         count = min(max(count, 1), rounds)
         return frozenset(rounds * point // count for point in range(1, count))
+
+    def _is_large(self, config: Config) -> bool:
+        """Whether the features outgrow the default memory, so that each evaluation is slow."""
+        own = config.dataset not in NAMED_DATASETS and config.rules != 1
+        return own and config.model == "svm" and self.census.rows * config.features > _MANY_FEATURES
 
     def _held_out_rows(self, config: Config, members: Members) -> int:
         census = self.census
@@ -230,8 +262,10 @@ class Planner:
                 f"This study's final models would take {size / 1e9:.0f} GB, and the limit is "
                 f"{MOST_MODEL_BYTES / 1e9:.0f} GB. Lower trials, or sweep fewer values."
             )
-        if self.first_model:
-            for training, info in infos.items():
+        for training, info in infos.items():
+            if isinstance(self.first_model, PlainWeights):
+                self.first_model.flat(info)
+            elif self.first_model:
                 self.first_model.require_fit(self.census.schema, training, info.layout)
         return infos
 
@@ -253,7 +287,7 @@ class Planner:
             # A simulation keeps runs with different features apart, so that its cache holds.
             features = (run.training.gamma, run.training.seed) if self.census.simulated else ()
             kinds[self.layout(entry), entry.plan.mode, features].append(entry)
-        budget = self.config.memory * 1e9 * (1 - _CACHE_SHARE)
+        budget = self.config.memory * 1e9 * (1 - CACHE_SHARE)
         for alike in kinds.values():
             stack: list[Entry] = []
             used = 0
@@ -282,7 +316,9 @@ class Planner:
     def first_models(self, stack: Stack) -> Array:
         """Return [runs, parameters]. Only a learner can make a random start, so a node is asked."""
         models = np.zeros((len(stack.plans), stack.layout.size), np.float32)
-        if self.first_model:
+        if isinstance(self.first_model, PlainWeights):
+            models[:] = [self.first_model.flat(self.infos[p.run.training]) for p in stack.plans]
+        elif self.first_model:
             models[:] = self.first_model.parameters
         drawn = [
             at

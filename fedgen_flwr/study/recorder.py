@@ -1,20 +1,22 @@
 """A study from start to end: it feeds the Strategy with stacks, and records what comes of them."""
 
+import shlex
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from hashlib import sha256
 from typing import Any
 
-from clients.protocol.errors import InputError, RunError
+from clients.protocol.errors import InputError, RunError, listing
 from clients.protocol.terms import NAMED_DATASETS, split_names
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.gpus import idle_gpu_warning
 from fedgen_flwr.results import summary as summaries
+from fedgen_flwr.results.fingerprints import code_fingerprints, edited, require_same_code
 from fedgen_flwr.results.folder import Folder, find_folder
 from fedgen_flwr.results.models import MODEL_FILE
 from fedgen_flwr.results.results import Results
+from fedgen_flwr.study import first_model
 from fedgen_flwr.study.planner import Entry, Planner, trained_rows
 from fedgen_flwr.study.resuming import keys_to_resume, require_same_data
 from fedgen_flwr.study.settings import data_spec, refuse_idle_keys, resolved_keys, value_of
@@ -51,7 +53,7 @@ class RecordedStudy:
             keys = keys.updated({"dataset": "sites"})
         self._keys, self._config = keys, keys.first
         refuse_idle_keys(configs := keys.settings())
-        self._data = data_spec(configs)
+        data_spec(configs)  # refuses now what it can
         self._watcher, self._keep_refusal, self._label = watcher, keep_refusal, label
         self.patience = Patience(
             split_names(self._config.sites), self._config.wait, self._config.timeout
@@ -71,7 +73,7 @@ class RecordedStudy:
             label = self._label or (config.dataset if config.dataset in NAMED_DATASETS else "study")
             self.folder = self._resumed or Folder.create(config.output_dir, config.name, label)
             held.enter_context(self.folder.locked())
-            self._summary = self.folder.read_summary() if self._resumed else summaries.new()
+            self._summary = self.folder.summary_to_resume() if self._resumed else summaries.new()
             try:
                 if not self._resumed:
                     self.folder.write_config(self._keys)
@@ -88,7 +90,7 @@ class RecordedStudy:
                     raise RunError(
                         f"{error.filename or self.folder.path} could not be written "
                         f"({error.strerror}). Finished runs are kept: make room, then `fedgen "
-                        f"resume {self.folder.path}`."
+                        f"resume {shlex.quote(str(self.folder.path))}`."
                     ) from None
                 raise
             finally:
@@ -111,14 +113,14 @@ class RecordedStudy:
             self.folder.publish()
 
     def stacks(self, federation: Federation) -> Iterator[Stack]:
-        census = federation.discover(self._data)
-        planner = self._planner = Planner(self._keys, self._data, federation)
-        fingerprint = census.fingerprints
+        planner = self._planner = Planner(self._keys, federation)
+        fingerprint = planner.census.fingerprints
+        if (data := self._summary.pop("data", None)) and data != list(fingerprint.values()):
+            require_same_data({"data": ""}, {})
         if planner.first_model:
-            fingerprint["first model"] = sha256(
-                planner.first_model.parameters.tobytes()
-            ).hexdigest()[:16]
+            fingerprint["first model"] = first_model.digest(planner.first_model)
         require_same_data(self._summary.get("fingerprint"), fingerprint)
+        self._check_code()
         finished = self.folder.finished_runs()
         pending = {entry.number: entry for entry in planner.entries if entry.number not in finished}
         self._begin(planner, fingerprint, list(pending.values()))
@@ -140,6 +142,15 @@ class RecordedStudy:
             dropped = stack.state.dropped
         self._summary["exchanges"] += federation.exchanges
 
+    def _check_code(self) -> None:
+        """Record the user's code. Trials made before and after an edit must not be mixed."""
+        stored = self._summary.get("code", {})
+        if not self._config.accept_edits:
+            require_same_code(stored, "accept-edits=true")
+        elif names := edited(stored):
+            self.tell(f"The study went on after an edit of {listing(names)} that was accepted.")
+        self._summary["code"] = code_fingerprints(self._keys.references())
+
     def _begin(self, planner: Planner, fingerprint: dict[str, str], pending: list[Entry]) -> None:
         """Everything has been checked: from here on the folder is kept, whatever happens."""
         keys, census = resolved_keys(self._keys, planner.settings), planner.census
@@ -150,6 +161,7 @@ class RecordedStudy:
             if k not in keys.swept and len({value_of(c, k) for c in configs}) > 1
         ]
         self._summary |= {
+            "format_version": summaries.FORMAT_VERSION,
             "status": "running",
             "error": "",
             "headline": None,
@@ -163,6 +175,7 @@ class RecordedStudy:
             if varying
             else [],
             "intervals": configs[0].intervals,
+            "unknown_history": any(map(planner.has_unknown_history, planner.entries)),
             "runs_planned": sum(not entry.baseline for entry in planner.entries),
         }
         self.folder.write_config(keys)
@@ -187,7 +200,7 @@ class RecordedStudy:
                 "evaluation up to a quarter more."
             )
         self._work_total = sum(trained_rows(e.setting.config, e.plan.rows) for e in pending)
-        self.folder.write_summary(self._summary)
+        self.folder.write_summary(self._summary, with_copy=True)
 
     def _work(self, stack: Stack, first: int, last: int) -> float:
         """Return the rows stepped through in these rounds of the current stack."""
@@ -217,7 +230,7 @@ class RecordedStudy:
         self._saved_at = time.monotonic()
 
     def on_finished(self, stack: Stack) -> None:
-        self.folder.add_part(to_part(self._entries, stack, self._planner.census))
+        self.folder.add_part(to_part(self._entries, stack, self._planner))
         self._summary["runs_finished"] = sum(number >= 0 for number in self.folder.finished_runs())
         self.folder.write_summary(self._summary)
         self._saved_at = time.monotonic()

@@ -1,29 +1,22 @@
 """Turning each combination of keys into a setting that can run: no 'auto' left, nothing ignored."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from clients.protocol.errors import InputError
 from clients.protocol.terms import NAMED_DATASETS, NETWORKS, REGRESSION, SYNTHETIC, DataSpec
-from fedgen_flwr.config.keys import Config, trait
+from fedgen_flwr.config.keys import LATEST_RULES, Config, trait
 from fedgen_flwr.config.sweeps import DEFAULTS, Keys, Value, spell
+from fedgen_flwr.study.defaults import is_linear, resolve_autos
 from fedgen_flwr.study.membership import Membership
 from strategies.census import Census
 
 T = TypeVar("T")
-_MOST_BASELINE_CLIENTS = 20
 _SVM_CLASSES = {"mnist": "1 vs 6", "digits": "0,1,2,3,4 vs 5,6,7,8,9"}
-_LOCAL_DEFAULTS: dict[str, dict[str, Any]] = {
-    "svm": {"epochs": 40, "batch_size": 1, "lr": 0.01, "weight_decay": 1e-4, "init": "zeros"},
-    "linear": {"epochs": 10, "batch_size": 10, "lr": 0.01, "weight_decay": 0.0, "init": "zeros"},
-    "resnet": {"epochs": 1, "batch_size": 128, "lr": 0.1, "weight_decay": 5e-4},
-    "other": {"epochs": 1, "batch_size": 20, "lr": 0.03, "weight_decay": 0.0},
-}
 _SGD_ONLY = (
     "epochs", "batch-size", "lr", "weight-decay", "proximal", "radius", "schedule", "strategy",
-    "per-round", "update-noise", "clip", "init", "passes",
+    "per-round", "update-noise", "clip", "init", "passes", "anneal",
 )  # fmt: skip
 _NEEDS: list[tuple[tuple[str, ...], str, Callable[[Config], bool]]] = [
     (("features", "gamma", "margin"), "model=svm", lambda c: c.model not in (*NETWORKS, "linear")),
@@ -32,6 +25,8 @@ _NEEDS: list[tuple[tuple[str, ...], str, Callable[[Config], bool]]] = [
         "model=svm or linear",
         lambda c: c.model not in NETWORKS,
     ),
+    (("anneal",), "model=svm or linear", is_linear),
+    (("kernel",), "model=svm and features above 0", lambda c: c.model == "svm" and c.features > 0),
     (("momentum", "local", "augment", "normalisation"), "a network", lambda c: not is_linear(c)),
     (("solver",), "model=linear", lambda c: c.model == "linear"),
     (
@@ -70,11 +65,6 @@ class Setting:
     floor: int = 0
 
 
-def is_linear(config: Config) -> bool:
-    """Whether the model is one of the two built-in linear ones."""
-    return config.model in ("svm", "linear")
-
-
 def value_of(config: Config, key: str) -> Any:
     """Return the value of a key that is spelt with hyphens."""
     return getattr(config, key.replace("-", "_"))
@@ -106,7 +96,8 @@ def data_spec(configs: Sequence[Config]) -> DataSpec:
         )
     if classes != REGRESSION and config.dataset == SYNTHETIC:
         raise InputError(f"classes={classes!r} does not go with a regression. Leave classes out.")
-    return pick(DataSpec, config, classes=classes)
+    rules = LATEST_RULES if config.rules == "auto" else config.rules
+    return pick(DataSpec, config, classes=classes, rules=rules)
 
 
 def refuse_idle_keys(configs: Sequence[Config]) -> None:
@@ -137,7 +128,8 @@ def resolve(keys: Keys, data: DataSpec, census: Census) -> list[Setting]:
     settings = []
     for given in configs:
         config = membership.resolve(given)
-        config = config.model_copy(update=_autos(config, data, census, sgd=bool(sgd_keys)))
+        autos = resolve_autos(config, census, sgd=bool(sgd_keys))
+        config = config.model_copy(update=autos | {"classes": data.classes})
         _check_training(config, census)
         labels = {key: value_of(config, key) for key in ("K", "n", "R", *keys.swept)}
         labels = {key.replace("-", "_"): value for key, value in labels.items()}
@@ -149,26 +141,6 @@ def resolve(keys: Keys, data: DataSpec, census: Census) -> list[Setting]:
             f"Two values of the swept {', '.join(keys.swept)} come to the same. Drop one."
         )
     return settings
-
-
-def _autos(config: Config, data: DataSpec, census: Census, *, sgd: bool) -> dict[str, Any]:
-    own = config.dataset not in NAMED_DATASETS or not census.simulated
-    family = "resnet" if config.model in NETWORKS[1:] else config.model
-    few = config.partition == "natural" and 1 < int(config.K) <= _MOST_BASELINE_CLIENTS
-    autos = {
-        **_LOCAL_DEFAULTS.get(family, _LOCAL_DEFAULTS["other"]),
-        "classes": data.classes,
-        "solver": "sgd" if sgd or config.model != "linear" else "exact",
-        "intercept": config.model == "linear" and own,
-        "augment": config.dataset == "cifar10" and not is_linear(config),
-        "server_lr": 0.003 if config.strategy == "fedadam" else 1.0,
-        "baselines": own and few and is_linear(config) and config.unseen != "each",
-        "intervals": "corrected" if own else "pool",
-    }
-    resolved = {name: value for name, value in autos.items() if getattr(config, name) == "auto"}
-    if config.gamma == "scale":
-        resolved["gamma"] = 1 / math.prod(census.schema.shape or (config.dimension,))
-    return resolved
 
 
 def _check_training(config: Config, census: Census) -> None:

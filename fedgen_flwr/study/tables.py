@@ -10,7 +10,7 @@ from clients.protocol.terms import Array, TrainedRows
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.folder import Part
 from fedgen_flwr.study.certificates import certify
-from fedgen_flwr.study.planner import CONTRACTION, Entry
+from fedgen_flwr.study.planner import CONTRACTION, Entry, Planner
 from strategies import metrics
 from strategies.census import Census
 from strategies.stack import RunState, Stack
@@ -18,12 +18,13 @@ from strategies.stack import RunState, Stack
 RISKS = ("empirical_risk", "population_risk", "generalization_error")
 
 
-def to_part(entries: Sequence[Entry], stack: Stack, census: Census) -> Part:
+def to_part(entries: Sequence[Entry], stack: Stack, planner: Planner) -> Part:
     """Return the tables, models and model cards of a finished stack."""
+    census = planner.census
     pairs = list(zip(entries, stack.state.runs, strict=True))
     main = [(entry, run) for entry, run in pairs if not entry.baseline]
     keys = pd.DataFrame([_keys(entry) for entry in entries])
-    certificates, withheld = certify(entries, stack)
+    certificates, withheld = certify(entries, stack, planner)
     tables = {
         "runs": pd.DataFrame([_run_row(entry, run) for entry, run in main]),
         "rounds": pd.DataFrame(
@@ -56,7 +57,7 @@ def to_part(entries: Sequence[Entry], stack: Stack, census: Census) -> Part:
         tables=joined,
         modelled=tuple(entries[at].number for at in kept),
         models=stack.state.models[kept],
-        cards=tuple(_card(entries[at], stack) for at in kept),
+        cards=tuple(_card(entries[at], stack, planner) for at in kept),
     )
 
 
@@ -150,12 +151,19 @@ def _client_rows(pairs: Sequence[tuple[Entry, RunState]], census: Census) -> pd.
     return table
 
 
-def _card(entry: Entry, stack: Stack) -> ModelCard:
+def _card(entry: Entry, stack: Stack, planner: Planner) -> ModelCard:
     plan, setup = entry.plan, stack.setup
     run = plan.run
     rows = TrainedRows(
         setup.fingerprints, setup.data.classes, run.deal, run.trial, plan.clients, plan.rows
     )
     return ModelCard(
-        setup.data, setup.schema, run.task, run.training, stack.layout, (*setup.known, rows)
+        setup.data,
+        setup.schema,
+        run.task,
+        run.training,
+        stack.layout,
+        (*setup.known, rows),
+        pretrained=planner.is_pretrained(entry),
+        picked_from=planner.first_card.picked_from if planner.first_card else 1,
     )

@@ -90,6 +90,14 @@ def test_a_dirichlet_split_that_runs_out_of_a_class_is_refused():
         all_hands(pool_of([5000, 20]), Deal(partition="dirichlet", K=10, n=100))
 
 
+def test_no_late_trial_runs_out_of_a_class_where_the_first_did_not():
+    pool, deal = pool_of([300] * 5), Deal(partition="dirichlet", K=6, n=100, alpha=0.1)
+    assert 5 < sum(dealing.was_redrawn(pool, deal, trial, None) for trial in range(60)) < 55
+    for trial in range(60):
+        rows = np.concatenate([part for hand in all_hands(pool, deal, trial) for part in hand])
+        assert len(np.unique(rows)) == len(rows) > 600
+
+
 @pytest.mark.parametrize("partition", ["iid", "dirichlet"])
 def test_rows_that_the_first_model_knows_are_never_held_out(partition):
     known = np.arange(3000) % 3 == 0

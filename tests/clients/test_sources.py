@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from clients.data import columns, sources
+from clients.data import limits, sources
 from clients.protocol.errors import InputError
 from clients.protocol.terms import DataSpec
 from tests.support import HOSPITALS, patients
@@ -17,7 +17,7 @@ LINES = CLEAN.splitlines()
 
 def load(tmp_path, content, name="rows.csv", **spec):
     (path := tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return sources.load(DataSpec(str(path), **{**HOSPITALS, **spec}))
+    return sources.load(DataSpec(str(path), **{**HOSPITALS, "rules": 2, **spec}))
 
 
 def edited(line, column, value):
@@ -142,7 +142,7 @@ def test_identifiers_and_columns_that_give_the_label_away_are_warned_of(tmp_path
     ("limit", "value"), [("MOST_ROWS", 100), ("MOST_CATEGORIES", 2), ("MOST_COLUMNS", 4)]
 )
 def test_a_table_beyond_a_limit_is_refused(tmp_path, monkeypatch, limit, value):
-    monkeypatch.setattr(columns, limit, value)
+    monkeypatch.setattr(limits, limit, value)
     with pytest.raises(InputError, match=f"limit is {value}"):
         load(tmp_path, CLEAN)
 

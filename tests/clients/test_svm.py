@@ -48,7 +48,7 @@ def test_both_loops_equal_the_plain_one(seed, rows, width, classes, dual, traini
     learner = SVM(Task((width,), classes), training)
     learner._gram_pays = lambda *_: dual
     start = rng.normal(size=learner.layout.size).astype(np.float32)
-    (fast,) = learner.train([Job(start.copy(), Shard(x, y), seed, rows)])
+    (fast,) = learner.train([Job(start.copy(), Shard(x, y), seed, rows, lr=training.lr)])
 
     machines = 1 if classes == 2 else classes
     options = {
@@ -75,7 +75,7 @@ def test_it_equals_scikit_learn_in_the_same_order(intercept, weight_decay, class
     learner = SVM(Task((200,), classes), training)
     steps = [np.array([row]) for row in range(25)] * 20
     (ours,) = learner.train(
-        [Job(np.zeros(learner.layout.size, np.float32), Shard(x, y), 0, 25, steps)]
+        [Job(np.zeros(learner.layout.size, np.float32), Shard(x, y), 0, 25, steps, lr=0.07)]
     )
     theirs = SGDClassifier(
         alpha=weight_decay,
@@ -108,6 +108,7 @@ def test_a_compiled_batch_equals_its_jobs_and_reads_no_other_row():
         grams,
         details,
         np.array([[0, 0], [1, 0], [1, 1]]),
+        np.array([[0.3, 1.0], [0.2, 0.5]]),
     )
     together = learner.train_batch(batch)
     assert np.isfinite(together).all()

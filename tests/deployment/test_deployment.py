@@ -6,7 +6,7 @@ import pytest
 import fedgen_flwr
 from fedgen_flwr.deploy.credentials import server_credentials, site_keys
 from tests.deployment.harness import compose, until
-from tests.support import HOSPITALS, RISKS, models, patients, run
+from tests.support import HOSPITALS, RISKS, command, models, patients, run
 
 pytestmark = pytest.mark.deployment
 
@@ -31,6 +31,15 @@ def test_compose_accepts_every_file_and_nothing_is_open_or_root(tools):
         assert (service["restart"], service["user"]) == ("unless-stopped", "1000:1000")
         assert "ports" not in service
         assert "--insecure" not in service["command"]
+
+
+def test_compose_reads_back_a_folder_with_quotes_in_its_name(tools, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLWR_HOME", str(tmp_path / "flwr"))
+    folder = tmp_path / """Anna's "$keys" \\ #1"""
+    assert command("deploy", "init", folder).code == 0
+    services = compose("server", env_file=folder / "server/server.env").values()
+    sources = {volume["source"] for service in services for volume in service["volumes"]}
+    assert str(folder / "results").replace("$", "$$") in sources  # as Compose prints a dollar
 
 
 def test_three_sites_over_tls_get_the_local_engines_models_in_the_exchanges_of_one_run(federation):

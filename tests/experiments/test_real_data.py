@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from sklearn.linear_model import SGDClassifier
 
+from experiments.benchmarks.tables import pooled_risk
 from tests.support import run
 
 
@@ -100,3 +101,11 @@ def test_real_writers_have_a_positive_participation_gap(real_data):
         intervals="pool",
     )
     assert results.sweep.estimate("participation_gap").sign == 1
+
+
+@pytest.mark.parametrize(
+    ("table", "label"), [("bank", "y"), ("credit", "default"), ("winequality-white", "quality")]
+)
+def test_the_defaults_match_pooled_logistic_regression_on_real_tables(real_data, table, label):
+    results = run(dataset=real_data / f"tables/{table}.csv", label_column=label, trials=5)
+    assert results.runs["population_risk"].mean() < pooled_risk(results) + 0.02

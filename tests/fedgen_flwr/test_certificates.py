@@ -86,7 +86,7 @@ def test_each_certificate_covers_the_true_risk_and_a_gutted_one_does_not(
     sizes, strengths = np.array([48, 16, 120])[kinds], np.array([1.2, 0.3, 2.0])[kinds]
     study = partial(
         run, dataset=gaussian_clients(sizes, strengths), K=3, R=4, held_out=0.5, features=0,
-        epochs=3, lr=0.05, baselines=False, nodes=1, **keys,
+        intercept=False, epochs=3, lr=0.05, baselines=False, nodes=1, **keys,
     )  # fmt: skip
     results = study(trials=TRIALS)
     members = results.clients["client"].astype(int).to_numpy().reshape(TRIALS, 3)
@@ -132,7 +132,8 @@ def test_each_certificate_covers_the_true_risk_and_a_gutted_one_does_not(
 def test_the_monte_carlo_certificate_covers_the_risk_averaged_over_the_noise():
     results = run(
         dataset=gaussian_clients([100] * 3000, [1.5] * 3000), K=1, R=1, features=0, epochs=1,
-        update_noise=0.2, clip=0.3, repeats=10, trials=TRIALS, baselines=False, nodes=1,
+        intercept=False, update_noise=0.2, clip=0.3, repeats=10, trials=TRIALS, baselines=False,
+        nodes=1,
     )  # fmt: skip
     truth = true_risks(results, [1.5]).reshape(TRIALS, 10).mean(axis=1)
     found = results.certificates.query("name == 'pac-bayes-rounds-mean'")["value"].to_numpy()
@@ -146,7 +147,7 @@ def test_the_certificates_for_a_new_client_cover_at_their_rate():
     strengths = np.random.default_rng(2).uniform(0.2, 2.5, 4000)
     results = run(
         dataset=gaussian_clients([20] * 4000, strengths), K=2, R=1, unseen=40, features=0, epochs=2,
-        trials=TRIALS, baselines=False, nodes=1,
+        intercept=False, trials=TRIALS, baselines=False, nodes=1,
     )  # fmt: skip
     risks, table = true_risks(results, strengths[:300]), results.certificates
     assert (

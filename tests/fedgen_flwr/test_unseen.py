@@ -6,7 +6,7 @@ from sklearn.linear_model import LinearRegression
 
 from clients.data.synthetic import COMMON, deal_regression
 from clients.protocol.terms import Deal, dealt_names
-from fedgen_flwr import InputError
+from fedgen_flwr import InputError, Layout, Learner
 from tests.support import HOSPITALS, command, models, patients, run, small
 
 REGRESSION = {"dataset": "synthetic-regression", "model": "linear", "R": 1, "nodes": 1}
@@ -101,3 +101,44 @@ def test_a_client_that_trained_the_first_model_cannot_be_unseen():
     assert run(**keys, init=first.path, unseen_clients="west").status == "finished"
     with pytest.raises(InputError, match="trained on rows of north"):
         run(**keys, init=first.path, unseen="each")
+
+
+class BiasFirst(Learner):
+    """Least squares on the first `used` inputs, stored behind the bias."""
+
+    used, bend = 10, 0.0
+
+    def __init__(self):
+        self.layout = Layout(1 + self.used)
+
+    def initial(self, rng):
+        return np.zeros(self.layout.size)
+
+    def _design(self, x):
+        return np.column_stack([np.ones(len(x)), x[:, : self.used]])
+
+    def train(self, jobs):
+        return (np.linalg.lstsq(self._design(job.shard.x), job.shard.y)[0] for job in jobs)
+
+    def predict(self, models, x):
+        return (models @ self._design(x).T + self.bend * np.abs(x[:, 0]))[..., None]
+
+
+class Short(BiasFirst):
+    used = 4
+
+
+class Bent(BiasFirst):
+    bend = 0.1
+
+
+@pytest.mark.parametrize("model", [BiasFirst, Short])
+def test_the_excess_risk_of_a_users_learner_follows_from_its_predictions(model):
+    results = run(**REGRESSION | {"model": model})
+    x = np.random.default_rng(0).normal(size=(200_000, 10))
+    squares = (results.estimator().predict(x) - x.sum(axis=1) / np.sqrt(10)) ** 2
+    assert results.runs["excess_risk"][0] == pytest.approx(squares.mean(), rel=0.02)
+
+
+def test_a_model_that_is_not_linear_gets_no_exact_excess_risk():
+    assert "excess_risk" not in run(**REGRESSION | {"model": Bent}).runs

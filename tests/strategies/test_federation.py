@@ -112,7 +112,7 @@ def test_a_site_can_be_an_unseen_client(tmp_path):
         (lambda rows: rows.assign(ill=rows["ill"].eq("yes").astype(int)), "site south has 0, 1"),
         (lambda rows: rows.drop(columns="ill"), "Site south: label-column"),
         (
-            lambda rows: rows.assign(pain=rows.index.astype(str) + "x"),
+            lambda rows: rows.assign(pain="x" + rows.index.astype(str)),
             "Site south: Column 'pain' .* would name",
         ),
         (lambda rows: rows[:50], "client 'south' into shards below its site's min-rows=10"),

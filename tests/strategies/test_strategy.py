@@ -92,6 +92,21 @@ def test_one_diverged_run_does_not_stop_the_study():
     assert results.report().exists()
 
 
+def test_a_regression_that_explodes_has_diverged_although_it_is_finite():
+    with pytest.raises(RunError, match="Every run diverged: its training risk grew"):
+        run(dataset="synthetic-regression", model="linear", lr=1.3, R=2, trials=3)
+
+
+class PredictsNaN(AddMean):
+    def predict(self, models, x):
+        return np.full((len(models), len(x), 2), np.nan)
+
+
+def test_a_classifier_that_predicts_nan_has_diverged():
+    with pytest.raises(RunError, match=r"Every run diverged: its risk .* is not finite"):
+        run(model=PredictsNaN, classes="1,6", n=20, R=1)
+
+
 def test_flowers_evaluate_fn_is_called_and_its_other_arguments_are_refused():
     def first_weight(_, arrays):
         return MetricRecord({"w": float(arrays["models"].numpy()[0, 0])})

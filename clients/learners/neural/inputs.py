@@ -29,13 +29,15 @@ class Inputs:
     """Scales rows. Images become [rows, channels, height, width], stored channels-last."""
 
     def __init__(self, task: Task, device: torch.device) -> None:
-        self._mean = torch.tensor(task.scaling.mean, device=device)
-        self._deviation = torch.tensor(task.scaling.deviation, device=device)
+        scaling = task.scaling.mean, task.scaling.deviation
+        self._double = torch.tensor(scaling, dtype=torch.float64, device=device)
+        self._single = self._double.float()
 
     def __call__(self, x: Tensor, moves: Tensor | None = None) -> Tensor:
         if moves is not None:
             x = crop_and_flip(x, moves)
-        scaled = (x - self._mean) / self._deviation
+        mean, deviation = self._double if x.dtype == torch.float64 else self._single
+        scaled = ((x - mean) / deviation).float()
         if x.is_floating_point():
             scaled = scaled.nan_to_num(0.0)
         return scaled.permute(0, 3, 1, 2) if x.ndim == 4 else scaled

@@ -69,7 +69,7 @@ class NetworkLearner(Learner):
         with self._guarded():
             self._plain = Lane(self._replica(), training)
             self._check_outputs()
-        self.layout = self._plain.replica.layout
+        self.layout, self.tensors = self._plain.replica.layout, self._plain.replica.tensors
         self._wants_fast = on_gpu and not training.local if fast is None else fast
         self._fast: list[FastLane] = []
         self._free_bytes = self._lane_bytes = 0

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from clients.learners.neural.inputs import Inputs
 from clients.learners.neural.local import local_rules
+from clients.protocol.messages import TensorInfo
 from clients.protocol.terms import Array, Layout, Task, Training
 
 
@@ -27,15 +28,19 @@ class Replica:
             self._channels_last = False
         self._trained: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
         known = {id(tensor) for tensor in self._trained}
-        state = {
-            id(t): t for t in module.state_dict(keep_vars=True).values() if isinstance(t, Tensor)
-        }
+        named = module.state_dict(keep_vars=True)
+        state = {id(tensor): tensor for tensor in named.values() if isinstance(tensor, Tensor)}
         others = [tensor for key, tensor in state.items() if key not in known]
         buffers = [tensor for tensor in others if tensor.is_floating_point()]
         counters = [tensor for tensor in others if not tensor.is_floating_point()]
         self._tensors = self._trained + buffers + counters
+        self.tensors = tuple(
+            TensorInfo(tuple(name for name in named if named[name] is t), tuple(t.shape))
+            for t in self._tensors
+        )
+        frozen = [p for p in module.parameters() if not p.requires_grad]
         weights, *rest = (
-            sum(t.numel() for t in part) for part in (self._trained, buffers, counters)
+            sum(t.numel() for t in part) for part in (self._trained, buffers, counters, frozen)
         )
         self.layout = Layout(weights, 0, *rest)
         self._start = [torch.empty_like(tensor) for tensor in self._trained]

@@ -1,0 +1,200 @@
+"""The columns of a table, read as numbers, categories or names."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from clients.data import cells as read
+from clients.data import limits, quantities
+from clients.data.cells import Cells
+from clients.data.dataset import Labels
+from clients.data.sheets import Sheet, find_column, fold
+from clients.protocol.errors import InputError, listing
+from clients.protocol.terms import Array, Column, DataSpec, split_names
+
+
+class Table:
+    """The columns of one or more sheets under folded names, without the empty rows."""
+
+    def __init__(
+        self, sheets: Sequence[Sheet], spec: DataSpec, *, keep_empty: bool = False
+    ) -> None:
+        self._sheets, self._spec = sheets, spec
+        self._starts = np.cumsum([0, *(sheet.cells.num_rows for sheet in sheets)])
+        rows = int(self._starts[-1])
+        limits.check_shape(sheets[0].name, rows)
+        self.columns = _join([_named_columns(sheet, spec) for sheet in sheets], sheets)
+        self.units: dict[str, str] = {}
+        self.rows: Array = np.arange(rows)
+        """Each row's number among all rows of all sheets."""
+        self.notes: list[str] = []
+        filled = np.full(rows, keep_empty)
+        for name, cells in self.columns.items():
+            filled |= read.present(read.blank(cells) if name == fold(spec.client_column) else cells)
+        self.keep(filled, "empty rows were skipped")
+
+    def sheet_numbers(self) -> Array:
+        """Return the sheet that each row came from."""
+        return np.searchsorted(self._starts, self.rows, side="right") - 1
+
+    def locate(self, row: int) -> str:
+        """Name a row's place in its file."""
+        number = np.searchsorted(self._starts, self.rows[row], side="right") - 1
+        sheet, offset = self._sheets[number], self.rows[row] - self._starts[number]
+        place = f"line {sheet.first_line + offset}" if sheet.first_line else f"row {offset + 1}"
+        return f"{sheet.name}, {place}"
+
+    def keep(self, kept: Array, what: str) -> None:
+        """Drop the other rows, and say so."""
+        if not kept.all():
+            self.notes.append(
+                f"{(~kept).sum():,} {what} (first: {self.locate(int(kept.argmin()))})."
+            )
+            self.columns = {name: cells.filter(kept) for name, cells in self.columns.items()}
+            self.rows = self.rows[kept]
+        if not len(self.rows):
+            raise InputError(f"{self._sheets[0].name} has no usable rows. Check the file.")
+
+    def _named_missing(self) -> list[tuple[str, str]]:
+        """Return the columns and values that the key `missing` names."""
+        named = []
+        for pair in split_names(self._spec.missing):
+            column, equals, value = pair.partition("=")
+            if not equals:
+                raise InputError(f"missing={pair!r}: write it as column=value, such as chol=0.")
+            named.append((find_column("missing", column, list(self.columns)), value.strip()))
+        return named
+
+    def blank_missing(self) -> None:
+        """Empty the cells whose text is named as missing."""
+        for name, value in self._named_missing():
+            self.columns[name] = read.blank(self.columns[name], [value])
+
+    def find_quantities(self, names: Sequence[str]) -> None:
+        """Turn those of these columns that hold dates or numbers with a unit into numbers."""
+        for name in names:
+            found = quantities.as_quantity(self.columns[name], name, self.locate)
+            self.columns[name], self.units[name] = found
+
+    def require_unit(self, name: str, unit: str) -> None:
+        """Read a column in the unit that a model was trained on."""
+        if unit == quantities.DATE:
+            self.columns[name] = quantities.as_days(self.columns[name], name, self.locate)
+            return
+        self.columns[name], found = quantities.without_unit(self.columns[name], name, self.locate)
+        if found not in ("", unit):
+            raise InputError(
+                f"Column {name!r} is in {found!r}, and the model was trained on {unit!r}. "
+                "Convert it."
+            )
+
+    def settle_numbers(self, names: Sequence[str]) -> str:
+        """Return these columns' decimal mark, and empty the numbers that are named as missing."""
+        mark = {"point": ".", "comma": ","}.get(self._spec.decimal)
+        if mark is None:
+            hint = any("semicolons" in part for sheet in self._sheets for part in sheet.form)
+            # Converting the unmistakable columns first spares large files the slow patterns.
+            converted = {n: read.plain_numbers(self.columns[n]) for n in names}
+            sure = [n for n in names if converted[n].type != self.columns[n].type]
+            rest = {n: cells for n, cells in converted.items() if n not in sure}
+            rest |= {n: self.columns[n].slice(0, 1000) for n in sure[:1]}
+            mark = read.decimal_mark(rest, hint, self.locate)
+            self.columns |= converted
+        for name, value in self._named_missing():
+            if re.fullmatch(r"-?\d+(\.\d+)?", value):
+                equal = read.as_numbers(self.columns[name], mark)[0] == float(value)
+                self.columns[name] = pc.if_else(equal, None, self.columns[name])
+        return mark
+
+    def numbers(self, name: str, mark: str, *, or_words: bool = False) -> Array | None:
+        """Return a column as numbers, or with `or_words` None if it is mostly words."""
+        cells = self.columns[name]
+        values, other = read.as_numbers(cells, mark)
+        if or_words and other.sum() > (~np.isnan(values)).sum():
+            return None
+        if (bad := other | (np.abs(values) > 1e30)).any():
+            row = int(bad.argmax())
+            value = cells[row].as_py()
+            raise InputError(
+                f"{self.locate(row)}, column {name!r}: {value!r} is not a usable number. Correct "
+                f"it, or set missing='{name}={value}' if it stands for a missing value, or "
+                f"categorical-columns={name} if the column holds categories."
+            )
+        return values
+
+    def categories(self, name: str) -> tuple[Array, Column]:
+        """Return a column as positions in its list of categories, which ignores letter case."""
+        cells = self.columns[name]
+        codes, words = read.as_words(
+            pc.utf8_lower(cells) if pa.types.is_string(cells.type) else cells
+        )
+        if len(words) > limits.MOST_CATEGORIES:
+            raise InputError(
+                f"Column {name!r} has {len(words):,} different texts, and the limit is "
+                f"{limits.MOST_CATEGORIES:,} categories. Leave it out with drop-columns={name}."
+            )
+        column = Column(name, "category" if words else "empty", tuple(words))
+        return np.where(codes < 0, np.nan, codes), column
+
+    def labels(self, name: str) -> Labels:
+        """Return a column of names that every row must have, spelt in one way."""
+        codes, words = read.as_words(self.columns[name])
+        if (codes < 0).any():
+            raise InputError(
+                f"{self.locate(int(codes.argmin()))}, column {name!r}: the value is missing. "
+                "Fill it in, or remove the row."
+            )
+        spellings: dict[str, str] = {}
+        for code, word in enumerate(words):
+            if (other := spellings.setdefault(word.casefold(), word)) != word:
+                raise InputError(
+                    f"{self.locate(int((codes == code).argmax()))}, column {name!r}: {word!r} "
+                    f"also occurs as {other!r}. Spell it in one way."
+                )
+        ordered = Labels.of(np.array(words))
+        return Labels(ordered.codes[codes], ordered.names)
+
+
+def _named_columns(sheet: Sheet, spec: DataSpec) -> dict[str, Cells]:
+    columns: dict[str, Cells] = {}
+    for number, (header, cells) in enumerate(
+        zip(sheet.cells.column_names, sheet.cells.columns, strict=True), 1
+    ):
+        if pa.types.is_nested(cells.type):
+            raise InputError(f"{sheet.name}: column {header!r} holds lists. Save it without them.")
+        name = fold(header)
+        if pa.types.is_floating(cells.type):
+            cells = pc.if_else(pc.is_nan(cells), None, cells)
+        elif not pa.types.is_integer(cells.type):
+            names_clients = name and name == fold(spec.client_column)
+            missing = set(read.MISSING) - {"na"} if names_clients else read.MISSING  # NA is a place
+            cells = read.blank(pc.cast(cells, pa.string()), missing)
+        if not name and cells.null_count == len(cells):
+            continue
+        name = name or f"unnamed_{number}"
+        if name in columns:
+            raise InputError(
+                f"{sheet.name} has two columns named {header!r}. Rename one; if the file has no "
+                "header, add one."
+            )
+        columns[name] = cells
+    return columns
+
+
+def _join(parts: list[dict[str, Cells]], sheets: Sequence[Sheet]) -> dict[str, Cells]:
+    for part, sheet in zip(parts, sheets, strict=True):
+        if differing := part.keys() ^ parts[0].keys():
+            raise InputError(
+                f"{sheet.name} and {sheets[0].name} differ in the columns "
+                f"{listing(sorted(differing))}. Give every file the same columns."
+            )
+    joined = {}
+    for name in parts[0]:
+        pieces = [part[name] for part in parts]
+        if len({piece.type for piece in pieces}) > 1:
+            pieces = [pc.cast(piece, pa.string()) for piece in pieces]
+        joined[name] = pa.chunked_array([c for p in pieces for c in p.chunks], pieces[0].type)
+    return joined

@@ -1,0 +1,54 @@
+"""`fedgen bench tables`: do the default keys learn as well as a plain pooled model?"""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from sklearn.linear_model import LinearRegression, LogisticRegression
+
+import fedgen_flwr
+from clients.data import sources
+from clients.data.dealing import deal_hands
+from clients.data.pool import Pool
+from clients.learners.encoders import Standardise
+from clients.protocol.errors import InputError
+
+
+def pooled_risk(results: fedgen_flwr.Results) -> float:
+    """Return the risk of scikit-learn's linear model, on the very rows of each of these runs."""
+    risks = []
+    for run in results.runs["run"]:
+        card = results.model(run).card
+        dealt = card.trained_on[-1]
+        pool = Pool(sources.load(card.data), card.data.classes)
+        rows = pool.rows(card.schema)
+        x = Standardise(card.task.scaling)(rows.x).astype(float)
+        deal = deal_hands(pool, dealt.deal, dealt.trial)
+        clients = [deal(name, n) for name, n in zip(dealt.clients, dealt.rows, strict=True)]
+        train = np.concatenate([client.train for client in clients])
+        if card.task.classes:
+            model = LogisticRegression(max_iter=2000).fit(x[train], rows.y[train])
+            losses = model.predict(x) != rows.y
+        else:
+            losses = (LinearRegression().fit(x[train], rows.y[train]).predict(x) - rows.y) ** 2
+        risks.append(np.mean([losses[client.held].mean() for client in clients]))
+    return float(np.mean(risks))
+
+
+def benchmark(table: str = "", keys: str = "", trials: int = 5) -> dict[str, float]:
+    """FedGen's defaults on a table, beside pooled logistic or linear regression."""
+    if not table:
+        raise InputError("Name a table, as in: table=bank.csv keys='label-column=y'")
+    given: dict[str, Any] = dict(word.partition("=")[::2] for word in keys.split())
+    with TemporaryDirectory() as folder:
+        results = fedgen_flwr.run(
+            dataset=Path(table), trials=trials, output_dir=folder, report=False, **given
+        )
+        means = results.means().iloc[0]
+        return {
+            "FedGen's risk": means["population_risk"],
+            "half of its interval": means["population_risk_high"] - means["population_risk"],
+            "pooled scikit-learn's risk": pooled_risk(results),
+            "a constant guess's risk": means["guess_risk"],
+        }

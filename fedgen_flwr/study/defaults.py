@@ -1,0 +1,75 @@
+"""What `auto` becomes for a model and its data.
+
+Stored configurations can hold `auto`, so a value here never changes. A better default goes into a
+new edition of the key `rules`.
+"""
+
+import math
+from typing import Any
+
+from clients.protocol.terms import NAMED_DATASETS, NETWORKS, Schema
+from fedgen_flwr.config.keys import Config
+from strategies.census import Census
+
+_MOST_BASELINE_CLIENTS = 20
+_LOCAL_TRAINING: dict[str, dict[str, Any]] = {
+    "svm": {"epochs": 40, "batch_size": 1, "lr": 0.01, "weight_decay": 1e-4, "init": "zeros"},
+    "linear": {"epochs": 10, "batch_size": 10, "lr": 0.01, "weight_decay": 0.0, "init": "zeros"},
+    "resnet": {"epochs": 1, "batch_size": 128, "lr": 0.1, "weight_decay": 5e-4},
+    "other": {"epochs": 1, "batch_size": 20, "lr": 0.03, "weight_decay": 0.0},
+}
+
+
+def is_linear(config: Config) -> bool:
+    """Whether the model is one of the two built-in linear ones."""
+    return config.model in ("svm", "linear")
+
+
+def resolve_autos(config: Config, census: Census, *, sgd: bool) -> dict[str, Any]:
+    """Return a value for each key of a setting that is still `auto`."""
+    own_data = config.dataset not in NAMED_DATASETS or not census.simulated
+    family = "resnet" if config.model in NETWORKS[1:] else config.model
+    few_clients = config.partition == "natural" and 1 < int(config.K) <= _MOST_BASELINE_CLIENTS
+    values = {
+        **_LOCAL_TRAINING.get(family, _LOCAL_TRAINING["other"]),
+        "anneal": 1.0,
+        "kernel": "rbf",
+        "gamma": 1 / math.prod(census.schema.shape or (config.dimension,)),
+        "solver": "sgd" if sgd or config.model != "linear" else "exact",
+        "intercept": own_data and config.model == "linear",
+        "augment": config.dataset == "cifar10" and not is_linear(config),
+        "server_lr": 0.003 if config.strategy == "fedadam" else 1.0,
+        "baselines": own_data and few_clients and is_linear(config) and config.unseen != "each",
+        "intervals": "corrected" if own_data else "pool",
+    }
+    if config.rules != 1 and own_data and is_linear(config):
+        values["intercept"] = True
+        if census.schema.columns:
+            values |= _for_a_table(config, census.schema)
+    return {
+        key: value for key, value in values.items() if getattr(config, key) in ("auto", "scale")
+    }
+
+
+def _for_a_table(config: Config, schema: Schema) -> dict[str, Any]:
+    """Scale the kernel and the steps to a row's squared length. docs/data.md has the reasons.
+
+    They follow from the table's form alone, so nothing is fitted on any row, and they are the
+    same for every K, n and R, so that a sweep of those compares like with like.
+    """
+    variances = (
+        1 - 1 / c.width if c.kind == "category" else c.kind == "number" for c in schema.columns
+    )
+    squared_length = max(sum(variances), 1)
+    if config.model == "linear":
+        return {"epochs": 50, "lr": _rounded(0.5 / (squared_length + 1)), "anneal": 0.1}
+    values = {"epochs": 10, "anneal": 0.1, "gamma": _rounded(1.5 / squared_length)}
+    if not config.features:
+        return values | {"lr": _rounded(2 / squared_length)}
+    if config.kernel == "rbf":
+        return values | {"lr": 1.0}
+    return values | {"kernel": "mixed", "lr": 0.3}
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")
