@@ -14,11 +14,11 @@ from threadpoolctl import ThreadpoolController
 from clients.data import sources
 from clients.data.dataset import Dataset
 from clients.data.pool import owned_by
-from clients.host import Site
 from clients.node import Node
 from clients.protocol import wire
 from clients.protocol.errors import InputError
-from clients.protocol.terms import DataSpec
+from clients.protocol.specs import DataSpec
+from clients.workspace import Site
 
 DEFAULT_MIN_ROWS = 10
 _log = logging.getLogger("fedgen")

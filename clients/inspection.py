@@ -7,59 +7,82 @@ from dataclasses import replace
 import numpy as np
 
 from clients.data.dealing import was_redrawn
-from clients.host import Host
-from clients.learners.base import Job, Learner, Shard
+from clients.learners.base import Learner, honoured_by
 from clients.learners.encoders import FourierFeatures, Standardise
-from clients.protocol.errors import InputError
+from clients.protocol.errors import InputError, Note, warning
+from clients.protocol.job import Job, Shard
 from clients.protocol.messages import CACHE_SHARE, Inspect, ModelInfo
-from clients.protocol.terms import PARTS, Array, Run, dealt_names
+from clients.protocol.metric import Metric
+from clients.protocol.plugins import build
+from clients.protocol.specs import PARTS, Array, Run, dealt_names
+from clients.workspace import Workspace
 
 _SAMPLE_ROWS = 200
 
 
-def inspect_runs(host: Host, request: Inspect) -> tuple[ModelInfo, ...]:
+def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...]:
     """Build each run's learner, and refuse now a deal that would fail in a later trial."""
-    deal_notes = _check_deals(host, request)
+    deal_notes = _check_deals(workspace, request)
+    _check_metrics(request)
     infos: dict[object, ModelInfo] = {}
     speeds: dict[object, float] = {}
     for run in request.runs:
         if (run.task, run.training) in infos:
             continue
-        learner = host.learner(run)
-        _check_predictions(host, run)
+        learner = workspace.learner(run)
+        _check_predictions(workspace, run)
         kind = (run.training.model, run.training.batch_size)
         if request.timed and kind not in speeds:
-            speeds[kind] = _rows_per_second(host, run)
-        notes = (*deal_notes, *_kernel_warnings(host, run), *learner.take_notes())
-        notes += _memory_warnings(host, run)
+            speeds[kind] = _rows_per_second(workspace, run)
+        notes = (*deal_notes, *_kernel_warnings(workspace, run), *learner_notes(learner))
+        notes += _memory_warnings(workspace, run)
         infos[run.task, run.training] = ModelInfo(
             learner.layout,
             learner.device,
             notes,
             speeds.get(kind, 0.0),
             learner.tensors,
-            pretrained=run.training.init == "auto" and _is_pretrained(learner),
+            pretrained=run.training.init in ("auto", "sphere") and _is_pretrained(learner),
+            honours=honoured_by(learner),
+            scores_margins=learner.scores_margins,
+            wants_gram=learner.wants_gram,
         )
     return tuple(infos[run.task, run.training] for run in request.runs)
 
 
-def _check_deals(host: Host, request: Inspect) -> list[str]:
+def learner_notes(learner: Learner) -> tuple[Note, ...]:
+    """Return what a learner has to tell since it was last asked."""
+    return tuple(note if isinstance(note, Note) else Note(note) for note in learner.take_notes())
+
+
+def _check_deals(workspace: Workspace, request: Inspect) -> list[Note]:
     """Deal every trial's rows now, so that no study fails half-way. Return what to tell."""
     notes = []
     for deal in dict.fromkeys(run.deal for run in request.runs):
-        if deal.partition == "dirichlet" or (host.setup.known and deal.partition == "iid"):
+        if deal.partition == "dirichlet" or (workspace.setup.known and deal.partition == "iid"):
             for trial in range(request.trials):
-                dealt = host.dealt(replace(request.runs[0], deal=deal, trial=trial))
-                dealt.hand(dealt_names(1)[0], deal.n)
-        if deal.partition == "dirichlet" and host.pool:
+                dealt = workspace.dealt(replace(request.runs[0], deal=deal, trial=trial))
+                dealt.rows_of(dealt_names(1)[0], deal.n)
+        if deal.partition == "dirichlet" and workspace.pool:
             trials = range(request.trials)
-            if any(was_redrawn(host.pool, deal, trial, host.known) for trial in trials):
-                notes.append(
+            if any(was_redrawn(workspace.pool, deal, trial, workspace.known) for trial in trials):
+                text = (
                     f"At K={deal.K}, n={deal.n} and alpha={deal.alpha:g}, the clients of some "
                     "trials asked for more rows of a class than there are, and were drawn again. "
                     "That leaves out the most one-sided federations; a lower K or n avoids it."
                 )
+                notes.append(Note(text))
     return notes
+
+
+def _check_metrics(request: Inspect) -> None:
+    """Let each metric refuse a task that it is not for, before anything is trained."""
+    classes = request.runs[0].task.classes
+    for _, plugin in request.setup.metrics:
+        labels = np.arange(classes) if classes else np.arange(2.0)
+        sums = build(plugin, Metric).sums(np.eye(len(labels), classes or 1), labels)
+        if not isinstance(sums, dict):
+            raise InputError(f"metrics={plugin.reference!r}: `sums` must return a dict of arrays.")
 
 
 def _is_pretrained(learner: Learner) -> bool:
@@ -86,23 +109,25 @@ def _share_a_history(first: Array, second: Array) -> bool:
     )
 
 
-def _memory_warnings(host: Host, run: Run) -> tuple[str, ...]:
-    if (encoded := host.encoded(run)).is_kept:
+def _memory_warnings(workspace: Workspace, run: Run) -> tuple[Note, ...]:
+    if (encoded := workspace.encoded(run)).is_kept:
         return ()
     enough = math.ceil(10 * encoded.bytes_needed / CACHE_SHARE / 1e9) / 10
     return (
-        f"Warning: the rows' features take {encoded.bytes_needed / 1e9:.2g} GB, more than the key "
-        f"memory allows, so they are computed again whenever they are used. memory={enough:g} "
-        "would keep them, which is faster and changes no result.",
+        warning(
+            f"the rows' features take {encoded.bytes_needed / 1e9:.2g} GB, more than the key "
+            f"memory allows, so they are computed again whenever they are used. memory={enough:g} "
+            "would keep them, which is faster and changes no result."
+        ),
     )
 
 
-def _check_predictions(host: Host, run: Run) -> None:
+def _check_predictions(workspace: Workspace, run: Run) -> None:
     """Refuse a user's learner whose `predict` would be misread."""
     if ":" not in run.training.model:
         return
-    learner, inputs = host.learner(run), host.encoded(run)
-    index = np.resize(np.flatnonzero(host.dealt(run).rows.in_use), 3)
+    learner, inputs = workspace.learner(run), workspace.encoded(run)
+    index = np.resize(np.flatnonzero(workspace.dealt(run).rows.in_use), 3)
     inputs.prepare(index)
     models = np.zeros((1, learner.layout.size), np.float32)
     shape = np.shape(learner.predict(models, inputs.take(index)))
@@ -113,12 +138,20 @@ def _check_predictions(host: Host, run: Run) -> None:
         )
 
 
-def _kernel_warnings(host: Host, run: Run) -> list[str]:
-    features = host.learner(run).encoder
-    if not isinstance(features, FourierFeatures) or host.pool is None or host.rows is None:
+def _kernel_warnings(workspace: Workspace, run: Run) -> list[Note]:
+    features = workspace.learner(run).encoder
+    if (
+        not isinstance(features, FourierFeatures)
+        or workspace.pool is None
+        or workspace.rows is None
+    ):
         return []
-    sample = host.pool.train[:: -(-len(host.pool.train) // _SAMPLE_ROWS)]
-    x = Standardise(run.task.scaling)(host.rows.x[sample]).reshape(len(sample), -1).astype(float)
+    sample = workspace.pool.train[:: -(-len(workspace.pool.train) // _SAMPLE_ROWS)]
+    x = (
+        Standardise(run.task.scaling)(workspace.rows.x[sample])
+        .reshape(len(sample), -1)
+        .astype(float)
+    )
     squares = (x * x).sum(axis=1)
     distances = (squares[:, None] + squares - 2 * x @ x.T)[np.triu_indices(len(x), 1)]
     if not len(distances) or (median := np.median(distances)) < 1e-9:
@@ -128,20 +161,24 @@ def _kernel_warnings(host: Host, run: Run) -> list[str]:
         return []
     effect = "memorises rows and barely generalizes" if kernel < 0.5 else "cannot tell rows apart"
     return [
-        f"Warning: gamma={features.gamma:g} makes the kernel degenerate. It is {kernel:.1g} "
-        f"between typical rows, so the model {effect}. Try gamma={1 / median:.1g}."
+        warning(
+            f"gamma={features.gamma:g} makes the kernel degenerate. It is {kernel:.1g} "
+            f"between typical rows, so the model {effect}. Try gamma={1 / median:.1g}."
+        )
     ]
 
 
-def _rows_per_second(host: Host, run: Run) -> float:
+def _rows_per_second(workspace: Workspace, run: Run) -> float:
     """Time a few steps on blank rows, after a few more that warm the device up."""
-    learner, size = host.learner(run), run.training.batch_size
-    inputs, first = host.encoded(run), np.zeros(size, np.int64)
+    learner, size = workspace.learner(run), run.training.batch_size
+    inputs, first = workspace.encoded(run), np.zeros(size, np.int64)
     inputs.prepare(first)
-    shard = Shard(np.zeros_like(inputs.take(first)), np.zeros_like(host.dealt(run).rows.y[first]))
+    shard = Shard(
+        np.zeros_like(inputs.take(first)), np.zeros_like(workspace.dealt(run).rows.y[first])
+    )
     model = learner.initial(np.random.default_rng(0)).astype(np.float32)
     clients, steps = (1, 2) if learner.device == "cpu" else (min(run.deal.K, 16), 20)
-    jobs = [Job(model, shard, 0, size, [np.arange(size)] * steps)] * clients
+    jobs = [Job(model, shard, 0, size, [np.arange(size)] * steps, lr=run.training.lr)] * clients
     list(learner.train(jobs))
     began = time.perf_counter()
     list(learner.train(jobs))

@@ -6,30 +6,30 @@ from dataclasses import replace
 
 import numpy as np
 
+from clients.calibration import calibrate
 from clients.data.dataset import Dataset
 from clients.data.pool import Pool
 from clients.data.recent import Recent
-from clients.host import Host, Site
-from clients.inspection import inspect_runs
+from clients.inspection import inspect_runs, learner_notes
 from clients.protocol.errors import InputError, RunError
 from clients.protocol.messages import (
     Describe,
     Description,
-    Done,
     Initialise,
     Inspect,
     Request,
+    RoundReply,
+    RoundRequest,
     Setup,
     SumColumns,
-    Work,
 )
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.terms import SYNTHETIC, Array, DataSpec, Scaling, Schema
-from clients.scoring import score
-from clients.training import train
+from clients.protocol.specs import SYNTHETIC, Array, DataSpec, Scaling, Schema
+from clients.round import play_round
+from clients.workspace import Site, Workspace
 
-_MOST_HOSTS = 4
-_hosts: Recent[Host] = Recent(lambda _: 1)
+_MOST_WORKSPACES = 4
+_workspaces: Recent[Workspace] = Recent(lambda _: 1)
 _lock = threading.Lock()
 
 
@@ -43,27 +43,29 @@ class Node:
         """Return the reply to a request."""
         if isinstance(request, Describe):
             return self._describe(request.data)
-        host = self._host(request.setup)
+        workspace = self._workspace(request.setup)
         match request:
             case SumColumns():
-                return self._column_sums(host)
+                return self._column_sums(workspace)
             case Inspect():
-                return inspect_runs(host, request)
+                return inspect_runs(workspace, request)
             case Initialise():
-                return self._first_models(host, request)
-            case Work():
-                return self._work(host, request)
+                return self._first_models(workspace, request)
+            case RoundRequest():
+                return self._round(workspace, request)
 
     def _dataset(self, data: DataSpec) -> Dataset | None:
         return None if data.dataset == SYNTHETIC and not self._site.name else self._read(data)
 
-    def _host(self, setup: Setup) -> Host:
+    def _workspace(self, setup: Setup) -> Workspace:
         with _lock:
             dataset = self._dataset(setup.data)
             if dataset and dataset.fingerprint not in setup.fingerprints:
                 raise RunError("The data have changed since the study began. Put them back.")
             key = (self._site, dataset and dataset.fingerprint, setup)
-            return _hosts.get(key, lambda: Host(self._site, dataset, setup), _MOST_HOSTS)
+            return _workspaces.get(
+                key, lambda: Workspace(self._site, dataset, setup), _MOST_WORKSPACES
+            )
 
     def _describe(self, data: DataSpec) -> Description:
         site, dataset = self._site, self._dataset(data)
@@ -90,11 +92,11 @@ class Node:
             min_rows=site.min_rows,
         )
 
-    def _column_sums(self, host: Host) -> object:
-        assert host.pool
-        assert host.rows
-        sums = host.pool.column_sums(host.rows)
-        reserved = min(map(len, host.pool.reserved.values()))
+    def _column_sums(self, workspace: Workspace) -> object:
+        assert workspace.pool
+        assert workspace.rows
+        sums = workspace.pool.column_sums(workspace.rows)
+        reserved = min(map(len, workspace.pool.reserved.values()))
         if self._site.unseen:  # its sums would not be used, so they do not leave
             return replace(sums, sums=np.zeros_like(sums.sums))
         if reserved < self._site.min_rows:
@@ -105,10 +107,10 @@ class Node:
         return sums
 
     @staticmethod
-    def _first_models(host: Host, request: Initialise) -> Array:
+    def _first_models(workspace: Workspace, request: Initialise) -> Array:
         models = []
         for run in request.runs:
-            learner = host.learner(run)
+            learner = workspace.learner(run)
             models.append(
                 learner.initial(stream(run.training.seed, Purpose.START, run.trial, run.repeat))
             )
@@ -120,9 +122,9 @@ class Node:
                 )
         return np.array(models, np.float32)
 
-    def _work(self, host: Host, work: Work) -> Done:
-        if self._site.unseen and work.seats.rows.any():
+    def _round(self, workspace: Workspace, request: RoundRequest) -> RoundReply:
+        if self._site.unseen and request.assignments.rows.any():
             raise InputError("This site only evaluates (role='unseen'), and was asked to train.")
-        trains = (work.seats.seen if work.calibrate else work.seats.part + 1).any()
-        trained, scores = train(host, work) if trains else None, score(host, work)
-        return Done(trained, scores, tuple(host.learner(work.runs[0]).take_notes()))
+        reply = (calibrate if request.calibrate else play_round)(workspace, request)
+        reply.notes = learner_notes(workspace.learner(request.runs[0]))
+        return reply

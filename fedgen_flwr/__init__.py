@@ -13,36 +13,44 @@ require_ours("clients")
 require_ours("strategies")
 
 if TYPE_CHECKING:
-    from clients.learners.base import Job, Learner
+    from clients.learners.base import Learner
     from clients.learners.neural.local import LocalRule
+    from clients.protocol.algorithm import Algorithm, Round, Update
     from clients.protocol.errors import InputError, RunError
-    from clients.protocol.terms import Layout, Task, Training
+    from clients.protocol.job import Job, Shard
+    from clients.protocol.metric import Metric
+    from clients.protocol.specs import Array, Arrays, Layout, Task, Training
     from fedgen_flwr.api import resume, run
     from fedgen_flwr.embedding import make_client_app, make_strategy
-    from fedgen_flwr.results.results import Results, load
-    from strategies.aggregators import Aggregator, Round
+    from fedgen_flwr.study_results import Results, load
 
-# Imported on first use: a site imports this package for every message, and needs none of them.
+    Aggregator = Algorithm
+
+# Imported on first use: a site imports this package for every message, and needs few of them.
 _HOMES = {
-    "clients.learners.base": ("Job", "Learner"),
+    "clients.learners.base": ("Learner",),
     "clients.learners.neural.local": ("LocalRule",),
+    "clients.protocol.algorithm": ("Algorithm", "Round", "Update"),
     "clients.protocol.errors": ("InputError", "RunError"),
-    "clients.protocol.terms": ("Layout", "Task", "Training"),
+    "clients.protocol.job": ("Job", "Shard"),
+    "clients.protocol.metric": ("Metric",),
+    "clients.protocol.specs": ("Array", "Arrays", "Layout", "Task", "Training"),
     "fedgen_flwr.api": ("resume", "run"),
     "fedgen_flwr.embedding": ("make_client_app", "make_strategy"),
-    "fedgen_flwr.results.results": ("Results", "load"),
-    "strategies.aggregators": ("Aggregator", "Round"),
+    "fedgen_flwr.study_results": ("Results", "load"),
 }
 __all__ = [
-    "Aggregator", "InputError", "Job", "Layout", "Learner", "LocalRule", "Results", "Round",
-    "RunError", "Task", "Training", "__version__", "load", "make_client_app", "make_strategy",
-    "resume", "run",
+    "Aggregator", "Algorithm", "Array", "Arrays", "InputError", "Job", "Layout", "Learner",
+    "LocalRule", "Metric", "Results", "Round", "RunError", "Shard", "Task", "Training", "Update",
+    "__version__", "load", "make_client_app", "make_strategy", "resume", "run",
 ]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
     if name == "bounds":
         return importlib.import_module("fedgen_flwr.bounds")
+    if name == "Aggregator":  # its name in the first release
+        name = "Algorithm"
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(module), name)

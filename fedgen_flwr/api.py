@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from fedgen_flwr import in_memory
+from fedgen_flwr.config.catalogue import BUILT_IN
 from fedgen_flwr.config.recipes import Recipe, read_recipe
 from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.engines.launch import launch
 from fedgen_flwr.report.terminal import TerminalWatcher, make_console
 from fedgen_flwr.results.folder import find_folder
-from fedgen_flwr.results.results import Results
-from fedgen_flwr.study.watcher import Watcher
+from fedgen_flwr.study_results import Results
+from fedgen_flwr.watcher import Watcher
 
 
 def run(
@@ -34,7 +35,7 @@ def run(
         progress: Whether to show notes and a progress bar on standard error.
         keys: Configuration keys, with underscores. A list sweeps a key. `dataset` may also be a
             DataFrame, a tuple (x, y) or (x, y, clients), or a `FederatedDataset`; and `model`,
-            `strategy` and `local` may be the factory itself.
+            `strategy`, `local` and `metrics` may be the factory itself.
 
     Raises:
         InputError: The configuration or the data cannot work. Nothing was trained.
@@ -45,10 +46,10 @@ def run(
         folder = output_directory(str(keys.get("output_dir", base.keys.first.output_dir))) / ".data"
         stored = in_memory.store(keys.pop("dataset"), folder)
         keys = {key.replace("-", "_"): value for key, value in stored.items()} | keys
-    for key in {"model", "strategy", "local"} & keys.keys():
+    for key in BUILT_IN.keys() & keys.keys():
         several = keys[key] if isinstance(keys[key], list | tuple) else [keys[key]]
         named = [f"{v.__module__}:{v.__qualname__}" if callable(v) else v for v in several]
-        keys[key] = named if len(named) > 1 else named[0]
+        keys[key] = named[0] if len(named) == 1 else named
     watcher = TerminalWatcher(make_console(stderr=True)) if progress else Watcher()
     try:
         label = Path(recipe).stem if recipe and Path(recipe).stem != "config" else ""

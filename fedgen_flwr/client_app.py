@@ -1,5 +1,15 @@
-"""The ClientApp of all engines. Keep its imports light: a site starts anew for each message."""
+"""The ClientApp that Flower starts. Keep its imports light: a site starts anew for each message."""
+
+from flwr.app import Context
 
 from clients.app import build_app, configured_node
+from clients.learners.allocator import claim_process
+from clients.node import Node
 
-app = build_app(configured_node)
+
+def _node_in_flowers_process(context: Context) -> Node:
+    claim_process()
+    return configured_node(context)
+
+
+app = build_app(_node_in_flowers_process)

@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike
 
 from clients.app import build_app
 from clients.data.dataset import Dataset, Labels
-from clients.host import Site
 from clients.learners.registry import Factory
 from clients.node import Node
 from clients.protocol.errors import InputError
-from clients.protocol.terms import REGRESSION, DataSpec, Scaling
+from clients.protocol.specs import REGRESSION, DataSpec, Scaling
+from clients.workspace import Site
 
 if TYPE_CHECKING:
     from strategies.strategy import ShardStrategy

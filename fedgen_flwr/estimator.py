@@ -22,7 +22,7 @@ from clients.data.pool import class_groups
 from clients.learners.base import class_margins
 from clients.learners.registry import encoder_of, make_learner
 from clients.protocol.errors import InputError, RunError, listing
-from clients.protocol.terms import Array
+from clients.protocol.specs import Array
 from fedgen_flwr.analysis.statistics import estimate
 from fedgen_flwr.results.models import SavedModel
 

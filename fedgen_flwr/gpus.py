@@ -4,6 +4,7 @@ import os
 import subprocess
 from collections.abc import Sequence
 
+from clients.protocol.errors import Note, warning
 from fedgen_flwr.config.keys import Config
 
 
@@ -23,14 +24,13 @@ def gpu_count() -> int:
 
 def may_use_gpu(configs: Sequence[Config]) -> bool:
     """Whether some setting has a model that a GPU can train, and allows it."""
-    return any(c.model not in ("svm", "linear") and c.device != "cpu" for c in configs)
+    return any(not c.is_linear and c.device != "cpu" for c in configs)
 
 
-def idle_gpu_warning(configs: Sequence[Config]) -> list[str]:
+def idle_gpu_warning(configs: Sequence[Config]) -> list[Note]:
     """Return a warning, for a study that trains on the CPU, if this machine has a GPU for it."""
     if not (may_use_gpu(configs) and (count := gpu_count())):
         return []
-    return [
-        f"Warning: {count} GPU(s) stand unused. Check that PyTorch is a CUDA build, and under "
-        f'`flwr run` add --federation-config "num-supernodes={count} client-resources-num-gpus=1".'
-    ]
+    config = f"num-supernodes={count} client-resources-num-gpus=1"
+    advice = f'and under `flwr run` add --federation-config "{config}"'
+    return [warning(f"{count} GPU(s) stand unused. Check that PyTorch is a CUDA build, {advice}.")]

@@ -9,10 +9,11 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from clients.protocol.errors import InputError, RunError
-from fedgen_flwr.config.sweeps import DEFAULTS, Keys
+from fedgen_flwr.config.catalogue import DEFAULTS
+from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.report.terminal import TerminalWatcher, make_console, print_summary, say
 from fedgen_flwr.study.recorder import RecordedStudy, record_refusal
-from fedgen_flwr.study.watcher import EventWatcher, Watcher
+from fedgen_flwr.watcher import EventWatcher, Watcher
 from strategies.strategy import ShardStrategy
 
 

@@ -4,90 +4,94 @@ from functools import lru_cache
 
 import numpy as np
 
+from clients.protocol.algorithm import Round
 from clients.protocol.errors import RunError
-from clients.protocol.messages import Done, Trained, Work, receipt
+from clients.protocol.messages import RoundReply, RoundRequest, receipt
 from clients.protocol.seeds import step_batches
-from clients.protocol.terms import Array
+from clients.protocol.specs import Array, Arrays, Plugin
+
+_RISKS = ("train/count/rows", "train/risk", "held/count/rows", "held/risk")
 
 
-def audit(work: Work, reply: object, sender: str) -> Done:
+def audit(request: RoundRequest, reply: object, sender: str) -> RoundReply:
     """Return the reply if it has the shape asked for, is finite, and kept to the schedule."""
-    who = f"Site {sender}" if sender else "A node"
-    seats = work.seats
-    if not isinstance(reply, Done) or (reply.trained is None and (seats.part >= 0).any()):
-        raise RunError(f"{who} did not send what round {work.round} asked for.")
-    if (fault := _malformed(work, reply)) is not None:
-        raise RunError(f"{who} sent {fault} in round {work.round}. The reply was not used.")
-    if reply.trained is not None and not work.calibrate:
-        _check_receipts(work, reply.trained.receipts)
-    if "train/rows" in reply.scores.by_seat:
-        sharded = np.array([not run.training.steps for run in work.runs])
-        due = seats.rows * seats.seen // seats.parts
-        wrong = (work.scored & sharded)[seats.run] & (reply.scores.by_seat["train/rows"] != due)
+    who, given = f"Site {sender}" if sender else "A node", request.assignments
+    if not isinstance(reply, RoundReply):
+        raise RunError(f"{who} did not send what round {request.round} asked for.")
+    if fault := _malformed(request, reply):
+        raise RunError(f"{who} sent {fault} in round {request.round}. The reply was not used.")
+    if (given.shard >= 0).any():
+        _check_receipts(request, reply.values["receipt"])
+    if "train/count/rows" in reply.values:
+        sharded = np.array([not run.training.steps for run in request.runs])
+        due = given.rows * given.seen // given.shards
+        wrong = (request.scored & sharded)[given.run] & (reply.values["train/count/rows"] != due)
         if wrong.any():
             raise RunError(
-                f"Client {work.names[seats.client[wrong.argmax()]]} measured its empirical risk "
+                f"Client {request.names[given.client[wrong.argmax()]]} measured its empirical risk "
                 "on other rows than it has trained on."
             )
     return reply
 
 
-def _malformed(work: Work, reply: Done) -> str | None:
-    runs, seats = len(work.runs), len(work.seats.run)
-    by_seat = reply.scores.by_seat
-    if (
-        work.scored.any()
-        and not {"train/rows", "train/risk", "held/rows", "held/risk"} <= by_seat.keys()
-    ):
+def checked_update(updated: object, round_: Round, algorithm: Plugin) -> tuple[Array, Arrays]:
+    """Return what an algorithm's `update` returned, if it is a model and a state."""
+    named = f"strategy={algorithm.reference!r}"
+    if not (isinstance(updated, tuple) and len(updated) == 2):
+        raise RunError(f"{named}: `update` must return the model and the state.")
+    if np.shape(updated[0]) != round_.model.shape:
+        raise RunError(
+            f"{named} returned a model of shape {np.shape(updated[0])}. It must have the shape of "
+            f"round.model, {round_.model.shape}."
+        )
+    return updated
+
+
+def _malformed(request: RoundRequest, reply: RoundReply) -> str:
+    runs, count, stack = len(request.runs), len(request.assignments.run), request.models.shape
+    if request.scored.any() and not request.calibrate and not reply.values.keys() >= {*_RISKS}:
         return "no risks"
-    if any(values.shape != (seats,) for values in by_seat.values()) or any(
-        len(values) != runs for values in reply.scores.by_run.values()
-    ):
-        return "scores of the wrong shape"
-    return None if reply.trained is None else _malformed_models(work, reply.trained)
-
-
-def _malformed_models(work: Work, trained: Trained) -> str | None:
-    seats, stack = len(work.seats.run), work.models.shape
-    expected: list[tuple[Array | None, tuple[int, ...]]] = [
-        (trained.sums, stack),
-        (trained.receipts, (seats, 2)),
-        (trained.finite, (seats,)),
+    lengths = {len(values) for values in reply.values.values()} | {len(reply.states) or count}
+    if lengths != {count} or {len(reply.sent), len(reply.sums)} != {runs}:
+        return "sums of the wrong shape"
+    trains = bool((request.assignments.shard >= 0).any())
+    expected: list[tuple[bool, Array | None, tuple[int, ...]]] = [
+        (trains or request.calibrate, reply.models, stack),
+        (trains, reply.values.get("receipt"), (count, 2)),
+        (trains, reply.values.get("diverged"), (count,)),
+        (trains and request.each_model, reply.values.get("model"), (count, stack[1])),
+        (trains and request.order == "in turn", reply.carried, stack),
     ]
-    if work.mode in ("each", "relay"):
-        expected.append((trained.models, stack if work.mode == "relay" else (seats, stack[1])))
-    if any(run.training.update_noise for run in work.runs):
-        expected += [(trained.noise, stack), (trained.divergences, (seats, 2))]
-    for array, shape in expected:
+    for _, array, shape in filter(lambda entry: entry[0], expected):
         if array is None or array.shape != shape:
             return f"an array of shape {getattr(array, 'shape', None)} in place of {shape}"
         if not np.isfinite(array).all():
             return "values that are not finite"
-    return None
+    return ""
 
 
-def _check_receipts(work: Work, receipts: Array) -> None:
+def _check_receipts(request: RoundRequest, receipts: Array) -> None:
     """Compare with the schedule's positions, worked out here and not by the client's slicer."""
-    seats = work.seats
-    active = np.flatnonzero(seats.part >= 0)
-    columns = np.stack([seats.run, seats.client, seats.rows, seats.part, seats.parts], axis=1)
-    due, steps_of = [], [run.training.steps for run in work.runs]
-    for number, client, rows, part, parts in columns[active].tolist():
+    given = request.assignments
+    active = np.flatnonzero(given.shard >= 0)
+    columns = np.stack([given.run, given.client, given.rows, given.shard, given.shards], axis=1)
+    due, steps_of = [], [run.training.steps for run in request.runs]
+    for number, client, rows, shard, shards in columns[active].tolist():
         if steps := steps_of[number]:
-            first, stop = steps * part // parts, steps * (part + 1) // parts
-            batches = step_batches(work.runs[number], work.names[client], rows, first, stop)
+            first, stop = steps * shard // shards, steps * (shard + 1) // shards
+            batches = step_batches(request.runs[number], request.names[client], rows, first, stop)
             due.append(receipt(np.unique(np.concatenate(batches))))
         else:
-            due.append(_shard_receipt(rows, part, parts))
+            due.append(_shard_receipt(rows, shard, shards))
     if (wrong := (receipts[active] != np.array(due)).any(axis=1)).any():
-        seat = active[wrong.argmax()]
+        at = active[wrong.argmax()]
         raise RunError(
-            f"Client {work.names[seats.client[seat]]} broke the shard limit in round {work.round}: "
-            f"the {receipts[seat, 0]} rows that it trained on are not the "
-            f"{due[wrong.argmax()][0]} of its shard {seats.part[seat] + 1}. The run was stopped."
+            f"Client {request.names[given.client[at]]} broke the shard limit in round "
+            f"{request.round}: the {receipts[at, 0]} rows that it trained on are not the "
+            f"{due[wrong.argmax()][0]} of its shard {given.shard[at] + 1}. The run was stopped."
         )
 
 
 @lru_cache(maxsize=4096)
-def _shard_receipt(rows: int, part: int, parts: int) -> tuple[int, int]:
-    return receipt(np.arange(part * rows // parts, (part + 1) * rows // parts))
+def _shard_receipt(rows: int, shard: int, shards: int) -> tuple[int, int]:
+    return receipt(np.arange(shard * rows // shards, (shard + 1) * rows // shards))

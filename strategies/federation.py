@@ -9,10 +9,10 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from clients.protocol import wire
-from clients.protocol.errors import InputError, RunError, listing
+from clients.protocol.errors import InputError, Note, RunError, listing
 from clients.protocol.messages import Describe, Description, Request
-from clients.protocol.terms import DataSpec
-from strategies.census import Census, take_census
+from clients.protocol.specs import DataSpec
+from strategies.data_summary import DataSummary, summarise_data
 
 _ATTEMPTS = 4
 _LONGEST_PAUSE = 0.25
@@ -39,7 +39,7 @@ class SitesAwayError(RunError):
 
 
 @dataclass
-class _Errand:
+class _Pending:
     """A message that awaits its reply. Any of `ids`, one for each attempt, may bring it."""
 
     message: Message
@@ -53,16 +53,16 @@ class _Errand:
 class Federation:
     """Sends requests over a Flower grid. Clients keep no state, so a retry is exact."""
 
-    census: Census
+    data_summary: DataSummary
 
-    def __init__(self, grid: Grid, patience: Patience, tell: Callable[[str], None]) -> None:
+    def __init__(self, grid: Grid, patience: Patience, tell: Callable[[Note], None]) -> None:
         self._grid, self._patience, self._tell = grid, patience, tell
         self._described: dict[int, Description] = {}
         self._bystanders: set[int] = set()
         self._data = DataSpec()
         self.exchanges = 0
 
-    def discover(self, data: DataSpec) -> Census:
+    def discover(self, data: DataSpec) -> DataSummary:
         """Wait for the nodes up to the deadline, and merge what they say of their data."""
         self._data = data
         deadline, announced = time.monotonic() + self._patience.wait, ""
@@ -73,13 +73,15 @@ class Federation:
                     "and check their logs, or raise wait."
                 )
             if missing != announced and (self._patience.sites or self._described):
-                self._tell(f"Waiting: {missing}.")
+                self._tell(Note(f"Waiting: {missing}.", "progress"))
             announced = missing
             time.sleep(_LONGEST_PAUSE)
         expected = self._patience.sites
         found = {d.site: d for d in self._described.values() if not expected or d.site in expected}
-        self.census = take_census(list(found.values()), classes_named=data.classes != "all")
-        return self.census
+        self.data_summary = summarise_data(
+            list(found.values()), classes_named=data.classes != "all"
+        )
+        return self.data_summary
 
     def _meet(self) -> list[Description]:
         """Ask the nodes that are new to describe themselves; return those that are online."""
@@ -137,7 +139,7 @@ class Federation:
 
     def ask(self, request: Request, *, everyone: bool = False) -> list[Any]:
         """Return one node's reply, or with `everyone` each site's."""
-        sites = [d.site for d in self.census.descriptions][: None if everyone else 1]
+        sites = [d.site for d in self.data_summary.descriptions][: None if everyone else 1]
         replies = self.exchange([self.message(self.node_of(s), request, s) for s in sites])
         return [wire.from_content(reply.content) for reply in replies]
 
@@ -148,87 +150,91 @@ class Federation:
     def _collect(self, messages: Sequence[Message], *, patient: bool) -> list[Message]:
         """Unless `patient`, give up on a node at its first error or after `wait` seconds."""
         self.exchanges += 1
-        errands = {}
+        waiting = {}
         for index, message in enumerate(messages):
             described = self._described.get(message.metadata.dst_node_id)
-            errands[index] = _Errand(message, described.site if described else "")
-        self._send(list(errands.values()))
+            waiting[index] = _Pending(message, described.site if described else "")
+        self._send(list(waiting.values()))
         replies: dict[int, Message] = {}
         began = roll_call = time.monotonic()
-        while errands:
-            owners = {id_: index for index, errand in errands.items() for id_ in errand.ids}
+        while waiting:
+            owners = {id_: index for index, pending in waiting.items() for id_ in pending.ids}
             arrived = list(self._grid.pull_messages(list(owners))) if owners else []
             for reply in arrived:
                 # An error reply may name another source, so match on the message's id.
-                if (index := owners[reply.metadata.reply_to_message_id]) not in errands:
+                if (index := owners[reply.metadata.reply_to_message_id]) not in waiting:
                     continue
                 if not reply.has_error():
                     replies[index] = reply
-                    del errands[index]
+                    del waiting[index]
                 elif patient:
-                    self._note_error(errands[index], reply)
+                    self._note_error(waiting[index], reply)
                 else:
-                    self._tell(f"A node could not describe its data: {_last_line(reply)}")
-                    del errands[index]
+                    self._tell(Note(f"A node could not describe its data: {_last_line(reply)}"))
+                    del waiting[index]
             now = time.monotonic()
             if not patient and self._patience.sites and now - began > max(self._patience.wait, 60):
                 break
-            if patient and errands and now - roll_call > _ROLL_CALL_SECONDS:
-                self._look_after(list(errands.values()))
+            if patient and waiting and now - roll_call > _ROLL_CALL_SECONDS:
+                self._look_after(list(waiting.values()))
                 roll_call = now
-            if errands and not arrived:
+            if waiting and not arrived:
                 time.sleep(min(0.001 + (now - began) / 20, _LONGEST_PAUSE))
         return [replies[index] for index in sorted(replies)]
 
-    def _send(self, errands: list[_Errand]) -> None:
-        ids = list(self._grid.push_messages([errand.message for errand in errands]))
-        if len(ids) != len(errands):
+    def _send(self, waiting: list[_Pending]) -> None:
+        ids = list(self._grid.push_messages([pending.message for pending in waiting]))
+        if len(ids) != len(waiting):
             raise RunError("The SuperLink refused a message as too large. Lower memory.")
-        for errand, id_ in zip(errands, ids, strict=True):
-            errand.attempts += 1
+        for pending, id_ in zip(waiting, ids, strict=True):
+            pending.attempts += 1
             if id_:  # Flower gives no id for a node that is offline
-                errand.ids.append(id_)
-                errand.sent_at = time.monotonic()
+                pending.ids.append(id_)
+                pending.sent_at = time.monotonic()
 
-    def _note_error(self, errand: _Errand, reply: Message) -> None:
-        errand.ids.remove(reply.metadata.reply_to_message_id)
-        errand.sent_at = None
-        if errand.attempts >= _ATTEMPTS:
+    def _note_error(self, pending: _Pending, reply: Message) -> None:
+        pending.ids.remove(reply.metadata.reply_to_message_id)
+        pending.sent_at = None
+        if pending.attempts >= _ATTEMPTS:
             reason = f"failed {_ATTEMPTS} times ({_last_line(reply)})"
             raise (
-                SitesAwayError([errand.site], reason)
-                if errand.site
+                SitesAwayError([pending.site], reason)
+                if pending.site
                 else RunError(f"A node {reason}.")
             )
 
-    def _look_after(self, errands: list[_Errand]) -> None:
+    def _look_after(self, waiting: list[_Pending]) -> None:
         """Send again what failed or went unanswered, once its site is there."""
         online, now = set(self._grid.get_node_ids()), time.monotonic()
-        if any(errand.site and self.node_of(errand.site) not in online for errand in errands):
+        if any(pending.site and self.node_of(pending.site) not in online for pending in waiting):
             self._meet()  # without node authentication, a site comes back under a new id
-        for errand in errands:
-            old = errand.message.metadata
-            node = self.node_of(errand.site) if errand.site else old.dst_node_id
-            if errand.site and node not in online:
-                if errand.away_since is None:
-                    self._tell(f"Site {errand.site} is away; waiting {self._patience.wait:g} s.")
-                    errand.away_since, errand.sent_at = now, None
+        for pending in waiting:
+            old = pending.message.metadata
+            node = self.node_of(pending.site) if pending.site else old.dst_node_id
+            if pending.site and node not in online:
+                if pending.away_since is None:
+                    self._tell(
+                        Note(f"Site {pending.site} is away; waiting {self._patience.wait:g} s.")
+                    )
+                    pending.away_since, pending.sent_at = now, None
                 continue
-            errand.away_since = None
-            late = errand.site and now - (errand.sent_at or now) > self._patience.timeout
-            if late and errand.attempts >= _ATTEMPTS:
+            pending.away_since = None
+            late = pending.site and now - (pending.sent_at or now) > self._patience.timeout
+            if late and pending.attempts >= _ATTEMPTS:
                 reason = (
                     f"did not answer {_ATTEMPTS} times within timeout={self._patience.timeout:g} s"
                 )
-                raise SitesAwayError([errand.site], reason)
-            if late or errand.sent_at is None:
-                self._tell(f"Sending a message to {errand.site or 'a node'} again.")
-                content = errand.message.content
-                errand.message = Message(content, node, old.message_type, group_id=old.group_id)
-                self._send([errand])
+                raise SitesAwayError([pending.site], reason)
+            if late or pending.sent_at is None:
+                self._tell(
+                    Note(f"Sending a message to {pending.site or 'a node'} again.", "progress")
+                )
+                content = pending.message.content
+                pending.message = Message(content, node, old.message_type, group_id=old.group_id)
+                self._send([pending])
         wait = self._patience.wait
         if away := [
-            e.site for e in errands if e.away_since is not None and now - e.away_since >= wait
+            e.site for e in waiting if e.away_since is not None and now - e.away_since >= wait
         ]:
             raise SitesAwayError(away, f"stayed away for wait={wait:g} s")
 

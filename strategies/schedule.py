@@ -1,14 +1,13 @@
 """Who trains on what, and when."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from clients.protocol.messages import Mode
+from clients.protocol.messages import Order
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.terms import Array, Run
-from strategies.aggregators import Rule
+from clients.protocol.specs import Array, Plugin, Run
 
 
 @dataclass(frozen=True)
@@ -17,36 +16,25 @@ class Plan:
 
     Attributes:
         clients: Those that train, sorted by name; `rows` has the n of each.
-        unseen: Those that only evaluate.
+        R: The rounds of one pass over the shards.
+        order, all_rows: See `Algorithm`.
+        unseen: The clients that only evaluate.
         per_round: How many train in a round; 0 for all.
-        by_size: Whether clients count by their n, in the mean model and in the risks.
         evaluate_at: The rounds, beside the last, whose model is scored.
-        keep_at: The rounds whose model is kept, as a prior for a certificate.
-        probed: Whether the last evaluation also sums functions of the margins.
         calibrate: Whether buffers are estimated anew before an evaluation.
-        twin: Whether to follow the distance to the run before it in the stack, to estimate q.
     """
 
     run: Run
+    algorithm: Plugin
     clients: tuple[str, ...]
     rows: tuple[int, ...]
     R: int
-    mode: Mode = "sum"
-    rule: Rule = field(default_factory=Rule)
+    order: Order = "side by side"
+    all_rows: bool = False
     unseen: tuple[str, ...] = ()
-    passes: int = 1
     per_round: int = 0
-    by_size: bool = False
     evaluate_at: frozenset[int] = frozenset()
-    keep_at: tuple[int, ...] = ()
-    probed: bool = False
     calibrate: bool = False
-    twin: bool = False
-
-    @property
-    def rounds(self) -> int:
-        """All rounds: R for each pass."""
-        return self.R * self.passes
 
     @property
     def sampled(self) -> bool:
@@ -54,9 +42,14 @@ class Plan:
         return 0 < self.per_round < len(self.clients)
 
     @property
+    def reuses_rows(self) -> bool:
+        """Whether some row is trained on in more than one round."""
+        return self.run.rounds > self.R or self.all_rows or bool(self.run.training.steps)
+
+    @property
     def weights(self) -> Array:
         """Each client's weight, not normalised."""
-        return np.array(self.rows, float) if self.by_size else np.ones(len(self.rows))
+        return np.array(self.rows, float) if self.run.by_size else np.ones(len(self.rows))
 
     @cached_property
     def _visits(self) -> Array:
@@ -72,12 +65,16 @@ class Plan:
             visits[round_ + 1, chosen] += 1
         return visits
 
-    def turn(self, round_: int) -> tuple[Array | int, Array | int, Array | int]:
-        """Return the clients' `parts`, `part` and `seen` (see `Seats`) in a round, from 1."""
+    def shards_in(self, round_: int) -> tuple[Array | int, Array | int, Array | int]:
+        """Return the clients' `shards`, `shard` and `seen` (see `Assignments`) in a round."""
         at, done = (round_ - 1) % self.R, min(round_ - 1, self.R)
-        over = round_ > self.rounds
-        if not self.sampled:
-            return self.R, -1 if over else at, done
-        visits = self._visits
-        part = np.where(visits[at + 1] > visits[at], visits[at], -1)
-        return visits[-1], -1 if over else part, visits[done]
+        shards: Array | int = self.R
+        shard: Array | int = at
+        seen: Array | int = done
+        if self.sampled:
+            visits = self._visits
+            shards, seen = visits[-1], visits[done]
+            shard = np.where(visits[at + 1] > visits[at], visits[at], -1)
+        if self.all_rows:
+            shards, shard, seen = 1, np.minimum(shard, 0), np.minimum(seen, 1)
+        return shards, shard if round_ <= self.run.rounds else -1, seen

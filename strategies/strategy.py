@@ -1,6 +1,6 @@
 """The Flower Strategy that every study runs through."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -8,10 +8,15 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from clients.protocol.errors import InputError
-from strategies.exchange import Exchange
+from clients.protocol.errors import InputError, Note, warning
+from clients.protocol.messages import RoundReply
+from strategies.calibration import calibrate
+from strategies.delivery import Delivery
 from strategies.federation import Federation, Patience, SitesAwayError
-from strategies.stack import Stack
+from strategies.records import record_scores
+from strategies.round import make_request, update_models
+from strategies.schedule import Plan
+from strategies.stack import RunProgress, Stack
 
 
 class Study(Protocol):
@@ -26,8 +31,11 @@ class Study(Protocol):
     def stacks(self, federation: Federation) -> Iterator[Stack]:
         """Yield the stacks that are still to run, each begun or restored from its checkpoint."""
 
-    def on_round(self, stack: Stack, rows: list[dict[str, float]]) -> None:
-        """Take note of a finished exchange, and of the figures that it brought."""
+    def measure(self, plan: Plan, run: RunProgress, round_: int) -> dict[str, float]:
+        """Turn a run's latest sums into the figures of a round, or raise `DivergedError`."""
+
+    def on_round(self, stack: Stack) -> None:
+        """Take note of a finished exchange."""
 
     def checkpoint(self, stack: Stack) -> None:
         """Store a stack's state."""
@@ -35,20 +43,21 @@ class Study(Protocol):
     def on_finished(self, stack: Stack) -> None:
         """Store a stack's results."""
 
-    def tell(self, note: str) -> None:
+    def tell(self, note: Note) -> None:
         """Pass a note on to the user."""
 
 
 class ShardStrategy(Strategy):
     """Trains stacks of federations on disjoint shards, audits them, and measures their gaps.
 
-    The message of round r also asks for the risks of the model of round r - 1, so R rounds take
-    R + 1 exchanges. The current stack holds the models and the settings; Flower's `arrays` and
-    `config` arguments are therefore not read, and `aggregate_train` returns no arrays.
+    The arrays are the current stack's models, [runs, parameters], under the key 'models'. A
+    metric is a list over the runs that were scored. The message of round r also asks for the
+    risks of the model of round r - 1, so only the last round needs an evaluation of its own.
     """
 
-    _exchange: Exchange
-    _rows: list[dict[str, float]]
+    _federation: Federation
+    _stack: Stack
+    _delivery: Delivery
 
     def __init__(self, study: Study) -> None:
         self.study = study
@@ -60,30 +69,30 @@ class ShardStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Name to each node its clients, their shards, and the models to start from."""
-        return self._exchange.messages()
+        request = make_request(self._stack, server_round, arrays["models"].numpy())
+        self._delivery = Delivery(self._stack, request, self._federation)
+        return self._delivery.messages()
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Audit the replies and aggregate. The metrics are those of the round before."""
-        return None, self.aggregate_evaluate(server_round - 1, replies)
+    ) -> tuple[ArrayRecord, MetricRecord | None]:
+        """Audit the replies, and return the next models and the metrics of the round before."""
+        reply = self._delivery.collect(replies, self._exchange)
+        metrics = self._record_scores(reply)
+        update_models(self._stack, self._delivery.request, reply)
+        return _arrays(self._stack), metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Ask for the risks of the last models."""
-        return self._exchange.messages()
+        """Ask for the risks of the last models: a further round, in which no shard is left."""
+        return self.configure_train(server_round + 1, arrays, config, grid)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        """Return each figure as a list over the runs that were scored."""
-        self._exchange.absorb(replies)
-        if self._exchange.hops:
-            return None
-        rows = self._rows = self._exchange.apply()
-        shared = [name for name in rows[0] if all(name in row for row in rows)] if rows else []
-        return MetricRecord({name: [float(row[name]) for row in rows] for name in shared}) or None
+        """Audit the replies, and return the metrics of the last models."""
+        return self._record_scores(self._delivery.collect(replies, self._exchange))
 
     def start(
         self,
@@ -100,73 +109,71 @@ class ShardStrategy(Strategy):
         `evaluate_fn` gets the stack's models [runs, parameters] after each round, under the key
         'models'. What Flower's other arguments would set, the study's configuration sets.
         """
-        if any(
-            x is not None
-            for x in (initial_arrays, num_rounds, timeout, train_config, evaluate_config)
-        ):
+        unused = (initial_arrays, num_rounds, timeout, train_config, evaluate_config)
+        if any(argument is not None for argument in unused):
             raise InputError(
                 "This Strategy takes its first model, rounds and time-out from the keys init, R "
                 "and timeout. Call start(grid) with no other argument than evaluate_fn."
             )
         result = Result()
         with self.study.recording():
-            federation = Federation(grid, self.study.patience, self.study.tell)
-            for stack in self.study.stacks(federation):
-                result = Result()
-                while (round_ := stack.state.exchanges + 1) <= stack.rounds + 1:
-                    if metrics := self._play(stack, round_, federation, grid):
+            self._federation = Federation(grid, self.study.patience, self.study.tell)
+            for stack in self.study.stacks(self._federation):
+                self._stack, result = stack, Result()
+                while (round_ := stack.progress.exchanges + 1) <= stack.rounds + 1:
+                    try:
+                        metrics = self._play(round_, grid)
+                    except SitesAwayError as error:
+                        self._go_on_without(error)
+                        continue
+                    if metrics:
                         result.evaluate_metrics_clientapp[round_ - 1] = metrics
-                    if (
-                        evaluate_fn
-                        and round_ <= stack.rounds
-                        and (own := evaluate_fn(round_, _arrays(stack)))
-                    ):
+                    trained = round_ <= stack.rounds
+                    if trained and evaluate_fn and (own := evaluate_fn(round_, _arrays(stack))):
                         result.evaluate_metrics_serverapp[round_] = own
                 self.study.on_finished(stack)
                 result.arrays = _arrays(stack)
         return result
 
-    def _play(
-        self, stack: Stack, round_: int, federation: Federation, grid: Grid
-    ) -> MetricRecord | None:
-        """Play a round, or leave it to be played again without the sites that stay away."""
-        self._rows, metrics = [], None
-        try:
-            for calibrate in (True, False)[not any(plan.calibrate for plan in stack.plans) :]:
-                self._exchange = Exchange(stack, federation, round_, calibrate=calibrate)
-                if not self._exchange.hops:
-                    self._exchange.apply()
-                while self._exchange.hops:
-                    metrics = self._hop(stack, federation, grid)
-        except SitesAwayError as error:
-            site_of = federation.census.site_of
-            gone = {*stack.state.dropped, *(c for c, d in site_of.items() if d.site in error.sites)}
-            if not self.study.may_drop_sites or any(gone >= set(p.clients) for p in stack.plans):
-                raise
-            stack.state.dropped = tuple(sorted(gone))
-            self.study.tell(
-                f"Warning: going on without {', '.join(error.sites)} from round {round_}."
-            )
-            return None
-        for note in self._exchange.notes:
-            self.study.tell(note)
-        self.study.on_round(stack, self._rows)
+    def _play(self, round_: int, grid: Grid) -> MetricRecord | None:
+        """Play a round, or after the last one the evaluation. Return the round before's metrics."""
+        stack = self._stack
+        calibrate(stack, self._federation, self._exchange)
+        if round_ <= stack.rounds:
+            messages = self.configure_train(round_, _arrays(stack), ConfigRecord(), grid)
+            _, metrics = self.aggregate_train(round_, self._exchange(list(messages)))
+        else:
+            messages = self.configure_evaluate(stack.rounds, _arrays(stack), ConfigRecord(), grid)
+            metrics = self.aggregate_evaluate(stack.rounds, self._exchange(list(messages)))
+        stack.progress.exchanges = round_
+        self.study.on_round(stack)
         return metrics
 
-    def _hop(self, stack: Stack, federation: Federation, grid: Grid) -> MetricRecord | None:
-        round_, trains = self._exchange.round, self._exchange.trains
-        configure = self.configure_train if trains else self.configure_evaluate
+    def _exchange(self, messages: Sequence[Message]) -> list[Message]:
         try:
-            messages = configure(round_ - (not trains), ArrayRecord(), ConfigRecord(), grid)
-            replies = federation.exchange(list(messages))
+            return self._federation.exchange(messages) if messages else []
         except BaseException:
             # Only here is the state sure to be whole; an aggregation may be cut off half-way.
-            self.study.checkpoint(stack)
+            self.study.checkpoint(self._stack)
             raise
-        if trains:
-            return self.aggregate_train(round_, replies)[1]
-        return self.aggregate_evaluate(round_ - 1, replies)
+
+    def _record_scores(self, reply: RoundReply) -> MetricRecord | None:
+        for note in reply.notes:
+            self.study.tell(note)
+        rows = record_scores(self._stack, self._delivery.request, reply, self.study.measure)
+        shared = [name for name in rows[0] if all(name in row for row in rows)] if rows else []
+        return MetricRecord({name: [float(row[name]) for row in rows] for name in shared}) or None
+
+    def _go_on_without(self, error: SitesAwayError) -> None:
+        """Drop the sites that stay away, if the study allows it and every run keeps a client."""
+        progress, site_of = self._stack.progress, self._federation.data_summary.site_of
+        gone = {*progress.dropped, *(name for name in site_of if site_of[name].site in error.sites)}
+        if not self.study.may_drop_sites or any(gone >= set(p.clients) for p in self._stack.plans):
+            raise error
+        progress.dropped = tuple(sorted(gone))
+        sites = ", ".join(error.sites)
+        self.study.tell(warning(f"going on without {sites} from round {progress.exchanges + 1}."))
 
 
 def _arrays(stack: Stack) -> ArrayRecord:
-    return ArrayRecord({"models": Array(stack.state.models)})
+    return ArrayRecord({"models": Array(stack.progress.models)})

@@ -12,7 +12,7 @@ from clients.data.columns import to_dataset
 from clients.data.dataset import Dataset, Labels
 from clients.data.sheets import Sheet
 from clients.protocol.errors import InputError
-from clients.protocol.terms import REGRESSION, Array, DataSpec, Scaling
+from clients.protocol.specs import REGRESSION, Array, DataSpec, Scaling
 
 
 def array_names(count: int) -> list[str]:

@@ -12,7 +12,7 @@ from clients.data.dataset import Dataset, Labels
 from clients.protocol.codec import pack, unpack
 from clients.protocol.errors import InputError
 
-_VERSION = 2
+_VERSION = 3
 
 
 def cache_directory() -> Path:
@@ -28,7 +28,7 @@ def cached(key: object, decode: Callable[[], Dataset]) -> Dataset:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             try:
-                stored: Dataset = unpack(path.read_bytes(), (Dataset, Labels))
+                stored: Dataset = unpack(path.read_bytes(), Dataset=Dataset, Labels=Labels)
             except (FileNotFoundError, SafetensorError):
                 stored = decode()
                 draft = path.with_suffix(".draft")

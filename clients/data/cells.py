@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clients.protocol.errors import InputError
-from clients.protocol.terms import Array
+from clients.protocol.specs import Array
 
 Cells: TypeAlias = pa.ChunkedArray
 Locate: TypeAlias = Callable[[int], str]

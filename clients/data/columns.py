@@ -9,8 +9,8 @@ from clients.data.dataset import Dataset, Labels
 from clients.data.sheets import Sheet, find_column, find_label
 from clients.data.suspects import suspect_columns
 from clients.data.table import Table
-from clients.protocol.errors import InputError, listing
-from clients.protocol.terms import REGRESSION, Array, Column, DataSpec, split_names
+from clients.protocol.errors import InputError, Note, listing, warning
+from clients.protocol.specs import REGRESSION, Array, Column, DataSpec, split_names
 
 _FINEST_DETAIL = 1e-4
 """Single precision serves while it rounds a column by less than this share of its deviation."""
@@ -55,7 +55,7 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
     if sheets[0].owner:
         owners = Labels.of(np.array([sheet.owner for sheet in sheets])[table.sheet_numbers()])
     notes = (
-        _account(sheets, x, columns, label, dropped, mark),
+        Note(_account(sheets, x, columns, label, dropped, mark)),
         *_names_read(y, owners, table),
         *table.notes,
         *suspect_columns(x, columns, y),
@@ -92,21 +92,21 @@ def _inputs(
     return x, columns
 
 
-def _names_read(y: Labels | Array, owners: Labels | None, table: Table) -> Iterator[str]:
+def _names_read(y: Labels | Array, owners: Labels | None, table: Table) -> Iterator[Note]:
     """Name the classes and the clients, and point at one that has a single row, as a total has."""
     if not isinstance(y, Labels) and len(np.unique(y)) == 2:
-        yield (
-            "Warning: the label has two values, and is predicted as a number. For error rates of "
+        yield warning(
+            "the label has two values, and is predicted as a number. For error rates of "
             "a linear classifier, set model=svm features=0."
         )
     for plural, kind, labels in (("Classes", "class", y), ("Clients", "client", owners)):
         if isinstance(labels, Labels):
-            yield f"{plural}: {listing(labels.names)}."
+            yield Note(f"{plural}: {listing(labels.names)}.")
             counts = np.bincount(labels.codes)
             if counts.min() == 1 and np.median(counts) > 1:
                 row = int((labels.codes == counts.argmin()).argmax())
-                yield (
-                    f"Warning: the {kind} {labels.names[counts.argmin()]!r} has only one row "
+                yield warning(
+                    f"the {kind} {labels.names[counts.argmin()]!r} has only one row "
                     f"({table.locate(row)}). Correct or remove it if it is a typo or a total."
                 )
 

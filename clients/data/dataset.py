@@ -5,7 +5,8 @@ from hashlib import sha256
 
 import numpy as np
 
-from clients.protocol.terms import Array, Column, Scaling, sorted_labels
+from clients.protocol.errors import Note
+from clients.protocol.specs import Array, Column, Scaling, sorted_labels
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Dataset:
     columns: tuple[Column, ...] = ()
     scaling: Scaling | None = None
     test_rows: int = 0
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     fingerprint: str = ""
 
     def digest(self) -> str:

@@ -1,4 +1,4 @@
-"""Which rows each client gets in a trial. Every process rebuilds the same hands from the seed."""
+"""Which rows each client gets in a trial. Every process rebuilds the same deal from the seed."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,26 +10,26 @@ import numpy as np
 from clients.data.pool import Pool, Rows
 from clients.protocol.errors import InputError
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.terms import Array, Deal, Scaling, dealt_names, unseen_rows
+from clients.protocol.specs import Array, Deal, Scaling, dealt_names, unseen_rows
 
 
-class Hand(NamedTuple):
+class ClientRows(NamedTuple):
     """A client's training rows, in the order of its shards, and its held-out rows."""
 
     train: Array
     held: Array
 
 
-Hands = Callable[[str, int], Hand]
+RowsOf = Callable[[str, int], ClientRows]
 """Takes a client's name and its n, which is 0 for an unseen client."""
 
 
 @dataclass(frozen=True)
 class Dealt:
-    """One trial's rows and hands. Where they are known, `optima` has each client's best model."""
+    """One trial's rows and whose they are. `optima` has each client's best model, if known."""
 
     rows: Rows
-    hand: Hands
+    rows_of: RowsOf
     optima: dict[str, Array] = field(default_factory=dict)
 
 
@@ -41,14 +41,14 @@ class _OutOfRowsError(InputError):
     """One draw of Dirichlet clients wants more rows of a class than there are."""
 
 
-def deal_hands(pool: Pool, deal: Deal, trial: int, known: Array | None = None) -> Hands:
+def deal_rows(pool: Pool, deal: Deal, trial: int, known: Array | None = None) -> RowsOf:
     """Deal a pool. Rows marked in `known` [rows] may train again, but are never held out."""
     fresh = np.ones(len(pool.y), bool) if known is None else ~known
     dealer = {"iid": _iid, "dirichlet": _dirichlet, "natural": _natural}[deal.partition]
-    hands = dealer(pool, deal, trial, fresh)
+    deal_to = dealer(pool, deal, trial, fresh)
 
-    def hand(name: str, n: int) -> Hand:
-        dealt = hands(name, n)
+    def rows_of(name: str, n: int) -> ClientRows:
+        dealt = deal_to(name, n)
         if not len(dealt.held) and not (n and deal.population == "test"):
             raise InputError(
                 f"Client {name} has no rows left to measure its risk on"
@@ -57,7 +57,7 @@ def deal_hands(pool: Pool, deal: Deal, trial: int, known: Array | None = None) -
             )
         return dealt
 
-    return hand
+    return rows_of
 
 
 def _number(name: str) -> int:
@@ -71,7 +71,7 @@ def _leaving_fresh_rows(order: Array, fresh: Array, trained: int, needed: int) -
     return order[np.argsort(fresh[order], kind="stable")]
 
 
-def _iid(pool: Pool, deal: Deal, trial: int, fresh: Array) -> Hands:
+def _iid(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
     order = stream(deal.seed, Purpose.DEAL, trial).permutation(pool.train)
     size = unseen_rows(len(order), deal.unseen)
     aside = np.flatnonzero(fresh[order])[: size * deal.unseen]
@@ -82,25 +82,25 @@ def _iid(pool: Pool, deal: Deal, trial: int, fresh: Array) -> Hands:
     # Equal shares, so that all held-out rows weigh the same and the exact binomial bound holds.
     share = len(rest) // deal.K
 
-    def hand(name: str, n: int) -> Hand:
+    def rows_of(name: str, n: int) -> ClientRows:
         k = _number(name)
         if n == 0:
-            return Hand(order[:0], unseen[k * size : (k + 1) * size])
-        return Hand(order[k * n : (k + 1) * n], rest[k * share : (k + 1) * share])
+            return ClientRows(order[:0], unseen[k * size : (k + 1) * size])
+        return ClientRows(order[k * n : (k + 1) * n], rest[k * share : (k + 1) * share])
 
-    return hand
+    return rows_of
 
 
-def _natural(pool: Pool, deal: Deal, trial: int, fresh: Array) -> Hands:
-    def hand(name: str, n: int) -> Hand:
+def _natural(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
+    def rows_of(name: str, n: int) -> ClientRows:
         order = stream(deal.seed, Purpose.DEAL, trial, client=name).permutation(pool.clients[name])
         order = _leaving_fresh_rows(order, fresh, n, 1)
-        return Hand(order[:n], order[n:][fresh[order[n:]]])
+        return ClientRows(order[:n], order[n:][fresh[order[n:]]])
 
-    return hand
+    return rows_of
 
 
-def _dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array) -> Hands:
+def _dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
     """Draw clients until their rows can be dealt.
 
     The first trial alone decides whether a setting is possible. Once it has shown that some draws
@@ -124,7 +124,7 @@ def was_redrawn(pool: Pool, deal: Deal, trial: int, known: Array | None) -> bool
     return False
 
 
-def _draw_dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array, attempt: int) -> Hands:
+def _draw_dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array, attempt: int) -> RowsOf:
     """Each client draws its own mix of classes, and then each of its rows from that mix."""
     order = stream(deal.seed, Purpose.DEAL, trial).permutation(pool.train)
     classes = len(pool.schema.classes)
@@ -153,7 +153,7 @@ def _draw_dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array, attempt: i
         return rows
 
     size = unseen_rows(len(order), deal.unseen)
-    hands = {name: Hand(order[:0], draw(name, size, only_fresh=True)) for name in unseen}
+    dealt = {name: ClientRows(order[:0], draw(name, size, only_fresh=True)) for name in unseen}
     train = {name: draw(name, deal.n, only_fresh=False) for name in clients}
     # As many held-out rows as the scarcest class safely allows. The count is fixed before their
     # labels are drawn, since stopping when a class runs out would bias them.
@@ -161,23 +161,23 @@ def _draw_dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array, attempt: i
     demand = np.sum([mixes[name] for name in clients], axis=0)
     safe = np.maximum(left - 4 * np.sqrt(left), left / 8) / np.maximum(demand, 1e-9)
     held = 0 if deal.population == "test" else max(1, int(safe.min()))
-    hands |= {name: Hand(train[name], draw(name, held, only_fresh=True)) for name in clients}
-    return lambda name, _: hands[name]
+    dealt |= {name: ClientRows(train[name], draw(name, held, only_fresh=True)) for name in clients}
+    return lambda name, _: dealt[name]
 
 
-def with_test_rows(hands: Hands, pool: Pool, deal: Deal, trial: int) -> Hands:
+def with_test_rows(deal_to: RowsOf, pool: Pool, deal: Deal, trial: int) -> RowsOf:
     """Replace the held-out rows by equal shares of the test split."""
     order = stream(deal.seed, Purpose.TEST_DEAL, trial).permutation(pool.test)
     share = len(order) // deal.K
 
-    def hand(name: str, n: int) -> Hand:
+    def rows_of(name: str, n: int) -> ClientRows:
         k = _number(name)
-        return Hand(hands(name, n).train, order[k * share : (k + 1) * share])
+        return ClientRows(deal_to(name, n).train, order[k * share : (k + 1) * share])
 
-    return hand
+    return rows_of
 
 
-def noisy_twin(rows: Rows, scaling: Scaling, seed: int, deviation: float) -> Rows:
+def with_noisy_copies(rows: Rows, scaling: Scaling, seed: int, deviation: float) -> Rows:
     """Append a copy of every row with Gaussian noise, in units of the standardised inputs."""
     noise = stream(seed, Purpose.INPUT_NOISE).standard_normal(rows.x.shape, np.float32)
     noise *= deviation * np.array(scaling.deviation, np.float32)
@@ -185,8 +185,8 @@ def noisy_twin(rows: Rows, scaling: Scaling, seed: int, deviation: float) -> Row
     return Rows((rows.key, scaling, seed, deviation), x, np.tile(rows.y, 2))
 
 
-def with_noise(hands: Hands, clean_rows: int, deal: Deal, trial: int) -> Hands:
-    """Send the noisy clients to the noisy twins of their rows."""
+def with_noise(deal_to: RowsOf, clean_rows: int, deal: Deal, trial: int) -> RowsOf:
+    """Send the noisy clients to the noisy copies of their rows."""
 
     def is_noisy(name: str, n: int) -> bool:
         if n == 0 or deal.partition == "natural":  # drawn, so that such clients are independent
@@ -195,9 +195,9 @@ def with_noise(hands: Hands, clean_rows: int, deal: Deal, trial: int) -> Hands:
         k, share = _number(name), deal.noisy_clients + 1e-12
         return int((k + 1) * share) > int(k * share)
 
-    def hand(name: str, n: int) -> Hand:
-        train, held = hands(name, n)
+    def rows_of(name: str, n: int) -> ClientRows:
+        train, held = deal_to(name, n)
         offset = clean_rows * is_noisy(name, n)
-        return Hand(train + offset, held + offset)
+        return ClientRows(train + offset, held + offset)
 
-    return hand
+    return rows_of

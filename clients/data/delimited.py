@@ -12,7 +12,7 @@ import pyarrow.csv
 from clients.data import limits
 from clients.data.sheets import SAMPLED_LINES, Sheet, find_header, fold
 from clients.protocol.errors import InputError
-from clients.protocol.terms import DataSpec
+from clients.protocol.specs import DataSpec
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _SAMPLED_CHARACTERS = 1 << 22
@@ -46,7 +46,7 @@ def read_delimited(text: str, name: str, encoding: str, spec: DataSpec) -> Sheet
         f"separated by {_SEPARATORS.get(separator, 'spaces')}",
         "no header" if spec.header is False else f"header in line {lines_above}",
     )
-    return Sheet(name, table.rename_columns(names), lines_above + 1, form)
+    return Sheet(name, table.rename_columns(names), lines_above + 1, form, separator=separator)
 
 
 def _find_separator(lines: list[str], spec: DataSpec) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from clients.data.pool import Rows
 from clients.data.recent import Recent
 from clients.learners.encoders import Encoder, Raw
-from clients.protocol.terms import Array, read_only
+from clients.protocol.specs import Array, read_only
 
 _BLOCK_VALUES = 1 << 21
 _CACHE_LINE = 64

@@ -26,7 +26,7 @@ from clients.data.decoding import decode
 from clients.data.delimited import read_delimited
 from clients.data.sheets import Sheet
 from clients.protocol.errors import InputError, listing
-from clients.protocol.terms import DataSpec
+from clients.protocol.specs import DataSpec
 
 _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,

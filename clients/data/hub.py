@@ -11,7 +11,7 @@ from clients.data.columns import to_dataset
 from clients.data.dataset import Dataset, Labels
 from clients.data.sheets import Sheet, find_column, find_label
 from clients.protocol.errors import InputError, listing
-from clients.protocol.terms import REGRESSION, Array, DataSpec
+from clients.protocol.specs import REGRESSION, Array, DataSpec
 
 
 def read_hub(source: Path | str, spec: DataSpec, *, labelled: bool = True) -> Dataset:

@@ -11,8 +11,8 @@ from clients.data.hub import read_hub
 from clients.data.pool import expand
 from clients.data.sheets import Sheet, find_column, find_label, fold
 from clients.data.table import Table
-from clients.protocol.errors import InputError, listing
-from clients.protocol.terms import REGRESSION, Array, Column, DataSpec, Schema, Task
+from clients.protocol.errors import InputError, listing, warning
+from clients.protocol.specs import REGRESSION, Array, Column, DataSpec, Schema, Task
 
 
 @dataclass(frozen=True)
@@ -98,10 +98,10 @@ def read_sheet(
             x[:, index], found = table.categories(column.name)
             if new := sorted(set(found.categories) - set(column.categories)):
                 table.notes.append(
-                    f"Warning: the model never saw {listing(new)} in column {column.name!r}."
+                    warning(f"the model never saw {listing(new)} in column {column.name!r}.")
                 )
         elif column.kind == "number":
             x[:, index] = table.numbers(column.name, mark)
         own.append(found)
     numbers = table.rows + (sheet.first_line or 1)
-    return NewRows(expand(x, tuple(own), schema.columns), y, numbers, tuple(table.notes))
+    return NewRows(expand(x, tuple(own), schema.columns), y, numbers, tuple(map(str, table.notes)))

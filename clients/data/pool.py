@@ -10,7 +10,7 @@ from clients.data.dataset import Dataset, Labels
 from clients.protocol.errors import InputError, listing
 from clients.protocol.messages import ClientInfo, ColumnSums
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.terms import REGRESSION, Array, Column, Schema
+from clients.protocol.specs import REGRESSION, Array, Column, Schema
 
 _FEW_CLASSES = 20
 

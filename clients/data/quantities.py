@@ -9,14 +9,14 @@ import pyarrow.compute as pc
 
 from clients.data.cells import MISSING_AMONG_NUMBERS, Cells, Locate, blank, matches, present
 from clients.protocol.errors import InputError, listing
-from clients.protocol.terms import Array
+from clients.protocol.specs import Array
 
 DATE = "date"
 """The unit of a column of dates, whose numbers are days since 1970."""
 
 _FEW_TEXTS = 20
 _SAMPLED_CELLS = 2000
-_NUMBER = r"[-+\x{2212}]?[.,]?\d(?:[\d.,' ]*\d)?"
+_NUMBER = r"[-+\x{2212}]?[.,]?\d(?:[\d.,' \x{a0}\x{202f}]*\d)?"
 _WITH_UNIT = (
     rf"^(?P<sign>-?)(?P<before>\p{{Sc}}?)\s*(?P<number>{_NUMBER})\s*"
     r"(?P<after>(?:[\pL%°\p{Sc}][\pL/. ]{0,11}[23²³]?)?)$"

@@ -5,36 +5,36 @@ from typing import TypeVar
 import numpy as np
 
 from clients.protocol.seeds import step_batches
-from clients.protocol.terms import Array, Run
+from clients.protocol.specs import Array, Run
 
 Count = TypeVar("Count", int, Array)
 
 
-def shard_start(rows: Count, part: Count, parts: Count) -> Count:
+def shard_start(rows: Count, shard: Count, shards: Count) -> Count:
     """Return where a shard starts. Shards differ by at most one row."""
-    return rows * part // parts
+    return rows * shard // shards
 
 
-def shard_positions(rows: int, part: int, parts: int) -> Array:
+def shard_positions(rows: int, shard: int, shards: int) -> Array:
     """Return the positions in one shard."""
-    return np.arange(shard_start(rows, part, parts), shard_start(rows, part + 1, parts))
+    return np.arange(shard_start(rows, shard, shards), shard_start(rows, shard + 1, shards))
 
 
 def step_positions(
-    run: Run, client: str, rows: int, part: int, parts: int
+    run: Run, client: str, rows: int, shard: int, shards: int
 ) -> tuple[Array, list[Array], int]:
     """Return one round of the `steps` schedule: positions, batches among them, first step."""
-    first, stop = (run.training.steps * edge // parts for edge in (part, part + 1))
+    first, stop = (run.training.steps * edge // shards for edge in (shard, shard + 1))
     batches = step_batches(run, client, rows, first, stop)
     positions = np.unique(np.concatenate(batches))
     return positions, [np.searchsorted(positions, batch) for batch in batches], first
 
 
-def seen_positions(run: Run, client: str, rows: int, seen: int, parts: int) -> Array | slice:
-    """Return the positions that the first `seen` parts have trained on."""
+def seen_positions(run: Run, client: str, rows: int, seen: int, shards: int) -> Array | slice:
+    """Return the positions that the first `seen` shards have trained on."""
     if not run.training.steps or seen == 0:
-        return slice(shard_start(rows, seen, parts))
-    taken = run.training.steps * seen // parts
+        return slice(shard_start(rows, seen, shards))
+    taken = run.training.steps * seen // shards
     if taken * run.training.batch_size >= rows:
         return slice(rows)
     return np.sort(np.concatenate(step_batches(run, client, rows, 0, taken)))

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from clients.data.cells import MISSING
 from clients.protocol.errors import InputError, listing, suggest
-from clients.protocol.terms import DataSpec
+from clients.protocol.specs import DataSpec
 
 SAMPLED_LINES = 200
 """How many lines are looked at to find the header and the separator."""
@@ -34,6 +34,7 @@ class Sheet:
     first_line: int = 0
     form: tuple[str, ...] = ()
     owner: str = ""
+    separator: str = ""
 
 
 def fold(name: str) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from clients.data.cache import cached
 from clients.data.dataset import Dataset, Labels
 from clients.protocol.errors import InputError, listing, suggest
-from clients.protocol.terms import NAMED_DATASETS, REGRESSION, DataSpec, Scaling
+from clients.protocol.specs import NAMED_DATASETS, REGRESSION, DataSpec, Scaling
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".csv.gz", ".tsv.gz")
 _HUB_IDS = {"mnist": "ylecun/mnist", "cifar10": "uoft-cs/cifar10", "femnist": "flwrlabs/femnist"}

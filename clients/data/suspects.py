@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from clients.data.dataset import Labels
-from clients.protocol.terms import Array, Column
+from clients.protocol.errors import Note, warning
+from clients.protocol.specs import Array, Column
 
 _SAMPLE = 20_000
 _FEWEST_ROWS = 20
 
 
-def suspect_columns(x: Array, columns: Sequence[Column], y: Labels | Array) -> Iterator[str]:
+def suspect_columns(x: Array, columns: Sequence[Column], y: Labels | Array) -> Iterator[Note]:
     """Yield a warning for each column that is an identifier or gives the label away."""
     stride = -(-len(x) // _SAMPLE)
     labels = (y.codes if isinstance(y, Labels) else y)[::stride]
@@ -27,8 +28,8 @@ def suspect_columns(x: Array, columns: Sequence[Column], y: Labels | Array) -> I
             reason = "gives the label away on its own"
         else:
             continue
-        yield (
-            f"Warning: column {column.name!r} {reason}. Unless it is a real input, set "
+        yield warning(
+            f"column {column.name!r} {reason}. Unless it is a real input, set "
             f"drop-columns={column.name}."
         )
 

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from clients.data.dealing import Dealt, Hand
+from clients.data.dealing import ClientRows, Dealt
 from clients.data.pool import Rows
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.terms import Array, Deal, dealt_names
+from clients.protocol.specs import Array, Deal, dealt_names
 
 HELD_OUT_ROWS = 50
 COMMON = ""
@@ -36,7 +36,7 @@ def deal_regression(deal: Deal, trial: int) -> Dealt:
     optima = {COMMON: np.full(d, 1 / math.sqrt(d))}
     sizes = dict.fromkeys(dealt_names(deal.unseen, unseen=True), 0)
     sizes |= dict.fromkeys(dealt_names(deal.K), deal.n)
-    inputs, labels, hands, first = [], [], {}, 0
+    inputs, labels, dealt, first = [], [], {}, 0
     for name, n in sizes.items():
         count = HELD_OUT_ROWS + n
         rng = stream(deal.seed, Purpose.OPTIMUM, trial, client=name)
@@ -46,6 +46,6 @@ def deal_regression(deal: Deal, trial: int) -> Dealt:
         noise = deal.label_noise * unit_noise(noise_rng, deal.tail, count)
         labels.append(inputs[-1] @ optima[name] + noise)
         rows = np.arange(first, first := first + count)
-        hands[name] = Hand(rows[HELD_OUT_ROWS:], rows[:HELD_OUT_ROWS])
+        dealt[name] = ClientRows(rows[HELD_OUT_ROWS:], rows[:HELD_OUT_ROWS])
     table = Rows((deal, trial), np.concatenate(inputs), np.concatenate(labels))
-    return Dealt(table, lambda name, _: hands[name], optima)
+    return Dealt(table, lambda name, _: dealt[name], optima)

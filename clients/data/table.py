@@ -12,8 +12,8 @@ from clients.data import limits, quantities
 from clients.data.cells import Cells
 from clients.data.dataset import Labels
 from clients.data.sheets import Sheet, find_column, fold
-from clients.protocol.errors import InputError, listing
-from clients.protocol.terms import Array, Column, DataSpec, split_names
+from clients.protocol.errors import InputError, Note, listing
+from clients.protocol.specs import Array, Column, DataSpec, split_names
 
 
 class Table:
@@ -30,7 +30,7 @@ class Table:
         self.units: dict[str, str] = {}
         self.rows: Array = np.arange(rows)
         """Each row's number among all rows of all sheets."""
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         filled = np.full(rows, keep_empty)
         for name, cells in self.columns.items():
             filled |= read.present(read.blank(cells) if name == fold(spec.client_column) else cells)
@@ -50,9 +50,8 @@ class Table:
     def keep(self, kept: Array, what: str) -> None:
         """Drop the other rows, and say so."""
         if not kept.all():
-            self.notes.append(
-                f"{(~kept).sum():,} {what} (first: {self.locate(int(kept.argmin()))})."
-            )
+            first = self.locate(int(kept.argmin()))
+            self.notes.append(Note(f"{(~kept).sum():,} {what} (first: {first})."))
             self.columns = {name: cells.filter(kept) for name, cells in self.columns.items()}
             self.rows = self.rows[kept]
         if not len(self.rows):
@@ -95,7 +94,7 @@ class Table:
         """Return these columns' decimal mark, and empty the numbers that are named as missing."""
         mark = {"point": ".", "comma": ","}.get(self._spec.decimal)
         if mark is None:
-            hint = any("semicolons" in part for sheet in self._sheets for part in sheet.form)
+            hint = any(sheet.separator == ";" for sheet in self._sheets)
             # Converting the unmistakable columns first spares large files the slow patterns.
             converted = {n: read.plain_numbers(self.columns[n]) for n in names}
             sure = [n for n in names if converted[n].type != self.columns[n].type]

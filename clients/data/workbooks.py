@@ -11,7 +11,7 @@ from clients.data import limits
 from clients.data.cells import MISSING
 from clients.data.sheets import SAMPLED_LINES, Sheet, find_header, fold
 from clients.protocol.errors import InputError, listing
-from clients.protocol.terms import DataSpec
+from clients.protocol.specs import DataSpec
 
 Cells = list[tuple[object, ...]]
 

@@ -1,67 +1,54 @@
 """The interface that every learner implements, ours and the user's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
 
 from clients.learners.encoders import Encoder
-from clients.protocol.errors import InputError, listing
+from clients.protocol.errors import InputError, Note, listing
+from clients.protocol.job import Job, Shard
 from clients.protocol.messages import TensorInfo
-from clients.protocol.terms import Array, Layout, read_only
+from clients.protocol.plugins import declared
+from clients.protocol.specs import Array, Layout, read_only
 
 NORMALISED_MARGIN = "normalised_margin"
 """The name under which a linear two-class learner scores y<w, x> / (|w| |x|)."""
 
-
-@dataclass(slots=True)
-class Shard:
-    """A read-only copy of one shard: encoded inputs [rows, ...] and labels [rows].
-
-    Runs that train on the same shard get the same object. `gram` is x @ x.T, if the learner
-    `wants_gram` and the node has it at hand.
-    """
-
-    x: Array
-    y: Array
-    gram: Array | None = None
+SGD_KEYS = frozenset(
+    ("epochs", "batch-size", "lr", "weight-decay", "proximal", "gradient-offset", "sharpness")
+)
+"""What every built-in learner honours."""
 
 
-@dataclass(slots=True)
-class Job:
-    """One client's training in one round of one run.
+class _ShardInPlace(Shard):
+    """A shard whose inputs are copied out of the node's table only if they are read."""
 
-    Attributes:
-        model: The flat model to start from; the job's own copy.
-        shard: The only rows that the job may use.
-        seed: The source of all its randomness.
-        client_rows: The size of all the client's shards together.
-        steps: Under the `steps` schedule, the shard's rows in each step. Use `batches`.
-        first_step: Under the `steps` schedule, how many steps the client has taken before.
-        lr: This round's step size; the mean one, if it falls by `lr_ratio` within the round.
-    """
+    _table: Array
+    _index: Array
+    _gram: Array | None
 
-    model: Array
-    shard: Shard
-    seed: int
-    client_rows: int
-    steps: list[Array] | None = None
-    first_step: int = 0
-    lr: float = 0.01
-    lr_ratio: float = 1.0
+    def __init__(self, table: Array, index: Array, y: Array, gram: Array | None) -> None:
+        vars(self).update(_table=table, _index=index, _gram=gram, y=read_only(y.copy()))
 
-    def batches(self, epochs: int, batch_size: int) -> list[Array]:
-        """Return the shard's rows in each step: the schedule's, or else reshuffled epochs."""
-        if self.steps is not None:
-            return self.steps
-        rng = np.random.default_rng(self.seed)
-        rows = len(self.shard.y)
-        orders = (rng.permutation(rows) for _ in range(epochs))
-        return [
-            order[at : at + batch_size] for order in orders for at in range(0, rows, batch_size)
-        ]
+    def __setattr__(self, name: str, value: object) -> None:
+        if name != "gram":
+            raise InputError(
+                "Other runs may share this shard. To train on other rows, set job.shard to a new "
+                "fedgen_flwr.Shard(x, y)."
+            )
+        vars(self)[name] = value
+
+    @cached_property
+    def x(self) -> Array:  # type: ignore[override]
+        return read_only(self._table[self._index])
+
+    @cached_property
+    def gram(self) -> Array | None:  # type: ignore[override]
+        return None if self._gram is None else read_only(self._gram.copy())
 
 
 @dataclass(slots=True)
@@ -70,35 +57,46 @@ class Batch:
 
     Attributes:
         models: [runs, parameters], read-only.
+        rates: [runs, 2]: each model's `Job.lr` and `Job.lr_ratio`.
         table, index: The shards' rows are `table[index]`, end to end. Copying them out would take
             as long as training an SVM, so its loop reads them in place; a `Job` gets a copy.
         y: Their labels. Shard s has the rows from `edges[s]` to `edges[s + 1]`.
         grams: Each shard's Gram matrix, if the learner `wants_gram` and the node has them all.
-        details: For each shard, the fields of `Job` from `seed` on.
+        seeds: Each shard's `Job.seed`.
         pairs: [jobs, 2]: each job's model and shard, sorted by shard.
-        rates: [runs, 2]: each model's `Job.lr` and `Job.lr_ratio`.
+        make_job: Takes a job's position in the batch and its shard.
+        prepared: The jobs, once an algorithm has changed them. They then count, not the arrays.
     """
 
     models: Array
+    rates: Array
     table: Array
     index: Array
     y: Array
     edges: Array
     grams: list[Array] | None
-    details: list[tuple[int, int, list[Array] | None, int]]
+    seeds: Array
     pairs: Array
-    rates: Array
+    make_job: Callable[[int, Shard], Job]
+    prepared: list[Job] | None = None
 
     def jobs(self) -> Iterator[Job]:
         """Unpack the jobs, each with a copy of its model and of its own shard alone."""
-        for at, pairs in groupby(self.pairs.tolist(), lambda pair: int(pair[1])):
+        if self.prepared is not None:
+            yield from self.prepared
+            return
+        for at, jobs in groupby(range(len(self.pairs)), lambda job: int(self.pairs[job, 1])):
             own = slice(self.edges[at], self.edges[at + 1])
-            x, y = self.table[self.index[own]], self.y[own].copy()
-            shard = Shard(
-                read_only(x), read_only(y), read_only(self.grams[at].copy()) if self.grams else None
-            )
-            for model, _ in pairs:
-                yield Job(self.models[model].copy(), shard, *self.details[at], *self.rates[model])
+            gram = self.grams[at] if self.grams else None
+            shard = _ShardInPlace(self.table, self.index[own], self.y[own], gram)
+            yield from (self.make_job(job, shard) for job in jobs)
+
+    def is_as_packed(self) -> bool:
+        """Whether every job still has the rows, and the order of them, that the arrays say."""
+        return all(
+            isinstance(job.shard, _ShardInPlace) and job.steps is None and job.seed == seed
+            for job, seed in zip(self.prepared or (), self.seeds[self.pairs[:, 1]], strict=False)
+        )
 
 
 class Learner(ABC):
@@ -106,18 +104,24 @@ class Learner(ABC):
 
     Attributes:
         layout: The sizes of a flat model's parts.
+        honours: The keys that it acts on, such as 'momentum', and the fields of `Job` that an
+            algorithm may set: 'lr', 'proximal', 'gradient-offset' and 'sharpness'. Any other is
+            refused. With None it takes any key, with a warning, and none of those fields.
         encoder: What is applied to rows before they are handed over; None standardises them.
         device: Where it computes, for the record.
         scores_stacks: Whether scoring many models on the same rows is much cheaper than apart.
+        scores_margins: Whether `score` also gives `NORMALISED_MARGIN`.
         wants_gram: Whether it can use the products of a shard's rows.
         tensors: The named pieces of a flat model, if it has any.
         batch_bytes: How much to hand over at a time.
     """
 
     layout: Layout
+    honours: Collection[str] | None = None
     encoder: Encoder | None = None
     device: str = "cpu"
     scores_stacks: bool = False
+    scores_margins: bool = False
     wants_gram: bool = False
     tensors: tuple[TensorInfo, ...] = ()
     batch_bytes: int = 8 << 20
@@ -163,9 +167,15 @@ class Learner(ABC):
         """Return the job's model with its buffers estimated anew on the job's rows."""
         return job.model
 
-    def take_notes(self) -> list[str]:
+    def take_notes(self) -> Sequence[Note | str]:
         """Return what the user should be told since the last call."""
         return []
+
+
+def honoured_by(learner: Learner) -> tuple[str, ...] | None:
+    """Return what a learner declares that it honours, spelt with hyphens."""
+    names = declared(learner, "honours", ["train"])
+    return None if names is None else tuple(sorted(name.replace("_", "-") for name in names))
 
 
 def class_margins(outputs: Array, y: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.terms import Array, Scaling
+from clients.protocol.specs import Array, Scaling
 
 
 class Encoder(Protocol):

@@ -8,7 +8,7 @@ computed on its own or cut from that of all its client's rows.
 import numba
 import numpy as np
 
-from clients.protocol.terms import Array
+from clients.protocol.specs import Array
 
 
 @numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})

@@ -1,15 +1,16 @@
 """Hinge-loss SGD as compiled loops. `tests/reference.py` has the plain version.
 
-Every iterate has the form `w = anchor * w0 + scale * u`, where w0 is the round's first model and
-u a combination of the shard's rows. Weight decay, the proximal pull and the projection change
-only the two scalars. What is kept of u is either u itself (primal), or its products with the
-shard's rows (dual), which the Gram matrix updates in O(rows) instead of O(features).
+Every iterate has the form `w = anchor * w0 + scale * u + drift * o`, where w0 is the round's first
+model, u a combination of the shard's rows, and o the gradient offset. Weight decay, the proximal
+pull, the offset and the projection change only the three scalars. What is kept of u is either u
+itself (primal), or its products with the shard's rows (dual), which the Gram matrix updates in
+O(rows) instead of O(features).
 """
 
 import numba
 import numpy as np
 
-from clients.protocol.terms import Array
+from clients.protocol.specs import Array
 
 # Sums may be vectorised, but NaN must still propagate: it is how divergence is noticed.
 _FAST_MATH = {"reassoc", "contract"}
@@ -53,6 +54,12 @@ def _dot(vector: Array, matrix: Array, row: int) -> float:
 def _add(vector: Array, factor: float, matrix: Array, row: int) -> None:
     for j in range(len(vector)):
         vector[j] += factor * matrix[row, j]
+
+
+@_helper
+def _multiply(vector: Array, factor: float) -> None:
+    for j in range(len(vector)):
+        vector[j] *= factor
 
 
 @_helper
@@ -104,70 +111,98 @@ def _combination(coefficients: Array, x: Array, index: Array) -> Array:
 
 
 @_helper
+def _u_dot(kept: Array, source: Array, dual: bool, row: int) -> float:
+    return float(kept[row]) if dual else _dot(kept, source, row)
+
+
+@_helper
+def _sharpen(
+    source: Array, dual: bool, signs: Array, batch: Array, margins: Array, rates: Array
+) -> None:
+    """Change a batch's margins to those at w + ρ g / |g|, where g is its gradient at w."""
+    has_intercept, sharpness = rates[2], rates[6]
+    falls, g_g = np.zeros(len(batch)), 0.0
+    for at, i in enumerate(batch):
+        for other, k in enumerate(batch):
+            if not margins[other] > 1:
+                product = source[i, k] if dual else _dot(source[i], source, k)
+                falls[at] += signs[i] * signs[k] * (product + has_intercept)
+        if not margins[at] > 1:
+            g_g += falls[at]
+    if g_g > 0:
+        margins[: len(batch)] -= sharpness * falls / np.sqrt(g_g)
+
+
+@_helper
+def _first_step(lr: float, lr_ratio: float, steps: int) -> tuple[float, float]:
+    """Return the first step size and the factor to the next, so that their mean is `lr`."""
+    fall = lr_ratio ** (1 / steps)
+    return (lr if lr_ratio == 1 else lr * steps * (1 - fall) / (1 - lr_ratio)), fall
+
+
+@_helper
 def _descend(
     source: Array,
     dual: bool,
     signs: Array,
-    start: tuple[Array, float, float],
+    fixed: tuple[Array, Array, float, float, float, float, float],
     batches: tuple[Array, Array],
     rates: Array,
     work: tuple[Array, Array, Array],
-) -> tuple[float, float, float]:
-    """Take all steps, and return the anchor, the scale and the intercept.
+) -> tuple[float, float, float, float]:
+    """Take all steps, and return the anchor, the scale, the drift and the intercept.
 
-    `source` is the Gram matrix if `dual`, and otherwise the rows. `start` is w0's products with
-    the rows and with itself, and the first intercept. `work` is what is kept of u, and u's
-    coefficients, both zero at first; and room for a batch's violators.
+    `source` is the Gram matrix if `dual`, and otherwise the rows. `fixed` has the products of w0
+    and o with the rows and with each other, then their intercepts. `work` is what is kept of u,
+    and u's coefficients, both zero at first; and room for a batch's margins.
     """
-    (w0_x, w0_w0, b0), (order, stops), (kept, coefficients, violators) = start, batches, work
-    lr, lr_ratio, has_intercept = rates[0], rates[1], rates[2]
-    decay, proximal, radius = rates[3], rates[4], rates[5]
-    fall = lr_ratio ** (1 / len(stops))
-    if lr_ratio != 1:  # start so that the steps' mean is lr
-        lr *= len(stops) * (1 - fall) / (1 - lr_ratio)
-    anchor, scale, b, u_u, w0_u = 1.0, 1.0, b0, 0.0, 0.0
-    first = 0
+    w0_x, o_x, w0_w0, w0_o, o_o, b0, o_b = fixed
+    (order, stops), (kept, coefficients, margins) = batches, work
+    has_intercept, decay, proximal, radius = rates[2], rates[3], rates[4], rates[5]
+    lr, fall = _first_step(rates[0], rates[1], len(stops))
+    anchor, scale, drift, b, u_u, w0_u, o_u = 1.0, 1.0, 0.0, b0, 0.0, 0.0, 0.0
+    first, sharp = 0, rates[6] > 0
     for batch in range(len(stops)):
-        stop, count = stops[batch], 0
+        stop = stops[batch]
         for at in range(first, stop):
             i = order[at]
-            u_x = kept[i] if dual else _dot(kept, source, i)
-            if not signs[i] * (anchor * w0_x[i] + scale * u_x + b) > 1:
-                violators[count] = i
-                count += 1
+            u_x = _u_dot(kept, source, dual, i)
+            margins[at - first] = signs[i] * (anchor * w0_x[i] + scale * u_x + drift * o_x[i] + b)
+        if sharp:
+            _sharpen(source, dual, signs, order[first:stop], margins, rates)
         shrink, intercept_lr = 1 - lr * (decay + proximal), lr * has_intercept
-        anchor = anchor * shrink + lr * proximal
-        scale *= shrink
-        b -= intercept_lr * proximal * (b - b0)
-        for at in range(count):
-            i = violators[at]
+        anchor, scale, drift = anchor * shrink + lr * proximal, scale * shrink, drift * shrink - lr
+        b -= intercept_lr * (proximal * (b - b0) + o_b)
+        for at in range(first, stop):
+            if margins[at - first] > 1:
+                continue
+            i = order[at]
             step = lr * signs[i] / ((stop - first) * scale)
             if radius > 0:
-                u_u += step * (kept[i] if dual else _dot(kept, source, i))
+                u_u += step * _u_dot(kept, source, dual, i)
             _add(kept, step, source, i)
             if radius > 0:  # |u|² grows by step * <x, u before + u after>
-                u_u += step * (kept[i] if dual else _dot(kept, source, i))
-                w0_u += step * w0_x[i]
+                u_u += step * _u_dot(kept, source, dual, i)
+                w0_u, o_u = w0_u + step * w0_x[i], o_u + step * o_x[i]
             coefficients[i] += step
             b += intercept_lr * signs[i] / (stop - first)
         if radius > 0:
             w_w = anchor * anchor * w0_w0 + 2 * anchor * scale * w0_u + scale * scale * u_u
-            if w_w > radius * radius:
-                factor = radius / np.sqrt(w_w)
-                anchor, scale = anchor * factor, scale * factor
+            w_w += drift * (drift * o_o + 2 * anchor * w0_o + 2 * scale * o_u)
+            factor = radius / np.sqrt(w_w) if w_w > radius * radius else 1.0
+            anchor, scale, drift = anchor * factor, scale * factor, drift * factor
         if scale < 1e-6:  # fold the scale into u before it underflows
-            for j in range(len(kept)):
-                kept[j] *= scale
-            for j in range(len(coefficients)):
-                coefficients[j] *= scale
-            u_u, w0_u, scale = u_u * scale * scale, w0_u * scale, 1.0
+            _multiply(kept, scale)
+            _multiply(coefficients, scale)
+            u_u, w0_u, o_u, scale = u_u * scale * scale, w0_u * scale, o_u * scale, 1.0
         first, lr = stop, lr * fall
-    return anchor, scale, b
+    return anchor, scale, drift, b
 
 
 @_compile
 def hinge_sgd(
     model: Array,
+    offset: Array,
     x: Array,
     index: Array,
     y: Array,
@@ -182,6 +217,7 @@ def hinge_sgd(
 
     Args:
         model: [machines * features] weights, then [machines] intercepts if there are any.
+        offset: The gradient offset, like `model`; or empty.
         x: [any rows, features].
         index: [rows]: which of them are the shard. The primal loop needs this to be all of them.
         y: [rows] class numbers.
@@ -189,7 +225,8 @@ def hinge_sgd(
         order: The rows of all batches, end to end.
         stops: Where in `order` each batch ends.
         machines: 1, or the number of classes.
-        rates: The job's `lr` and `lr_ratio`; 1 for an intercept; weight decay, proximal, radius.
+        rates: The job's `lr` and `lr_ratio`; 1 for an intercept; weight decay, proximal, radius
+            and sharpness. The last two apply to each machine by itself.
         trained: Where the result goes, like `model`.
     """
     rows, features, dual = len(index), x.shape[1], len(gram) > 0
@@ -199,18 +236,26 @@ def hinge_sgd(
         w0, w = model[first : first + features], trained[first : first + features]
         w0_w0 = np.float64(_dot(w0, w0.reshape(1, -1), 0))
         w0_x = _products(w0, x, index) if w0_w0 != 0 else np.zeros(rows)
-        start = w0_x, w0_w0, np.float64(model[at]) if at < len(model) else 0.0
+        o, o_x, w0_o, o_o = offset[first : first + features], np.zeros(rows), 0.0, 0.0
+        if len(o):
+            o_x = _products(o, x, index)
+            w0_o, o_o = _dot(w0, o.reshape(1, -1), 0), _dot(o, o.reshape(1, -1), 0)
+        b0 = np.float64(model[at]) if at < len(model) else 0.0
+        o_b = np.float64(offset[at]) if at < len(offset) else 0.0
+        fixed = w0_x, o_x, w0_w0, np.float64(w0_o), np.float64(o_o), b0, o_b
         kept, coefficients = np.zeros(rows if dual else features), np.zeros(rows)
-        work = kept, coefficients, np.empty(rows, np.uint32)
+        batches, work = (order, stops), (kept, coefficients, np.empty(len(order)))
         if dual:
-            anchor, scale, b = _descend(gram, True, signs, start, (order, stops), rates, work)
+            anchor, scale, drift, b = _descend(gram, True, signs, fixed, batches, rates, work)
             u = _combination(coefficients, x, index)
             for j in range(features):
                 w[j] = anchor * w0[j] + scale * u[j]
         else:
-            anchor, scale, b = _descend(x, False, signs, start, (order, stops), rates, work)
+            anchor, scale, drift, b = _descend(x, False, signs, fixed, batches, rates, work)
             for j in range(features):
                 w[j] = anchor * w0[j] + scale * kept[j]
+        for j in range(len(o)):
+            w[j] += drift * o[j]
         if at < len(model):
             trained[at] = b
 
@@ -218,6 +263,7 @@ def hinge_sgd(
 @_compile
 def hinge_sgd_batch(
     models: Array,
+    offsets: Array,
     rows: tuple[Array, Array, Array, Array],
     grams: Array,
     seeds: Array,
@@ -228,7 +274,7 @@ def hinge_sgd_batch(
     """Run `hinge_sgd` for every job of a `Batch`, without returning to Python in between.
 
     `rows` is its table, index, y and edges, `grams` its Gram matrices end to end, and `shape` the
-    epochs, the batch size and the machines. `rates` has a row for each job.
+    epochs, the batch size and the machines. `offsets` and `rates` have a row for each job.
     """
     (x, index, y, edges), (epochs, batch_size, machines) = rows, shape
     trained = np.empty((len(pairs), models.shape[1]))
@@ -241,6 +287,7 @@ def hinge_sgd_batch(
         order, stops = shuffled_epochs(seeds[shard], size, epochs, batch_size)
         while job < len(pairs) and pairs[job, 1] == shard:
             model, own, labels = models[pairs[job, 0]], index[first:stop], y[first:stop]
-            hinge_sgd(model, x, own, labels, gram, order, stops, machines, rates[job], trained[job])
+            offset, out = offsets[job], trained[job]
+            hinge_sgd(model, offset, x, own, labels, gram, order, stops, machines, rates[job], out)
             job += 1
     return trained

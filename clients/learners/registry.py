@@ -9,12 +9,16 @@ from typing import Any
 
 from clients.learners.base import Learner
 from clients.learners.encoders import Encoder, Standardise
-from clients.learners.linear import LinearRegression
-from clients.learners.svm import SVM
 from clients.protocol.errors import InputError
-from clients.protocol.plugins import load_factory
-from clients.protocol.terms import NETWORKS, Task, Training
+from clients.protocol.plugins import arguments_for, load_factory
+from clients.protocol.specs import Task, Training
 
+NETWORKS = ("cnn", "resnet8", "resnet20", "resnet56")
+BUILT_IN = {
+    "svm": "clients.learners.svm:SVM",
+    "linear": "clients.learners.linear:LinearRegression",
+    **{name: f"clients.learners.neural.networks:{name}" for name in NETWORKS},
+}
 Factory = Callable[..., Any]
 """Takes nothing, a `Task`, or a `Task` and a `Training`; returns a `Learner` or an `nn.Module`."""
 
@@ -23,14 +27,12 @@ Factory = Callable[..., Any]
 def make_learner(task: Task, training: Training, factory: Factory | None = None) -> Learner:
     """Return the learner that `factory` makes, or else the one that `training.model` names."""
     if factory is None:
-        if training.model == "svm":
-            return SVM(task, training)
-        if training.model == "linear":
-            return LinearRegression(task, training)
-        if training.model in NETWORKS:
-            factory = _network_factory(training.model)
-        else:
-            factory = load_factory("model", training.model)
+        if training.model in NETWORKS and find_spec("torch") is None:
+            raise InputError(
+                f"model={training.model!r} needs PyTorch. In FedGen's folder, run: pip install "
+                "'.[torch]'"
+            )
+        factory = load_factory("model", BUILT_IN.get(training.model, training.model))
 
     parameters = inspect.signature(factory).parameters.values()
     wanted = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
@@ -39,9 +41,11 @@ def make_learner(task: Task, training: Training, factory: Factory | None = None)
             f"model={training.model!r} takes {wanted} arguments. Name a function that takes "
             "none, (task) or (task, training)."
         )
-    build = partial(factory, *(task, training)[:wanted])
+    build = partial(factory, *(task, training)[:wanted], **arguments_for(factory, training.options))
     made = build()
     if isinstance(made, Learner):
+        if training.local:  # a name that leads nowhere is a slip, whoever would use it
+            load_factory("local", training.local)
         return made
     if (torch := sys.modules.get("torch")) and isinstance(made, torch.nn.Module):
         from clients.learners.neural.learner import NetworkLearner
@@ -56,13 +60,3 @@ def make_learner(task: Task, training: Training, factory: Factory | None = None)
 def encoder_of(learner: Learner, task: Task) -> Encoder:
     """Return what turns raw rows into the learner's inputs."""
     return learner.encoder or Standardise(task.scaling)
-
-
-def _network_factory(name: str) -> Factory:
-    if find_spec("torch") is None:
-        raise InputError(
-            f"model={name!r} needs PyTorch. In FedGen's folder, run: pip install '.[torch]'"
-        )
-    from clients.learners.neural.networks import ARCHITECTURES
-
-    return ARCHITECTURES[name]

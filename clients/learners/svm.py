@@ -6,14 +6,16 @@ import numpy as np
 
 from clients.learners.base import (
     NORMALISED_MARGIN,
+    SGD_KEYS,
     Batch,
-    Job,
     Learner,
     class_margins,
     sphere_point,
 )
 from clients.learners.encoders import FourierFeatures, MixedFeatures
-from clients.protocol.terms import SHARED_GRAM_ROWS, Array, Layout, Task, Training, read_only
+from clients.protocol.errors import InputError
+from clients.protocol.job import Job
+from clients.protocol.specs import SHARED_GRAM_ROWS, Array, Layout, Task, Training, read_only
 
 _NO_GRAM = read_only(np.empty((0, 0), np.float32))
 _MOST_GRAM_ROWS = 4096
@@ -23,16 +25,23 @@ _ROUNDING = 4e-6
 class SVM(Learner):
     """Hinge-loss SGD. The flat model is [machines, features] weights, then the intercepts."""
 
+    honours = SGD_KEYS | {
+        "anneal", "intercept", "radius", "contraction", "features", "gamma", "kernel", "margin",
+    }  # fmt: skip
     scores_stacks = True
 
     def __init__(self, task: Task, training: Training) -> None:
-        self._training = t = training
-        self._rates = np.array([t.intercept, t.weight_decay, t.proximal, t.radius])
+        self._training = training
         self._machines = 1 if task.classes == 2 else task.classes
         self._width = training.features or task.inputs
         if training.features and training.kernel == "mixed":
             self._width += task.inputs
-        self.layout = Layout(self._machines * self._width, self._machines * training.intercept)
+        self.layout = Layout(
+            self._machines * self._width,
+            self._machines * training.intercept,
+            vectors=self._machines,
+        )
+        self.scores_margins = task.classes == 2
         visits = training.steps * training.batch_size or training.epochs * SHARED_GRAM_ROWS
         self.wants_gram = self._width >= SHARED_GRAM_ROWS and visits >= 4 * SHARED_GRAM_ROWS
         if training.features:
@@ -64,7 +73,8 @@ class SVM(Learner):
             gram = _NO_GRAM if shard.gram is None else shard.gram
             trained = np.empty(self.layout.size)
             hinge_sgd(
-                job.model,
+                read_only(np.asarray(job.model, np.float32)),
+                self._offsets([job])[0],
                 x,
                 np.arange(rows),
                 shard.y,
@@ -72,23 +82,62 @@ class SVM(Learner):
                 order,
                 stops,
                 self._machines,
-                np.array([job.lr, job.lr_ratio, *self._rates]),
+                self._rates(job),
                 trained,
             )
             yield trained
 
     def train_batch(self, batch: Batch) -> Array:
-        if batch.grams is None or self._training.steps:
+        if batch.grams is None or self._training.steps or not batch.is_as_packed():
             return super().train_batch(batch)
         from clients.learners.hinge import hinge_sgd_batch
 
+        t, models, pairs = self._training, batch.models, batch.pairs
+        if jobs := batch.prepared:
+            models = read_only(np.array([job.model for job in jobs], np.float32))
+            pairs = np.column_stack([np.arange(len(jobs)), pairs[:, 1]])
+            offsets, rates = self._offsets(jobs), np.array([self._rates(job) for job in jobs])
+        else:
+            shared = np.tile(
+                [t.intercept, t.weight_decay, t.proximal, t.radius, 0], (len(pairs), 1)
+            )
+            rates = np.column_stack([batch.rates[pairs[:, 0]], shared])
+            offsets = read_only(np.empty((len(pairs), 0), np.float32))
         rows = (batch.table.reshape(-1, self._width), batch.index, batch.y, batch.edges)
-        grams = np.concatenate(batch.grams, axis=None)
-        seeds = np.array([details[0] for details in batch.details])
-        shape = (self._training.epochs, self._training.batch_size, self._machines)
-        own = batch.rates[batch.pairs[:, 0]]
-        rates = np.column_stack([own, np.tile(self._rates, (len(own), 1))])
-        return hinge_sgd_batch(batch.models, rows, grams, seeds, batch.pairs, shape, rates)
+        grams, shape = (
+            np.concatenate(batch.grams, axis=None),
+            (t.epochs, t.batch_size, self._machines),
+        )
+        return hinge_sgd_batch(models, offsets, rows, grams, batch.seeds, pairs, shape, rates)
+
+    def _rates(self, job: Job) -> Array:
+        t = self._training
+        if job.lr * (t.weight_decay + job.proximal) >= 1:
+            raise InputError(
+                f"With a step size of {job.lr:g}, the pull of {job.proximal:g} that the strategy "
+                "set would overshoot. Bring their product below 1."
+            )
+        return np.array(
+            [
+                job.lr,
+                job.lr_ratio,
+                t.intercept,
+                t.weight_decay,
+                job.proximal,
+                t.radius,
+                job.sharpness,
+            ]
+        )
+
+    def _offsets(self, jobs: list[Job]) -> Array:
+        """Return the gradient offsets [jobs, parameters], or [jobs, 0] if no job has one."""
+        given = {
+            at: j.gradient_offset for at, j in enumerate(jobs) if j.gradient_offset is not None
+        }
+        offsets = np.zeros((len(jobs), self.layout.size if given else 0), np.float32)
+        for at, offset in given.items():
+            offsets[at] = offset
+        return read_only(offsets)
 
     def _gram_pays(self, rows: int, visits: int) -> bool:
         """Compare rough cycle counts. They depend on the job alone, never on the stack."""

@@ -1,23 +1,23 @@
 """Dataclasses and arrays as one safetensors blob. Nothing is ever pickled."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from clients.protocol import messages, terms
-from clients.protocol.terms import Array
+from clients.protocol import errors, messages, specs
+from clients.protocol.specs import Array
 
 _HEADER = "header"
-_SHARED_TYPES = [
-    value
-    for module in (terms, messages)
+_SHARED_TYPES = {
+    value.__name__: value
+    for module in (errors, specs, messages)
     for value in vars(module).values()
     if isinstance(value, type) and is_dataclass(value)
-]
+}
 
 
 def pack(value: object) -> bytes:
@@ -33,7 +33,7 @@ def pack(value: object) -> bytes:
         if item is None or isinstance(item, str | int | float):
             return item
         if isinstance(item, np.ndarray):
-            arrays[name := str(len(arrays))] = np.ascontiguousarray(item)
+            arrays[name := str(len(arrays))] = np.asarray(item, order="C")
             return {"array": name}
         if isinstance(item, np.generic):
             return item.item()
@@ -54,9 +54,9 @@ def pack(value: object) -> bytes:
     return blob
 
 
-def unpack(blob: bytes, more_types: Iterable[type] = ()) -> Any:
+def unpack(blob: bytes, **more_types: Callable[..., Any]) -> Any:
     """Undo `pack`. Sequences become tuples; only the protocol's types and these are built."""
-    known = {kind.__name__: kind for kind in (*_SHARED_TYPES, *more_types)}
+    known = _SHARED_TYPES | more_types
     arrays = safetensors.numpy.load(blob)
     header = json.loads(arrays[_HEADER].tobytes())
     objects: list[object] = []

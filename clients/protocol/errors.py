@@ -1,7 +1,9 @@
-"""The two ways in which FedGen stops."""
+"""What FedGen has to tell its user: the two ways in which it stops, and notes."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Literal
 
 
 class InputError(ValueError):
@@ -10,6 +12,22 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A study that was under way could not go on."""
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something to tell the user. A note on `progress` is shown, but not kept in the results."""
+
+    text: str
+    level: Literal["progress", "info", "warning"] = "info"
+
+    def __str__(self) -> str:
+        return f"Warning: {self.text}" if self.level == "warning" else self.text
+
+
+def warning(text: str) -> Note:
+    """Return a note that puts a result in doubt."""
+    return Note(text, "warning")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

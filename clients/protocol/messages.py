@@ -1,22 +1,31 @@
 """The requests that a node answers, and its replies."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from clients.protocol.terms import Array, DataSpec, Layout, Run, Scaling, Schema, TrainedRows
+from clients.protocol.errors import Note
+from clients.protocol.specs import (
+    Array,
+    Arrays,
+    DataSpec,
+    Layout,
+    Plugin,
+    Run,
+    Scaling,
+    Schema,
+    TrainedRows,
+)
 
 CACHE_SHARE = 0.65
 """The share of the key `memory` that nodes may spend on encoded rows."""
 
-Mode: TypeAlias = Literal["sum", "each", "relay", "pooled"]
-"""How a run's clients train, and what comes back.
-
-sum: side by side; their weighted sum. each: the same, and every client's model too. relay: one
-after another, each from the weights of the one before. pooled: as one client with all the shards.
-"""
+Order: TypeAlias = Literal["side by side", "in turn", "as one"]
+"""How a run's clients train: each from the global model, each from the weights of the one
+before, or as one client that has all their shards."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,7 @@ class Description:
     rows: int
     test_rows: int
     fingerprint: str
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     unseen: bool = False
     min_rows: int = 0
 
@@ -58,6 +67,7 @@ class Setup:
 
     `schema` and `fingerprints` are what the nodes described, `known` the rows that the first
     model was trained on, and `cache_bytes` what a node may spend on encoded rows.
+    `metrics` has each metric's name and plug-in.
     """
 
     data: DataSpec
@@ -65,6 +75,7 @@ class Setup:
     fingerprints: tuple[str, ...]
     known: tuple[TrainedRows, ...] = ()
     cache_bytes: int = 1 << 30
+    metrics: tuple[tuple[str, Plugin], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -111,14 +122,20 @@ class ModelInfo:
         rows_per_second: 0 unless it was timed.
         tensors: A network's tensors, in the order in which they lie in a flat model.
         pretrained: Whether the learner's own first model holds values that no seed explains.
+        honours: The keys that the learner acts on, or None if it does not say.
+        scores_margins: Whether it is a linear two-class model that scores its normalised margins.
+        wants_gram: Whether nodes keep the products of each client's rows for it.
     """
 
     layout: Layout
     device: str
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     rows_per_second: float = 0.0
     tensors: tuple[TensorInfo, ...] = ()
     pretrained: bool = False
+    honours: tuple[str, ...] | None = None
+    scores_margins: bool = False
+    wants_gram: bool = False
 
 
 @dataclass(frozen=True)
@@ -130,107 +147,121 @@ class Initialise:
 
 
 @dataclass(frozen=True)
-class Seats:
-    """A seat is one client in one run. Every array is [seats], sorted by run and then client.
+class Assignments:
+    """What each client is to do in each run. Every array is [assignments], sorted by run.
 
     It is the ragged form of [runs, clients], as the runs of a stack differ in K.
+
+    Attributes:
+        run, client: Positions in the request's `runs` and `names`.
+        rows: The client's n; 0 for an unseen client.
+        shards: Into how many shards its rows are cut; under `steps`, into how many rounds.
+        shard: The one to train on now, or -1.
+        seen: How many it has trained on before this round.
     """
 
     run: Array
     client: Array
     rows: Array
-    """The client's n; 0 for an unseen client."""
     weight: Array
-    parts: Array
-    """Into how many shards its rows are cut (under `steps`: into how many rounds its steps)."""
-    part: Array
-    """The one to train on now, or -1."""
+    shards: Array
+    shard: Array
     seen: Array
-    """How many it has trained on before this round."""
 
-    def take(self, index: Array, run: Array) -> "Seats":
-        """Select seats, and number their runs anew as `run`."""
-        columns = (self.client, self.rows, self.weight, self.parts, self.part, self.seen)
-        return Seats(run, *(column[index] for column in columns))
+    def take(self, index: Array | slice) -> "Assignments":
+        """Select some assignments."""
+        return Assignments(*(column[index] for column in vars(self).values()))
 
-    def of_run(self, run: int) -> range:
-        """The seats of one run."""
-        first, stop = np.searchsorted(self.run, (run, run + 1))
-        return range(first, stop)
+    def of_run(self, run: int) -> slice:
+        """Return where one run's assignments lie."""
+        first, stop = np.searchsorted(self.run, (run, run + 1)).tolist()
+        return slice(first, stop)
 
 
 @dataclass(frozen=True)
-class MarginProbe:
-    """Asks for sums of Φ(shift - scale * margin), for every scale and shift.
+class RoundRequest:
+    """`train` and `evaluate`: train each assignment's shard, and score the runs marked `scored`.
 
-    There is one such grid for each of `cuts`, over the training rows from that share of a
-    client's shards onwards.
-    """
-
-    scales: tuple[float, ...]
-    shifts: tuple[float, ...]
-    cuts: tuple[float, ...]
-
-
-@dataclass(frozen=True)
-class Work:
-    """`train` and `evaluate`: score the runs marked `scored`, and train the seats with a part.
-
-    As `statistics`, with `calibrate`: estimate the models' buffers anew on the rows seen so far.
+    Attributes:
+        models: [runs, parameters], after the round before this one.
+        received: For each run, what its algorithm broadcasts.
+        states: For each assignment, its client's state; or nothing if no client has one.
+        each_model: Whether the reply has every client's model beside their sum.
+        carried: [runs, parameters]: where clients that train in turn have got to on other nodes.
+        calibrate: As `statistics`: only estimate the models' buffers anew on the rows seen so far.
     """
 
     setup: Setup
     round: int
-    mode: Mode
     runs: tuple[Run, ...]
     models: Array
-    """[runs, parameters], after the round before this one."""
     names: tuple[str, ...]
-    seats: Seats
+    assignments: Assignments
     scored: Array
-    probed: Array
-    probe: MarginProbe | None = None
+    received: tuple[Arrays, ...]
+    states: tuple[Arrays, ...] = ()
+    order: Order = "side by side"
+    each_model: bool = False
     carried: Array | None = None
-    """[runs, parameters]: where a relay has got to, if it did not start on this node."""
     calibrate: bool = False
 
+    def part(self, index: Array) -> "tuple[RoundRequest, Array]":
+        """Return the request for some of the assignments, and which of the runs it has."""
+        assignments = self.assignments.take(index)
+        runs, renumbered = np.unique(assignments.run, return_inverse=True)
+        part = replace(
+            self,
+            runs=tuple(self.runs[number] for number in runs),
+            models=self.models[runs],
+            assignments=replace(assignments, run=renumbered),
+            scored=self.scored[runs],
+            received=tuple(self.received[number] for number in runs),
+            states=tuple(self.states[at] for at in index) if self.states else (),
+            carried=None if self.carried is None else self.carried[runs],
+        )
+        return part, runs
 
-@dataclass(frozen=True)
-class Trained:
-    """The outcome of local training. A client whose model is not finite is in no sum."""
 
-    sums: Array
-    """[runs, parameters], float64, weighted."""
-    receipts: Array
-    """[seats, 2]; see `receipt`."""
-    finite: Array
-    """[seats]."""
+@dataclass
+class RoundReply:
+    """What a request came to. A client whose model is not finite is in no sum.
+
+    Attributes:
+        models: [runs, parameters], float64: the weighted sums of the trained models, if any.
+        sent: For each run, the weighted sums of what its clients' `Update`s send.
+        sums: For each run, other weighted sums over its clients, by name.
+        values: Arrays [assignments, ...] by name, such as 'receipt' and 'held/risk'.
+        states: For each assignment, its client's next state; or nothing if no client has one.
+        carried: [runs, parameters]: the last model of clients that trained in turn.
+    """
+
+    sent: Sequence[Arrays]
+    sums: Sequence[Arrays]
+    values: Arrays = field(default_factory=dict)
     models: Array | None = None
-    """[seats, parameters] in mode 'each'; the last client's, [runs, parameters], in a relay."""
-    noise: Array | None = None
-    """[runs, parameters]: the weighted sum of the update noise."""
-    divergences: Array | None = None
-    """[seats, 2]: the noisy update's KL divergence from the prior, and its log density ratio."""
+    states: Sequence[Arrays] = ()
+    carried: Array | None = None
+    notes: tuple[Note, ...] = ()
+
+    @classmethod
+    def empty(cls, request: RoundRequest) -> "RoundReply":
+        """Return a reply to which nothing has been added."""
+        return cls([{} for _ in request.runs], [{} for _ in request.runs])
+
+    def slot(self, name: str, shape: tuple[int, ...], fill: float | np.generic = 0.0) -> Array:
+        """Return the array of `values` under a name, making it first if need be."""
+        if name not in self.values:
+            self.values[name] = np.full(shape, fill)
+        return self.values[name]
 
 
-@dataclass(frozen=True)
-class Scores:
-    """Sums over rows: named ones [seats], and weighted sums over a run's clients [runs, ...]."""
-
-    by_seat: dict[str, Array] = field(default_factory=dict)
-    by_run: dict[str, Array] = field(default_factory=dict)
+Request: TypeAlias = Describe | SumColumns | Inspect | Initialise | RoundRequest
 
 
-@dataclass(frozen=True)
-class Done:
-    """The reply to `Work`."""
-
-    trained: Trained | None
-    scores: Scores
-    notes: tuple[str, ...] = ()
-
-
-Request: TypeAlias = Describe | SumColumns | Inspect | Initialise | Work
+def add_to(totals: Arrays, arrays: Arrays, weight: float = 1.0) -> None:
+    """Add named arrays to their running sums."""
+    for name, array in arrays.items():
+        totals[name] = totals.get(name, 0.0) + weight * np.asarray(array, np.float64)
 
 
 def receipt(positions: Array) -> tuple[int, int]:

@@ -1,12 +1,16 @@
-"""Loading the user's own code, which a key names as `module:factory`."""
+"""Loading a plug-in, built in or the user's, and asking what it says of itself."""
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, Field, fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from clients.protocol.errors import InputError, suggest
+from clients.protocol.specs import Options, Plugin
+
+T = TypeVar("T")
 
 
 def search_working_directory() -> None:
@@ -19,12 +23,6 @@ def search_working_directory() -> None:
 def load_factory(key: str, reference: str) -> Callable[..., Any]:
     """Import the callable that the configuration key `key` names."""
     module_name, _, name = reference.partition(":")
-    if module_name.endswith(".py"):
-        raise InputError(f"{key}={reference!r} names a file. Write {module_name[:-3]}:{name}.")
-    if (package := module_name.partition(".")[0]) in ("clients", "strategies", "experiments"):
-        raise InputError(
-            f"{key}={reference!r}: {package} is one of FedGen's own packages. Rename your module."
-        )
     search_working_directory()
     try:
         module = importlib.import_module(module_name)
@@ -40,3 +38,55 @@ def load_factory(key: str, reference: str) -> Callable[..., Any]:
             + suggest(name, dir(module))
         )
     return factory
+
+
+def own_fields(factory: object) -> dict[str, "Field[Any]"]:
+    """Return the fields that a dataclass offers as keys: those with a plain default."""
+    if not is_dataclass(factory):
+        return {}
+    offered = (f for f in fields(factory) if f.init and f.default is not MISSING)
+    return {f.name: f for f in offered if isinstance(f.default, bool | int | float | str)}
+
+
+def arguments_for(factory: object, options: Options) -> dict[str, Any]:
+    """Return those of the options that are this factory's own."""
+    return {name: value for name, value in options if name in own_fields(factory)}
+
+
+def build(plugin: Plugin, kind: type[T]) -> T:
+    """Make a plug-in, and refuse it unless it is of this kind."""
+    factory = load_factory(plugin.key, plugin.reference)
+    named = f"{plugin.key}={plugin.reference!r}"
+    try:
+        made = factory(**arguments_for(factory, plugin.options))
+    except TypeError as error:
+        raise InputError(
+            f"{named} could not be made ({error}). Give each of its fields a default, and "
+            f"define all that a fedgen_flwr.{kind.__name__} needs."
+        ) from None
+    if not isinstance(made, kind):
+        raise InputError(
+            f"{named} returned a {type(made).__name__}. It must return a "
+            f"fedgen_flwr.{kind.__name__}."
+        )
+    return made
+
+
+def overrides(plugin: object, base: type, *hooks: str) -> bool:
+    """Whether a plug-in has its own version of any of these methods."""
+    return any(getattr(type(plugin), hook) is not getattr(base, hook) for hook in hooks)
+
+
+def declared(plugin: object, trait: str, hooks: Sequence[str]) -> Any:
+    """Return what a plug-in declares of itself, or None.
+
+    A class speaks only for its own code, so a subclass that overrides one of the `hooks` loses
+    the traits that it does not declare again.
+    """
+    for owner in (plugin, *type(plugin).__mro__):
+        members = getattr(owner, "__dict__", {})
+        if trait in members:
+            return getattr(plugin, trait)
+        if any(hook in members for hook in hooks):
+            break
+    return None

@@ -6,7 +6,7 @@ from hashlib import blake2b
 
 import numpy as np
 
-from clients.protocol.terms import Array, Run
+from clients.protocol.specs import Array, Run
 
 
 class Purpose(IntEnum):

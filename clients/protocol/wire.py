@@ -6,7 +6,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from clients.protocol.codec import pack, unpack
 from clients.protocol.errors import InputError, RunError
-from clients.protocol.messages import Request, SumColumns, Work
+from clients.protocol.messages import Request, RoundRequest, SumColumns
 
 VERSION = 2
 """Changes whenever a server and a node of different releases would misread each other."""
@@ -16,9 +16,11 @@ _INLINE_BYTES = 1 << 20
 
 def message_type(request: Request) -> str:
     """Return the Flower message type of a request."""
-    if isinstance(request, Work) and not request.calibrate:
-        return "train" if (request.seats.part >= 0).any() else "evaluate"
-    return "query.statistics" if isinstance(request, SumColumns | Work) else "query.describe"
+    if isinstance(request, RoundRequest) and not request.calibrate:
+        return "train" if (request.assignments.shard >= 0).any() else "evaluate"
+    return (
+        "query.statistics" if isinstance(request, SumColumns | RoundRequest) else "query.describe"
+    )
 
 
 def to_content(value: object) -> RecordDict:

@@ -15,6 +15,8 @@ Floats = NDArray[np.floating]
 class Logistic(fedgen_flwr.Learner):
     """Logistic regression by SGD."""
 
+    honours = ("epochs", "batch-size", "lr")
+
     def __init__(self, task: fedgen_flwr.Task, training: fedgen_flwr.Training) -> None:
         self.layout = fedgen_flwr.Layout(weights=task.inputs)
         self.training = training
@@ -27,7 +29,7 @@ class Logistic(fedgen_flwr.Learner):
             for batch in job.batches(self.training.epochs, self.training.batch_size):
                 x, y = job.shard.x[batch].reshape(len(batch), -1), job.shard.y[batch]
                 errors = 1 / (1 + np.exp(-x @ job.model)) - y
-                job.model -= self.training.lr * errors @ x / len(batch)
+                job.model -= job.lr * errors @ x / len(batch)
             yield job.model
 
     def predict(self, models: Floats, x: Floats) -> Floats:

@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
-from clients.learners.base import Job, Shard
+from clients.learners.allocator import claim_process
 from clients.learners.neural.learner import NetworkLearner, choose_device
 from clients.learners.neural.networks import ARCHITECTURES
 from clients.protocol.errors import InputError, listing
-from clients.protocol.terms import Array, Scaling, Task, Training
+from clients.protocol.job import Job, Shard
+from clients.protocol.specs import Array, Scaling, Task, Training
 
 MEAN, DEVIATION = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
 TASK = Task(
@@ -104,6 +105,7 @@ def benchmark(
     training = Training(
         model, batch_size=BATCH, lr=0.01, weight_decay=5e-4, augment=True, device=device
     )
+    claim_process()
     learner = NetworkLearner(partial(ARCHITECTURES[model], TASK), TASK, training)
     start = learner.initial(np.random.default_rng(0))
     jobs = [
@@ -131,7 +133,7 @@ def benchmark(
         "baseline's transforms": "torchvision" if find_spec("torchvision") else "PyTorch",
         **{f"{name} images/s": speed for name, speed in speeds.items()},
         "speed-up": speeds["FedGen"] / speeds["plain"],
-        "warnings": " ".join(learner.take_notes()) or "none",
+        "warnings": " ".join(map(str, learner.take_notes())) or "none",
     }
 
 

@@ -11,10 +11,15 @@ from threadpoolctl import threadpool_limits
 from clients.learners.base import Batch
 from clients.learners.gram import gram_matrix
 from clients.learners.svm import SVM
-from clients.protocol.terms import Array, Task, Training, read_only
+from clients.protocol.job import Job, Shard
+from clients.protocol.specs import Array, Task, Training, read_only
 from experiments.benchmarks import baselines
 
 K = 10
+
+
+def _job(model: Array, client: int, shard: Shard) -> Job:
+    return Job(model, shard, client, 100)
 
 
 def _ours(x: Array, y: Array, R: int) -> Array:
@@ -32,7 +37,8 @@ def _ours(x: Array, y: Array, R: int) -> Array:
             y=y[index],
             edges=np.arange(K + 1) * (own.stop - own.start),
             grams=[gram_matrix(x, shard) for shard in index.reshape(K, -1)],
-            details=[(k + K * part, 100, None, 0) for k in range(K)],
+            seeds=K * part + np.arange(K),
+            make_job=partial(_job, weights),
             pairs=pairs,
             rates=np.array([[0.01, 1.0]]),
         )

@@ -9,7 +9,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import fedgen_flwr
 from clients.data import sources
-from clients.data.dealing import deal_hands
+from clients.data.dealing import deal_rows
 from clients.data.pool import Pool
 from clients.learners.encoders import Standardise
 from clients.protocol.errors import InputError
@@ -24,7 +24,7 @@ def pooled_risk(results: fedgen_flwr.Results) -> float:
         pool = Pool(sources.load(card.data), card.data.classes)
         rows = pool.rows(card.schema)
         x = Standardise(card.task.scaling)(rows.x).astype(float)
-        deal = deal_hands(pool, dealt.deal, dealt.trial)
+        deal = deal_rows(pool, dealt.deal, dealt.trial)
         clients = [deal(name, n) for name, n in zip(dealt.clients, dealt.rows, strict=True)]
         train = np.concatenate([client.train for client in clients])
         if card.task.classes:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.errors import InputError
-from clients.protocol.terms import Array
+from clients.protocol.specs import Array
 from fedgen_flwr.analysis.statistics import Sweep, label, number, t_quantile
 
 ROUND_KEYS = ("R", "passes")
@@ -116,11 +116,11 @@ def advise_rounds(
         measure = "population risk plus price" if prices.any() else "population risk"
         within = f"within {allowed:.3g} of the best {measure}"
         if decided:
-            text = f"Use {choice}: the fewest rounds {within} (risk {number(means[at])})."
+            text = f"Use {choice}, the fewest rounds that come {within} (risk {number(means[at])})."
         else:
             text = (
-                f"{len(risks)} trial{'s' * (len(risks) > 1)} cannot tell which is the fewest "
-                f"rounds {within}; the means suggest {choice}."
+                f"{len(risks)} trial{'s' * (len(risks) > 1)} cannot show how few rounds "
+                f"come {within}. The means suggest {choice}."
             )
         if saved > 0:
             text += (

@@ -1,36 +1,33 @@
 """What a reader must know before quoting a study's figures."""
 
-from typing import TYPE_CHECKING
-
-from clients.protocol.terms import SYNTHETIC
+from clients.protocol.specs import SYNTHETIC
 from fedgen_flwr.analysis.statistics import Sweep, number
-
-if TYPE_CHECKING:
-    from fedgen_flwr.results.results import Results
+from fedgen_flwr.analysis.stored_study import StoredStudy
 
 _USELESS = 0.95
 """A model that keeps this share of a constant guess's risk has learned next to nothing."""
 
 
-def coverage(results: "Results") -> str:
+def coverage(results: StoredStudy) -> str:
     """Say what the intervals cover."""
     config, sweep = results.config, results.sweep
-    text = "Intervals are 95%"
-    if "svm" in config["model"].split(",") and config["features"]:
-        text += ", under one draw of the features"
-    if config["dataset"] == SYNTHETIC and not sweep.corrected:
-        return f"{text}. Each trial draws new clients and new rows."
-    if not sweep.corrected:
-        return (
-            f"{text}. They cover the dealing of this one finite pool of rows, and not another "
-            "sample of data."
+    text = "Each ± is a 95% interval."
+    if sweep.corrected:
+        text += (
+            " It allows for your rows being one sample among many (Nadeau and Bengio's "
+            "correction), so more trials narrow it only so far."
         )
-    text += (
-        ". Trials split the same rows again, so they are widened by Nadeau and Bengio's "
-        "correction and stop narrowing."
-    )
+    elif config["dataset"] == SYNTHETIC:
+        text += " Each trial draws new clients and new rows."
+    else:
+        text += (
+            " It shows how much the result varies when these same rows are split again, and not "
+            "what other data would give."
+        )
+    if "svm" in config["model"].split(",") and config["features"]:
+        text += " All trials use the same random features; sweep seed to see what others do."
     fixed = [group for group in ("population", "unseen") if f"{group}_fixed_rows" in sweep.runs]
-    if fixed:
+    if fixed and sweep.corrected:
         limited = "paired differences and advice" if results.summary["classes"] else "intervals"
         text += (
             f" Every trial measures the {fixed[0]} risk on the same rows, so its {limited} hold "
@@ -39,7 +36,7 @@ def coverage(results: "Results") -> str:
     return text
 
 
-def warnings(results: "Results", setting: Sweep) -> list[str]:
+def warnings(results: StoredStudy, setting: Sweep) -> list[str]:
     """Return what puts the saved model or its figures in doubt. `setting` has its runs."""
     found = []
     if results.summary.get("unknown_history"):
@@ -63,7 +60,7 @@ def warnings(results: "Results", setting: Sweep) -> list[str]:
     return found
 
 
-def cautions(results: "Results") -> list[str]:
+def cautions(results: StoredStudy) -> list[str]:
     """Return what went wrong, and where settings are not as alike as they look."""
     runs, found = results.runs, []
     incomplete = runs["status"] == "incomplete"

@@ -1,14 +1,12 @@
 """What a study found, in a plain sentence or two."""
 
-from fedgen_flwr.analysis.advice import ROUND_KEYS
 from fedgen_flwr.analysis.statistics import Estimate, Sweep, label, number
 
 
 def main_key(sweep: Sweep) -> str | None:
     """Return the swept key that the finding and the figures are about."""
-    preferred = [key for key in ("strategy", *ROUND_KEYS, "K", "n") if key in sweep.keys]
-    preferred.sort(key=lambda key: key == "strategy" and "R" in sweep.keys)
-    return next(iter([*preferred, *sweep.keys]), None)
+    in_order = ("R", "strategy", "passes", "K", "n", *sweep.keys)
+    return next((key for key in in_order if key in sweep.keys), None)
 
 
 def finding(sweep: Sweep) -> str:
@@ -59,8 +57,10 @@ def _change(sweep: Sweep, key: str) -> str:
     if len(changes) > 1:
         signs = [change[3].sign for change in changes]
         text += (
-            f" Of all {len(signs)} such comparisons, the generalization error rises in "
-            f"{signs.count(1)}, falls in {signs.count(-1)} and is undecided in {signs.count(0)}."
+            f" The study makes this comparison {len(signs)} times, under different values of "
+            f"{' and '.join(others) or 'the other keys'}. The generalization error rises in "
+            f"{signs.count(1)} of them, falls in {signs.count(-1)}, and shows no clear change in "
+            f"{signs.count(0)}."
         )
     return text
 

@@ -1,6 +1,6 @@
 """What a study comes to: its headline figures, the model to use, and what is certified of it."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,10 +9,8 @@ from fedgen_flwr.analysis.caveats import cautions, coverage, warnings
 from fedgen_flwr.analysis.finding import finding, main_key
 from fedgen_flwr.analysis.rates import advise_growth
 from fedgen_flwr.analysis.statistics import Sweep
-from fedgen_flwr.study.evidence import values
-
-if TYPE_CHECKING:
-    from fedgen_flwr.results.results import Results
+from fedgen_flwr.analysis.stored_study import StoredStudy
+from fedgen_flwr.certificates.evidence import values
 
 MOST_LISTED_CLIENTS = 30
 _PROBLEM_KEYS = (
@@ -22,7 +20,7 @@ _PROBLEM_KEYS = (
 """These change the data or the measure, so a lower risk under one value is no better model."""
 
 
-def chosen_setting(results: "Results") -> tuple[dict[str, Any], Sweep]:
+def chosen_setting(results: StoredStudy) -> tuple[dict[str, Any], Sweep]:
     """Return the advised rounds, under the other keys' values with the lowest population risk."""
     sweep = results.sweep
     settings = [s for s in sweep.split(sweep.keys) if s[1].runs["population_risk"].notna().any()]
@@ -43,7 +41,7 @@ def chosen_run(setting: Sweep) -> int:
     return int(setting.runs.dropna(subset="population_risk")["run"].iloc[0])
 
 
-def certificates_of(results: "Results", run: int) -> pd.DataFrame:
+def certificates_of(results: StoredStudy, run: int) -> pd.DataFrame:
     """Return a run's certificates, with `if_picked`: the bound at delta / the number of runs."""
     table = results.certificates
     table = table[table["run"] == run]
@@ -54,7 +52,7 @@ def certificates_of(results: "Results", run: int) -> pd.DataFrame:
     return shown.assign(if_picked=np.where(table["method"] == "fixed", np.nan, corrected))
 
 
-def client_table(results: "Results", labels: dict[str, Any]) -> pd.DataFrame:
+def client_table(results: StoredStudy, labels: dict[str, Any]) -> pd.DataFrame:
     """Return each named client's figures in one setting, as means over the trials."""
 
     def in_setting(table: pd.DataFrame) -> pd.DataFrame:
@@ -77,7 +75,7 @@ def client_table(results: "Results", labels: dict[str, Any]) -> pd.DataFrame:
     return table.dropna(axis=1, how="all").reset_index()
 
 
-def headline(results: "Results") -> dict[str, Any]:
+def headline(results: StoredStudy) -> dict[str, Any]:
     """Return the headline figures, as plain data."""
     sweep, runs = results.sweep, results.runs
     labels, setting = chosen_setting(results)

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.errors import InputError
-from clients.protocol.terms import Array
-from fedgen_flwr.analysis.statistics import Estimate, Sweep, estimate, label
+from clients.protocol.specs import Array
+from fedgen_flwr.analysis.statistics import FIGURES, Estimate, Sweep, estimate, label
 
 PREDICTED_SLOPES = {
     # HLL23: Theorems 2 and 3 for the excess risks, and Lemmas 1 and 2 (upper bounds) for the gaps.
@@ -70,7 +70,7 @@ def slopes(sweep: Sweep) -> pd.DataFrame:
     for key in (key for key in ("K", "n") if key in sweep.keys):
         for others, group in sweep.holding_all_but(key):
             for figure in sweep.figures:
-                if figure != "empirical_risk" and (law := fit(group, key, figure)):
+                if figure in FIGURES[1:] and (law := fit(group, key, figure)):
                     found, predicted = law.slope, PREDICTED_SLOPES.get(figure, {}).get(key, np.nan)
                     if _splits_same_rows(group, key):
                         predicted = np.nan

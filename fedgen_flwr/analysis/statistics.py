@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ import pandas as pd
 from scipy import special
 
 from clients.protocol.errors import InputError, listing, suggest
-from clients.protocol.terms import Array
+from clients.protocol.specs import Array
 
 FIGURES = (
     "empirical_risk", "population_risk", "generalization_error", "unseen_risk", "participation_gap",
     "excess_risk", "semi_excess_risk",
 )  # fmt: skip
+GROUPS = ("empirical", "population", "unseen")
+PERCENTILES = (5, 25, 50, 75, 95)
 _SCORED_ON = {
     "population_risk": ("population",),
     "generalization_error": ("population",),
@@ -83,17 +86,26 @@ def estimate(values: Array, overlap: float = 0.0) -> Estimate:
 
 @dataclass(frozen=True)
 class Sweep:
-    """A table of runs and its swept keys. The unit is the trial: its repeats are averaged first."""
+    """A table of runs and its swept keys. The unit is the trial: its repeats are averaged first.
+
+    A plug-in's own key has no value in the runs of other plug-ins. `built_in_losses` marks a study
+    whose `loss` and `margin_loss` are FedGen's own, which are in the tables but not reported.
+    """
 
     runs: pd.DataFrame
     keys: tuple[str, ...]
     corrected: bool = False
     regression: bool = False
+    built_in_losses: bool = True
 
     @property
     def figures(self) -> list[str]:
-        """The risks and gaps that these runs have."""
-        return [name for name in FIGURES if name in self.runs and self.runs[name].notna().any()]
+        """The risks and gaps that these runs have, then their metrics and further losses."""
+        measured = [c.removeprefix("population_") for c in self.runs if c.startswith("population_")]
+        unreported = ("fixed_rows", *(("loss", "margin_loss") if self.built_in_losses else ()))
+        further = [n for n in measured if n.partition("_")[0] != "risk" and n not in unreported]
+        names = [*FIGURES, *(f"{g}_{n}" for n in further for g in GROUPS), "personalisation_gain"]
+        return [name for name in names if name in self.runs and self.runs[name].notna().any()]
 
     @property
     def overlap(self) -> float:
@@ -108,13 +120,28 @@ class Sweep:
         if not keys:
             yield {}, self
             return
-        for values, runs in self.runs.groupby(list(keys), sort=False):
-            plain = [value.item() if isinstance(value, np.generic) else value for value in values]
-            yield dict(zip(keys, plain, strict=True)), replace(self, runs=runs, keys=rest)
+        for values, runs in self.runs.groupby(list(keys), sort=False, dropna=False):
+            labels = {key: _plain(v) for key, v in zip(keys, values, strict=True) if pd.notna(v)}
+            if labels:
+                yield labels, replace(self, runs=runs, keys=rest)
 
     def holding_all_but(self, *keys: str) -> Iterator[tuple[dict[str, Any], "Sweep"]]:
-        """Split by the other swept keys."""
-        return self.split([key for key in self.keys if key not in keys])
+        """Split by the other swept keys, where these keys have values.
+
+        Runs that lack a plug-in's own key join each of its values, so that FedAvg is compared
+        with the plug-in at each of them.
+        """
+        held = [key for key in self.keys if key not in keys]
+        own = [key for key in held if self.runs[key].isna().any()]
+        varied = self.runs.dropna(subset=[key for key in keys if key in self.keys])
+        for labels, group in replace(self, runs=varied).split([k for k in held if k not in own]):
+            runs, rest = group.runs, tuple(key for key in group.keys if key not in own)
+            choices = {key: runs[key].dropna().unique() for key in own if runs[key].notna().any()}
+            for values in product(*choices.values()):
+                chosen, fits = dict(zip(choices, map(_plain, values), strict=True)), runs
+                for key, value in chosen.items():
+                    fits = fits[(fits[key] == value) | fits[key].isna()]
+                yield labels | chosen, replace(group, runs=fits, keys=rest)
 
     def by_trial(self, figure: str) -> "pd.Series[float]":
         """Return a figure for each trial; NaN if any of its runs diverged."""
@@ -162,7 +189,8 @@ class Sweep:
         """Return a row for each setting: each figure, and `_low` and `_high` for its interval."""
         rows = []
         for labels, setting in self.split(self.keys):
-            row = {key: setting.runs[key].iloc[0].item() for key in ("K", "n", "R")} | labels
+            row = {key: setting.runs[key].iloc[0].item() for key in ("K", "n", "R")}
+            row |= dict.fromkeys(key for key in self.keys if key not in row) | labels
             for figure in figures or self.figures:
                 found = setting.estimate(figure)
                 row |= {
@@ -187,7 +215,7 @@ class Sweep:
             raise InputError(
                 f"{key} was not swept. This study swept {listing(self.keys) or 'nothing'}."
             )
-        rows = []
+        rows, unset = [], dict.fromkeys(other for other in self.keys if other != key)
         for others, group in self.on_one_measure(key).holding_all_but(key):
             settings = {labels[key]: setting for labels, setting in group.split([key])}
             base = next(iter(settings)) if versus is None else versus
@@ -199,14 +227,22 @@ class Sweep:
                 for figure in (figures or self.figures) if value != base else ():
                     found = setting.minus(settings[base], figure)
                     rows.append(
-                        others | {key: value, "versus": base, "figure": figure} | vars(found)
+                        unset
+                        | others
+                        | {key: value, "versus": base, "figure": figure}
+                        | vars(found)
                     )
         return pd.DataFrame(rows)
 
 
 def label(values: dict[str, Any]) -> str:
     """Write keys and values as they are typed."""
-    words = (f"{value:g}" if isinstance(value, float) else str(value) for value in values.values())
     return ", ".join(
-        f"{key.replace('_', '-')}={word}" for key, word in zip(values, words, strict=True)
+        f"{key.replace('_', '-')}={f'{value:g}' if isinstance(value, float) else value}"
+        for key, value in values.items()
+        if pd.notna(value)
     )
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value

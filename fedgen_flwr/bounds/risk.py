@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from pydantic import Field
 from scipy import special
 
-from clients.protocol.terms import Array
+from clients.protocol.specs import Array
 from fedgen_flwr.bounds.base import Bound, Count, formula, require
 from fedgen_flwr.ranges import Amount, Inside, Positive, Share
 

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from clients.learners.allocator import claim_process
 from clients.protocol.errors import InputError, RunError
 from fedgen_flwr.cli import catalogue, deploy, models, studies
 from fedgen_flwr.cli.options import Command, emit
@@ -60,6 +61,7 @@ def main() -> None:
     """Exit 2 on bad input, 1 when a study fails, and 130 when it is interrupted."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     gc.set_threshold(100_000)  # a study makes many small objects and few cycles
+    claim_process()
     escape_unprintable(sys.stdout)
     try:
         app()

@@ -53,16 +53,16 @@ def _call(name: str, function: Callable[..., Any], arguments: Mapping[str, Any])
 
 def keys(as_json: Json = False) -> None:
     """List the configuration keys."""
-    from fedgen_flwr.config.keys import FIELDS
+    from fedgen_flwr.config.catalogue import KEYS
     from fedgen_flwr.config.sweeps import spell
 
     records = [
         {
             "key": key,
             "default": field.default if as_json else spell(field.default),
-            "meaning": field.description,
+            "meaning": field.meaning,
         }
-        for key, field in FIELDS.items()
+        for key, field in KEYS.items()
     ]
     _list("Keys", records, as_json)
 

@@ -32,7 +32,7 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Write certificates, a key and a folder for each site, and the Flower connection."""
-    from clients.protocol.terms import split_names
+    from clients.protocol.specs import split_names
     from fedgen_flwr.deploy.layout import Deployment
 
     deployment = Deployment(

@@ -12,7 +12,7 @@ from clients.protocol.errors import InputError
 from fedgen_flwr.cli.options import Json, OutputDir, Which, emit
 
 if TYPE_CHECKING:
-    from fedgen_flwr.results.results import Results
+    from fedgen_flwr.study_results import Results
 
 Engine: TypeAlias = Annotated[
     str, typer.Option(help="local, ray, or the name of a Flower connection.")
@@ -54,7 +54,8 @@ def _conduct(
     nodes: int | None,
     as_json: bool,
 ) -> None:
-    logging.getLogger("fedgen.results").disabled = True  # the closing tables have its warnings
+    closing_warnings = logging.getLogger("fedgen.results")
+    closing_warnings.disabled = True  # the tables below have them
     try:
         with redirect_stdout(sys.stderr):  # a user's learner may print
             results = action(first, engine=engine, nodes=nodes, **keys)
@@ -63,6 +64,8 @@ def _conduct(
         if as_json:
             emit({"status": "interrupted", "error": ""})
         raise typer.Exit(130) from None
+    finally:
+        closing_warnings.disabled = False
     _print(results, as_json)
     if engine not in ("local", "ray"):
         print("That folder is on the SuperLink's machine.", file=sys.stderr)
@@ -134,7 +137,7 @@ def list_studies(output_dir: OutputDir = "", as_json: Json = False) -> None:
     from fedgen_flwr.report.blocks import Block
     from fedgen_flwr.report.terminal import make_console, print_block
     from fedgen_flwr.results.folder import list_folders
-    from fedgen_flwr.results.results import Results
+    from fedgen_flwr.study_results import Results
 
     records: list[dict[str, Any]] = []
     for folder in list_folders(output_dir):
@@ -172,7 +175,7 @@ def list_studies(output_dir: OutputDir = "", as_json: Json = False) -> None:
 def show(results: Which = "", output_dir: OutputDir = "", as_json: Json = False) -> None:
     """Show a study's status and figures, finished or not."""
     from fedgen_flwr.report.terminal import make_console, say
-    from fedgen_flwr.results.results import load
+    from fedgen_flwr.study_results import load
 
     found = load(results, output_dir=output_dir)
     if (
@@ -188,7 +191,7 @@ def show(results: Which = "", output_dir: OutputDir = "", as_json: Json = False)
 
 def report(results: Which = "", output_dir: OutputDir = "", as_json: Json = False) -> None:
     """Write report.html and the figures anew."""
-    from fedgen_flwr.results.results import load
+    from fedgen_flwr.study_results import load
 
     path = load(results, output_dir=output_dir).report()
     if as_json:
@@ -220,7 +223,7 @@ def advise(
     from fedgen_flwr.analysis.rates import advise_growth
     from fedgen_flwr.report.blocks import Block, records_block
     from fedgen_flwr.report.terminal import make_console, print_block
-    from fedgen_flwr.results.results import load
+    from fedgen_flwr.study_results import load
 
     found = load(results, output_dir=output_dir)
     rounds = found.advise(
@@ -235,8 +238,8 @@ def advise(
         )
     if not rounds and not growth:
         raise InputError(
-            f"{found.path.name} swept none of R, passes, K and n, so there is nothing to compare. "
-            "Run, for instance: fedgen run R=1,2,5,10 trials=20"
+            f"{found.path.name} was run at only one value of R, passes, K and n. Sweep one of them "
+            "to get advice, as in: fedgen run R=1,2,5,10 trials=20"
         )
     if as_json:
         emit(

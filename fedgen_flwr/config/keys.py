@@ -1,445 +1,260 @@
-"""Every configuration key: its type, its default and its documentation."""
+"""Every configuration key that belongs to no plug-in: its type, its default and its meaning."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fedgen_flwr.ranges import Amount, Inside, Positive, Share
+from fedgen_flwr.ranges import Amount, Inside, Momentum, Positive, Share
 
 LATEST_RULES = 2
 
+T = TypeVar("T")
 Auto: TypeAlias = Literal["auto"]
 Count: TypeAlias = Annotated[int, Field(ge=1, le=10**9)]
 Whole: TypeAlias = Annotated[int, Field(ge=0, le=10**18)]
-Momentum: TypeAlias = Annotated[float, Field(ge=0, lt=1)]
+Single: TypeAlias = Annotated[T, "single"]
+"""A key that cannot be swept."""
+Practical: TypeAlias = Annotated[T, "single", "practical"]
+"""A key that changes no result, and so may change when a study is resumed."""
 
 
-def _key(group: str, text: str, *, sweeps: bool = True, shapes: bool = True) -> Any:
-    """`shapes`: whether the key can change a result, and so must stay as it is on resume."""
-    extra: dict[str, Any] = {"group": group, "sweeps": sweeps and shapes, "shapes": shapes}
-    return Field(description=text, json_schema_extra=extra)
-
-
-def _study(text: str, *, sweeps: bool = True) -> Any:
-    return _key("Study", text, sweeps=sweeps)
-
-
-def _data(text: str) -> Any:
-    return _key("Data", text, sweeps=False)
-
-
-def _clients(text: str, *, sweeps: bool = True) -> Any:
-    return _key("Clients", text, sweeps=sweeps)
-
-
-def _model(text: str, *, sweeps: bool = True) -> Any:
-    return _key("Model and local training", text, sweeps=sweeps)
-
-
-def _server(text: str) -> Any:
-    return _key("Schedule and server", text)
-
-
-def _measure(text: str, *, sweeps: bool = False) -> Any:
-    return _key("Measurement", text, sweeps=sweeps)
-
-
-def _running(text: str) -> Any:
-    return _key("Running", text, shapes=False)
-
-
-class Config(BaseModel):
-    """One setting: a value for every key. `Keys` adds sweeps."""
-
+class _Group(BaseModel):
     model_config = ConfigDict(
         frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
+        extra="allow",
+        defer_build=True,
+        use_attribute_docstrings=True,
         alias_generator=lambda name: name.replace("_", "-"),
     )
 
-    K: Annotated[
-        Count | Auto,
-        _study(
-            "Clients that train. Auto is every client where the data name clients, and "
-            "otherwise 10."
-        ),
-    ] = "auto"
-    n: Annotated[
-        Whole | Auto,
-        _study(
-            "Training rows per client; 0 is all but the held-out share. Auto is 100 for the named "
-            "data sets and 0 for your own."
-        ),
-    ] = "auto"
-    R: Annotated[
-        Count,
-        _study("Rounds. Under the `shards` schedule also the number of shards, so at most n."),
-    ] = 10
-    shard_size: Annotated[
-        Whole, _study("If set, n is R times this, so that the data grow with the rounds.")
-    ] = 0
-    trials: Annotated[Count, _study("Each trial deals the rows anew.", sweeps=False)] = 1
-    repeats: Annotated[
-        Count,
-        _study(
-            "Runs of each trial that differ only in the update noise and the random start.",
-            sweeps=False,
-        ),
-    ] = 1
-    seed: Annotated[Whole, _study("The source of every random draw.")] = 0
-    rules: Annotated[
-        Annotated[int, Field(ge=1, le=LATEST_RULES)] | Auto,
-        _study(
-            "Which edition of FedGen's rules reads tables and resolves `auto`. A stored study or "
-            "model keeps the edition that made it, so you need not set this.",
-            sweeps=False,
-        ),
-    ] = "auto"
 
-    dataset: Annotated[
-        str,
-        _data(
-            "`digits`, `mnist`, `cifar10`, `femnist`, `synthetic-regression`, a hub id, a "
-            "folder or a file."
-        ),
-    ] = "digits"
-    data_dir: Annotated[
-        str,
-        _key(
-            "Data",
-            "A folder that is searched for the data set's name before the hub; also "
-            "`FEDGEN_DATA_DIR`.",
-            shapes=False,
-        ),
-    ] = ""
-    classes: Annotated[
-        str,
-        _data(
-            "`1 vs 6`, `0,1 vs 2,3`, a list such as `0,1,2`, `all`, or `none` to predict a number. "
-            "For the SVM auto is `1 vs 6` on MNIST and 0 to 4 against 5 to 9 on digits; for "
-            "`linear` it is `none`; otherwise `all`."
-        ),
-    ] = "auto"
-    label_column: Annotated[
-        str,
-        _data(
-            "The column to predict. By default the one named label, target, class, character or y."
-        ),
-    ] = ""
-    client_column: Annotated[
-        str, _data("The column that names each row's client. For images, by default `writer_id`.")
-    ] = ""
-    drop_columns: Annotated[str, _data("Columns to leave out, separated by commas.")] = ""
-    categorical_columns: Annotated[
-        str, _data("Columns whose numbers are categories, separated by commas.")
-    ] = ""
-    missing: Annotated[str, _data("Values that mean 'missing', such as `chol=0,ca=-9`.")] = ""
-    decimal: Annotated[Literal["auto", "point", "comma"], _data("A table's decimal mark.")] = "auto"
-    header: Annotated[
-        bool | Auto,
-        _data(
-            "Whether a table's first row names its columns. Without a header they are `column_1`, "
-            "`column_2` and so on. Auto expects a header, and stops if that row looks like data."
-        ),
-    ] = "auto"
-    dimension: Annotated[
-        Annotated[int, Field(ge=1, le=500)],
-        _key("Data", "Synthetic regression: the number of inputs."),
-    ] = 10
-    spread: Annotated[
-        Amount,
-        _key(
-            "Data",
-            "Synthetic regression: the root mean square distance of a client's parameter from the "
-            "common one, whose length is 1.",
-        ),
-    ] = 0.5
-    label_noise: Annotated[
-        Amount, _key("Data", "Synthetic regression: the deviation of the noise.")
-    ] = 0.05
-    tail: Annotated[
-        Literal["gaussian", "exponential", "weibull"],
-        _key(
-            "Data",
-            "Synthetic regression: Gaussian noise, Laplace noise, or symmetric Weibull noise of "
-            "shape 1/2.",
-        ),
-    ] = "gaussian"
-
-    partition: Annotated[
-        Literal["auto", "iid", "dirichlet", "natural"],
-        _clients(
-            "How rows go to clients. Auto is `natural` where the data name clients, else `iid`."
-        ),
-    ] = "auto"
-    alpha: Annotated[
-        Positive, _clients("Under `dirichlet`, the concentration of each client's mix of classes.")
-    ] = 0.5
-    population: Annotated[
-        Literal["held-out", "test"],
-        _clients(
-            "Measure the population risk on each client's rows beyond its n, or on the test split."
-        ),
-    ] = "held-out"
-    held_out: Annotated[Inside, _clients("The share of a client's rows held out when n is 0.")] = (
-        0.2
-    )
-    unseen: Annotated[
-        Whole | Inside | Literal["each"],
-        _clients(
-            "Clients kept out of training, beside the K: a count, a share of all clients, or "
-            "`each` to leave out every named client in turn."
-        ),
-    ] = 0
-    unseen_clients: Annotated[
-        str, _clients("Named clients to keep out of training, separated by commas.", sweeps=False)
-    ] = ""
-    weights: Annotated[
-        Literal["uniform", "size"],
-        _clients("How much each client counts, in the mean model and in the risks."),
-    ] = "uniform"
-    noisy_clients: Annotated[
-        Share, _clients("The share of clients whose inputs get Gaussian noise.")
-    ] = 0.0
-    input_noise: Annotated[Amount, _clients("That noise's deviation, on standardised inputs.")] = (
-        0.2
-    )
-
-    model: Annotated[
-        str,
-        _model(
-            "`svm`, `linear`, `cnn`, `resnet8`, `resnet20`, `resnet56`, or `module:factory` for an "
-            "`nn.Module` or a learner. The synthetic regression needs `linear`."
-        ),
-    ] = "svm"
-    epochs: Annotated[
-        Count | Auto,
-        _model(
-            "Passes over the shard within a round. Auto is 40 for the SVM, 10 for `linear`, else "
-            "1. On your own table it is 10 for the SVM and 50 for `linear`."
-        ),
-    ] = "auto"
-    batch_size: Annotated[
-        Count | Auto, _model("Auto is 1 for the SVM, 10 for `linear`, 128 for a ResNet, else 20.")
-    ] = "auto"
-    lr: Annotated[
-        Positive | Auto,
-        _model(
-            "The local step size. Auto is 0.01 for the SVM and `linear`, 0.1 for a ResNet, "
-            "else 0.03. On your own table it follows the size of the inputs."
-        ),
-    ] = "auto"
-    anneal: Annotated[
-        Annotated[float, Field(gt=0, le=1)] | Auto,
-        _model(
-            "SVM and `linear`: the step size falls smoothly over the whole training, whatever R "
-            "is, to this share of `lr`. Auto is 0.1 on your own table, and otherwise 1."
-        ),
-    ] = "auto"
-    weight_decay: Annotated[
-        Amount | Auto,
-        _model(
-            "Spares intercepts, biases and normalisation. Auto is 0.0001 for the SVM, 0.0005 for a "
-            "ResNet, else 0."
-        ),
-    ] = "auto"
-    momentum: Annotated[
-        Momentum, _model("Networks: local momentum, which starts anew each round.")
-    ] = 0.0
-    proximal: Annotated[
-        Amount,
-        _model("The weight μ of the pull μ/2 ‖w − w₀‖² towards the round's first model (FedProx)."),
-    ] = 0.0
-    local: Annotated[
-        str, _model("Networks: `module:factory` for your own local loss and optimizer.")
-    ] = ""
-    augment: Annotated[
-        bool | Auto, _model("Networks: random crops and flips. Auto is true on `cifar10`.")
-    ] = "auto"
-    normalisation: Annotated[
-        Literal["average", "estimate"],
-        _model(
-            "Networks: average the normalisation statistics, or have the clients estimate them "
-            "anew before each evaluation."
-        ),
-    ] = "average"
-    features: Annotated[
-        Annotated[int, Field(ge=0, le=100_000)],
-        _model("SVM: random Fourier features of the standardised inputs; 0 for none."),
-    ] = 4000
-    gamma: Annotated[
-        Positive | Literal["scale"],
-        _model(
-            "SVM: the RBF kernel is exp(−gamma ‖x − x′‖²). `scale` is 1 / inputs, or on your own "
-            "table about 1.5 / columns."
-        ),
-    ] = "scale"
-    kernel: Annotated[
-        Literal["auto", "rbf", "mixed"],
-        _model(
-            "SVM: the RBF kernel, or its sum with a linear one. Auto is `mixed` on your own "
-            "table, and otherwise `rbf`."
-        ),
-    ] = "auto"
-    intercept: Annotated[
-        bool | Auto,
-        _model("SVM and `linear`: a bias term. Auto is true on your own data."),
-    ] = "auto"
-    radius: Annotated[
-        Amount,
-        _model(
-            "SVM and `linear`: project the weights onto this ball after every step; 0 for none."
-        ),
-    ] = 0.0
-    margin: Annotated[Amount, _model("SVM: the θ of the margin loss.")] = 0.2
-    solver: Annotated[
-        Literal["auto", "exact", "sgd"],
-        _model(
-            "`linear`: the exact minimiser from the clients' sums, or SGD. Auto is exact "
-            "unless a key asks for something that only SGD does."
-        ),
-    ] = "auto"
-    init: Annotated[
-        str,
-        _model(
-            "The first model: `zeros`, `sphere`, a saved model or results folder, or plain weights "
-            "in a safetensors or `.pt` file. Auto is zeros for the SVM and `linear`, and otherwise "
-            "the model's own start.",
-            sweeps=False,
-        ),
-    ] = "auto"
-    independent_init: Annotated[
-        bool,
-        _model(
-            "Your statement that a pretrained first model was made without any of these rows or "
-            "unseen clients. Without it, certificates that depend on that are withheld.",
-            sweeps=False,
-        ),
-    ] = False
-
-    schedule: Annotated[
-        Literal["shards", "steps"],
-        _server(
-            "R disjoint shards; or a fixed number of local steps over all of a client's rows, cut "
-            "into R rounds."
-        ),
-    ] = "shards"
-    passes: Annotated[
-        Count, _server("How often the R shards are gone through: R × passes rounds in all.")
-    ] = 1
-    steps: Annotated[
-        Whole, _server("Under the `steps` schedule, each client's local steps in all.")
-    ] = 0
-    strategy: Annotated[
-        str,
-        _server(
-            "`fedavg`, `fedavgm`, `fedadam`, `median`, `relay`, or `module:factory` for your "
-            "own rule."
-        ),
-    ] = "fedavg"
-    per_round: Annotated[
-        Whole,
-        _server(
-            "Clients per round, drawn in balanced cycles; 0 for all. Each has as many shards "
-            "as visits."
-        ),
-    ] = 0
-    server_lr: Annotated[
-        Positive | Auto,
-        _server("The server's step size. Auto is 0.003 for `fedadam` and 1 for `fedavgm`."),
-    ] = "auto"
-    server_momentum: Annotated[
-        Momentum, _server("The momentum of `fedavgm`, and β₁ of `fedadam`.")
-    ] = 0.9
-    server_epsilon: Annotated[Positive, _server("The τ of `fedadam`.")] = 1e-4
-
-    update_noise: Annotated[
-        Amount,
-        _measure(
-            "The deviation of Gaussian noise on every client's update, for the PAC-Bayes bounds.",
-            sweeps=True,
-        ),
-    ] = 0.0
-    clip: Annotated[
-        Amount, _measure("The largest norm of a client's update; 0 for any.", sweeps=True)
-    ] = 0.0
-    delta: Annotated[Inside, _measure("The probability with which a certificate may fail.")] = 0.05
-    certificates: Annotated[bool, _measure("Whether to compute certificates.")] = True
-    baselines: Annotated[
-        bool | Auto,
-        _measure(
-            "Also train each named client alone and, in a simulation, all pooled. Auto is true for "
-            "the SVM and `linear` on your own data with up to 20 clients."
-        ),
-    ] = "auto"
-    contraction: Annotated[
-        bool,
-        _measure(
-            "SVM and `linear`: estimate the contraction coefficient q of Theorem 4.1, from two "
-            "more runs with random starts in each of the first 10 trials."
-        ),
-    ] = False
-    intervals: Annotated[
-        Literal["auto", "pool", "corrected"],
-        _measure(
-            "Whether intervals cover only the dealing of these rows, or are widened for the rows "
-            "being a sample. Auto is `pool` for the named data sets, else `corrected`."
-        ),
-    ] = "auto"
-    evaluate_every: Annotated[
-        Whole | Auto,
-        _measure(
-            "Rounds between evaluations; 0 for the last only. Auto evaluates the SVM and "
-            "`linear` in every round of the first 3 trials (in a sweep, in up to 50 rounds), "
-            "and a network as often as a fifth of the time allows."
-        ),
-    ] = "auto"
-
-    device: Annotated[
-        str, _running("`cpu`, `cuda` or `cuda:N`. Auto is a GPU if there is one.")
-    ] = "auto"
-    memory: Annotated[
-        Annotated[float, Field(ge=0.001)],
-        _running("The budget in GB for cached features and for the runs that ride in one message."),
-    ] = 2.0
-    output_dir: Annotated[
-        str,
-        _running(
-            "Where results folders go: by default `FEDGEN_OUTPUT_DIR`, or else `~/fedgen-results`."
-        ),
-    ] = ""
-    name: Annotated[str, _running("The results folder's name; by default from the time.")] = ""
-    resume: Annotated[str, _running("A results folder to continue, or to add trials to.")] = ""
-    accept_edits: Annotated[
-        bool,
-        _running(
-            "Go on although your own code was edited since the study began or the first model was "
-            "trained. Set it only if the edit changes no result."
-        ),
-    ] = False
-    report: Annotated[bool, _running("Whether to write the report at the end.")] = True
-    tensorboard: Annotated[bool, _running("Whether to log the risks for TensorBoard.")] = False
-    sites: Annotated[str, _running("The real sites that must take part, separated by commas.")] = ""
-    wait: Annotated[Amount, _running("Seconds to wait for an absent node.")] = 300.0
-    timeout: Annotated[
-        Positive, _running("Seconds to wait for a connected site's reply before asking again.")
-    ] = 3600.0
-    on_missing: Annotated[
-        Literal["stop", "continue"],
-        _running(
-            "When a site stays away: stop with a checkpoint, or go on without it and mark the "
-            "results."
-        ),
-    ] = "stop"
+class _Study(_Group):
+    K: Count | Auto = "auto"
+    """Clients that train. Auto is every client where the data name clients, and otherwise 10."""
+    n: Whole | Auto = "auto"
+    """Training rows per client; 0 is all but the held-out share. Auto is 100 for the named data
+    sets and 0 for your own."""
+    R: Count = 10
+    """Rounds. Under the `shards` schedule also the number of shards, so at most n."""
+    shard_size: Whole = 0
+    """If set, n is R times this, so that the data grow with the rounds."""
+    trials: Single[Count] = 1
+    """How often each setting is run. Each trial splits the rows among the clients anew."""
+    repeats: Single[Count] = 1
+    """Runs of each trial that differ only in the update noise and the random start."""
+    seed: Whole = 0
+    """The source of every random draw."""
+    rules: Single[Annotated[int, Field(ge=1, le=LATEST_RULES)] | Auto] = "auto"
+    """Which edition of FedGen's rules reads tables and resolves `auto`. A stored study or model
+    keeps the edition that made it, so you need not set this."""
 
 
-FIELDS = {field.alias or name: field for name, field in Config.model_fields.items()}
-"""The keys, spelt with hyphens."""
+class _Data(_Group):
+    dataset: Single[str] = "digits"
+    """`digits`, `mnist`, `cifar10`, `femnist`, `synthetic-regression`, a hub id, a folder or a
+    file."""
+    data_dir: Practical[str] = ""
+    """A folder that is searched for the data set's name before the hub; also `FEDGEN_DATA_DIR`."""
+    classes: Single[str] = "auto"
+    """`1 vs 6`, `0,1 vs 2,3`, a list such as `0,1,2`, `all`, or `none` to predict a number. For the
+    SVM auto is `1 vs 6` on MNIST and 0 to 4 against 5 to 9 on digits; for `linear` it is `none`;
+    otherwise `all`."""
+    label_column: Single[str] = ""
+    """The column to predict. By default the one named label, target, class, character or y."""
+    client_column: Single[str] = ""
+    """The column that names each row's client. For images, by default `writer_id`."""
+    drop_columns: Single[str] = ""
+    """Columns to leave out, separated by commas."""
+    categorical_columns: Single[str] = ""
+    """Columns whose numbers are categories, separated by commas."""
+    missing: Single[str] = ""
+    """Values that mean 'missing', such as `chol=0,ca=-9`."""
+    decimal: Single[Literal["auto", "point", "comma"]] = "auto"
+    """A table's decimal mark."""
+    header: Single[bool | Auto] = "auto"
+    """Whether a table's first row names its columns. Without a header they are `column_1`,
+    `column_2` and so on. Auto expects a header, and stops if that row looks like data."""
+    dimension: Annotated[int, Field(ge=1, le=500)] = 10
+    """Synthetic regression: the number of inputs."""
+    spread: Amount = 0.5
+    """Synthetic regression: the root mean square distance of a client's parameter from the common
+    one, whose length is 1."""
+    label_noise: Amount = 0.05
+    """Synthetic regression: the deviation of the noise."""
+    tail: Literal["gaussian", "exponential", "weibull"] = "gaussian"
+    """Synthetic regression: Gaussian noise, Laplace noise, or symmetric Weibull noise of shape
+    1/2."""
 
 
-def trait(key: str, name: Literal["group", "sweeps", "shapes"]) -> Any:
-    """Return what `_key` recorded about a key."""
-    extra = FIELDS[key].json_schema_extra
-    assert isinstance(extra, dict)
-    return extra[name]
+class _Clients(_Group):
+    partition: Literal["auto", "iid", "dirichlet", "natural"] = "auto"
+    """How rows go to clients. Auto is `natural` where the data name clients, else `iid`."""
+    alpha: Positive = 0.5
+    """Under `dirichlet`, the concentration of each client's mix of classes."""
+    population: Literal["held-out", "test"] = "held-out"
+    """Measure the population risk on each client's rows beyond its n, or on the test split."""
+    held_out: Inside = 0.2
+    """The share of a client's rows held out when n is 0."""
+    unseen: Whole | Inside | Literal["each"] = 0
+    """Clients kept out of training, beside the K: a count, a share of all clients, or `each` to
+    leave out every named client in turn."""
+    unseen_clients: Single[str] = ""
+    """Named clients to keep out of training, separated by commas."""
+    weights: Literal["uniform", "size"] = "uniform"
+    """How much each client counts, in the mean model and in the risks."""
+    noisy_clients: Share = 0.0
+    """The share of clients whose inputs get Gaussian noise."""
+    input_noise: Amount = 0.2
+    """That noise's deviation, on standardised inputs."""
+
+
+class _Model(_Group):
+    model: str = "svm"
+    """`svm`, `linear`, `cnn`, `resnet8`, `resnet20`, `resnet56`, or `module:factory` for an
+    `nn.Module` or a learner. The synthetic regression needs `linear`."""
+    epochs: Count | Auto = "auto"
+    """Passes over the shard within a round. Auto is 40 for the SVM, 10 for `linear`, else 1. On
+    your own table it is 10 for the SVM and 50 for `linear`."""
+    batch_size: Count | Auto = "auto"
+    """Auto is 1 for the SVM, 10 for `linear`, 128 for a ResNet, else 20."""
+    lr: Positive | Auto = "auto"
+    """The local step size. Auto is 0.01 for the SVM and `linear`, 0.1 for a ResNet, else 0.03. On
+    your own table it follows the size of the inputs."""
+    anneal: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
+    """SVM and `linear`: the step size falls smoothly over the whole training, whatever R is, to
+    this share of `lr`. Auto is 0.1 on your own table, and otherwise 1."""
+    weight_decay: Amount | Auto = "auto"
+    """Spares intercepts, biases and normalisation. Auto is 0.0001 for the SVM, 0.0005 for a ResNet,
+    else 0."""
+    momentum: Momentum = 0.0
+    """Networks: local momentum, which starts anew each round."""
+    proximal: Amount = 0.0
+    """The weight μ of the pull μ/2 ‖w − w₀‖² towards the round's first model (FedProx)."""
+    local: str = ""
+    """Networks: `module:factory` for your own local loss, optimizer or step."""
+    augment: bool | Auto = "auto"
+    """Networks: random crops and flips. Auto is true on `cifar10`."""
+    normalisation: Literal["average", "estimate"] = "average"
+    """Networks: average the normalisation statistics, or have the clients estimate them anew before
+    each evaluation."""
+    features: Annotated[int, Field(ge=0, le=100000)] = 4000
+    """SVM: random Fourier features of the standardised inputs; 0 for none."""
+    gamma: Positive | Literal["scale"] = "scale"
+    """SVM: the RBF kernel is exp(−gamma ‖x − x′‖²). `scale` is 1 / inputs, or on your own table
+    about 1.5 / columns."""
+    kernel: Literal["auto", "rbf", "mixed"] = "auto"
+    """SVM: the RBF kernel, or its sum with a linear one. Auto is `mixed` on your own table, and
+    otherwise `rbf`."""
+    intercept: bool | Auto = "auto"
+    """SVM and `linear`: a bias term. Auto is true on your own data."""
+    radius: Amount = 0.0
+    """SVM and `linear`: project the weights onto this ball after every step; 0 for none."""
+    margin: Amount = 0.2
+    """SVM: the θ of the margin loss."""
+    solver: Literal["auto", "exact", "sgd"] = "auto"
+    """`linear`: the exact minimiser from the clients' sums, or SGD. Auto is exact unless a key asks
+    for something that only SGD does."""
+    init: Single[str] = "auto"
+    """The first model: `zeros`, `sphere`, a saved model or results folder, or plain weights in a
+    safetensors or `.pt` file. Auto is zeros for the SVM and `linear`, and otherwise the model's own
+    start."""
+    independent_init: Single[bool] = False
+    """Your statement that a pretrained first model was made without any of these rows or unseen
+    clients. Without it, certificates that depend on that are withheld."""
+
+
+class _Schedule(_Group):
+    schedule: Literal["shards", "steps"] = "shards"
+    """R disjoint shards; or a fixed number of local steps over all of a client's rows, cut into R
+    rounds."""
+    passes: Count = 1
+    """How often the R shards are gone through: R × passes rounds in all."""
+    steps: Whole = 0
+    """Under the `steps` schedule, each client's local steps in all."""
+    strategy: str = "fedavg"
+    """The algorithm: `fedavg`, `fedavgm`, `fedadam`, `median`, `relay`, or `module:factory` for
+    your own."""
+    per_round: Whole = 0
+    """Clients per round, drawn in balanced cycles; 0 for all. Each has as many shards as visits."""
+
+
+class _Measurement(_Group):
+    update_noise: Amount = 0.0
+    """The deviation of Gaussian noise on every client's update, for the PAC-Bayes bounds. It
+    follows from the seed, so it gives no privacy."""
+    clip: Amount = 0.0
+    """The largest norm of a client's update; 0 for any."""
+    metrics: Single[str] = ""
+    """Measures beside the risk, separated by commas: `auc`, `mae`, or `module:factory` for your
+    own."""
+    delta: Single[Inside] = 0.05
+    """The probability with which a certificate may fail."""
+    certificates: Single[bool] = True
+    """Whether to compute certificates."""
+    baselines: Single[bool | Auto] = "auto"
+    """Also train each named client alone and, in a simulation, all pooled. Auto is true for the SVM
+    and `linear` on your own data with up to 20 clients."""
+    contraction: Single[bool] = False
+    """SVM and `linear`: estimate the contraction coefficient q of Theorem 4.1, from two more runs
+    with random starts in each of the first 10 trials."""
+    intervals: Single[Literal["auto", "pool", "corrected"]] = "auto"
+    """`pool` intervals show how much results vary when the same rows are split again. `corrected`
+    ones also allow for the rows being a sample. Auto is `pool` for the named data sets, else
+    `corrected`."""
+    evaluate_every: Single[Whole | Auto] = "auto"
+    """Rounds between evaluations; 0 for the last only. Auto evaluates the SVM and `linear` in every
+    round of the first 3 trials (in a sweep, in up to 50 rounds; on a very large table, in the
+    last), and a network as often as a fifth of the time allows."""
+
+
+class _Running(_Group):
+    device: Practical[str] = "auto"
+    """`cpu`, `cuda` or `cuda:N`. Auto is a GPU if there is one."""
+    memory: Practical[Annotated[float, Field(ge=0.001)]] = 2.0
+    """The budget in GB for cached features, and for the models and client states of the runs that
+    ride in one message."""
+    output_dir: Practical[str] = ""
+    """Where results folders go: by default `FEDGEN_OUTPUT_DIR`, or else `~/fedgen-results`."""
+    name: Practical[str] = ""
+    """The results folder's name; by default from the time."""
+    resume: Practical[str] = ""
+    """A results folder to continue, or to add trials to."""
+    accept_edits: Practical[bool] = False
+    """Go on although your own code was edited since the study began or the first model was trained.
+    Set it only if the edit changes no result."""
+    report: Practical[bool] = True
+    """Whether to write the report at the end."""
+    tensorboard: Practical[bool] = False
+    """Whether to log the risks for TensorBoard."""
+    sites: Practical[str] = ""
+    """The real sites that must take part, separated by commas."""
+    wait: Practical[Amount] = 300.0
+    """Seconds to wait for an absent node."""
+    timeout: Practical[Positive] = 3600.0
+    """Seconds to wait for a connected site's reply before asking again."""
+    on_missing: Practical[Literal["stop", "continue"]] = "stop"
+    """When a site stays away: stop with a checkpoint, or go on without it and mark the results."""
+
+
+class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study):
+    """One setting: a value for every key. Plug-ins' own keys are its extra fields."""
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the model is one of the two built-in ones that need no PyTorch."""
+        return self.model in ("svm", "linear")
+
+    def __getitem__(self, key: str) -> Any:
+        """Return the value of a key that is spelt with hyphens; None if the setting lacks it."""
+        return getattr(self, key.replace("-", "_"), (self.model_extra or {}).get(key))
+
+
+GROUPS: dict[str, type[BaseModel]] = {
+    "Study": _Study,
+    "Data": _Data,
+    "Clients": _Clients,
+    "Model and local training": _Model,
+    "Schedule and server": _Schedule,
+    "Measurement": _Measurement,
+    "Running": _Running,
+}

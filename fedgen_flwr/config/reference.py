@@ -6,19 +6,19 @@ from pathlib import Path
 
 import tomli_w
 
-from fedgen_flwr.config.keys import FIELDS, trait
-from fedgen_flwr.config.sweeps import DEFAULTS, spell
+from fedgen_flwr.config.catalogue import DEFAULTS, KEYS
+from fedgen_flwr.config.sweeps import spell
 
 
 def markdown() -> str:
     """Return a table of keys for each group."""
     lines = []
-    for group, keys in groupby(FIELDS, lambda key: trait(key, "group")):
+    for group, keys in groupby(KEYS, lambda key: KEYS[key].group):
         lines += [f"## {group}", "", "| key | default | sweeps | meaning |", "|---|---|---|---|"]
         for key in keys:
             default = f"`{spell(DEFAULTS[key])}`" if DEFAULTS[key] != "" else ""
-            sweeps = "yes" if trait(key, "sweeps") else ""
-            lines.append(f"| `{key}` | {default} | {sweeps} | {FIELDS[key].description} |")
+            sweeps = "yes" if KEYS[key].sweeps else ""
+            lines.append(f"| `{key}` | {default} | {sweeps} | {KEYS[key].meaning} |")
         lines.append("")
     return "\n".join(lines)
 

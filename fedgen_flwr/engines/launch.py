@@ -2,21 +2,20 @@
 
 from pathlib import Path
 
+from clients.app import build_app, configured_node
 from clients.learners.registry import make_learner
-from clients.protocol.errors import InputError
-from clients.protocol.terms import NAMED_DATASETS
-from fedgen_flwr import client_app
+from clients.protocol.errors import InputError, Note
+from clients.protocol.specs import NAMED_DATASETS
 from fedgen_flwr.config.recipes import Recipe
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.engines import cores
 from fedgen_flwr.engines.local import LocalGrid
 from fedgen_flwr.results.folder import find_folder
 from fedgen_flwr.results.models import MODEL_FILE
-from fedgen_flwr.results.results import Results
 from fedgen_flwr.server_app import study_app
-from fedgen_flwr.study.defaults import is_linear
 from fedgen_flwr.study.recorder import RecordedStudy
-from fedgen_flwr.study.watcher import Watcher
+from fedgen_flwr.study_results import Results
+from fedgen_flwr.watcher import Watcher
 
 _MOST_NODES = 1024
 
@@ -36,7 +35,7 @@ def launch(
     if recipe.first_model and "init" not in keys.given:
         single = {key: values[0] for key, values in keys.given.items() if key != "name"}
         first = Keys.parse({**single, "trials": 1, "report": False, **recipe.first_model.given})
-        watcher.note("Training the first model.")
+        watcher.note(Note("Training the first model."))
         start = _run(first, engine, nodes, watcher, f"{label or 'study'}-first-model")
         keys = keys.updated({"init": start.path / MODEL_FILE})
     return _run(keys, engine, nodes, watcher, label)
@@ -54,11 +53,11 @@ def _run(keys: Keys, engine: str, nodes: int | None, watcher: Watcher, label: st
                 f"sites={whole.first.sites!r} are real machines. Name their SuperLink with "
                 "--engine."
             )
-        # Other learners may draw from a global generator, so their nodes take turns.
-        threads = all(map(is_linear, whole.settings()))
+        # Other code may draw from a global generator, so their nodes take turns.
+        threads = all(config.is_linear for config in whole.settings()) and not whole.references()
         make_learner.cache_clear()  # a notebook may have redefined the user's factory
         grid = LocalGrid.simulating(
-            client_app.app, nodes or (cores() if threads else 1), threads=threads
+            build_app(configured_node), nodes or (cores() if threads else 1), threads=threads
         )
         grid.serve(study_app(keys, watcher, label))
     elif engine == "ray":

@@ -18,7 +18,7 @@ from fedgen_flwr.engines import cores
 from fedgen_flwr.engines.processes import free_port, owning, wait_for_port
 from fedgen_flwr.engines.submit import Submission, flower_environment
 from fedgen_flwr.gpus import gpu_count, may_use_gpu
-from fedgen_flwr.study.watcher import Watcher
+from fedgen_flwr.watcher import Watcher
 
 
 def federation_config(keys: Keys, nodes: int | None) -> str:

@@ -12,13 +12,14 @@ from collections.abc import Mapping, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import tomli_w
 
-from clients.protocol.errors import InputError, RunError
+from clients.protocol.errors import InputError, Note, RunError
 from fedgen_flwr.config.sweeps import Keys
-from fedgen_flwr.study.watcher import EVENT_PREFIX, Watcher
 from fedgen_flwr.version import __version__
+from fedgen_flwr.watcher import EVENT_PREFIX, Watcher
 
 _RECONNECT_SECONDS = 120
 _SERVER_MODULE = """\
@@ -165,9 +166,11 @@ class Submission:
         if started := re.search(r"Successfully started run (\d+)", text):
             self._run_id = started[1]
 
-    def _pass_on(self, kind: str, *arguments: object) -> bool:
+    def _pass_on(self, kind: str, *arguments: Any) -> bool:
         if kind == "failed":
             raise (InputError if arguments[0] else RunError)(str(arguments[1]))
+        if kind == "note":
+            arguments = (Note(*arguments),)
         if kind in ("started", "finished"):
             arguments = (Path(str(arguments[0])), *arguments[1:])
         getattr(self._watcher, kind)(*arguments)

@@ -33,6 +33,8 @@ def words(name: str) -> str:
 
 
 def _key(value: object) -> str:
+    if value is None or value != value:  # a key of another plug-in
+        return "–"
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
@@ -66,7 +68,7 @@ def settings_block(headline: Record, swept: Sequence[str]) -> Block:
         for record in records
     ]
     lines = (
-        [f"Means of {'up to ' * uneven}{trials} trials. {headline['intervals']}"]
+        [f"These are means of {'up to ' if uneven else ''}{trials} trials. {headline['intervals']}"]
         if trials > 1
         else []
     )
@@ -83,6 +85,18 @@ def settings_block(headline: Record, swept: Sequence[str]) -> Block:
     )
 
 
+def measures_block(headline: Record, swept: Sequence[str]) -> Block:
+    """The metrics and further losses of each setting."""
+    records = headline["settings"]
+    named = (name.removesuffix("_high") for name in records[0] if name.endswith("_high"))
+    figures = [name for name in named if name not in FIGURES]
+    rows = [
+        [*(_key(r[key]) for key in swept), *(_interval(r[f], r[f"{f}_high"]) for f in figures)]
+        for r in records
+    ]
+    return Block("Other measures", [*map(words, [*swept, *figures])], rows if figures else ())
+
+
 def differences_block(records: Sequence[Record]) -> Block:
     """Paired differences, with a column for each figure."""
     if not records:
@@ -95,7 +109,9 @@ def differences_block(records: Sequence[Record]) -> Block:
     figures = list(dict.fromkeys(record["figure"] for record in records))
     title = f"Paired differences from {label({keys[-1]: records[0]['versus']})}"
     return Block(
-        title, list(map(words, keys + figures)), [[*k, *row.values()] for k, row in rows.items()]
+        title,
+        list(map(words, keys + figures)),
+        [[*labels, *(row.get(f, "–") for f in figures)] for labels, row in rows.items()],
     )
 
 
@@ -109,7 +125,8 @@ def certificates_block(
         rows.append(
             [
                 record["name"],
-                _limit(record["value"]) + " (vacuous)" * record["vacuous"],
+                _limit(record["value"])
+                + (" (no better than guessing)" if record["vacuous"] else ""),
                 *([_limit(record["if_picked"])] if among > 1 else []),
                 f"{100 * confidence:.12g}%"
                 if confidence is not None and confidence > 0
@@ -120,9 +137,9 @@ def certificates_block(
     header = [
         "bound",
         "at most",
-        *([f"if picked from {among}"] if among > 1 else []),
+        *([f"at most, if chosen as the best of {among} runs"] if among > 1 else []),
         "confidence",
-        "certifies",
+        "what it bounds",
     ]
     return Block(title, header, rows, lines)
 
@@ -139,7 +156,10 @@ def model_block(headline: Record) -> Block:
         title = f"The model to use: run {model['run']}{where}"
         saved = "A finished study saves it as model.safetensors."
         if headline["certificates"] and len(headline["settings"]) > 1:
-            saved += " Its setting was chosen by the results, so quote 'if picked'."
+            saved += (
+                " Its setting was chosen by the results, which flatters it. Quote the second "
+                "figure, which allows for that choice."
+            )
         if left_out := model["setting"].get("left_out"):
             saved += f" It was trained without {left_out}; for a model of all, leave unseen out."
         lines.insert(0, saved)
@@ -150,7 +170,7 @@ def clients_block(headline: Record, classes: Sequence[str]) -> Block:
     """Each named client's risk beside its baselines, or else the worst served."""
     if worst := headline["worst_served"]:
         named = ", ".join(f"{item['client']} ({cell(item['risk'])})" for item in worst)
-        return Block("Clients", lines=[f"Worst served: {named}."])
+        return Block("Clients", lines=[f"The clients with the highest risks are {named}."])
     if not (records := headline["clients"]):
         return Block("")
     rows = [
@@ -160,20 +180,25 @@ def clients_block(headline: Record, classes: Sequence[str]) -> Block:
         ]
         for record in records
     ]
-    meanings = {
-        "risk": "the federation's model on the client's held-out rows",
-        "as_unseen": "on all its rows, when it did not train",
-        "commonest_class": "always guessing its commonest class",
-        "alone": "training by itself",
-        "pooled": "one learner with everyone's rows",
+    headings = {
+        "as_unseen": "risk if left out",
+        "commonest_class": "error of always guessing the commonest class",
+        "alone": "risk if alone",
+        "pooled": "risk if pooled",
     }
-    legend = "; ".join(
-        f"{words(name)}: {text}" for name, text in meanings.items() if name in records[0]
-    )
+    meanings = {
+        "risk": "The risk is that of the federation's model on the client's held-out rows.",
+        "as_unseen": "'If left out' is on all of its rows, when it took no part in the training.",
+        "alone": "'If alone' is for a model that the client trains by itself.",
+        "pooled": "'If pooled' is for one model trained on everyone's rows in one place.",
+    }
+    legend = " ".join(text for name, text in meanings.items() if name in records[0])
     positive = f" The positive class is {classes[1]!r}." if "sensitivity" in records[0] else ""
     setting = {k: v for k, v in headline["model"]["setting"].items() if k != "left_out"}
     title = f"Clients at {label(setting)}" if setting else "Clients"
-    return Block(title, list(map(words, records[0])), rows, [f"{legend}.{positive}"])
+    return Block(
+        title, [headings.get(name, words(name)) for name in records[0]], rows, [legend + positive]
+    )
 
 
 def records_block(

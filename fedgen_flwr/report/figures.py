@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,12 +16,10 @@ from fedgen_flwr.analysis.finding import main_key
 from fedgen_flwr.analysis.headline import chosen_setting
 from fedgen_flwr.analysis.rates import PREDICTED_SLOPES
 from fedgen_flwr.analysis.statistics import Estimate, Sweep, label
+from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.blocks import words
 from fedgen_flwr.report.fonts import drawable
 from fedgen_flwr.report.text import printable
-
-if TYPE_CHECKING:
-    from fedgen_flwr.results.results import Results
 
 STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -50,7 +48,7 @@ class Picture:
     caption: str
 
 
-def pictures(results: "Results") -> Iterator[Picture]:
+def pictures(results: StoredStudy) -> Iterator[Picture]:
     """Yield the figures that this study has the data for. Draw them under `STYLE`."""
     sweep = results.sweep
     if key := main_key(sweep):
@@ -68,7 +66,7 @@ def pictures(results: "Results") -> Iterator[Picture]:
         yield over_clients(results)
 
 
-def _within_theorem_4_1(results: "Results") -> bool:
+def _within_theorem_4_1(results: StoredStudy) -> bool:
     """Whether all clients train a two-class SVM on n rows each, in disjoint shards used once."""
     needed = {"model": "svm", "schedule": "shards", "passes": 1, "per-round": 0}
     return (
@@ -93,7 +91,8 @@ def _series(
     if isinstance(x[0], str | bool):
         at = np.arange(len(x)) + 0.06 * index
         axes.errorbar(at, mean, high - mean, fmt=marker, color=colour, capsize=3, label=name)
-        axes.set_xticks(range(len(x)), [str(value) for value in x])
+        names = [str(value).rpartition(":")[2] for value in x]  # a plug-in goes by its class
+        axes.set_xticks(range(len(x)), names, rotation=20 if len(x) > 3 else 0)
         axes.margins(x=0.3)
         return
     order = np.argsort(x)
@@ -153,14 +152,15 @@ def risks_against(sweep: Sweep, key: str, figures: Sequence[str] = ()) -> Pictur
     return Picture("risks", figure, f"Risks and gaps against {words(key)}.{remark}")
 
 
-def _course(results: "Results") -> Picture | None:
+def _course(results: StoredStudy) -> Picture | None:
     """The risks round by round, from the trials that were evaluated throughout."""
     finished = results.sweep.runs.dropna(subset="population_risk")
     rounds = results.rounds.merge(finished.filter(regex="^run$|_rows$"))
     counts = rounds.groupby("run")["round"].transform("size")
     if counts.max() < 2:
         return None
-    fullest = counts.groupby([rounds[key] for key in results.sweep.keys or ("K",)]).transform("max")
+    by_setting = [rounds[key] for key in results.sweep.keys or ("K",)]
+    fullest = counts.groupby(by_setting, dropna=False).transform("max")
     traced = replace(results.sweep, runs=rounds[(counts == fullest) & (counts > 1)])
     settings = list(traced.split(traced.keys))
     shown = sorted(settings, key=lambda pair: -pair[1].runs["round"].max())[:_MOST_COURSES]
@@ -177,7 +177,7 @@ def _course(results: "Results") -> Picture | None:
         _legend(figure, panels[0])
     trials = traced.runs["trial"].nunique()
     caption = (
-        f"The course over the rounds in {trials} trial{'s' * (trials > 1)}. The empirical "
+        f"The risks after each round, over {trials} trial{'s' * (trials > 1)}. The empirical "
         "risk covers the rows trained on so far."
     )
     if len(shown) < len(settings):
@@ -222,8 +222,8 @@ def rate_shapes(sweep: Sweep, theta: object, estimates: pd.DataFrame) -> Picture
     if len(sweep.keys) > 1:
         _legend(figure, panels[0])
     caption = (
-        "The gap that Theorem 4.1 is about, and its rate. A rate has unknown constants: only "
-        "its shape means anything."
+        "On the left is the gap that Theorem 4.1 of the first paper bounds. The other panels show "
+        "how that bound grows with R. Its constants are unknown, so compare only the shapes."
     )
     return Picture("rate", figure, caption)
 
@@ -260,7 +260,7 @@ def power_laws(sweep: Sweep, key: str) -> Picture:
     )
 
 
-def over_clients(results: "Results") -> Picture:
+def over_clients(results: StoredStudy) -> Picture:
     """The distribution of the risk over clients, and the worst served."""
     labels, setting = chosen_setting(results)
     clients = results.clients[results.clients["run"].isin(setting.runs["run"])]
@@ -282,6 +282,8 @@ def over_clients(results: "Results") -> Picture:
     where = f" at {label(labels)}" if labels else ""
     caption = (
         f"Risk over clients{where}: participants on their held-out rows, unseen clients on all "
-        "of theirs." + " The curves count each client once in every run." * (len(setting.runs) > 1)
+        "of theirs."
     )
+    if len(setting.runs) > 1:
+        caption += " The curves count each client once in every run."
     return Picture("clients", figure, caption + remark)

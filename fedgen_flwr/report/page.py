@@ -5,32 +5,29 @@ import io
 import shlex
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 import matplotlib
 import tomli_w
 
 from fedgen_flwr.analysis.headline import certificates_of
-from fedgen_flwr.analysis.statistics import label
+from fedgen_flwr.analysis.statistics import PERCENTILES, label
+from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report import blocks, figures, template
 from fedgen_flwr.report.blocks import Block
 from fedgen_flwr.results.files import write_atomically
-from strategies.metrics import PERCENTILES
-
-if TYPE_CHECKING:
-    from fedgen_flwr.results.results import Results
 
 _MOST_ROWS = 2000
 _templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
 
 
-def write_report(results: "Results") -> Path:
+def write_report(results: StoredStudy, headline: dict[str, Any]) -> Path:
     """Write report.html and figures/ into the results folder."""
     summary = results.summary
     versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
     page = _templates.from_string(template.PAGE).render(
-        **_content(results, results.path / "figures"),
+        **_content(results, headline, results.path / "figures"),
         name=results.path.name,
         command=f"fedgen run {shlex.quote(str(results.path / 'config.toml'))}",
         configuration=tomli_w.dumps(results.config),
@@ -44,16 +41,15 @@ def write_report(results: "Results") -> Path:
     return path
 
 
-def notebook_html(results: "Results") -> str:
+def notebook_html(results: StoredStudy, headline: dict[str, Any]) -> str:
     """Return the report's figures and tables, without writing a file."""
-    return _templates.from_string(template.BODY).render(**_content(results, None))
+    return _templates.from_string(template.BODY).render(**_content(results, headline, None))
 
 
-def _content(results: "Results", folder: Path | None) -> dict[str, Any]:
-    headline, summary = results.headline(), results.summary
-    warnings = [note for note in summary["notes"] if "Warning" in note]
-    notes = [note for note in summary["notes"] if note not in warnings]
-    warnings += headline.get("warnings", [])
+def _content(results: StoredStudy, headline: dict[str, Any], folder: Path | None) -> dict[str, Any]:
+    summary = results.summary
+    notes = [note for note in summary["notes"] if note not in summary["warnings"]]
+    warnings = [*headline.get("warnings", ()), *summary["warnings"]]
     if results.status != "finished":
         warnings.append(
             f"This study is {results.status}: {len(results.runs)} of {summary['runs_planned']} "
@@ -62,6 +58,7 @@ def _content(results: "Results", folder: Path | None) -> dict[str, Any]:
     tables = [
         Block("Advice", lines=headline["advice"]),
         blocks.settings_block(headline, summary["swept"]),
+        blocks.measures_block(headline, summary["swept"]),
         blocks.differences_block(headline["differences"]),
         blocks.clients_block(headline, summary["classes"]),
         _percentiles(results),
@@ -79,7 +76,9 @@ def _content(results: "Results", folder: Path | None) -> dict[str, Any]:
     }
 
 
-_SLOPES = ["With 95% intervals. For the two gaps, the prediction is the slope of an upper bound."]
+_SLOPES = [
+    "Low and high are a 95% interval. For the two gaps, the predicted slope is an upper bound's."
+]
 
 
 def _shortened(block: Block) -> Block:
@@ -89,7 +88,7 @@ def _shortened(block: Block) -> Block:
     return Block(block.title, block.header, block.rows[:_MOST_ROWS], [remark, *block.lines])
 
 
-def _images(results: "Results", folder: Path | None) -> list[dict[str, Any]]:
+def _images(results: StoredStudy, folder: Path | None) -> list[dict[str, Any]]:
     images = []
     with matplotlib.rc_context(figures.STYLE):
         for picture in figures.pictures(results):
@@ -108,7 +107,7 @@ def _images(results: "Results", folder: Path | None) -> list[dict[str, Any]]:
     return images
 
 
-def _percentiles(results: "Results") -> Block:
+def _percentiles(results: StoredStudy) -> Block:
     forms = ["unweighted", "weighted", *(f"p{level:02d}" for level in PERCENTILES)]
     records = []
     for labels, setting in results.sweep.split(results.sweep.keys):
@@ -118,15 +117,16 @@ def _percentiles(results: "Results") -> Block:
                     columns=[f"{figure}_{form}" for form in forms]
                 ).mean()
                 records.append(
-                    labels
+                    dict.fromkeys(results.sweep.keys)
+                    | labels
                     | {"figure": blocks.words(figure)}
                     | dict(zip(forms, columns, strict=True))
                 )
-    lines = ["Means over clients, unweighted and weighted by size, and percentiles over clients."]
+    lines = ["The first two columns are means over clients; p05 to p95 are their percentiles."]
     return blocks.records_block("Over clients", records, lines, results.sweep.keys)
 
 
-def _withheld_elsewhere(results: "Results", shown: int) -> Block:
+def _withheld_elsewhere(results: StoredStudy, shown: int) -> Block:
     counts = Counter(
         (row["name"], row["reason"])
         for row in results.withheld.to_dict("records")
@@ -138,7 +138,7 @@ def _withheld_elsewhere(results: "Results", shown: int) -> Block:
     return Block("Withheld from other runs", lines=lines)
 
 
-def _other_certificates(results: "Results") -> list[Block]:
+def _other_certificates(results: StoredStudy) -> list[Block]:
     runs, certificates, keys = results.runs, results.certificates, list(results.sweep.keys)
     if len(runs) == 1 or certificates.empty:
         return []
@@ -149,9 +149,14 @@ def _other_certificates(results: "Results") -> list[Block]:
         f"The best single run: run {run}, at {where}",
         certificates_of(results, run).to_dict("records"),
         len(runs),
-        ["This run is picked by its result, so only the corrected column holds for it."],
+        ["This run was chosen by its result, so only the second figure holds for it."],
     )
-    means = certificates.pivot_table("value", keys or ["K"], "name", sort=False).reset_index()
+    means = (
+        certificates.astype(dict.fromkeys(keys, object))
+        .fillna(dict.fromkeys(keys, "–"))
+        .pivot_table("value", keys or ["K"], "name", sort=False)
+        .reset_index()
+    )
     lines = [
         "Each bound holds for its own run. These means only show what is typical; one of 0.5 "
         "or more is no better than guessing between two classes."

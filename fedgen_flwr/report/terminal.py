@@ -11,10 +11,11 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemaining
 from rich.table import Table
 from rich.text import Text
 
+from clients.protocol.errors import Note
 from fedgen_flwr.report import blocks
 from fedgen_flwr.report.blocks import Block
 from fedgen_flwr.report.text import escape_unprintable, printable
-from fedgen_flwr.study.watcher import Watcher, round_line
+from fedgen_flwr.watcher import Watcher, round_line
 
 _MOST_ROWS = 40
 _UNWRAPPED_WIDTH = 150
@@ -72,6 +73,7 @@ def print_summary(console: Console, folder: Path, summary: dict[str, Any]) -> No
         for warning in headline.get("warnings", ()):
             say(console, warning, "yellow")
         print_block(console, blocks.settings_block(headline, summary["swept"]))
+        print_block(console, blocks.measures_block(headline, summary["swept"]))
         if "strategy" in summary["swept"] and "R" not in summary["swept"]:
             print_block(console, blocks.differences_block(headline["differences"]))
         print_block(console, blocks.clients_block(headline, summary["classes"]))
@@ -104,8 +106,8 @@ class TerminalWatcher(Watcher):
         self._task = self._bar.add_task("", total=1)
         self._tenths = 0
 
-    def note(self, text: str) -> None:
-        say(self._console, text, "yellow" if "Warning" in text else "")
+    def note(self, note: Note) -> None:
+        say(self._console, str(note), "yellow" if note.level == "warning" else "")
 
     def round(self, figures: dict[str, float]) -> None:
         self._tenths = 10  # the rounds show the progress

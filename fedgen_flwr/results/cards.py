@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from clients.protocol.terms import DataSpec, Layout, Schema, Task, TrainedRows, Training
+from clients.protocol.specs import DataSpec, Layout, Schema, Task, TrainedRows, Training
 
 
 @dataclass(frozen=True)

@@ -24,14 +24,15 @@ from safetensors import SafetensorError, safe_open
 
 from clients.protocol.codec import pack, unpack
 from clients.protocol.errors import InputError, listing, suggest
-from clients.protocol.terms import Array
-from fedgen_flwr.config.keys import trait
+from clients.protocol.specs import Array
+from fedgen_flwr.config.catalogue import shapes
 from fedgen_flwr.config.recipes import read_toml
 from fedgen_flwr.config.sweeps import Keys, output_directory
+from fedgen_flwr.results import format_1
 from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.files import to_csv, write_atomically
-from strategies.stack import RunState, StackState
+from strategies.stack import RunProgress, StackProgress
 
 CSV_TABLES = ("runs", "rounds", "certificates", "clients", "baselines", "contraction")
 _NOT_REPEATED = ("name", "resume", "accept-edits")
@@ -134,7 +135,7 @@ class Folder:
         edited = [
             key
             for key in original | stored.given
-            if trait(key, "shapes") and original.get(key) != stored.given.get(key)
+            if shapes(key) and original.get(key) != stored.given.get(key)
         ]
         if edited:
             raise InputError(
@@ -157,7 +158,7 @@ class Folder:
         rebuilt = summaries.new()
         for path in self._parts()[:1]:  # format 1 has no copy, but its cards name the data
             with _opened(path) as file:
-                cards = unpack(file.get_tensor("cards").tobytes(), (ModelCard,))
+                cards = unpack(file.get_tensor("cards").tobytes(), ModelCard=ModelCard)
                 rebuilt["data"] = list(cards[0].trained_on[-1].fingerprints) if cards else []
         return rebuilt
 
@@ -175,16 +176,24 @@ class Folder:
             )
         return summary
 
-    def write_checkpoint(self, runs: tuple[int, ...], state: StackState) -> None:
+    def write_checkpoint(self, runs: tuple[int, ...], state: StackProgress) -> None:
         """Store the stack that is under way."""
         write_atomically(self.path / "checkpoint.safetensors", pack((runs, state)))
 
-    def read_checkpoint(self) -> tuple[tuple[int, ...], StackState] | None:
-        """Return the run numbers and the state of the stack that was under way, if any."""
+    def read_checkpoint(self) -> tuple[tuple[int, ...], Any] | None:
+        """Return the run numbers and the state of the stack that was under way, if any.
+
+        The state is a `StackProgress`, or else for `format_1.checkpoint` to convert.
+        """
         if not (path := self.path / "checkpoint.safetensors").exists():
             return None
         with _damage_explained(path):
-            runs, state = unpack(path.read_bytes(), (StackState, RunState))
+            runs, state = unpack(
+                path.read_bytes(),
+                StackProgress=StackProgress,
+                RunProgress=RunProgress,
+                **format_1.CHECKPOINT_TYPES,
+            )
         return runs, state
 
     def add_part(self, part: Part) -> None:
@@ -222,9 +231,9 @@ class Folder:
         for path in self._parts():
             with _opened(path) as file:
                 if f"table/{name}" in set(file.keys()):
-                    pieces.append(
-                        pd.read_parquet(io.BytesIO(file.get_tensor(f"table/{name}").tobytes()))
-                    )
+                    piece = pd.read_parquet(io.BytesIO(file.get_tensor(f"table/{name}").tobytes()))
+                    is_old = name == "runs" and "lost_clients" not in piece
+                    pieces.append(format_1.runs_table(piece) if is_old else piece)
         if not pieces:
             return pd.DataFrame(columns=_NO_CERTIFICATES if name == "certificates" else [])
         table = pd.concat(pieces, ignore_index=True)
@@ -236,7 +245,7 @@ class Folder:
             with _opened(path) as file:
                 if run in (modelled := file.get_tensor("modelled").tolist()):
                     at = modelled.index(run)
-                    cards = unpack(file.get_tensor("cards").tobytes(), (ModelCard,))
+                    cards = unpack(file.get_tensor("cards").tobytes(), ModelCard=ModelCard)
                     return file.get_slice("models")[at : at + 1][0], cards[at]
         raise InputError(
             f"{self.path} has no model of run {run}. runs.csv lists the finished runs."
@@ -259,7 +268,8 @@ def _read_json(path: Path) -> dict[str, Any]:
         summary = json.loads(path.read_bytes())
     except (OSError, ValueError):
         return {}
-    return summary if isinstance(summary, dict) and "format_version" in summary else {}
+    is_ours = isinstance(summary, dict) and "format_version" in summary
+    return format_1.summary(summary) if is_ours else {}
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from clients.protocol.errors import InputError
-from clients.protocol.terms import Array, Layout, Schema, Training
+from clients.protocol.specs import Array, Layout, Schema, Training
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.files import write_atomically
 from fedgen_flwr.results.folder import Folder, find_folder
@@ -45,8 +45,7 @@ class SavedModel:
                 key: (getattr(own.training, key), getattr(training, key))
                 for key in ("features", "gamma", "kernel", "seed")
             }
-        if training.model == "linear":
-            pairs["solver"] = own.training.solver, training.solver
+        pairs["solver"] = own.training.solver, training.solver  # they scale the label differently
         pairs |= {"classes": (own.schema.classes, schema.classes), "layout": (own.layout, layout)}
         for name, (saved, asked) in pairs.items():
             if saved != asked:

@@ -29,6 +29,7 @@ def new() -> dict[str, Any]:
         "runs_finished": 0,
         "versions": versions,
         "notes": [],
+        "warnings": [],
     }
 
 

@@ -7,48 +7,41 @@ new edition of the key `rules`.
 import math
 from typing import Any
 
-from clients.protocol.terms import NAMED_DATASETS, NETWORKS, Schema
+from clients.learners.registry import NETWORKS
+from clients.protocol.specs import NAMED_DATASETS, Schema
 from fedgen_flwr.config.keys import Config
-from strategies.census import Census
+from strategies.data_summary import DataSummary
 
 _MOST_BASELINE_CLIENTS = 20
 _LOCAL_TRAINING: dict[str, dict[str, Any]] = {
-    "svm": {"epochs": 40, "batch_size": 1, "lr": 0.01, "weight_decay": 1e-4, "init": "zeros"},
-    "linear": {"epochs": 10, "batch_size": 10, "lr": 0.01, "weight_decay": 0.0, "init": "zeros"},
-    "resnet": {"epochs": 1, "batch_size": 128, "lr": 0.1, "weight_decay": 5e-4},
-    "other": {"epochs": 1, "batch_size": 20, "lr": 0.03, "weight_decay": 0.0},
+    "svm": {"epochs": 40, "batch-size": 1, "lr": 0.01, "weight-decay": 1e-4, "init": "zeros"},
+    "linear": {"epochs": 10, "batch-size": 10, "lr": 0.01, "weight-decay": 0.0, "init": "zeros"},
+    "resnet": {"epochs": 1, "batch-size": 128, "lr": 0.1, "weight-decay": 5e-4},
+    "other": {"epochs": 1, "batch-size": 20, "lr": 0.03, "weight-decay": 0.0},
 }
 
 
-def is_linear(config: Config) -> bool:
-    """Whether the model is one of the two built-in linear ones."""
-    return config.model in ("svm", "linear")
-
-
-def resolve_autos(config: Config, census: Census, *, sgd: bool) -> dict[str, Any]:
-    """Return a value for each key of a setting that is still `auto`."""
-    own_data = config.dataset not in NAMED_DATASETS or not census.simulated
+def auto_values(config: Config, data_summary: DataSummary, *, sgd: bool) -> dict[str, Any]:
+    """Return what each key would become in this setting, were it `auto`."""
+    own_data = config.dataset not in NAMED_DATASETS or not data_summary.simulated
     family = "resnet" if config.model in NETWORKS[1:] else config.model
     few_clients = config.partition == "natural" and 1 < int(config.K) <= _MOST_BASELINE_CLIENTS
     values = {
         **_LOCAL_TRAINING.get(family, _LOCAL_TRAINING["other"]),
         "anneal": 1.0,
         "kernel": "rbf",
-        "gamma": 1 / math.prod(census.schema.shape or (config.dimension,)),
+        "gamma": 1 / math.prod(data_summary.schema.shape or (config.dimension,)),
         "solver": "sgd" if sgd or config.model != "linear" else "exact",
         "intercept": own_data and config.model == "linear",
-        "augment": config.dataset == "cifar10" and not is_linear(config),
-        "server_lr": 0.003 if config.strategy == "fedadam" else 1.0,
-        "baselines": own_data and few_clients and is_linear(config) and config.unseen != "each",
+        "augment": config.dataset == "cifar10" and not config.is_linear,
+        "baselines": own_data and few_clients and config.is_linear and config.unseen != "each",
         "intervals": "corrected" if own_data else "pool",
     }
-    if config.rules != 1 and own_data and is_linear(config):
+    if config.rules != 1 and own_data and config.is_linear:
         values["intercept"] = True
-        if census.schema.columns:
-            values |= _for_a_table(config, census.schema)
-    return {
-        key: value for key, value in values.items() if getattr(config, key) in ("auto", "scale")
-    }
+        if data_summary.schema.columns:
+            values |= _for_a_table(config, data_summary.schema)
+    return values
 
 
 def _for_a_table(config: Config, schema: Schema) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The model that runs start from, and what is known of the rows that it has seen."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import sha256
 from importlib.util import find_spec
@@ -11,9 +12,11 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from clients.protocol.errors import InputError, listing
-from clients.protocol.messages import ModelInfo
-from clients.protocol.terms import Array
+from clients.protocol.messages import ModelInfo, Setup
+from clients.protocol.specs import Array, TrainedRows, Training
+from fedgen_flwr.certificates.base import History
 from fedgen_flwr.config.keys import Config
+from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.fingerprints import require_same_code
 from fedgen_flwr.results.models import SavedModel, has_card, open_model
 
@@ -56,23 +59,67 @@ class PlainWeights:
         return np.concatenate(pieces, dtype=np.float32)
 
 
-def open_first_model(config: Config) -> SavedModel | PlainWeights | None:
-    """Return what the key `init` names, or None if the seed makes the first model."""
-    if config.init in ("auto", "zeros", "sphere"):
-        return None
-    path = Path(config.init).expanduser()
-    if path.is_file() and not has_card(path):
-        return PlainWeights(config.init, _read_tensors(path))
-    model = open_model(config.init, config.output_dir)
-    if not config.accept_edits:
-        require_same_code(model.card.code, "accept-edits=true")
-    return model
+class FirstModel:
+    """What the key `init` names. If that is a word, `source` is None and the seed makes it."""
 
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.source: SavedModel | PlainWeights | None = None
+        self.card: ModelCard | None = None
+        if config.init in ("auto", "zeros", "sphere"):
+            return
+        if (path := Path(config.init).expanduser()).is_file() and not has_card(path):
+            self.source = PlainWeights(config.init, _read_tensors(path))
+            return
+        self.source = open_model(config.init, config.output_dir)
+        self.card = self.source.card
+        if not config.accept_edits:
+            require_same_code(self.card.code, "accept-edits=true")
 
-def digest(model: SavedModel | PlainWeights) -> str:
-    """Return a fingerprint of a first model's numbers."""
-    arrays = {"": model.parameters} if isinstance(model, SavedModel) else model.tensors
-    return sha256(b"".join(arrays[name].tobytes() for name in sorted(arrays))).hexdigest()[:16]
+    @property
+    def known_rows(self) -> tuple[TrainedRows, ...]:
+        """The rows that it is known to have been trained on."""
+        return self.card.trained_on if self.card else ()
+
+    def fingerprints(self) -> dict[str, str]:
+        """Return a hash of its numbers, by which `resume` notices another."""
+        if self.source is None:
+            return {}
+        named = (
+            self.source.tensors
+            if isinstance(self.source, PlainWeights)
+            else {"": self.source.parameters}
+        )
+        content = b"".join(named[name].tobytes() for name in sorted(named))
+        return {"first model": sha256(content).hexdigest()[:16]}
+
+    def parameters(self, setup: Setup, training: Training, info: ModelInfo) -> Array | None:
+        """Return it as a flat model of this learner, or refuse it if it does not fit."""
+        if isinstance(self.source, SavedModel):
+            self.source.require_fit(setup.schema, training, info.layout)
+            return self.source.parameters
+        return self.source.flat(info) if self.source else None
+
+    def history(self, setup: Setup, info: ModelInfo) -> History:
+        """Return what it may have learned from the rows of this study."""
+        here = set(setup.fingerprints)
+        pretrained = self.card.pretrained if self.card else bool(self.source) or info.pretrained
+        other_data = any(not set(rows.fingerprints) <= here for rows in self.known_rows)
+        return History(
+            pretrained=pretrained,
+            unknown=(pretrained or other_data) and not self._config.independent_init,
+            same_data=any(set(rows.fingerprints) & here for rows in self.known_rows),
+            brings_scaling=bool(self.card and setup.schema.columns),
+            candidates=self.card.picked_from if self.card else 1,
+        )
+
+    def clients_met(self, setup: Setup, clients: Iterable[str]) -> frozenset[str]:
+        """Return the named clients that helped to train it, and so cannot be unseen."""
+        met: set[str] = set()
+        for rows in self.known_rows:
+            mixed = rows.deal.partition != "natural" and rows.fingerprints == setup.fingerprints
+            met.update(clients if mixed else rows.clients)
+        return frozenset(met)
 
 
 def _read_tensors(path: Path) -> dict[str, Array]:

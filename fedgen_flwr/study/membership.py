@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clients.protocol.errors import InputError, listing, suggest
+from clients.protocol.errors import InputError, Note, listing, suggest
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.terms import NAMED_DATASETS, SYNTHETIC, dealt_names, split_names, unseen_rows
+from clients.protocol.specs import NAMED_DATASETS, SYNTHETIC, dealt_names, split_names, unseen_rows
 from fedgen_flwr.config.keys import Config
-from strategies.census import Census
+from strategies.data_summary import DataSummary
 
 _MOST_CLIENTS = 1_000_000
 
@@ -23,36 +23,35 @@ class Members(NamedTuple):
 class Membership:
     """Resolves `K`, `n`, `unseen` and `partition`. All settings draw from the same clients."""
 
-    def __init__(self, configs: Sequence[Config], census: Census) -> None:
-        self._census = census
-        self._named_data = configs[0].dataset in NAMED_DATASETS and census.simulated
+    def __init__(self, configs: Sequence[Config], data_summary: DataSummary) -> None:
+        self._data = data_summary
+        self._named_data = configs[0].dataset in NAMED_DATASETS and data_summary.simulated
         self._synthetic = self._named_data and configs[0].dataset == SYNTHETIC
         self._largest_K = max(10 if c.K == "auto" else c.K for c in configs)
         self._largest_n = max(map(self._n, configs))
         if len({c.unseen == "each" for c in configs}) > 1:
             raise InputError("unseen='each' cannot be swept with other values. Give it alone.")
+        named = data_summary.clients
         asked = split_names(configs[0].unseen_clients)
         for name in asked:
-            if name not in census.clients:
+            if name not in data_summary.clients:
                 raise InputError(
-                    f"unseen-clients: there is no client {name!r}.{suggest(name, census.clients)} "
-                    f"The data name {listing(census.clients) or 'no clients; set client-column'}."
+                    f"unseen-clients: there is no client {name!r}.{suggest(name, named)} "
+                    f"The data name {listing(named) or 'no clients; set client-column'}."
                 )
         self.fixed_unseen = tuple(
-            n for n in census.clients if n in asked or census.site_of[n].unseen
+            n for n in data_summary.clients if n in asked or data_summary.site_of[n].unseen
         )
-        self._candidates = [name for name in census.clients if name not in self.fixed_unseen]
+        self._candidates = [name for name in data_summary.clients if name not in self.fixed_unseen]
         self._floor = max(self._largest_n, 1)
-        self._eligible = [n for n in self._candidates if census.clients[n].rows > self._floor]
+        self._eligible = [n for n in self._candidates if data_summary.clients[n].rows > self._floor]
         self._dealt: dict[object, Members] = {}
 
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Note]:
         """Say which named clients are too small to be drawn."""
         small = len(self._candidates) - len(self._eligible)
-        return [
-            f"{small} of {len(self._candidates)} clients have {self._floor} rows or fewer and are "
-            "left out."
-        ] * bool(small)
+        text = f"{small} of {len(self._candidates)} clients have {self._floor} rows or fewer"
+        return [Note(f"{text} and are left out.")] if small else []
 
     def floor(self, config: Config) -> int:
         """Return the size up to which named clients are left out, or 0 if none is."""
@@ -66,23 +65,23 @@ class Membership:
                     f"n={config.n} and shard-size={config.shard_size} both set n. Give one."
                 )
             return n
-        return 100 * self._named_data if config.n == "auto" else config.n
+        if config.n == "auto":
+            return 100 if self._named_data else 0
+        return config.n
 
     def resolve(self, config: Config) -> Config:
         """Return the setting with these keys resolved, or refuse it."""
         partition = config.partition
         if partition == "auto":
-            partition = "natural" if self._census.clients else "iid"
+            partition = "natural" if self._data.clients else "iid"
         config = config.model_copy(update={"partition": partition, "n": self._n(config)})
-        config = (
-            self._resolve_natural(config) if partition == "natural" else self._resolve_dealt(config)
-        )
-        self._check_shards(config)
-        return config
+        if partition == "natural":
+            return self._resolve_natural(config)
+        return self._resolve_dealt(config)
 
     def _resolve_natural(self, config: Config) -> Config:
-        census, available = self._census, len(self._eligible)
-        if not census.clients:
+        data_summary, available = self._data, len(self._eligible)
+        if not data_summary.clients:
             raise InputError("partition='natural' needs data that name clients. Set client-column.")
         if config.population == "test":
             raise InputError(
@@ -99,7 +98,7 @@ class Membership:
             )
         if config.K == "auto" and available < len(self._candidates) and not self._named_data:
             name = next(name for name in self._candidates if name not in self._eligible)
-            rows = census.clients[name].rows
+            rows = data_summary.clients[name].rows
             fault, remedy = f"{rows} rows: too few to train on {self._largest_n}", "Lower n"
             if rows == 1:
                 fault = "one row: too few to train"
@@ -118,8 +117,8 @@ class Membership:
         return config.model_copy(update={"K": K, "unseen": unseen})
 
     def _resolve_dealt(self, config: Config) -> Config:
-        census, n, unseen = self._census, int(config.n), config.unseen
-        if not census.simulated:
+        data_summary, n, unseen = self._data, int(config.n), config.unseen
+        if not data_summary.simulated:
             raise InputError(
                 f"partition={config.partition!r} would move rows between sites. Leave it out."
             )
@@ -134,7 +133,7 @@ class Membership:
             raise InputError(
                 f"K={K}, unseen={unseen}: the limit is {_MOST_CLIENTS:,} clients. Lower it."
             )
-        if config.partition == "dirichlet" and not (n and census.schema.classes):
+        if config.partition == "dirichlet" and not (n and data_summary.schema.classes):
             raise InputError("partition='dirichlet' needs classes, and an n above 0. Set n.")
         if config.noisy_clients and K * (config.noisy_clients + 1e-12) < 1:
             raise InputError(
@@ -146,33 +145,43 @@ class Membership:
                 "population='test' with unseen clients would report the difference between two "
                 "splits as a participation gap. Leave one of them out."
             )
-        test_rows = census.descriptions[0].test_rows
+        test_rows = data_summary.descriptions[0].test_rows
         if config.population == "test" and test_rows < K:
             raise InputError(
                 f"population='test' needs a test row for each of K={K} clients, and the test split "
                 f"has {test_rows}. Leave population out."
             )
+        return config.model_copy(
+            update={"K": K, "n": self._dealt_rows(config, K, unseen), "unseen": unseen}
+        )
+
+    def _dealt_rows(self, config: Config, K: int, unseen: int) -> int:
+        """Return each dealt client's n, if the data have that many rows."""
+        data_summary, n = self._data, int(config.n)
         if self._synthetic:
             if not n or config.noisy_clients or (K + unseen) * (n + 50) * config.dimension > 2e8:
                 raise InputError(
                     f"dataset={SYNTHETIC} needs an n above 0, no noisy-clients, and at most 2e8 "
                     "values in K × n × dimension. Change those keys."
                 )
-            return config.model_copy(update={"K": K, "unseen": unseen})
-        if unseen and not unseen_rows(census.rows, unseen):
-            raise InputError(f"unseen={unseen} is too many for {census.rows:,} rows. Lower it.")
-        each = (census.rows - unseen * unseen_rows(census.rows, unseen)) // K
+            return n
+        if unseen and not unseen_rows(data_summary.rows, unseen):
+            raise InputError(
+                f"unseen={unseen} is too many for {data_summary.rows:,} rows. Lower it."
+            )
+        each = (data_summary.rows - unseen * unseen_rows(data_summary.rows, unseen)) // K
         most = each - (config.population != "test")
         n = n or (each if config.population == "test" else _training_share(each, config.held_out))
         if not 1 <= n <= most:
             raise InputError(
                 f"K={K} clients with n={max(n, 1)} training rows, and rows to hold out, need more "
-                f"than the {census.rows:,} rows that the data have. Lower K or n"
+                f"than the {data_summary.rows:,} rows that the data have. Lower K or n"
                 + (f" (at this K, to {most} or less)." if most > 0 else ".")
             )
-        return config.model_copy(update={"K": K, "n": n, "unseen": unseen})
+        return n
 
-    def _check_shards(self, config: Config) -> None:
+    def check_shards(self, config: Config, *, all_rows: bool) -> None:
+        """Refuse a schedule that leaves a client out, or its shards too small."""
         K, visits = int(config.K), config.R
         if config.per_round > K:
             raise InputError(f"per-round={config.per_round} is more than K={K}. Lower it.")
@@ -183,18 +192,18 @@ class Membership:
                     "would never train. Raise one of them."
                 )
             visits = -(-config.per_round * config.R // K)
+        if all_rows or config.schedule == "steps":  # the node checks each step's rows as they come
+            visits = 1
         if config.partition != "natural":
-            if config.schedule == "shards" and visits > int(config.n):
+            if visits > int(config.n):
                 raise InputError(
                     f"R={config.R} needs {visits} shards, but a client has only n={config.n} rows. "
                     "Lower R or raise n; for more rounds on the same rows, set passes."
                 )
             return
         for name in self._eligible:
-            rows, least = self._rows(config, name), self._census.site_of[name].min_rows
+            rows, least = self._rows(config, name), self._data.site_of[name].min_rows
             shard = rows // visits
-            if config.schedule == "steps":  # the node checks each round's rows as they come
-                shard = rows
             if shard < max(least, 1):
                 limit = f"its site's min-rows={least}" if least else "one row"
                 raise InputError(
@@ -203,7 +212,7 @@ class Membership:
                 )
 
     def _rows(self, config: Config, name: str) -> int:
-        return int(config.n) or _training_share(self._census.clients[name].rows, config.held_out)
+        return int(config.n) or _training_share(self._data.clients[name].rows, config.held_out)
 
     def left_out_in_turn(self, config: Config) -> Sequence[str]:
         """Return the clients that `unseen='each'` goes through, or one empty name."""

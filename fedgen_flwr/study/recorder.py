@@ -3,28 +3,32 @@
 import shlex
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from clients.protocol.errors import InputError, RunError, listing
-from clients.protocol.terms import NAMED_DATASETS, split_names
+from clients.protocol.errors import InputError, Note, RunError, listing
+from clients.protocol.specs import NAMED_DATASETS, split_names
 from fedgen_flwr.config.sweeps import Keys
-from fedgen_flwr.gpus import idle_gpu_warning
+from fedgen_flwr.results import format_1
 from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.fingerprints import code_fingerprints, edited, require_same_code
 from fedgen_flwr.results.folder import Folder, find_folder
 from fedgen_flwr.results.models import MODEL_FILE
-from fedgen_flwr.results.results import Results
-from fedgen_flwr.study import first_model
-from fedgen_flwr.study.planner import Entry, Planner, trained_rows
+from fedgen_flwr.study import risks
+from fedgen_flwr.study.evaluation import trained_rows
+from fedgen_flwr.study.idle_keys import check_learner_keys, idle_keys, refuse_idle_keys
+from fedgen_flwr.study.notes import opening_notes
+from fedgen_flwr.study.planner import Entry, Planner
 from fedgen_flwr.study.resuming import keys_to_resume, require_same_data
-from fedgen_flwr.study.settings import data_spec, refuse_idle_keys, resolved_keys, value_of
+from fedgen_flwr.study.settings import data_spec, resolved_keys
+from fedgen_flwr.study.stacking import cut_into_stacks
 from fedgen_flwr.study.tables import to_part
 from fedgen_flwr.study.tensorboard import TensorBoardLog
-from fedgen_flwr.study.watcher import Watcher
+from fedgen_flwr.study_results import Results
+from fedgen_flwr.watcher import Watcher
 from strategies.federation import Federation, Patience
-from strategies.stack import Stack
+from strategies.schedule import Plan
+from strategies.stack import RunProgress, Stack, StackProgress
 
 CHECKPOINT_SECONDS = 10.0
 _PUBLISH_SECONDS = 60.0
@@ -69,10 +73,9 @@ class RecordedStudy:
     @contextmanager
     def recording(self) -> Iterator[None]:
         config, began = self._config, time.monotonic()
-        with ExitStack() as held:
-            label = self._label or (config.dataset if config.dataset in NAMED_DATASETS else "study")
-            self.folder = self._resumed or Folder.create(config.output_dir, config.name, label)
-            held.enter_context(self.folder.locked())
+        label = self._label or (config.dataset if config.dataset in NAMED_DATASETS else "study")
+        self.folder = self._resumed or Folder.create(config.output_dir, config.name, label)
+        with self.folder.locked():
             self._summary = self.folder.summary_to_resume() if self._resumed else summaries.new()
             try:
                 if not self._resumed:
@@ -114,11 +117,10 @@ class RecordedStudy:
 
     def stacks(self, federation: Federation) -> Iterator[Stack]:
         planner = self._planner = Planner(self._keys, federation)
-        fingerprint = planner.census.fingerprints
+        fingerprint = planner.data.fingerprints
         if (data := self._summary.pop("data", None)) and data != list(fingerprint.values()):
             require_same_data({"data": ""}, {})
-        if planner.first_model:
-            fingerprint["first model"] = first_model.digest(planner.first_model)
+        fingerprint |= planner.first_model.fingerprints()
         require_same_data(self._summary.get("fingerprint"), fingerprint)
         self._check_code()
         finished = self.folder.finished_runs()
@@ -127,20 +129,24 @@ class RecordedStudy:
 
         dropped: tuple[str, ...] = ()
         saved = self.folder.read_checkpoint()
-        restored = (
-            [pending.pop(n) for n in saved[0]] if saved and set(saved[0]) <= pending.keys() else []
-        )
-        for entries in [restored] * bool(restored) + list(planner.cut(list(pending.values()))):
-            self._entries, stack = entries, planner.stack(entries)
-            if saved and entries is restored:
-                stack.state, saved = saved[1], None
-                self._work_total -= self._work(stack, 1, stack.state.exchanges)
-            else:
-                stack.begin(planner.first_models(stack))
-                stack.state = replace(stack.state, dropped=dropped)
+        if saved and pending.keys() >= set(saved[0]):
+            stack = self._stack([pending.pop(number) for number in saved[0]])
+            is_old = not isinstance(saved[1], StackProgress)
+            stack.progress = format_1.checkpoint(saved[1], stack) if is_old else saved[1]
+            saved = None  # or its models would stay in memory for the whole study
+            self._work_total -= self._work(1, stack.progress.exchanges)
             yield stack
-            dropped = stack.state.dropped
+            dropped = stack.progress.dropped
+        for entries in cut_into_stacks([*pending.values()], simulated=planner.data.simulated):
+            stack = self._stack(entries)
+            stack.begin(planner.first_models(entries), dropped)
+            yield stack
+            dropped = stack.progress.dropped
         self._summary["exchanges"] += federation.exchanges
+
+    def _stack(self, entries: Sequence[Entry]) -> Stack:
+        self._entries, layout = entries, entries[0].conditions.model.layout
+        return Stack(self._planner.setup, [entry.plan for entry in entries], layout)
 
     def _check_code(self) -> None:
         """Record the user's code. Trials made before and after an edit must not be mixed."""
@@ -148,89 +154,71 @@ class RecordedStudy:
         if not self._config.accept_edits:
             require_same_code(stored, "accept-edits=true")
         elif names := edited(stored):
-            self.tell(f"The study went on after an edit of {listing(names)} that was accepted.")
+            self.tell(Note(f"The study went on after an accepted edit of {listing(names)}."))
         self._summary["code"] = code_fingerprints(self._keys.references())
 
     def _begin(self, planner: Planner, fingerprint: dict[str, str], pending: list[Entry]) -> None:
-        """Everything has been checked: from here on the folder is kept, whatever happens."""
-        keys, census = resolved_keys(self._keys, planner.settings), planner.census
-        configs = [setting.config for setting in planner.settings]
+        """Make the last check. After it the folder is kept, whatever happens."""
+        settings, configs = planner.settings, [setting.config for setting in planner.settings]
+        infos = {conditions.config.model: conditions.model for conditions in planner.conditions}
+        doubts = check_learner_keys(configs, [setting.chosen for setting in settings], infos)
+        keys = resolved_keys(self._keys, settings, idle_keys(configs, infos))
         varying = [
-            k
-            for k in keys.given
-            if k not in keys.swept and len({value_of(c, k) for c in configs}) > 1
+            k for k in keys.given if k not in keys.swept and len({c[k] for c in configs}) > 1
         ]
+        by_setting = [s.labels | {key: s.config[key] for key in varying} for s in settings]
         self._summary |= {
             "format_version": summaries.FORMAT_VERSION,
             "status": "running",
             "error": "",
             "headline": None,
-            "device": ", ".join(sorted({info.device for info in planner.infos.values()})),
+            "device": ", ".join(sorted({info.device for info in infos.values()})),
             "fingerprint": fingerprint,
-            "classes": list(census.schema.classes),
+            "classes": list(planner.data.schema.classes),
             "swept": [key.replace("-", "_") for key in keys.swept],
-            "resolved_by_setting": [
-                s.labels | {k: value_of(s.config, k) for k in varying} for s in planner.settings
-            ]
-            if varying
-            else [],
+            "resolved_by_setting": by_setting if varying else [],
             "intervals": configs[0].intervals,
-            "unknown_history": any(map(planner.has_unknown_history, planner.entries)),
-            "runs_planned": sum(not entry.baseline for entry in planner.entries),
+            "unknown_history": any(c.history.unknown for c in planner.conditions),
+            "runs_planned": sum(not entry.extra for entry in planner.entries),
         }
         self.folder.write_config(keys)
         self._begun = True
-        notes = [
-            f"{d.site}: {note}" if d.site else note for d in census.descriptions for note in d.notes
-        ]
-        if any(config.partition == "natural" for config in configs):
-            notes += planner.membership.notes()
-        if census.descriptions[0].scaling is None:
-            notes.append(
-                "A tenth of each client's rows (10 to 1,000) is reserved for scaling, and "
-                "counts in no risk."
-            )
-        if census.simulated and self._config.device == "auto" and self._summary["device"] == "cpu":
-            notes += idle_gpu_warning(configs)
-        for note in [*notes, *(note for info in planner.infos.values() for note in info.notes)]:
+        for note in [*opening_notes(planner, pending), *doubts]:
             self.tell(note)
-        if seconds := planner.estimated_seconds(pending):
-            self._watcher.note(
-                f"Training will take about {summaries.duration(seconds)} on one node, and "
-                "evaluation up to a quarter more."
-            )
         self._work_total = sum(trained_rows(e.setting.config, e.plan.rows) for e in pending)
         self.folder.write_summary(self._summary, with_copy=True)
 
-    def _work(self, stack: Stack, first: int, last: int) -> float:
+    def _work(self, first: int, last: int) -> float:
         """Return the rows stepped through in these rounds of the current stack."""
         return sum(
-            trained_rows(entry.setting.config, plan.rows)
-            * max(min(last, plan.rounds) - first + 1, 0)
-            / plan.rounds
-            for entry, plan in zip(self._entries, stack.plans, strict=True)
+            trained_rows(entry.setting.config, entry.plan.rows)
+            * max(min(last, entry.plan.run.rounds) - first + 1, 0)
+            / entry.plan.run.rounds
+            for entry in self._entries
         )
 
-    def on_round(self, stack: Stack, rows: list[dict[str, float]]) -> None:
-        round_ = stack.state.exchanges
-        if self._summary["runs_planned"] == 1 and not self._entries[0].baseline:
-            history = stack.state.runs[0].history
-            if history and history[-1]["round"] == round_ - 1:
-                self._watcher.round(history[-1])
+    def measure(self, plan: Plan, run: RunProgress, round_: int) -> dict[str, float]:
+        return risks.measure(plan, run, round_, self._planner.metrics)
+
+    def on_round(self, stack: Stack) -> None:
+        round_, history = stack.progress.exchanges, stack.progress.runs[0].history
+        only_run = self._summary["runs_planned"] == 1 and not self._entries[0].extra
+        if only_run and history and history[-1]["round"] == round_ - 1:
+            self._watcher.round(history[-1])
         if self._board:
             self._board.add_round(self.folder.path, self._entries, stack)
-        self._work_done += self._work(stack, round_, round_)
+        self._work_done += self._work(round_, round_)
         self._watcher.progress(share := min(self._work_done / max(self._work_total, 1), 1))
         if time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
             self.checkpoint(stack)
             self.folder.write_summary(self._summary | {"progress": share})
 
     def checkpoint(self, stack: Stack) -> None:
-        self.folder.write_checkpoint(tuple(entry.number for entry in self._entries), stack.state)
+        self.folder.write_checkpoint(tuple(entry.number for entry in self._entries), stack.progress)
         self._saved_at = time.monotonic()
 
     def on_finished(self, stack: Stack) -> None:
-        self.folder.add_part(to_part(self._entries, stack, self._planner))
+        self.folder.add_part(to_part(self._entries, stack, self._planner.data))
         self._summary["runs_finished"] = sum(number >= 0 for number in self.folder.finished_runs())
         self.folder.write_summary(self._summary)
         self._saved_at = time.monotonic()
@@ -238,11 +226,14 @@ class RecordedStudy:
             self.folder.publish()
             self._published_at = time.monotonic()
 
-    def tell(self, note: str) -> None:
-        if note not in self._summary["notes"]:
-            self._watcher.note(note)
-            if not note.startswith(("Waiting", "Sending")):
-                self._summary["notes"].append(note)
+    def tell(self, note: Note) -> None:
+        if str(note) in self._summary["notes"]:
+            return
+        self._watcher.note(note)
+        if note.level != "progress":
+            self._summary["notes"].append(str(note))
+        if note.level == "warning":
+            self._summary["warnings"].append(str(note))
 
     def _finish(self) -> None:
         self._summary["runs_finished"] = self._summary["runs_planned"]

@@ -1,73 +1,46 @@
 """Turning each combination of keys into a setting that can run: no 'auto' left, nothing ignored."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from clients.learners.registry import NETWORKS
+from clients.protocol.algorithm import Algorithm
 from clients.protocol.errors import InputError
-from clients.protocol.terms import NAMED_DATASETS, NETWORKS, REGRESSION, SYNTHETIC, DataSpec
-from fedgen_flwr.config.keys import LATEST_RULES, Config, trait
-from fedgen_flwr.config.sweeps import DEFAULTS, Keys, Value, spell
-from fedgen_flwr.study.defaults import is_linear, resolve_autos
+from clients.protocol.plugins import build
+from clients.protocol.specs import REGRESSION, SYNTHETIC, DataSpec, Deal, Options, Plugin, Training
+from fedgen_flwr.config import catalogue
+from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, Value
+from fedgen_flwr.config.keys import LATEST_RULES, Config
+from fedgen_flwr.config.sweeps import Keys
+from fedgen_flwr.study.defaults import auto_values
+from fedgen_flwr.study.idle_keys import SGD_ONLY
 from fedgen_flwr.study.membership import Membership
-from strategies.census import Census
+from strategies.data_summary import DataSummary
 
 T = TypeVar("T")
 _SVM_CLASSES = {"mnist": "1 vs 6", "digits": "0,1,2,3,4 vs 5,6,7,8,9"}
-_SGD_ONLY = (
-    "epochs", "batch-size", "lr", "weight-decay", "proximal", "radius", "schedule", "strategy",
-    "per-round", "update-noise", "clip", "init", "passes", "anneal",
-)  # fmt: skip
-_NEEDS: list[tuple[tuple[str, ...], str, Callable[[Config], bool]]] = [
-    (("features", "gamma", "margin"), "model=svm", lambda c: c.model not in (*NETWORKS, "linear")),
-    (
-        ("intercept", "radius", "contraction"),
-        "model=svm or linear",
-        lambda c: c.model not in NETWORKS,
-    ),
-    (("anneal",), "model=svm or linear", is_linear),
-    (("kernel",), "model=svm and features above 0", lambda c: c.model == "svm" and c.features > 0),
-    (("momentum", "local", "augment", "normalisation"), "a network", lambda c: not is_linear(c)),
-    (("solver",), "model=linear", lambda c: c.model == "linear"),
-    (
-        ("dimension", "spread", "label-noise", "tail"),
-        f"dataset={SYNTHETIC}",
-        lambda c: c.dataset == SYNTHETIC,
-    ),
-    (("input-noise",), "noisy-clients above 0", lambda c: c.noisy_clients > 0),
-    (
-        ("held-out",),
-        "n=0",
-        lambda c: c.n == 0 or (c.n == "auto" and c.dataset not in NAMED_DATASETS),
-    ),
-    (("alpha",), "partition=dirichlet", lambda c: c.partition == "dirichlet"),
-    (("steps",), "schedule=steps", lambda c: c.schedule == "steps"),
-    (("epochs", "passes"), "schedule=shards", lambda c: c.schedule == "shards"),
-    (
-        ("server-lr", "server-momentum"),
-        "strategy=fedavgm or fedadam",
-        lambda c: c.strategy in ("fedavgm", "fedadam"),
-    ),
-    (("server-epsilon",), "strategy=fedadam", lambda c: c.strategy == "fedadam"),
-]
 
 
 @dataclass(frozen=True)
 class Setting:
-    """A resolved combination of keys. `labels` are its columns in the tables.
+    """A resolved combination of keys.
 
-    If some named clients were too small to be drawn, all that were have over `floor` rows.
+    Attributes:
+        labels: Its columns in the tables; None under another plug-in's own key.
+        chosen: The keys whose value is the user's choice, and neither the default nor `auto`'s.
+        left_out: The client that `unseen=each` keeps out of this setting.
+        floor: If some named clients were too small to be drawn, all that were have more rows.
     """
 
     config: Config
-    labels: dict[str, Value]
+    labels: dict[str, Value | None]
+    chosen: frozenset[str]
+    training: Training
+    deal: Deal
+    algorithm: Plugin
     left_out: str = ""
     floor: int = 0
-
-
-def value_of(config: Config, key: str) -> Any:
-    """Return the value of a key that is spelt with hyphens."""
-    return getattr(config, key.replace("-", "_"))
 
 
 def pick(kind: type[T], config: Config, **replaced: object) -> T:
@@ -75,6 +48,19 @@ def pick(kind: type[T], config: Config, **replaced: object) -> T:
     names = (field.name for field in fields(kind))  # type: ignore[arg-type]
     values = {name: getattr(config, name) for name in names if name not in replaced}
     return kind(**values, **replaced)
+
+
+def own_options(config: Config, *, built_in: bool = False) -> Options:
+    """Return the values of plug-ins' own keys. Built-in keys never fill a user's dataclass."""
+    extra = (config.model_extra or {}).items()
+    own = [(name, value) for name, value in extra if (name in KEYS) == built_in]
+    return tuple((name.replace("-", "_"), value) for name, value in own)
+
+
+def plugin(config: Config, key: str, name: str) -> Plugin:
+    """Return the plug-in that a key names, with its own keys' values."""
+    reference = catalogue.reference(key, name)
+    return Plugin(key, reference, own_options(config, built_in=reference != name))
 
 
 def data_spec(configs: Sequence[Config]) -> DataSpec:
@@ -100,42 +86,39 @@ def data_spec(configs: Sequence[Config]) -> DataSpec:
     return pick(DataSpec, config, classes=classes, rules=rules)
 
 
-def refuse_idle_keys(configs: Sequence[Config]) -> None:
-    """Refuse a key that no setting would act on, since the user expects that it does."""
-    for keys, needed, applies in _NEEDS:
-        if not any(map(applies, configs)):
-            for key in keys:
-                if given := [v for c in configs if (v := value_of(c, key)) != DEFAULTS[key]]:
-                    raise InputError(
-                        f"{key}={spell(given[0])} would have no effect: it needs {needed}. "
-                        "Set that, or leave the key out."
-                    )
-
-
-def resolve(keys: Keys, data: DataSpec, census: Census) -> list[Setting]:
+def resolve(keys: Keys, data: DataSpec, data_summary: DataSummary) -> list[Setting]:
     """Resolve and check every combination of the keys."""
     configs = keys.settings()
-    if len(census.schema.classes) == 1:
-        raise InputError(
-            f"The data have only the class {census.schema.classes[0]!r}. Check label-column."
-        )
-    sgd_keys = [k for k in _SGD_ONLY if any(value_of(c, k) != DEFAULTS[k] for c in configs)]
+    if len(classes := data_summary.schema.classes) == 1:
+        raise InputError(f"The data have only the class {classes[0]!r}. Check label-column.")
+    sgd_keys = [key for key in SGD_ONLY if any(c[key] != DEFAULTS[key] for c in configs)]
     if sgd_keys and keys.given.get("solver") == ("exact",):
         raise InputError(
             f"{sgd_keys[0]} has no meaning for solver=exact. Set solver=sgd, or leave it out."
         )
-    membership = Membership(configs, census)
-    settings = []
+    membership, settings = Membership(configs, data_summary), []
     for given in configs:
         config = membership.resolve(given)
-        autos = resolve_autos(config, census, sgd=bool(sgd_keys))
-        config = config.model_copy(update=autos | {"classes": data.classes})
-        _check_training(config, census)
-        labels = {key: value_of(config, key) for key in ("K", "n", "R", *keys.swept)}
-        labels = {key.replace("-", "_"): value for key, value in labels.items()}
+        autos = auto_values(config, data_summary, sgd=bool(sgd_keys)) | _algorithms_autos(config)
+        chosen = {k for k in keys.given if given[k] not in (DEFAULTS.get(k), autos.get(k), None)}
+        resolved = {key: value for key, value in autos.items() if config[key] in ("auto", "scale")}
+        values = config.model_dump(by_alias=True) | resolved | {"classes": data.classes}
+        config = Config.model_validate(values)
+        _check_training(config, data_summary)
+
+        steps = config.steps if config.schedule == "steps" else 0
+        training = pick(Training, config, steps=steps, options=own_options(config))
+        deal = pick(Deal, config, unseen=0 if config.unseen == "each" else config.unseen)
+        algorithm = plugin(config, "strategy", config.strategy)
+        if config.solver == "exact" and config.model in catalogue.EXACT_SOLVERS:
+            algorithm = Plugin("solver", catalogue.EXACT_SOLVERS[config.model])
+        membership.check_shards(config, all_rows=build(algorithm, Algorithm).all_rows)
+        labels = {key.replace("-", "_"): config[key] for key in ("K", "n", "R", *keys.swept)}
         for name in membership.left_out_in_turn(config):
-            own = labels | ({"left_out": name} if name else {})
-            settings.append(Setting(config, own, name, membership.floor(config)))
+            own, floor = labels | ({"left_out": name} if name else {}), membership.floor(config)
+            settings.append(
+                Setting(config, own, frozenset(chosen), training, deal, algorithm, name, floor)
+            )
     if len({tuple(setting.labels.values()) for setting in settings}) < len(settings):
         raise InputError(
             f"Two values of the swept {', '.join(keys.swept)} come to the same. Drop one."
@@ -143,7 +126,16 @@ def resolve(keys: Keys, data: DataSpec, census: Census) -> list[Setting]:
     return settings
 
 
-def _check_training(config: Config, census: Census) -> None:
+def _algorithms_autos(config: Config) -> dict[str, Value]:
+    """Return the defaults of a built-in algorithm's keys."""
+    if config.strategy not in catalogue.BUILT_IN["strategy"]:
+        return {}
+    return {
+        name: key.default for name, key in catalogue.keys_of("strategy", config.strategy).items()
+    }
+
+
+def _check_training(config: Config, data_summary: DataSummary) -> None:
     if config.schedule == "steps" and config.steps < config.R:
         raise InputError(
             f"steps={config.steps} cannot be cut into R={config.R} rounds. Raise steps, or lower R."
@@ -156,29 +148,26 @@ def _check_training(config: Config, census: Census) -> None:
             f"lr × (weight-decay + proximal) is {shrinkage:g}, so a step would overshoot. Bring "
             "it below 1."
         )
-    if config.model == "linear" and config.solver == "exact" and len(census.schema.shape) > 1:
+    if config.model == "linear" and config.solver == "exact" and len(data_summary.schema.shape) > 1:
         raise InputError("solver='exact' is for tables, and these are images. Set solver=sgd.")
     if config.init == "sphere" and config.model in NETWORKS:
         raise InputError("init='sphere' is for the SVM and `linear`. Leave init out for a network.")
-    if config.device.startswith("cuda") and is_linear(config):
+    if config.device.startswith("cuda") and config.is_linear:
         raise InputError(
             f"device={config.device!r}: model={config.model!r} runs on the CPU. Leave device out."
         )
 
 
-def resolved_keys(keys: Keys, settings: Sequence[Setting]) -> Keys:
-    """Return all keys, each 'auto' replaced by what it became where that is one value."""
-    configs = [setting.config for setting in settings]
-    idle = {key for names, _, applies in _NEEDS if not any(map(applies, configs)) for key in names}
-    if any(config.solver == "exact" for config in configs):
-        idle |= set(_SGD_ONLY)
+def resolved_keys(keys: Keys, settings: Sequence[Setting], idle: set[str]) -> Keys:
+    """Return all keys, each 'auto' replaced by what it became where that is one value.
+
+    Keys that are `idle` stay as they were given, since a value for them would be refused.
+    """
     if keys.given.get("held-out", (DEFAULTS["held-out"],)) != (DEFAULTS["held-out"],):
-        idle.add("n")  # with n filled in, that key would be refused as having no effect
-    given = {}
-    for key, default in DEFAULTS.items():
-        values = {value_of(config, key) for config in configs}
-        settled = len(values) == 1 and key not in idle and trait(key, "shapes")
-        given[key] = (
-            tuple(values) if settled and key not in keys.swept else keys.given.get(key, (default,))
-        )
+        idle = idle | {"n"}  # with n filled in, held-out would have no effect
+    given = {name: (default,) for name, default in DEFAULTS.items()} | keys.given
+    for name in DEFAULTS.keys() - idle - set(keys.swept):
+        values = {setting.config[name] for setting in settings} - {None}
+        if len(values) == 1 and KEYS[name].shapes:
+            given[name] = tuple(values)
     return Keys(given)

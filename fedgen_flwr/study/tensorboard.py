@@ -25,9 +25,9 @@ class TensorBoardLog:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self._writer = self._writer or EventFileWriter(str(folder / "tensorboard"))
-        event = Event(wall_time=time.time(), step=stack.state.exchanges - 1)
-        for entry, run in zip(entries, stack.state.runs, strict=True):
-            if not entry.baseline and run.history and run.history[-1]["round"] == event.step:
+        event = Event(wall_time=time.time(), step=stack.progress.exchanges - 1)
+        for entry, run in zip(entries, stack.progress.runs, strict=True):
+            if not entry.extra and run.history and run.history[-1]["round"] == event.step:
                 label = ",".join(f"{key}={value}" for key, value in entry.setting.labels.items())
                 for name, value in run.history[-1].items():
                     if name != "round":

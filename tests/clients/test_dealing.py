@@ -15,7 +15,7 @@ from clients.data.pool import Pool
 from clients.data.synthetic import unit_noise
 from clients.protocol.errors import InputError
 from clients.protocol.seeds import step_batches
-from clients.protocol.terms import Deal, Run, Scaling, Task, Training, dealt_names
+from clients.protocol.specs import Deal, Run, Scaling, Task, Training, dealt_names
 
 
 def pool_of(counts):
@@ -25,10 +25,10 @@ def pool_of(counts):
     )
 
 
-def all_hands(pool, deal, trial=0, known=None):
-    hand = dealing.deal_hands(pool, deal, trial, known)
-    return [hand(name, deal.n) for name in dealt_names(deal.K)] + [
-        hand(name, 0) for name in dealt_names(deal.unseen, unseen=True)
+def all_rows(pool, deal, trial=0, known=None):
+    rows_of = dealing.deal_rows(pool, deal, trial, known)
+    return [rows_of(name, deal.n) for name in dealt_names(deal.K)] + [
+        rows_of(name, 0) for name in dealt_names(deal.unseen, unseen=True)
     ]
 
 
@@ -57,7 +57,7 @@ def test_the_batches_of_the_steps_schedule_do_not_depend_on_the_rounds(rows, siz
     st.sampled_from(["iid", "dirichlet"]), st.integers(0, 50), st.integers(1, 6), st.integers(0, 3)
 )
 def test_no_row_is_dealt_twice_and_sizes_are_as_asked(partition, trial, K, unseen):
-    hands = all_hands(
+    hands = all_rows(
         pool_of([900, 600, 1500]), Deal(partition=partition, K=K, n=30, unseen=unseen), trial
     )
     rows = np.concatenate([part for hand in hands for part in hand])
@@ -69,7 +69,7 @@ def test_no_row_is_dealt_twice_and_sizes_are_as_asked(partition, trial, K, unsee
 @pytest.mark.parametrize("partition", ["iid", "dirichlet"])
 def test_unseen_clients_and_training_rows_do_not_depend_on_K(partition):
     few, many = (
-        all_hands(pool_of([2000, 2000]), Deal(partition=partition, K=K, n=20, unseen=2))
+        all_rows(pool_of([2000, 2000]), Deal(partition=partition, K=K, n=20, unseen=2))
         for K in (2, 9)
     )
     assert [hand.held.tolist() for hand in few[-2:]] == [hand.held.tolist() for hand in many[-2:]]
@@ -79,7 +79,7 @@ def test_unseen_clients_and_training_rows_do_not_depend_on_K(partition):
 def test_a_dirichlet_client_holds_out_its_own_mix_whose_spread_follows_alpha():
     pool, deal = pool_of([20_000, 20_000]), Deal(partition="dirichlet", K=150, n=100, alpha=0.5)
     train, held = np.array(
-        [[pool.y[part].mean() for part in hand] for hand in all_hands(pool, deal)]
+        [[pool.y[part].mean() for part in hand] for hand in all_rows(pool, deal)]
     ).T
     assert np.corrcoef(train, held)[0, 1] > 0.97
     assert train.std() == pytest.approx(stats.beta(0.5, 0.5).std(), abs=0.03)
@@ -87,21 +87,21 @@ def test_a_dirichlet_client_holds_out_its_own_mix_whose_spread_follows_alpha():
 
 def test_a_dirichlet_split_that_runs_out_of_a_class_is_refused():
     with pytest.raises(InputError, match="runs out of class '1'"):
-        all_hands(pool_of([5000, 20]), Deal(partition="dirichlet", K=10, n=100))
+        all_rows(pool_of([5000, 20]), Deal(partition="dirichlet", K=10, n=100))
 
 
 def test_no_late_trial_runs_out_of_a_class_where_the_first_did_not():
     pool, deal = pool_of([300] * 5), Deal(partition="dirichlet", K=6, n=100, alpha=0.1)
     assert 5 < sum(dealing.was_redrawn(pool, deal, trial, None) for trial in range(60)) < 55
     for trial in range(60):
-        rows = np.concatenate([part for hand in all_hands(pool, deal, trial) for part in hand])
+        rows = np.concatenate([part for hand in all_rows(pool, deal, trial) for part in hand])
         assert len(np.unique(rows)) == len(rows) > 600
 
 
 @pytest.mark.parametrize("partition", ["iid", "dirichlet"])
 def test_rows_that_the_first_model_knows_are_never_held_out(partition):
     known = np.arange(3000) % 3 == 0
-    hands = all_hands(
+    hands = all_rows(
         pool_of([1500, 1500]), Deal(partition=partition, K=3, n=40, unseen=2), known=known
     )
     assert not known[np.concatenate([hand.held for hand in hands])].any()
@@ -109,10 +109,10 @@ def test_rows_that_the_first_model_knows_are_never_held_out(partition):
 
 def test_a_fifth_of_the_clients_get_noise_of_the_asked_size_on_all_their_rows():
     pool, deal = pool_of([3000, 3000]), Deal(K=10, n=100, noisy_clients=0.2)
-    rows = dealing.noisy_twin(pool.rows(pool.schema), Scaling((0.0,), (5.0,)), 0, 0.2)
-    hand = dealing.with_noise(dealing.deal_hands(pool, deal, 0), 6000, deal, 0)
+    rows = dealing.with_noisy_copies(pool.rows(pool.schema), Scaling((0.0,), (5.0,)), 0, 0.2)
+    rows_of = dealing.with_noise(dealing.deal_rows(pool, deal, 0), 6000, deal, 0)
     spreads = np.array(
-        [[rows.x[part].std() for part in hand(name, 100)] for name in dealt_names(10)]
+        [[rows.x[part].std() for part in rows_of(name, 100)] for name in dealt_names(10)]
     )
     assert (spreads == 0).all(axis=1).sum() == 8
     np.testing.assert_allclose(spreads[spreads > 0], 1, atol=0.15)
@@ -121,10 +121,10 @@ def test_a_fifth_of_the_clients_get_noise_of_the_asked_size_on_all_their_rows():
 def test_separate_processes_deal_the_same_hands():
     script = (
         "from tests.clients.test_dealing import *;"
-        "print([h.train.tolist() + h.held.tolist() for h in all_hands(pool_of([300, 300]), "
+        "print([h.train.tolist() + h.held.tolist() for h in all_rows(pool_of([300, 300]), "
         "Deal(partition='dirichlet', K=3, n=9))])"
     )
-    hands = all_hands(pool_of([300, 300]), Deal(partition="dirichlet", K=3, n=9))
+    hands = all_rows(pool_of([300, 300]), Deal(partition="dirichlet", K=3, n=9))
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.strip() == str([hand.train.tolist() + hand.held.tolist() for hand in hands])
 

@@ -99,10 +99,10 @@ def test_columns_that_are_named_by_counting_are_a_header(tmp_path):
 def test_dates_become_days(tmp_path, form):
     dataset = load(tmp_path, TABLE.assign(visit=DAYS.dt.strftime(form)).to_csv(index=False))
     assert dataset.x[:, -1].tolist() == list(range(18628, 18628 + len(TABLE)))
-    assert "visit (date)" in dataset.notes[0]
+    assert "visit (date)" in dataset.notes[0].text
 
 
-@pytest.mark.parametrize("form", ["{} y", "{}%", "${}", "{},000.50 €"])
+@pytest.mark.parametrize("form", ["{} y", "{}%", "${}", "{},000.50 €", "{}\u00a0000.50 €"])
 def test_numbers_with_a_unit_are_numbers(tmp_path, form):
     table = TABLE.assign(age=TABLE["age"].map(form.format))
     expected = TABLE["age"] * 1000 + 0.5 if "€" in form else TABLE["age"]

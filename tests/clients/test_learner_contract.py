@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from clients.learners.base import Job, Shard
 from clients.learners.registry import encoder_of, make_learner
-from clients.protocol.terms import Task, Training, read_only
+from clients.protocol.job import Job, Shard
+from clients.protocol.specs import Task, Training, read_only
 
 IMAGES, TABLE = Task((8, 8, 1), 3), Task((6,), 2)
 CASES = {

@@ -1,5 +1,6 @@
 """These need only PyTorch, NumPy and pytest, so that they run on a bare GPU machine."""
 
+import copy
 import subprocess
 import sys
 from functools import partial
@@ -9,14 +10,15 @@ import pytest
 import torch
 from torch import nn
 
-from clients.learners.base import Job, Shard
-from clients.learners.neural import lanes
+from clients.learners.neural import trainers
 from clients.learners.neural.inputs import crop_and_flip, draw_moves
 from clients.learners.neural.learner import NetworkLearner, choose_device
+from clients.learners.neural.local import LocalRule
 from clients.learners.neural.networks import ARCHITECTURES
 from clients.learners.neural.replica import Replica
 from clients.protocol.errors import InputError, RunError
-from clients.protocol.terms import Scaling, Task, Training
+from clients.protocol.job import Job, Shard
+from clients.protocol.specs import Scaling, Task, Training
 
 TASK = Task((12, 12, 3), 4, Scaling((120.0,), (60.0,)))
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -31,7 +33,14 @@ def learner_for(name="resnet8", fast=None, build=None, task=TASK, **keys):
 def job_for(learner, seed=0, rows=17):
     rng = np.random.default_rng(seed)
     shard = Shard(rng.integers(0, 256, (rows, *TASK.shape), np.uint8), rng.integers(4, size=rows))
-    return Job(learner.initial(np.random.default_rng(0)), shard, seed, rows)
+    return Job(
+        learner.initial(np.random.default_rng(0)),
+        shard,
+        seed,
+        rows,
+        lr=learner._training.lr,
+        proximal=learner._training.proximal,
+    )
 
 
 def flat(module):
@@ -82,6 +91,64 @@ def test_training_equals_a_plain_loop_down_to_a_last_batch_of_one_row(momentum, 
     np.testing.assert_array_equal(scores["risk"][0], module(x).argmax(1).numpy() != job.shard.y)
 
 
+class Sharp(LocalRule):
+    """Sharpness-aware training as a user would write it, with the closure."""
+
+    def step(self, optimizer, closure):
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        closure()
+        length = torch.cat([p.grad.ravel() for p in parameters]).norm()
+        moves = [0.1 * p.grad / length for p in parameters]
+        for parameter, move in zip(parameters, moves, strict=True):
+            parameter.data += move
+        closure()
+        for parameter, move in zip(parameters, moves, strict=True):
+            parameter.data -= move
+        optimizer.step()
+
+
+def test_sharpness_and_a_rule_with_a_closure_equal_a_plain_loop_with_one_mask_a_step():
+    def build():
+        layers = [nn.Linear(432, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Dropout(0.3), nn.Linear(6, 4)]
+        return nn.Sequential(nn.Flatten(), *layers)
+
+    learner, module = learner_for(build=build), build()
+    job = job_for(learner, rows=16)
+    job.model = flat(module)
+    x = (torch.tensor(job.shard.x).permute(0, 3, 1, 2) - 120.0) / 60
+    seeds = trainers.Feed.of(job, learner._training, "cpu").seeds
+    for batch, seed in zip(job.batches(1, 8), seeds, strict=True):
+
+        def gradients(network, batch=batch, seed=seed):
+            torch.manual_seed(seed)
+            loss = nn.functional.cross_entropy(network(x[batch]), torch.tensor(job.shard.y[batch]))
+            return torch.autograd.grad(loss, list(network.parameters()))
+
+        first, worst = gradients(module), copy.deepcopy(module)
+        length = torch.cat([gradient.ravel() for gradient in first]).norm()
+        for parameter, gradient in zip(worst.parameters(), first, strict=True):
+            parameter.data += 0.1 * gradient / length
+        for parameter, gradient in zip(module.parameters(), gradients(worst), strict=True):
+            parameter.data -= 0.05 * gradient
+
+    by_rule = learner_for(build=build, local=f"{__name__}:Sharp").train([job])
+    np.testing.assert_allclose(next(by_rule), flat(module), atol=1e-5)
+    job.sharpness = 0.1
+    np.testing.assert_allclose(next(learner.train([job])), flat(module), atol=1e-5)
+
+
+@pytest.mark.parametrize(("claim", "tuned"), [("", False), ("allocator.claim_process();", True)])
+def test_the_allocator_is_changed_only_in_fedgens_own_process(claim, tuned):
+    script = (
+        "from unittest import mock; from clients.learners import allocator;"
+        f"from tests.clients.test_neural import learner_for; {claim}"
+        "allocator.ctypes = mock.Mock();"
+        "allocator.platform = mock.Mock(libc_ver=lambda: ['glibc']);"
+        "learner_for(); print(allocator.ctypes.CDLL.called)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == str(tuned)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_crops_and_flips_equal_slices_of_the_padded_image(device):
     rng = np.random.default_rng(0)
@@ -95,7 +162,7 @@ def test_crops_and_flips_equal_slices_of_the_padded_image(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_fast_lanes_side_by_side_follow_the_plain_step(device):
+def test_fast_trainers_side_by_side_follow_the_plain_step(device):
     keys = {"momentum": 0.9, "augment": True, "lr": 0.01, "device": device}
     fast, plain = learner_for(fast=True, **keys), learner_for(fast=False, **keys)
     jobs = [job_for(plain, seed, rows) for seed, rows in enumerate((16, 24, 12))]
@@ -113,12 +180,12 @@ def test_fast_lanes_side_by_side_follow_the_plain_step(device):
 
 @pytest.mark.parametrize("broken", [lambda: None, lambda: torch.ones(2) @ torch.ones(3)])
 def test_a_fast_step_that_is_wrong_or_fails_is_replaced_with_a_warning(monkeypatch, broken):
-    monkeypatch.setattr(lanes.FastLane, "_capture", lambda *_: broken)
+    monkeypatch.setattr(trainers.CapturedTrainer, "_capture", lambda *_: broken)
     fast, plain = learner_for(fast=True), learner_for(fast=False)
     np.testing.assert_array_equal(
         next(fast.train([job_for(fast)])), next(plain.train([job_for(plain)]))
     )
-    assert "plain float32 step is used" in fast.take_notes()[0]
+    assert "plain float32 step is used" in fast.take_notes()[0].text
 
 
 def test_calibration_gives_the_rows_own_statistics_and_moves_no_weight():

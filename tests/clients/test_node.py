@@ -9,59 +9,62 @@ import numpy as np
 import pytest
 
 from clients.data.dataset import Dataset, Labels
-from clients.data.dealing import deal_hands
+from clients.data.dealing import deal_rows
 from clients.data.pool import Pool
-from clients.host import Site
 from clients.learners.encoders import Standardise
 from clients.node import Node
 from clients.protocol import codec
 from clients.protocol.errors import InputError
-from clients.protocol.messages import Seats, Setup, Work
-from clients.protocol.terms import DataSpec, Deal, Run, Scaling, Schema, Task, Training, dealt_names
+from clients.protocol.messages import Assignments, RoundRequest, Setup
+from clients.protocol.specs import DataSpec, Deal, Run, Scaling, Schema, Task, Training, dealt_names
+from clients.workspace import Site
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(200, 5)).astype(np.float32), Labels.of(RNG.integers(2, size=200))
 DEAL = Deal(K=2, n=30)
 
 
-def ask(x, features, site=None, mode="each"):
+def ask(x, features, site=None, order="side by side"):
     dataset = Dataset(x, Y, scaling=Scaling())
     dataset = replace(dataset, fingerprint=dataset.digest())
     run = Run(Task((5,), 2), Training(features=features, gamma=0.2, epochs=5, lr=0.1), DEAL)
     two = np.ones(2, int)
-    work = Work(
+    request = RoundRequest(
         setup=Setup(DataSpec(), Schema((5,), Y.names), (dataset.fingerprint,)),
         round=2,
-        mode=mode,
+        order=order,
+        each_model=True,
         runs=(run,),
         models=np.full((1, features or 5), 0.01, np.float32),
         names=dealt_names(2),
-        seats=Seats(0 * two, np.arange(2), 30 * two, 1.0 * two, parts=3 * two, part=two, seen=two),
+        assignments=Assignments(0 * two, np.arange(2), 30 * two, 1.0 * two, 3 * two, two, two),
         scored=np.array([False]),
-        probed=np.array([False]),
+        received=({},),
     )
-    return work, Node(site or Site(), lambda _: dataset).answer(work).trained
+    return request, Node(site or Site(), lambda _: dataset).answer(request)
 
 
 @pytest.mark.parametrize("features", [0, 40, 600])
 def test_nan_in_every_other_shard_changes_no_model(features, monkeypatch):
     # The encoder would fill a NaN in, as a missing value. Here it must reach the learner.
     monkeypatch.setattr(Standardise, "__call__", lambda _, x: x)
-    hand = deal_hands(Pool(Dataset(X, Y, scaling=Scaling()), "all"), DEAL, 0)
-    shard = np.concatenate([hand(name, 30).train[10:20] for name in dealt_names(2)])
+    rows_of = deal_rows(Pool(Dataset(X, Y, scaling=Scaling()), "all"), DEAL, 0)
+    shard = np.concatenate([rows_of(name, 30).train[10:20] for name in dealt_names(2)])
     poisoned = np.full_like(X, np.nan)
     poisoned[shard] = X[shard]
-    np.testing.assert_array_equal(ask(poisoned, features)[1].models, ask(X, features)[1].models)
+    np.testing.assert_array_equal(
+        ask(poisoned, features)[1].values["model"], ask(X, features)[1].values["model"]
+    )
     poisoned = poisoned.copy()  # the node keeps the array that it was given
     poisoned[shard[0]] = np.nan
-    assert ask(poisoned, features)[1].finite.tolist() == [False, True]
+    assert ask(poisoned, features)[1].values["diverged"].tolist() == [True, False]
 
 
-@pytest.mark.parametrize("mode", ["sum", "relay"])
-def test_training_changes_neither_the_request_nor_the_rows_and_repeats_exactly(mode):
+@pytest.mark.parametrize("order", ["side by side", "in turn"])
+def test_training_changes_neither_the_request_nor_the_rows_and_repeats_exactly(order):
     rows = X.copy()
-    (work, first), (_, second) = ask(rows, 600, mode=mode), ask(rows, 600, mode=mode)
-    assert (work.models == np.float32(0.01)).all()
+    (request, first), (_, second) = ask(rows, 600, order=order), ask(rows, 600, order=order)
+    assert (request.models == np.float32(0.01)).all()
     np.testing.assert_array_equal(rows, X)
     assert codec.pack(first) == codec.pack(second)
 
@@ -72,8 +75,8 @@ def test_a_site_refuses_a_shard_below_its_minimum_whatever_the_server_checked():
 
 
 def test_the_codec_builds_only_the_protocols_types():
-    work, _ = ask(X, 0)
-    assert codec.unpack(codec.pack(work)).runs == work.runs
+    request, _ = ask(X, 0)
+    assert codec.unpack(codec.pack(request)).runs == request.runs
     with pytest.raises(KeyError, match="Site"):
         codec.unpack(codec.pack(Site()))
 

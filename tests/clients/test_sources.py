@@ -7,7 +7,7 @@ from PIL import Image
 
 from clients.data import limits, sources
 from clients.protocol.errors import InputError
-from clients.protocol.terms import DataSpec
+from clients.protocol.specs import DataSpec
 from tests.support import HOSPITALS, patients
 
 TABLE = patients()
@@ -65,7 +65,7 @@ def test_the_values_are_those_that_pandas_reads(tmp_path):
         == TABLE["pain"].tolist()
     )
     assert np.array(dataset.y.names)[dataset.y.codes].tolist() == TABLE["ill"].tolist()
-    assert f"marker {TABLE['marker'].isna().sum()}" in dataset.notes[0]
+    assert f"marker {TABLE['marker'].isna().sum()}" in dataset.notes[0].text
 
 
 def test_parquet_xlsx_and_a_file_for_each_client_read_alike(tmp_path):
@@ -119,7 +119,9 @@ def test_a_named_value_is_missing_however_it_is_written(tmp_path):
 def test_rows_without_a_label_are_left_out_and_that_is_said(tmp_path):
     dataset = load(tmp_path, edited(6, 4, "?"))
     assert len(dataset.x) == len(TABLE) - 1
-    assert "1 rows without a label were left out (first: rows.csv, line 6)." in dataset.notes
+    assert "1 rows without a label were left out (first: rows.csv, line 6)." in map(
+        str, dataset.notes
+    )
 
 
 def test_identifiers_and_columns_that_give_the_label_away_are_warned_of(tmp_path):
@@ -131,9 +133,9 @@ def test_identifiers_and_columns_that_give_the_label_away_are_warned_of(tmp_path
         bill=ill * 1000 + rng.random(len(TABLE)),
     )
     warned = [
-        note.split("'")[1]
+        note.text.split("'")[1]
         for note in load(tmp_path, table.to_csv(index=False)).notes
-        if "Warning" in note
+        if note.level == "warning"
     ]
     assert warned == ["bill", "name", "patient_id", "stage"]
 
@@ -197,7 +199,7 @@ def test_a_workbooks_numbers_are_not_read_with_its_texts_decimal_comma(tmp_path)
 
 def test_a_row_of_totals_is_pointed_at_and_accents_match_however_they_are_composed(tmp_path):
     assert "'Total' has only one row (rows.csv, line 422)" in " ".join(
-        load(tmp_path, CLEAN + "Total,1,1,mild,no\n").notes
+        map(str, load(tmp_path, CLEAN + "Total,1,1,mild,no\n").notes)
     )
     decomposed = CLEAN.replace("é", "e\u0301", 5)
     assert load(tmp_path, decomposed).fingerprint == load(tmp_path, CLEAN).fingerprint

@@ -5,12 +5,13 @@ from hypothesis import strategies as st
 from sklearn.linear_model import SGDClassifier
 from sklearn.metrics.pairwise import rbf_kernel
 
-from clients.learners.base import Batch, Job, Shard
+from clients.learners.base import Batch
 from clients.learners.encoders import FourierFeatures
 from clients.learners.gram import gram_matrix
 from clients.learners.hinge import shuffled_epochs
 from clients.learners.svm import SVM
-from clients.protocol.terms import Scaling, Task, Training, read_only
+from clients.protocol.job import Job, Shard
+from clients.protocol.specs import Scaling, Task, Training, read_only
 from tests import reference
 
 
@@ -32,6 +33,8 @@ def batches_of(seed, rows, training):
     width=st.sampled_from([1, 3, 40]),
     classes=st.sampled_from([2, 4]),
     dual=st.booleans(),
+    offset_size=st.sampled_from([0, 0.2]),
+    sharpness=st.sampled_from([0.0, 0.37]),
     training=st.builds(
         Training,
         epochs=st.integers(1, 12),
@@ -43,12 +46,17 @@ def batches_of(seed, rows, training):
         intercept=st.booleans(),
     ),
 )
-def test_both_loops_equal_the_plain_one(seed, rows, width, classes, dual, training):
+def test_both_loops_equal_the_plain_one(
+    seed, rows, width, classes, dual, offset_size, sharpness, training
+):
     rng, x, y = problem(seed, rows, width, classes)
     learner = SVM(Task((width,), classes), training)
     learner._gram_pays = lambda *_: dual
     start = rng.normal(size=learner.layout.size).astype(np.float32)
-    (fast,) = learner.train([Job(start.copy(), Shard(x, y), seed, rows, lr=training.lr)])
+    offset = (offset_size * rng.normal(size=len(start)) / np.sqrt(width)).astype(np.float32)
+    job = Job(start.copy(), Shard(x, y), seed, rows, lr=training.lr, proximal=training.proximal)
+    job.gradient_offset, job.sharpness = offset if offset_size else None, sharpness
+    (fast,) = learner.train([job])
 
     machines = 1 if classes == 2 else classes
     options = {
@@ -57,11 +65,16 @@ def test_both_loops_equal_the_plain_one(seed, rows, width, classes, dual, traini
     for machine in range(machines):
         own = slice(machine * width, (machine + 1) * width)
         b0 = float(start[machines * width + machine]) if training.intercept else 0.0
+        offsets = (
+            offset[own],
+            float(offset[machines * width + machine]) if training.intercept else 0,
+        )
+        options |= {"offset": offsets, "sharpness": sharpness}
         signs = np.where(y == (1 if classes == 2 else machine), 1.0, -1.0)
         w, b = reference.hinge_sgd(
             start[own], b0, x, signs, batches_of(seed, rows, training), **options
         )
-        np.testing.assert_allclose(fast[own], w, atol=2e-5)
+        np.testing.assert_allclose(fast[own], w, atol=2e-5, rtol=1e-5)
         if training.intercept:
             assert fast[machines * width + machine] == pytest.approx(b, abs=1e-6)
 
@@ -98,32 +111,33 @@ def test_a_compiled_batch_equals_its_jobs_and_reads_no_other_row():
     table[index] = x[index]
     grams = [x[part] @ x[part].T for part in np.split(index, [5])]
     starts = read_only(rng.normal(size=(2, 601)).astype(np.float32))
-    details = [(11, 30, None, 0), (12, 30, None, 0)]
-    batch = Batch(
-        starts,
-        read_only(table),
-        index,
-        y[index],
-        edges,
-        grams,
-        details,
-        np.array([[0, 0], [1, 0], [1, 1]]),
-        np.array([[0.3, 1.0], [0.2, 0.5]]),
-    )
+    pairs, rates = np.array([[0, 0], [1, 0], [1, 1]]), np.array([[0.3, 1.0], [0.2, 0.5]])
+
+    def job(at, shard):
+        model, number = pairs[at]
+        return Job(starts[model].copy(), shard, 11 + number, 30, None, 0, *rates[model])
+
+    seeds = np.array([11, 12])
+    batch = Batch(starts, rates, read_only(table), index, y[index], edges, grams, seeds, pairs, job)
     together = learner.train_batch(batch)
     assert np.isfinite(together).all()
     np.testing.assert_array_equal(together, list(learner.train(batch.jobs())))
+
+    batch.prepared = list(batch.jobs())
+    batch.prepared[1].gradient_offset, batch.prepared[2].proximal = rng.normal(size=601) / 50, 0.4
+    learner.train, job_by_job = None, list(learner.train(batch.jobs()))  # it must stay compiled
+    np.testing.assert_array_equal(learner.train_batch(batch), job_by_job)
 
 
 @pytest.mark.parametrize("width", [1, 37, 4000])
 def test_a_shards_gram_matrix_is_to_the_bit_a_block_of_its_clients(width):
     rng, x, _ = problem(4, 60, width, 2)
-    hand = rng.permutation(60)[:41]
-    whole = gram_matrix(x, hand)
-    np.testing.assert_allclose(whole, x[hand].astype(float) @ x[hand].T, atol=2e-6)
+    rows = rng.permutation(60)[:41]
+    whole = gram_matrix(x, rows)
+    np.testing.assert_allclose(whole, x[rows].astype(float) @ x[rows].T, atol=2e-6)
     for size in range(1, 15):
         shard = rng.choice(41, size, replace=False)
-        np.testing.assert_array_equal(gram_matrix(x, hand[shard]), whole[np.ix_(shard, shard)])
+        np.testing.assert_array_equal(gram_matrix(x, rows[shard]), whole[np.ix_(shard, shard)])
 
 
 def test_every_order_of_an_epoch_is_equally_likely():

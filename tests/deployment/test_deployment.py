@@ -43,7 +43,8 @@ def test_compose_reads_back_a_folder_with_quotes_in_its_name(tools, tmp_path, mo
 
 
 def test_three_sites_over_tls_get_the_local_engines_models_in_the_exchanges_of_one_run(federation):
-    keys = {"R": 2, "trials": 3, "baselines": False}
+    keys = {"R": 3, "trials": 3, "baselines": False, "per-round": 2}
+    keys["strategy"] = "fedavg,examples.scaffold:Scaffold"  # it travels in the bundle
     output = federation.finish(federation.study("svm", label_column="ill", **keys))
     assert f"Results: {federation.results('svm')}" in output
     real, local = (
@@ -53,7 +54,7 @@ def test_three_sites_over_tls_get_the_local_engines_models_in_the_exchanges_of_o
     np.testing.assert_allclose(models(real), models(local), atol=1e-5)
     np.testing.assert_allclose(real.runs[RISKS], local.runs[RISKS], atol=1e-9)
     # Two more for the set-up, and up to one for each site to describe itself as it connects.
-    assert real.summary["exchanges"] <= (2 + 1) + 2 + 3
+    assert real.summary["exchanges"] <= (3 + 1) + 2 + 3
     assert (real.path / "report.html").exists()
 
 

@@ -29,8 +29,10 @@ def test_rows_that_every_trial_scores_bring_their_binomial_error(keys):
 
 def test_what_the_intervals_cover_fits_the_data_and_the_model():
     regression = run(dataset="synthetic-regression", model="linear", trials=2).headline()
-    assert regression["intervals"].endswith("95%. Each trial draws new clients and new rows.")
-    assert "one draw of the features" in small(trials=2).headline()["intervals"]
+    assert regression["intervals"].endswith(
+        "95% interval. Each trial draws new clients and new rows."
+    )
+    assert "the same random features" in small(trials=2).headline()["intervals"]
     assert "features" not in run(**QUICK, trials=2).headline()["intervals"]
 
 
@@ -59,7 +61,7 @@ def test_a_rule_that_diverges_is_not_chosen_for_its_survivors(fatal, monkeypatch
     results = run(**QUICK | {"R": 1}, strategy=[f"{__name__}:Fragile", "fedavg"], trials=12)
     assert results.headline()["model"]["setting"] == {"strategy": "fedavg"}
     assert "which diverged" in results.headline()["finding"]
-    assert "Means of up to 12 trials" in command("show").out
+    assert "means of up to 12 trials" in command("show").out
 
 
 def test_weights_are_compared_on_one_measure():

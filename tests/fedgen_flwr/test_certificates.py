@@ -8,13 +8,13 @@ import pytest
 from scipy import special, stats
 
 from clients.data.dataset import Dataset, Labels
-from clients.data.dealing import deal_hands
+from clients.data.dealing import deal_rows
 from clients.data.pool import Pool
-from clients.protocol.terms import Deal, Scaling
+from clients.protocol.specs import Deal, Scaling
 from fedgen_flwr import bounds
 from fedgen_flwr.analysis.headline import certificates_of
+from fedgen_flwr.certificates import evidence, linear
 from fedgen_flwr.results.folder import Folder
-from fedgen_flwr.study import evidence, linear_certificate
 from tests.support import HOSPITALS, models, patients, run, small
 
 TRIALS, DELTA, WIDTH = 1000, 0.05, 12
@@ -51,8 +51,8 @@ def failures(table, truth):
     return (table["value"] < truth[table["run"]]).groupby(table["name"]).mean()
 
 
-def gutted_grids(plan, run, model, whole=linear_certificate._grids):
-    samples, complexity = whole(plan, run, model)
+def gutted_grids(run, whole=linear._grids):
+    samples, complexity = whole(run)
     return samples, np.where(np.isfinite(complexity), np.log(DELTA), np.inf)
 
 
@@ -118,7 +118,7 @@ def test_each_certificate_covers_the_true_risk_and_a_gutted_one_does_not(
     assert failures(gutted[randomised], gibbs).item() > 0.3
     assert (failures(gutted[~randomised], truth).drop("pac-bayes-linear") > 0.3).all()
     # The deterministic linear certificate chooses μ by those terms, so it is gutted beforehand.
-    monkeypatch.setattr(linear_certificate, "_grids", gutted_grids)
+    monkeypatch.setattr(linear, "_grids", gutted_grids)
     gutted = study(trials=100).certificates.query("name == 'pac-bayes-linear'")
     assert failures(gutted, truth).item() > 0.3
 
@@ -163,11 +163,13 @@ def test_the_certificates_for_a_new_client_cover_at_their_rate():
 def test_the_linear_certificate_equals_the_formula_on_the_rows_own_margins():
     x, y, _ = gaussian_clients([3000], [2.5])
     results = run(dataset=(x, y), K=4, n=200, R=1, features=0, epochs=2, intercept=True)
-    hand = deal_hands(Pool(Dataset(x, Labels.of(y), scaling=Scaling()), "all"), Deal(K=4, n=200), 0)
-    rows = np.concatenate([hand(name, 200).train for name in results.clients["client"]])
+    rows_of = deal_rows(
+        Pool(Dataset(x, Labels.of(y), scaling=Scaling()), "all"), Deal(K=4, n=200), 0
+    )
+    rows = np.concatenate([rows_of(name, 200).train for name in results.clients["client"]])
     inputs, w = np.column_stack([x[rows].reshape(800, -1), np.ones(800)]), models(results)[0]
     margins = (2 * y[rows] - 1) * (inputs @ w) / np.linalg.norm(inputs, axis=1) / np.linalg.norm(w)
-    probe = linear_certificate.PROBE
+    probe = linear.PROBE
     best = min(
         bounds.linear_gibbs_risk(margins, mu, J=len(probe.shifts)).value for mu in probe.scales
     )
@@ -178,9 +180,7 @@ def test_the_linear_certificate_equals_the_formula_on_the_rows_own_margins():
 
 def test_the_learned_prior_counts_only_the_later_shards():
     table = small(K=8, n=100, R=10, lr=0.05).certificates.query("name == 'pac-bayes-linear'")
-    assert table["samples"].item() in {
-        800 - 80 * int(10 * cut) for cut in linear_certificate.PROBE.cuts[1:]
-    }
+    assert table["samples"].item() in {800 - 80 * int(10 * cut) for cut in linear.PROBE.cuts[1:]}
 
 
 def test_unequal_clients_get_the_effective_sample_size_and_not_the_pooled_one():

@@ -35,7 +35,7 @@ def test_a_run_logs_every_round_and_show_and_list_find_it():
     assert "±" not in outcome.out
     assert outcome.out == command("show").out == command("show", "first").out
     assert command("list", "--json").json[0]["status"] == "finished"
-    assert "nothing to compare" in command("advise").err
+    assert "Sweep one of them" in command("advise").err
 
 
 def test_with_json_each_command_prints_one_document():

@@ -5,8 +5,9 @@ import pytest
 
 from clients.protocol.errors import InputError
 from fedgen_flwr.config import reference
+from fedgen_flwr.config.catalogue import DEFAULTS
 from fedgen_flwr.config.recipes import read_recipe, split_pairs
-from fedgen_flwr.config.sweeps import DEFAULTS, Keys
+from fedgen_flwr.config.sweeps import Keys
 from tests.support import ROOT, command
 
 
@@ -64,7 +65,7 @@ def test_text_lists_and_arrays_give_the_same_sweep():
         ("model=resnet", "Did you mean 'resnet8'?"),
         ("model=absent:net", "importing 'absent' failed"),
         ("strategy=tests.plugins:Halfwy", "Did you mean 'Halfway'?"),
-        ("strategy=tests.plugins:frozen", "must return a fedgen_flwr.Aggregator"),
+        ("strategy=tests.plugins:frozen", "must return a fedgen_flwr.Algorithm"),
         ("held-out=0.5", "it needs n=0"),
         ("input-noise=0.5", "it needs noisy-clients"),
         ("momentum=0.9", "would have no effect"),

@@ -47,11 +47,16 @@ def test_ray_agrees_with_local_with_a_users_rule_beside_ours(nodes, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "mine.py").write_text(RULE)
-    keys = SMALL | {"K": 6, "strategy": "fedavg,relay,mine:rule", "intercept": True, "trials": 2}
+    for example in ("scaffold.py", "balanced.py"):
+        shutil.copy(ROOT / "examples" / example, tmp_path)
+    keys = SMALL | {"K": 6, "intercept": True, "trials": 2, "per_round": 4, "global_lr": 0.8}
+    keys |= {"strategy": "fedavg,relay,mine:rule,scaffold:Scaffold"}
+    keys |= {"metrics": "balanced:BalancedError"}
     ray, local = run(**keys, engine="ray", nodes=nodes), run(**keys)
     np.testing.assert_allclose(models(ray), models(local), atol=1e-6)
-    np.testing.assert_allclose(ray.runs[RISKS], local.runs[RISKS], atol=1e-9)
-    assert set(ray.differences("strategy")["strategy"]) == {"relay", "mine:rule"}
+    figures = [*RISKS, "population_balancederror"]
+    np.testing.assert_allclose(ray.runs[figures], local.runs[figures], atol=1e-9)
+    assert set(ray.differences("strategy")["strategy"]) == set(keys["strategy"].split(",")[1:])
 
 
 @pytest.mark.parametrize(

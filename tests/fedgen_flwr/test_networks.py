@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from clients.data import sources
-from clients.data.dealing import deal_hands
+from clients.data.dealing import deal_rows
 from clients.data.pool import Pool
 from clients.learners.neural.networks import ARCHITECTURES
 from clients.protocol.seeds import Purpose, step_batches, stream
-from clients.protocol.terms import DataSpec, Deal, Run, Task, Training, dealt_names
+from clients.protocol.specs import DataSpec, Deal, Run, Task, Training, dealt_names
 from fedgen_flwr import gpus
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.engines import ray
@@ -29,7 +29,7 @@ def plain_client(name, K):
     """Train one client of the digits in plain PyTorch, from the study's first model."""
     digits = sources.load(DataSpec("digits"))
     pool = Pool(digits, "1,6,7")
-    rows = deal_hands(pool, Deal(K=K, n=20), 0)(name, 20).train
+    rows = deal_rows(pool, Deal(K=K, n=20), 0)(name, 20).train
     x, y = (
         (torch.tensor(digits.x[rows]).permute(0, 3, 1, 2) - 4.884) / 6.017,
         torch.tensor(pool.y[rows]),
@@ -123,6 +123,6 @@ def test_each_gpu_gets_one_worker_and_an_idle_one_is_warned_of(monkeypatch):
     )
     assert (
         "num-supernodes=2 client-resources-num-gpus=1"
-        in gpus.idle_gpu_warning(network.settings())[0]
+        in gpus.idle_gpu_warning(network.settings())[0].text
     )
     assert gpus.idle_gpu_warning(svm.settings()) == []

@@ -12,9 +12,9 @@ from scipy import stats
 from sklearn import metrics
 
 from clients.data import sources
-from clients.data.dealing import deal_hands
+from clients.data.dealing import deal_rows
 from clients.data.pool import Pool
-from clients.protocol.terms import DataSpec, Deal
+from clients.protocol.specs import DataSpec, Deal
 from fedgen_flwr import InputError
 from tests.support import HOSPITALS, command, models, patients, run
 
@@ -75,9 +75,9 @@ def test_scaling_comes_from_reserved_rows_that_no_risk_counts(path):
     )
 
     # The saved model, through the estimator, gives each site's reported figures on its own rows.
-    hand, estimator = deal_hands(pool, Deal(partition="natural"), 0), results.estimator()
+    rows_of, estimator = deal_rows(pool, Deal(partition="natural"), 0), results.estimator()
     for site in results.clients.itertuples():
-        held = table.iloc[hand(site.client, site.train_rows).held]
+        held = table.iloc[rows_of(site.client, site.train_rows).held]
         assert not set(held.index) & set(reserved.index)
         predicted = estimator.predict(held)
         assert site.risk == pytest.approx((predicted != held["ill"]).mean())

@@ -70,5 +70,8 @@ def test_the_first_releases_figures_have_not_moved(name):
     keys = SETTINGS[name]
     # The named data sets must keep their figures by themselves, and a table under its old rules.
     found = figures(keys | {"rules": 1} if keys.get("dataset") == "patients" else keys)
+    if name == "exact":  # the first release counted the solver's sums in both directions
+        assert found.pop("runs/bytes_sent") == [3 * 4 * 4 * (d + d * (d + 1)) for d in (10, 11)]
+        del pinned["runs/bytes_sent"]
     for column, values in pinned.items():
         np.testing.assert_allclose(found[column], values, rtol=2e-4, atol=2e-5, err_msg=column)

@@ -37,14 +37,15 @@ def assert_same(left, right):
 
 
 def interrupt_after(monkeypatch, calls):
-    train, count = node.train, iter(range(calls))
+    train, count = node.play_round, iter(range(calls))
 
     def interrupted(*arguments):
-        if next(count, None) is None:
+        trains = (arguments[1].assignments.shard >= 0).any()
+        if trains and next(count, None) is None:
             raise KeyboardInterrupt
         return train(*arguments)
 
-    monkeypatch.setattr(node, "train", interrupted)
+    monkeypatch.setattr(node, "play_round", interrupted)
 
 
 @pytest.mark.parametrize("calls", [0, 3, 6])

@@ -11,12 +11,12 @@ import pytest
 
 import fedgen_flwr
 from clients.data import sources
-from clients.data.dealing import deal_hands
+from clients.data.dealing import deal_rows
 from clients.data.pool import Pool
 from clients.learners.encoders import FourierFeatures
 from clients.learners.hinge import shuffled_epochs
 from clients.protocol.seeds import batch_seed
-from clients.protocol.terms import DataSpec, Deal, Run, Task, Training, dealt_names
+from clients.protocol.specs import DataSpec, Deal, Run, Task, Training, dealt_names
 from tests import reference
 from tests.support import RISKS, SMALL, models, run, small
 
@@ -29,8 +29,8 @@ def test_a_whole_run_equals_a_plain_federation(relay):
         FourierFeatures(digits.scaling, 600, 1 / 64, 0)(digits.x),
         np.where(digits.y.codes > 4, 1.0, -1.0),
     )
-    hand = deal_hands(Pool(digits, "all"), Deal(K=4, n=25), 0)
-    hands = {name: hand(name, 25) for name in dealt_names(4)}
+    rows_of = deal_rows(Pool(digits, "all"), Deal(K=4, n=25), 0)
+    hands = {name: rows_of(name, 25) for name in dealt_names(4)}
     w, b = np.zeros(600), 0.0
     for round_, (first, stop) in enumerate([(0, 8), (8, 16), (16, 25)], 1):
         local = []

@@ -5,7 +5,7 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 from clients.data.synthetic import COMMON, deal_regression
-from clients.protocol.terms import Deal, dealt_names
+from clients.protocol.specs import Deal, dealt_names
 from fedgen_flwr import InputError, Layout, Learner
 from tests.support import HOSPITALS, command, models, patients, run, small
 
@@ -61,7 +61,7 @@ def test_the_participation_gap_is_zero_for_iid_clients_and_positive_for_differin
 def test_the_exact_solver_equals_least_squares_and_its_excess_risks_are_true(R):
     results = run(**REGRESSION | {"R": R}, K=5, n=20, intercept=True)
     dealt = deal_regression(Deal(K=5, n=20), 0)
-    rows = np.concatenate([dealt.hand(name, 20).train for name in dealt_names(5)])
+    rows = np.concatenate([dealt.rows_of(name, 20).train for name in dealt_names(5)])
     fitted = LinearRegression().fit(dealt.rows.x[rows], dealt.rows.y[rows])
     np.testing.assert_allclose(
         models(results)[0, :11], [*fitted.coef_, fitted.intercept_], atol=1e-5

@@ -71,6 +71,7 @@ def faulty(tmp_path, fault, times=1):
         {"strategy": "relay", "intercept": True},
         {"strategy": "median"},
         {"per_round": 2, "weights": "size"},
+        {"per_round": 2, "strategy": "examples.scaffold:Scaffold"},
     ],
 )
 def test_sites_with_a_file_each_equal_the_simulation(tmp_path, keys):

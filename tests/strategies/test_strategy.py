@@ -138,8 +138,10 @@ def test_a_broken_shard_slicer_stops_the_run(monkeypatch, slicer):
     [(lambda sums: sums[:, 1:], "array of shape"), (lambda sums: sums * np.nan, "not finite")],
 )
 def test_a_malformed_reply_is_never_used(monkeypatch, spoil, message):
-    train = node.train
-    monkeypatch.setattr(node, "train", lambda *a: replace(done := train(*a), sums=spoil(done.sums)))
+    train = node.play_round
+    monkeypatch.setattr(
+        node, "play_round", lambda *a: replace(done := train(*a), models=spoil(done.models))
+    )
     with pytest.raises(RunError, match=message):
         small()
 

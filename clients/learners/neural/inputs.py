@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from clients.protocol.terms import Array, Task
+from clients.protocol.specs import Array, Task
 
 PADDING = 4
 

@@ -9,15 +9,20 @@ import numpy as np
 import torch
 from torch import nn
 
-from clients.learners.base import Job, Learner, class_margins
+from clients.learners.allocator import keep_freed_memory
+from clients.learners.base import SGD_KEYS, Learner, class_margins
 from clients.learners.encoders import Raw
-from clients.learners.neural.allocator import keep_freed_memory
-from clients.learners.neural.lanes import FastLane, Lane, generator_of, train_side_by_side
-from clients.learners.neural.replica import Replica
-from clients.protocol.errors import InputError, RunError
-from clients.protocol.terms import Array, Task, Training
+from clients.learners.neural.replica import Replica, generator_of
+from clients.learners.neural.trainers import (
+    CapturedTrainer,
+    Trainer,
+    train_side_by_side,
+)
+from clients.protocol.errors import InputError, Note, RunError, warning
+from clients.protocol.job import Job
+from clients.protocol.specs import Array, Task, Training
 
-MOST_LANES = 16
+MOST_TRAINERS = 16
 _CHECKED_STEPS = 2
 _CHECK_TOLERANCE = 0.35
 """bfloat16 moves a deep network's update by some of its length; a broken step moves it by all."""
@@ -41,9 +46,10 @@ class NetworkLearner(Learner):
     """Trains the module that `build` returns. Rows reach the device as they are stored.
 
     Args:
-        fast: Whether to try `FastLane`s; by default on a GPU, unless the optimizer is the user's.
+        fast: Whether to try captured steps; by default on a GPU, unless the rule is the user's.
     """
 
+    honours = SGD_KEYS | {"momentum", "local", "augment", "normalisation"}
     encoder = Raw()
     batch_bytes = 400 << 20
 
@@ -63,16 +69,16 @@ class NetworkLearner(Learner):
         self._device = choose_device(training.device)
         on_gpu = self._device.type == "cuda"
         self.device = torch.cuda.get_device_name(self._device) if on_gpu else "cpu"
-        self._notes: list[str] = []
+        self._notes: list[Note] = []
         if not on_gpu:
             keep_freed_memory()
         with self._guarded():
-            self._plain = Lane(self._replica(), training)
+            self._plain = Trainer(self._replica(), training)
             self._check_outputs()
         self.layout, self.tensors = self._plain.replica.layout, self._plain.replica.tensors
         self._wants_fast = on_gpu and not training.local if fast is None else fast
-        self._fast: list[FastLane] = []
-        self._free_bytes = self._lane_bytes = 0
+        self._fast: list[CapturedTrainer] = []
+        self._free_bytes = self._trainer_bytes = 0
 
     def _replica(self, seed: int = 0, device: torch.device | None = None) -> Replica:
         torch.default_generator.manual_seed(seed)
@@ -126,42 +132,45 @@ class NetworkLearner(Learner):
 
     def train(self, jobs: Iterable[Job]) -> Iterator[Array]:
         waiting = iter(jobs)
-        while group := list(islice(waiting, MOST_LANES if self._wants_fast else 1)):
+        while group := list(islice(waiting, MOST_TRAINERS if self._wants_fast else 1)):
             with self._guarded():
                 models = self._train(group)
             yield from models
 
     def _train(self, jobs: list[Job]) -> list[Array]:
+        # A captured step has one step size built in, and cannot repeat its dropout masks.
+        if any(job.sharpness or job.lr != self._training.lr for job in jobs):
+            return [model for job in jobs for model in train_side_by_side([self._plain], [job])]
         if self._wants_fast and not self._fast:
-            self._try_fast_lane(jobs[0])
+            self._try_fast_trainer(jobs[0])
         while self._fast and len(self._fast) < len(jobs) and self._has_room():
-            self._fast.append(self._fast_lane())
-        lanes: list[Lane] = [*self._fast] or [self._plain]
-        groups = (jobs[at : at + len(lanes)] for at in range(0, len(jobs), len(lanes)))
+            self._fast.append(self._fast_trainer())
+        trainers: list[Trainer] = [*self._fast] or [self._plain]
+        groups = (jobs[at : at + len(trainers)] for at in range(0, len(jobs), len(trainers)))
         return [
-            model for group in groups for model in train_side_by_side(lanes[: len(group)], group)
+            model for group in groups for model in train_side_by_side(trainers[: len(group)], group)
         ]
 
-    def _fast_lane(self) -> FastLane:
+    def _fast_trainer(self) -> CapturedTrainer:
         # Before Ampere there is no bfloat16, and float16 would need its loss scaled.
         native = self._device.type == "cpu" or torch.cuda.is_bf16_supported(
             including_emulation=False
         )
-        return FastLane(self._replica(), self._training, torch.bfloat16 if native else None)
+        return CapturedTrainer(self._replica(), self._training, torch.bfloat16 if native else None)
 
     def _has_room(self) -> bool:
-        """Whether one more lane fits in half of what the GPU had free before the first."""
-        return (len(self._fast) + 1) * self._lane_bytes <= self._free_bytes / 2
+        """Whether one more trainer fits in half of what the GPU had free before the first."""
+        return (len(self._fast) + 1) * self._trainer_bytes <= self._free_bytes / 2
 
-    def _try_fast_lane(self, job: Job) -> None:
+    def _try_fast_trainer(self, job: Job) -> None:
         """Adopt the fast step if it agrees with the plain one on a job's first steps."""
         steps = job.batches(self._training.epochs, self._training.batch_size)[:1] * _CHECKED_STEPS
         trial = replace(job, steps=steps)
         (plain,) = train_side_by_side([self._plain], [trial])
         self._free_bytes = self._gpu_free_bytes()
         try:
-            lane = self._fast_lane()
-            (fast,) = train_side_by_side([lane], [trial])
+            trainer = self._fast_trainer()
+            (fast,) = train_side_by_side([trainer], [trial])
             fault = self._disagreement(job.model, plain, fast)
         except torch.OutOfMemoryError:
             raise
@@ -170,10 +179,10 @@ class NetworkLearner(Learner):
         if fault:
             self._wants_fast = False
             self._notes.append(
-                f"Warning: the fast training step {fault}, so the plain float32 step is used."
+                warning(f"the fast training step {fault}, so the plain float32 step is used.")
             )
         else:
-            self._fast, self._lane_bytes = [lane], self._free_bytes - self._gpu_free_bytes()
+            self._fast, self._trainer_bytes = [trainer], self._free_bytes - self._gpu_free_bytes()
 
     def _gpu_free_bytes(self) -> int:
         if self._device.type != "cuda":
@@ -236,6 +245,6 @@ class NetworkLearner(Learner):
                     norm.momentum = momentum
             return replica.dump()
 
-    def take_notes(self) -> list[str]:
+    def take_notes(self) -> list[Note]:
         notes, self._notes = self._notes, []
         return notes

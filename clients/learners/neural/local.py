@@ -1,14 +1,14 @@
-"""What a client minimises and how: the hook behind the keys `local` and `proximal`."""
+"""What a client minimises and how: the plug-in behind the key `local`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from clients.protocol.errors import InputError
-from clients.protocol.plugins import load_factory
-from clients.protocol.terms import Training
+from clients.protocol.plugins import build
+from clients.protocol.specs import Plugin, Training
 
 
 class LocalRule:
@@ -28,24 +28,18 @@ class LocalRule:
         """Return a new optimizer for one round. The groups already carry their weight decay."""
         return torch.optim.SGD(groups, lr=training.lr, momentum=training.momentum, foreach=True)
 
+    def step(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Tensor]) -> None:
+        """Take one step. `closure` computes the batch's gradients anew, and returns its loss.
 
-class Proximal(LocalRule):
-    """FedProx: adds `weight` / 2 times the squared distance from the round's first model."""
-
-    def __init__(self, weight: float) -> None:
-        self.weight = weight
-
-    def penalty(self, parameters: list[Tensor], start: list[Tensor]) -> Tensor | float:
-        squares = [(now - then).square().sum() for now, then in zip(parameters, start, strict=True)]
-        return self.weight / 2 * torch.stack(squares).sum()
+        It may be called again at other parameters. Each call has the same dropout masks, and
+        only the first moves the normalisation statistics.
+        """
+        closure()
+        optimizer.step()
 
 
-def local_rules(training: Training) -> list[LocalRule]:
-    """Return the rules in force. The first gives the loss and the optimizer, and all penalise."""
-    rule = load_factory("local", training.local)() if training.local else LocalRule()
-    if not isinstance(rule, LocalRule):
-        raise InputError(
-            f"local={training.local!r} returned a {type(rule).__name__}. It must return a "
-            "fedgen_flwr.LocalRule."
-        )
-    return [rule, Proximal(training.proximal)] if training.proximal else [rule]
+def local_rule(training: Training) -> LocalRule:
+    """Return the rule that the key `local` names."""
+    if not training.local:
+        return LocalRule()
+    return build(Plugin("local", training.local, training.options), LocalRule)

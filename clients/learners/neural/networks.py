@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clients.protocol.errors import InputError
-from clients.protocol.terms import Task
+from clients.protocol.specs import Task
 
 
 class _Block(nn.Module):
@@ -75,9 +75,7 @@ def cnn(task: Task) -> nn.Module:
     )
 
 
+resnet8, resnet20, resnet56 = (partial(resnet, blocks) for blocks in (1, 3, 9))
 ARCHITECTURES: dict[str, Callable[[Task], nn.Module]] = {
-    "cnn": cnn,
-    "resnet8": partial(resnet, 1),
-    "resnet20": partial(resnet, 3),
-    "resnet56": partial(resnet, 9),
-}
+    "cnn": cnn, "resnet8": resnet8, "resnet20": resnet20, "resnet56": resnet56,
+}  # fmt: skip

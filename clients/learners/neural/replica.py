@@ -1,6 +1,8 @@
 """One copy of a network, which loads a flat model, takes steps, and gives a flat model back."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from clients.learners.neural.inputs import Inputs
-from clients.learners.neural.local import local_rules
+from clients.learners.neural.local import LocalRule, local_rule
+from clients.protocol.job import Job
 from clients.protocol.messages import TensorInfo
-from clients.protocol.terms import Array, Layout, Task, Training
+from clients.protocol.plugins import overrides
+from clients.protocol.specs import Array, Layout, Task, Training
 
 
 class Replica:
@@ -44,11 +48,12 @@ class Replica:
         )
         self.layout = Layout(weights, 0, *rest)
         self._start = [torch.empty_like(tensor) for tensor in self._trained]
-        self._rules = local_rules(training)
-        self._penalised = training.proximal or training.local
-        self.optimizer = self._new_optimizer()
+        self._offset: list[Tensor] = []
+        self._rule = local_rule(training)
+        self._proximal, self._sharpness, self._has_offset = 0.0, 0.0, False
+        self.optimizer = self._new_optimizer(training.lr)
 
-    def _new_optimizer(self) -> torch.optim.Optimizer:
+    def _new_optimizer(self, lr: float) -> torch.optim.Optimizer:
         """Biases and normalisation's scales and shifts have one dimension, and do not decay."""
         groups: list[dict[str, Any]] = [
             {
@@ -57,33 +62,32 @@ class Replica:
             },
             {"params": [p for p in self._trained if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        return self._rules[0].optimizer(
-            [group for group in groups if group["params"]], self._training
-        )
+        used = [group for group in groups if group["params"]]
+        return self._rule.optimizer(used, replace(self._training, lr=lr))
 
     @torch.no_grad()
     def load(self, model: Array) -> None:
         """Take on a flat model."""
-        flat = torch.tensor(model, dtype=torch.float32, device=self.device)
-        pieces = flat.split([tensor.numel() for tensor in self._tensors])
-        for tensor, piece in zip(self._tensors, pieces, strict=True):
-            tensor.copy_(piece.view(tensor.shape))
+        _unflatten(model, self._tensors)
 
     @torch.no_grad()
-    def begin(self, model: Array, *, in_place: bool = False) -> None:
-        """Start a round from a flat model, with no memory of the last.
+    def begin(self, job: Job, *, in_place: bool = False) -> None:
+        """Start a job, with no memory of the last.
 
         A captured step knows its tensors by address, so `in_place` zeroes the optimizer's state
         and does not replace it. For SGD's momentum the two come to the same.
         """
-        self.load(model)
+        self.load(job.model)
         self.module.train()
-        for start, tensor in (
-            zip(self._start, self._trained, strict=True) if self._penalised else ()
-        ):
-            start.copy_(tensor)
+        self._proximal, self._sharpness = job.proximal, job.sharpness
+        self._has_offset = job.gradient_offset is not None
+        if job.proximal or self._training.local:
+            torch._foreach_copy_(self._start, self._trained)
+        if job.gradient_offset is not None:
+            self._offset = self._offset or [torch.empty_like(tensor) for tensor in self._trained]
+            _unflatten(job.gradient_offset, self._offset)
         if not in_place:
-            self.optimizer = self._new_optimizer()
+            self.optimizer = self._new_optimizer(job.lr)
         for tensor in self._optimizer_state():
             tensor.zero_()
 
@@ -107,17 +111,87 @@ class Replica:
         self, x: Tensor, y: Tensor, moves: Tensor | None, precision: torch.dtype | None = None
     ) -> None:
         """Take one step; with `precision`, computing the outputs in that type."""
+        repeats = self._sharpness or overrides(self._rule, LocalRule, "step")
+        draws = generator_of(self.device).get_state() if repeats else None
+        calls = 0
+
+        def gradients() -> Tensor:
+            nonlocal calls
+            calls += 1
+            if calls == 1 or draws is None:
+                return self._backward(x, y, moves, precision)
+            generator_of(self.device).set_state(draws)
+            with _restored(list(self.module.buffers())):
+                return self._backward(x, y, moves, precision)
+
+        @torch.enable_grad()
+        def closure() -> Tensor:
+            loss = gradients()
+            if self._sharpness:
+                with _restored(self._trained):
+                    self._climb()
+                    gradients()
+            return loss + self._add_pull_and_offset()
+
+        self._rule.step(self.optimizer, closure)
+
+    def _backward(
+        self, x: Tensor, y: Tensor, moves: Tensor | None, precision: torch.dtype | None
+    ) -> Tensor:
         self.optimizer.zero_grad()
         # A capture cannot use autocast's cache of converted weights.
         with torch.autocast(
             self.device.type, precision, enabled=precision is not None, cache_enabled=False
         ):
             outputs = self.forward(x, moves)
-        loss = self._rules[0].loss(outputs.float(), y)
-        for rule in self._rules if self._penalised else ():
-            loss = loss + rule.penalty(self._trained, self._start)
+        loss = self._rule.loss(outputs.float(), y) + self._rule.penalty(self._trained, self._start)
         loss.backward()
-        self.optimizer.step()
+        return loss.detach()
+
+    @torch.no_grad()
+    def _climb(self) -> None:
+        """Move by the sharpness radius along the gradient."""
+        moved = [(tensor, tensor.grad) for tensor in self._trained if tensor.grad is not None]
+        length = torch.stack([gradient.norm() for _, gradient in moved]).norm().clamp(min=1e-30)
+        for tensor, gradient in moved:
+            tensor.add_(gradient / length, alpha=self._sharpness)
+
+    def _add_pull_and_offset(self) -> Tensor | float:
+        """Add the gradients of the job's two extra terms, and return their value."""
+        terms = []
+        if self._proximal:
+            pairs = zip(self._trained, self._start, strict=True)
+            terms += [self._proximal / 2 * (now - then).square().sum() for now, then in pairs]
+        if self._has_offset:
+            pairs = zip(self._trained, self._offset, strict=True)
+            terms += [(now * offset).sum() for now, offset in pairs]
+        if not terms:
+            return 0.0
+        total = torch.stack(terms).sum()
+        total.backward()
+        return total.detach()
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    """Return the generator that dropout draws from."""
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator
+
+
+def _unflatten(flat: Array, tensors: list[Tensor]) -> None:
+    whole = torch.tensor(flat, dtype=torch.float32, device=tensors[0].device)
+    for tensor, piece in zip(tensors, whole.split([t.numel() for t in tensors]), strict=True):
+        tensor.copy_(piece.view(tensor.shape))
+
+
+@contextmanager
+def _restored(tensors: list[Tensor]) -> Iterator[None]:
+    """Put these tensors' values back afterwards."""
+    before = [tensor.detach().clone() for tensor in tensors]
+    yield
+    for tensor, value in zip(tensors, before, strict=True):
+        tensor.detach().copy_(value)
 
 
 @torch.no_grad()

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from clients.protocol.errors import Note
+
 EVENT_PREFIX = "FEDGEN-EVENT "
 _log = logging.getLogger("fedgen")
 
@@ -20,9 +22,9 @@ class Watcher:
         """The results folder exists."""
         self.folder = folder
 
-    def note(self, text: str) -> None:
+    def note(self, note: Note) -> None:
         """Something that the user should know."""
-        _log.log(logging.WARNING if text.startswith("Warning") else logging.INFO, text)
+        _log.log(logging.WARNING if note.level == "warning" else logging.INFO, str(note))
 
     def round(self, figures: dict[str, float]) -> None:
         """A round's figures, in a study of one run."""
@@ -59,8 +61,8 @@ class EventWatcher(Watcher):
     def started(self, folder: Path) -> None:
         self.emit("started", str(folder))
 
-    def note(self, text: str) -> None:
-        self.emit("note", text)
+    def note(self, note: Note) -> None:
+        self.emit("note", note.text, note.level)
 
     def round(self, figures: dict[str, float]) -> None:
         self.emit("round", figures)

@@ -2,19 +2,24 @@
 
 import ctypes
 import platform
-from functools import cache
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_may_tune = False
 
 
-@cache
+def claim_process() -> None:
+    """Say that this process is FedGen's own. A program that imports FedGen keeps its allocator."""
+    global _may_tune
+    _may_tune = True
+
+
 def keep_freed_memory() -> None:
-    """Let glibc keep up to 2 GB of freed memory for reuse, in this whole process.
+    """Let glibc keep up to 2 GB of freed memory for reuse, if this process is FedGen's own.
 
     By default it hands the activations back to the system after each step, and a deep ResNet
     then spends a quarter of its time having the same pages mapped and zeroed again.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if _may_tune and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, 32 << 20)
         mallopt(_TRIM_THRESHOLD, 2**31 - 1)

@@ -8,15 +8,17 @@ import numpy as np
 
 from clients.data import dealing
 from clients.data.dataset import Dataset
-from clients.data.dealing import Dealt
+from clients.data.dealing import ClientRows, Dealt
 from clients.data.encoded import Encoded, encoded
 from clients.data.pool import Pool
 from clients.data.recent import Recent
+from clients.data.shards import seen_positions
 from clients.data.synthetic import deal_regression
 from clients.learners.base import Learner
 from clients.learners.registry import Factory, encoder_of, make_learner
-from clients.protocol.messages import Setup
-from clients.protocol.terms import Array, Deal, Run, Scaling
+from clients.protocol.errors import InputError
+from clients.protocol.messages import RoundRequest, Setup
+from clients.protocol.specs import Array, Deal, Run, Scaling
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,16 @@ class Site:
     min_rows: int = 0
     learner: Factory | None = None
 
+    def check_shard(self, rows: int) -> None:
+        """Refuse to compute on so few rows that the result would give them away."""
+        if rows < self.min_rows:
+            raise InputError(
+                f"A shard of {rows} rows is below this site's min-rows={self.min_rows}. "
+                "Lower R, or raise n."
+            )
 
-class Host:
+
+class Workspace:
     """One node's view of a study. All that it keeps serves speed alone."""
 
     def __init__(self, site: Site, dataset: Dataset | None, setup: Setup) -> None:
@@ -40,18 +50,31 @@ class Host:
         self.rows = self.pool.rows(setup.schema) if self.pool else None
         self.known = self._known_rows()
         self._dealt = Recent[Dealt](self._deal_bytes)
-        self._twin = lru_cache(maxsize=1)(dealing.noisy_twin)
-        self._twin_lock = threading.Lock()
+        self._noisy_copies = lru_cache(maxsize=1)(dealing.with_noisy_copies)
+        self._noisy_lock = threading.Lock()
 
     def learner(self, run: Run) -> Learner:
         """Return a run's learner."""
         return make_learner(run.task, run.training, self.site.learner)
 
     def dealt(self, run: Run) -> Dealt:
-        """Return a run's rows and hands."""
+        """Return a run's rows, and which are whose."""
         units = run.task.scaling if run.deal.noisy_clients else None
         key = (run.deal, run.trial, units)
         return self._dealt.get(key, lambda: self._deal(*key), self.setup.cache_bytes // 8)
+
+    def rows_so_far(self, request: RoundRequest, number: int) -> list[ClientRows]:
+        """Return for each client of a run the rows that it has trained on, and those held out."""
+        run, given = (
+            request.runs[number],
+            request.assignments.take(request.assignments.of_run(number)),
+        )
+        rows_of, found = self.dealt(run).rows_of, []
+        columns = (given.client, given.rows, given.seen, given.shards)
+        for client, rows, seen, shards in zip(*(c.tolist() for c in columns), strict=True):
+            train, held = rows_of(name := request.names[client], rows)
+            found.append(ClientRows(train[seen_positions(run, name, rows, seen, shards)], held))
+        return found
 
     def _deal_bytes(self, dealt: Dealt) -> int:
         return 24 * dealt.rows.usable + (0 if self.pool else dealt.rows.x.nbytes)
@@ -64,14 +87,14 @@ class Host:
     def _deal(self, deal: Deal, trial: int, noise_units: Scaling | None) -> Dealt:
         if self.pool is None or self.rows is None:
             return deal_regression(deal, trial)
-        rows, hands = self.rows, dealing.deal_hands(self.pool, deal, trial, self.known)
+        rows, deal_to = self.rows, dealing.deal_rows(self.pool, deal, trial, self.known)
         if deal.population == "test":
-            hands = dealing.with_test_rows(hands, self.pool, deal, trial)
+            deal_to = dealing.with_test_rows(deal_to, self.pool, deal, trial)
         if noise_units:
-            hands = dealing.with_noise(hands, len(rows.y), deal, trial)
-            with self._twin_lock:
-                rows = self._twin(rows, noise_units, deal.seed, deal.input_noise)
-        return Dealt(rows, cache(hands))
+            deal_to = dealing.with_noise(deal_to, len(rows.y), deal, trial)
+            with self._noisy_lock:
+                rows = self._noisy_copies(rows, noise_units, deal.seed, deal.input_noise)
+        return Dealt(rows, cache(deal_to))
 
     def _known_rows(self) -> Array | None:
         """Mark the rows that the first model was trained on, by dealing them again."""
@@ -82,9 +105,9 @@ class Host:
             pool = Pool(self.pool.dataset, record.classes, partial=True)
             # Dealt as if for the test split, which asks for no held-out rows.
             deal = replace(record.deal, population="test")
-            hands = dealing.deal_hands(pool, deal, record.trial, known)
+            deal_to = dealing.deal_rows(pool, deal, record.trial, known)
             known = np.zeros(len(pool.y), bool) if known is None else known.copy()
             for name, n in zip(record.clients, record.rows, strict=True):
                 if deal.partition != "natural" or name in pool.clients:
-                    known[hands(name, n).train] = True
+                    known[deal_to(name, n).train] = True
         return known

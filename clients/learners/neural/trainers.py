@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from clients.learners.base import Job
 from clients.learners.neural.inputs import draw_moves
-from clients.learners.neural.replica import Replica
-from clients.protocol.terms import Array, Training
+from clients.learners.neural.replica import Replica, generator_of
+from clients.protocol.job import Job
+from clients.protocol.specs import Array, Training
 
 _WARM_UP_STEPS = 3
 
@@ -45,16 +45,7 @@ class Feed:
         return cls(x, y, plan.split([len(batch) for batch in batches]), seeds)
 
 
-def generator_of(device: torch.device) -> torch.Generator:
-    """Return the generator that dropout draws from."""
-    return (
-        torch.cuda.default_generators[device.index]
-        if device.type == "cuda"
-        else torch.default_generator
-    )
-
-
-class Lane:
+class Trainer:
     """Trains one job at a time in float32, one operation after another."""
 
     precision: torch.dtype | None = None
@@ -63,12 +54,12 @@ class Lane:
         self.replica, self._training = replica, training
 
     def context(self) -> AbstractContextManager[object]:
-        """Where this lane's operations are queued."""
+        """Where this trainer's operations are queued."""
         return nullcontext()
 
     def begin(self, job: Job) -> Feed:
         """Load a job."""
-        self.replica.begin(job.model)
+        self.replica.begin(job)
         return Feed.of(job, self._training, self.replica.device)
 
     def step(self, feed: Feed, number: int) -> None:
@@ -94,7 +85,7 @@ class Lane:
             module.train()
 
 
-class FastLane(Lane):
+class CapturedTrainer(Trainer):
     """Trains in bfloat16 on a stream of its own, replaying one captured step for each batch size.
 
     On a CPU there are no streams and nothing is captured, but all else is the same.
@@ -104,19 +95,20 @@ class FastLane(Lane):
         super().__init__(replica, training)
         self.precision = precision
         self._stream = torch.cuda.Stream(replica.device) if replica.device.type == "cuda" else None
-        self._captured: dict[tuple[int, torch.dtype], tuple[list[Tensor], Callable[[], None]]] = {}
+        self._captured: dict[object, tuple[list[Tensor], Callable[[], None]]] = {}
 
     def context(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
     def begin(self, job: Job) -> Feed:
         feed = Feed.of(job, self._training, self.replica.device)
+        self._terms = job.proximal, job.gradient_offset is None  # a capture has these built in
         for plan in {len(batch): batch for batch in feed.batches}.values():
-            if (key := (len(plan), feed.x.dtype)) not in self._captured:
+            if (key := (len(plan), feed.x.dtype, self._terms)) not in self._captured:
                 slots = [feed.x[plan[:, 0]], feed.y[plan[:, 0]], plan[:, 1:].clone()]
-                self.replica.begin(job.model, in_place=True)
+                self.replica.begin(job, in_place=True)
                 self._captured[key] = slots, self._capture(slots)
-        self.replica.begin(job.model, in_place=True)  # undoes the steps of the warm-up
+        self.replica.begin(job, in_place=True)  # undoes the steps of the warm-up
         return feed
 
     def _capture(self, slots: list[Tensor]) -> Callable[[], None]:
@@ -136,24 +128,24 @@ class FastLane(Lane):
         return graph.replay
 
     def _step(self, x: Tensor, y: Tensor, moves: Tensor) -> None:
-        slots, replay = self._captured[len(y), x.dtype]
+        slots, replay = self._captured[len(y), x.dtype, self._terms]
         for slot, value in zip(slots, (x, y, moves), strict=True):
             slot.copy_(value)
         replay()
 
 
-def train_side_by_side(lanes: Sequence[Lane], jobs: Sequence[Job]) -> Iterator[Array]:
-    """Train a job on each lane, a step of each in turn, so that their streams overlap."""
+def train_side_by_side(trainers: Sequence[Trainer], jobs: Sequence[Job]) -> Iterator[Array]:
+    """Train a job on each trainer, a step of each in turn, so that their streams overlap."""
     feeds = []
-    for lane, job in zip(lanes, jobs, strict=True):
-        with lane.context():
-            feeds.append(lane.begin(job))
+    for trainer, job in zip(trainers, jobs, strict=True):
+        with trainer.context():
+            feeds.append(trainer.begin(job))
     for numbers in zip_longest(*(range(len(feed.batches)) for feed in feeds)):
-        for lane, feed, number in zip(lanes, feeds, numbers, strict=True):
+        for trainer, feed, number in zip(trainers, feeds, numbers, strict=True):
             if number is not None:
-                with lane.context():
-                    lane.step(feed, number)
-    for lane in lanes:
-        with lane.context():
-            model = lane.replica.dump()
+                with trainer.context():
+                    trainer.step(feed, number)
+    for trainer in trainers:
+        with trainer.context():
+            model = trainer.replica.dump()
         yield model

@@ -1,31 +1,20 @@
-"""A study's results, as users get them."""
+"""The tables of a results folder, and the statistics over them."""
 
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from clients.protocol.errors import InputError
-from fedgen_flwr.analysis import headline, rates
+from fedgen_flwr.analysis import rates
 from fedgen_flwr.analysis.advice import Advice, advise_rounds
 from fedgen_flwr.analysis.statistics import Sweep
-from fedgen_flwr.results.fingerprints import require_same_code
-from fedgen_flwr.results.folder import Folder, find_folder
-from fedgen_flwr.results.models import SavedModel, candidates_of, picked
-
-if TYPE_CHECKING:
-    from fedgen_flwr.estimator import Estimator
+from fedgen_flwr.results.folder import Folder
 
 
-class Results:
-    """The tables and conclusions of a results folder. Get one from `run` or `load`.
-
-    Attributes:
-        path: The folder.
-        summary: The content of summary.json.
-    """
+class StoredStudy:
+    """What the headline and the report read. Users get it as `Results`, which adds those two."""
 
     def __init__(self, path: Path, summary: dict[str, Any] | None = None) -> None:
         self.path, self._folder = path, Folder(path)
@@ -94,16 +83,17 @@ class Results:
             )
         # Runs that lost different clients measure different risks; those that lost least count.
         ended = self.runs["status"] != "diverged"
-        counted = ~ended | (self.runs["remark"] == min(self.runs["remark"][ended], key=len))
+        counted = ~ended | (self.runs["lost_clients"] == self.runs["lost_clients"][ended].min())
         return Sweep(
             self.runs[counted],
             tuple(self.summary["swept"]),
             corrected=self.summary["intervals"] == "corrected",
             regression=not self.summary["classes"],
+            built_in_losses=":" not in self.config["model"],
         )
 
     def means(self, *figures: str) -> pd.DataFrame:
-        """Return each setting's means with 95% intervals, of the risks or of these columns."""
+        """Return each setting's means with 95% intervals, of its figures or of these columns."""
         return self.sweep.means(figures)
 
     def differences(self, key: str, *figures: str, versus: object = None) -> pd.DataFrame:
@@ -133,52 +123,3 @@ class Results:
             price_per_round=price_per_round,
             price_per_megabyte=price_per_megabyte,
         )
-
-    def headline(self) -> dict[str, Any]:
-        """Return what summary.json has under 'headline', for the runs finished so far."""
-        stored: dict[str, Any] | None = self.summary.get("headline")
-        return stored or headline.headline(self)
-
-    def model(self, run: int | None = None) -> SavedModel:
-        """Return a run's final model; by default the one that the study names."""
-        if run is None:
-            run, candidates = self.headline()["model"]["run"], candidates_of(self.headline())
-        else:
-            candidates = self.summary["runs_planned"]
-        parameters, card = self._folder.read_model(run)
-        name = card.training.model
-        code = {name: digest} if (digest := self.summary.get("code", {}).get(name)) else {}
-        return SavedModel(parameters, replace(picked(card, candidates), code=code))
-
-    def estimator(self, run: int | None = None, *, accept_edits: bool = False) -> "Estimator":
-        """Return that model in the style of a fitted scikit-learn estimator.
-
-        If the model is your own code and that was edited since, this is refused unless you
-        `accept_edits`.
-        """
-        from fedgen_flwr.estimator import Estimator
-
-        model = self.model(run)
-        if not accept_edits:
-            require_same_code(model.card.code, "accept_edits=True")
-        return Estimator(model)
-
-    def report(self) -> Path:
-        """Write report.html and figures/, and return the page's path."""
-        from fedgen_flwr.report.page import write_report
-
-        return write_report(self)
-
-    def _repr_html_(self) -> str | None:
-        from fedgen_flwr.report.page import notebook_html
-
-        return notebook_html(self) if self.path.is_dir() and len(self.runs) else None
-
-    def __repr__(self) -> str:
-        counts = f"{self.summary['runs_finished']} of {self.summary['runs_planned']} runs"
-        return f"<Results {self.path.name}: {self.status}, {counts}>"
-
-
-def load(results: str | Path = "", /, *, output_dir: str | Path = "") -> Results:
-    """Open a results folder by its path or name; by default the latest."""
-    return Results(find_folder(results, str(output_dir)).path)

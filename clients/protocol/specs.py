@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
+Arrays: TypeAlias = dict[str, Array]
+Options: TypeAlias = tuple[tuple[str, bool | int | float | str], ...]
+"""Values for plug-ins' own keys, by the names of their fields."""
 PartKind: TypeAlias = Literal["weights", "intercept", "buffers", "counters"]
 PARTS: tuple[PartKind, ...] = ("weights", "intercept", "buffers", "counters")
 
 SYNTHETIC = "synthetic-regression"
 NAMED_DATASETS = ("digits", "mnist", "cifar10", "femnist", SYNTHETIC)
-NETWORKS = ("cnn", "resnet8", "resnet20", "resnet56")
 REGRESSION = "none"
 """The value of the key `classes` under which the label is a number to predict."""
 
@@ -96,7 +98,8 @@ class Layout:
 
     Weights and the intercept are trained. Buffers, such as normalisation statistics, are only
     ever averaged, and counters stay whole numbers. `frozen` says how many of the buffers never
-    change, so that a federation would not send them.
+    change, so that a federation would not send them. `vectors` says how many weight vectors
+    the weights are, each of which `radius` limits by itself.
     """
 
     weights: int
@@ -104,6 +107,7 @@ class Layout:
     buffers: int = 0
     counters: int = 0
     frozen: int = field(default=0, compare=False)
+    vectors: int = field(default=1, compare=False)
 
     @property
     def size(self) -> int:
@@ -149,6 +153,7 @@ class Training:
     clip: float = 0.0
     kernel: str = "rbf"
     anneal: float = 1.0
+    options: Options = ()
 
 
 @dataclass(frozen=True)
@@ -183,8 +188,60 @@ class TrainedRows:
 
 
 @dataclass(frozen=True)
+class Plugin:
+    """What the configuration key `key` names, as `module:factory`, and its own keys' values."""
+
+    key: str
+    reference: str
+    options: Options = ()
+
+
+@dataclass(frozen=True)
+class MarginProbe:
+    """Asks for sums of Φ(shift - scale * margin), for every scale and shift.
+
+    There is one such grid for each of `cuts`, over the training rows from that share of a
+    client's shards onwards.
+    """
+
+    scales: tuple[float, ...]
+    shifts: tuple[float, ...]
+    cuts: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a run must collect beside its risks, because something reads it afterwards.
+
+    Attributes:
+        models: The rounds after which the server keeps the model; 0 is the first model.
+        margins: What the last evaluation sums over the training rows' margins.
+        divergences: Whether clients say how far each noisy update is from pure noise.
+        noise: Whether clients also send the sum of their noise.
+    """
+
+    models: tuple[int, ...] = ()
+    margins: MarginProbe | None = None
+    divergences: bool = False
+    noise: bool = False
+
+    def __or__(self, other: "Wanted") -> "Wanted":
+        return Wanted(
+            tuple(sorted({*self.models, *other.models})),
+            self.margins or other.margins,
+            self.divergences or other.divergences,
+            self.noise or other.noise,
+        )
+
+
+@dataclass(frozen=True)
 class Run:
-    """One federation, as a node sees it."""
+    """One federation, as a node sees it.
+
+    Attributes:
+        algorithm: None if it has no hooks on the clients' side.
+        by_size: Whether clients count by their rows, in the mean model and in the risks.
+    """
 
     task: Task
     training: Training
@@ -192,6 +249,9 @@ class Run:
     trial: int = 0
     repeat: int = 0
     rounds: int = 1
+    algorithm: Plugin | None = None
+    by_size: bool = False
+    wanted: Wanted = Wanted()
 
     @property
     def lr_ratio(self) -> float:

@@ -1,9 +1,16 @@
 import numpy as np
 import pytest
 
-from clients.protocol.terms import Deal, Run, Task, Training
-from strategies.aggregators import FedAdam, FedAvgM, Round, Rule
-from strategies.schedule import Plan
+from clients.protocol.plugins import build
+from clients.protocol.specs import Plugin
+from fedgen_flwr import Algorithm, Round
+from fedgen_flwr.algorithms.fedadam import FedAdam
+from fedgen_flwr.algorithms.fedavgm import FedAvgM
+from fedgen_flwr.config.catalogue import BUILT_IN, reference
+
+
+def named(name):
+    return build(Plugin("strategy", reference("strategy", name)), Algorithm)
 
 
 def round_of(model, models, weights=None):
@@ -12,17 +19,15 @@ def round_of(model, models, weights=None):
     return Round(1, np.array(model, float), weights @ models, weights, models, np.zeros(0))
 
 
-@pytest.mark.parametrize(
-    "name", ["fedavg", "fedavgm", "fedadam", "median", "tests.plugins:Halfway"]
-)
-class TestEveryAggregator:
+@pytest.mark.parametrize("name", [*BUILT_IN["strategy"], "tests.plugins:Halfway"])
+class TestEveryAlgorithm:
     def test_it_stays_where_all_clients_stay(self, name):
-        rule = Rule(name).build()
+        rule = named(name)
         model, _ = rule.update(rule.init(np.array([1.0, -2.0])), round_of([1, -2], [[1, -2]] * 3))
         assert model.tolist() == [1, -2]
 
     def test_it_moves_towards_clients_that_agree_and_keeps_all_in_its_state(self, name):
-        rule, result = Rule(name).build(), round_of([0, 0], [[1, -1], [2, -3], [1, -2]])
+        rule, result = named(name), round_of([0, 0], [[1, -1], [2, -3], [1, -2]])
         state = rule.init(result.model)
         (first, after), (second, _) = rule.update(state, result), rule.update(state, result)
         assert np.sign(first).tolist() == [1, -1]
@@ -31,7 +36,7 @@ class TestEveryAggregator:
 
 
 def test_fedadam_matches_two_steps_by_hand():
-    rule = FedAdam(lr=0.1, beta1=0.9, tau=0.1)
+    rule = FedAdam(server_lr=0.1, server_momentum=0.9, server_epsilon=0.1)
     # Δ = 1: m = 0.1, v = 0.99 * 0.01 + 0.01 = 0.0199, step = 0.01 / (0.1410674 + 0.1).
     model, state = rule.update(rule.init(np.zeros(1)), round_of([0], [[0.5], [1.5]]))
     assert model[0] == pytest.approx(0.0414822, abs=1e-7)
@@ -41,30 +46,13 @@ def test_fedadam_matches_two_steps_by_hand():
 
 
 def test_fedavgm_accumulates_its_velocity():
-    rule = FedAvgM(lr=0.5, momentum=0.5)
+    rule = FedAvgM(server_lr=0.5, server_momentum=0.5)
     model, state = rule.update(rule.init(np.zeros(1)), round_of([0], [[4]]))
     assert model == 2
     assert rule.update(state, round_of([2], [[4]]))[0] == 2 + 0.5 * (0.5 * 4 + 2)
 
 
 def test_the_median_ignores_an_outlier():
-    assert Rule("median").build().update({}, round_of([0, 0], [[1, 5], [2, 4], [900, -900]]))[
+    assert named("median").update({}, round_of([0, 0], [[1, 5], [2, 4], [900, -900]]))[
         0
     ].tolist() == [2, 4]
-
-
-@pytest.mark.parametrize(("K", "per_round", "R"), [(7, 3, 10), (10, 5, 2), (5, 4, 9)])
-def test_sampled_clients_come_in_balanced_cycles_and_use_each_shard_once(K, per_round, R):
-    plan = Plan(
-        Run(Task((1,), 2), Training(), Deal()),
-        tuple("abcdefghij"[:K]),
-        (50,) * K,
-        R,
-        per_round=per_round,
-    )
-    parts = np.array([plan.turn(round_)[1] for round_ in range(1, R + 1)])
-    visits = np.cumsum(parts >= 0, axis=0)
-    assert ((parts >= 0).sum(axis=1) == per_round).all()
-    assert np.ptp(visits, axis=1).max() <= 1
-    for client, shards in enumerate(plan.turn(1)[0]):
-        assert [part for part in parts[:, client] if part >= 0] == list(range(shards))

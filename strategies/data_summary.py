@@ -9,11 +9,11 @@ import numpy as np
 
 from clients.protocol.errors import InputError, listing
 from clients.protocol.messages import ClientInfo, Description
-from clients.protocol.terms import Array, Column, Scaling, Schema, sorted_labels
+from clients.protocol.specs import Array, Column, Scaling, Schema, sorted_labels
 
 
 @dataclass(frozen=True)
-class Census:
+class DataSummary:
     """The federation's data: one simulated node's description, or one for each site."""
 
     descriptions: tuple[Description, ...]
@@ -46,11 +46,11 @@ class Census:
         return {d.site or "data": d.fingerprint for d in self.descriptions}
 
 
-def take_census(descriptions: Sequence[Description], *, classes_named: bool) -> Census:
+def summarise_data(descriptions: Sequence[Description], *, classes_named: bool) -> DataSummary:
     """Merge the sites' descriptions."""
     sites = tuple(sorted(descriptions, key=lambda description: description.site))
     if not sites[0].site:
-        return Census(sites[:1], sites[0].schema)
+        return DataSummary(sites[:1], sites[0].schema)
     for site in sites:
         if not site.clients:
             raise InputError(f"Site {site.site} has no rows of these classes. Check its labels.")
@@ -74,7 +74,7 @@ def take_census(descriptions: Sequence[Description], *, classes_named: bool) -> 
     columns = tuple(_merge_column(sites, at) for at in range(len(sites[0].schema.columns)))
     shape = (sum(column.width for column in columns),) if columns else sites[0].schema.shape
     classes = sites[0].schema.classes if classes_named else _merge_classes(sites)
-    return Census(sites, Schema(shape, classes, columns))
+    return DataSummary(sites, Schema(shape, classes, columns))
 
 
 def _merge_column(sites: Sequence[Description], index: int) -> Column:

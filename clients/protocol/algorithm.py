@@ -1,0 +1,105 @@
+"""What clients and server do around the local training. As it stands, that is plain averaging.
+
+Arrays that match the model cover its trained parameters. Buffers, such as normalisation
+statistics, are averaged whatever the algorithm.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from clients.protocol.job import Job
+from clients.protocol.specs import Array, Arrays, Layout
+
+CLIENT_HOOKS = ("prepare", "finish", "personalise")
+HOOKS = ("init", "broadcast", "update", *CLIENT_HOOKS)
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a client's job comes to.
+
+    Attributes:
+        model: [trained parameters], for the server to average.
+        send: Reaches the server as `Round.means`, weighted as the models are.
+        state: Comes back as `Job.state` at this client's next visit.
+    """
+
+    model: Array
+    send: Arrays = field(default_factory=dict)
+    state: Arrays = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Round:
+    """What one round of one run has brought.
+
+    Attributes:
+        number: Counted from 1.
+        model: [trained parameters], what the clients started from.
+        mean: [trained parameters], the weighted mean of their models.
+        weights: [clients], summing to 1, in the order of the clients' names.
+        models: [clients, trained parameters] if the algorithm `needs_models`, and otherwise None.
+        buffers: The mean of the clients' buffers.
+        means: The weighted mean of each array that the clients sent.
+        share: The part of all clients' weight that took part.
+    """
+
+    number: int
+    model: Array
+    mean: Array
+    weights: Array
+    models: Array | None
+    buffers: Array
+    means: Arrays = field(default_factory=dict)
+    share: float = 1.0
+    layout: Layout = field(default_factory=lambda: Layout(0))
+
+
+class Algorithm:
+    """A federated method. Override any hook; a dataclass offers its fields as keys.
+
+    Server and clients have instances of their own, so an algorithm keeps nothing on `self`. What
+    it must remember goes into the server's state or a client's, and both are checkpointed.
+
+    Attributes:
+        needs_models: The server wants each client's model, and not only their mean.
+        trains: If False, no learner runs: `finish` reads the rows, and no model is sent back.
+        all_rows: A job has all of its client's training rows in every round, in place of a shard.
+        in_turn: Clients train one after another, each from the weights of the one before.
+            `Round.mean` then has the last one's weights, and the mean of their intercepts.
+        memoryless: The next model follows from this round's local models alone. Some certificates
+            need that. A subclass that overrides a hook must declare it again.
+    """
+
+    needs_models: bool = False
+    trains: bool = True
+    all_rows: bool = False
+    in_turn: bool = False
+    memoryless: bool = True
+
+    def init(self, model: Array) -> Arrays:
+        """Server: return its state before the first round."""
+        return {}
+
+    def broadcast(self, state: Arrays) -> Arrays:
+        """Server: return the arrays to send with the model."""
+        return {}
+
+    def prepare(self, job: Job) -> None:
+        """Client, before training: change the job in place."""
+
+    def finish(self, job: Job, trained: Array) -> Update:
+        """Client, after training: return what to send, and what to remember."""
+        return Update(trained)
+
+    def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
+        """Server: return the next model and the next state."""
+        return round.mean, state
+
+    def personalise(self, job: Job, train: Callable[[Job], Array]) -> Array | None:
+        """Client, before scoring: return its own model, which is scored beside the global one.
+
+        The job has the global model and the rows that the client has trained on so far. An unseen
+        client's has half of its rows, and the other half is scored. `train` runs a job.
+        """
+        return None

@@ -1,0 +1,71 @@
+"""One client's training in one round of one run, as learners and algorithms see it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from clients.protocol.specs import Array, Arrays, Layout
+
+
+class Shard:
+    """A read-only copy of one shard: encoded inputs `x` [rows, ...] and labels `y` [rows].
+
+    Runs that train on the same shard get the same object. `gram` is x @ x.T, if the learner
+    `wants_gram` and the node has it at hand.
+    """
+
+    def __init__(self, x: Array, y: Array, gram: Array | None = None) -> None:
+        self.x, self.y, self.gram = x, y, gram
+
+
+@dataclass(slots=True)
+class Job:
+    """One client's training in one round of one run.
+
+    Attributes:
+        model: [layout.size], the whole flat model to start from; the job's own copy.
+        shard: The only rows that the job may use.
+        seed: The source of all its randomness.
+        client_rows: The size of all the client's shards together.
+        steps: Under the `steps` schedule, the shard's rows in each step. Use `batches`.
+        first_step: Under the `steps` schedule, how many steps the client has taken before.
+        lr: This round's step size; the mean one, if it falls by `lr_ratio` within the round.
+        step_count: How many local steps the job will take.
+        client, round: The client's name, and the round, counted from 1.
+        start: [trained parameters], the global model; read-only.
+        received: What the algorithm's `broadcast` returned; read-only.
+        state: What its `finish` kept at this client's last visit; empty at first.
+        gradient_offset: [trained parameters]. If set, it is added to every step's gradient.
+        proximal: The weight μ of the pull μ/2 |w - w₀|² towards the job's first model.
+        sharpness: The radius ρ within which a step takes its gradient at the worst point.
+    """
+
+    model: Array
+    shard: Shard
+    seed: int
+    client_rows: int
+    steps: list[Array] | None = None
+    first_step: int = 0
+    lr: float = 0.01
+    lr_ratio: float = 1.0
+    step_count: int = 0
+    client: str = ""
+    round: int = 1
+    layout: Layout = field(default_factory=lambda: Layout(0))
+    start: Array = field(default_factory=lambda: np.zeros(0))
+    received: Arrays = field(default_factory=dict)
+    state: Arrays = field(default_factory=dict)
+    gradient_offset: Array | None = None
+    proximal: float = 0.0
+    sharpness: float = 0.0
+
+    def batches(self, epochs: int, batch_size: int) -> list[Array]:
+        """Return the shard's rows in each step: the schedule's, or else reshuffled epochs."""
+        if self.steps is not None:
+            return self.steps
+        rng = np.random.default_rng(self.seed)
+        rows = len(self.shard.y)
+        orders = (rng.permutation(rows) for _ in range(epochs))
+        return [
+            order[at : at + batch_size] for order in orders for at in range(0, rows, batch_size)
+        ]

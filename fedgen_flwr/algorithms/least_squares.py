@@ -1,0 +1,29 @@
+"""The exact solver of `model=linear`, which the key `solver` chooses."""
+
+import numpy as np
+
+from fedgen_flwr import Algorithm, Array, Arrays, Job, Round, Update
+
+
+class LeastSquares(Algorithm):
+    """The minimiser, of least norm, of the squared error on the shards seen so far.
+
+    Each client sends its shard's share of the means of x xᵀ and x y, and the server solves the
+    normal equations.
+    """
+
+    trains = False
+
+    def init(self, model: Array) -> Arrays:
+        return {"moments": np.zeros((len(model), len(model) + 1))}
+
+    def finish(self, job: Job, trained: Array) -> Update:
+        x = job.shard.x.reshape(len(job.shard.y), -1).astype(np.float64)
+        if job.layout.intercept:
+            x = np.column_stack([x, np.ones(len(x))])
+        moments = x.T @ np.column_stack([x, job.shard.y]) / job.client_rows
+        return Update(trained, send={"moments": moments})
+
+    def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
+        moments = state["moments"] + round.means["moments"]
+        return np.linalg.lstsq(moments[:, :-1], moments[:, -1])[0], {"moments": moments}

@@ -1,0 +1,1 @@
+"""The certificates. Each file has one kind, and `judging.CERTIFICATES` lists them."""

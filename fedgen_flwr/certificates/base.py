@@ -1,0 +1,118 @@
+"""What a certificate is: its conditions, the evidence that it needs, and its value."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from clients.protocol.algorithm import Algorithm
+from clients.protocol.messages import ModelInfo
+from clients.protocol.specs import Array, Wanted
+from fedgen_flwr.bounds.risk import FEWEST_SAMPLES
+from fedgen_flwr.certificates.evidence import Evidence
+from fedgen_flwr.config.keys import Config
+from strategies.schedule import Plan
+from strategies.stack import RunProgress
+
+TOO_FEW_ROWS = f"it needs at least {FEWEST_SAMPLES} training rows"
+UNKNOWN_HISTORY = (
+    "the first model was fitted on other data, which may share rows with these. If it never saw "
+    "these rows, say so with independent-init=true"
+)
+
+
+@dataclass(frozen=True)
+class History:
+    """What a first model may have learned from a study's rows.
+
+    Attributes:
+        pretrained, candidates: See `ModelCard`.
+        unknown: It may have seen any row, for all that FedGen was told.
+        same_data: It was trained on some of these rows, which are kept out of the held-out ones.
+        brings_scaling: A table's scaling came with it.
+    """
+
+    pretrained: bool
+    unknown: bool
+    same_data: bool
+    brings_scaling: bool
+    candidates: int
+
+    def spoils_held_out_rows(self) -> str:
+        """Return why no bound on held-out rows can be given, or ''."""
+        if self.unknown:
+            return UNKNOWN_HISTORY
+        if not self.candidates:
+            return (
+                "the first model may have been chosen by these held-out rows, and its file does "
+                "not say among how many. Give init the results folder that made it"
+            )
+        return ""
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What is true of a setting before it runs. `floor` is as in `Setting`."""
+
+    config: Config
+    model: ModelInfo
+    algorithm: Algorithm
+    history: History
+    floor: int
+
+    @property
+    def training_rows_risk(self) -> str:
+        """What a bound from the training rows is about."""
+        if self.config.population == "test":
+            return "risk on new rows like the training split's, not the test split's"
+        return "population risk"
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    """A run with its final `model` [parameters], and all `repeats` if it is the first of them."""
+
+    conditions: Conditions
+    plan: Plan
+    progress: RunProgress
+    model: Array
+    repeats: Sequence[RunProgress]
+
+    def rows(self, split: str) -> Array:
+        """Return how many 'train' or 'held' rows each client that trained was scored on."""
+        return self.progress.client_sums[f"{split}/count/rows"][: len(self.plan.clients)]
+
+
+@dataclass(frozen=True)
+class Granted:
+    """A bound that holds with probability 1 - delta, unless it holds only `in_expectation`."""
+
+    name: str
+    evidence: Evidence
+    certifies: str
+    in_expectation: bool = False
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """A bound whose condition fails. The reason follows the word 'because'."""
+
+    name: str
+    reason: str
+
+
+Verdicts = Iterator[Granted | Withheld]
+
+
+class Certificate:
+    """One or a few bounds that rest on the same evidence."""
+
+    def wants(self, conditions: Conditions, plan: Plan) -> Wanted:
+        """Return what a run must collect for it beside the risks."""
+        return Wanted()
+
+    def judge(self, run: FinishedRun) -> Verdicts:
+        """Yield its bounds on a run, or why they are withheld; nothing if they do not apply."""
+        raise NotImplementedError
+
+    def judge_all(self, runs: Sequence[FinishedRun]) -> list[Verdicts]:
+        """Judge many runs. Override it in place of `judge` where that is much faster."""
+        return [self.judge(run) for run in runs]

@@ -1,0 +1,61 @@
+"""Asking every certificate what it wants of a run, and what it makes of it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from clients.protocol.specs import Wanted
+from fedgen_flwr.certificates.base import UNKNOWN_HISTORY, Conditions, FinishedRun, Withheld
+from fedgen_flwr.certificates.evidence import values
+from fedgen_flwr.certificates.holdout import Holdout
+from fedgen_flwr.certificates.linear import LinearPacBayes
+from fedgen_flwr.certificates.new_client import NewClient
+from fedgen_flwr.certificates.noisy_updates import NoisyUpdates
+from strategies.schedule import Plan
+
+CERTIFICATES = (LinearPacBayes(), NoisyUpdates(), Holdout(), NewClient())
+
+
+def evidence_wanted(conditions: Conditions, plan: Plan) -> Wanted:
+    """Return all that a run must collect for its certificates."""
+    wanted = Wanted()
+    if conditions.config.certificates and plan.run.task.classes:
+        for certificate in CERTIFICATES:
+            wanted |= certificate.wants(conditions, plan)
+    return wanted
+
+
+def certify(runs: Mapping[int, FinishedRun], delta: float) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return the certificates of these numbered runs, and those withheld."""
+    obstacles = {number: _obstacle_to_all(run) for number, run in runs.items()}
+    withheld = [{"run": n, "name": "all", "reason": why} for n, why in obstacles.items() if why]
+    eligible = {number: run for number, run in runs.items() if not obstacles[number]}
+    granted = []
+    for certificate in CERTIFICATES:
+        for number, verdicts in zip(
+            eligible, certificate.judge_all([*eligible.values()]), strict=True
+        ):
+            for verdict in verdicts:
+                row = {"run": number, "name": verdict.name}
+                if isinstance(verdict, Withheld):
+                    withheld.append(row | {"reason": verdict.reason})
+                    continue
+                confidence = np.nan if verdict.in_expectation else 1 - delta
+                row |= {"confidence": confidence, "certifies": verdict.certifies}
+                granted.append(row | vars(verdict.evidence))
+    table = pd.DataFrame(granted)
+    if granted:
+        table.insert(2, "value", values(table, delta))
+        guessing = 1 - 1 / next(iter(eligible.values())).plan.run.task.classes
+        table.insert(5, "vacuous", table["value"] >= guessing)
+    return table, pd.DataFrame(withheld)
+
+
+def _obstacle_to_all(run: FinishedRun) -> str:
+    history = run.conditions.history
+    if not run.plan.run.task.classes:
+        return "the squared error is unbounded"
+    if run.progress.lost:
+        return "clients were dropped, so the risks cover another federation than was asked for"
+    return UNKNOWN_HISTORY if history.unknown and history.brings_scaling else ""

@@ -1,0 +1,115 @@
+"""The PAC-Bayes certificate of a two-class linear model. docs/bounds.md has the proof."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special
+
+from clients.protocol.specs import Array, MarginProbe, Wanted
+from fedgen_flwr.bounds.risk import FEWEST_SAMPLES, invert_kl
+from fedgen_flwr.certificates.base import (
+    TOO_FEW_ROWS,
+    Certificate,
+    Conditions,
+    FinishedRun,
+    Granted,
+    Verdicts,
+    Withheld,
+)
+from fedgen_flwr.certificates.evidence import Evidence, effective_samples
+from strategies.schedule import Plan
+
+# These grids are fixed before any data are seen; the bound pays for each shift and each prior.
+PROBE = MarginProbe(
+    scales=tuple(2 ** (quarter / 4) for quarter in range(4, 28)),
+    shifts=(0.0, 0.7, 1.4),
+    cuts=(0.0, 0.3, 0.5),
+)
+PRIOR_SCALES = np.array([2 ** (half / 2) for half in range(4, 14)])
+
+
+class LinearPacBayes(Certificate):
+    """Bounds from the training rows' margins alone, for the model and for a noisy copy of it."""
+
+    def wants(self, conditions: Conditions, plan: Plan) -> Wanted:
+        if not conditions.model.scores_margins:
+            return Wanted()
+        early = {int(cut * plan.R) for cut in PROBE.cuts} - {0}
+        priors = () if _against_learned_priors(conditions, plan) else tuple(sorted(early))
+        return Wanted(models=priors, margins=PROBE)
+
+    def judge_all(self, runs: Sequence[FinishedRun]) -> list[Verdicts]:
+        probed = [run for run in runs if run.plan.run.wanted.margins]
+        if not probed:
+            return [iter(()) for _ in runs]
+        empirical = np.array(
+            [r.progress.evidence["margins"] / r.plan.weights.sum() for r in probed]
+        )
+        samples, complexity = map(np.array, zip(*map(_grids, probed), strict=True))
+        budget = (complexity - math.log(runs[0].conditions.config.delta)) / samples[..., None]
+        rough = invert_kl(empirical, budget[..., None], halvings=14)  # only to choose by
+        found = map(_verdicts, probed, rough, empirical, samples, complexity)
+        return [next(found) if run.plan.run.wanted.margins else iter(()) for run in runs]
+
+
+def _against_learned_priors(conditions: Conditions, plan: Plan) -> str:
+    """Return why an early round's model may depend on the later shards, or ''."""
+    if conditions.history.same_data or conditions.history.unknown:
+        return "the first model may have been fitted on the later shards"
+    if plan.sampled:
+        return "not every client trains in every round"
+    return "later rounds train on the early rounds' rows again" if plan.reuses_rows else ""
+
+
+def _verdicts(
+    run: FinishedRun, bounds: Array, empirical: Array, samples: Array, complexity: Array
+) -> Verdicts:
+    """Choose the best of `bounds` [cuts, scales, shifts], which are for the noisy copy."""
+    if samples[0] < FEWEST_SAMPLES:
+        yield Withheld("pac-bayes-linear", TOO_FEW_ROWS)
+        return
+    risk = run.conditions.training_rows_risk
+    noisy = f"{risk}, if noise is added to the weights for each prediction"
+    for name, divisors, what in (
+        ("pac-bayes-linear", special.ndtr(PROBE.shifts), risk),
+        ("pac-bayes-linear-randomised", np.ones(1), noisy),
+    ):
+        choices = bounds[..., : len(divisors)] / divisors
+        cut, scale, shift = map(int, np.unravel_index(choices.argmin(), choices.shape))
+        terms = samples[cut], complexity[cut, scale], divisors[shift], PROBE.scales[scale]
+        yield Granted(name, Evidence("kl", empirical[cut, scale, shift], *terms), what)
+    if run.plan.R > 1 and (reason := _against_learned_priors(run.conditions, run.plan)):
+        yield Withheld("pac-bayes-linear's learned prior", reason)
+
+
+def _grids(run: FinishedRun) -> tuple[Array, Array]:
+    """Return N [cuts], and the complexity: all of the numerator but delta [cuts, scales]."""
+    plan, rows, scales = run.plan, run.rows("train"), np.array(PROBE.scales)
+    priors = plan.run.wanted.models
+    samples = np.ones(len(PROBE.cuts))
+    complexity = np.full((len(PROBE.cuts), len(scales)), np.inf)
+    # The zero prior and each round that gives priors share delta equally.
+    choices = len(PROBE.shifts) * (1 + len(priors))
+    for index, cut in enumerate(PROBE.cuts):
+        early = int(cut * plan.R)
+        if index and early not in priors:
+            continue
+        count = effective_samples(rows - rows * early // plan.R, plan.weights)
+        if count < FEWEST_SAMPLES:
+            continue
+        kl = scales**2 / 2
+        if index:
+            cos = _cosine(run.model, run.progress.evidence[f"model/{early}"])
+            distances = (scales[:, None] ** 2 + PRIOR_SCALES**2) / 2 - cos * np.outer(
+                scales, PRIOR_SCALES
+            )
+            kl = distances.min(axis=1) + math.log(len(PRIOR_SCALES))
+        samples[index], complexity[index] = count, kl + math.log(2 * choices * math.sqrt(count))
+    return samples, complexity
+
+
+def _cosine(left: Array, right: Array) -> float:
+    left, right = left.astype(np.float64), right.astype(np.float64)
+    lengths = math.sqrt((left @ left) * (right @ right))
+    return float(left @ right) / lengths if lengths else -1.0

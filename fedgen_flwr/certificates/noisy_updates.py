@@ -1,0 +1,122 @@
+"""The bounds that rest on Gaussian noise on every update. docs/bounds.md has the formulas."""
+
+import math
+
+import numpy as np
+
+from clients.protocol.algorithm import HOOKS
+from clients.protocol.plugins import declared
+from clients.protocol.specs import Wanted
+from fedgen_flwr import bounds
+from fedgen_flwr.bounds.risk import FEWEST_SAMPLES
+from fedgen_flwr.certificates.base import (
+    TOO_FEW_ROWS,
+    Certificate,
+    Conditions,
+    FinishedRun,
+    Granted,
+    Verdicts,
+    Withheld,
+)
+from fedgen_flwr.certificates.evidence import Evidence, effective_samples
+from strategies.schedule import Plan
+
+
+class NoisyUpdates(Certificate):
+    """PAC-Bayes on the whole trajectory, and Theorems 3.1 and 3.3 of the first paper."""
+
+    def wants(self, conditions: Conditions, plan: Plan) -> Wanted:
+        if not conditions.config.update_noise or _obstacle(conditions):
+            return Wanted()
+        # The tighter form, on the mean update, needs a server that sees only the mean.
+        algorithm = conditions.algorithm
+        return Wanted(divergences=True, noise=not (algorithm.needs_models or algorithm.in_turn))
+
+    def judge(self, run: FinishedRun) -> Verdicts:
+        if not run.conditions.config.update_noise:
+            return
+        reason = _obstacle(run.conditions)
+        if run.progress.sends_more:
+            reason = "the strategy's clients send or keep arrays that pass by the noise"
+        if reason:
+            yield Withheld("pac-bayes-trajectory, pac-bayes-rounds, rate-distortion", reason)
+            return
+        yield _trajectory(run)
+        if reason := _outside_the_paper(run):
+            yield Withheld("pac-bayes-rounds, rate-distortion", reason)
+        else:
+            yield from _theorems(run)
+
+
+def _obstacle(conditions: Conditions) -> str:
+    layout = conditions.model.layout
+    if conditions.history.same_data or conditions.history.unknown:
+        return "the first model may have been fitted on the same rows"
+    if layout.buffers > layout.frozen:
+        return "normalisation statistics are fitted on the same rows, without noise"
+    return ""
+
+
+def _outside_the_paper(run: FinishedRun) -> str:
+    plan, algorithm = run.plan, run.conditions.algorithm
+    if plan.reuses_rows:
+        return "rounds reuse rows, and the theorems need disjoint shards"
+    if plan.sampled:
+        return "the theorems need every client in every round"
+    if len(set(plan.rows)) > 1 or plan.rows[0] % plan.R:
+        return "the theorems need clients of one size, which R divides"
+    if algorithm.in_turn:
+        return "the theorems need clients that train side by side"
+    if not declared(algorithm, "memoryless", HOOKS):
+        return (
+            "the theorems need a next model that follows from the round's local models alone, and "
+            "the strategy does not declare `memoryless = True`"
+        )
+    return ""
+
+
+def _trajectory(run: FinishedRun) -> Granted | Withheld:
+    samples = effective_samples(run.rows("train"), run.plan.weights)
+    if samples < FEWEST_SAMPLES:
+        return Withheld("pac-bayes-trajectory", TOO_FEW_ROWS)
+    ratio = run.progress.evidence["mean_log_ratio" if run.plan.run.wanted.noise else "log_ratio"]
+    complexity = float(ratio) + math.log(2 * math.sqrt(samples))
+    evidence = Evidence("kl", run.progress.history[-1]["empirical_risk"], samples, complexity)
+    return Granted("pac-bayes-trajectory", evidence, run.conditions.training_rows_risk)
+
+
+def _theorems(run: FinishedRun) -> Verdicts:
+    config, n, K, R = run.conditions.config, run.plan.rows[0], len(run.plan.clients), run.plan.R
+    complexity = float(run.progress.evidence["log_ratio"]) / (K * R) + math.log(2 * n / R) / 2
+    empirical = run.progress.history[-1]["empirical_risk"]
+    evidence = Evidence("root", empirical, 2 * n / R - 1, complexity)
+    yield Granted("pac-bayes-rounds", evidence, run.conditions.training_rows_risk)
+    if not config.clip:
+        yield Withheld("rate-distortion", "it needs clip, to bound the size of an update")
+        return
+    size = run.conditions.model.layout.trained.stop
+    rate = bounds.gaussian_rate(config.clip**2, size, config.update_noise).value
+    what = "generalization error in expectation over data and training, not in this run"
+    if config.population == "test":
+        what += "; on new rows like the training split's, not the test split's"
+    gap = bounds.rate_distortion(K * R * rate, n, K).value
+    yield Granted("rate-distortion", Evidence("fixed", gap), what, in_expectation=True)
+    if len(run.repeats) > 1:
+        yield _mean_over_repeats(run)
+
+
+def _mean_over_repeats(run: FinishedRun) -> Granted | Withheld:
+    """Theorem 3.1(i), with half of delta for it and a quarter for each of two estimates."""
+    config, plan, name = run.conditions.config, run.plan, "pac-bayes-rounds-mean"
+    if any(repeat.failure for repeat in run.repeats):
+        return Withheld(name, "some repeats diverged")
+    slack = math.log(4 / config.delta) / len(run.repeats)
+    largest = bounds.gaussian_kl(config.clip, config.update_noise).value
+    total = float(np.mean([repeat.evidence["kl"] for repeat in run.repeats]))
+    share = min(1, total / (len(plan.clients) * plan.R) / largest)
+    kl = largest * bounds.kl_inverse(share, slack).value
+    empirical = float(np.mean([repeat.history[-1]["empirical_risk"] for repeat in run.repeats]))
+    gap = bounds.pac_bayes_rounds(kl, plan.rows[0], plan.R, config.delta / 2).value
+    value = bounds.kl_inverse(min(empirical, 1), slack).value + gap
+    what = f"{run.conditions.training_rows_risk}, averaged over the update noise"
+    return Granted(name, Evidence("fixed", value), what)

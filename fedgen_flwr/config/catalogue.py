@@ -1,0 +1,115 @@
+"""All keys and all plug-ins by name: the core's keys, and those that a plug-in brings."""
+
+import importlib
+import pkgutil
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from pydantic import ConfigDict, TypeAdapter
+
+from clients.learners import registry
+from clients.protocol.plugins import load_factory, own_fields
+from fedgen_flwr.config.keys import GROUPS, Auto
+
+Value: TypeAlias = bool | int | float | str
+_PLAIN_TYPES = {"bool": bool, "int": int, "float": float, "str": str}
+
+
+@dataclass(frozen=True)
+class Key:
+    """A configuration key. One that `shapes` results must stay as it is when a study goes on."""
+
+    default: Value
+    kind: Any
+    meaning: str = ""
+    group: str = ""
+    sweeps: bool = True
+    shapes: bool = True
+
+    @cached_property
+    def adapter(self) -> TypeAdapter[Any]:
+        """What checks a value."""
+        return TypeAdapter(self.kind, config=ConfigDict(allow_inf_nan=False))
+
+    @property
+    def is_text(self) -> bool:
+        """Whether it takes any text."""
+        return getattr(self.kind, "__origin__", self.kind) is str
+
+
+def _found_in(package: str) -> dict[str, str]:
+    """Return the plug-in in each file of a package: the class that is named like the file."""
+    found = {}
+    for file in pkgutil.iter_modules(importlib.import_module(package).__path__):
+        module = importlib.import_module(f"{package}.{file.name}")
+        name = next(name for name in vars(module) if name.lower() == file.name.replace("_", ""))
+        found[file.name.replace("_", "-")] = f"{module.__name__}:{name}"
+    return found
+
+
+BUILT_IN = {
+    "strategy": _found_in("fedgen_flwr.algorithms"),
+    "metrics": _found_in("fedgen_flwr.metrics"),
+    "model": registry.BUILT_IN,
+    "local": {},
+}
+"""For each key that names plug-ins, the built-in names and the `module:factory` of each."""
+
+EXACT_SOLVERS = {"linear": BUILT_IN["strategy"].pop("least-squares")}
+"""By model. Each fits one model only, so `solver=exact` chooses it and `strategy` cannot."""
+
+
+def reference(key: str, name: str) -> str:
+    """Return the `module:factory` that a name stands for."""
+    return BUILT_IN[key].get(name, name)
+
+
+def keys_of(key: str, name: str) -> dict[str, Key]:
+    """Return the keys that a plug-in offers, spelt with hyphens."""
+    offered = {}
+    for field in own_fields(load_factory(key, reference(key, name))).values():
+        kind = field.type
+        if isinstance(kind, str):  # its module postpones annotations
+            kind = _PLAIN_TYPES.get(kind, type(field.default))
+        meaning = f"`{name}`: {field.metadata.get('help', field.name)}."
+        offered[field.name.replace("_", "-")] = Key(field.default, kind, meaning)  # type: ignore[arg-type]
+    return offered
+
+
+def _algorithms_keys() -> dict[str, Key]:
+    """Where built-in algorithms share a key but not its default, the default is `auto`."""
+    owners: dict[str, list[Key]] = {}
+    for algorithm in BUILT_IN["strategy"]:
+        for name, key in keys_of("strategy", algorithm).items():
+            owners.setdefault(name, []).append(key)
+    merged = {}
+    for name, keys in owners.items():
+        merged[name] = replace(keys[0], meaning=" ".join(key.meaning for key in keys))
+        if len({key.default for key in keys}) > 1:
+            meaning = " ".join(f"{key.meaning} Auto is {key.default:g}." for key in keys)
+            merged[name] = Key("auto", keys[0].kind | Auto, meaning)
+    return merged
+
+
+ALGORITHM_KEYS = _algorithms_keys()
+KEYS: dict[str, Key] = {}
+"""The keys that need no plug-in of the user's, in the order in which a sweep goes through them."""
+for _title, _group in GROUPS.items():
+    for _field in _group.model_fields.values():
+        KEYS[str(_field.alias)] = Key(
+            _field.default,
+            _field.rebuild_annotation(),
+            " ".join(str(_field.description).split()),
+            _title,
+            sweeps="single" not in _field.metadata,
+            shapes="practical" not in _field.metadata,
+        )
+    if "strategy" in _group.model_fields:
+        KEYS |= {name: replace(key, group=_title) for name, key in ALGORITHM_KEYS.items()}
+DEFAULTS = {name: key.default for name, key in KEYS.items()}
+
+
+def shapes(name: str) -> bool:
+    """Whether a key can change a result, as any key of a user's plug-in can."""
+    return name not in KEYS or KEYS[name].shapes

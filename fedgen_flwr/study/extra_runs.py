@@ -1,0 +1,53 @@
+"""Runs that a study makes beside its own, to compare with. To the round they are like any other."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from clients.protocol.specs import Array, Layout, Plugin, Wanted
+from fedgen_flwr.config.catalogue import reference
+from strategies.schedule import Plan
+from strategies.stack import RunProgress
+
+CONTRACTION = "contraction"
+CONTRACTION_TRIALS = 10
+
+
+def baselines(plan: Plan, *, simulated: bool) -> Iterator[tuple[str, Plan | None]]:
+    """Yield the same local training by each client alone, and by one client with all the rows.
+
+    None holds the place of one with too few rows for R shards, so that no run's number shifts.
+    """
+    training = replace(plan.run.training, update_noise=0.0, clip=0.0)
+    plain = replace(plan, unseen=(), per_round=0, evaluate_at=frozenset(), order="side by side")
+    plain = replace(plain, run=replace(plan.run, training=training))
+    if plan.algorithm.key == "strategy":  # an exact solver stays, as it is the training itself
+        averaging = Plugin("strategy", reference("strategy", "fedavg"))
+        plain = replace(plain, algorithm=averaging, run=replace(plain.run, algorithm=None))
+    possible = training.steps or plan.all_rows or min(plan.rows) >= plan.R
+    for name, rows in zip(plan.clients, plan.rows, strict=True):
+        yield "alone", (replace(plain, clients=(name,), rows=(rows,)) if possible else None)
+    if simulated and not training.steps:
+        yield "pooled", (replace(plain, order="as one") if possible else None)
+
+
+def contraction_pair(plan: Plan) -> Iterator[tuple[str, Plan]]:
+    """Yield two runs on the same batches from different random unit vectors."""
+    training = replace(plan.run.training, init="sphere", update_noise=0.0)
+    every_model = Wanted(models=tuple(range(plan.run.rounds + 1)))
+    for repeat in (0, 1):
+        run = replace(plan.run, training=training, repeat=repeat, wanted=every_model)
+        yield CONTRACTION, replace(plan, run=run, unseen=(), evaluate_at=frozenset())
+
+
+def contractions(first: RunProgress, second: RunProgress, layout: Layout) -> Array:
+    """Return, round by round, the factor by which the distance between such a pair shrank."""
+    kept = [
+        name for name in first.evidence if name.startswith("model/") and name in second.evidence
+    ]
+    gaps = np.array([first.evidence[name].astype(float) - second.evidence[name] for name in kept])
+    distances = np.linalg.norm(gaps[:, layout.part("weights")], axis=1)
+    apart = distances[:-1] > 0
+    earlier = second.evidence.get("contractions", ())  # from a checkpoint of format 1
+    return np.concatenate([earlier, distances[1:][apart] / distances[:-1][apart]])

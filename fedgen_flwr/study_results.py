@@ -1,0 +1,74 @@
+"""A study's results, as users get them."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedgen_flwr.analysis import headline
+from fedgen_flwr.analysis.stored_study import StoredStudy
+from fedgen_flwr.results.fingerprints import require_same_code
+from fedgen_flwr.results.folder import find_folder
+from fedgen_flwr.results.models import SavedModel, candidates_of, picked
+
+if TYPE_CHECKING:
+    from fedgen_flwr.estimator import Estimator
+
+
+class Results(StoredStudy):
+    """The tables and conclusions of a results folder. Get one from `run` or `load`.
+
+    Attributes:
+        path: The folder.
+        summary: The content of summary.json.
+    """
+
+    def headline(self) -> dict[str, Any]:
+        """Return what summary.json has under 'headline', for the runs finished so far."""
+        stored: dict[str, Any] | None = self.summary.get("headline")
+        return stored or headline.headline(self)
+
+    def model(self, run: int | None = None) -> SavedModel:
+        """Return a run's final model; by default the one that the study names."""
+        if run is None:
+            run, candidates = self.headline()["model"]["run"], candidates_of(self.headline())
+        else:
+            candidates = self.summary["runs_planned"]
+        parameters, card = self._folder.read_model(run)
+        name = card.training.model
+        code = {name: digest} if (digest := self.summary.get("code", {}).get(name)) else {}
+        return SavedModel(parameters, replace(picked(card, candidates), code=code))
+
+    def estimator(self, run: int | None = None, *, accept_edits: bool = False) -> "Estimator":
+        """Return that model in the style of a fitted scikit-learn estimator.
+
+        If the model is your own code and that was edited since, this is refused unless you
+        `accept_edits`.
+        """
+        from fedgen_flwr.estimator import Estimator
+
+        model = self.model(run)
+        if not accept_edits:
+            require_same_code(model.card.code, "accept_edits=True")
+        return Estimator(model)
+
+    def report(self) -> Path:
+        """Write report.html and figures/, and return the page's path."""
+        from fedgen_flwr.report.page import write_report
+
+        return write_report(self, self.headline())
+
+    def _repr_html_(self) -> str | None:
+        from fedgen_flwr.report.page import notebook_html
+
+        return (
+            notebook_html(self, self.headline()) if self.path.is_dir() and len(self.runs) else None
+        )
+
+    def __repr__(self) -> str:
+        counts = f"{self.summary['runs_finished']} of {self.summary['runs_planned']} runs"
+        return f"<Results {self.path.name}: {self.status}, {counts}>"
+
+
+def load(results: str | Path = "", /, *, output_dir: str | Path = "") -> Results:
+    """Open a results folder by its path or name; by default the latest."""
+    return Results(find_folder(results, str(output_dir)).path)

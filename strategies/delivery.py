@@ -1,0 +1,118 @@
+"""A round's transport: which assignments go to which node, and the sum of what comes back."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from flwr.app import Message
+
+from clients.protocol import wire
+from clients.protocol.messages import RoundReply, RoundRequest, add_to
+from clients.protocol.specs import Array
+from strategies.audit import audit
+from strategies.federation import Federation
+from strategies.stack import Stack
+
+
+@dataclass(frozen=True)
+class _Destination:
+    """A node, and the positions of the assignments that it gets."""
+
+    site: str
+    node: int
+    assignments: Array
+
+
+class Delivery:
+    """Splits a stack's request among the nodes, audits their replies, and joins them into one.
+
+    All nodes are asked at once, unless real sites train in turn.
+    """
+
+    def __init__(self, stack: Stack, request: RoundRequest, federation: Federation) -> None:
+        self.request, self._federation, self._layout = request, federation, stack.layout
+        self._reply, given = RoundReply.empty(request), request.assignments
+        trains = given.shard >= 0
+        needed = given.seen > 0 if request.calibrate else ~stack.dropped()
+        self._waiting = self._destinations(
+            np.flatnonzero(trains | needed & request.scored[given.run])
+        )
+        at_sites = not federation.data_summary.simulated
+        self._one_by_one = request.order == "in turn" and trains.any() and at_sites
+        self._sent: dict[str, tuple[_Destination, RoundRequest, Array]] = {}
+
+    def _destinations(self, index: Array) -> list[_Destination]:
+        federation, request = self._federation, self.request
+        run, client = request.assignments.run[index], request.assignments.client[index]
+        if not federation.data_summary.simulated:
+            site_of = federation.data_summary.site_of
+            sites = np.array([site_of[name].site for name in request.names])[client]
+            in_order = dict.fromkeys(sites[np.argsort(client)].tolist())
+            return [_Destination(s, federation.node_of(s), index[sites == s]) for s in in_order]
+        # The runs of a trial share shards, so they stay together if that keeps all nodes busy.
+        nodes = federation.simulated_nodes()
+        key = np.array([one.trial for one in request.runs])[run]
+        trials = len(np.unique(key))
+        if trials % len(nodes) and trials < 4 * len(nodes):
+            key = client if request.order == "side by side" else run
+        share = np.unique(key, return_inverse=True)[1] % len(nodes)
+        return [_Destination("", nodes[at], index[share == at]) for at in np.unique(share)]
+
+    def messages(self) -> list[Message]:
+        """Return the messages that can be sent now."""
+        count = 1 if self._one_by_one else len(self._waiting)
+        now, self._waiting = self._waiting[:count], self._waiting[count:]
+        request, messages = replace(self.request, carried=self._reply.carried), []
+        for index, destination in enumerate(now):
+            part, runs = request.part(destination.assignments)
+            self._sent[tag := f"{request.round}.{index}"] = destination, part, runs
+            messages.append(self._federation.message(destination.node, part, tag))
+        return messages
+
+    def collect(
+        self, replies: Iterable[Message], exchange: Callable[[Sequence[Message]], list[Message]]
+    ) -> RoundReply:
+        """Add up the replies in the order of the messages. `exchange` asks any further sites."""
+        while self._sent:
+            by_tag = {reply.metadata.group_id: reply for reply in replies}
+            for tag in list(self._sent):
+                destination, part, runs = self._sent.pop(tag)
+                content = wire.from_content(by_tag.pop(tag).content)
+                self._add(audit(part, content, destination.site), destination.assignments, runs)
+            if self._waiting:
+                replies = exchange(self.messages())
+        self._hand_on_last_weights()
+        return self._reply
+
+    def _add(self, part: RoundReply, index: Array, runs: Array) -> None:
+        whole, count = self._reply, len(self.request.assignments.run)
+        whole.notes += part.notes
+        for name, values in part.values.items():
+            is_loss = name.startswith(("train/", "held/")) and "/count/" not in name
+            blank = np.nan if is_loss else values.dtype.type(0)
+            whole.slot(name, (count, *values.shape[1:]), blank)[index] = values
+        for number, sent, sums in zip(runs, part.sent, part.sums, strict=True):
+            add_to(whole.sent[number], sent)
+            add_to(whole.sums[number], sums)
+        if part.states:
+            whole.states = whole.states or [{} for _ in range(count)]
+            for at, state in zip(index, part.states, strict=True):
+                whole.states[at].update(state)
+        if part.models is not None:
+            if whole.models is None:
+                whole.models = np.zeros(self.request.models.shape)
+            for number, model in zip(runs, part.models, strict=True):
+                whole.models[number] += model
+        if part.carried is not None:
+            if whole.carried is None:
+                whole.carried = self.request.models.copy()
+            whole.carried[runs] = part.carried
+
+    def _hand_on_last_weights(self) -> None:
+        """Where clients trained in turn, all but the intercept is the last one's."""
+        reply, given = self._reply, self.request.assignments
+        if reply.carried is not None and reply.models is not None:
+            totals = np.bincount(given.run, given.weight * (given.shard >= 0))
+            intercepts = reply.models[:, self._layout.part("intercept")]
+            reply.models = reply.carried * totals[:, None]
+            reply.models[:, self._layout.part("intercept")] = intercepts
