@@ -25,8 +25,8 @@ def alike_jobs(workspace: Workspace, request: RoundRequest) -> list[Array]:
     groups: dict[object, list[Array]] = defaultdict(list)
     for number, own in zip(numbers, np.split(active, starts[1:]), strict=False):
         run = request.runs[number]
-        table = workspace.dealt(run).rows.key
-        groups[run.task, run.training, run.algorithm, run.trial, table].append(own)
+        trial = None if workspace.learner(run).joins_runs else run.trial
+        groups[workspace.kind_of(run), run.algorithm, trial].append(own)
     return [np.concatenate(group) for group in groups.values()]
 
 

@@ -46,6 +46,7 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
             honours=honoured_by(learner),
             scores_margins=learner.scores_margins,
             wants_gram=learner.wants_gram,
+            trainer=learner.trainer,
         )
     return tuple(infos[run.task, run.training] for run in request.runs)
 
@@ -177,7 +178,8 @@ def _rows_per_second(workspace: Workspace, run: Run) -> float:
         np.zeros_like(inputs.take(first)), np.zeros_like(workspace.dealt(run).rows.y[first])
     )
     model = learner.initial(np.random.default_rng(0)).astype(np.float32)
-    clients, steps = (1, 2) if learner.device == "cpu" else (min(run.deal.K, 16), 20)
+    is_slow = learner.device == "cpu" and not learner.scores_stacks
+    clients, steps = (1, 2) if is_slow else (min(run.deal.K, 16), 25)
     jobs = [Job(model, shard, 0, size, [np.arange(size)] * steps, lr=run.training.lr)] * clients
     list(learner.train(jobs))
     began = time.perf_counter()

@@ -18,8 +18,6 @@ from clients.visits import job_on
 from clients.workspace import Workspace
 
 _MOST_SCORES = 1 << 22
-_FETCH_COST = 40
-"""Fetching a row costs about as much as scoring it with this many linear models."""
 _OUTPUTS = "outputs"
 
 
@@ -69,16 +67,15 @@ def _batches(workspace: Workspace, request: RoundRequest) -> Iterator[list[_Scor
     """Group runs that are cheaper to score together, on the union of their rows."""
     groups: dict[object, list[int]] = defaultdict(list)
     for number in np.flatnonzero(request.scored).tolist():
-        run = request.runs[number]
-        groups[run.task, run.training, workspace.dealt(run).rows.key].append(number)
+        groups[workspace.kind_of(request.runs[number])].append(number)
     for numbers in groups.values():
         run = request.runs[numbers[0]]
-        table_rows = workspace.dealt(run).rows.usable
-        most = max(1, _MOST_SCORES // table_rows) if workspace.learner(run).scores_stacks else 1
+        learner, table_rows = workspace.learner(run), workspace.dealt(run).rows.usable
+        most = max(1, _MOST_SCORES // table_rows) if learner.scores_stacks else 1
         for first in range(0, len(numbers), most):
             batch = [_scored_run(workspace, request, n) for n in numbers[first : first + most]]
-            apart = (_FETCH_COST + 1) * sum(len(scored.index) for scored in batch)
-            together = (_FETCH_COST + len(batch)) * table_rows
+            apart = (learner.fetch_cost + 1) * sum(len(scored.index) for scored in batch)
+            together = (learner.fetch_cost + len(batch)) * table_rows
             yield from [batch] if together < apart else ([scored] for scored in batch)
 
 

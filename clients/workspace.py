@@ -57,6 +57,13 @@ class Workspace:
         """Return a run's learner."""
         return make_learner(run.task, run.training, self.site.learner)
 
+    def kind_of(self, run: Run) -> object:
+        """Return what runs have in common if one learner can take them together."""
+        training = run.training
+        if self.learner(run).joins_runs:
+            training = replace(training, lr=0.0, lr_decay=1.0, proximal=0.0)
+        return run.task, training, self.dealt(run).rows.key
+
     def dealt(self, run: Run) -> Dealt:
         """Return a run's rows, and which are whose."""
         units = run.task.scaling if run.deal.noisy_clients else None

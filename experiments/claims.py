@@ -1,5 +1,6 @@
 """The papers' claims, each as a measured effect with an interval and a verdict."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -11,6 +12,8 @@ from fedgen_flwr.report.figures import AUTHORS_Q
 
 Load: TypeAlias = Callable[[str], Results]
 HOLDS, FAILS, UNDECIDED = "holds", "does not hold", "undecided"
+NEGLIGIBLE = 0.005
+"""For the networks, an effect that cannot be told from 0 and is within this of it is no effect."""
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,20 @@ class Claim:
     text: str
     effect: str
     verdict: str
+    trials_needed: float = math.nan
 
 
-def directed(text: str, effect: Estimate, sign: int) -> Claim:
-    """Judge a claim that an effect has this sign. One that is 0 in every trial has neither."""
-    absent = effect.low == effect.high == 0
+def directed(text: str, effect: Estimate, sign: int, negligible: float = 0.0) -> Claim:
+    """Judge a claim that an effect has this sign. One that is `negligible` at most has neither."""
+    absent = -negligible <= effect.low and effect.high <= negligible
     verdict = HOLDS if effect.sign == sign else FAILS if effect.sign or absent else UNDECIDED
-    return Claim(text, str(effect), verdict)
+    room = max(abs(effect.mean), negligible - abs(effect.mean))
+    return Claim(text, str(effect), verdict, _trials_for(effect, room))
+
+
+def _trials_for(effect: Estimate, room: float) -> float:
+    """Return the trials at which the interval would reach only `room` from today's mean."""
+    return effect.trials * ((effect.high - effect.mean) / room) ** 2 if room else math.inf
 
 
 def near(text: str, effect: Estimate, target: float, allowance: float) -> Claim:
@@ -36,7 +46,9 @@ def near(text: str, effect: Estimate, target: float, allowance: float) -> Claim:
         low <= effect.low and effect.high <= high,
         effect.high < low or effect.low > high,
     )
-    return Claim(text, str(effect), HOLDS if inside else FAILS if outside else UNDECIDED)
+    verdict = HOLDS if inside else FAILS if outside else UNDECIDED
+    room = abs(abs(effect.mean - target) - allowance)
+    return Claim(text, str(effect), verdict, _trials_for(effect, room))
 
 
 def at(sweep: Sweep, key: str, value: object) -> Sweep:
@@ -121,40 +133,44 @@ def rounds_claims(load: Load) -> Iterator[Claim]:
     yield directed("The population risk falls with R", change(sweep, "R", "population_risk"), -1)
 
 
-def resnet_claims(load: Load) -> Iterator[Claim]:
-    """Figure 3 of SCZW24, at the small size."""
-    sweep = load("sczw24-fig3-small").sweep
+def cifar_claims(load: Load, size: str) -> Iterator[Claim]:
+    """Figure 3 of SCZW24, with the network of the recipe that ends in `size`."""
+    sweep = load(f"sczw24-fig3-{size}").sweep
     yield directed(
         "The generalization error rises with R (1 → 64)",
         change(sweep, "R", "generalization_error"),
         1,
+        NEGLIGIBLE,
     )
     first, middle, last = (at(sweep, "R", value) for value in (1, 8, 64))
     yield directed(
         "The population risk has a minimum: R = 8 beats R = 1",
         middle.minus(first, "population_risk"),
         -1,
+        NEGLIGIBLE,
     )
     yield directed(
         "The population risk has a minimum: R = 8 beats R = 64",
         middle.minus(last, "population_risk"),
         -1,
+        NEGLIGIBLE,
     )
 
 
-def writers_claims(load: Load) -> Iterator[Claim]:
+def writers_claims(load: Load, size: str, *, corrected: bool) -> Iterator[Claim]:
     """Figures 2 and 3 of HLL23, on MNIST's writers."""
     for number, key, span in ((2, "K", "5 → 40"), (3, "n", "20 → 80")):
-        sweep = load(f"hll23-fig{number}-small").sweep
+        sweep = replace(load(f"hll23-fig{number}-{size}").sweep, corrected=corrected)
         for figure in ("population_risk", "unseen_risk"):
             yield directed(
                 f"Fig. {number}: the {figure.replace('_', ' ')} falls with {key} ({span})",
                 change(sweep, key, figure),
                 -1,
+                NEGLIGIBLE,
             )
         gap = change(sweep, key, "participation_gap")
         if key == "K":
-            yield directed("Fig. 2: the unseen risk falls faster", gap, -1)
+            yield directed("Fig. 2: the unseen risk falls faster", gap, -1, NEGLIGIBLE)
         else:
             yield near("Fig. 3: both fall alike (within 0.02)", gap, 0, 0.02)
 

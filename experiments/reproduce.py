@@ -19,8 +19,11 @@ TABLES = {
     "text": lambda load: claims.svm_claims(load, ""),
     "relay": lambda load: claims.svm_claims(load, "-relay"),
     "rounds": claims.rounds_claims,
-    "resnet": claims.resnet_claims,
-    "writers": claims.writers_claims,
+    "resnet": lambda load: claims.cifar_claims(load, "small"),
+    "cifar_mlp": lambda load: claims.cifar_claims(load, "mlp"),
+    "writers": lambda load: claims.writers_claims(load, "small", corrected=True),
+    "writers_mlp": lambda load: claims.writers_claims(load, "mlp", corrected=False),
+    "writers_mlp_corrected": lambda load: claims.writers_claims(load, "mlp", corrected=True),
     "regression": claims.regression_claims,
 }
 

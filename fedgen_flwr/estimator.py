@@ -99,7 +99,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def outputs(self, x: Array) -> Array:
         """Return the learner's [rows, outputs] for raw rows."""
         card = self.model.card
-        learner = make_learner(card.task, replace(card.training, device="auto"))
+        learner = make_learner(card.task, replace(card.training, device="auto", trainer="plain"))
         encode, models = encoder_of(learner, card.task), self.model.parameters[None]
         blocks = np.split(x, range(_BLOCK_ROWS, len(x), _BLOCK_ROWS))
         outputs = np.concatenate([learner.predict(models, encode(block))[0] for block in blocks])

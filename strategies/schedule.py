@@ -17,9 +17,11 @@ class Plan:
     Attributes:
         clients: Those that train, sorted by name; `rows` has the n of each.
         R: The rounds of one pass over the shards.
-        order, all_rows: See `Algorithm`.
+        order: See `Algorithm`.
+        all_rows: Whether a client trains on all its rows in each round, and not on a shard.
         unseen: The clients that only evaluate.
         per_round: How many train in a round; 0 for all.
+        balanced: Whether a round takes those that have trained least, or draws from all alike.
         evaluate_at: The rounds, beside the last, whose model is scored.
         calibrate: Whether buffers are estimated anew before an evaluation.
     """
@@ -35,6 +37,7 @@ class Plan:
     per_round: int = 0
     evaluate_at: frozenset[int] = frozenset()
     calibrate: bool = False
+    balanced: bool = True
 
     @property
     def sampled(self) -> bool:
@@ -53,17 +56,20 @@ class Plan:
 
     @cached_property
     def _visits(self) -> Array:
-        """[R + 1, clients]: how often each has trained after each round of a pass.
-
-        A round takes the clients that have trained least, so visits differ by at most one.
-        """
+        """[R + 1, clients]: how often each has trained after each round of a pass."""
         rng = stream(self.run.deal.seed, Purpose.SCHEDULE, self.run.trial)
         visits = np.zeros((self.R + 1, len(self.clients)), np.int32)
         for round_ in range(self.R):
-            chosen = np.argsort(visits[round_] + rng.random(len(self.clients)))[: self.per_round]
+            priority = rng.random(len(self.clients)) + (visits[round_] if self.balanced else 0)
+            chosen = np.argsort(priority)[: self.per_round]
             visits[round_ + 1] = visits[round_]
             visits[round_ + 1, chosen] += 1
         return visits
+
+    @property
+    def visits(self) -> Array:
+        """How often each client trains in a pass. Unless they are `balanced`, some may never."""
+        return self._visits[-1] if self.sampled else np.full(len(self.clients), self.R)
 
     def shards_in(self, round_: int) -> tuple[Array | int, Array | int, Array | int]:
         """Return the clients' `shards`, `shard` and `seen` (see `Assignments`) in a round."""

@@ -1,6 +1,7 @@
-"""Keeping the memory of a step's activations for the next step, on a CPU."""
+"""Settings of the whole process that speed up networks on a CPU."""
 
 import ctypes
+import os
 import platform
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
@@ -11,6 +12,8 @@ def claim_process() -> None:
     """Say that this process is FedGen's own. A program that imports FedGen keeps its allocator."""
     global _may_tune
     _may_tune = True
+    # PyTorch's idle threads would spin, and on a busy machine take the cores of those that work.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def keep_freed_memory() -> None:

@@ -19,7 +19,16 @@ NORMALISED_MARGIN = "normalised_margin"
 """The name under which a linear two-class learner scores y<w, x> / (|w| |x|)."""
 
 SGD_KEYS = frozenset(
-    ("epochs", "batch-size", "lr", "weight-decay", "proximal", "gradient-offset", "sharpness")
+    (
+        "epochs",
+        "batch-size",
+        "lr",
+        "lr-decay",
+        "weight-decay",
+        "proximal",
+        "gradient-offset",
+        "sharpness",
+    )
 )
 """What every built-in learner honours."""
 
@@ -109,7 +118,11 @@ class Learner(ABC):
             refused. With None it takes any key, with a warning, and none of those fields.
         encoder: What is applied to rows before they are handed over; None standardises them.
         device: Where it computes, for the record.
-        scores_stacks: Whether scoring many models on the same rows is much cheaper than apart.
+        trainer: Which of its ways of training it has chosen, for the record.
+        joins_runs: Whether it takes the jobs of all trials, step sizes and pulls in one batch.
+        survives_fork: Whether it still works in a process that was forked after its use.
+        scores_stacks: Whether scoring many models on the same rows is cheaper than apart.
+        fetch_cost: With how many models a row could be scored in the time of fetching it.
         scores_margins: Whether `score` also gives `NORMALISED_MARGIN`.
         wants_gram: Whether it can use the products of a shard's rows.
         tensors: The named pieces of a flat model, if it has any.
@@ -120,7 +133,11 @@ class Learner(ABC):
     honours: Collection[str] | None = None
     encoder: Encoder | None = None
     device: str = "cpu"
+    trainer: str = ""
+    joins_runs: bool = False
+    survives_fork: bool = False
     scores_stacks: bool = False
+    fetch_cost: float = 40
     scores_margins: bool = False
     wants_gram: bool = False
     tensors: tuple[TensorInfo, ...] = ()

@@ -16,6 +16,7 @@ class LinearRegression(Learner):
     solver is an algorithm, whose coefficients are in the label's own unit.
     """
 
+    survives_fork = True
     honours = SGD_KEYS | {"anneal", "intercept", "radius", "contraction", "solver"}
     scores_stacks = True
 

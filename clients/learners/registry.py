@@ -13,7 +13,8 @@ from clients.protocol.errors import InputError
 from clients.protocol.plugins import arguments_for, load_factory
 from clients.protocol.specs import Task, Training
 
-NETWORKS = ("cnn", "resnet8", "resnet20", "resnet56")
+RESNETS = ("resnet8", "resnet20", "resnet56")
+NETWORKS = ("mlp", "cnn", *RESNETS)
 BUILT_IN = {
     "svm": "clients.learners.svm:SVM",
     "linear": "clients.learners.linear:LinearRegression",
@@ -21,11 +22,30 @@ BUILT_IN = {
 }
 Factory = Callable[..., Any]
 """Takes nothing, a `Task`, or a `Task` and a `Training`; returns a `Learner` or an `nn.Module`."""
+_unforkable: set[str] = set()
+
+
+def forget_learners() -> None:
+    """Start a study afresh, since a notebook may have redefined the user's factory."""
+    make_learner.cache_clear()
+    _unforkable.clear()
+
+
+def learners_survive_fork() -> bool:
+    """Whether that is true of every learner that was made since they were last forgotten."""
+    return not _unforkable
 
 
 @lru_cache(maxsize=32)
 def make_learner(task: Task, training: Training, factory: Factory | None = None) -> Learner:
     """Return the learner that `factory` makes, or else the one that `training.model` names."""
+    learner = _build(task, training, factory)
+    if not learner.survives_fork:
+        _unforkable.add(training.model)
+    return learner
+
+
+def _build(task: Task, training: Training, factory: Factory | None) -> Learner:
     if factory is None:
         if training.model in NETWORKS and find_spec("torch") is None:
             raise InputError(
@@ -50,7 +70,12 @@ def make_learner(task: Task, training: Training, factory: Factory | None = None)
     if (torch := sys.modules.get("torch")) and isinstance(made, torch.nn.Module):
         from clients.learners.neural.learner import NetworkLearner
 
-        return NetworkLearner(build, task, training)
+        reads_training = wanted == 2 and training.model not in NETWORKS
+        # A user's module predicts in the label's own units, as its author expects.
+        scaling = task.label_scaling if training.model == "mlp" and not task.classes else None
+        return NetworkLearner(
+            build, task, training, reads_training=reads_training, label_scaling=scaling
+        )
     raise InputError(
         f"model={training.model!r} returned a {type(made).__name__}. It must return a "
         "torch.nn.Module or a fedgen_flwr.Learner."

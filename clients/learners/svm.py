@@ -25,6 +25,7 @@ _ROUNDING = 4e-6
 class SVM(Learner):
     """Hinge-loss SGD. The flat model is [machines, features] weights, then the intercepts."""
 
+    survives_fork = True
     honours = SGD_KEYS | {
         "anneal", "intercept", "radius", "contraction", "features", "gamma", "kernel", "margin",
     }  # fmt: skip

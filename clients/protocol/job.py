@@ -63,9 +63,10 @@ class Job:
         """Return the shard's rows in each step: the schedule's, or else reshuffled epochs."""
         if self.steps is not None:
             return self.steps
+        firsts = range(0, len(self.shard.y), batch_size)
+        return [order[at : at + batch_size] for order in self.orders(epochs) for at in firsts]
+
+    def orders(self, epochs: int) -> list[Array]:
+        """Return the order of the shard's rows in each epoch."""
         rng = np.random.default_rng(self.seed)
-        rows = len(self.shard.y)
-        orders = (rng.permutation(rows) for _ in range(epochs))
-        return [
-            order[at : at + batch_size] for order in orders for at in range(0, rows, batch_size)
-        ]
+        return [rng.permutation(len(self.shard.y)) for _ in range(epochs)]

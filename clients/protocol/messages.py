@@ -125,6 +125,7 @@ class ModelInfo:
         honours: The keys that the learner acts on, or None if it does not say.
         scores_margins: Whether it is a linear two-class model that scores its normalised margins.
         wants_gram: Whether nodes keep the products of each client's rows for it.
+        trainer: How a network is trained; see the key `trainer`.
     """
 
     layout: Layout
@@ -136,6 +137,7 @@ class ModelInfo:
     honours: tuple[str, ...] | None = None
     scores_margins: bool = False
     wants_gram: bool = False
+    trainer: str = ""
 
 
 @dataclass(frozen=True)

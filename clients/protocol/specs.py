@@ -154,6 +154,9 @@ class Training:
     kernel: str = "rbf"
     anneal: float = 1.0
     options: Options = ()
+    hidden: str = "200-200"
+    trainer: str = "auto"
+    lr_decay: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -260,9 +263,10 @@ class Run:
 
     def lr(self, round_: int) -> float:
         """Return the mean step size in a round, counted from 1."""
+        lr = self.training.lr * self.training.lr_decay ** (round_ - 1)
         if (ratio := self.lr_ratio) == 1:
-            return self.training.lr
-        return self.training.lr * ratio ** (round_ - 1) * (ratio - 1) / math.log(ratio)
+            return lr
+        return lr * ratio ** (round_ - 1) * (ratio - 1) / math.log(ratio)
 
 
 def dealt_names(count: int, *, unseen: bool = False) -> tuple[str, ...]:

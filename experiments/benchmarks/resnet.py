@@ -2,8 +2,7 @@
 
 import json
 import multiprocessing
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from importlib.util import find_spec
@@ -20,13 +19,13 @@ from clients.learners.neural.networks import ARCHITECTURES
 from clients.protocol.errors import InputError, listing
 from clients.protocol.job import Job, Shard
 from clients.protocol.specs import Array, Scaling, Task, Training
+from experiments.benchmarks.timing import median_seconds
 
 MEAN, DEVIATION = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
 TASK = Task(
     (32, 32, 3), 10, Scaling(tuple(255 * m for m in MEAN), tuple(255 * d for d in DEVIATION))
 )
 BATCH = 128
-_TURNS = 20
 
 
 def _transform() -> Callable[[Array], Tensor]:
@@ -77,14 +76,27 @@ def _network(model: str, device: str) -> torch.nn.Module:
     return ARCHITECTURES[model](TASK).to(device)
 
 
-def _plain_round(model: str, device: str, clients: int, steps: int) -> None:
-    """One client after another, in float32, from a DataLoader."""
+@cache
+def _on_device(shard: Shard, device: str) -> tuple[Tensor, Tensor]:
+    x = torch.tensor(shard.x, device=device).permute(0, 3, 1, 2).contiguous() / 255
+    return x, torch.tensor(shard.y, device=device)
+
+
+def _batches(shard: Shard, device: str, loader: bool) -> Iterable[tuple[Tensor, Tensor]]:
+    if loader:
+        return DataLoader(_Images(shard), BATCH, shuffle=True)
+    x, y = _on_device(shard, device)
+    return ((x[rows], y[rows]) for rows in torch.randperm(len(y), device=device).split(BATCH))
+
+
+def _plain_round(model: str, device: str, clients: int, steps: int, loader: bool) -> None:
+    """One client after another in float32: from a `loader`, or from tensors with no crops."""
     network = _network(model, device)
     start = {name: tensor.clone() for name, tensor in network.state_dict().items()}
     for shard in _shards(clients, steps):
         network.load_state_dict(start)
         optimizer = torch.optim.SGD(network.parameters(), lr=0.01, weight_decay=5e-4)
-        for x, y in DataLoader(_Images(shard), BATCH, shuffle=True):
+        for x, y in _batches(shard, device, loader):
             optimizer.zero_grad()
             functional.cross_entropy(network(x.to(device)), y.to(device)).backward()
             optimizer.step()
@@ -93,14 +105,14 @@ def _plain_round(model: str, device: str, clients: int, steps: int) -> None:
 
 
 def benchmark(
-    model: str = "resnet56", device: str = "auto", clients: int = 0, steps: int = 0
+    model: str = "resnet56", device: str = "auto", clients: int = 0, steps: int = 0, turns: int = 5
 ) -> dict[str, object]:
     """A round of ResNet clients at batch 128 against a plain PyTorch loop, on random images."""
     if model not in ARCHITECTURES:
         raise InputError(f"model={model!r} is unknown. Give one of {listing(ARCHITECTURES)}.")
     where = choose_device(device)
     clients, steps = (
-        (clients or 16, steps or 24) if where.type == "cuda" else (clients or 2, steps or 2)
+        (clients or 8, steps or 24) if where.type == "cuda" else (clients or 2, steps or 2)
     )
     training = Training(
         model, batch_size=BATCH, lr=0.01, weight_decay=5e-4, augment=True, device=device
@@ -109,30 +121,33 @@ def benchmark(
     learner = NetworkLearner(partial(ARCHITECTURES[model], TASK), TASK, training)
     start = learner.initial(np.random.default_rng(0))
     jobs = [
-        Job(start, shard, seed, steps * BATCH) for seed, shard in enumerate(_shards(clients, steps))
+        Job(start, shard, seed, steps * BATCH, lr=training.lr)
+        for seed, shard in enumerate(_shards(clients, steps))
     ]
+    if where.type == "cpu":
+        torch.set_num_threads(1)
     # The plain loop has a process of its own, as the learner changes how this one allocates.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-        rounds: dict[str, Callable[[], object]] = {
-            "plain": lambda: apart.submit(_plain_round, model, str(where), clients, steps).result(),
+    spawn, threads = multiprocessing.get_context("spawn"), torch.get_num_threads()
+    with ProcessPoolExecutor(1, spawn, torch.set_num_threads, (threads,)) as apart:
+
+        def plain(*, loader: bool) -> None:
+            apart.submit(_plain_round, model, str(where), clients, steps, loader).result()
+
+        rivals: dict[str, Callable[[], object]] = {
+            "DataLoader": partial(plain, loader=True),
+            "tensors on the device": partial(plain, loader=False),
             "FedGen": lambda: list(learner.train(jobs)),
         }
-        times: dict[str, list[float]] = {name: [] for name in rounds}
-        # In turns, so that a busy machine slows both. The first only warms up.
-        for _ in range(1 + _TURNS):
-            for name, play in rounds.items():
-                began = time.perf_counter()
-                play()
-                times[name].append(time.perf_counter() - began)
-    speeds = {
-        name: clients * steps * BATCH / float(np.median(spans[1:])) for name, spans in times.items()
-    }
+        seconds = median_seconds(rivals, turns)
+    speeds = {name: clients * steps * BATCH / span for name, span in seconds.items()}
     return {
         "device": learner.device,
+        "trainer": learner.trainer,
         "clients": clients,
         "baseline's transforms": "torchvision" if find_spec("torchvision") else "PyTorch",
         **{f"{name} images/s": speed for name, speed in speeds.items()},
-        "speed-up": speeds["FedGen"] / speeds["plain"],
+        "speed-up": speeds["FedGen"] / speeds["DataLoader"],
+        "speed-up over tensors on the device": speeds["FedGen"] / speeds["tensors on the device"],
         "warnings": " ".join(map(str, learner.take_notes())) or "none",
     }
 

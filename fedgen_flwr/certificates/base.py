@@ -78,7 +78,15 @@ class FinishedRun:
 
     def rows(self, split: str) -> Array:
         """Return how many 'train' or 'held' rows each client that trained was scored on."""
-        return self.progress.client_sums[f"{split}/count/rows"][: len(self.plan.clients)]
+        rows = self.progress.client_sums[f"{split}/count/rows"][: len(self.plan.clients)]
+        trained: Array = rows[self.plan.visits > 0]
+        return trained
+
+    @property
+    def weights(self) -> Array:
+        """The weights of the same clients."""
+        weights: Array = self.plan.weights[self.plan.visits > 0]
+        return weights
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ class Holdout(Certificate):
         if reason := history.spoils_held_out_rows():
             yield Withheld("holdout", reason)
             return
-        samples = effective_samples(run.rows("held"), run.plan.weights)
+        samples = effective_samples(run.rows("held"), run.weights)
         exact = samples == run.rows("held").sum() and config.delta <= 0.25
         risk = run.progress.history[-1]["population_risk"]
         # A first model that was picked on these rows needs a bound that holds for each candidate.

@@ -110,16 +110,25 @@ class _Clients(_Group):
 
 class _Model(_Group):
     model: str = "svm"
-    """`svm`, `linear`, `cnn`, `resnet8`, `resnet20`, `resnet56`, or `module:factory` for an
+    """`svm`, `linear`, `mlp`, `cnn`, `resnet8`, `resnet20`, `resnet56`, or `module:factory` for an
     `nn.Module` or a learner. The synthetic regression needs `linear`."""
+    hidden: str = "200-200"
+    """`mlp`: the widths of its hidden layers, joined by hyphens."""
+    trainer: Literal["auto", "plain", "fused", "side-by-side", "captured"] = "auto"
+    """Networks: how the steps are computed, which changes results only by rounding. Auto is the
+    fastest way that fits the module."""
     epochs: Count | Auto = "auto"
-    """Passes over the shard within a round. Auto is 40 for the SVM, 10 for `linear`, else 1. On
-    your own table it is 10 for the SVM and 50 for `linear`."""
+    """Passes over a client's rows of the round. Auto is 1 under `schedule=epochs`. On shards it is
+    40 for the SVM, 10 for `linear`, 20 for `mlp`, else 1; on your own table, 10 for the SVM and 50
+    for `linear`."""
     batch_size: Count | Auto = "auto"
-    """Auto is 1 for the SVM, 10 for `linear`, 128 for a ResNet, else 20."""
+    """Auto is 1 for the SVM, 10 for `linear` and `mlp`, 128 for a ResNet, else 20."""
     lr: Positive | Auto = "auto"
-    """The local step size. Auto is 0.01 for the SVM and `linear`, 0.1 for a ResNet, else 0.03. On
-    your own table it follows the size of the inputs."""
+    """The local step size. Auto is 0.01 for the SVM and `linear`, 0.1 for a ResNet and for `mlp`
+    (0.01 above 1,000 inputs), else 0.03. For the SVM and `linear` on your own table it follows the
+    size of the inputs."""
+    lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The factor by which the local step size is multiplied after each round."""
     anneal: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
     """SVM and `linear`: the step size falls smoothly over the whole training, whatever R is, to
     this share of `lr`. Auto is 0.1 on your own table, and otherwise 1."""
@@ -164,9 +173,9 @@ class _Model(_Group):
 
 
 class _Schedule(_Group):
-    schedule: Literal["shards", "steps"] = "shards"
-    """R disjoint shards; or a fixed number of local steps over all of a client's rows, cut into R
-    rounds."""
+    schedule: Literal["shards", "epochs", "steps"] = "shards"
+    """What a client trains on in a round: one of R disjoint `shards`; all its rows, for `epochs`;
+    or its part of a fixed number of `steps` over all its rows."""
     passes: Count = 1
     """How often the R shards are gone through: R × passes rounds in all."""
     steps: Whole = 0
@@ -175,7 +184,8 @@ class _Schedule(_Group):
     """The algorithm: `fedavg`, `fedavgm`, `fedadam`, `median`, `relay`, or `module:factory` for
     your own."""
     per_round: Whole = 0
-    """Clients per round, drawn in balanced cycles; 0 for all. Each has as many shards as visits."""
+    """Clients per round; 0 for all. Under `epochs` they are drawn anew in each round. Otherwise
+    they are drawn in balanced cycles, and each has as many shards as visits."""
 
 
 class _Measurement(_Group):

@@ -68,6 +68,11 @@ def _check_text(name: str, text: str) -> None:
             _check_plugin(name, plugin)
     if name == "device" and not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
         raise InputError(f"device={text!r} is unknown. Give auto, cpu, cuda or cuda:N.")
+    if name == "hidden" and not re.fullmatch(r"[1-9]\d{0,3}(-[1-9]\d{0,3}){0,19}", text):
+        raise InputError(
+            f"hidden={text!r} is not allowed. Give up to 20 widths from 1 to 9999, joined by "
+            "hyphens, such as 200-200."
+        )
     if name == "name" and (re.search(r"[/\\\x00-\x1f]", text) or text.startswith(".")):
         raise InputError(
             f"name={text!r} must be a plain folder name. Use output-dir for its place."

@@ -1,15 +1,18 @@
 """Running a recipe on the engine that the user chose."""
 
+import os
 from pathlib import Path
 
 from clients.app import build_app, configured_node
-from clients.learners.registry import make_learner
+from clients.learners.registry import forget_learners
 from clients.protocol.errors import InputError, Note
 from clients.protocol.specs import NAMED_DATASETS
 from fedgen_flwr.config.recipes import Recipe
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.engines import cores
 from fedgen_flwr.engines.local import LocalGrid
+from fedgen_flwr.engines.workers import CAN_FORK
+from fedgen_flwr.gpus import gpu_count, may_use_gpu
 from fedgen_flwr.results.folder import find_folder
 from fedgen_flwr.results.models import MODEL_FILE
 from fedgen_flwr.server_app import study_app
@@ -18,6 +21,7 @@ from fedgen_flwr.study_results import Results
 from fedgen_flwr.watcher import Watcher
 
 _MOST_NODES = 1024
+_BYTES_PER_FORK = 3e9
 
 
 def launch(
@@ -53,13 +57,8 @@ def _run(keys: Keys, engine: str, nodes: int | None, watcher: Watcher, label: st
                 f"sites={whole.first.sites!r} are real machines. Name their SuperLink with "
                 "--engine."
             )
-        # Other code may draw from a global generator, so their nodes take turns.
-        threads = all(config.is_linear for config in whole.settings()) and not whole.references()
-        make_learner.cache_clear()  # a notebook may have redefined the user's factory
-        grid = LocalGrid.simulating(
-            build_app(configured_node), nodes or (cores() if threads else 1), threads=threads
-        )
-        grid.serve(study_app(keys, watcher, label))
+        forget_learners()
+        _local_grid(whole, nodes).serve(study_app(keys, watcher, label))
     elif engine == "ray":
         from fedgen_flwr.engines.ray import federation_config, run_on_ray
 
@@ -74,6 +73,20 @@ def _run(keys: Keys, engine: str, nodes: int | None, watcher: Watcher, label: st
             submission.stop()
             raise
     return Results(*watcher.outcome)
+
+
+def _local_grid(keys: Keys, nodes: int | None) -> LocalGrid:
+    """Give each core a node: a thread for our compiled learners, and a fork for networks."""
+    app, configs = build_app(configured_node), keys.settings()
+    if all(config.is_linear for config in configs):
+        # The user's code may draw from a global generator, so its nodes take turns.
+        threads = not keys.references()
+        return LocalGrid.simulating(app, nodes or (cores() if threads else 1), threads=threads)
+    if not nodes and CAN_FORK and not keys.references("local"):  # a rule may keep a log in a global
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        on_gpu = may_use_gpu(configs) and gpu_count()
+        nodes = 1 if on_gpu else min(cores(), int(memory // _BYTES_PER_FORK))
+    return LocalGrid.simulating(app, nodes or 1, forks=True)
 
 
 def _with_absolute_paths(keys: Keys) -> Keys:

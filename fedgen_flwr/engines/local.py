@@ -1,9 +1,10 @@
-"""Flower's `Grid` in one process."""
+"""Flower's `Grid` on one machine, without Ray."""
 
 import itertools
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
+from functools import partial
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -12,6 +13,8 @@ from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 from clients.app import one_blas_thread
+from clients.learners.registry import learners_survive_fork
+from fedgen_flwr.engines.workers import CAN_FORK, Worker
 
 _RUN_ID = _SERVER_ID = 1
 _FIRST_NODE_ID = 100
@@ -24,6 +27,7 @@ class LocalGrid(Grid):
         app: What every node runs.
         node_configs: One for each node.
         threads: Whether nodes work at the same time, which their learners must then allow.
+        forks: Whether they do so in processes of their own, if their learners survive that.
     """
 
     def __init__(
@@ -32,8 +36,10 @@ class LocalGrid(Grid):
         node_configs: Iterable[dict[str, bool | float | int | str]],
         *,
         threads: bool = False,
+        forks: bool = False,
     ) -> None:
-        self._app, self._threads = app, threads
+        self._app, self._threads, self._forks = app, threads, forks and CAN_FORK
+        self._workers: dict[int, Worker] = {}
         self._contexts = {
             node: Context(_RUN_ID, node, config, RecordDict(), {})
             for node, config in enumerate(node_configs, _FIRST_NODE_ID)
@@ -47,18 +53,25 @@ class LocalGrid(Grid):
             TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = _RUN_ID, _SERVER_ID, 1
 
     @classmethod
-    def simulating(cls, app: ClientApp, nodes: int, *, threads: bool = False) -> "LocalGrid":
+    def simulating(
+        cls, app: ClientApp, nodes: int, *, threads: bool = False, forks: bool = False
+    ) -> "LocalGrid":
         """Return a grid whose nodes are configured as in Flower's simulation."""
         return cls(
             app,
             ({"partition-id": at, "num-partitions": nodes} for at in range(nodes)),
             threads=threads,
+            forks=forks,
         )
 
     def serve(self, server: ServerApp) -> None:
         """Run a ServerApp to its end."""
-        with one_blas_thread():  # held throughout, as the nodes' own limits may end in any order
-            server(self, Context(_RUN_ID, _SERVER_ID, {}, RecordDict(), {}))
+        try:
+            with one_blas_thread():  # held throughout, as the nodes' limits may end in any order
+                server(self, Context(_RUN_ID, _SERVER_ID, {}, RecordDict(), {}))
+        finally:
+            while self._workers:
+                self._workers.popitem()[1].stop()
 
     def set_run(self, run: Run) -> None:
         self._run = run
@@ -82,22 +95,36 @@ class LocalGrid(Grid):
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         batch, ids = list(messages), []
+        forked = self._fork_for(batch)
         for message in batch:
             ids.append(id_ := str(next(self._ids)))
             vars(message.metadata)["_message_id"] = id_  # as Flower's own grids do
             reply = self._replies[id_] = Future()
-            if self._threads and len(batch) > 1:
+            answer = partial(self._answer, message)
+            if forked:
+                worker = self._workers[message.metadata.dst_node_id]
+                answer = partial(worker.answer, message, len(batch))
+            if forked or (self._threads and len(batch) > 1):
                 # A daemon, so that Ctrl-C need not wait for a long round.
-                threading.Thread(target=self._deliver, args=(message, reply), daemon=True).start()
+                threading.Thread(target=_deliver, args=(answer, reply), daemon=True).start()
             else:
-                self._deliver(message, reply)
+                _deliver(answer, reply)
         return ids
 
-    def _deliver(self, message: Message, reply: "Future[Message]") -> None:
-        try:
-            reply.set_result(self._app(message, self._contexts[message.metadata.dst_node_id]))
-        except Exception as error:
-            reply.set_exception(error)
+    def _fork_for(self, batch: list[Message]) -> bool:
+        """Start the workers of a round that several nodes share, and say if it is one.
+
+        By then this process has read the data and built the learners, so no worker does it again.
+        """
+        nodes = {m.metadata.dst_node_id for m in batch if "query" not in m.metadata.message_type}
+        if not (self._forks and len(nodes) == len(batch) > 1 and learners_survive_fork()):
+            return False
+        for node in nodes - self._workers.keys():
+            self._workers[node] = Worker(self._answer)
+        return True
+
+    def _answer(self, message: Message) -> Message:
+        return self._app(message, self._contexts[message.metadata.dst_node_id])
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         ids = list(message_ids)
@@ -109,3 +136,10 @@ class LocalGrid(Grid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
         return self.pull_messages(self.push_messages(messages))
+
+
+def _deliver(answer: Callable[[], Message], reply: "Future[Message]") -> None:
+    try:
+        reply.set_result(answer())
+    except Exception as error:
+        reply.set_exception(error)

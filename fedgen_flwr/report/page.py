@@ -26,6 +26,7 @@ def write_report(results: StoredStudy, headline: dict[str, Any]) -> Path:
     """Write report.html and figures/ into the results folder."""
     summary = results.summary
     versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
+    trainer = f" (trainer: {summary['trainer']})" if summary.get("trainer") else ""
     page = _templates.from_string(template.PAGE).render(
         **_content(results, headline, results.path / "figures"),
         name=results.path.name,
@@ -33,7 +34,7 @@ def write_report(results: StoredStudy, headline: dict[str, Any]) -> Path:
         configuration=tomli_w.dumps(results.config),
         provenance=(
             f"The study took {summary['seconds']:.1f} s on "
-            f"{summary['device']}, with {versions}. Fingerprint of the data: "
+            f"{summary['device']}{trainer}, with {versions}. Fingerprint of the data: "
             f"{label(summary['fingerprint'])}."
         ),
     )

@@ -7,15 +7,17 @@ new edition of the key `rules`.
 import math
 from typing import Any
 
-from clients.learners.registry import NETWORKS
+from clients.learners.registry import RESNETS
 from clients.protocol.specs import NAMED_DATASETS, Schema
 from fedgen_flwr.config.keys import Config
 from strategies.data_summary import DataSummary
 
 _MOST_BASELINE_CLIENTS = 20
+_MANY_INPUTS = 1000
 _LOCAL_TRAINING: dict[str, dict[str, Any]] = {
     "svm": {"epochs": 40, "batch-size": 1, "lr": 0.01, "weight-decay": 1e-4, "init": "zeros"},
     "linear": {"epochs": 10, "batch-size": 10, "lr": 0.01, "weight-decay": 0.0, "init": "zeros"},
+    "mlp": {"epochs": 20, "batch-size": 10, "lr": 0.1, "weight-decay": 0.0},
     "resnet": {"epochs": 1, "batch-size": 128, "lr": 0.1, "weight-decay": 5e-4},
     "other": {"epochs": 1, "batch-size": 20, "lr": 0.03, "weight-decay": 0.0},
 }
@@ -24,12 +26,13 @@ _LOCAL_TRAINING: dict[str, dict[str, Any]] = {
 def auto_values(config: Config, data_summary: DataSummary, *, sgd: bool) -> dict[str, Any]:
     """Return what each key would become in this setting, were it `auto`."""
     own_data = config.dataset not in NAMED_DATASETS or not data_summary.simulated
-    family = "resnet" if config.model in NETWORKS[1:] else config.model
+    family = "resnet" if config.model in RESNETS else config.model
     few_clients = config.partition == "natural" and 1 < int(config.K) <= _MOST_BASELINE_CLIENTS
     values = {
         **_LOCAL_TRAINING.get(family, _LOCAL_TRAINING["other"]),
         "anneal": 1.0,
         "kernel": "rbf",
+        "trainer": "plain" if config.rules == 1 and not config.is_linear else "auto",
         "gamma": 1 / math.prod(data_summary.schema.shape or (config.dimension,)),
         "solver": "sgd" if sgd or config.model != "linear" else "exact",
         "intercept": own_data and config.model == "linear",
@@ -37,10 +40,14 @@ def auto_values(config: Config, data_summary: DataSummary, *, sgd: bool) -> dict
         "baselines": own_data and few_clients and config.is_linear and config.unseen != "each",
         "intervals": "corrected" if own_data else "pool",
     }
+    if config.model == "mlp" and math.prod(data_summary.schema.shape) > _MANY_INPUTS:
+        values["lr"] = 0.01
     if config.rules != 1 and own_data and config.is_linear:
         values["intercept"] = True
         if data_summary.schema.columns:
             values |= _for_a_table(config, data_summary.schema)
+    if config.schedule == "epochs":  # each row comes back in every round
+        values["epochs"] = 1
     return values
 
 

@@ -35,6 +35,9 @@ def trained_rows(config: Config, rows: tuple[int, ...]) -> int:
     """Return how many rows a run's clients step through in all."""
     if config.schedule == "steps":
         return config.steps * sum(min(int(config.batch_size), n) for n in rows)
+    if config.schedule == "epochs":
+        drawn = config.per_round or len(rows)
+        return sum(rows) * int(config.epochs) * config.R * min(drawn, len(rows)) // len(rows)
     return sum(rows) * int(config.epochs) * config.passes
 
 

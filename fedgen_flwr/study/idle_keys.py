@@ -12,11 +12,11 @@ from fedgen_flwr.config.sweeps import spell
 
 SGD_ONLY = (
     "epochs", "batch-size", "lr", "weight-decay", "proximal", "radius", "schedule", "strategy",
-    "per-round", "update-noise", "clip", "init", "passes", "anneal",
+    "per-round", "update-noise", "clip", "init", "passes", "anneal", "lr-decay",
 )  # fmt: skip
 """The keys that mean nothing to an exact solver."""
 
-_NEWER_KEYS = {"anneal", "kernel"}
+_NEWER_KEYS = {"anneal", "kernel", "trainer", "lr-decay"}
 """No learner that declares nothing can know these."""
 _LEARNER_KEYS = _NEWER_KEYS | SGD_KEYS & KEYS.keys() | {
     "momentum", "local", "augment", "normalisation", "features", "gamma", "margin", "intercept",
@@ -35,9 +35,11 @@ _NEEDS: list[tuple[tuple[str, ...], str, Callable[[Config], bool]]] = [
         lambda c: c.n == 0 or (c.n == "auto" and c.dataset not in NAMED_DATASETS),
     ),
     (("alpha",), "partition=dirichlet", lambda c: c.partition == "dirichlet"),
+    (("hidden",), "model=mlp", lambda c: c.model == "mlp"),
     (("kernel",), "features above 0", lambda c: c.features > 0),
     (("steps",), "schedule=steps", lambda c: c.schedule == "steps"),
-    (("epochs", "passes"), "schedule=shards", lambda c: c.schedule == "shards"),
+    (("epochs",), "schedule=shards or epochs", lambda c: c.schedule != "steps"),
+    (("passes",), "schedule=shards", lambda c: c.schedule == "shards"),
 ]
 
 

@@ -185,20 +185,23 @@ class Membership:
         K, visits = int(config.K), config.R
         if config.per_round > K:
             raise InputError(f"per-round={config.per_round} is more than K={K}. Lower it.")
-        if config.per_round:
+        if config.per_round and config.schedule != "epochs":
             if config.per_round * config.R < K:
                 raise InputError(
                     f"With per-round={config.per_round} and R={config.R}, some of K={K} clients "
-                    "would never train. Raise one of them."
+                    "would never train. Raise one of them, or set schedule=epochs for rounds in which "
+                    "the drawn clients train on all their rows."
                 )
             visits = -(-config.per_round * config.R // K)
-        if all_rows or config.schedule == "steps":  # the node checks each step's rows as they come
+        if (
+            all_rows or config.schedule != "shards"
+        ):  # the node checks the rows of `steps` as they come
             visits = 1
         if config.partition != "natural":
             if visits > int(config.n):
                 raise InputError(
                     f"R={config.R} needs {visits} shards, but a client has only n={config.n} rows. "
-                    "Lower R or raise n; for more rounds on the same rows, set passes."
+                    "Lower R or raise n; for more rounds on the same rows, set passes or schedule=epochs."
                 )
             return
         for name in self._eligible:
@@ -208,7 +211,7 @@ class Membership:
                 limit = f"its site's min-rows={least}" if least else "one row"
                 raise InputError(
                     f"R={config.R} would cut the {rows} training rows of client {name!r} into "
-                    f"shards below {limit}. Lower R; for more rounds on the same rows, set passes."
+                    f"shards below {limit}. Lower R; for more rounds on the same rows, set passes or schedule=epochs."
                 )
 
     def _rows(self, config: Config, name: str) -> int:

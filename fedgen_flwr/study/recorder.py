@@ -173,6 +173,7 @@ class RecordedStudy:
             "error": "",
             "headline": None,
             "device": ", ".join(sorted({info.device for info in infos.values()})),
+            "trainer": ", ".join(sorted({c.model.trainer for c in planner.conditions} - {""})),
             "fingerprint": fingerprint,
             "classes": list(planner.data.schema.classes),
             "swept": [key.replace("-", "_") for key in keys.swept],

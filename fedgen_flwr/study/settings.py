@@ -140,8 +140,9 @@ def _check_training(config: Config, data_summary: DataSummary) -> None:
         raise InputError(
             f"steps={config.steps} cannot be cut into R={config.R} rounds. Raise steps, or lower R."
         )
-    if config.schedule == "steps" and config.passes > 1:
-        raise InputError(f"passes={config.passes} needs schedule=shards. Raise steps instead.")
+    if config.schedule != "shards" and config.passes > 1:
+        instead = "steps" if config.schedule == "steps" else "R"
+        raise InputError(f"passes={config.passes} needs schedule=shards. Raise {instead} instead.")
     shrinkage = float(config.lr) * (float(config.weight_decay) + config.proximal)
     if config.model == "svm" and shrinkage >= 1:
         raise InputError(

@@ -1,7 +1,6 @@
 """A finished stack as rows of the results tables."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -106,7 +105,7 @@ def _fixed_rows(entry: Entry, held: Array) -> dict[str, float]:
     """Where every trial scores the same rows, return how many a mean over clients is worth."""
     plan, config, K = entry.plan, entry.setting.config, len(entry.plan.clients)
     if config.population == "test":
-        return {"population_fixed_rows": float(held.sum())}
+        return {"population_fixed_rows": float(held[:K][plan.visits > 0].sum())}
     if config.unseen not in (0, "each") or not len(rows := held[K:][held[K:] > 0]):
         return {}
     shares = rows / rows.sum() if plan.run.by_size else np.full(len(rows), 1 / len(rows))
@@ -122,7 +121,7 @@ def _local_steps(entry: Entry) -> int:
     sizes = np.diff(plan.rows[0] * np.arange(count + 1) // count)
     batches = int(np.ceil(sizes / training.batch_size).sum())
     if plan.all_rows:
-        batches *= int(np.ravel(replace(plan, all_rows=False).shards_in(1)[0])[0])
+        batches *= int(plan.visits[0])
     return batches * training.epochs * entry.setting.config.passes
 
 

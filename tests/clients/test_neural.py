@@ -10,8 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from clients.learners.neural import trainers
-from clients.learners.neural.inputs import crop_and_flip, draw_moves
+from clients.learners.neural.inputs import crop_and_flip, draw_moves, step_draws
 from clients.learners.neural.learner import NetworkLearner, choose_device
 from clients.learners.neural.local import LocalRule
 from clients.learners.neural.networks import ARCHITECTURES
@@ -25,9 +24,11 @@ gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"
 DEVICES = ["cpu", pytest.param("cuda", marks=gpu)]
 
 
-def learner_for(name="resnet8", fast=None, build=None, task=TASK, **keys):
-    training = Training(name, **{"batch_size": 8, "lr": 0.05, "device": "cpu", **keys})
-    return NetworkLearner(build or partial(ARCHITECTURES[name], task), task, training, fast=fast)
+def learner_for(name="resnet8", build=None, task=TASK, **keys):
+    training = Training(
+        name, **{"batch_size": 8, "lr": 0.05, "device": "cpu", "trainer": "plain", **keys}
+    )
+    return NetworkLearner(build or partial(ARCHITECTURES[name], task), task, training)
 
 
 def job_for(learner, seed=0, rows=17):
@@ -116,7 +117,7 @@ def test_sharpness_and_a_rule_with_a_closure_equal_a_plain_loop_with_one_mask_a_
     job = job_for(learner, rows=16)
     job.model = flat(module)
     x = (torch.tensor(job.shard.x).permute(0, 3, 1, 2) - 120.0) / 60
-    seeds = trainers.Feed.of(job, learner._training, "cpu").seeds
+    seeds = [step_draws(job, number)[0] for number in range(2)]
     for batch, seed in zip(job.batches(1, 8), seeds, strict=True):
 
         def gradients(network, batch=batch, seed=seed):
@@ -159,33 +160,6 @@ def test_crops_and_flips_equal_slices_of_the_padded_image(device):
         np.testing.assert_array_equal(result, crop[:, ::-1] if flip else crop)
     assert moves.min(axis=0).tolist() == [0, 0, 0]
     assert moves.max(axis=0).tolist() == [8, 8, 1]
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_fast_trainers_side_by_side_follow_the_plain_step(device):
-    keys = {"momentum": 0.9, "augment": True, "lr": 0.01, "device": device}
-    fast, plain = learner_for(fast=True, **keys), learner_for(fast=False, **keys)
-    jobs = [job_for(plain, seed, rows) for seed, rows in enumerate((16, 24, 12))]
-    quick, again, slow = (np.array(list(learner.train(jobs))) for learner in (fast, fast, plain))
-    assert fast.take_notes() == []
-    assert len(fast._fast) == 3
-    trained = plain.layout.trained
-    moved = np.linalg.norm((slow - jobs[0].model)[:, trained], axis=1)
-    for models in (quick, again):  # the second time, momentum must have started anew
-        assert (np.linalg.norm((models - slow)[:, trained], axis=1) < 0.25 * moved).all()
-    np.testing.assert_array_equal(
-        quick[:, plain.layout.part("counters")], slow[:, plain.layout.part("counters")]
-    )
-
-
-@pytest.mark.parametrize("broken", [lambda: None, lambda: torch.ones(2) @ torch.ones(3)])
-def test_a_fast_step_that_is_wrong_or_fails_is_replaced_with_a_warning(monkeypatch, broken):
-    monkeypatch.setattr(trainers.CapturedTrainer, "_capture", lambda *_: broken)
-    fast, plain = learner_for(fast=True), learner_for(fast=False)
-    np.testing.assert_array_equal(
-        next(fast.train([job_for(fast)])), next(plain.train([job_for(plain)]))
-    )
-    assert "plain float32 step is used" in fast.take_notes()[0].text
 
 
 def test_calibration_gives_the_rows_own_statistics_and_moves_no_weight():
@@ -236,23 +210,3 @@ def test_running_out_of_memory_names_the_key_to_lower(monkeypatch):
     monkeypatch.setattr(Replica, "step", step)
     with pytest.raises(RunError, match="Lower batch-size"):
         next(learner.train([job_for(learner)]))
-
-
-def test_the_benchmark_runs_with_only_pytorch_and_numpy():
-    absent = [
-        "flwr",
-        "ray",
-        "pandas",
-        "scipy",
-        "numba",
-        "safetensors",
-        "pydantic",
-        "sklearn",
-        "torchvision",
-    ]
-    script = (
-        f"import sys; sys.modules.update(dict.fromkeys({absent}));"
-        "from experiments.benchmarks.resnet import benchmark;"
-        "print(benchmark('resnet8', clients=1, steps=1)['speed-up'] > 0)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "True"

@@ -5,9 +5,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from clients.protocol.job import Job
 from clients.protocol.specs import Array, Task
 
 PADDING = 4
+
+
+def step_draws(job: Job, number: int) -> tuple[int, np.random.Generator]:
+    """Return the seed of a step's dropout, and the generator of its crops."""
+    rng = np.random.default_rng((job.seed, job.first_step + number))
+    return int(rng.integers(1 << 62)), rng
 
 
 def draw_moves(rng: np.random.Generator, rows: int) -> Array:
@@ -37,7 +44,8 @@ class Inputs:
         if moves is not None:
             x = crop_and_flip(x, moves)
         mean, deviation = self._double if x.dtype == torch.float64 else self._single
-        scaled = ((x - mean) / deviation).float()
         if x.is_floating_point():
-            scaled = scaled.nan_to_num(0.0)
+            scaled = (x - mean).div_(deviation).float().nan_to_num_(0.0)
+        else:
+            scaled = x.float().sub_(mean).div_(deviation)
         return scaled.permute(0, 3, 1, 2) if x.ndim == 4 else scaled

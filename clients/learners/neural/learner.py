@@ -3,29 +3,23 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 import torch
 from torch import nn
 
 from clients.learners.allocator import keep_freed_memory
-from clients.learners.base import SGD_KEYS, Learner, class_margins
+from clients.learners.base import SGD_KEYS, Batch, Learner, class_margins
 from clients.learners.encoders import Raw
+from clients.learners.neural.captured import CapturedTrainer
+from clients.learners.neural.choice import choose_trainer
+from clients.learners.neural.plain import Trainer
 from clients.learners.neural.replica import Replica, generator_of
-from clients.learners.neural.trainers import (
-    CapturedTrainer,
-    Trainer,
-    train_side_by_side,
-)
-from clients.protocol.errors import InputError, Note, RunError, warning
-from clients.protocol.job import Job
-from clients.protocol.specs import Array, Task, Training
+from clients.protocol.errors import InputError, Note, RunError
+from clients.protocol.job import Job, Shard
+from clients.protocol.specs import Array, Scaling, Task, Training
 
-MOST_TRAINERS = 16
-_CHECKED_STEPS = 2
-_CHECK_TOLERANCE = 0.35
-"""bfloat16 moves a deep network's update by some of its length; a broken step moves it by all."""
+_BATCH_BYTES = {"cpu": 32 << 20, "cuda": 400 << 20}
 
 
 def choose_device(name: str) -> torch.device:
@@ -46,12 +40,13 @@ class NetworkLearner(Learner):
     """Trains the module that `build` returns. Rows reach the device as they are stored.
 
     Args:
-        fast: Whether to try captured steps; by default on a GPU, unless the rule is the user's.
+        reads_training: Whether `build` may give another module for another `lr` or `proximal`.
+        label_scaling: The units in which the module predicts a number, if not the label's own.
     """
 
-    honours = SGD_KEYS | {"momentum", "local", "augment", "normalisation"}
+    honours = SGD_KEYS | {"momentum", "local", "augment", "normalisation", "trainer"}
     encoder = Raw()
-    batch_bytes = 400 << 20
+    fetch_cost = 0.25
 
     def __init__(
         self,
@@ -59,26 +54,32 @@ class NetworkLearner(Learner):
         task: Task,
         training: Training,
         *,
-        fast: bool | None = None,
+        reads_training: bool = True,
+        label_scaling: Scaling | None = None,
     ) -> None:
         if training.augment and len(task.shape) != 3:
             raise InputError(
                 f"augment=true crops images, and the rows have shape {task.shape}. Leave it out."
             )
         self._build, self._task, self._training = build, task, training
-        self._device = choose_device(training.device)
+        self._device, self._label_scaling = choose_device(training.device), label_scaling
         on_gpu = self._device.type == "cuda"
         self.device = torch.cuda.get_device_name(self._device) if on_gpu else "cpu"
-        self._notes: list[Note] = []
         if not on_gpu:
             keep_freed_memory()
         with self._guarded():
             self._plain = Trainer(self._replica(), training)
             self._check_outputs()
-        self.layout, self.tensors = self._plain.replica.layout, self._plain.replica.tensors
-        self._wants_fast = on_gpu and not training.local if fast is None else fast
-        self._fast: list[CapturedTrainer] = []
-        self._free_bytes = self._trainer_bytes = 0
+            self.trainer, self._stack = choose_trainer(self._replica, task, training, self._device)
+        self._captured: CapturedTrainer | None = None
+        if self.trainer == "captured":
+            self._captured = CapturedTrainer(self._replica, training, self._device)
+        self.layout, self.tensors = self._plain.replica.layout, self._plain.replica.infos
+        self.batch_bytes = _BATCH_BYTES[self._device.type]
+        self.scores_stacks = self._stack is not None
+        self.joins_runs = self.trainer != "plain" and not reads_training
+        # Once autograd has started an accelerator's threads, it refuses to work in a fork.
+        self.survives_fork = not torch.accelerator.is_available()
 
     def _replica(self, seed: int = 0, device: torch.device | None = None) -> Replica:
         torch.default_generator.manual_seed(seed)
@@ -108,9 +109,10 @@ class NetworkLearner(Learner):
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """Leave the user's random state as it was, and explain running out of memory."""
+        """Leave the user's random state and settings as they were, and explain running out of memory."""
         generators = {torch.default_generator, generator_of(self._device)}
         states = {generator: generator.get_state() for generator in generators}
+        benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
         try:
             yield
         except RuntimeError as error:
@@ -123,6 +125,7 @@ class NetworkLearner(Learner):
                 f"{self._training.batch_size})."
             ) from None
         finally:
+            torch.backends.cudnn.benchmark = benchmark
             for generator, state in states.items():
                 generator.set_state(state)
 
@@ -131,88 +134,30 @@ class NetworkLearner(Learner):
             return self._replica(int(rng.integers(1 << 62)), torch.device("cpu")).dump()
 
     def train(self, jobs: Iterable[Job]) -> Iterator[Array]:
-        waiting = iter(jobs)
-        while group := list(islice(waiting, MOST_TRAINERS if self._wants_fast else 1)):
-            with self._guarded():
-                models = self._train(group)
-            yield from models
+        return iter(self._train(list(jobs)))
 
-    def _train(self, jobs: list[Job]) -> list[Array]:
-        # A captured step has one step size built in, and cannot repeat its dropout masks.
-        if any(job.sharpness or job.lr != self._training.lr for job in jobs):
-            return [model for job in jobs for model in train_side_by_side([self._plain], [job])]
-        if self._wants_fast and not self._fast:
-            self._try_fast_trainer(jobs[0])
-        while self._fast and len(self._fast) < len(jobs) and self._has_room():
-            self._fast.append(self._fast_trainer())
-        trainers: list[Trainer] = [*self._fast] or [self._plain]
-        groups = (jobs[at : at + len(trainers)] for at in range(0, len(jobs), len(trainers)))
-        return [
-            model for group in groups for model in train_side_by_side(trainers[: len(group)], group)
-        ]
+    def train_batch(self, batch: Batch) -> Array:
+        return self._train(list(batch.jobs()))
 
-    def _fast_trainer(self) -> CapturedTrainer:
-        # Before Ampere there is no bfloat16, and float16 would need its loss scaled.
-        native = self._device.type == "cpu" or torch.cuda.is_bf16_supported(
-            including_emulation=False
-        )
-        return CapturedTrainer(self._replica(), self._training, torch.bfloat16 if native else None)
-
-    def _has_room(self) -> bool:
-        """Whether one more trainer fits in half of what the GPU had free before the first."""
-        return (len(self._fast) + 1) * self._trainer_bytes <= self._free_bytes / 2
-
-    def _try_fast_trainer(self, job: Job) -> None:
-        """Adopt the fast step if it agrees with the plain one on a job's first steps."""
-        steps = job.batches(self._training.epochs, self._training.batch_size)[:1] * _CHECKED_STEPS
-        trial = replace(job, steps=steps)
-        (plain,) = train_side_by_side([self._plain], [trial])
-        self._free_bytes = self._gpu_free_bytes()
-        try:
-            trainer = self._fast_trainer()
-            (fast,) = train_side_by_side([trainer], [trial])
-            fault = self._disagreement(job.model, plain, fast)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            fault = f"failed ({str(error).splitlines()[0]})"
-        if fault:
-            self._wants_fast = False
-            self._notes.append(
-                warning(f"the fast training step {fault}, so the plain float32 step is used.")
-            )
-        else:
-            self._fast, self._trainer_bytes = [trainer], self._free_bytes - self._gpu_free_bytes()
-
-    def _gpu_free_bytes(self) -> int:
-        if self._device.type != "cuda":
-            return 0
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self._device)[0]
-
-    def _disagreement(self, start: Array, plain: Array, fast: Array) -> str:
-        for part in (self.layout.trained, self.layout.part("buffers")):
-            size, error = (
-                float(np.linalg.norm(plain[part] - other[part])) for other in (start, fast)
-            )
-            if not error <= _CHECK_TOLERANCE * size:
-                return f"differs from the plain one by {error / max(size, 1e-30):.0%} of its update"
-        return ""
-
-    @torch.no_grad()
-    def predict(self, models: Array, x: Array) -> Array:
-        replica, outputs = self._plain.replica, []
-        replica.module.eval()
+    def _train(self, jobs: list[Job]) -> Array:
+        if scaling := self._label_scaling:
+            (mean,), (deviation,) = scaling.mean, scaling.deviation
+            jobs = [
+                replace(j, shard=Shard(j.shard.x, (j.shard.y - mean) / deviation)) for j in jobs
+            ]
         with self._guarded():
-            # Small batches stay in a CPU's cache; a GPU needs large ones to be busy.
-            size = 64 if self._device.type == "cpu" else max(self._training.batch_size, 512)
-            batches = torch.tensor(x, device=self._device).split(size)
-            for model in models:
-                replica.load(model)
-                outputs.append(
-                    torch.cat([replica.forward(batch) for batch in batches]).cpu().numpy()
-                )
-        return np.array(outputs, np.float64)
+            if self._stack and jobs:
+                return self._stack.train(jobs)
+            if self._captured:
+                return np.array(self._captured.train(jobs), np.float64)
+            return np.array([self._plain.train(job) for job in jobs], np.float64)
+
+    def predict(self, models: Array, x: Array) -> Array:
+        with self._guarded():
+            outputs = (self._stack or self._plain).predict(models, x)
+        if scaling := self._label_scaling:
+            return outputs * scaling.deviation[0] + scaling.mean[0]
+        return outputs
 
     def score(self, models: Array, x: Array, y: Array) -> dict[str, Array]:
         if not self._task.classes:
@@ -246,5 +191,4 @@ class NetworkLearner(Learner):
             return replica.dump()
 
     def take_notes(self) -> list[Note]:
-        notes, self._notes = self._notes, []
-        return notes
+        return self._captured.notes if self._captured else []

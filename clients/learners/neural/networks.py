@@ -1,4 +1,4 @@
-"""The networks of the two papers. All take images [rows, channels, height, width]."""
+"""The built-in networks. Images arrive as [rows, channels, height, width]."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clients.protocol.errors import InputError
-from clients.protocol.specs import Task
+from clients.protocol.specs import Task, Training
 
 
 class _Block(nn.Module):
@@ -73,6 +73,13 @@ def cnn(task: Task) -> nn.Module:
         nn.Dropout(0.5),
         nn.Linear(128, task.classes or 1),
     )
+
+
+def mlp(task: Task, training: Training) -> nn.Module:
+    """Return ReLU layers of the widths in the key `hidden`; 200-200 in McMahan et al. (2017)."""
+    widths = [task.inputs, *map(int, training.hidden.split("-"))]
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(nn.Flatten(), *layers, nn.Linear(widths[-1], task.classes or 1))
 
 
 resnet8, resnet20, resnet56 = (partial(resnet, blocks) for blocks in (1, 3, 9))

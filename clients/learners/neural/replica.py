@@ -30,37 +30,40 @@ class Replica:
             self._channels_last = _accepts_channels_last(module, task, device)
         else:
             self._channels_last = False
-        self._trained: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
-        known = {id(tensor) for tensor in self._trained}
+        self.trained: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
+        known = {id(tensor) for tensor in self.trained}
         named = module.state_dict(keep_vars=True)
         state = {id(tensor): tensor for tensor in named.values() if isinstance(tensor, Tensor)}
         others = [tensor for key, tensor in state.items() if key not in known]
         buffers = [tensor for tensor in others if tensor.is_floating_point()]
         counters = [tensor for tensor in others if not tensor.is_floating_point()]
-        self._tensors = self._trained + buffers + counters
-        self.tensors = tuple(
+        self.tensors = self.trained + buffers + counters
+        self.infos = tuple(
             TensorInfo(tuple(name for name in named if named[name] is t), tuple(t.shape))
-            for t in self._tensors
+            for t in self.tensors
         )
         frozen = [p for p in module.parameters() if not p.requires_grad]
         weights, *rest = (
-            sum(t.numel() for t in part) for part in (self._trained, buffers, counters, frozen)
+            sum(t.numel() for t in part) for part in (self.trained, buffers, counters, frozen)
         )
         self.layout = Layout(weights, 0, *rest)
-        self._start = [torch.empty_like(tensor) for tensor in self._trained]
+        self._start = [torch.empty_like(tensor) for tensor in self.trained]
         self._offset: list[Tensor] = []
         self._rule = local_rule(training)
         self._proximal, self._sharpness, self._has_offset = 0.0, 0.0, False
+        self._norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm1d)]
+        self._norms_rest = False
+        self._rule_repeats = overrides(self._rule, LocalRule, "step")
         self.optimizer = self._new_optimizer(training.lr)
 
     def _new_optimizer(self, lr: float) -> torch.optim.Optimizer:
         """Biases and normalisation's scales and shifts have one dimension, and do not decay."""
         groups: list[dict[str, Any]] = [
             {
-                "params": [p for p in self._trained if p.ndim > 1],
+                "params": [p for p in self.trained if p.ndim > 1],
                 "weight_decay": self._training.weight_decay,
             },
-            {"params": [p for p in self._trained if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": [p for p in self.trained if p.ndim <= 1], "weight_decay": 0.0},
         ]
         used = [group for group in groups if group["params"]]
         return self._rule.optimizer(used, replace(self._training, lr=lr))
@@ -68,28 +71,35 @@ class Replica:
     @torch.no_grad()
     def load(self, model: Array) -> None:
         """Take on a flat model."""
-        _unflatten(model, self._tensors)
+        _unflatten(model, self.tensors)
 
     @torch.no_grad()
-    def begin(self, job: Job, *, in_place: bool = False) -> None:
+    def begin(self, job: Job) -> None:
         """Start a job, with no memory of the last.
 
-        A captured step knows its tensors by address, so `in_place` zeroes the optimizer's state
-        and does not replace it. For SGD's momentum the two come to the same.
+        Our own optimizer is kept and its momentum zeroed, which saves time, and lets a captured
+        step go on knowing its tensors by address.
         """
         self.load(job.model)
         self.module.train()
         self._proximal, self._sharpness = job.proximal, job.sharpness
         self._has_offset = job.gradient_offset is not None
         if job.proximal or self._training.local:
-            torch._foreach_copy_(self._start, self._trained)
+            torch._foreach_copy_(self._start, self.trained)
         if job.gradient_offset is not None:
-            self._offset = self._offset or [torch.empty_like(tensor) for tensor in self._trained]
+            self._offset = self._offset or [torch.empty_like(tensor) for tensor in self.trained]
             _unflatten(job.gradient_offset, self._offset)
-        if not in_place:
+        if self._training.local:
             self.optimizer = self._new_optimizer(job.lr)
+        else:
+            for group in self.optimizer.param_groups:
+                group["lr"] = job.lr
         for tensor in self._optimizer_state():
             tensor.zero_()
+
+    def state(self) -> list[Tensor]:
+        """Return every tensor that a step may change, the trained ones first."""
+        return [*self.tensors, *self._optimizer_state()]
 
     def _optimizer_state(self) -> Iterator[Tensor]:
         values = (value for state in self.optimizer.state.values() for value in state.values())
@@ -98,20 +108,37 @@ class Replica:
     @torch.no_grad()
     def dump(self) -> Array:
         """Return the flat model."""
-        flat = torch.cat([tensor.reshape(-1).float() for tensor in self._tensors])
+        flat = torch.cat([tensor.reshape(-1).float() for tensor in self.tensors])
         return np.asarray(flat.cpu().numpy())
+
+    def upload(self, array: Array) -> Tensor:
+        """Return a copy of an array on the network's device."""
+        return torch.tensor(array, device=self.device)
+
+    def scaled(self, x: Tensor, moves: Tensor | None = None) -> Tensor:
+        """Return stored rows as the module takes them."""
+        inputs = self.inputs(x, moves)
+        return inputs if self._channels_last else inputs.contiguous()
 
     def forward(self, x: Tensor, moves: Tensor | None = None) -> Tensor:
         """Return the network's outputs for stored rows, [rows, outputs]."""
-        inputs = self.inputs(x, moves)
-        outputs: Tensor = self.module(inputs if self._channels_last else inputs.contiguous())
-        return outputs.reshape(len(x), -1)
+        outputs: Tensor = self.module(self.scaled(x, moves))
+        return outputs if outputs.ndim == 2 else outputs.reshape(len(x), -1)
+
+    def set_training(self, rows: int) -> None:
+        """Ready the module for a batch. One row has no variance, so it is normalised as if scored."""
+        if self._norms_rest or not self.module.training:
+            self.module.train()
+        self._norms_rest = rows == 1 and bool(self._norms)
+        for norm in self._norms if self._norms_rest else ():
+            norm.eval()
 
     def step(
         self, x: Tensor, y: Tensor, moves: Tensor | None, precision: torch.dtype | None = None
     ) -> None:
         """Take one step; with `precision`, computing the outputs in that type."""
-        repeats = self._sharpness or overrides(self._rule, LocalRule, "step")
+        self.set_training(y.shape[0])
+        repeats = self._sharpness or self._rule_repeats
         draws = generator_of(self.device).get_state() if repeats else None
         calls = 0
 
@@ -124,49 +151,52 @@ class Replica:
             with _restored(list(self.module.buffers())):
                 return self._backward(x, y, moves, precision)
 
-        @torch.enable_grad()
         def closure() -> Tensor:
-            loss = gradients()
-            if self._sharpness:
-                with _restored(self._trained):
-                    self._climb()
-                    gradients()
-            return loss + self._add_pull_and_offset()
+            with torch.enable_grad():
+                loss = gradients()
+                if self._sharpness:
+                    with _restored(self.trained):
+                        self._climb()
+                        gradients()
+                if self._proximal or self._has_offset:
+                    loss = loss + self._add_pull_and_offset()
+            return loss
 
         self._rule.step(self.optimizer, closure)
 
     def _backward(
         self, x: Tensor, y: Tensor, moves: Tensor | None, precision: torch.dtype | None
     ) -> Tensor:
-        self.optimizer.zero_grad()
-        # A capture cannot use autocast's cache of converted weights.
-        with torch.autocast(
-            self.device.type, precision, enabled=precision is not None, cache_enabled=False
-        ):
+        for tensor in self.trained:
+            tensor.grad = None
+        if precision is None:
             outputs = self.forward(x, moves)
-        loss = self._rule.loss(outputs.float(), y) + self._rule.penalty(self._trained, self._start)
+        else:  # a capture cannot use autocast's cache of converted weights
+            with torch.autocast(self.device.type, precision, cache_enabled=False):
+                outputs = self.forward(x, moves)
+        loss = self._rule.loss(outputs.float(), y)
+        if self._training.local:
+            loss = loss + self._rule.penalty(self.trained, self._start)
         loss.backward()
         return loss.detach()
 
     @torch.no_grad()
     def _climb(self) -> None:
         """Move by the sharpness radius along the gradient."""
-        moved = [(tensor, tensor.grad) for tensor in self._trained if tensor.grad is not None]
+        moved = [(tensor, tensor.grad) for tensor in self.trained if tensor.grad is not None]
         length = torch.stack([gradient.norm() for _, gradient in moved]).norm().clamp(min=1e-30)
         for tensor, gradient in moved:
             tensor.add_(gradient / length, alpha=self._sharpness)
 
-    def _add_pull_and_offset(self) -> Tensor | float:
+    def _add_pull_and_offset(self) -> Tensor:
         """Add the gradients of the job's two extra terms, and return their value."""
         terms = []
         if self._proximal:
-            pairs = zip(self._trained, self._start, strict=True)
+            pairs = zip(self.trained, self._start, strict=True)
             terms += [self._proximal / 2 * (now - then).square().sum() for now, then in pairs]
         if self._has_offset:
-            pairs = zip(self._trained, self._offset, strict=True)
+            pairs = zip(self.trained, self._offset, strict=True)
             terms += [(now * offset).sum() for now, offset in pairs]
-        if not terms:
-            return 0.0
         total = torch.stack(terms).sum()
         total.backward()
         return total.detach()

@@ -1,0 +1,28 @@
+"""The networks that the benchmarks train. They need only PyTorch."""
+
+from torch import Tensor, nn
+
+
+class Residual(nn.Module):
+    """A small module that is no plain stack: 13-32-2, with a normalised residual block."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.inner, self.last = nn.Linear(13, 32), nn.Linear(32, 32), nn.Linear(32, 2)
+        self.norm = nn.LayerNorm(32)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.first(x).relu()
+        outputs: Tensor = self.last(x + self.inner(self.norm(x)).tanh())
+        return outputs
+
+
+def tiny() -> nn.Module:
+    """Return the network 13-32-2."""
+    return nn.Sequential(nn.Linear(13, 32), nn.ReLU(), nn.Linear(32, 2))
+
+
+def mcmahan() -> nn.Module:
+    """Return the network 784-200-200-10 of McMahan et al. (2017)."""
+    hidden = [nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU()]
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(200, 10))
