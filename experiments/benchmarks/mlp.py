@@ -25,7 +25,7 @@ _ALIAS = "benchmark_networks"
 
 @dataclass(frozen=True)
 class Case:
-    """A study under `schedule=epochs`. Each client holds out a tenth as many rows as it trains on."""
+    """A study under `schedule=epochs`. A tenth as many rows are held out as are trained on."""
 
     network: Callable[[], nn.Module]
     shape: tuple[int, ...]

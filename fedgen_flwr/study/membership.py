@@ -189,8 +189,8 @@ class Membership:
             if config.per_round * config.R < K:
                 raise InputError(
                     f"With per-round={config.per_round} and R={config.R}, some of K={K} clients "
-                    "would never train. Raise one of them, or set schedule=epochs for rounds in which "
-                    "the drawn clients train on all their rows."
+                    "would never train. Raise one of them, or set schedule=epochs for rounds in "
+                    "which the drawn clients train on all their rows."
                 )
             visits = -(-config.per_round * config.R // K)
         if (
@@ -201,7 +201,8 @@ class Membership:
             if visits > int(config.n):
                 raise InputError(
                     f"R={config.R} needs {visits} shards, but a client has only n={config.n} rows. "
-                    "Lower R or raise n; for more rounds on the same rows, set passes or schedule=epochs."
+                    "Lower R or raise n; for more rounds on the same rows, "
+                    "set passes or schedule=epochs."
                 )
             return
         for name in self._eligible:
@@ -211,7 +212,8 @@ class Membership:
                 limit = f"its site's min-rows={least}" if least else "one row"
                 raise InputError(
                     f"R={config.R} would cut the {rows} training rows of client {name!r} into "
-                    f"shards below {limit}. Lower R; for more rounds on the same rows, set passes or schedule=epochs."
+                    f"shards below {limit}. Lower R; for more rounds on the same rows, "
+                    "set passes or schedule=epochs."
                 )
 
     def _rows(self, config: Config, name: str) -> int:

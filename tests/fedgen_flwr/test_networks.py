@@ -55,7 +55,7 @@ def test_one_client_equals_a_plain_loop_and_two_give_the_mean_with_buffers(K):
 
 @pytest.mark.parametrize("model", ["resnet8", "cnn"])
 def test_under_steps_one_client_gets_the_same_model_for_every_R(model):
-    results = run(model=model, K=1, R=[1, 2, 4, 6], augment=True, **STEPS)
+    results = run(model=model, K=1, R=[1, 2, 4, 6], augment=True, trainer="plain", **STEPS)
     np.testing.assert_array_equal(*np.broadcast_arrays(models(results), models(results)[0]))
     assert set(results.runs["local_steps"]) == {6}
 

@@ -105,7 +105,7 @@ class _Stream:
 
 
 class CapturedTrainer:
-    """Trains up to `width` jobs at a time, a step of each in turn, so that their streams overlap."""
+    """Trains up to `width` jobs at a time, a step of each in turn, so that streams overlap."""
 
     def __init__(
         self, new_replica: Callable[[], Replica], training: Training, device: torch.device

@@ -109,7 +109,7 @@ class NetworkLearner(Learner):
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """Leave the user's random state and settings as they were, and explain running out of memory."""
+        """Restore the user's random state and settings, and explain running out of memory."""
         generators = {torch.default_generator, generator_of(self._device)}
         states = {generator: generator.get_state() for generator in generators}
         benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True

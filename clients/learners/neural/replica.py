@@ -126,7 +126,7 @@ class Replica:
         return outputs if outputs.ndim == 2 else outputs.reshape(len(x), -1)
 
     def set_training(self, rows: int) -> None:
-        """Ready the module for a batch. One row has no variance, so it is normalised as if scored."""
+        """Ready the module for a batch. One row has no variance to be normalised by."""
         if self._norms_rest or not self.module.training:
             self.module.train()
         self._norms_rest = rows == 1 and bool(self._norms)
