@@ -6,15 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from clients.data.dealing import was_redrawn
+from clients.data.dealing import deal_rows, was_redrawn
+from clients.data.splits import split_rows
 from clients.learners.base import Learner, honoured_by
 from clients.learners.encoders import FourierFeatures, Standardise
 from clients.protocol.errors import InputError, Note, warning
 from clients.protocol.job import Job, Shard
-from clients.protocol.messages import CACHE_SHARE, Inspect, ModelInfo
+from clients.protocol.messages import CACHE_SHARE, CountRows, Inspect, ModelInfo
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build
-from clients.protocol.specs import PARTS, Array, Run, dealt_names
+from clients.protocol.specs import PARTS, Array, Run, dealt_names, is_split
 from clients.workspace import Workspace
 
 _SAMPLE_ROWS = 200
@@ -49,6 +50,23 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
             trainer=learner.trainer,
         )
     return tuple(infos[run.task, run.training] for run in request.runs)
+
+
+def count_rows(workspace: Workspace, request: CountRows) -> Array:
+    """Count the rows that a partition gives each client: for `dirichlet`, its training rows."""
+    if workspace.site.name or not workspace.pool:
+        raise InputError("Only a simulation can divide its rows. Leave partition out.")
+    pool, deal, counts = workspace.pool, request.deal, []
+    classes = len(pool.schema.classes)
+    for trial in range(request.trials):
+        if is_split(deal.partition):
+            parts = split_rows(pool, deal, trial)
+        else:
+            rows_of = deal_rows(pool, deal, trial, workspace.known)
+            parts = [rows_of(name, deal.n).train for name in dealt_names(deal.K)]
+        labels = [pool.y[rows] if classes else np.zeros(len(rows), int) for rows in parts]
+        counts.append([np.bincount(own, minlength=classes or 1) for own in labels])
+    return np.array(counts)
 
 
 def learner_notes(learner: Learner) -> tuple[Note, ...]:

@@ -10,9 +10,10 @@ from clients.calibration import calibrate
 from clients.data.dataset import Dataset
 from clients.data.pool import Pool
 from clients.data.recent import Recent
-from clients.inspection import inspect_runs, learner_notes
+from clients.inspection import count_rows, inspect_runs, learner_notes
 from clients.protocol.errors import InputError, RunError
 from clients.protocol.messages import (
+    CountRows,
     Describe,
     Description,
     Initialise,
@@ -47,6 +48,8 @@ class Node:
         match request:
             case SumColumns():
                 return self._column_sums(workspace)
+            case CountRows():
+                return count_rows(workspace, request)
             case Inspect():
                 return inspect_runs(workspace, request)
             case Initialise():

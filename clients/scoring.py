@@ -1,7 +1,7 @@
 """A node's side of an evaluation: score rows, and let only sums leave."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from clients.learners.base import NORMALISED_MARGIN
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.messages import RoundReply, RoundRequest, add_to
 from clients.protocol.metric import Metric
-from clients.protocol.plugins import build, overrides
+from clients.protocol.plugins import build
 from clients.protocol.specs import Array, Arrays, read_only
 from clients.visits import job_on
 from clients.workspace import Workspace
@@ -38,7 +38,8 @@ class _ScoredRun:
 def score(workspace: Workspace, request: RoundRequest, reply: RoundReply) -> None:
     """Add to the reply the losses of the runs marked `scored`, summed over each client's rows."""
     metrics = {name: build(plugin, Metric) for name, plugin in request.setup.metrics}
-    for together in _batches(workspace, request):
+    _add_validation_risks(workspace, request, reply)
+    for together in _batches(workspace, request, request.scored, workspace.rows_so_far):
         for scored, losses in _losses(workspace, request, together):
             run, sums = request.runs[scored.number], reply.sums[scored.number]
             given = request.assignments.take(request.assignments.of_run(scored.number))
@@ -57,30 +58,47 @@ def score(workspace: Workspace, request: RoundRequest, reply: RoundReply) -> Non
                 )
             if outputs is not None:
                 sums |= _metric_sums(metrics, request, scored, outputs, labels)
-            if (algorithm := hooks.algorithm_of(run)) and overrides(
-                algorithm, Algorithm, "personalise"
-            ):
+            if run.personaliser:
+                algorithm = build(run.personaliser, Algorithm)
                 _add_personal_risks(workspace, request, reply, scored, algorithm)
 
 
-def _batches(workspace: Workspace, request: RoundRequest) -> Iterator[list[_ScoredRun]]:
-    """Group runs that are cheaper to score together, on the union of their rows."""
+def _add_validation_risks(workspace: Workspace, request: RoundRequest, reply: RoundReply) -> None:
+    """Add the clients' weighted mean risks on their validation rows, and those weights."""
+    due = request.scored & [run.deal.validation for run in request.runs]
+    for together in _batches(workspace, request, due, workspace.validation_rows):
+        for scored, losses in _losses(workspace, request, together):
+            weights = request.assignments.weight[request.assignments.of_run(scored.number)]
+            sizes = scored.sizes[1]
+            of_rows = np.repeat(weights / np.maximum(sizes, 1), sizes)
+            sums = np.array([of_rows @ losses["risk"], of_rows.sum()])
+            reply.sums[scored.number]["validation"] = sums
+
+
+def _batches(
+    workspace: Workspace,
+    request: RoundRequest,
+    marked: Array,
+    rows_of: Callable[[RoundRequest, int], list[ClientRows]],
+) -> Iterator[list[_ScoredRun]]:
+    """Group the marked runs that are cheaper to score together, on the union of their rows."""
     groups: dict[object, list[int]] = defaultdict(list)
-    for number in np.flatnonzero(request.scored).tolist():
+    for number in np.flatnonzero(marked).tolist():
         groups[workspace.kind_of(request.runs[number])].append(number)
     for numbers in groups.values():
         run = request.runs[numbers[0]]
         learner, table_rows = workspace.learner(run), workspace.dealt(run).rows.usable
         most = max(1, _MOST_SCORES // table_rows) if learner.scores_stacks else 1
         for first in range(0, len(numbers), most):
-            batch = [_scored_run(workspace, request, n) for n in numbers[first : first + most]]
+            batch = [_scored_run(n, rows_of(request, n)) for n in numbers[first : first + most]]
+            if not (batch := [scored for scored in batch if len(scored.index)]):
+                continue
             apart = (learner.fetch_cost + 1) * sum(len(scored.index) for scored in batch)
             together = (learner.fetch_cost + len(batch)) * table_rows
             yield from [batch] if together < apart else ([scored] for scored in batch)
 
 
-def _scored_run(workspace: Workspace, request: RoundRequest, number: int) -> _ScoredRun:
-    clients = workspace.rows_so_far(request, number)
+def _scored_run(number: int, clients: list[ClientRows]) -> _ScoredRun:
     pieces = [rows.train for rows in clients] + [rows.held for rows in clients]
     sizes = np.array([len(piece) for piece in pieces]).reshape(2, -1)
     return _ScoredRun(number, clients, np.concatenate(pieces), sizes)

@@ -122,6 +122,7 @@ def make_job(
         received={name: read_only(array) for name, array in request.received[visit.run].items()},
         state={name: np.array(array) for name, array in state.items()},
         proximal=run.training.proximal,
+        momentum=run.training.momentum,
     )
 
 

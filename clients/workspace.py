@@ -83,6 +83,15 @@ class Workspace:
             found.append(ClientRows(train[seen_positions(run, name, rows, seen, shards)], held))
         return found
 
+    def validation_rows(self, request: RoundRequest, number: int) -> list[ClientRows]:
+        """Return each client's validation rows, as if they were held out."""
+        validation_of, given = self.dealt(request.runs[number]).validation_of, request.assignments
+        assert validation_of
+        own = given.of_run(number)
+        pairs = zip(given.client[own].tolist(), given.rows[own].tolist(), strict=True)
+        found = (validation_of(request.names[client], rows) for client, rows in pairs)
+        return [ClientRows(rows.train[:0], rows.held) for rows in found]
+
     def _deal_bytes(self, dealt: Dealt) -> int:
         return 24 * dealt.rows.usable + (0 if self.pool else dealt.rows.x.nbytes)
 
@@ -93,15 +102,28 @@ class Workspace:
 
     def _deal(self, deal: Deal, trial: int, noise_units: Scaling | None) -> Dealt:
         if self.pool is None or self.rows is None:
-            return deal_regression(deal, trial)
-        rows, deal_to = self.rows, dealing.deal_rows(self.pool, deal, trial, self.known)
+            dealt = deal_regression(deal, trial)
+            reported, validation_of = dealing.halves(dealt.rows_of)
+            both = replace(dealt, rows_of=reported, validation_of=validation_of)
+            return both if deal.validation else dealt
+        # Validation rows come from the training split, even where the test split is reported.
+        own = replace(deal, population="held-out") if deal.validation else deal
+        rows, deal_to = self.rows, dealing.deal_rows(self.pool, own, trial, self.known)
+        validation_of = deal_to
         if deal.population == "test":
             deal_to = dealing.with_test_rows(deal_to, self.pool, deal, trial)
+        elif deal.validation:
+            deal_to, validation_of = dealing.halves(deal_to)
         if noise_units:
-            deal_to = dealing.with_noise(deal_to, len(rows.y), deal, trial)
+            deal_to, validation_of = (
+                dealing.with_noise(one, len(rows.y), deal, trial)
+                for one in (deal_to, validation_of)
+            )
             with self._noisy_lock:
                 rows = self._noisy_copies(rows, noise_units, deal.seed, deal.input_noise)
-        return Dealt(rows, cache(deal_to))
+        return Dealt(
+            rows, cache(deal_to), validation_of=cache(validation_of) if deal.validation else None
+        )
 
     def _known_rows(self) -> Array | None:
         """Mark the rows that the first model was trained on, by dealing them again."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from clients.data import sources
 from fedgen_flwr import in_memory
 from fedgen_flwr.config.catalogue import BUILT_IN
 from fedgen_flwr.config.recipes import Recipe, read_recipe
@@ -13,6 +14,7 @@ from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.engines.launch import launch
 from fedgen_flwr.report.terminal import TerminalWatcher, make_console
 from fedgen_flwr.results.folder import find_folder
+from fedgen_flwr.study.settings import data_spec
 from fedgen_flwr.study_results import Results
 from fedgen_flwr.watcher import Watcher
 
@@ -34,22 +36,16 @@ def run(
         nodes: Simulated nodes; by default one for each core or GPU.
         progress: Whether to show notes and a progress bar on standard error.
         keys: Configuration keys, with underscores. A list sweeps a key. `dataset` may also be a
-            DataFrame, a tuple (x, y) or (x, y, clients), or a `FederatedDataset`; and `model`,
-            `strategy`, `local` and `metrics` may be the factory itself.
+            DataFrame, a tuple (x, y) or (x, y, clients), or a `FederatedDataset`; `partition` a
+            flwr-datasets `Partitioner`; and `model`, `strategy`, `local` and `metrics` the factory
+            itself.
 
     Raises:
         InputError: The configuration or the data cannot work. Nothing was trained.
         RunError: The study could not go on. `resume` continues it.
     """
     base = Recipe("", Keys({})) if recipe is None else read_recipe(recipe)
-    if not isinstance(keys.get("dataset", ""), str | os.PathLike):
-        folder = output_directory(str(keys.get("output_dir", base.keys.first.output_dir))) / ".data"
-        stored = in_memory.store(keys.pop("dataset"), folder)
-        keys = {key.replace("-", "_"): value for key, value in stored.items()} | keys
-    for key in BUILT_IN.keys() & keys.keys():
-        several = keys[key] if isinstance(keys[key], list | tuple) else [keys[key]]
-        named = [f"{v.__module__}:{v.__qualname__}" if callable(v) else v for v in several]
-        keys[key] = named[0] if len(named) == 1 else named
+    keys = _as_text(keys, base.keys)
     watcher = TerminalWatcher(make_console(stderr=True)) if progress else Watcher()
     try:
         label = Path(recipe).stem if recipe and Path(recipe).stem != "config" else ""
@@ -61,6 +57,27 @@ def run(
     return results
 
 
+def _as_text(keys: dict[str, Any], base: Keys) -> dict[str, Any]:
+    """Replace Python objects by the names or files that every engine, and a resume, can read."""
+    folder = output_directory(str(keys.get("output_dir", base.first.output_dir))) / ".data"
+    if not isinstance(keys.get("dataset", ""), str | os.PathLike):
+        stored = in_memory.store(keys.pop("dataset"), folder)
+        keys = {key.replace("-", "_"): value for key, value in stored.items()} | keys
+    for key in BUILT_IN.keys() & keys.keys():
+        several = keys[key] if isinstance(keys[key], list | tuple) else [keys[key]]
+        named = [f"{v.__module__}:{v.__qualname__}" if callable(v) else v for v in several]
+        keys[key] = named[0] if len(named) == 1 else named
+    if hasattr(keys.get("partition"), "load_partition"):
+        partitioner = keys.pop("partition")
+        spec = data_spec(configs := base.updated(keys).settings())
+        split = in_memory.store_partition(partitioner, sources.load(spec), spec, folder)
+        if isinstance(unseen := configs[0].unseen, float):
+            keys["unseen"] = unseen = max(1, round(unseen * split["K"]))
+        split["K"] -= 0 if unseen == "each" else unseen
+        keys = split | keys
+    return keys
+
+
 def resume(
     results: str | Path | Results = "",
     /,
@@ -70,7 +87,7 @@ def resume(
     progress: bool = True,
     **keys: Any,
 ) -> Results:
-    """Continue a study, by default the latest; `trials=N` adds trials to it."""
+    """Continue a study, by default the latest; `trials=N` and longer sweeps add to it."""
     if isinstance(results, Results):
         results = results.path
     if engine in ("local", "ray") or not results:

@@ -1,5 +1,6 @@
 """Data given in Python. They are stored as a file, which every engine and a resume can read."""
 
+import copy
 import io
 from hashlib import sha256
 from pathlib import Path
@@ -9,8 +10,11 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet
 
+from clients.data import splits
+from clients.data.dataset import Dataset, Labels
 from clients.data.files import frame_sheet
-from clients.protocol.errors import InputError
+from clients.protocol.errors import InputError, listing
+from clients.protocol.specs import MADE_CLIENTS, Array, DataSpec
 from fedgen_flwr.results.files import write_atomically
 
 
@@ -45,7 +49,52 @@ def store(data: Any, folder: Path) -> dict[str, str]:
             f"dataset is a {type(data).__name__}. Give a name, a path, a DataFrame, a tuple (x, y) "
             "or (x, y, clients), or a FederatedDataset."
         )
-    content = buffer.getvalue()
+    return {"dataset": _write(buffer.getvalue(), suffix, folder), **keys}
+
+
+def store_partition(
+    partitioner: Any, data: Dataset, spec: DataSpec, folder: Path
+) -> dict[str, Any]:
+    """Let a flwr-datasets `Partitioner` divide the training split, and store whose each row is."""
+    import datasets
+
+    rows = len(data.x) - data.test_rows
+    columns = {c.name: x for c, x in zip(data.columns, data.x.T, strict=False)}
+    for column in (column for column in data.columns if column.categories):
+        codes = np.nan_to_num(columns[column.name], nan=-1).astype(int)
+        columns[column.name] = np.array([*column.categories, ""])[codes]
+    columns |= dict.fromkeys(("label", spec.label_column or "label"), _values(data.y))
+    if data.owners:
+        columns[spec.client_column or "writer_id"] = _values(data.owners)
+    columns[splits.ROW] = np.arange(rows)
+    partitioner = copy.deepcopy(partitioner)  # it takes a data set only once
+    try:
+        partitioner.dataset = datasets.Dataset.from_dict({k: v[:rows] for k, v in columns.items()})
+        parts = splits.parts_of(partitioner)
+    except (ValueError, KeyError) as error:
+        raise InputError(
+            f"The {type(partitioner).__name__} failed ({error}). Give one that has no data set "
+            f"yet; it gets the columns {listing([*columns][:-1])}."
+        ) from None
+    members = np.concatenate(parts)
+    if len(np.unique(members)) < len(members):
+        raise InputError(
+            f"The {type(partitioner).__name__} gives a row to several clients, so that one could "
+            "train on what another holds out. Use one whose partitions are disjoint."
+        )
+    numbers = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+    np.save(buffer := io.BytesIO(), np.array([numbers, members]))
+    return {"partition": _write(buffer.getvalue(), "partition.npy", folder), "K": len(parts)}
+
+
+def _values(column: Labels | Array) -> Array:
+    if not isinstance(column, Labels):
+        return column
+    names = np.array(column.names)
+    return (names.astype(int) if np.char.isdigit(names).all() else names)[column.codes]
+
+
+def _write(content: bytes, suffix: str, folder: Path) -> str:
     path = folder / f"{sha256(content).hexdigest()[:16]}.{suffix}"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -55,7 +104,7 @@ def store(data: Any, folder: Path) -> dict[str, str]:
         raise InputError(
             f"{folder} cannot be written to ({error.strerror}). Choose another output-dir."
         ) from None
-    return {"dataset": str(path), **keys}
+    return str(path)
 
 
 def _write_partitions(federated: Any, buffer: io.BytesIO) -> dict[str, str]:
@@ -64,7 +113,7 @@ def _write_partitions(federated: Any, buffer: io.BytesIO) -> dict[str, str]:
 
     partitioners = federated.partitioners
     split = "train" if "train" in partitioners else next(iter(partitioners))
-    partitioner, client = partitioners[split], "fedgen_client"
+    partitioner, client = partitioners[split], MADE_CLIENTS
     parts = [federated.load_partition(index, split) for index in range(partitioner.num_partitions)]
     if hasattr(partitioner, "partition_id_to_natural_id"):
         # Its column names the clients and must not become an input. No public attribute has it.

@@ -9,7 +9,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from clients.protocol.errors import InputError, RunError
-from fedgen_flwr.config.catalogue import DEFAULTS
+from fedgen_flwr.config.catalogue import DOCUMENTED
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.report.terminal import TerminalWatcher, make_console, print_summary, say
 from fedgen_flwr.study.recorder import RecordedStudy, record_refusal
@@ -68,7 +68,8 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     """Run the study that `flwr run` configures."""
     # Flower passes every key, so those that differ from their defaults are the ones given.
-    raw = {k: v for k, v in context.run_config.items() if repr(v) != repr(DEFAULTS.get(k))}
+    defaults = {name: repr(key.default) for name, key in DOCUMENTED.items()}
+    raw = {k: v for k, v in context.run_config.items() if repr(v) != defaults.get(k)}
     watcher = LogWatcher()
     try:
         study_app(Keys.parse(raw), watcher, keep_refusal=True)(grid, context)

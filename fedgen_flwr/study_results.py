@@ -4,7 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedgen_flwr.analysis import headline
+import pandas as pd
+
+from fedgen_flwr.analysis import comparison, headline
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.results.fingerprints import require_same_code
 from fedgen_flwr.results.folder import find_folder
@@ -51,11 +53,11 @@ class Results(StoredStudy):
             require_same_code(model.card.code, "accept_edits=True")
         return Estimator(model)
 
-    def report(self) -> Path:
-        """Write report.html and figures/, and return the page's path."""
+    def report(self, target: float | None = None) -> Path:
+        """Write report.html and figures/, and return the page's path. `methods` has `target`."""
         from fedgen_flwr.report.page import write_report
 
-        return write_report(self, self.headline())
+        return write_report(self, self.headline(), target)
 
     def _repr_html_(self) -> str | None:
         from fedgen_flwr.report.page import notebook_html
@@ -72,3 +74,13 @@ class Results(StoredStudy):
 def load(results: str | Path = "", /, *, output_dir: str | Path = "") -> Results:
     """Open a results folder by its path or name; by default the latest."""
     return Results(find_folder(results, str(output_dir)).path)
+
+
+def compare(*studies: str | Path | Results, output_dir: str | Path = "") -> pd.DataFrame:
+    """Return a row for each setting of these studies, with its differences from the first study.
+
+    The column `paired` says whether the two had the same rows, trial by trial.
+    """
+    return comparison.side_by_side(
+        [s if isinstance(s, Results) else load(s, output_dir=output_dir) for s in studies]
+    )

@@ -44,7 +44,8 @@ def client_states(stack: Stack, assignments: Assignments, scored: Array) -> tupl
     runs = stack.progress.runs
     if not any(run.client_states for run in runs):
         return ()
-    needed = (assignments.shard >= 0) | scored[assignments.run]
+    personalised = scored & [plan.run.personaliser is not None for plan in stack.plans]
+    needed = (assignments.shard >= 0) | personalised[assignments.run]
     return tuple(
         runs[number].client_states.get(stack.names[client], {}) if is_needed else {}
         for number, client, is_needed in zip(

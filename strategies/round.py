@@ -22,7 +22,7 @@ def make_request(stack: Stack, round_: int, models: Array) -> RoundRequest:
     runs, assignments = stack.progress.runs, stack.assignments(round_)
     scored = stack.scored(round_ - 1)
     received = [
-        algorithm.broadcast(run.server_state) if not run.failure else {}
+        algorithm.broadcast(run.server_state) if not run.is_stopped else {}
         for algorithm, run in zip(stack.algorithms, runs, strict=True)
     ]
     return RoundRequest(

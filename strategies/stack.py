@@ -29,6 +29,7 @@ class RunProgress:
         sends_more: Whether a client has sent, or kept, anything but its model.
         lost: The dropped clients that its latest evaluation lacks.
         failure: Where the run diverged, if it did.
+        given_up: Whether its study has no more use for it.
     """
 
     server_state: Arrays
@@ -40,6 +41,12 @@ class RunProgress:
     sends_more: bool = False
     lost: tuple[str, ...] = ()
     failure: str = ""
+    given_up: bool = False
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether it ended before its last round."""
+        return bool(self.failure) or self.given_up
 
 
 @dataclass
@@ -92,7 +99,7 @@ class Stack:
         """Return what every client is to do in a round. Those with no part have seen nothing."""
         shards, shard, seen = (np.full(len(self._run), fill) for fill in (1, -1, 0))
         for plan, run, first in zip(self.plans, self.progress.runs, self._firsts, strict=False):
-            if round_ <= plan.run.rounds + 1 and not run.failure:
+            if round_ <= plan.run.rounds + 1 and not run.is_stopped:
                 own = slice(first, first + len(plan.clients))
                 shards[own], shard[own], seen[own] = plan.shards_in(round_)
         gone = self.dropped()
@@ -106,4 +113,4 @@ class Stack:
     def scored(self, round_: int) -> Array:
         """Mark the runs whose model after this round is to be scored."""
         due = [round_ == plan.run.rounds or round_ in plan.evaluate_at for plan in self.plans]
-        return np.array(due) & [not run.failure for run in self.progress.runs]
+        return np.array(due) & [not run.is_stopped for run in self.progress.runs]

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from clients.data.pool import Pool, Rows
+from clients.data.splits import split_rows
 from clients.protocol.errors import InputError
 from clients.protocol.seeds import Purpose, stream
 from clients.protocol.specs import Array, Deal, Scaling, dealt_names, unseen_rows
@@ -26,11 +28,17 @@ RowsOf = Callable[[str, int], ClientRows]
 
 @dataclass(frozen=True)
 class Dealt:
-    """One trial's rows and whose they are. `optima` has each client's best model, if known."""
+    """One trial's rows and whose they are.
+
+    Attributes:
+        optima: Each client's best model, if that is known.
+        validation_of: Like `rows_of`, with the validation rows in place of the held-out ones.
+    """
 
     rows: Rows
     rows_of: RowsOf
     optima: dict[str, Array] = field(default_factory=dict)
+    validation_of: RowsOf | None = None
 
 
 _FIRST_TRIALS_DRAWS = 20
@@ -44,7 +52,7 @@ class _OutOfRowsError(InputError):
 def deal_rows(pool: Pool, deal: Deal, trial: int, known: Array | None = None) -> RowsOf:
     """Deal a pool. Rows marked in `known` [rows] may train again, but are never held out."""
     fresh = np.ones(len(pool.y), bool) if known is None else ~known
-    dealer = {"iid": _iid, "dirichlet": _dirichlet, "natural": _natural}[deal.partition]
+    dealer = {"iid": _iid, "dirichlet": _dirichlet, "natural": _natural}.get(deal.partition, _split)
     deal_to = dealer(pool, deal, trial, fresh)
 
     def rows_of(name: str, n: int) -> ClientRows:
@@ -95,6 +103,17 @@ def _natural(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
     def rows_of(name: str, n: int) -> ClientRows:
         order = stream(deal.seed, Purpose.DEAL, trial, client=name).permutation(pool.clients[name])
         order = _leaving_fresh_rows(order, fresh, n, 1)
+        return ClientRows(order[:n], order[n:][fresh[order[n:]]])
+
+    return rows_of
+
+
+def _split(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
+    names = dealt_names(deal.K) + dealt_names(deal.unseen, unseen=True)
+    parts = dict(zip(names, split_rows(pool, deal, trial), strict=True))
+
+    def rows_of(name: str, n: int) -> ClientRows:
+        order = _leaving_fresh_rows(parts[name], fresh, n, 1)
         return ClientRows(order[:n], order[n:][fresh[order[n:]]])
 
     return rows_of
@@ -163,6 +182,17 @@ def _draw_dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array, attempt: i
     held = 0 if deal.population == "test" else max(1, int(safe.min()))
     dealt |= {name: ClientRows(train[name], draw(name, held, only_fresh=True)) for name in clients}
     return lambda name, _: dealt[name]
+
+
+def halves(deal_to: RowsOf) -> tuple[RowsOf, RowsOf]:
+    """Divide a training client's held-out rows into those to report, and those to validate."""
+
+    def half(name: str, n: int, *, reported: bool) -> ClientRows:
+        train, held = deal_to(name, n)
+        cut = len(held) // 2 if n else 0
+        return ClientRows(train, held[cut:] if reported else held[:cut])
+
+    return partial(half, reported=True), partial(half, reported=False)
 
 
 def with_test_rows(deal_to: RowsOf, pool: Pool, deal: Deal, trial: int) -> RowsOf:

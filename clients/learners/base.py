@@ -204,6 +204,36 @@ def class_margins(outputs: Array, y: Array) -> Array:
     return margins
 
 
+def class_scores(outputs: Array, y: Array) -> dict[str, Array]:
+    """Return the 0-1 risk and the cross-entropy of log odds [runs, rows, classes]."""
+    with np.errstate(invalid="ignore"):
+        shifted = outputs - outputs.max(axis=2, keepdims=True)
+        losses = np.log(np.exp(shifted).sum(axis=2)) - shifted[:, np.arange(len(y)), y]
+        wrong = ~(class_margins(outputs, y) > 0)
+    # An overflow is a divergence, and must not pass for a model that is merely wrong.
+    return {"risk": np.where(np.isfinite(losses), wrong, np.nan), "loss": losses}
+
+
+def linear_outputs(models: Array, x: Array, layout: Layout, outputs: int) -> Array:
+    """Return [runs, rows, outputs] of models that are [outputs, inputs] weights and intercepts.
+
+    In float64, so that the side on which a row falls does not depend on the stack's shape.
+    """
+    weights = models[:, layout.part("weights")].reshape(len(models) * outputs, -1)
+    values = weights.astype(np.float64) @ x.reshape(len(x), -1).astype(np.float64).T
+    by_row: Array = values.reshape(len(models), outputs, -1).transpose(0, 2, 1)
+    if layout.intercept:
+        by_row += models[:, None, layout.part("intercept")]
+    return by_row
+
+
+def with_first_class(outputs: Array) -> Array:
+    """Where a single output says how far the second class is ahead, give the first the score 0."""
+    if outputs.shape[2] > 1:
+        return outputs
+    return np.concatenate([np.zeros_like(outputs), outputs], axis=2)
+
+
 def sphere_point(rng: np.random.Generator, size: int) -> Array:
     """Return a uniformly drawn unit vector."""
     point = rng.standard_normal(size)

@@ -10,7 +10,8 @@ O(rows) instead of O(features).
 import numba
 import numpy as np
 
-from clients.protocol.specs import Array
+from clients.protocol.job import Job
+from clients.protocol.specs import Array, Training
 
 # Sums may be vectorised, but NaN must still propagate: it is how divergence is noticed.
 _FAST_MATH = {"reassoc", "contract"}
@@ -39,6 +40,13 @@ def shuffled_epochs(seed: int, rows: int, epochs: int, batch_size: int) -> tuple
         for batch in range(per_epoch):
             stops[epoch * per_epoch + batch] = epoch * rows + min((batch + 1) * batch_size, rows)
     return order, stops
+
+
+def steps_of(job: Job, training: Training) -> tuple[Array, Array]:
+    """Return the rows of all of a job's batches, end to end, and where each batch stops."""
+    if job.steps is None:
+        return shuffled_epochs(job.seed, len(job.shard.y), training.epochs, training.batch_size)
+    return np.concatenate(job.steps).astype(np.uint32), np.cumsum([len(b) for b in job.steps])
 
 
 @_helper

@@ -17,6 +17,7 @@ RESNETS = ("resnet8", "resnet20", "resnet56")
 NETWORKS = ("mlp", "cnn", *RESNETS)
 BUILT_IN = {
     "svm": "clients.learners.svm:SVM",
+    "logistic": "clients.learners.logistic:LogisticRegression",
     "linear": "clients.learners.linear:LinearRegression",
     **{name: f"clients.learners.neural.networks:{name}" for name in NETWORKS},
 }

@@ -10,7 +10,9 @@ from clients.learners.base import (
     Batch,
     Learner,
     class_margins,
+    linear_outputs,
     sphere_point,
+    with_first_class,
 )
 from clients.learners.encoders import FourierFeatures, MixedFeatures
 from clients.protocol.errors import InputError
@@ -57,18 +59,13 @@ class SVM(Learner):
         return model
 
     def train(self, jobs: Iterable[Job]) -> Iterator[Array]:
-        from clients.learners.hinge import hinge_sgd, shuffled_epochs  # Numba is slow to import
+        from clients.learners.hinge import hinge_sgd, steps_of  # Numba is slow to import
 
-        t = self._training
         for job in jobs:
             shard = job.shard
             rows = len(shard.y)
             x = shard.x.reshape(rows, self._width)
-            if job.steps is None:
-                order, stops = shuffled_epochs(job.seed, rows, t.epochs, t.batch_size)
-            else:
-                order = np.concatenate(job.steps).astype(np.uint32)
-                stops = np.cumsum([len(batch) for batch in job.steps])
+            order, stops = steps_of(job, self._training)
             if shard.gram is None and self._gram_pays(rows, len(order)):
                 shard.gram = read_only(x @ x.T)
             gram = _NO_GRAM if shard.gram is None else shard.gram
@@ -146,27 +143,12 @@ class SVM(Learner):
         dual = rows * rows * self._width / 20 + steps * rows / 6
         return rows <= _MOST_GRAM_ROWS and dual < steps * self._width / 2
 
-    def _decide(self, models: Array, x: Array) -> Array:
-        """Return each machine's decision value, [runs, rows, machines].
-
-        In float64, so that the side on which a row falls does not depend on the stack's shape.
-        """
-        weights = models[:, self.layout.part("weights")].reshape(-1, self._width)
-        values = weights.astype(np.float64) @ x.reshape(len(x), -1).astype(np.float64).T
-        decisions: Array = values.reshape(len(models), self._machines, -1).transpose(0, 2, 1)
-        if self.layout.intercept:
-            decisions += models[:, None, self.layout.part("intercept")]
-        return decisions
-
     def predict(self, models: Array, x: Array) -> Array:
-        decisions = self._decide(models, x)
-        if self._machines > 1:
-            return decisions
-        return np.concatenate([np.zeros_like(decisions), decisions], axis=2)
+        return with_first_class(linear_outputs(models, x, self.layout, self._machines))
 
     def score(self, models: Array, x: Array, y: Array) -> dict[str, Array]:
         if self._machines > 1:
-            decisions = self._decide(models, x)
+            decisions = self.predict(models, x)
             signs = np.where(y[:, None] == np.arange(self._machines), 1.0, -1.0)
             margins = class_margins(decisions, y)
             scores = {"loss": np.maximum(0, 1 - signs * decisions).sum(axis=2)}
@@ -179,7 +161,7 @@ class SVM(Learner):
     def _two_class_margins(self, models: Array, x: Array, y: Array) -> tuple[Array, Array]:
         """Return y<w, x> and |w| |x|, each [runs, rows].
 
-        The products are in float32, at twice the speed of `_decide`. The few that land within
+        The products are in float32, at twice the speed of `predict`. The few that land within
         rounding of a threshold are done again in float64.
         """
         signs, weights = (2 * y - 1).astype(np.float32), models[:, : self._width]

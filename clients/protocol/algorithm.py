@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from clients.protocol.job import Job
 from clients.protocol.specs import Array, Arrays, Layout
 
-CLIENT_HOOKS = ("prepare", "finish", "personalise")
-HOOKS = ("init", "broadcast", "update", *CLIENT_HOOKS)
+HOOKS = ("init", "broadcast", "prepare", "finish", "update", "personalise")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """One client's training in one round of one run, as learners and algorithms see it."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -38,6 +39,7 @@ class Job:
         gradient_offset: [trained parameters]. If set, it is added to every step's gradient.
         proximal: The weight μ of the pull μ/2 |w - w₀|² towards the job's first model.
         sharpness: The radius ρ within which a step takes its gradient at the worst point.
+        momentum: That of the local steps. Changing it has no effect.
     """
 
     model: Array
@@ -58,6 +60,15 @@ class Job:
     gradient_offset: Array | None = None
     proximal: float = 0.0
     sharpness: float = 0.0
+    momentum: float = 0.0
+
+    @property
+    def effective_steps(self) -> float:
+        """How far a constant gradient would move the model, in plain steps.
+
+        It is `step_count`, lengthened by momentum and shortened by the proximal pull.
+        """
+        return _distance(self.step_count, self.momentum, self.lr * self.proximal)
 
     def batches(self, epochs: int, batch_size: int) -> list[Array]:
         """Return the shard's rows in each step: the schedule's, or else reshuffled epochs."""
@@ -70,3 +81,14 @@ class Job:
         """Return the order of the shard's rows in each epoch."""
         rng = np.random.default_rng(self.seed)
         return [rng.permutation(len(self.shard.y)) for _ in range(epochs)]
+
+
+@lru_cache(maxsize=1024)
+def _distance(steps: int, momentum: float, pull: float) -> float:
+    if not (momentum or pull):
+        return steps
+    velocity = distance = 0.0
+    for _ in range(steps):
+        velocity = momentum * velocity + 1 - pull * distance
+        distance += velocity
+    return distance

@@ -12,6 +12,7 @@ from clients.protocol.specs import (
     Array,
     Arrays,
     DataSpec,
+    Deal,
     Layout,
     Plugin,
     Run,
@@ -94,6 +95,18 @@ class ColumnSums:
 
     clients: tuple[str, ...]
     sums: Array
+
+
+@dataclass(frozen=True)
+class CountRows:
+    """`describe`, in a simulation: how many rows of each class do a split's clients get?
+
+    The reply is [trials, clients and then unseen ones, classes]; a regression has one class.
+    """
+
+    setup: Setup
+    deal: Deal
+    trials: int
 
 
 @dataclass(frozen=True)
@@ -257,7 +270,7 @@ class RoundReply:
         return self.values[name]
 
 
-Request: TypeAlias = Describe | SumColumns | Inspect | Initialise | RoundRequest
+Request: TypeAlias = Describe | SumColumns | CountRows | Inspect | Initialise | RoundRequest
 
 
 def add_to(totals: Arrays, arrays: Arrays, weight: float = 1.0) -> None:

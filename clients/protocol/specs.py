@@ -19,6 +19,9 @@ NAMED_DATASETS = ("digits", "mnist", "cifar10", "femnist", SYNTHETIC)
 REGRESSION = "none"
 """The value of the key `classes` under which the label is a number to predict."""
 
+MADE_CLIENTS = "fedgen_client"
+"""The client column of a `FederatedDataset` whose partitioner made up the clients."""
+
 SHARED_GRAM_ROWS = 512
 """Up to this n, one Gram matrix of a client's rows is kept, and serves the shards of every R."""
 
@@ -176,6 +179,14 @@ class Deal:
     spread: float = 0.5
     label_noise: float = 0.05
     tail: str = "gaussian"
+    classes_per_client: int = 2
+    validation: bool = False
+    """Whether some of the rows that do not train serve to pick among candidates."""
+
+
+def is_split(partition: str) -> bool:
+    """Whether a partition divides all rows at once, so that its clients are not independent."""
+    return partition not in ("auto", "iid", "dirichlet", "natural")
 
 
 @dataclass(frozen=True)
@@ -243,6 +254,7 @@ class Run:
 
     Attributes:
         algorithm: None if it has no hooks on the clients' side.
+        personaliser: The algorithm that makes each client's own model before it is scored, if any.
         by_size: Whether clients count by their rows, in the mean model and in the risks.
     """
 
@@ -255,6 +267,7 @@ class Run:
     algorithm: Plugin | None = None
     by_size: bool = False
     wanted: Wanted = Wanted()
+    personaliser: Plugin | None = None
 
     @property
     def lr_ratio(self) -> float:

@@ -1,8 +1,6 @@
 """`fedgen bench mlp`."""
 
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,32 +8,17 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 import fedgen_flwr
 from clients.learners.allocator import claim_process
 from experiments.benchmarks import small_networks
+from experiments.benchmarks.small_networks import LR, Case
 from experiments.benchmarks.timing import median_seconds
 
-LR = 0.05
 _ALIAS = "benchmark_networks"
 """The key `model` refuses FedGen's own packages, so the networks pose as a user's module."""
-
-
-@dataclass(frozen=True)
-class Case:
-    """A study under `schedule=epochs`. A tenth as many rows are held out as are trained on."""
-
-    network: Callable[[], nn.Module]
-    shape: tuple[int, ...]
-    classes: int
-    K: int
-    n: int
-    per_round: int
-    batch: int
-    trials: int
-    R: int = 20
 
 
 CASES = {
@@ -60,9 +43,9 @@ def _plain_trial(case: Case, x: Tensor, y: Tensor) -> None:
                 optimizer.zero_grad()
                 functional.cross_entropy(network(x[rows]), y[rows]).backward()
                 optimizer.step()
-            for tensor, value in zip(total, parameters, strict=True):
-                tensor.add_(value.data)
-        model = [tensor / case.per_round for tensor in total]
+            for running, trained in zip(total, parameters, strict=True):
+                running.add_(trained.data)
+        model = [running / case.per_round for running in total]
     with torch.no_grad():
         for batch in x.split(1000):
             network(batch)

@@ -15,7 +15,7 @@ from pfl.model.pytorch import PyTorchModel
 from torch import Tensor
 from torch.nn import functional
 
-from experiments.benchmarks.mlp import LR, Case
+from experiments.benchmarks.small_networks import LR, Case
 
 
 def pfl_trial(case: Case, x: Tensor, y: Tensor) -> None:

@@ -1,6 +1,26 @@
 """The networks that the benchmarks train. They need only PyTorch."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 from torch import Tensor, nn
+
+LR = 0.05
+
+
+@dataclass(frozen=True)
+class Case:
+    """A study under `schedule=epochs`. A tenth as many rows are held out as are trained on."""
+
+    network: Callable[[], nn.Module]
+    shape: tuple[int, ...]
+    classes: int
+    K: int
+    n: int
+    per_round: int
+    batch: int
+    trials: int
+    R: int = 20
 
 
 class Residual(nn.Module):

@@ -1,5 +1,6 @@
 """What a study found, in a plain sentence or two."""
 
+from fedgen_flwr.analysis.methods import compare_methods, method_key
 from fedgen_flwr.analysis.statistics import Estimate, Sweep, label, number
 
 
@@ -11,7 +12,13 @@ def main_key(sweep: Sweep) -> str | None:
 
 def finding(sweep: Sweep) -> str:
     """Say in a plain sentence or two what was found."""
-    text = _change(sweep, key) if (key := main_key(sweep)) else _level(sweep)
+    key = main_key(sweep)
+    if key is None:
+        text = _level(sweep)
+    elif sweep.keys == (method_key(sweep),) and sweep.runs[key].nunique() > 2:
+        text = _ranking(sweep, key)
+    else:
+        text = _change(sweep, key)
     if sweep.regression:
         text += " Risks are mean squared errors."
     if diverged := sweep.runs["population_risk"].isna().sum():
@@ -31,6 +38,26 @@ def _level(sweep: Sweep) -> str:
     if "unseen_risk" in risks:
         text += f" On clients that never trained, the model's risk is {risks['unseen_risk']}."
     return text
+
+
+def _ranking(sweep: Sweep, key: str) -> str:
+    methods = compare_methods(sweep)
+    risks = {m.labels[key]: m.runs.estimate("population_risk") for m in methods}
+    best = min((name for name in risks if risks[name].trials), key=lambda name: risks[name].mean)
+    text = f"Of {len(methods)} methods, {best} has the lowest population risk ({risks[best]})."
+    signs = {m.labels[key]: m.differences["population_risk"] for m in methods[1:]}
+    if max(found.trials for found in signs.values()) < 2:
+        return f"{text} One trial cannot tell that from chance."
+    verdicts = [
+        f"{verdict} for {' and '.join(names)}"
+        for sign, verdict in (
+            (-1, "clearly lower"),
+            (1, "clearly higher"),
+            (0, "not clearly different"),
+        )
+        if (names := [name for name, found in signs.items() if found.sign == sign and found.trials])
+    ]
+    return f"{text} Against {methods[0].labels[key]}, that risk is {'; '.join(verdicts)}."
 
 
 def _change(sweep: Sweep, key: str) -> str:

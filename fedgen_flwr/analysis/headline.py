@@ -7,6 +7,7 @@ import pandas as pd
 
 from fedgen_flwr.analysis.caveats import cautions, coverage, warnings
 from fedgen_flwr.analysis.finding import finding, main_key
+from fedgen_flwr.analysis.picked_values import picked_values
 from fedgen_flwr.analysis.rates import advise_growth
 from fedgen_flwr.analysis.statistics import Sweep
 from fedgen_flwr.analysis.stored_study import StoredStudy
@@ -15,7 +16,7 @@ from fedgen_flwr.certificates.evidence import values
 MOST_LISTED_CLIENTS = 30
 _PROBLEM_KEYS = (
     "seed", "dimension", "spread", "label_noise", "tail", "partition", "alpha", "population",
-    "weights", "noisy_clients", "input_noise",
+    "weights", "noisy_clients", "input_noise", "classes_per_client",
 )  # fmt: skip
 """These change the data or the measure, so a lower risk under one value is no better model."""
 
@@ -80,7 +81,7 @@ def headline(results: StoredStudy) -> dict[str, Any]:
     sweep, runs = results.sweep, results.runs
     labels, setting = chosen_setting(results)
     run = chosen_run(setting)
-    left_out = runs.loc[runs["run"] == run].filter(["left_out"]).iloc[0].to_dict()
+    own = runs.loc[runs["run"] == run].filter([*results.tuned, "left_out"]).dropna(axis=1)
     clients = client_table(results, labels)
     worst: list[dict[Any, Any]] = []
     if len(clients) > MOST_LISTED_CLIENTS:
@@ -96,9 +97,15 @@ def headline(results: StoredStudy) -> dict[str, Any]:
         **{figure: setting.estimate(figure).mean for figure in sweep.figures},
         "settings": sweep.means().to_dict("records"),
         "differences": sweep.differences(key).to_dict("records") if key else [],
+        "methods": results.methods().to_dict("records"),
+        "picked": picked_values(results),
         "intervals": coverage(results) if runs["trial"].nunique() > 1 else "",
         "advice": [advice.text for advice in results.advise()] + growth,
-        "model": {"run": run, "setting": labels | left_out, "among": len(runs)},
+        "model": {
+            "run": run,
+            "setting": labels | next(iter(own.to_dict("records")), {}),
+            "among": len(runs),
+        },
         "certificates": certificates_of(results, run).to_dict("records"),
         "withheld": withheld,
         "clients": clients.to_dict("records"),

@@ -61,7 +61,11 @@ def fit(group: Sweep, key: str, figure: str) -> PowerLaw | None:
 
 def _splits_same_rows(group: Sweep, key: str) -> bool:
     """Whether n falls as K grows, as it does when n=0 deals out all the rows."""
-    return key == "K" and "n" in group.runs and group.runs["n"].nunique() > 1
+    if key != "K" or "n" not in group.runs:
+        return False
+    totals = group.runs.groupby("K")["train_rows"].mean() if "train_rows" in group.runs else []
+    all_rows = len(totals) > 1 and not group.runs["n"].any() and max(totals) < 1.02 * min(totals)
+    return bool(all_rows or group.runs["n"].nunique() > 1)
 
 
 def slopes(sweep: Sweep) -> pd.DataFrame:

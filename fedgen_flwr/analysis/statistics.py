@@ -15,7 +15,7 @@ from clients.protocol.specs import Array
 
 FIGURES = (
     "empirical_risk", "population_risk", "generalization_error", "unseen_risk", "participation_gap",
-    "excess_risk", "semi_excess_risk",
+    "worst_tenth_risk", "excess_risk", "semi_excess_risk",
 )  # fmt: skip
 GROUPS = ("empirical", "population", "unseen")
 PERCENTILES = (5, 25, 50, 75, 95)
@@ -74,13 +74,16 @@ def t_quantile(trials: int, tail: float) -> float:
     return float(special.stdtrit(trials - 1, 1 - tail))
 
 
-def estimate(values: Array, overlap: float = 0.0) -> Estimate:
-    """Return the mean and Student interval of one value a trial, leaving out NaN."""
+def estimate(values: Array, overlap: float = 0.0, among: int = 1) -> Estimate:
+    """Return the mean and Student interval of one value a trial, leaving out NaN.
+
+    `among` such intervals hold all at once, by Bonferroni's correction.
+    """
     values = values[~np.isnan(values)]
     mean = float(values.mean()) if len(values) else np.nan
     if len(values) < 2:
         return Estimate(mean, np.nan, np.nan, len(values))
-    half = t_quantile(len(values), 0.025) * float(standard_error(values, overlap))
+    half = t_quantile(len(values), 0.025 / among) * float(standard_error(values, overlap))
     return Estimate(mean, mean - half, mean + half, len(values))
 
 
@@ -143,6 +146,10 @@ class Sweep:
                     fits = fits[(fits[key] == value) | fits[key].isna()]
                 yield labels | chosen, replace(group, runs=fits, keys=rest)
 
+    def value_of(self, column: str) -> Any:
+        """Return what all these runs have in a column; None if they differ, as after tuning."""
+        return _plain(self.runs[column].iloc[0]) if self.runs[column].nunique() == 1 else None
+
     def by_trial(self, figure: str) -> "pd.Series[float]":
         """Return a figure for each trial; NaN if any of its runs diverged."""
         if figure not in self.runs:
@@ -180,16 +187,16 @@ class Sweep:
         plain = {f: self.runs[c] for f in self.figures if (c := f"{f}_unweighted") in self.runs}
         return replace(self, runs=self.runs.assign(**plain))
 
-    def minus(self, other: "Sweep", figure: str) -> Estimate:
+    def minus(self, other: "Sweep", figure: str, among: int = 1) -> Estimate:
         """Return the paired difference from other runs of the same trials."""
         difference = self.by_trial(figure) - other.by_trial(figure)
-        return estimate(difference.to_numpy(float), max(self.overlap, other.overlap))
+        return estimate(difference.to_numpy(float), max(self.overlap, other.overlap), among)
 
     def means(self, figures: Sequence[str] = ()) -> pd.DataFrame:
         """Return a row for each setting: each figure, and `_low` and `_high` for its interval."""
         rows = []
         for labels, setting in self.split(self.keys):
-            row = {key: setting.runs[key].iloc[0].item() for key in ("K", "n", "R")}
+            row = {key: setting.value_of(key) for key in ("K", "n", "R")}
             row |= dict.fromkeys(key for key in self.keys if key not in row) | labels
             for figure in figures or self.figures:
                 found = setting.estimate(figure)
@@ -203,6 +210,7 @@ class Sweep:
             diverged = int(setting.runs["population_risk"].isna().sum())
             megabytes = float(setting.runs["bytes_sent"].mean()) / 1e6
             trials = int(setting.by_trial("population_risk").count())
+            row["rounds"] = setting.value_of("rounds")
             rows.append(row | {"megabytes": megabytes, "trials": trials, "diverged": diverged})
         return pd.DataFrame(rows)
 

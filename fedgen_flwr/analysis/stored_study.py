@@ -4,12 +4,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from clients.protocol.errors import InputError
-from fedgen_flwr.analysis import rates
+from clients.protocol.specs import MADE_CLIENTS, is_split
+from fedgen_flwr.analysis import methods, rates
 from fedgen_flwr.analysis.advice import Advice, advise_rounds
 from fedgen_flwr.analysis.statistics import Sweep
+from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.folder import Folder
 
 
@@ -75,6 +78,16 @@ class StoredStudy:
         return self._table("contraction")
 
     @cached_property
+    def candidates(self) -> pd.DataFrame:
+        """A row for each candidate of `tune`, with its validation risk and the picks."""
+        return self._table("candidates")
+
+    @property
+    def tuned(self) -> list[str]:
+        """The columns whose values `tune` picked."""
+        return list(self.summary.get("tuned", ()))
+
+    @cached_property
     def sweep(self) -> Sweep:
         """The runs with their swept keys. Not part of the public interface."""
         if self.runs.empty or self.runs["population_risk"].isna().all():
@@ -100,9 +113,29 @@ class StoredStudy:
         """Return paired differences between a swept key's values and `versus`, or its first."""
         return self.sweep.differences(key, versus, figures)
 
+    def methods(self, target: float | None = None) -> pd.DataFrame:
+        """Return a row for each swept strategy or model, with its differences from the first.
+
+        The intervals of all differences hold together. `target` is the population risk whose
+        rounds are counted; by default the worst method's final one.
+        """
+        return methods.methods_table(self.sweep, self.rounds, target)
+
+    def rounds_to(self, target: float) -> pd.DataFrame:
+        """Return each setting's median rounds and traffic until it reaches a population risk."""
+        return methods.rounds_to(self.sweep, self.rounds, target)
+
+    def card(self, run: int) -> ModelCard:
+        """Return what is stored beside a run's model. Not part of the public interface."""
+        return self._folder.read_model(run)[1]
+
     def slopes(self) -> pd.DataFrame:
         """Return log-log slopes in K and in n, beside those that the theorems predict."""
-        return rates.slopes(self.sweep)
+        slopes = rates.slopes(self.sweep)
+        made = self.config["client-column"] == MADE_CLIENTS
+        if len(slopes) and (made or any(map(is_split, self.config["partition"].split(",")))):
+            slopes["predicted"] = np.nan  # the theorems are about independently drawn clients
+        return slopes
 
     def advise(
         self,

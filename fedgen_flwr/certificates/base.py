@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.messages import ModelInfo
-from clients.protocol.specs import Array, Wanted
+from clients.protocol.specs import MADE_CLIENTS, Array, Wanted, is_split
 from fedgen_flwr.bounds.risk import FEWEST_SAMPLES
 from fedgen_flwr.certificates.evidence import Evidence
 from fedgen_flwr.config.keys import Config
@@ -50,20 +50,40 @@ class History:
 
 @dataclass(frozen=True)
 class Conditions:
-    """What is true of a setting before it runs. `floor` is as in `Setting`."""
+    """What is true of a setting before it runs.
+
+    Attributes:
+        floor: See `Setting`.
+        candidates: Among how many settings `tune` picks. The pick depends on the training rows.
+    """
 
     config: Config
     model: ModelInfo
     algorithm: Algorithm
     history: History
     floor: int
+    candidates: int = 1
+
+    @property
+    def has_independent_clients(self) -> bool:
+        """False where one division of all rows made the clients."""
+        return not (is_split(self.config.partition) or self.config.client_column == MADE_CLIENTS)
+
+    def at_mix_of(self, rows: str) -> str:
+        """Return the clause that a bound needs if a split fixed each client's count of classes.
+
+        Rows are then independent only given their labels, so the bound is for those labels.
+        """
+        by_class = not self.has_independent_clients and self.config.partition != "unequal"
+        return f", at the mix of classes of each client's {rows} rows" if by_class else ""
 
     @property
     def training_rows_risk(self) -> str:
         """What a bound from the training rows is about."""
         if self.config.population == "test":
-            return "risk on new rows like the training split's, not the test split's"
-        return "population risk"
+            risk = "risk on new rows like the training split's, not the test split's"
+            return risk + self.at_mix_of("training")
+        return f"population risk{self.at_mix_of('training')}"
 
 
 @dataclass(frozen=True)
@@ -111,7 +131,13 @@ Verdicts = Iterator[Granted | Withheld]
 
 
 class Certificate:
-    """One or a few bounds that rest on the same evidence."""
+    """One or a few bounds that rest on the same evidence.
+
+    Attributes:
+        uses_training_rows: If so, its bounds must hold for every candidate that `tune` had.
+    """
+
+    uses_training_rows = False
 
     def wants(self, conditions: Conditions, plan: Plan) -> Wanted:
         """Return what a run must collect for it beside the risks."""

@@ -22,5 +22,9 @@ class Holdout(Certificate):
             "binomial" if exact else "kl", risk, samples, math.log(history.candidates)
         )
         on_test = config.population == "test"
-        what = "risk on the test split's distribution" if on_test else "population risk"
+        what = (
+            "risk on the test split's distribution"
+            if on_test
+            else f"population risk{run.conditions.at_mix_of('held-out')}"
+        )
         yield Granted("holdout", evidence, what)

@@ -1,12 +1,20 @@
 """Asking every certificate what it wants of a run, and what it makes of it."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from clients.protocol.specs import Wanted
-from fedgen_flwr.certificates.base import UNKNOWN_HISTORY, Conditions, FinishedRun, Withheld
+from fedgen_flwr.certificates.base import (
+    UNKNOWN_HISTORY,
+    Conditions,
+    FinishedRun,
+    Granted,
+    Withheld,
+)
 from fedgen_flwr.certificates.evidence import values
 from fedgen_flwr.certificates.holdout import Holdout
 from fedgen_flwr.certificates.linear import LinearPacBayes
@@ -36,7 +44,10 @@ def certify(runs: Mapping[int, FinishedRun], delta: float) -> tuple[pd.DataFrame
         for number, verdicts in zip(
             eligible, certificate.judge_all([*eligible.values()]), strict=True
         ):
-            for verdict in verdicts:
+            candidates = (
+                eligible[number].conditions.candidates if certificate.uses_training_rows else 1
+            )
+            for verdict in (_for_any_of(candidates, one) for one in verdicts):
                 row = {"run": number, "name": verdict.name}
                 if isinstance(verdict, Withheld):
                     withheld.append(row | {"reason": verdict.reason})
@@ -50,6 +61,16 @@ def certify(runs: Mapping[int, FinishedRun], delta: float) -> tuple[pd.DataFrame
         guessing = 1 - 1 / next(iter(eligible.values())).plan.run.task.classes
         table.insert(5, "vacuous", table["value"] >= guessing)
     return table, pd.DataFrame(withheld)
+
+
+def _for_any_of(candidates: int, verdict: Granted | Withheld) -> Granted | Withheld:
+    """Make a bound hold whichever candidate is picked, by giving each an equal share of delta."""
+    if candidates == 1 or isinstance(verdict, Withheld):
+        return verdict
+    if verdict.evidence.method == "fixed":
+        return Withheld(verdict.name, "it cannot allow for the choice that tune made")
+    complexity = verdict.evidence.complexity + math.log(candidates)
+    return replace(verdict, evidence=replace(verdict.evidence, complexity=complexity))
 
 
 def _obstacle_to_all(run: FinishedRun) -> str:

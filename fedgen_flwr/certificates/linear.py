@@ -32,6 +32,8 @@ PRIOR_SCALES = np.array([2 ** (half / 2) for half in range(4, 14)])
 class LinearPacBayes(Certificate):
     """Bounds from the training rows' margins alone, for the model and for a noisy copy of it."""
 
+    uses_training_rows = True
+
     def wants(self, conditions: Conditions, plan: Plan) -> Wanted:
         if not conditions.model.scores_margins:
             return Wanted()

@@ -21,6 +21,8 @@ class NewClient(Certificate):
         reason = history.spoils_held_out_rows()
         if config.unseen in (0, "each"):
             reason = "the unseen clients were named, not drawn at random"
+        if not run.conditions.has_independent_clients:
+            reason = "one split of all rows made the clients, so they were not drawn independently"
         if reason:
             yield Withheld("new-client-mean, new-client-quantile", reason)
             return

@@ -25,6 +25,8 @@ from strategies.schedule import Plan
 class NoisyUpdates(Certificate):
     """PAC-Bayes on the whole trajectory, and Theorems 3.1 and 3.3 of the first paper."""
 
+    uses_training_rows = True
+
     def wants(self, conditions: Conditions, plan: Plan) -> Wanted:
         if not conditions.config.update_noise or _obstacle(conditions):
             return Wanted()

@@ -10,7 +10,7 @@ import typer
 
 from clients.learners.allocator import claim_process
 from clients.protocol.errors import InputError, RunError
-from fedgen_flwr.cli import catalogue, deploy, models, studies
+from fedgen_flwr.cli import catalogue, deploy, models, reading, studies
 from fedgen_flwr.cli.options import Command, emit
 from fedgen_flwr.report.text import escape_unprintable, printable
 from fedgen_flwr.version import __version__
@@ -24,10 +24,11 @@ app = typer.Typer(
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": studies.run,
     "resume": studies.resume,
-    "list": studies.list_studies,
-    "show": studies.show,
-    "report": studies.report,
-    "advise": studies.advise,
+    "list": reading.list_studies,
+    "show": reading.show,
+    "compare": reading.compare,
+    "report": reading.report,
+    "advise": reading.advise,
     "predict": models.predict,
     "evaluate": models.evaluate,
     "keys": catalogue.keys,

@@ -53,7 +53,7 @@ def _call(name: str, function: Callable[..., Any], arguments: Mapping[str, Any])
 
 def keys(as_json: Json = False) -> None:
     """List the configuration keys."""
-    from fedgen_flwr.config.catalogue import KEYS
+    from fedgen_flwr.config.catalogue import DOCUMENTED
     from fedgen_flwr.config.sweeps import spell
 
     records = [
@@ -62,7 +62,7 @@ def keys(as_json: Json = False) -> None:
             "default": field.default if as_json else spell(field.default),
             "meaning": field.meaning,
         }
-        for key, field in KEYS.items()
+        for key, field in DOCUMENTED.items()
     ]
     _list("Keys", records, as_json)
 

@@ -48,16 +48,18 @@ def _found_in(package: str) -> dict[str, str]:
     return found
 
 
+_ALGORITHMS = _found_in("fedgen_flwr.algorithms")
+EXACT_SOLVERS = {"linear": _ALGORITHMS.pop("least-squares"), "logistic": _ALGORITHMS.pop("newton")}
+"""By model. Each fits one model only, so `solver=exact` chooses it and `strategy` cannot."""
+
 BUILT_IN = {
-    "strategy": _found_in("fedgen_flwr.algorithms"),
+    "personalise": {"finetune": _ALGORITHMS.pop("finetune")},
+    "strategy": _ALGORITHMS,
     "metrics": _found_in("fedgen_flwr.metrics"),
     "model": registry.BUILT_IN,
     "local": {},
 }
 """For each key that names plug-ins, the built-in names and the `module:factory` of each."""
-
-EXACT_SOLVERS = {"linear": BUILT_IN["strategy"].pop("least-squares")}
-"""By model. Each fits one model only, so `solver=exact` chooses it and `strategy` cannot."""
 
 
 def reference(key: str, name: str) -> str:
@@ -92,7 +94,12 @@ def _algorithms_keys() -> dict[str, Key]:
     return merged
 
 
-ALGORITHM_KEYS = _algorithms_keys()
+OWN_KEYS = _algorithms_keys()
+"""The keys of built-in plug-ins. Like a user's, each varies only in the settings that use it."""
+ALGORITHM_KEYS = {
+    name: OWN_KEYS.pop(name) for name in ("server-lr", "server-momentum", "server-epsilon")
+}
+"""These are from the first release, and keep their cross product with every strategy."""
 KEYS: dict[str, Key] = {}
 """The keys that need no plug-in of the user's, in the order in which a sweep goes through them."""
 for _title, _group in GROUPS.items():
@@ -108,6 +115,15 @@ for _title, _group in GROUPS.items():
     if "strategy" in _group.model_fields:
         KEYS |= {name: replace(key, group=_title) for name, key in ALGORITHM_KEYS.items()}
 DEFAULTS = {name: key.default for name, key in KEYS.items()}
+DOCUMENTED = KEYS | {
+    name: replace(key, group="Built-in plug-ins") for name, key in OWN_KEYS.items()
+}
+
+
+def owners_of(name: str) -> str:
+    """Say what a built-in plug-in's key needs, as it is typed."""
+    owners = [owner for owner in BUILT_IN["strategy"] if name in keys_of("strategy", owner)]
+    return f"strategy={' or '.join(owners)}"
 
 
 def shapes(name: str) -> bool:

@@ -12,6 +12,11 @@ T = TypeVar("T")
 Auto: TypeAlias = Literal["auto"]
 Count: TypeAlias = Annotated[int, Field(ge=1, le=10**9)]
 Whole: TypeAlias = Annotated[int, Field(ge=0, le=10**18)]
+Partition: TypeAlias = Literal[
+    "auto", "iid", "dirichlet", "dirichlet-split", "classes", "unequal", "natural"
+]
+PartitionFile: TypeAlias = Annotated[str, Field(pattern=r"\.partition\.npy$")]
+"""Where `run` has stored what a `Partitioner` decided."""
 Single: TypeAlias = Annotated[T, "single"]
 """A key that cannot be swept."""
 Practical: TypeAlias = Annotated[T, "single", "practical"]
@@ -32,8 +37,8 @@ class _Study(_Group):
     K: Count | Auto = "auto"
     """Clients that train. Auto is every client where the data name clients, and otherwise 10."""
     n: Whole | Auto = "auto"
-    """Training rows per client; 0 is all but the held-out share. Auto is 100 for the named data
-    sets and 0 for your own."""
+    """Training rows per client; 0 is all but the held-out share. Auto is 0 for your own
+    data and for partitions that divide all rows, and otherwise 100."""
     R: Count = 10
     """Rounds. Under the `shards` schedule also the number of shards, so at most n."""
     shard_size: Whole = 0
@@ -42,6 +47,8 @@ class _Study(_Group):
     """How often each setting is run. Each trial splits the rows among the clients anew."""
     repeats: Single[Count] = 1
     """Runs of each trial that differ only in the update noise and the random start."""
+    tune: Single[str] = ""
+    """Swept keys whose values are picked on validation rows, anew in each trial, such as `lr`."""
     seed: Whole = 0
     """The source of every random draw."""
     rules: Single[Annotated[int, Field(ge=1, le=LATEST_RULES)] | Auto] = "auto"
@@ -87,21 +94,28 @@ class _Data(_Group):
 
 
 class _Clients(_Group):
-    partition: Literal["auto", "iid", "dirichlet", "natural"] = "auto"
-    """How rows go to clients. Auto is `natural` where the data name clients, else `iid`."""
+    partition: Partition | PartitionFile = "auto"
+    """How rows go to clients: `iid`; `dirichlet`, where each client draws its mix of classes;
+    `dirichlet-split`, where each class is divided among the clients; `classes`, from shards of the
+    sorted rows; `unequal`, like `iid` but in sizes that differ; or `natural`. Auto is `natural`
+    where the data name clients, else `iid`."""
     alpha: Positive = 0.5
-    """Under `dirichlet`, the concentration of each client's mix of classes."""
+    """The concentration under `dirichlet`, `dirichlet-split` and `unequal`. The smaller it is, the
+    more the clients differ."""
+    classes_per_client: Count = 2
+    """Under `partition=classes`, how many shards of the sorted rows a client gets."""
     population: Literal["held-out", "test"] = "held-out"
     """Measure the population risk on each client's rows beyond its n, or on the test split."""
     held_out: Inside = 0.2
-    """The share of a client's rows held out when n is 0."""
+    """The share of a client's rows held out when n is 0. Under `tune`, as many again validate."""
     unseen: Whole | Inside | Literal["each"] = 0
     """Clients kept out of training, beside the K: a count, a share of all clients, or `each` to
     leave out every named client in turn."""
     unseen_clients: Single[str] = ""
     """Named clients to keep out of training, separated by commas."""
-    weights: Literal["uniform", "size"] = "uniform"
-    """How much each client counts, in the mean model and in the risks."""
+    weights: Literal["auto", "uniform", "size"] = "auto"
+    """How much each client counts, in the mean model and in the risks. Auto is `size` where the
+    partition makes sizes differ, and otherwise `uniform`, also for natural clients."""
     noisy_clients: Share = 0.0
     """The share of clients whose inputs get Gaussian noise."""
     input_noise: Amount = 0.2
@@ -110,8 +124,8 @@ class _Clients(_Group):
 
 class _Model(_Group):
     model: str = "svm"
-    """`svm`, `linear`, `mlp`, `cnn`, `resnet8`, `resnet20`, `resnet56`, or `module:factory` for an
-    `nn.Module` or a learner. The synthetic regression needs `linear`."""
+    """`svm`, `logistic`, `linear`, `mlp`, `cnn`, `resnet8`, `resnet20`, `resnet56`, or
+    `module:factory` for an `nn.Module` or a learner. The synthetic regression needs `linear`."""
     hidden: str = "200-200"
     """`mlp`: the widths of its hidden layers, joined by hyphens."""
     trainer: Literal["auto", "plain", "fused", "side-by-side", "captured"] = "auto"
@@ -119,22 +133,22 @@ class _Model(_Group):
     fastest way that fits the module."""
     epochs: Count | Auto = "auto"
     """Passes over a client's rows of the round. Auto is 1 under `schedule=epochs`. On shards it is
-    40 for the SVM, 10 for `linear`, 20 for `mlp`, else 1; on your own table, 10 for the SVM and 50
-    for `linear`."""
+    40 for the SVM, 10 for `linear`, 20 for `logistic` and `mlp`, else 1; on your own table, 10
+    for the SVM and 50 for `linear`."""
     batch_size: Count | Auto = "auto"
-    """Auto is 1 for the SVM, 10 for `linear` and `mlp`, 128 for a ResNet, else 20."""
+    """Auto is 1 for the SVM, 10 for `logistic`, `linear` and `mlp`, 128 for a ResNet, else 20."""
     lr: Positive | Auto = "auto"
-    """The local step size. Auto is 0.01 for the SVM and `linear`, 0.1 for a ResNet and for `mlp`
-    (0.01 above 1,000 inputs), else 0.03. For the SVM and `linear` on your own table it follows the
+    """The local step size. Auto is 0.01 for the SVM and `linear`, 0.1 for `logistic`, a ResNet and
+    `mlp` (0.01 above 1,000 inputs), else 0.03. For linear models on your own table it follows the
     size of the inputs."""
     lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The factor by which the local step size is multiplied after each round."""
     anneal: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
-    """SVM and `linear`: the step size falls smoothly over the whole training, whatever R is, to
+    """Linear models: the step size falls smoothly over the whole training, whatever R is, to
     this share of `lr`. Auto is 0.1 on your own table, and otherwise 1."""
     weight_decay: Amount | Auto = "auto"
-    """Spares intercepts, biases and normalisation. Auto is 0.0001 for the SVM, 0.0005 for a ResNet,
-    else 0."""
+    """Spares intercepts, biases and normalisation. Auto is 0.0001 for the SVM and `logistic`,
+    0.0005 for a ResNet, else 0."""
     momentum: Momentum = 0.0
     """Networks: local momentum, which starts anew each round."""
     proximal: Amount = 0.0
@@ -155,14 +169,15 @@ class _Model(_Group):
     """SVM: the RBF kernel, or its sum with a linear one. Auto is `mixed` on your own table, and
     otherwise `rbf`."""
     intercept: bool | Auto = "auto"
-    """SVM and `linear`: a bias term. Auto is true on your own data."""
+    """Linear models: a bias term. Auto is true for `logistic`, and on your own data."""
     radius: Amount = 0.0
     """SVM and `linear`: project the weights onto this ball after every step; 0 for none."""
     margin: Amount = 0.2
     """SVM: the θ of the margin loss."""
     solver: Literal["auto", "exact", "sgd"] = "auto"
-    """`linear`: the exact minimiser from the clients' sums, or SGD. Auto is exact unless a key asks
-    for something that only SGD does."""
+    """`linear` and `logistic`: the exact minimiser from the clients' sums, or SGD. Auto is exact
+    unless a key asks for something that only SGD does; for `logistic`, only on a table and up to
+    500 coefficients."""
     init: Single[str] = "auto"
     """The first model: `zeros`, `sphere`, a saved model or results folder, or plain weights in a
     safetensors or `.pt` file. Auto is zeros for the SVM and `linear`, and otherwise the model's own
@@ -181,8 +196,11 @@ class _Schedule(_Group):
     steps: Whole = 0
     """Under the `steps` schedule, each client's local steps in all."""
     strategy: str = "fedavg"
-    """The algorithm: `fedavg`, `fedavgm`, `fedadam`, `median`, `relay`, or `module:factory` for
-    your own."""
+    """The algorithm: `fedavg`, `fedprox`, `scaffold`, `fednova`, `fedsam`, `fedavgm`, `fedadam`,
+    `fedyogi`, `median`, `relay`, or `module:factory` for your own."""
+    personalise: Single[str] = ""
+    """`finetune` also scores each client's own model: the global one after one more local
+    training. `module:factory` names an algorithm whose `personalise` does that."""
     per_round: Whole = 0
     """Clients per round; 0 for all. Under `epochs` they are drawn anew in each round. Otherwise
     they are drawn in balanced cycles, and each has as many shards as visits."""
@@ -214,7 +232,8 @@ class _Measurement(_Group):
     evaluate_every: Single[Whole | Auto] = "auto"
     """Rounds between evaluations; 0 for the last only. Auto evaluates the SVM and `linear` in every
     round of the first 3 trials (in a sweep, in up to 50 rounds; on a very large table, in the
-    last), and a network as often as a fifth of the time allows."""
+    last), and a network as often as a fifth of the time allows. Under `schedule=epochs` every
+    trial is evaluated, and at least 10 times."""
 
 
 class _Running(_Group):
@@ -228,7 +247,7 @@ class _Running(_Group):
     name: Practical[str] = ""
     """The results folder's name; by default from the time."""
     resume: Practical[str] = ""
-    """A results folder to continue, or to add trials to."""
+    """A results folder to continue, or to add trials or values to."""
     accept_edits: Practical[bool] = False
     """Go on although your own code was edited since the study began or the first model was trained.
     Set it only if the edit changes no result."""
@@ -251,8 +270,8 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
 
     @property
     def is_linear(self) -> bool:
-        """Whether the model is one of the two built-in ones that need no PyTorch."""
-        return self.model in ("svm", "linear")
+        """Whether the model is one of the built-in ones that need no PyTorch."""
+        return self.model in ("svm", "logistic", "linear")
 
     def __getitem__(self, key: str) -> Any:
         """Return the value of a key that is spelt with hyphens; None if the setting lacks it."""

@@ -6,27 +6,29 @@ from pathlib import Path
 
 import tomli_w
 
-from fedgen_flwr.config.catalogue import DEFAULTS, KEYS
+from fedgen_flwr.config.catalogue import DOCUMENTED
 from fedgen_flwr.config.sweeps import spell
 
 
 def markdown() -> str:
     """Return a table of keys for each group."""
     lines = []
-    for group, keys in groupby(KEYS, lambda key: KEYS[key].group):
+    for group, keys in groupby(DOCUMENTED.items(), lambda item: item[1].group):
         lines += [f"## {group}", "", "| key | default | sweeps | meaning |", "|---|---|---|---|"]
-        for key in keys:
-            default = f"`{spell(DEFAULTS[key])}`" if DEFAULTS[key] != "" else ""
-            sweeps = "yes" if KEYS[key].sweeps else ""
-            lines.append(f"| `{key}` | {default} | {sweeps} | {KEYS[key].meaning} |")
+        for name, key in keys:
+            default = f"`{spell(key.default)}`" if key.default != "" else ""
+            lines.append(
+                f"| `{name}` | {default} | {'yes' if key.sweeps else ''} | {key.meaning} |"
+            )
         lines.append("")
     return "\n".join(lines)
 
 
 def generated_files(root: Path) -> dict[Path, str]:
     """Return what pyproject.toml and the reference page should hold. Each ends with the keys."""
+    defaults = {name: key.default for name, key in DOCUMENTED.items()}
     endings = {
-        root / "pyproject.toml": ("[tool.flwr.app.config]\n", tomli_w.dumps(DEFAULTS)),
+        root / "pyproject.toml": ("[tool.flwr.app.config]\n", tomli_w.dumps(defaults)),
         root / "docs/configuration.md": (
             "<!-- `make reference` writes the rest. -->\n\n",
             markdown(),

@@ -10,7 +10,17 @@ from typing import Any
 
 from clients.protocol.errors import InputError, suggest
 from clients.protocol.specs import split_names
-from fedgen_flwr.config.catalogue import ALGORITHM_KEYS, BUILT_IN, KEYS, Key, Value, keys_of
+from fedgen_flwr.config.catalogue import (
+    ALGORITHM_KEYS,
+    BUILT_IN,
+    DOCUMENTED,
+    KEYS,
+    OWN_KEYS,
+    Key,
+    Value,
+    keys_of,
+    owners_of,
+)
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.values import MOST_SETTINGS, checked, split_sweep
 
@@ -37,15 +47,15 @@ class Keys:
                 raise InputError(f"{name} is given twice. Give it once; {name}=a,b sweeps it.")
             given[name] = _values(name, value)
         keys = cls({name: given[name] for name in [*KEYS, *given] if name in given})
-        if keys.own and not keys.references():
-            raise _unknown_key(keys.own[0], {})
+        if (unknown := [n for n in keys.own if n not in OWN_KEYS]) and not keys.references():
+            raise _unknown_key(unknown[0], {})
         settings = math.prod(map(len, given.values()))
         refuse_if_large(settings, settings * keys.first.trials * keys.first.repeats)
         return keys
 
     @property
     def own(self) -> list[str]:
-        """The keys that only a plug-in of the user's can know."""
+        """The keys that only a plug-in can know."""
         return [name for name in self.given if name not in KEYS]
 
     @property
@@ -76,7 +86,7 @@ class Keys:
         return [Config.model_validate(defaults | values) for values in settings.values()]
 
     def _offers(self) -> dict[tuple[str, str], dict[str, Key]]:
-        """Return the keys of the user's plug-ins, importing no more of them than it takes.
+        """Return the keys of the plug-ins that are named, importing no more than it takes.
 
         Models come last, because a server need not have PyTorch.
         """
@@ -84,7 +94,8 @@ class Keys:
         for key in BUILT_IN:
             if known.keys() >= set(self.own):
                 break
-            for name in self.references(key):
+            names = self.given.get(key, ()) if key == "strategy" else self.references(key)
+            for name in map(str, names):
                 offers[key, name] = keys_of(key, name)
                 known |= offers[key, name]
         if unknown := [name for name in self.own if name not in known]:
@@ -150,5 +161,10 @@ def _values(name: str, value: object) -> tuple[Value, ...]:
 
 
 def _unknown_key(name: str, own: Mapping[str, Key]) -> InputError:
-    offer = suggest(_SYNONYMS.get(name.removeprefix("num-"), name), [*KEYS, *own])
+    if name in OWN_KEYS:
+        return InputError(
+            f"{name} would have no effect: it needs {owners_of(name)}. Set that, or leave the "
+            "key out."
+        )
+    offer = suggest(_SYNONYMS.get(name.removeprefix("num-"), name), [*DOCUMENTED, *own])
     return InputError(f"There is no key {name!r}.{offer} `fedgen keys` lists the built-in ones.")

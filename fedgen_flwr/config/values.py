@@ -54,7 +54,9 @@ def checked(name: str, key: Key, value: Any) -> Value:
             _check_text(name, str(result))
             return result
     schema = key.adapter.json_schema()
-    allowed = " or ".join(map(_describe, schema.get("anyOf", [schema])))
+    allowed = " or ".join(
+        _describe(kind) for kind in schema.get("anyOf", [schema]) if "pattern" not in kind
+    )
     message = f"{name}={value!r} is not allowed. Give {allowed}."
     if key.sweeps and re.search(r"[\[\]();:]|\.\.|\d-\d", str(value)):
         message += f" A sweep lists its values with commas alone: {name}=a,b,c."
@@ -63,7 +65,7 @@ def checked(name: str, key: Key, value: Any) -> Value:
 
 def _check_text(name: str, text: str) -> None:
     if name in BUILT_IN:
-        optional = name in ("metrics", "local")
+        optional = name in ("metrics", "local", "personalise")
         for plugin in split_names(text) if optional else [text]:
             _check_plugin(name, plugin)
     if name == "device" and not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
@@ -83,8 +85,6 @@ def _check_text(name: str, text: str) -> None:
 
 def _check_plugin(key: str, name: str) -> None:
     module, _, factory = name.partition(":")
-    if (key, name.lower()) == ("strategy", "fedprox"):
-        raise InputError("FedProx changes the clients' loss, not the server. Set proximal=0.01.")
     if name not in BUILT_IN[key] and not re.fullmatch(_FACTORY, name):
         choices = listing([*BUILT_IN[key], "module:factory"])
         raise InputError(

@@ -146,7 +146,7 @@ Wrote {self.folder}. Run the Docker commands in FedGen's folder, as a user other
        --env-file {folder}/server/server.env up -d --build --wait
 {registrations}
 
-2. ClientRows each site its own folder from {folder}/sites, by a private channel. There:
+2. Hand each site its own folder from {folder}/sites, by a private channel. There:
      export FEDGEN_USER=$(id -u):$(id -g)
      export FEDGEN_FOLDER=/path/to/that/folder FEDGEN_DATA=/path/to/rows.csv
      docker compose -f docker/compose.site.yaml --env-file $FEDGEN_FOLDER/site.env up -d --build

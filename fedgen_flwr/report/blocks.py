@@ -32,7 +32,8 @@ def words(name: str) -> str:
     return name.replace("_", " ")
 
 
-def _key(value: object) -> str:
+def key_cell(value: object) -> str:
+    """Write the value of a key."""
     if value is None or value != value:  # a key of another plug-in
         return "–"
     return f"{value:g}" if isinstance(value, float) else str(value)
@@ -43,7 +44,8 @@ def _limit(value: float | None) -> str:
     return "–" if value is None or np.isnan(value) else f"{math.ceil(value * 1e4 - 1e-6) / 1e4:.4f}"
 
 
-def _interval(mean: float | None, high: float | None) -> str:
+def interval(mean: float | None, high: float | None) -> str:
+    """Write a mean and the half-width of its interval, if it has one."""
     centre, end = (np.nan if value is None else value for value in (mean, high))
     return str(Estimate(centre, np.nan, end, 1 if np.isnan(end) else 2))
 
@@ -52,6 +54,8 @@ def settings_block(headline: Record, swept: Sequence[str]) -> Block:
     """Risks and traffic for each setting."""
     records = headline["settings"]
     keys = list(dict.fromkeys(["K", "n", "R", *swept]))
+    if any(record.get("rounds", record["R"]) != record["R"] for record in records):
+        keys.append("rounds")
     figures = [figure for figure in FIGURES if figure in records[0]]
     trials = max(record["trials"] for record in records)
     uneven = any(record["trials"] < trials or record["diverged"] for record in records)
@@ -59,8 +63,8 @@ def settings_block(headline: Record, swept: Sequence[str]) -> Block:
     counts = ["trials", "diverged"] if uneven else []
     rows = [
         [
-            *("all" if (key, record[key]) == ("n", 0) else _key(record[key]) for key in keys),
-            *(_interval(record[figure], record[f"{figure}_high"]) for figure in figures),
+            *("all" if (key, record[key]) == ("n", 0) else key_cell(record[key]) for key in keys),
+            *(interval(record[figure], record[f"{figure}_high"]) for figure in figures),
             *(cell(record[name]) for name in guess),
             f"{record['megabytes']:.4g}" if record["trials"] else "–",
             *(str(record[name]) for name in counts),
@@ -91,7 +95,7 @@ def measures_block(headline: Record, swept: Sequence[str]) -> Block:
     named = (name.removesuffix("_high") for name in records[0] if name.endswith("_high"))
     figures = [name for name in named if name not in FIGURES]
     rows = [
-        [*(_key(r[key]) for key in swept), *(_interval(r[f], r[f"{f}_high"]) for f in figures)]
+        [*(key_cell(r[key]) for key in swept), *(interval(r[f], r[f"{f}_high"]) for f in figures)]
         for r in records
     ]
     return Block("Other measures", [*map(words, [*swept, *figures])], rows if figures else ())
@@ -104,8 +108,8 @@ def differences_block(records: Sequence[Record]) -> Block:
     keys = list(records[0])[: list(records[0]).index("versus")]
     rows: dict[tuple[str, ...], dict[str, str]] = {}
     for record in records:
-        row = rows.setdefault(tuple(_key(record[key]) for key in keys), {})
-        row[record["figure"]] = _interval(record["mean"], record["high"])
+        row = rows.setdefault(tuple(key_cell(record[key]) for key in keys), {})
+        row[record["figure"]] = interval(record["mean"], record["high"])
     figures = list(dict.fromkeys(record["figure"] for record in records))
     title = f"Paired differences from {label({keys[-1]: records[0]['versus']})}"
     return Block(
@@ -151,7 +155,7 @@ def model_block(headline: Record) -> Block:
         f"Withheld: {item['name']}, because {item['reason']}." for item in headline["withheld"]
     ]
     title = "Certificates"
-    if model["among"] > 1:
+    if model["among"] > 1 or headline.get("picked"):
         where = f" at {label(model['setting'])}" if model["setting"] else ""
         title = f"The model to use: run {model['run']}{where}"
         saved = "A finished study saves it as model.safetensors."
@@ -205,5 +209,7 @@ def records_block(
     title: str, records: Sequence[Record], lines: Sequence[str] = (), keys: Sequence[str] = ()
 ) -> Block:
     """Any table."""
-    rows = [[_key(v) if k in keys else cell(v) for k, v in record.items()] for record in records]
+    rows = [
+        [key_cell(v) if k in keys else cell(v) for k, v in record.items()] for record in records
+    ]
     return Block(title, list(map(words, records[0])), rows, lines) if records else Block("")

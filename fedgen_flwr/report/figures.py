@@ -1,60 +1,46 @@
 """A study's figures, drawn for a paper."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator
 
+from clients.protocol.specs import Array
 from fedgen_flwr import bounds
 from fedgen_flwr.analysis.finding import main_key
 from fedgen_flwr.analysis.headline import chosen_setting
 from fedgen_flwr.analysis.rates import PREDICTED_SLOPES
 from fedgen_flwr.analysis.statistics import Estimate, Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
+from fedgen_flwr.report import curves
 from fedgen_flwr.report.blocks import words
+from fedgen_flwr.report.drawing import (
+    COLOURS,
+    Picture,
+    add_legend,
+    draw_series,
+    make_panels,
+    scale_x,
+)
 from fedgen_flwr.report.fonts import drawable
 from fedgen_flwr.report.text import printable
 
-STYLE: dict[Any, Any] = {
-    "font.size": 9,
-    "axes.titlesize": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-    "legend.fontsize": 8,
-    "text.parse_math": False,  # a client may be named with a dollar sign
-    "pdf.fonttype": 42,
-    "savefig.dpi": 170,
-}
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#888888")
-"""Okabe and Ito's palette, which colour-blind readers can tell apart."""
-_MARKERS = "osD^vP*X"
-_MOST_COURSES = 4
 AUTHORS_Q = 0.7
 
 
-@dataclass(frozen=True)
-class Picture:
-    """A figure, its file's name and its caption."""
-
-    name: str
-    figure: Figure
-    caption: str
-
-
 def pictures(results: StoredStudy) -> Iterator[Picture]:
-    """Yield the figures that this study has the data for. Draw them under `STYLE`."""
+    """Yield the figures that this study has the data for. Draw them under `drawing.STYLE`."""
     sweep = results.sweep
     if key := main_key(sweep):
         yield risks_against(sweep, key)
-    if course := _course(results):
-        yield course
+    yield from curves.pictures(results)
+    if counts := results.summary.get("class_counts"):
+        yield clients_classes(np.array(counts), results.summary["classes"])
     if "R" in sweep.keys and _within_theorem_4_1(results):
         yield rate_shapes(sweep, results.config["margin"], results.contraction)
     if len(results.contraction) and key:
@@ -76,74 +62,30 @@ def _within_theorem_4_1(results: StoredStudy) -> bool:
     )
 
 
-def _panels(count: int) -> tuple[Figure, list[Axes]]:
-    columns = min(count, 3)
-    rows = -(-count // columns)
-    figure = Figure((3.1 * max(columns, 1.4), 2.6 * rows), layout="constrained")
-    return figure, [figure.add_subplot(rows, columns, at + 1) for at in range(count)]
-
-
-def _series(
-    axes: Axes, x: Sequence[Any], points: Sequence[Estimate], index: int, name: str
-) -> None:
-    mean, low, high = np.array([(p.mean, p.low, p.high) for p in points]).T
-    colour, marker = COLOURS[index], _MARKERS[index] if len(x) <= 20 else ""
-    if isinstance(x[0], str | bool):
-        at = np.arange(len(x)) + 0.06 * index
-        axes.errorbar(at, mean, high - mean, fmt=marker, color=colour, capsize=3, label=name)
-        names = [str(value).rpartition(":")[2] for value in x]  # a plug-in goes by its class
-        axes.set_xticks(range(len(x)), names, rotation=20 if len(x) > 3 else 0)
-        axes.margins(x=0.3)
-        return
-    order = np.argsort(x)
-    at = np.array(x)[order]
-    axes.plot(
-        at, mean[order], marker=marker, markersize=3.5, linewidth=1.3, color=colour, label=name
-    )
-    axes.fill_between(at, low[order], high[order], color=colour, alpha=0.17, linewidth=0)
-
-
-def _scale(axes: Axes, key: str, values: Sequence[Any], *, log: bool = False) -> None:
-    axes.set_xlabel(
-        {"R": "rounds R", "K": "clients K", "n": "rows per client n"}.get(key, words(key))
-    )
-    if isinstance(values[0], str | bool):
-        return
-    if min(values) > 0 and (log or max(values) > 20 * min(values)):
-        axes.set_xscale("log")
-        ticks = sorted(values)[:: -(-len(values) // 8)]
-        axes.set_xticks(ticks, [f"{value:g}" for value in ticks])
-        axes.xaxis.set_minor_locator(NullLocator())
-    elif isinstance(values[0], int):
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-
-
 def _lines(
     sweep: Sweep, key: str, figures: Sequence[str], *, log: bool = False
 ) -> tuple[Figure, list[Axes], str]:
     """Draw a panel for each figure, with a line for each combination of the other keys."""
-    figure, panels = _panels(len(figures))
+    figure, panels = make_panels(len(figures))
     groups = list(sweep.holding_all_but(key))
     for index, (others, group) in enumerate(groups[: len(COLOURS)]):
         settings = list(group.split([key]))
         x = [labels[key] for labels, _ in settings]
         for axes, name in zip(panels, figures, strict=True):
-            _series(axes, x, [runs.estimate(name) for _, runs in settings], index, label(others))
-            _scale(axes, key, x, log=log)
+            draw_series(
+                axes, x, [runs.estimate(name) for _, runs in settings], index, label(others)
+            )
+            scale_x(axes, key, x, log=log)
             axes.set_ylabel(words(name))
     for axes, name in zip(panels, figures, strict=True):
         if name.endswith("_risk") and not log:  # an interval may reach below zero, but no risk
             axes.set_ylim(bottom=max(0, axes.get_ylim()[0]))
     if len(groups) > 1:
-        _legend(figure, panels[0])
+        add_legend(figure, panels[0])
     remark = " Bands are 95% intervals." if sweep.runs["trial"].nunique() > 1 else ""
     if len(groups) > len(COLOURS):
         remark += f" Only the first {len(COLOURS)} of {len(groups)} lines are drawn."
     return figure, panels, remark
-
-
-def _legend(figure: Figure, axes: Axes) -> None:
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=4)
 
 
 def risks_against(sweep: Sweep, key: str, figures: Sequence[str] = ()) -> Picture:
@@ -152,47 +94,12 @@ def risks_against(sweep: Sweep, key: str, figures: Sequence[str] = ()) -> Pictur
     return Picture("risks", figure, f"Risks and gaps against {words(key)}.{remark}")
 
 
-def _course(results: StoredStudy) -> Picture | None:
-    """The risks round by round, from the trials that were evaluated throughout."""
-    finished = results.sweep.runs.dropna(subset="population_risk")
-    rounds = results.rounds.merge(finished.filter(regex="^run$|_rows$"))
-    counts = rounds.groupby("run")["round"].transform("size")
-    if counts.max() < 2:
-        return None
-    by_setting = [rounds[key] for key in results.sweep.keys or ("K",)]
-    fullest = counts.groupby(by_setting, dropna=False).transform("max")
-    traced = replace(results.sweep, runs=rounds[(counts == fullest) & (counts > 1)])
-    settings = list(traced.split(traced.keys))
-    shown = sorted(settings, key=lambda pair: -pair[1].runs["round"].max())[:_MOST_COURSES]
-    names = ("empirical_risk", "population_risk", "generalization_error")
-    figure, panels = _panels(len(names))
-    for index, (labels, setting) in enumerate(shown):
-        points = sorted(setting.split(["round"]), key=lambda pair: pair[0]["round"])
-        x = [at["round"] for at, _ in points]
-        for axes, name in zip(panels, names, strict=True):
-            _series(axes, x, [runs.estimate(name) for _, runs in points], index, label(labels))
-            axes.set(xlabel="round", ylabel=words(name))
-            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    if len(settings) > 1:
-        _legend(figure, panels[0])
-    trials = traced.runs["trial"].nunique()
-    caption = (
-        f"The risks after each round, over {trials} trial{'s' * (trials > 1)}. The empirical "
-        "risk covers the rows trained on so far."
-    )
-    if len(shown) < len(settings):
-        caption += (
-            f" {len(shown)} of {len(settings)} settings, those with the most rounds, are drawn."
-        )
-    return Picture("rounds", figure, caption)
-
-
 def rate_shapes(sweep: Sweep, theta: object, estimates: pd.DataFrame) -> Picture:
     """The gap of Theorem 4.1 beside its rate, which gets axes of its own.
 
     q depends on the size of a shard, so each setting takes its own from `estimates`, if any.
     """
-    figure, panels = _panels(3)
+    figure, panels = make_panels(3)
     runs, title = sweep.runs.assign(q=1.0), "q = 1, no contraction"
     if len(estimates):
         measured = estimates.groupby(list(sweep.keys))["q_mean"].mean().rename("q")
@@ -206,21 +113,23 @@ def rate_shapes(sweep: Sweep, theta: object, estimates: pd.DataFrame) -> Picture
         rows = [setting.runs.iloc[0] for setting in settings]
         x, margin = [int(row["R"]) for row in rows], float(others.get("margin", theta)) or 0.2
         gaps = [setting.estimate("margin_generalization_error") for setting in settings]
-        _series(panels[0], x, gaps, index, label(others))
+        draw_series(panels[0], x, gaps, index, label(others))
         for axes, fixed in zip(panels[1:], (AUTHORS_Q, None), strict=True):
             rates = [
                 bounds.svm_rate(row["n"], row["K"], row["R"], fixed or row["q"], margin)
                 for row in rows
             ]
-            _series(axes, x, [Estimate(rate.value, np.nan, np.nan, 1) for rate in rates], index, "")
+            draw_series(
+                axes, x, [Estimate(rate.value, np.nan, np.nan, 1) for rate in rates], index, ""
+            )
             axes.set(ylabel="rate (shape only)", yticks=[])
         for axes in panels:
-            _scale(axes, "R", x)
+            scale_x(axes, "R", x)
     for axes in panels[1:]:
         axes.set_ylim(bottom=0)
     panels[0].set_ylabel("population risk − margin loss")
     if len(sweep.keys) > 1:
-        _legend(figure, panels[0])
+        add_legend(figure, panels[0])
     caption = (
         "On the left is the gap that Theorem 4.1 of the first paper bounds. The other panels show "
         "how that bound grows with R. Its constants are unknown, so compare only the shapes."
@@ -287,3 +196,18 @@ def over_clients(results: StoredStudy) -> Picture:
     if len(setting.runs) > 1:
         caption += " The curves count each client once in every run."
     return Picture("clients", figure, caption + remark)
+
+
+def clients_classes(counts: Array, classes: Sequence[str]) -> Picture:
+    """How many rows of each class the clients have, from `counts` [clients, classes]."""
+    figure = Figure((8, 2.6), layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(counts.T, aspect="auto", cmap="Blues", interpolation="none", vmin=0)
+    figure.colorbar(image, label="rows")
+    step = -(-len(classes) // 13)
+    names, fonts, remark = drawable([printable(name)[:16] for name in classes[::step]])
+    axes.set_yticks(range(0, len(classes), step), names, fontfamily=fonts)
+    axes.set(xlabel="client", ylabel="class")
+    axes.xaxis.set_major_locator(MaxNLocator(10, integer=True))
+    caption = f"The classes of {len(counts)} clients of the first run.{remark}"
+    return Picture("classes", figure, caption)

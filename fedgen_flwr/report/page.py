@@ -14,17 +14,24 @@ import tomli_w
 from fedgen_flwr.analysis.headline import certificates_of
 from fedgen_flwr.analysis.statistics import PERCENTILES, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
-from fedgen_flwr.report import blocks, figures, template
+from fedgen_flwr.report import blocks, comparisons, drawing, figures, template
 from fedgen_flwr.report.blocks import Block
-from fedgen_flwr.results.files import write_atomically
+from fedgen_flwr.results.files import to_csv, write_atomically
 
 _MOST_ROWS = 2000
 _templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
 
 
-def write_report(results: StoredStudy, headline: dict[str, Any]) -> Path:
-    """Write report.html and figures/ into the results folder."""
-    summary = results.summary
+def write_report(results: StoredStudy, headline: dict[str, Any], target: float | None) -> Path:
+    """Write report.html, figures/ and the table of methods into the results folder."""
+    summary, methods = results.summary, results.methods(target)
+    headline = headline | {"methods": methods.to_dict("records")}
+    if len(methods) > 1:
+        block = comparisons.methods_block(headline["methods"], summary["swept"])
+        write_atomically(results.path / "methods.csv", to_csv(methods).encode())
+        write_atomically(results.path / "methods.tex", comparisons.to_latex(block).encode())
+    elif target is not None:
+        headline["rounds_to"] = results.rounds_to(target).to_dict("records")
     versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
     trainer = f" (trainer: {summary['trainer']})" if summary.get("trainer") else ""
     page = _templates.from_string(template.PAGE).render(
@@ -60,6 +67,9 @@ def _content(results: StoredStudy, headline: dict[str, Any], folder: Path | None
         Block("Advice", lines=headline["advice"]),
         blocks.settings_block(headline, summary["swept"]),
         blocks.measures_block(headline, summary["swept"]),
+        comparisons.methods_block(headline.get("methods", ()), summary["swept"]),
+        comparisons.picks_block(headline.get("picked", ())),
+        blocks.records_block("Rounds to the target", headline.get("rounds_to", ())),
         blocks.differences_block(headline["differences"]),
         blocks.clients_block(headline, summary["classes"]),
         _percentiles(results),
@@ -91,7 +101,7 @@ def _shortened(block: Block) -> Block:
 
 def _images(results: StoredStudy, folder: Path | None) -> list[dict[str, Any]]:
     images = []
-    with matplotlib.rc_context(figures.STYLE):
+    with matplotlib.rc_context(drawing.STYLE):
         for picture in figures.pictures(results):
             files = {}
             for suffix in ("png", "pdf") if folder else ("png",):
@@ -153,7 +163,9 @@ def _other_certificates(results: StoredStudy) -> list[Block]:
         ["This run was chosen by its result, so only the second figure holds for it."],
     )
     means = (
-        certificates.astype(dict.fromkeys(keys, object))
+        certificates[["run", "name", "value"]]
+        .merge(runs[list({"run", "K", *keys})])
+        .astype(dict.fromkeys(keys, object))
         .fillna(dict.fromkeys(keys, "–"))
         .pivot_table("value", keys or ["K"], "name", sort=False)
         .reset_index()

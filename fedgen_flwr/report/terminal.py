@@ -12,9 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from clients.protocol.errors import Note
-from fedgen_flwr.report import blocks
+from fedgen_flwr.report import blocks, comparisons
 from fedgen_flwr.report.blocks import Block
 from fedgen_flwr.report.text import escape_unprintable, printable
+from fedgen_flwr.results.summary import duration
 from fedgen_flwr.watcher import Watcher, round_line
 
 _MOST_ROWS = 40
@@ -74,8 +75,10 @@ def print_summary(console: Console, folder: Path, summary: dict[str, Any]) -> No
             say(console, warning, "yellow")
         print_block(console, blocks.settings_block(headline, summary["swept"]))
         print_block(console, blocks.measures_block(headline, summary["swept"]))
-        if "strategy" in summary["swept"] and "R" not in summary["swept"]:
-            print_block(console, blocks.differences_block(headline["differences"]))
+        print_block(
+            console, comparisons.methods_block(headline.get("methods", ()), summary["swept"])
+        )
+        print_block(console, comparisons.picks_block(headline.get("picked", ())))
         print_block(console, blocks.clients_block(headline, summary["classes"]))
         print_block(console, Block("Advice", lines=headline["advice"][:_MOST_ROWS]))
         print_block(console, blocks.model_block(headline))
@@ -94,6 +97,23 @@ def print_summary(console: Console, folder: Path, summary: dict[str, Any]) -> No
         if status != "running" and summary["runs_planned"]:
             say(console, f"Go on with: fedgen resume {shlex.quote(str(folder))}")
     say(console, f"Results: {folder}")
+
+
+def print_forecast(console: Console, forecast: dict[str, Any]) -> None:
+    """Print what a dry run found."""
+    for note in forecast["notes"]:
+        say(console, note)
+    settings = forecast["settings"]
+    extra = f" and {count:,} more for comparison" if (count := forecast["extra_runs"]) else ""
+    lines = [
+        f"The study has {forecast['runs']:,} runs{extra}, in {forecast['exchanges']:,} exchanges "
+        "of messages. The megabytes are one run's traffic.",
+        f"Training would take about {duration(forecast['training_seconds'])} on one node, going by "
+        "a few timed steps. Reading and scoring the rows come on top.",
+        f"It would need about {forecast['stack_gigabytes']:.2g} GB for models and up to "
+        f"{forecast['cache_gigabytes']:.2g} GB for features, beside the program and the data.",
+    ]
+    print_block(console, blocks.records_block("Settings", settings, lines, list(settings[0])))
 
 
 class TerminalWatcher(Watcher):

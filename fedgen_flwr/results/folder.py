@@ -5,7 +5,7 @@ import json
 import shlex
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -32,9 +32,10 @@ from fedgen_flwr.results import format_1
 from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.files import to_csv, write_atomically
+from fedgen_flwr.results.picks import with_picks
 from strategies.stack import RunProgress, StackProgress
 
-CSV_TABLES = ("runs", "rounds", "certificates", "clients", "baselines", "contraction")
+CSV_TABLES = ("runs", "rounds", "certificates", "clients", "baselines", "contraction", "candidates")
 _NOT_REPEATED = ("name", "resume", "accept-edits")
 _NO_CERTIFICATES = ("K", "n", "R", "trial", "run", "name", "value", "confidence", "certifies")
 
@@ -116,10 +117,8 @@ class Folder:
 
     def write_config(self, keys: Keys) -> None:
         """Store the configuration, and a copy by which an edit of it is noticed."""
-        flat = {key: value for key, value in keys.flat().items() if key not in _NOT_REPEATED}
-        flat.setdefault("rules", "auto")
         for path in (self.path / "parts/config.toml", self.path / "config.toml"):
-            write_atomically(path, tomli_w.dumps(flat).encode())
+            write_atomically(path, tomli_w.dumps(_to_store(keys)).encode())
 
     def read_config(self) -> Keys:
         """Return the stored configuration."""
@@ -128,6 +127,21 @@ class Folder:
                 f"{self.path} has no config.toml: its study never began. Start a new one."
             )
         return _stored_keys(path)
+
+    def write_stages(self, stages: Sequence[Keys]) -> None:
+        """Store the keys as they were asked: at first, and at each extension of the study."""
+        text = tomli_w.dumps({"stage": [_to_store(keys) for keys in stages]})
+        write_atomically(self.path / "parts/stages.toml", text.encode())
+
+    def read_stages(self) -> list[Keys]:
+        """Return those keys. Format 1 has none."""
+        if not (path := self.path / "parts/stages.toml").exists():
+            return []
+        return [Keys.parse(stage) for stage in read_toml(path)["stage"]]
+
+    def write_labels(self, labels: pd.DataFrame) -> None:
+        """Store an extended study's runs in order, with keys that their parts may not have."""
+        write_atomically(self.path / "parts/labels.parquet", labels.to_parquet(index=False))
 
     def require_unedited_config(self, stored: Keys) -> None:
         """Refuse a config.toml that was edited in a way that would mix two studies."""
@@ -226,7 +240,15 @@ class Folder:
         return {number for numbers in self._runs_in.values() for number in numbers}
 
     def read_table(self, name: str) -> pd.DataFrame:
-        """Return a table over all stored runs, in the order of the runs."""
+        """Return a table over the stored runs, in their order; under `tune`, over those picked."""
+        table = self._all_rows(name)
+        if name == "candidates":
+            return with_picks(table)
+        if len(table) and len(candidates := self.read_table("candidates")):
+            table = table[table["run"].isin(candidates["run"][candidates["picked"]])]
+        return table.reset_index(drop=True)
+
+    def _all_rows(self, name: str) -> pd.DataFrame:
         pieces = []
         for path in self._parts():
             with _opened(path) as file:
@@ -236,8 +258,12 @@ class Folder:
                     pieces.append(format_1.runs_table(piece) if is_old else piece)
         if not pieces:
             return pd.DataFrame(columns=_NO_CERTIFICATES if name == "certificates" else [])
-        table = pd.concat(pieces, ignore_index=True)
-        return table.sort_values("run", key=abs, kind="stable", ignore_index=True)
+        if not (path := self.path / "parts/labels.parquet").exists():
+            table = pd.concat(pieces, ignore_index=True)
+            return table.sort_values("run", key=abs, kind="stable", ignore_index=True)
+        with _damage_explained(path):
+            labels = pd.read_parquet(path)
+        return labelled(labels, pd.concat(p.iloc[:, [*p].index("run") :] for p in pieces))
 
     def read_model(self, run: int) -> tuple[Array, ModelCard]:
         """Return a run's final model and its card."""
@@ -256,6 +282,16 @@ class Folder:
         for name in CSV_TABLES if self._parts() else ():
             if len((table := self.read_table(name)).columns):
                 write_atomically(self.path / f"{name}.csv", to_csv(table).encode())
+
+
+def labelled(labels: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
+    """Put each run's keys before its rows. A key that is named like a column gets a suffix."""
+    return labels.merge(table, on="run", suffixes=("_key", ""))
+
+
+def _to_store(keys: Keys) -> dict[str, Any]:
+    flat = {key: value for key, value in keys.flat().items() if key not in _NOT_REPEATED}
+    return flat | {"rules": flat.get("rules", "auto")}
 
 
 def _stored_keys(path: Path) -> Keys:

@@ -8,14 +8,16 @@ import math
 from typing import Any
 
 from clients.learners.registry import RESNETS
-from clients.protocol.specs import NAMED_DATASETS, Schema
+from clients.protocol.specs import NAMED_DATASETS, Schema, is_split
 from fedgen_flwr.config.keys import Config
 from strategies.data_summary import DataSummary
 
 _MOST_BASELINE_CLIENTS = 20
 _MANY_INPUTS = 1000
+_NEWTON_BY_DEFAULT = 500
 _LOCAL_TRAINING: dict[str, dict[str, Any]] = {
     "svm": {"epochs": 40, "batch-size": 1, "lr": 0.01, "weight-decay": 1e-4, "init": "zeros"},
+    "logistic": {"epochs": 20, "batch-size": 10, "lr": 0.1, "weight-decay": 1e-4, "init": "zeros"},
     "linear": {"epochs": 10, "batch-size": 10, "lr": 0.01, "weight-decay": 0.0, "init": "zeros"},
     "mlp": {"epochs": 20, "batch-size": 10, "lr": 0.1, "weight-decay": 0.0},
     "resnet": {"epochs": 1, "batch-size": 128, "lr": 0.1, "weight-decay": 5e-4},
@@ -28,14 +30,16 @@ def auto_values(config: Config, data_summary: DataSummary, *, sgd: bool) -> dict
     own_data = config.dataset not in NAMED_DATASETS or not data_summary.simulated
     family = "resnet" if config.model in RESNETS else config.model
     few_clients = config.partition == "natural" and 1 < int(config.K) <= _MOST_BASELINE_CLIENTS
+    sizes_differ = is_split(config.partition) and config.partition != "classes" and not config.n
     values = {
         **_LOCAL_TRAINING.get(family, _LOCAL_TRAINING["other"]),
         "anneal": 1.0,
+        "weights": "size" if sizes_differ else "uniform",
         "kernel": "rbf",
         "trainer": "plain" if config.rules == 1 and not config.is_linear else "auto",
         "gamma": 1 / math.prod(data_summary.schema.shape or (config.dimension,)),
-        "solver": "sgd" if sgd or config.model != "linear" else "exact",
-        "intercept": own_data and config.model == "linear",
+        "solver": "exact" if not sgd and _has_exact_solver(config, data_summary.schema) else "sgd",
+        "intercept": config.model == "logistic" or (own_data and config.model == "linear"),
         "augment": config.dataset == "cifar10" and not config.is_linear,
         "baselines": own_data and few_clients and config.is_linear and config.unseen != "each",
         "intervals": "corrected" if own_data else "pool",
@@ -51,6 +55,17 @@ def auto_values(config: Config, data_summary: DataSummary, *, sgd: bool) -> dict
     return values
 
 
+def _has_exact_solver(config: Config, schema: Schema) -> bool:
+    if config.model == "logistic":
+        return bool(schema.columns) and coefficients(schema) <= _NEWTON_BY_DEFAULT
+    return config.model == "linear"
+
+
+def coefficients(schema: Schema) -> int:
+    """Return the size of a logistic regression with intercepts."""
+    return (math.prod(schema.shape) + 1) * (1 if len(schema.classes) == 2 else len(schema.classes))
+
+
 def _for_a_table(config: Config, schema: Schema) -> dict[str, Any]:
     """Scale the kernel and the steps to a row's squared length. docs/data.md has the reasons.
 
@@ -63,6 +78,8 @@ def _for_a_table(config: Config, schema: Schema) -> dict[str, Any]:
     squared_length = max(sum(variances), 1)
     if config.model == "linear":
         return {"epochs": 50, "lr": _rounded(0.5 / (squared_length + 1)), "anneal": 0.1}
+    if config.model == "logistic":
+        return {"lr": _rounded(8 / (squared_length + 1)), "anneal": 0.1}
     values = {"epochs": 10, "anneal": 0.1, "gamma": _rounded(1.5 / squared_length)}
     if not config.features:
         return values | {"lr": _rounded(2 / squared_length)}

@@ -7,6 +7,7 @@ from strategies.data_summary import DataSummary
 
 _TRACED_TRIALS = 3
 _MOST_TRACED_ROUNDS = 50
+_FEWEST_CURVE_POINTS = 10
 _MANY_FEATURES = 300_000_000
 """Beyond this they outgrow the default memory, and each evaluation computes them anew."""
 
@@ -19,14 +20,17 @@ def evaluated_rounds(
     if config.evaluate_every != "auto":
         return frozenset(range(0, rounds, config.evaluate_every or rounds)[1:])
     own_svm = config.model == "svm" and config.dataset not in NAMED_DATASETS and config.rules != 1
+    untraced = trial >= _TRACED_TRIALS and config.schedule != "epochs"
     if not config.is_linear:
         # Scoring a row costs about a third of training on it, and may take a fifth of the time.
         scored = sum(members.rows) + _held_out_rows(config, members, data)
         count = 3 * trained_rows(config, members.rows) // (4 * scored)
-    elif trial >= _TRACED_TRIALS or (own_svm and data.rows * config.features > _MANY_FEATURES):
+    elif untraced or (own_svm and data.rows * config.features > _MANY_FEATURES):
         count = 1
     else:
         count = _MOST_TRACED_ROUNDS if in_sweep else rounds
+    if config.schedule == "epochs":  # where methods are compared by their learning curves
+        count = max(count, _FEWEST_CURVE_POINTS)
     count = min(max(count, 1), rounds)
     return frozenset(rounds * point // count for point in range(1, count))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from clients.protocol.specs import Array, Layout, Plugin, Wanted
 from fedgen_flwr.config.catalogue import reference
+from fedgen_flwr.config.keys import Config
 from strategies.schedule import Plan
 from strategies.stack import RunProgress
 
@@ -14,14 +15,23 @@ CONTRACTION = "contraction"
 CONTRACTION_TRIALS = 10
 
 
-def baselines(plan: Plan, *, simulated: bool) -> Iterator[tuple[str, Plan | None]]:
+def beside(plan: Plan, config: Config, *, simulated: bool) -> Iterator[tuple[str, Plan | None]]:
+    """Yield the kind and the plan of each. None holds a place, so that no run's number shifts."""
+    if config.baselines:
+        yield from _baselines(plan, simulated=simulated)
+    if config.contraction:
+        for one in _contraction_pair(plan):
+            yield CONTRACTION, (one if plan.run.trial < CONTRACTION_TRIALS else None)
+
+
+def _baselines(plan: Plan, *, simulated: bool) -> Iterator[tuple[str, Plan | None]]:
     """Yield the same local training by each client alone, and by one client with all the rows.
 
-    None holds the place of one with too few rows for R shards, so that no run's number shifts.
+    They are left out where a client has too few rows for R shards.
     """
     training = replace(plan.run.training, update_noise=0.0, clip=0.0)
     plain = replace(plan, unseen=(), per_round=0, evaluate_at=frozenset(), order="side by side")
-    plain = replace(plain, run=replace(plan.run, training=training))
+    plain = replace(plain, run=replace(plan.run, training=training, personaliser=None))
     if plan.algorithm.key == "strategy":  # an exact solver stays, as it is the training itself
         averaging = Plugin("strategy", reference("strategy", "fedavg"))
         plain = replace(plain, algorithm=averaging, run=replace(plain.run, algorithm=None))
@@ -32,13 +42,13 @@ def baselines(plan: Plan, *, simulated: bool) -> Iterator[tuple[str, Plan | None
         yield "pooled", (replace(plain, order="as one") if possible else None)
 
 
-def contraction_pair(plan: Plan) -> Iterator[tuple[str, Plan]]:
+def _contraction_pair(plan: Plan) -> Iterator[Plan]:
     """Yield two runs on the same batches from different random unit vectors."""
     training = replace(plan.run.training, init="sphere", update_noise=0.0)
     every_model = Wanted(models=tuple(range(plan.run.rounds + 1)))
     for repeat in (0, 1):
         run = replace(plan.run, training=training, repeat=repeat, wanted=every_model)
-        yield CONTRACTION, replace(plan, run=run, unseen=(), evaluate_at=frozenset())
+        yield replace(plan, run=run, unseen=(), evaluate_at=frozenset())
 
 
 def contractions(first: RunProgress, second: RunProgress, layout: Layout) -> Array:

@@ -5,14 +5,21 @@ from collections.abc import Callable, Mapping, Sequence
 from clients.learners.base import SGD_KEYS
 from clients.protocol.errors import InputError, Note, listing, warning
 from clients.protocol.messages import ModelInfo
-from clients.protocol.specs import NAMED_DATASETS, SYNTHETIC
-from fedgen_flwr.config.catalogue import ALGORITHM_KEYS, BUILT_IN, DEFAULTS, KEYS, keys_of
+from clients.protocol.specs import NAMED_DATASETS, SYNTHETIC, is_split
+from fedgen_flwr.config.catalogue import (
+    ALGORITHM_KEYS,
+    BUILT_IN,
+    DEFAULTS,
+    KEYS,
+    keys_of,
+    owners_of,
+)
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.sweeps import spell
 
 SGD_ONLY = (
     "epochs", "batch-size", "lr", "weight-decay", "proximal", "radius", "schedule", "strategy",
-    "per-round", "update-noise", "clip", "init", "passes", "anneal", "lr-decay",
+    "per-round", "update-noise", "clip", "init", "passes", "anneal", "lr-decay", "personalise",
 )  # fmt: skip
 """The keys that mean nothing to an exact solver."""
 
@@ -32,9 +39,17 @@ _NEEDS: list[tuple[tuple[str, ...], str, Callable[[Config], bool]]] = [
     (
         ("held-out",),
         "n=0",
-        lambda c: c.n == 0 or (c.n == "auto" and c.dataset not in NAMED_DATASETS),
+        lambda c: (
+            c.n == 0
+            or (c.n == "auto" and (c.dataset not in NAMED_DATASETS or is_split(c.partition)))
+        ),
     ),
-    (("alpha",), "partition=dirichlet", lambda c: c.partition == "dirichlet"),
+    (
+        ("alpha",),
+        "partition=dirichlet, dirichlet-split or unequal",
+        lambda c: c.partition in ("dirichlet", "dirichlet-split", "unequal"),
+    ),
+    (("classes-per-client",), "partition=classes", lambda c: c.partition == "classes"),
     (("hidden",), "model=mlp", lambda c: c.model == "mlp"),
     (("kernel",), "features above 0", lambda c: c.features > 0),
     (("steps",), "schedule=steps", lambda c: c.schedule == "steps"),
@@ -52,9 +67,9 @@ def _lacking(configs: Sequence[Config]) -> dict[str, str]:
         for key in keys
     }
     for key in ALGORITHM_KEYS:
-        owners = [name for name in BUILT_IN["strategy"] if key in keys_of("strategy", name)]
-        if not any(config.strategy in owners for config in configs):
-            lacking[key] = f"strategy={' or '.join(owners)}"
+        built_in = {config.strategy for config in configs} & BUILT_IN["strategy"].keys()
+        if not any(key in keys_of("strategy", name) for name in built_in):
+            lacking[key] = owners_of(key)
     return lacking
 
 

@@ -5,7 +5,15 @@ from typing import NamedTuple
 
 from clients.protocol.errors import InputError, Note, listing, suggest
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.specs import NAMED_DATASETS, SYNTHETIC, dealt_names, split_names, unseen_rows
+from clients.protocol.specs import (
+    NAMED_DATASETS,
+    SYNTHETIC,
+    Array,
+    dealt_names,
+    is_split,
+    split_names,
+    unseen_rows,
+)
 from fedgen_flwr.config.keys import Config
 from strategies.data_summary import DataSummary
 
@@ -66,7 +74,7 @@ class Membership:
                 )
             return n
         if config.n == "auto":
-            return 100 if self._named_data else 0
+            return 100 if self._named_data and not is_split(config.partition) else 0
         return config.n
 
     def resolve(self, config: Config) -> Config:
@@ -135,6 +143,13 @@ class Membership:
             )
         if config.partition == "dirichlet" and not (n and data_summary.schema.classes):
             raise InputError("partition='dirichlet' needs classes, and an n above 0. Set n.")
+        by_class = config.partition in ("dirichlet-split", "classes")
+        if (by_class and not data_summary.schema.classes) or (
+            is_split(config.partition) and self._synthetic
+        ):
+            raise InputError(
+                f"partition={config.partition!r} needs data with classes. Leave it out."
+            )
         if config.noisy_clients and K * (config.noisy_clients + 1e-12) < 1:
             raise InputError(
                 f"noisy-clients={config.noisy_clients:g} of K={K} clients is less than one client. "
@@ -151,9 +166,9 @@ class Membership:
                 f"population='test' needs a test row for each of K={K} clients, and the test split "
                 f"has {test_rows}. Leave population out."
             )
-        return config.model_copy(
-            update={"K": K, "n": self._dealt_rows(config, K, unseen), "unseen": unseen}
-        )
+        if not is_split(config.partition):
+            n = self._dealt_rows(config, K, unseen)
+        return config.model_copy(update={"K": K, "n": n, "unseen": unseen})
 
     def _dealt_rows(self, config: Config, K: int, unseen: int) -> int:
         """Return each dealt client's n, if the data have that many rows."""
@@ -170,8 +185,8 @@ class Membership:
                 f"unseen={unseen} is too many for {data_summary.rows:,} rows. Lower it."
             )
         each = (data_summary.rows - unseen * unseen_rows(data_summary.rows, unseen)) // K
-        most = each - (config.population != "test")
-        n = n or (each if config.population == "test" else _training_share(each, config.held_out))
+        most = each - _other_uses(config)
+        n = n or _training_share(each, config)
         if not 1 <= n <= most:
             raise InputError(
                 f"K={K} clients with n={max(n, 1)} training rows, and rows to hold out, need more "
@@ -182,21 +197,17 @@ class Membership:
 
     def check_shards(self, config: Config, *, all_rows: bool) -> None:
         """Refuse a schedule that leaves a client out, or its shards too small."""
-        K, visits = int(config.K), config.R
+        K, visits = int(config.K), _shards(config, all_rows=all_rows)
         if config.per_round > K:
             raise InputError(f"per-round={config.per_round} is more than K={K}. Lower it.")
-        if config.per_round and config.schedule != "epochs":
-            if config.per_round * config.R < K:
-                raise InputError(
-                    f"With per-round={config.per_round} and R={config.R}, some of K={K} clients "
-                    "would never train. Raise one of them, or set schedule=epochs for rounds in "
-                    "which the drawn clients train on all their rows."
-                )
-            visits = -(-config.per_round * config.R // K)
-        if (
-            all_rows or config.schedule != "shards"
-        ):  # the node checks the rows of `steps` as they come
-            visits = 1
+        if config.schedule != "epochs" and 0 < config.per_round * config.R < K:
+            raise InputError(
+                f"With per-round={config.per_round} and R={config.R}, some of K={K} clients would "
+                "never train. Raise one of them, or set schedule=epochs for rounds in which the "
+                "drawn clients train on all their rows."
+            )
+        if is_split(config.partition) and not config.n:
+            return  # `split_members` checks each trial's clients
         if config.partition != "natural":
             if visits > int(config.n):
                 raise InputError(
@@ -217,7 +228,7 @@ class Membership:
                 )
 
     def _rows(self, config: Config, name: str) -> int:
-        return int(config.n) or _training_share(self._data.clients[name].rows, config.held_out)
+        return int(config.n) or _training_share(self._data.clients[name].rows, config)
 
     def left_out_in_turn(self, config: Config) -> Sequence[str]:
         """Return the clients that `unseen='each'` goes through, or one empty name."""
@@ -242,5 +253,39 @@ class Membership:
         return Members(clients, tuple(self._rows(config, name) for name in clients), aside)
 
 
-def _training_share(rows: int, held_out: float) -> int:
-    return min(max(1, round(rows * (1 - held_out))), rows - 1)
+def split_members(config: Config, sizes: Array, *, all_rows: bool) -> Members:
+    """Return the members of a trial in which a split gave its clients so many rows."""
+    K, n = int(config.K), int(config.n)
+    rows = tuple(n or _training_share(size, config) for size in sizes[:K].tolist())
+    smallest = f"partition={config.partition!r} gives one client only {sizes.min()} rows"
+    if sizes.min() < 1 or sizes[:K].min() < max(n, 1) + _other_uses(config):
+        remedy = "Set n=0 to train on a share of each client's rows" if n else "Make fewer clients"
+        raise InputError(f"{smallest}, too few to train on and to hold out. {remedy}.")
+    if min(rows) < _shards(config, all_rows=all_rows):
+        raise InputError(
+            f"{smallest}, too few for the shards of R={config.R} rounds. Set schedule=epochs, or "
+            "lower R."
+        )
+    return Members(dealt_names(K), rows, dealt_names(len(sizes) - K, unseen=True))
+
+
+def _shards(config: Config, *, all_rows: bool) -> int:
+    """Return into how many shards a client's rows are cut at most."""
+    if all_rows or config.schedule != "shards":  # the node checks the rows of `steps` as they come
+        return 1
+    return -(-config.per_round * config.R // int(config.K)) if config.per_round else config.R
+
+
+def _other_uses(config: Config) -> int:
+    """Return for how many purposes a client keeps rows out of training: to report, to validate."""
+    return (config.population != "test") + bool(config.tune)
+
+
+def _training_share(rows: int, config: Config) -> int:
+    uses = _other_uses(config)
+    if uses * config.held_out >= 1:
+        raise InputError(
+            f"held-out={config.held_out:g} leaves no rows to train on, since as many again "
+            "validate under tune. Lower it below 0.5."
+        )
+    return min(max(1, round(rows * (1 - uses * config.held_out))), max(rows - uses, 1))

@@ -6,9 +6,10 @@ from dataclasses import replace
 from clients.protocol.errors import Note, warning
 from fedgen_flwr.gpus import idle_gpu_warning
 from fedgen_flwr.results.summary import duration
+from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.evaluation import trained_rows
-from fedgen_flwr.study.planner import Entry, Planner
-from fedgen_flwr.study.stacking import run_bytes
+from fedgen_flwr.study.planner import Planner
+from fedgen_flwr.study.stacking import inseparable, run_bytes
 
 
 def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
@@ -29,16 +30,22 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
         yield from idle_gpu_warning(configs)
     yield from (note for info in infos for note in info.notes)
 
-    largest = max(map(run_bytes, pending), default=0) / 1e9
+    largest = max((sum(map(run_bytes, runs)) for runs in inseparable(pending)), default=0) / 1e9
     if largest > max(configs[0].memory, 1):
+        what = "the candidates of one pick" if planner.tuned else "one run alone"
         yield warning(
-            f"one run alone may take {largest:.2g} GB with its clients' models and states, more "
-            "than the key memory allows. If the machine runs out, lower K."
+            f"{what} may take {largest:.2g} GB with the clients' models and states, more than the "
+            "key memory allows. If the machine runs out, lower K."
         )
-    timed = [entry for entry in pending if entry.conditions.model.rows_per_second]
-    if seconds := sum(
-        trained_rows(e.setting.config, e.plan.rows) / e.conditions.model.rows_per_second
-        for e in timed
-    ):
+    if seconds := training_seconds(pending):
         text = f"Training will take about {duration(seconds)} on one node"
         yield Note(f"{text}, and evaluation up to a quarter more.", "progress")
+
+
+def training_seconds(entries: Sequence[Entry]) -> float:
+    """Estimate one node's time for those runs whose model was timed."""
+    return sum(
+        trained_rows(entry.setting.config, entry.plan.rows) / speed
+        for entry in entries
+        if (speed := entry.conditions.model.rows_per_second)
+    )

@@ -1,25 +1,46 @@
 """From settings to the runs of all trials."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
+from itertools import count
 
 import numpy as np
 
-from clients.protocol.algorithm import CLIENT_HOOKS, Algorithm
+from clients.protocol.algorithm import Algorithm
 from clients.protocol.errors import InputError, listing
-from clients.protocol.messages import CACHE_SHARE, Initialise, Inspect, ModelInfo, Setup, SumColumns
+from clients.protocol.messages import (
+    CACHE_SHARE,
+    CountRows,
+    Initialise,
+    Inspect,
+    ModelInfo,
+    Setup,
+    SumColumns,
+)
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build, overrides, own_fields
-from clients.protocol.specs import Array, Arrays, Plugin, Run, Scaling, Task, split_names
+from clients.protocol.specs import (
+    Array,
+    Arrays,
+    Deal,
+    Plugin,
+    Run,
+    Scaling,
+    Task,
+    is_split,
+    split_names,
+)
 from fedgen_flwr.certificates.base import Conditions
 from fedgen_flwr.certificates.judging import evidence_wanted
 from fedgen_flwr.config.keys import LATEST_RULES, Config
 from fedgen_flwr.config.sweeps import Keys, refuse_if_large
-from fedgen_flwr.study import extra_runs
+from fedgen_flwr.study import extra_runs, growth, tuning
+from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.evaluation import evaluated_rounds, trained_rows
 from fedgen_flwr.study.first_model import FirstModel
-from fedgen_flwr.study.membership import Members, Membership
+from fedgen_flwr.study.membership import Members, Membership, split_members
 from fedgen_flwr.study.settings import Setting, data_spec, own_options, plugin, resolve
 from strategies.data_summary import fit_scaling
 from strategies.federation import Federation
@@ -27,24 +48,27 @@ from strategies.schedule import Plan
 
 MOST_ASSIGNMENTS = 20_000_000
 MOST_MODEL_BYTES = 20e9
+_PICTURED_CLIENTS = 100
 _TIMED_ROWS = 200_000
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A run's place in its study. An `extra` run has a negative number, and names its kind."""
-
-    number: int
-    setting: Setting
-    conditions: Conditions
-    plan: Plan
-    extra: str = ""
-
-
 class Planner:
-    """Plans a study, asking the nodes what it must. A run's plan depends on no other trial."""
+    """Plans a study, asking the nodes what it must. A run's plan depends on no other trial.
 
-    def __init__(self, keys: Keys, federation: Federation) -> None:
+    Args:
+        earlier: The keys that the study had before each time that it was extended.
+        timed: Whether to time every model, and not only networks that will take long.
+    """
+
+    def __init__(
+        self,
+        keys: Keys,
+        federation: Federation,
+        earlier: Sequence[Keys] = (),
+        *,
+        timed: bool = False,
+    ) -> None:
+        self.tuned = tuning.tuned_keys(keys)
         self.first_model = first = FirstModel(keys.first)
         if keys.first.rules == "auto":  # a saved model's parameters mean what its own rules say
             keys = keys.updated({"rules": first.card.data.rules if first.card else LATEST_RULES})
@@ -65,12 +89,14 @@ class Planner:
         self.membership = Membership(configs, self.data)
         self._met = first.clients_met(self.setup, self.data.clients)
         self._column_sums: Arrays = {}
-        self._task = cache(self._fit_task)
+        self._task, self.class_counts = cache(self._fit_task), cache(self._count_rows)
         self._refuse_many_runs()
-        self.conditions = self._inspect()
-        self.entries = [
-            entry for trial in range(self.config.trials) for entry in self._trial(trial)
-        ]
+        stages = [resolve(old, data_spec(old.settings()), self.data) for old in earlier]
+        order = list(growth.in_order_of_numbers([*stages, self.settings]))
+        self.conditions = self._inspect(timed=timed)
+        self.entries = list(self._entries(order))
+        if self.tuned:
+            self.entries = list(tuning.as_candidates(self.entries, self.tuned))
         size = sum(4 * entry.conditions.model.layout.size for entry in self.entries)
         if size > MOST_MODEL_BYTES:
             raise InputError(
@@ -103,10 +129,19 @@ class Planner:
             scalings = fit_scaling(np.array(sums), schema, self.setup.data.rules)
         return Task(schema.shape or (dimension,), len(schema.classes), *scalings)
 
+    def _count_rows(self, deal: Deal, trials: int) -> Array:
+        """Return [trials, clients, classes]."""
+        counts: Array = self._federation.ask(CountRows(self.setup, deal, trials))[0]
+        return counts
+
     def _run(self, setting: Setting, trial: int) -> tuple[Run, Members]:
         """Draw a trial's clients, and return the run as a node sees it."""
         config, named = setting.config, setting.deal.partition == "natural"
-        members = self.membership.members(config, setting.left_out, trial, self._met)
+        if is_split(config.partition):
+            sizes = self.class_counts(setting.deal, config.trials)[trial].sum(axis=1)
+            members = split_members(config, sizes, all_rows=setting.all_rows)
+        else:
+            members = self.membership.members(config, setting.left_out, trial, self._met)
         if named and (met := sorted(self._met.intersection(members.unseen))):
             raise InputError(
                 f"init={config.init!r} was trained on rows of {listing(met, 4)}, so they cannot be "
@@ -117,7 +152,7 @@ class Planner:
         run = Run(task, setting.training, setting.deal, trial, rounds=rounds, by_size=by_size)
         return run, members
 
-    def _inspect(self) -> list[Conditions]:
+    def _inspect(self, *, timed: bool) -> list[Conditions]:
         """Ask a node what each setting's model is like."""
         runs, members = zip(*(self._run(setting, 0) for setting in self.settings), strict=True)
         slow_rows = self.config.trials * sum(
@@ -125,20 +160,28 @@ class Planner:
             for setting, drawn in zip(self.settings, members, strict=True)
             if not setting.config.is_linear
         )
-        request = Inspect(self.setup, runs, self.config.trials, slow_rows > _TIMED_ROWS)
+        request = Inspect(self.setup, runs, self.config.trials, timed or slow_rows > _TIMED_ROWS)
         infos: Sequence[ModelInfo] = self._federation.ask(request)[0]
         conditions = []
+        rivals = Counter(tuning.untuned(setting, self.tuned) for setting in self.settings)
         for setting, info in zip(self.settings, infos, strict=True):
             self.first_model.parameters(self.setup, setting.training, info)  # refuses a misfit
             algorithm = build(setting.algorithm, Algorithm)
             history = self.first_model.history(self.setup, info)
-            conditions.append(Conditions(setting.config, info, algorithm, history, setting.floor))
+            candidates = rivals[tuning.untuned(setting, self.tuned)]
+            conditions.append(
+                Conditions(setting.config, info, algorithm, history, setting.floor, candidates)
+            )
         return conditions
 
     def _plan(self, setting: Setting, algorithm: Algorithm, trial: int) -> Plan:
         config, (run, members) = setting.config, self._run(setting, trial)
-        if overrides(algorithm, Algorithm, *CLIENT_HOOKS) or not algorithm.trains:
+        if overrides(algorithm, Algorithm, "prepare", "finish") or not algorithm.trains:
             run = replace(run, algorithm=setting.algorithm)
+        if config.personalise:
+            run = replace(run, personaliser=plugin(config, "personalise", config.personalise))
+        elif overrides(algorithm, Algorithm, "personalise"):
+            run = replace(run, personaliser=setting.algorithm)
         in_sweep = len(self.settings) > 1
         return Plan(
             run=run,
@@ -147,7 +190,7 @@ class Planner:
             rows=members.rows,
             R=config.R,
             order="in turn" if algorithm.in_turn else "side by side",
-            all_rows=algorithm.all_rows or config.schedule == "epochs",
+            all_rows=setting.all_rows,
             balanced=config.schedule != "epochs",
             unseen=members.unseen,
             per_round=config.per_round,
@@ -155,26 +198,36 @@ class Planner:
             calibrate=config.normalisation == "estimate" and not config.is_linear,
         )
 
-    def _trial(self, trial: int) -> Iterator[Entry]:
-        repeats = self.config.repeats
-        extras: list[tuple[Setting, Conditions, str, Plan | None]] = []
-        for index, (setting, conditions) in enumerate(
-            zip(self.settings, self.conditions, strict=True)
-        ):
+    def _entries(self, order: Sequence[tuple[int, int]]) -> Iterator[Entry]:
+        """Plan and number the runs of these trials and settings."""
+        numbers, extra_numbers = count(), count(-1, -1)
+        for trial, index in order:
+            setting, conditions = self.settings[index], self.conditions[index]
             plan = self._plan(setting, conditions.algorithm, trial)
-            if setting.config.baselines:
-                others = extra_runs.baselines(plan, simulated=self.data.simulated)
-                extras += [(setting, conditions, *other) for other in others]
-            if setting.config.contraction:
-                extras += [(setting, conditions, *one) for one in extra_runs.contraction_pair(plan)]
             wanted = evidence_wanted(conditions, plan)
-            for repeat in range(repeats):
-                number = (trial * len(self.settings) + index) * repeats + repeat
+            for repeat in range(self.config.repeats):
                 run = replace(plan.run, repeat=repeat, wanted=wanted)
-                yield Entry(number, setting, conditions, replace(plan, run=run))
-        for index, (setting, conditions, kind, other) in enumerate(extras):
-            if other and (kind != extra_runs.CONTRACTION or trial < extra_runs.CONTRACTION_TRIALS):
-                yield Entry(-1 - trial * len(extras) - index, setting, conditions, other, kind)
+                yield Entry(next(numbers), setting, conditions, replace(plan, run=run))
+            for kind, other in extra_runs.beside(
+                plan, setting.config, simulated=self.data.simulated
+            ):
+                number = next(extra_numbers)
+                if other:
+                    yield Entry(number, setting, conditions, other, kind)
+
+    def in_sweep_order(self) -> list[Entry]:
+        """Return the runs in the order that they would have, had the study never been extended."""
+        index = {id(setting): at for at, setting in enumerate(self.settings)}
+        return sorted(self.entries, key=lambda e: (e.plan.run.trial, index[id(e.setting)]))
+
+    def first_clients_classes(self) -> list[list[int]]:
+        """Count each class in the first run's clients, if a partition made them differ."""
+        deal = self.settings[0].deal
+        if deal.partition in ("iid", "natural") or not self.data.schema.classes:
+            return []
+        trials = self.config.trials if is_split(deal.partition) else 1  # as `_run` has asked
+        counts: list[list[int]] = self.class_counts(deal, trials)[0, :_PICTURED_CLIENTS].tolist()
+        return counts
 
     def first_models(self, entries: Sequence[Entry]) -> Array:
         """Return [runs, parameters]. Only a learner can make a random start, so a node is asked."""

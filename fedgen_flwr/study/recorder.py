@@ -14,15 +14,16 @@ from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.fingerprints import code_fingerprints, edited, require_same_code
 from fedgen_flwr.results.folder import Folder, find_folder
 from fedgen_flwr.results.models import MODEL_FILE
-from fedgen_flwr.study import risks
+from fedgen_flwr.study import risks, tuning
+from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.evaluation import trained_rows
 from fedgen_flwr.study.idle_keys import check_learner_keys, idle_keys, refuse_idle_keys
 from fedgen_flwr.study.notes import opening_notes
-from fedgen_flwr.study.planner import Entry, Planner
+from fedgen_flwr.study.planner import Planner
 from fedgen_flwr.study.resuming import keys_to_resume, require_same_data
 from fedgen_flwr.study.settings import data_spec, resolved_keys
 from fedgen_flwr.study.stacking import cut_into_stacks
-from fedgen_flwr.study.tables import to_part
+from fedgen_flwr.study.tables import labels_of, to_part
 from fedgen_flwr.study.tensorboard import TensorBoardLog
 from fedgen_flwr.study_results import Results
 from fedgen_flwr.watcher import Watcher
@@ -52,11 +53,14 @@ class RecordedStudy:
         self._resumed = None
         if keys.first.resume:
             self._resumed = find_folder(keys.first.resume, keys.first.output_dir)
-            keys = keys_to_resume(self._resumed, keys)
-        elif keys.first.sites and "dataset" not in keys.given:
-            keys = keys.updated({"dataset": "sites"})
+            keys, self._stages = keys_to_resume(self._resumed, keys)
+        else:
+            if keys.first.sites and "dataset" not in keys.given:
+                keys = keys.updated({"dataset": "sites"})
+            self._stages = [keys]
         self._keys, self._config = keys, keys.first
         refuse_idle_keys(configs := keys.settings())
+        tuning.tuned_keys(keys)
         data_spec(configs)  # refuses now what it can
         self._watcher, self._keep_refusal, self._label = watcher, keep_refusal, label
         self.patience = Patience(
@@ -65,6 +69,7 @@ class RecordedStudy:
         self.may_drop_sites = self._config.on_missing == "continue"
         self._summary: dict[str, Any] = {}
         self._entries: Sequence[Entry] = ()
+        self._reported: Sequence[Entry] = ()
         self._begun = False
         self._work_done = self._work_total = 0.0
         self._saved_at = self._published_at = time.monotonic()
@@ -116,7 +121,7 @@ class RecordedStudy:
             self.folder.publish()
 
     def stacks(self, federation: Federation) -> Iterator[Stack]:
-        planner = self._planner = Planner(self._keys, federation)
+        planner = self._planner = Planner(self._keys, federation, self._stages[:-1])
         fingerprint = planner.data.fingerprints
         if (data := self._summary.pop("data", None)) and data != list(fingerprint.values()):
             require_same_data({"data": ""}, {})
@@ -167,6 +172,10 @@ class RecordedStudy:
             k for k in keys.given if k not in keys.swept and len({c[k] for c in configs}) > 1
         ]
         by_setting = [s.labels | {key: s.config[key] for key in varying} for s in settings]
+        self._reported = [  # one for each row that runs.csv will have
+            e for e in planner.entries if not e.extra and e.candidates[:1] in ((), (e.number,))
+        ]
+        columns = [key.replace("-", "_") for key in keys.swept]
         self._summary |= {
             "format_version": summaries.FORMAT_VERSION,
             "status": "running",
@@ -176,12 +185,17 @@ class RecordedStudy:
             "trainer": ", ".join(sorted({c.model.trainer for c in planner.conditions} - {""})),
             "fingerprint": fingerprint,
             "classes": list(planner.data.schema.classes),
-            "swept": [key.replace("-", "_") for key in keys.swept],
+            "swept": [key for key in columns if key not in planner.tuned],
+            "tuned": list(planner.tuned),
+            "class_counts": planner.first_clients_classes(),
             "resolved_by_setting": by_setting if varying else [],
             "intervals": configs[0].intervals,
             "unknown_history": any(c.history.unknown for c in planner.conditions),
-            "runs_planned": sum(not entry.extra for entry in planner.entries),
+            "runs_planned": len(self._reported),
         }
+        self.folder.write_stages(self._stages)
+        if len(self._stages) > 1:
+            self.folder.write_labels(labels_of(planner.in_sweep_order()))
         self.folder.write_config(keys)
         self._begun = True
         for note in [*opening_notes(planner, pending), *doubts]:
@@ -203,7 +217,10 @@ class RecordedStudy:
 
     def on_round(self, stack: Stack) -> None:
         round_, history = stack.progress.exchanges, stack.progress.runs[0].history
-        only_run = self._summary["runs_planned"] == 1 and not self._entries[0].extra
+        if self._planner.tuned:
+            tuning.give_up_poor_candidates(self._entries, stack)
+        is_single = self._summary["runs_planned"] == 1 and not self._planner.tuned
+        only_run = is_single and not self._entries[0].extra
         if only_run and history and history[-1]["round"] == round_ - 1:
             self._watcher.round(history[-1])
         if self._board:
@@ -220,7 +237,10 @@ class RecordedStudy:
 
     def on_finished(self, stack: Stack) -> None:
         self.folder.add_part(to_part(self._entries, stack, self._planner.data))
-        self._summary["runs_finished"] = sum(number >= 0 for number in self.folder.finished_runs())
+        stored = self.folder.finished_runs()
+        self._summary["runs_finished"] = sum(
+            stored.issuperset(entry.candidates or (entry.number,)) for entry in self._reported
+        )
         self.folder.write_summary(self._summary)
         self._saved_at = time.monotonic()
         if self._saved_at - self._published_at > _PUBLISH_SECONDS:

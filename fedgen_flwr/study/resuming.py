@@ -1,29 +1,59 @@
-"""What may change when a study goes on: how it is run and how many trials it has, nothing else."""
+"""What may change when a study goes on: how it is run, more trials, and more values of a key."""
 
 from clients.protocol.errors import InputError, listing
-from fedgen_flwr.config.catalogue import DEFAULTS, shapes
+from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, shapes
 from fedgen_flwr.config.sweeps import Keys, spell
 from fedgen_flwr.results.folder import Folder
 
 
-def keys_to_resume(folder: Folder, changes: Keys) -> Keys:
-    """Return the folder's configuration with the changes that are allowed."""
+def keys_to_resume(folder: Folder, changes: Keys) -> tuple[Keys, list[Keys]]:
+    """Return the keys to go on with, and what was asked at each stage of the study up to now.
+
+    A study grows from the keys as they were asked, with `auto` still in them, so that it becomes
+    the study that asking for everything at once would have given.
+    """
     stored = folder.read_config()
-    for key, values in changes.given.items():
-        before = stored.given.get(key, (DEFAULTS.get(key, ""),))
-        if key == "trials" and int(values[0]) < int(before[0]):
-            raise InputError(
-                f"trials={values[0]} is fewer than this study's {before[0]}. Trials can only be "
-                "added."
-            )
-        if key != "trials" and shapes(key) and values != before:
-            raise InputError(
-                f"{key}={','.join(map(spell, values))} differs from this study's "
-                f"{','.join(map(spell, before))}. Only trials can change; for anything else start "
-                f"a new study with `fedgen run {folder.path / 'config.toml'} {key}=...`."
-            )
+    added = {key: values for key, values in changes.given.items() if _adds(key, values, stored)}
     folder.require_unedited_config(stored)
-    return stored.updated(changes.given)
+    kept = stored.updated({k: v for k, v in changes.given.items() if k not in added})
+    stages = folder.read_stages() or [stored]
+    stages[-1] = stages[-1].updated({"rules": stored.first.rules})
+    if added:
+        stages.append(stages[-1].updated(added))
+    stages[-1] = stages[-1].updated({"trials": max(kept.first.trials, stages[-1].first.trials)})
+    if len(stages) == 1:
+        return kept, stages
+    practical = {key: values for key, values in kept.given.items() if not shapes(key)}
+    return stages[-1].updated(practical), stages
+
+
+def _adds(key: str, values: tuple[object, ...], stored: Keys) -> bool:
+    """Whether a change asks for further settings. One that would lose a stored run is refused."""
+    before = stored.given.get(key, (DEFAULTS[key],) if key in KEYS else ())
+    if key == "trials" and int(str(values[0])) < stored.first.trials:
+        raise InputError(
+            f"trials={values[0]} is fewer than this study's {before[0]}. Trials can only be added."
+        )
+    if key == "trials" or not shapes(key) or values == before:
+        return False
+    asked, had = (",".join(map(spell, some)) for some in (values, before))
+    if key in KEYS and not KEYS[key].sweeps:
+        raise InputError(
+            f"{key}={asked} differs from this study's {had or 'empty value'}, and a study has only "
+            "one. Start a new study for it."
+        )
+    if key in KEYS and not set(before) <= set(values):
+        both = ",".join(map(spell, dict.fromkeys(before + values)))
+        raise InputError(
+            f"{key}={asked} differs from this study's {had}. To add to the study, name the stored "
+            f"values too: {key}={both}."
+        )
+    if key in map(str.strip, stored.first.tune.replace("_", "-").split(",")):
+        raise InputError(
+            f"{key} was tuned, and other candidates would change the stored picks. Start a new "
+            f"study with {key}={asked}."
+        )
+    return True
 
 
 def require_same_data(before: dict[str, str] | None, now: dict[str, str]) -> None:

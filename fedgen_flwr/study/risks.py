@@ -1,5 +1,6 @@
 """Risks, gaps and metrics, from the sums that clients send."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -30,6 +31,11 @@ def measure(
         of_zero = variance + (shift + task.label_scaling.mean[0]) ** 2
         if round_ == plan.run.rounds and figures["empirical_risk"] > _EXPLODED * of_zero > 0:
             raise DivergedError(f"its training risk grew to {figures['empirical_risk']:.2g}")
+    if "validation" in run.evidence:
+        total, weight = run.evidence["validation"]
+        figures["validation_risk"] = float(total / weight)
+        if not np.isfinite(total):
+            raise DivergedError(f"its validation risk after round {round_} is not finite")
     if "optima" in run.evidence:  # for inputs N(0, I), an excess risk is a squared distance
         own, common, model = run.evidence["optima"] / labels[0]
         figures["excess_risk"] = float((model - common) @ (model - common))
@@ -101,6 +107,12 @@ def spread_over_clients(sums: Arrays, unseen: Array) -> dict[str, float]:
             if (minuend := figures.get(f"{left}_risk_{form}")) is not None:
                 figures[f"{gap}_{form}"] = minuend - figures[f"{right}_risk_{form}"]
     return figures
+
+
+def worst_tenth(sums: Arrays) -> float:
+    """Return the mean held-out risk of the tenth of the trained clients where it is highest."""
+    risks = np.sort(client_means(sums, "held", "risk")[sums["train/count/rows"] > 0])
+    return float(risks[-math.ceil(len(risks) / 10) :].mean())
 
 
 def _mean(values: Array, weights: Array) -> float:

@@ -13,12 +13,13 @@ from fedgen_flwr.config import catalogue
 from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, Value
 from fedgen_flwr.config.keys import LATEST_RULES, Config
 from fedgen_flwr.config.sweeps import Keys
-from fedgen_flwr.study.defaults import auto_values
+from fedgen_flwr.study.defaults import auto_values, coefficients
 from fedgen_flwr.study.idle_keys import SGD_ONLY
 from fedgen_flwr.study.membership import Membership
 from strategies.data_summary import DataSummary
 
 T = TypeVar("T")
+_MOST_NEWTON = 2000
 _SVM_CLASSES = {"mnist": "1 vs 6", "digits": "0,1,2,3,4 vs 5,6,7,8,9"}
 
 
@@ -29,6 +30,7 @@ class Setting:
     Attributes:
         labels: Its columns in the tables; None under another plug-in's own key.
         chosen: The keys whose value is the user's choice, and neither the default nor `auto`'s.
+        all_rows: Whether a client trains on all its rows in each round.
         left_out: The client that `unseen=each` keeps out of this setting.
         floor: If some named clients were too small to be drawn, all that were have more rows.
     """
@@ -39,6 +41,7 @@ class Setting:
     training: Training
     deal: Deal
     algorithm: Plugin
+    all_rows: bool
     left_out: str = ""
     floor: int = 0
 
@@ -51,9 +54,9 @@ def pick(kind: type[T], config: Config, **replaced: object) -> T:
 
 
 def own_options(config: Config, *, built_in: bool = False) -> Options:
-    """Return the values of plug-ins' own keys. Built-in keys never fill a user's dataclass."""
+    """Return the values of plug-ins' own keys. Those in `KEYS` never fill a user's dataclass."""
     extra = (config.model_extra or {}).items()
-    own = [(name, value) for name, value in extra if (name in KEYS) == built_in]
+    own = [(name, value) for name, value in extra if built_in or name not in KEYS]
     return tuple((name.replace("-", "_"), value) for name, value in own)
 
 
@@ -71,14 +74,16 @@ def data_spec(configs: Sequence[Config]) -> DataSpec:
         classes = REGRESSION if "linear" in models or config.dataset == SYNTHETIC else "all"
         if models == {"svm"} and not config.sites:
             classes = _SVM_CLASSES.get(config.dataset, classes)
-    if "linear" in models and ("svm" in models or classes != REGRESSION):
+    classifiers = [model for model in ("svm", "logistic") if model in models]
+    if "linear" in models and (classifiers or classes != REGRESSION):
         raise InputError(
-            "model='linear' is a regression, and goes with neither model=svm nor classes. For a "
-            "linear classifier, set model=svm features=0."
+            "model='linear' is a regression, and goes with neither a classifier nor classes. For a "
+            "linear classifier, set model=logistic, or model=svm features=0."
         )
-    if "svm" in models and classes == REGRESSION:
+    if classifiers and classes == REGRESSION:
         raise InputError(
-            "model='svm' tells classes apart, and this is a regression. Set model=linear."
+            f"model={classifiers[0]!r} tells classes apart, and this is a regression. Set "
+            "model=linear."
         )
     if classes != REGRESSION and config.dataset == SYNTHETIC:
         raise InputError(f"classes={classes!r} does not go with a regression. Leave classes out.")
@@ -92,6 +97,8 @@ def resolve(keys: Keys, data: DataSpec, data_summary: DataSummary) -> list[Setti
     if len(classes := data_summary.schema.classes) == 1:
         raise InputError(f"The data have only the class {classes[0]!r}. Check label-column.")
     sgd_keys = [key for key in SGD_ONLY if any(c[key] != DEFAULTS[key] for c in configs)]
+    if data.classes != REGRESSION:  # Newton's method takes a penalty
+        sgd_keys = [key for key in sgd_keys if key != "weight-decay"]
     if sgd_keys and keys.given.get("solver") == ("exact",):
         raise InputError(
             f"{sgd_keys[0]} has no meaning for solver=exact. Set solver=sgd, or leave it out."
@@ -101,23 +108,32 @@ def resolve(keys: Keys, data: DataSpec, data_summary: DataSummary) -> list[Setti
         config = membership.resolve(given)
         autos = auto_values(config, data_summary, sgd=bool(sgd_keys)) | _algorithms_autos(config)
         chosen = {k for k in keys.given if given[k] not in (DEFAULTS.get(k), autos.get(k), None)}
-        resolved = {key: value for key, value in autos.items() if config[key] in ("auto", "scale")}
+        resolved = {
+            key: value for key, value in autos.items() if config[key] in ("auto", "scale", None)
+        }
         values = config.model_dump(by_alias=True) | resolved | {"classes": data.classes}
         config = Config.model_validate(values)
         _check_training(config, data_summary)
 
         steps = config.steps if config.schedule == "steps" else 0
-        training = pick(Training, config, steps=steps, options=own_options(config))
-        deal = pick(Deal, config, unseen=0 if config.unseen == "each" else config.unseen)
+        users_code = ":" in config.model + config.local
+        options = own_options(config) if users_code else ()
+        training = pick(Training, config, steps=steps, options=options)
+        unseen = 0 if config.unseen == "each" else config.unseen
+        deal = pick(Deal, config, unseen=unseen, validation=bool(config.tune))
         algorithm = plugin(config, "strategy", config.strategy)
         if config.solver == "exact" and config.model in catalogue.EXACT_SOLVERS:
-            algorithm = Plugin("solver", catalogue.EXACT_SOLVERS[config.model])
-        membership.check_shards(config, all_rows=build(algorithm, Algorithm).all_rows)
+            penalty = (("weight_decay", training.weight_decay),)
+            algorithm = Plugin("solver", catalogue.EXACT_SOLVERS[config.model], penalty)
+        all_rows = build(algorithm, Algorithm).all_rows or config.schedule == "epochs"
+        membership.check_shards(config, all_rows=all_rows)
         labels = {key.replace("-", "_"): config[key] for key in ("K", "n", "R", *keys.swept)}
         for name in membership.left_out_in_turn(config):
             own, floor = labels | ({"left_out": name} if name else {}), membership.floor(config)
             settings.append(
-                Setting(config, own, frozenset(chosen), training, deal, algorithm, name, floor)
+                Setting(
+                    config, own, frozenset(chosen), training, deal, algorithm, all_rows, name, floor
+                )
             )
     if len({tuple(setting.labels.values()) for setting in settings}) < len(settings):
         raise InputError(
@@ -151,6 +167,12 @@ def _check_training(config: Config, data_summary: DataSummary) -> None:
         )
     if config.model == "linear" and config.solver == "exact" and len(data_summary.schema.shape) > 1:
         raise InputError("solver='exact' is for tables, and these are images. Set solver=sgd.")
+    size = coefficients(data_summary.schema)
+    if config.model == "logistic" and config.solver == "exact" and size > _MOST_NEWTON:
+        raise InputError(
+            f"solver='exact' takes up to {_MOST_NEWTON:,} coefficients, and this model has "
+            f"{size:,}. Set solver=sgd."
+        )
     if config.init == "sphere" and config.model in NETWORKS:
         raise InputError("init='sphere' is for the SVM and `linear`. Leave init out for a network.")
     if config.device.startswith("cuda") and config.is_linear:
@@ -171,4 +193,8 @@ def resolved_keys(keys: Keys, settings: Sequence[Setting], idle: set[str]) -> Ke
         values = {setting.config[name] for setting in settings} - {None}
         if len(values) == 1 and KEYS[name].shapes:
             given[name] = tuple(values)
+    if not keys.references():  # whose own keys may have the same names
+        for name in catalogue.OWN_KEYS.keys() - given.keys():
+            if values := {setting.config[name] for setting in settings} - {None}:
+                given[name] = tuple(values)
     return Keys(given)

@@ -10,10 +10,10 @@ from clients.protocol.specs import Array, Arrays, TrainedRows
 from fedgen_flwr.certificates.base import FinishedRun
 from fedgen_flwr.certificates.judging import certify
 from fedgen_flwr.results.cards import ModelCard
-from fedgen_flwr.results.folder import Part
+from fedgen_flwr.results.folder import Part, labelled
 from fedgen_flwr.study import risks
+from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.extra_runs import CONTRACTION, contractions
-from fedgen_flwr.study.planner import Entry
 from strategies.data_summary import DataSummary
 from strategies.stack import RunProgress, Stack
 
@@ -23,9 +23,9 @@ RISKS = ("empirical_risk", "population_risk", "generalization_error")
 def to_part(entries: Sequence[Entry], stack: Stack, data_summary: DataSummary) -> Part:
     """Return the tables, models and model cards of a finished stack."""
     pairs = list(zip(entries, stack.progress.runs, strict=True))
-    main = [(entry, run) for entry, run in pairs if not entry.extra]
-    kept = [at for at, (entry, run) in enumerate(pairs) if not (entry.extra or run.failure)]
-    keys = pd.DataFrame([_keys(entry) for entry in entries])
+    main = [(entry, run) for entry, run in pairs if not (entry.extra or run.given_up)]
+    kept = [at for at, (entry, run) in enumerate(pairs) if not (entry.extra or run.is_stopped)]
+    keys = labels_of(entries)
     config = entries[0].setting.config
     finished = {entries[at].number: _finished(entries[at], stack, at) for at in kept}
     certificates, withheld = certify(finished if config.certificates else {}, config.delta)
@@ -40,11 +40,12 @@ def to_part(entries: Sequence[Entry], stack: Stack, data_summary: DataSummary) -
             [p for p in pairs if p[0].extra not in ("", CONTRACTION)], data_summary
         ),
         "contraction": pd.DataFrame(_contraction_rows(entries, stack)),
+        "candidates": pd.DataFrame([_candidate_row(*pair) for pair in pairs if pair[0].candidates]),
     }
     if len(baselines := tables["baselines"]):
         kinds = {entry.number: entry.extra for entry in entries}
         baselines.insert(1, "baseline", baselines["run"].map(kinds))
-    joined = {name: keys.merge(table, on="run") for name, table in tables.items() if len(table)}
+    joined = {name: labelled(keys, table) for name, table in tables.items() if len(table)}
     if len(withheld):
         joined["withheld"] = withheld
     return Part(
@@ -70,6 +71,24 @@ def _contraction_rows(entries: Sequence[Entry], stack: Stack) -> Iterator[dict[s
             yield {"run": entry.number, "q_mean": q.mean(), "q_max": q.max()}
 
 
+def labels_of(entries: Sequence[Entry]) -> pd.DataFrame:
+    """Return the columns with which every table begins."""
+    return pd.DataFrame([_keys(entry) for entry in entries])
+
+
+def _candidate_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
+    last = {} if run.failure else run.history[-1]
+    return {
+        "run": entry.number,
+        "baseline": entry.extra,
+        "group": entry.candidates[0],
+        "candidates": len(entry.candidates),
+        "status": "diverged" if run.failure else "given up" if run.given_up else "finished",
+        "round": last.get("round", np.nan),
+        "validation_risk": last.get("validation_risk", np.nan),
+    }
+
+
 def _keys(entry: Entry) -> dict[str, Any]:
     run = entry.plan.run
     repeat = {"repeat": run.repeat} if entry.setting.config.repeats > 1 else {}
@@ -89,6 +108,9 @@ def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
         row |= _fixed_rows(entry, sums["held/count/rows"])
         if plan.unseen or config.partition == "natural":
             row |= risks.spread_over_clients(sums, np.arange(len(trained)) >= len(plan.clients))
+        own_rows_differ = config.partition != "iid" and config.population != "test"
+        if own_rows_differ and plan.run.task.classes and len(plan.clients) >= 10:
+            row["worst_tenth_risk"] = risks.worst_tenth(sums)
         if "held/count/positives" in sums:
             totals = {name: values[trained].sum(keepdims=True) for name, values in sums.items()}
             row |= {name: float(value[0]) for name, value in _detection(totals).items()}
@@ -138,7 +160,7 @@ def _detection(sums: Arrays) -> Arrays:
 def _client_rows(
     pairs: Sequence[tuple[Entry, RunProgress]], data_summary: DataSummary
 ) -> pd.DataFrame:
-    pairs = [(entry, run) for entry, run in pairs if not run.failure]
+    pairs = [(entry, run) for entry, run in pairs if not run.is_stopped]
     if not pairs:
         return pd.DataFrame()
     shared = set.intersection(*(set(run.client_sums) for _, run in pairs))
@@ -177,5 +199,6 @@ def _card(entry: Entry, stack: Stack) -> ModelCard:
         stack.layout,
         (*setup.known, rows),
         pretrained=entry.conditions.history.pretrained,
-        picked_from=entry.conditions.history.candidates,
+        # One trial's validation rows are another's held-out rows, so tuning counts as picking.
+        picked_from=entry.conditions.history.candidates * entry.conditions.candidates,
     )

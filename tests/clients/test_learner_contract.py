@@ -42,7 +42,8 @@ def test_a_job_depends_on_nothing_that_came_before(case):
     learner, job = case
     (alone,) = learner.train([job(1)])
     _, after = learner.train([job(2), job(1)])
-    np.testing.assert_array_equal(alone, after)
+    rounding = 1e-7 if learner.trainer in ("fused", "side-by-side") else 0
+    np.testing.assert_allclose(alone, after, rtol=0, atol=rounding)
     assert not np.array_equal(alone, job(1).model)
 
 

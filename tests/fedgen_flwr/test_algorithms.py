@@ -16,7 +16,8 @@ def named(name):
 def round_of(model, models, weights=None):
     models = np.array(models, float)
     weights = np.full(len(models), 1 / len(models)) if weights is None else np.array(weights)
-    return Round(1, np.array(model, float), weights @ models, weights, models, np.zeros(0))
+    sent = {"steps": np.array(3.0), "c": np.zeros(len(model))}  # by fednova and scaffold
+    return Round(1, np.array(model, float), weights @ models, weights, models, np.zeros(0), sent)
 
 
 @pytest.mark.parametrize("name", [*BUILT_IN["strategy"], "tests.plugins:Halfway"])

@@ -74,6 +74,7 @@ def test_resume_is_exact_for_a_network(monkeypatch):
         "normalisation": "estimate",
         "evaluate_every": 2,
         "classes": "1,6",
+        "nodes": 1,
     }
     whole = run(**keys)
     with monkeypatch.context() as patch:

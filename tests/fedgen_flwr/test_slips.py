@@ -20,7 +20,7 @@ QUICK = {"features": 0, "epochs": 2, "R": 2}
         ("--R 5", "Keys have no dashes"),
         ("R=[1,5]", "R=a,b,c"),
         ("R=1..10", "R=a,b,c"),
-        ("strategy=FedProx", "proximal="),
+        ("mu=0.1", "strategy=fedprox"),
         ("patients.csv", "dataset=patients.csv"),
         ("strategy=mine.py:rule", "Write mine:rule"),
         ("strategy=strategies:rule", "FedGen's own packages"),

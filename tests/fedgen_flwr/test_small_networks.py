@@ -50,7 +50,9 @@ def test_nodes_in_forks_give_the_models_of_one_node_and_end_with_the_study(tmp_p
     monkeypatch.setenv("SPY", str(folder := tmp_path / "spy"))
     folder.mkdir()
     keys = {"model": Spy, "K": 4, "n": 30, "R": 3, "trainer": "plain"}
-    np.testing.assert_allclose(models(run(**keys, nodes=2)), models(run(**keys, nodes=1)), atol=1e-6)
+    np.testing.assert_allclose(
+        models(run(**keys, nodes=2)), models(run(**keys, nodes=1)), atol=1e-6
+    )
     assert len(list(folder.iterdir())) == 2
     assert not multiprocessing.active_children()
 

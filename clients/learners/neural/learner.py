@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from clients.learners.allocator import keep_freed_memory
-from clients.learners.base import SGD_KEYS, Batch, Learner, class_margins
+from clients.learners.base import SGD_KEYS, Batch, Learner, class_scores
 from clients.learners.encoders import Raw
 from clients.learners.neural.captured import CapturedTrainer
 from clients.learners.neural.choice import choose_trainer
@@ -162,11 +162,7 @@ class NetworkLearner(Learner):
     def score(self, models: Array, x: Array, y: Array) -> dict[str, Array]:
         if not self._task.classes:
             return super().score(models, x, y)
-        outputs = self.predict(models, x)
-        losses = -torch.from_numpy(outputs).log_softmax(2).numpy()[:, np.arange(len(y)), y]
-        # An overflow is a divergence, and must not pass for a model that is merely wrong.
-        risks = np.where(np.isfinite(losses), ~(class_margins(outputs, y) > 0), np.nan)
-        return {"risk": risks, "loss": losses}
+        return class_scores(self.predict(models, x), y)
 
     @torch.no_grad()
     def calibrate(self, job: Job) -> Array:

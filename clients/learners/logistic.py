@@ -1,0 +1,78 @@
+"""Logistic regression, for two classes or more."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from clients.learners.base import (
+    SGD_KEYS,
+    Learner,
+    class_scores,
+    linear_outputs,
+    sphere_point,
+    with_first_class,
+)
+from clients.protocol.job import Job
+from clients.protocol.specs import Array, Layout, Task, Training, read_only
+
+
+class LogisticRegression(Learner):
+    """SGD on the cross-entropy. The flat model is [outputs, inputs] weights, then the intercepts.
+
+    Two classes have one output, the log odds of the second.
+    """
+
+    survives_fork = True
+    honours = SGD_KEYS | {"anneal", "intercept", "solver"}
+    scores_stacks = True
+
+    def __init__(self, task: Task, training: Training) -> None:
+        self._training = training
+        self._outputs = 1 if task.classes == 2 else task.classes
+        self.layout = Layout(self._outputs * task.inputs, self._outputs * training.intercept)
+
+    def initial(self, rng: np.random.Generator) -> Array:
+        model = np.zeros(self.layout.size)
+        if self._training.init == "sphere":
+            model[self.layout.part("weights")] = sphere_point(rng, self.layout.weights)
+        return model
+
+    def train(self, jobs: Iterable[Job]) -> Iterator[Array]:
+        return map(self._descend, jobs)
+
+    def _parts(self, flat: Array) -> tuple[Array, Array]:
+        """Return copies of the weights [outputs, inputs] and of the intercepts [outputs]."""
+        weights = flat[self.layout.part("weights")].astype(np.float32).reshape(self._outputs, -1)
+        intercepts = np.zeros(self._outputs)
+        intercepts[: self.layout.intercept] = flat[self.layout.part("intercept")]
+        return weights, intercepts
+
+    def _descend(self, job: Job) -> Array:
+        from clients.learners.hinge import steps_of  # Numba is slow to import
+        from clients.learners.softmax import softmax_sgd
+
+        training, (weights, intercepts) = self._training, self._parts(job.model)
+        constants = weights[:0], np.zeros(self._outputs)
+        if job.proximal or job.gradient_offset is not None:
+            offset = 0.0 if job.gradient_offset is None else job.gradient_offset
+            constants = self._parts(offset - job.proximal * job.model.astype(np.float64))
+        order, stops = steps_of(job, training)
+        x = np.asarray(job.shard.x, np.float32).reshape(len(job.shard.y), -1)
+        falling = job.lr_ratio ** (np.arange(len(stops)) / len(stops))
+        decay, pull = float(training.weight_decay), float(job.proximal)
+        softmax_sgd(
+            weights,
+            intercepts,
+            constants,
+            (read_only(x), order, job.shard.y[order]),
+            stops,
+            falling * (job.lr * len(stops) / falling.sum()),
+            (float(training.intercept), decay, pull, float(job.sharpness)),
+        )
+        return np.concatenate([weights.ravel(), intercepts[: self.layout.intercept]])
+
+    def predict(self, models: Array, x: Array) -> Array:
+        return with_first_class(linear_outputs(models, x, self.layout, self._outputs))
+
+    def score(self, models: Array, x: Array, y: Array) -> dict[str, Array]:
+        return class_scores(self.predict(models, x), y)

@@ -1,0 +1,89 @@
+"""Learning curves: the risks round by round."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from matplotlib.ticker import MaxNLocator
+
+from fedgen_flwr.analysis.methods import method_key
+from fedgen_flwr.analysis.statistics import Sweep, label
+from fedgen_flwr.analysis.stored_study import StoredStudy
+from fedgen_flwr.report.blocks import words
+from fedgen_flwr.report.drawing import COLOURS, Picture, add_legend, draw_series, make_panels
+
+_MOST_COURSES = 4
+
+
+def pictures(results: StoredStudy) -> Iterator[Picture]:
+    """Yield the curves of the trials that were evaluated throughout, if there are any."""
+    finished = results.sweep.runs.dropna(subset="population_risk")
+    rounds = results.rounds.merge(finished.filter(regex="^run$|_rows$"))
+    counts = rounds.groupby("run")["round"].transform("size")
+    # Where tuning picked R, the trials' rounds are not the same stages of a training.
+    if counts.max() < 2 or {"R", "passes"} & set(results.tuned):
+        return
+    by_setting = [rounds[key] for key in results.sweep.keys or ("K",)]
+    traced = rounds[counts > 1]
+    runs_at = traced.groupby([*by_setting, "round"], dropna=False)["run"].transform("size")
+    traced = traced[runs_at == runs_at.groupby(by_setting, dropna=False).transform("max")]
+    sweep = replace(results.sweep, runs=traced)
+    if method_key(sweep):
+        yield _methods(sweep)
+    yield _course(sweep)
+
+
+def _by_round(setting: Sweep) -> list[Sweep]:
+    return [runs for _, runs in sorted(setting.split(["round"]), key=lambda at: at[0]["round"])]
+
+
+def _course(sweep: Sweep) -> Picture:
+    settings = list(sweep.split(sweep.keys))
+    shown = sorted(settings, key=lambda pair: -pair[1].runs["round"].max())[:_MOST_COURSES]
+    names = ("empirical_risk", "population_risk", "generalization_error")
+    figure, panels = make_panels(len(names))
+    for index, (labels, setting) in enumerate(shown):
+        points = _by_round(setting)
+        x = [runs.value_of("round") for runs in points]
+        for axes, name in zip(panels, names, strict=True):
+            draw_series(axes, x, [runs.estimate(name) for runs in points], index, label(labels))
+            axes.set(xlabel="round", ylabel=words(name))
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    if len(settings) > 1:
+        add_legend(figure, panels[0])
+    caption = (
+        f"The risks after each round, over {_trials(sweep)}. The empirical risk covers the rows "
+        "trained on so far."
+    )
+    if len(shown) < len(settings):
+        caption += (
+            f" {len(shown)} of {len(settings)} settings, those with the most rounds, are drawn."
+        )
+    return Picture("rounds", figure, caption)
+
+
+def _methods(sweep: Sweep) -> Picture:
+    settings = list(sweep.split(sweep.keys))
+    figure, (by_round, by_traffic) = make_panels(2)
+    for index, (labels, setting) in enumerate(settings[: len(COLOURS)]):
+        points = _by_round(setting)
+        risks = [runs.estimate("population_risk") for runs in points]
+        name = label(labels).removeprefix(f"{method_key(sweep)}=")
+        draw_series(by_round, [runs.value_of("round") for runs in points], risks, index, name)
+        traffic = [runs.runs["bytes_sent"].mean() / 1e6 for runs in points]
+        draw_series(by_traffic, traffic, risks, index, name)
+    for axes, name in ((by_round, "round"), (by_traffic, "traffic (MB)")):
+        axes.set(xlabel=name, ylabel="population risk")
+        axes.set_ylim(bottom=max(0, axes.get_ylim()[0]))
+    by_round.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    add_legend(figure, by_round)
+    caption = f"Each method's risk on new data against rounds and traffic, over {_trials(sweep)}."
+    if sweep.runs["trial"].nunique() > 1:
+        caption += " Bands are 95% intervals."
+    if len(settings) > len(COLOURS):
+        caption += f" Only the first {len(COLOURS)} of {len(settings)} settings are drawn."
+    return Picture("methods", figure, caption)
+
+
+def _trials(sweep: Sweep) -> str:
+    count = sweep.runs["trial"].nunique()
+    return f"{count} trial{'s' * (count > 1)}"

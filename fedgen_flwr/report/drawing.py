@@ -1,0 +1,87 @@
+"""The style and the parts that all figures share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from fedgen_flwr.analysis.statistics import Estimate
+from fedgen_flwr.report.blocks import words
+
+STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "text.parse_math": False,  # a client may be named with a dollar sign
+    "pdf.fonttype": 42,
+    "savefig.dpi": 170,
+}
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#888888")
+"""Okabe and Ito's palette, which colour-blind readers can tell apart."""
+_MARKERS = "osD^vP*X"
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A figure, its file's name and its caption."""
+
+    name: str
+    figure: Figure
+    caption: str
+
+
+def make_panels(count: int) -> tuple[Figure, list[Axes]]:
+    """Return a figure with so many panels, three to a row."""
+    columns = min(count, 3)
+    rows = -(-count // columns)
+    figure = Figure((3.1 * max(columns, 1.4), 2.6 * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, at + 1) for at in range(count)]
+
+
+def draw_series(
+    axes: Axes, x: Sequence[Any], points: Sequence[Estimate], index: int, name: str
+) -> None:
+    """Draw a line with its band, or for values that are words, points with their bars."""
+    mean, low, high = np.array([(p.mean, p.low, p.high) for p in points]).T
+    colour, marker = COLOURS[index], _MARKERS[index] if len(x) <= 20 else ""
+    if isinstance(x[0], str | bool):
+        at = np.arange(len(x)) + 0.06 * index
+        axes.errorbar(at, mean, high - mean, fmt=marker, color=colour, capsize=3, label=name)
+        names = [str(value).rpartition(":")[2] for value in x]  # a plug-in goes by its class
+        axes.set_xticks(range(len(x)), names, rotation=20 if len(x) > 3 else 0)
+        axes.margins(x=0.3)
+        return
+    order = np.argsort(x)
+    at = np.array(x)[order]
+    axes.plot(
+        at, mean[order], marker=marker, markersize=3.5, linewidth=1.3, color=colour, label=name
+    )
+    axes.fill_between(at, low[order], high[order], color=colour, alpha=0.17, linewidth=0)
+
+
+def scale_x(axes: Axes, key: str, values: Sequence[Any], *, log: bool = False) -> None:
+    """Label the x axis of a key, and make it logarithmic if the values call for that."""
+    axes.set_xlabel(
+        {"R": "rounds R", "K": "clients K", "n": "rows per client n"}.get(key, words(key))
+    )
+    if isinstance(values[0], str | bool):
+        return
+    if min(values) > 0 and (log or max(values) > 20 * min(values)):
+        axes.set_xscale("log")
+        ticks = sorted(values)[:: -(-len(values) // 8)]
+        axes.set_xticks(ticks, [f"{value:g}" for value in ticks])
+        axes.xaxis.set_minor_locator(NullLocator())
+    elif isinstance(values[0], int):
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+
+
+def add_legend(figure: Figure, axes: Axes) -> None:
+    """Put one panel's legend above the whole figure."""
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=4)

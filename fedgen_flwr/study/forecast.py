@@ -1,0 +1,47 @@
+"""What a study would take, from its plan alone."""
+
+from typing import Any
+
+from clients.protocol.algorithm import Algorithm
+from clients.protocol.plugins import overrides
+from fedgen_flwr.study.entries import Entry
+from fedgen_flwr.study.notes import opening_notes, training_seconds
+from fedgen_flwr.study.planner import Planner
+from fedgen_flwr.study.stacking import cut_into_stacks, run_bytes
+from strategies.records import BYTES_PER_VALUE
+
+_RESOLVED = ("model", "lr", "epochs", "batch_size")
+
+
+def forecast(planner: Planner) -> dict[str, Any]:
+    """Return the settings and the costs as plain data. No candidate is taken to be given up."""
+    stacks = list(cut_into_stacks(planner.entries, simulated=planner.data.simulated))
+    first_runs = {id(e.setting): e for e in reversed(planner.entries) if not e.extra}
+    settings = []
+    for entry in (first_runs[id(setting)] for setting in planner.settings):
+        resolved = {key: entry.setting.config[key] for key in _RESOLVED}
+        costs = {"rounds": entry.plan.run.rounds, "megabytes": _traffic(entry) / 1e6}
+        settings.append(entry.setting.labels | resolved | costs)
+    return {
+        "settings": settings,
+        "runs": sum(not entry.extra for entry in planner.entries),
+        "extra_runs": sum(bool(entry.extra) for entry in planner.entries),
+        "exchanges": sum(max(e.plan.run.rounds for e in stack) + 1 for stack in stacks),
+        "training_seconds": training_seconds(planner.entries),
+        "stack_gigabytes": max(sum(map(run_bytes, stack)) for stack in stacks) / 1e9,
+        "cache_gigabytes": planner.setup.cache_bytes / 1e9,
+        "notes": [
+            str(note)
+            for note in opening_notes(planner, planner.entries)
+            if note.level != "progress"
+        ],
+    }
+
+
+def _traffic(entry: Entry) -> int:
+    """Estimate a run's bytes. What an algorithm sends beside the model is taken to be as large."""
+    plan, layout, algorithm = entry.plan, entry.conditions.model.layout, entry.conditions.algorithm
+    size = layout.size - layout.frozen
+    down = size * (1 + overrides(algorithm, Algorithm, "broadcast"))
+    up = down if algorithm.trains else size * (size + 1)
+    return (plan.per_round or len(plan.clients)) * plan.run.rounds * (down + up) * BYTES_PER_VALUE

@@ -1,0 +1,99 @@
+"""The key `tune`: which runs are candidates for one place, and which of them are given up early.
+
+That is successive halving (Jamieson and Talwalkar, AISTATS 2016). The pick itself is made when the
+results are read, in `results/picks.py`.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from clients.protocol.errors import InputError, listing
+from clients.protocol.specs import split_names
+from fedgen_flwr.config.catalogue import KEYS
+from fedgen_flwr.config.sweeps import Keys, canonical
+from fedgen_flwr.study.entries import Entry
+from fedgen_flwr.study.settings import Setting
+from strategies.stack import Stack
+
+_FINALISTS = 2
+_EARLIEST_ROUND = 3
+_LARGEST_HEAT = 16
+"""Fixed, and not from the key `memory`, which must not change a result."""
+
+
+def tuned_keys(keys: Keys) -> tuple[str, ...]:
+    """Return the keys that `tune` names, spelt as columns, or refuse them."""
+    config = keys.first
+    tuned = tuple(dict.fromkeys(map(canonical, split_names(config.tune))))
+    for key in tuned:
+        if key not in keys.swept:
+            raise InputError(
+                f"tune={config.tune!r} needs several values of {key} to pick from, as in "
+                f"{key}=a,b,c. This study sweeps {listing(keys.swept) or 'nothing'}."
+            )
+        about_rows = key in KEYS and KEYS[key].group in ("Study", "Data", "Clients")
+        if about_rows and (key != "R" or config.shard_size):
+            raise InputError(
+                f"tune={config.tune!r}: {key} changes the rows or their weights, so its values "
+                f"would be judged by different measures. Sweep {key} without tuning it."
+            )
+    if tuned and (config.repeats > 1 or config.contraction):
+        raise InputError(
+            "tune goes with neither repeats nor contraction. Tune first, and then run the picked "
+            "values with those."
+        )
+    return tuple(key.replace("-", "_") for key in tuned)
+
+
+def untuned(setting: Setting, tuned: Sequence[str]) -> tuple[object, ...]:
+    """Return what the candidates for one place have in common."""
+    return tuple(value for key, value in setting.labels.items() if key not in tuned)
+
+
+def as_candidates(entries: Sequence[Entry], tuned: Sequence[str]) -> Iterator[Entry]:
+    """Tell each run its rivals. A baseline is tuned like any other run, among its own kind."""
+    places: dict[object, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        who = entry.plan.run.trial, entry.extra, entry.plan.clients
+        places[untuned(entry.setting, tuned), who].append(entry)
+    for rivals in places.values():
+        numbers = tuple(entry.number for entry in rivals)
+        for heat in _heats(rivals):
+            own = tuple(entry.number for entry in heat)
+            for entry in heat:
+                scored = entry.plan.evaluate_at | _cuts(entry.plan.run.rounds, len(heat)).keys()
+                plan = replace(entry.plan, evaluate_at=frozenset(scored))
+                yield replace(entry, plan=plan, candidates=numbers, heat=own)
+
+
+def _heats(rivals: Sequence[Entry]) -> Iterator[list[Entry]]:
+    """Group the rivals that are equally far after a round, and fit in one stack."""
+    alike: dict[object, list[Entry]] = defaultdict(list)
+    for entry in rivals:
+        alike[entry.kind(by_features=True), entry.plan.R, entry.plan.run.rounds].append(entry)
+    for entries in alike.values():
+        count = math.ceil(len(entries) / _LARGEST_HEAT)
+        yield from (entries[first::count] for first in range(count))
+
+
+def _cuts(rounds: int, candidates: int) -> dict[int, int]:
+    """Return how many candidates go on after an eighth, a quarter and half of the rounds."""
+    going_on = {}
+    for round_ in (rounds // 8, rounds // 4, rounds // 2):
+        if round_ >= _EARLIEST_ROUND and candidates > _FINALISTS:
+            candidates = going_on[round_] = math.ceil(candidates / 2)
+    return going_on
+
+
+def give_up_poor_candidates(entries: Sequence[Entry], stack: Stack) -> None:
+    """Stop the worse half of each heat whose latest scores are due for a cut."""
+    runs = dict(zip((entry.number for entry in entries), stack.progress.runs, strict=True))
+    scored = stack.progress.exchanges - 1
+    for heat, rounds in {entry.heat: entry.plan.run.rounds for entry in entries}.items():
+        if going_on := _cuts(rounds, len(heat)).get(scored):
+            running = [runs[number] for number in heat if not runs[number].is_stopped]
+            running.sort(key=lambda run: run.history[-1]["validation_risk"])
+            for run in running[going_on:]:
+                run.given_up = True
