@@ -4,6 +4,7 @@ A recipe whose results are already in the output folder, under its own name, is 
 run again.
 """
 
+from collections.abc import Callable
 import re
 import shutil
 import sys
@@ -12,10 +13,10 @@ from functools import cache
 from pathlib import Path
 
 import fedgen_flwr
-from experiments import claims
+from experiments import claims, published
 from fedgen_flwr.config.sweeps import output_directory
 
-TABLES = {
+TABLES: dict[str, Callable[[claims.Load], Iterable[claims.Claim]]] = {
     "text": lambda load: claims.svm_claims(load, ""),
     "relay": lambda load: claims.svm_claims(load, "-relay"),
     "rounds": claims.rounds_claims,
@@ -25,7 +26,11 @@ TABLES = {
     "writers_mlp": lambda load: claims.writers_claims(load, "mlp", corrected=False),
     "writers_mlp_corrected": lambda load: claims.writers_claims(load, "mlp", corrected=True),
     "regression": claims.regression_claims,
+    "mcmahan": published.mcmahan_claims,
+    "niid_bench": published.niid_bench_claims,
+    "flamby": published.flamby_claims,
 }
+_SAY_TRIALS = ("cifar_mlp", "writers_mlp")
 
 
 @cache
@@ -37,10 +42,15 @@ def results_of(recipe: str) -> fedgen_flwr.Results:
     return results if results.status == "finished" else fedgen_flwr.resume(folder)
 
 
-def table(rows: Iterable[claims.Claim]) -> str:
-    """Return claims as Markdown."""
-    lines = [f"| {claim.text} | {claim.effect} | {claim.verdict} |" for claim in rows]
-    return "\n".join(["| claim | effect | verdict |", "|---|---|---|", *lines])
+def table(name: str) -> str:
+    """Return a table of claims as Markdown."""
+    lines = ["| claim | effect | verdict |", "|---|---|---|"]
+    for claim in TABLES[name](results_of):
+        verdict = claim.verdict
+        if verdict == claims.UNDECIDED and name in _SAY_TRIALS:
+            verdict += f"; about {claim.trials_needed:.0f} trials would decide it at this mean"
+        lines.append(f"| {claim.text} | {claim.effect} | {verdict} |")
+    return "\n".join(lines)
 
 
 def main(docs: Path) -> None:
@@ -48,7 +58,7 @@ def main(docs: Path) -> None:
     page = docs / "reproduction.md"
     text = re.sub(
         r"(<!-- claims: (\w+) -->\n).*?(<!-- end -->)",
-        lambda found: f"{found[1]}{table(TABLES[found[2]](results_of))}\n{found[3]}",
+        lambda found: f"{found[1]}{table(found[2])}\n{found[3]}",
         page.read_text("utf-8"),
         flags=re.DOTALL,
     )

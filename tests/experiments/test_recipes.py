@@ -4,18 +4,18 @@ import pytest
 from experiments import claims
 from fedgen_flwr.analysis.statistics import Estimate
 from fedgen_flwr.config.recipes import built_in_recipes, read_recipe
-from tests.support import command
+from tests.support import command, patients
 
 
-@pytest.fixture(scope="module")
-def images(tmp_path_factory):
+def images(folder, side):
     """A stand-in for every image set: a folder in the hub's layout, with writers."""
     import datasets
     from PIL import Image
 
-    rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("images")
+    rng = np.random.default_rng(0)
+    folder.mkdir()
     for split, rows in (("train", 240), ("test", 20)):
-        pictures = [Image.fromarray(rng.integers(0, 256, (8, 8), np.uint8)) for _ in range(rows)]
+        pictures = [Image.fromarray(rng.integers(0, 256, (side, side), np.uint8)) for _ in range(rows)]
         columns = {
             "image": pictures,
             "label": rng.integers(2, size=rows),
@@ -26,7 +26,7 @@ def images(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", built_in_recipes())
-def test_every_recipe_runs_at_a_small_size(name, images, tmp_path):
+def test_every_recipe_runs_at_a_small_size(name, tmp_path):
     recipe = read_recipe(name)
     given, first = recipe.keys.given, recipe.keys.first
     small = {"K": 2, "n": 12, "R": "1,2", "trials": 1, "report": "false"}
@@ -35,8 +35,13 @@ def test_every_recipe_runs_at_a_small_size(name, images, tmp_path):
     }
     if first.noisy_clients:
         small["noisy-clients"] = 0.5
-    if first.model != "linear":
-        small |= {"dataset": images, "partition": "natural" if "unseen" in given else "iid"}
+    if first.client_column:
+        table = patients().rename(columns={"ill": "disease"})
+        table.to_csv(path := tmp_path / "patients.csv", index=False)
+        small |= {"dataset": path, "drop-columns": "age", "categorical-columns": "pain"}
+    elif first.model != "linear":
+        folder = images(tmp_path / "images", 28 if "lenet" in first.model else 8)
+        small |= {"dataset": folder, "partition": "natural" if "unseen" in given else "iid"}
     text = built_in_recipes()[name].read_text()
     if recipe.first_model:
         text = text[: text.index("[first-model]")] + "[first-model]\nR = 1\n"
