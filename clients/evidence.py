@@ -29,6 +29,16 @@ def label_sums(run: Run, given: Assignments, sizes: Array, labels: Array) -> Arr
     return weights @ np.vander(y - run.task.label_scaling.mean[0], 3, increasing=True)
 
 
+def moments(weights: Array, sizes: Array, losses: Array) -> Array:
+    """Return [2, 3]: the sums of w and w², times the losses' powers 0, 1 and 2.
+
+    A row's w is its client's weight over that client's number of rows, which `sizes` has.
+    """
+    of_rows = np.repeat(weights / np.maximum(sizes, 1), sizes)
+    sums: Array = np.array([of_rows, of_rows**2]) @ np.vander(losses.astype(float), 3, True)
+    return sums
+
+
 def optima(workspace: Workspace, request: RoundRequest, number: int, given: Assignments) -> Arrays:
     """Where the truth is known, weigh the best model of these clients and of all clients.
 

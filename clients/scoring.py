@@ -38,7 +38,7 @@ class _ScoredRun:
 def score(workspace: Workspace, request: RoundRequest, reply: RoundReply) -> None:
     """Add to the reply the losses of the runs marked `scored`, summed over each client's rows."""
     metrics = {name: build(plugin, Metric) for name, plugin in request.setup.metrics}
-    _add_validation_risks(workspace, request, reply)
+    _add_side_risks(workspace, request, reply)
     for together in _batches(workspace, request, request.scored, workspace.rows_so_far):
         for scored, losses in _losses(workspace, request, together):
             run, sums = request.runs[scored.number], reply.sums[scored.number]
@@ -48,6 +48,8 @@ def score(workspace: Workspace, request: RoundRequest, reply: RoundReply) -> Non
             if run.task.classes == 2:
                 losses["count/positives"] = labels == 1
                 losses["count/missed"] = (labels == 1) * losses["risk"]
+            if run.tolerance:
+                losses["beyond_tolerance"] = losses["risk"] > run.tolerance**2
             _add_losses(request, reply, scored, losses)
 
             sums["labels"] = evidence.label_sums(run, given, scored.sizes, labels)
@@ -63,16 +65,21 @@ def score(workspace: Workspace, request: RoundRequest, reply: RoundReply) -> Non
                 _add_personal_risks(workspace, request, reply, scored, algorithm)
 
 
-def _add_validation_risks(workspace: Workspace, request: RoundRequest, reply: RoundReply) -> None:
-    """Add the clients' weighted mean risks on their validation rows, and those weights."""
-    due = request.scored & [run.deal.validation for run in request.runs]
-    for together in _batches(workspace, request, due, workspace.validation_rows):
-        for scored, losses in _losses(workspace, request, together):
-            weights = request.assignments.weight[request.assignments.of_run(scored.number)]
-            sizes = scored.sizes[1]
-            of_rows = np.repeat(weights / np.maximum(sizes, 1), sizes)
-            sums = np.array([of_rows @ losses["risk"], of_rows.sum()])
-            reply.sums[scored.number]["validation"] = sums
+def _add_side_risks(workspace: Workspace, request: RoundRequest, reply: RoundReply) -> None:
+    """Add the sums for the risks that no client reports by itself: for `tune`, and for drift."""
+    tuned = request.scored & [run.deal.validation for run in request.runs]
+    in_time = request.scored & [run.looks_ahead for run in request.runs]
+    for due, rows_of, names in (
+        (tuned, workspace.validation_rows, ("", "validation")),
+        (in_time, workspace.next_and_latest, ("next", "latest")),
+    ):
+        for together in _batches(workspace, request, due, rows_of):
+            for scored, losses in _losses(workspace, request, together):
+                weights = request.assignments.weight[request.assignments.of_run(scored.number)]
+                parts = np.split(losses["risk"], [scored.sizes[0].sum()])
+                for name, sizes, risks in zip(names, scored.sizes, parts, strict=True):
+                    if name:
+                        reply.sums[scored.number][name] = evidence.moments(weights, sizes, risks)
 
 
 def _batches(

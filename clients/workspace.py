@@ -12,7 +12,7 @@ from clients.data.dealing import ClientRows, Dealt
 from clients.data.encoded import Encoded, encoded
 from clients.data.pool import Pool
 from clients.data.recent import Recent
-from clients.data.shards import seen_positions
+from clients.data.shards import seen_positions, shard_positions
 from clients.data.synthetic import deal_regression
 from clients.learners.base import Learner
 from clients.learners.registry import Factory, encoder_of, make_learner
@@ -80,7 +80,22 @@ class Workspace:
         columns = (given.client, given.rows, given.seen, given.shards)
         for client, rows, seen, shards in zip(*(c.tolist() for c in columns), strict=True):
             train, held = rows_of(name := request.names[client], rows)
-            found.append(ClientRows(train[seen_positions(run, name, rows, seen, shards)], held))
+            trained = train[seen_positions(run, name, rows, seen, shards)]
+            later = train[len(trained) :]
+            found.append(ClientRows(trained, later if run.checkpoint and rows else held))
+        return found
+
+    def next_and_latest(self, request: RoundRequest, number: int) -> list[ClientRows]:
+        """Return each client's shard of this round and its held-out rows, if it trains now."""
+        given = request.assignments.take(request.assignments.of_run(number))
+        rows_of, found = self.dealt(request.runs[number]).rows_of, []
+        columns = (given.client, given.rows, given.shard, given.shards)
+        for client, rows, shard, shards in zip(*(c.tolist() for c in columns), strict=True):
+            train, held = rows_of(request.names[client], rows)
+            if shard < 0:
+                found.append(ClientRows(train[:0], held[:0]))
+            else:
+                found.append(ClientRows(train[shard_positions(rows, shard, shards)], held))
         return found
 
     def validation_rows(self, request: RoundRequest, number: int) -> list[ClientRows]:
@@ -104,15 +119,16 @@ class Workspace:
         if self.pool is None or self.rows is None:
             dealt = deal_regression(deal, trial)
             reported, validation_of = dealing.halves(dealt.rows_of)
-            both = replace(dealt, rows_of=reported, validation_of=validation_of)
-            return both if deal.validation else dealt
+            if deal.validation and deal.holds_out:
+                return replace(dealt, rows_of=reported, validation_of=validation_of)
+            return replace(dealt, validation_of=dealt.rows_of)
         # Validation rows come from the training split, even where the test split is reported.
         own = replace(deal, population="held-out") if deal.validation else deal
         rows, deal_to = self.rows, dealing.deal_rows(self.pool, own, trial, self.known)
         validation_of = deal_to
         if deal.population == "test":
             deal_to = dealing.with_test_rows(deal_to, self.pool, deal, trial)
-        elif deal.validation:
+        elif deal.validation and deal.holds_out:
             deal_to, validation_of = dealing.halves(deal_to)
         if noise_units:
             deal_to, validation_of = (

@@ -4,11 +4,10 @@ A recipe whose results are already in the output folder, under its own name, is 
 run again.
 """
 
-from collections.abc import Callable
 import re
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 

@@ -29,13 +29,16 @@ class Results(StoredStudy):
         stored: dict[str, Any] | None = self.summary.get("headline")
         return stored or headline.headline(self)
 
-    def model(self, run: int | None = None) -> SavedModel:
-        """Return a run's final model; by default the one that the study names."""
+    def model(self, run: int | None = None, *, last: bool = False) -> SavedModel:
+        """Return a run's model; by default the one that the study names.
+
+        Under `held-out=checkpoint` that is the certified checkpoint, unless you ask for the `last`.
+        """
         if run is None:
             run, candidates = self.headline()["model"]["run"], candidates_of(self.headline())
         else:
             candidates = self.summary["runs_planned"]
-        parameters, card = self._folder.read_model(run)
+        parameters, card = self._folder.read_model(run, last=last)
         name = card.training.model
         code = {name: digest} if (digest := self.summary.get("code", {}).get(name)) else {}
         return SavedModel(parameters, replace(picked(card, candidates), code=code))

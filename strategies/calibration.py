@@ -30,3 +30,5 @@ def calibrate(
         stack.layout.part("buffers"),
     )
     stack.progress.models[due, buffers] = sums[due, buffers] / totals[due, None]
+    for number in np.flatnonzero(due).tolist():
+        stack.keep_model(number, stack.progress.exchanges)

@@ -112,5 +112,5 @@ class Stack:
 
     def scored(self, round_: int) -> Array:
         """Mark the runs whose model after this round is to be scored."""
-        due = [round_ == plan.run.rounds or round_ in plan.evaluate_at for plan in self.plans]
+        due = [round_ == plan.run.last_scored or round_ in plan.evaluate_at for plan in self.plans]
         return np.array(due) & [not run.is_stopped for run in self.progress.runs]

@@ -22,26 +22,30 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
     names = list(table.columns)
     label = find_label(names, spec.label_column)
     client = find_column("client-column", spec.client_column, names) if spec.client_column else ""
+    time = find_column("time-column", spec.time_column, names) if spec.time_column else ""
     dropped = [find_column("drop-columns", name, names) for name in split_names(spec.drop_columns)]
     forced = [
         find_column("categorical-columns", n, names) for n in split_names(spec.categorical_columns)
     ]
-    if label == client or label in dropped:
+    if label in (client, time, *dropped):
         raise InputError(
-            f"label-column={label!r} is also the client column or dropped. Change one."
+            f"label-column={label!r} is also the client or time column, or dropped. Change one."
         )
     # By name, so that the order of a file's columns does not change the random features.
-    inputs = sorted(set(names) - {label, client, *dropped})
+    inputs = sorted(set(names) - {label, client, time, *dropped})
     if not inputs:
         raise InputError(f"{sheets[0].name} has no input column beside {listing(names)}. Add one.")
 
     numeric = [name for name in inputs if name not in forced]
     quantities = [*numeric, label] if spec.classes == REGRESSION else numeric
+    quantities = [*quantities, time] if time else quantities
     table.blank_missing()
     if spec.rules > 1:
         table.find_quantities(quantities)
     mark = table.settle_numbers(quantities)
     table.keep(cells.present(table.columns[label]), "rows without a label were left out")
+    if time:
+        table.reorder(_order_in_time(table, time, mark, len(sheets) - test_sheets))
     x, columns = _inputs(table, inputs, forced, mark, exact=spec.rules > 1)
 
     y = table.numbers(label, mark) if spec.classes == REGRESSION else table.labels(label)
@@ -62,6 +66,20 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
     )
     test_rows = int((table.sheet_numbers() >= len(sheets) - test_sheets).sum())
     return Dataset(x, y, owners, tuple(columns), test_rows=test_rows, notes=notes)
+
+
+def _order_in_time(table: Table, name: str, mark: str, training_sheets: int) -> Array:
+    """Return the rows from the earliest to the latest, and the test split still last."""
+    times = table.numbers(name, mark, or_words=True)
+    if times is None or np.isnan(times).any():
+        where = table.locate(0 if times is None else int(np.isnan(times).argmax()))
+        raise InputError(
+            f"{where}: time-column={name!r} needs a number or a date such as 2021-03-14 in every "
+            "row. Correct it."
+        )
+    # Rows of one time may be sorted by their label, which would pass for a drift.
+    ties = np.random.default_rng(0).random(len(times))
+    return np.lexsort((ties, times, table.sheet_numbers() >= training_sheets))
 
 
 def _inputs(

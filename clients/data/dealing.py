@@ -57,7 +57,13 @@ def deal_rows(pool: Pool, deal: Deal, trial: int, known: Array | None = None) ->
 
     def rows_of(name: str, n: int) -> ClientRows:
         dealt = deal_to(name, n)
-        if not len(dealt.held) and not (n and deal.population == "test"):
+        if n and deal.in_time:  # a table's rows are sorted by time when it is read
+            earliest, latest = np.split(np.sort(np.concatenate(dealt)), [n])
+            dealt = ClientRows(earliest, latest[fresh[latest]])
+        if n:
+            dealt = ClientRows(dealt.train, dealt.held[: deal.spare])
+        needs_rows = deal.population != "test" and (deal.holds_out or deal.validation)
+        if not len(dealt.held) and (needs_rows or not n):
             raise InputError(
                 f"Client {name} has no rows left to measure its risk on"
                 + ("" if known is None else ", beside those that the first model trained on")

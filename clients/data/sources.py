@@ -67,6 +67,8 @@ def _files(source: Path) -> list[Path]:
 def _load(source: Path | str, spec: DataSpec, stamps: object) -> Dataset:
     def decode() -> Dataset:
         dataset = _decode(source, spec)
+        if spec.time_column and not dataset.columns:
+            raise InputError("time-column is for tables, and these are images. Leave it out.")
         if dataset.x.dtype == np.uint8 and dataset.scaling is None:
             mean, deviation = _PIXEL_SCALING.get(spec.dataset, _OTHER_PIXELS)
             scaling = Scaling(tuple(255 * m for m in mean), tuple(255 * d for d in deviation))

@@ -31,6 +31,7 @@ def deal_regression(deal: Deal, trial: int) -> Dealt:
     """Draw x ~ N(0, I) and y = <θ_k, x> + noise, with E|θ_k - θ|² = spread² and |θ| = 1.
 
     A client's rows do not depend on K, and a larger n only adds rows, so sweeps are paired.
+    With a drift, θ_k moves that far from a client's first row to its last, along the first axis.
     """
     d = deal.dimension
     optima = {COMMON: np.full(d, 1 / math.sqrt(d))}
@@ -38,14 +39,17 @@ def deal_regression(deal: Deal, trial: int) -> Dealt:
     sizes |= dict.fromkeys(dealt_names(deal.K), deal.n)
     inputs, labels, dealt, first = [], [], {}, 0
     for name, n in sizes.items():
-        count = HELD_OUT_ROWS + n
+        held = HELD_OUT_ROWS if deal.spare is None or not n else deal.spare
+        count = held + n
         rng = stream(deal.seed, Purpose.OPTIMUM, trial, client=name)
         optima[name] = optima[COMMON] + deal.spread / math.sqrt(d) * rng.standard_normal(d)
         inputs.append(rng.standard_normal((count, d), np.float32))
         noise_rng = stream(deal.seed, Purpose.LABEL_NOISE, trial, client=name)
         noise = deal.label_noise * unit_noise(noise_rng, deal.tail, count)
-        labels.append(inputs[-1] @ optima[name] + noise)
+        moved = np.linspace(0, deal.drift, count) * inputs[-1][:, 0]
+        labels.append(inputs[-1] @ optima[name] + noise - moved)
         rows = np.arange(first, first := first + count)
-        dealt[name] = ClientRows(rows[HELD_OUT_ROWS:], rows[:HELD_OUT_ROWS])
+        parts = (rows[:n], rows[n:]) if deal.in_time else (rows[held:], rows[:held])
+        dealt[name] = ClientRows(*parts)
     table = Rows((deal, trial), np.concatenate(inputs), np.concatenate(labels))
-    return Dealt(table, lambda name, _: dealt[name], optima)
+    return Dealt(table, lambda name, _: dealt[name], {} if deal.drift else optima)

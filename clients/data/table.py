@@ -57,6 +57,11 @@ class Table:
         if not len(self.rows):
             raise InputError(f"{self._sheets[0].name} has no usable rows. Check the file.")
 
+    def reorder(self, order: Array) -> None:
+        """Put the rows in another order."""
+        self.columns = {name: cells.take(order) for name, cells in self.columns.items()}
+        self.rows = self.rows[order]
+
     def _named_missing(self) -> list[tuple[str, str]]:
         """Return the columns and values that the key `missing` names."""
         named = []

@@ -42,6 +42,7 @@ class DataSpec:
     header: bool | Literal["auto"] = "auto"
     rules: int = 1
     """See the key `rules`. Stored files from before the key lack it, and follow the first."""
+    time_column: str = ""
 
 
 @dataclass(frozen=True)
@@ -164,7 +165,14 @@ class Training:
 
 @dataclass(frozen=True)
 class Deal:
-    """The configuration keys that decide which rows a client gets in a trial."""
+    """The configuration keys that decide which rows a client gets in a trial.
+
+    Attributes:
+        validation: Whether some of the rows that do not train serve to pick among candidates.
+        spare: How many rows beyond its training rows a client may use; None for all that it has.
+        holds_out: False if a client's later shards stand in for held-out rows.
+        in_time: Whether a client trains on its earliest rows, in order, and holds out the latest.
+    """
 
     seed: int = 0
     partition: str = "iid"
@@ -181,7 +189,10 @@ class Deal:
     tail: str = "gaussian"
     classes_per_client: int = 2
     validation: bool = False
-    """Whether some of the rows that do not train serve to pick among candidates."""
+    spare: int | None = None
+    holds_out: bool = True
+    in_time: bool = False
+    drift: float = 0.0
 
 
 def is_split(partition: str) -> bool:
@@ -256,6 +267,9 @@ class Run:
         algorithm: None if it has no hooks on the clients' side.
         personaliser: The algorithm that makes each client's own model before it is scored, if any.
         by_size: Whether clients count by their rows, in the mean model and in the risks.
+        checkpoint: If set, the round whose model is the run's result. Later ones are not scored.
+        tolerance: If set, a regression also counts the rows whose error is above it.
+        looks_ahead: Whether a model is also scored on the shards that train it next.
     """
 
     task: Task
@@ -268,6 +282,14 @@ class Run:
     by_size: bool = False
     wanted: Wanted = Wanted()
     personaliser: Plugin | None = None
+    checkpoint: int = 0
+    tolerance: float = 0.0
+    looks_ahead: bool = False
+
+    @property
+    def last_scored(self) -> int:
+        """The round whose model the run's figures are about."""
+        return self.checkpoint or self.rounds
 
     @property
     def lr_ratio(self) -> float:

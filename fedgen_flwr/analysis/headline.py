@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedgen_flwr.analysis import guarantee
 from fedgen_flwr.analysis.caveats import cautions, coverage, warnings
 from fedgen_flwr.analysis.finding import finding, main_key
 from fedgen_flwr.analysis.picked_values import picked_values
@@ -16,7 +17,7 @@ from fedgen_flwr.certificates.evidence import values
 MOST_LISTED_CLIENTS = 30
 _PROBLEM_KEYS = (
     "seed", "dimension", "spread", "label_noise", "tail", "partition", "alpha", "population",
-    "weights", "noisy_clients", "input_noise", "classes_per_client",
+    "weights", "noisy_clients", "input_noise", "classes_per_client", "drift",
 )  # fmt: skip
 """These change the data or the measure, so a lower risk under one value is no better model."""
 
@@ -89,10 +90,16 @@ def headline(results: StoredStudy) -> dict[str, Any]:
         worst = clients.assign(risk=risk).nlargest(5, "risk")[["client", "risk"]].to_dict("records")
         clients = clients.iloc[:0]
     withheld = [row for row in results.withheld.to_dict("records") if row["run"] == run]
+    row, bounds = runs[runs["run"] == run].iloc[0], certificates_of(results, run)
+    if len(bounds):
+        alike = results.certificates[results.certificates["run"].isin(setting.runs["run"])]
+        bounds["mean"] = bounds["name"].map(alike.groupby("name")["value"].mean())
     key = main_key(sweep)
     growth = advise_growth(sweep) if set(sweep.keys) <= {"K", "n"} else []  # else `fedgen advise`
     return {
-        "finding": finding(sweep),
+        "description": guarantee.description(results, row),
+        "guarantee": guarantee.guarantee(results, row, bounds, withheld),
+        "finding": " ".join([finding(sweep), *guarantee.drift(row, setting)]),
         "warnings": warnings(results, setting),
         **{figure: setting.estimate(figure).mean for figure in sweep.figures},
         "settings": sweep.means().to_dict("records"),
@@ -106,7 +113,7 @@ def headline(results: StoredStudy) -> dict[str, Any]:
             "setting": labels | next(iter(own.to_dict("records")), {}),
             "among": len(runs),
         },
-        "certificates": certificates_of(results, run).to_dict("records"),
+        "certificates": bounds.to_dict("records"),
         "withheld": withheld,
         "clients": clients.to_dict("records"),
         "worst_served": worst,

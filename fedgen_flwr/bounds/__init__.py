@@ -12,6 +12,7 @@ from fedgen_flwr.bounds.participation import (
     subexponential_participation_gap,
     two_level_rademacher,
 )
+from fedgen_flwr.bounds.planning import clients_needed, rows_needed
 from fedgen_flwr.bounds.risk import (
     clients_bernstein,
     holdout_binomial,
@@ -44,6 +45,7 @@ from fedgen_flwr.bounds.svm import (
 __all__ = [
     "Bound",
     "clients_bernstein",
+    "clients_needed",
     "excess_risk_rate",
     "fast_rate",
     "gaussian_kl",
@@ -62,6 +64,7 @@ __all__ = [
     "quantile_rank",
     "rate_distortion",
     "rate_distortion_tail",
+    "rows_needed",
     "small_ball_distance",
     "small_ball_excess",
     "small_ball_semi_excess",

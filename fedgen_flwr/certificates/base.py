@@ -103,6 +103,17 @@ class FinishedRun:
         return trained
 
     @property
+    def loss(self) -> str:
+        """The name of the loss between 0 and 1 that the bounds are about."""
+        return "risk" if self.plan.run.task.classes else "beyond_tolerance"
+
+    @property
+    def risk(self) -> str:
+        """Its mean, in words."""
+        tolerance = self.plan.run.tolerance
+        return f"share of errors above {tolerance:g}" if tolerance else "risk"
+
+    @property
     def weights(self) -> Array:
         """The weights of the same clients."""
         weights: Array = self.plan.weights[self.plan.visits > 0]
@@ -138,6 +149,10 @@ class Certificate:
     """
 
     uses_training_rows = False
+
+    def applies(self, plan: Plan) -> bool:
+        """Whether it has anything to say of such a run; by default of a classifier's last model."""
+        return bool(plan.run.task.classes) and not plan.run.checkpoint
 
     def wants(self, conditions: Conditions, plan: Plan) -> Wanted:
         """Return what a run must collect for it beside the risks."""

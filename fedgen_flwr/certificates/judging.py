@@ -16,20 +16,20 @@ from fedgen_flwr.certificates.base import (
     Withheld,
 )
 from fedgen_flwr.certificates.evidence import values
-from fedgen_flwr.certificates.holdout import Holdout
+from fedgen_flwr.certificates.holdout import Checkpoint, Holdout
 from fedgen_flwr.certificates.linear import LinearPacBayes
 from fedgen_flwr.certificates.new_client import NewClient
 from fedgen_flwr.certificates.noisy_updates import NoisyUpdates
 from strategies.schedule import Plan
 
-CERTIFICATES = (LinearPacBayes(), NoisyUpdates(), Holdout(), NewClient())
+CERTIFICATES = (LinearPacBayes(), NoisyUpdates(), Holdout(), Checkpoint(), NewClient())
 
 
 def evidence_wanted(conditions: Conditions, plan: Plan) -> Wanted:
     """Return all that a run must collect for its certificates."""
     wanted = Wanted()
-    if conditions.config.certificates and plan.run.task.classes:
-        for certificate in CERTIFICATES:
+    for certificate in CERTIFICATES if conditions.config.certificates else ():
+        if certificate.applies(plan):
             wanted |= certificate.wants(conditions, plan)
     return wanted
 
@@ -41,12 +41,9 @@ def certify(runs: Mapping[int, FinishedRun], delta: float) -> tuple[pd.DataFrame
     eligible = {number: run for number, run in runs.items() if not obstacles[number]}
     granted = []
     for certificate in CERTIFICATES:
-        for number, verdicts in zip(
-            eligible, certificate.judge_all([*eligible.values()]), strict=True
-        ):
-            candidates = (
-                eligible[number].conditions.candidates if certificate.uses_training_rows else 1
-            )
+        own = {number: run for number, run in eligible.items() if certificate.applies(run.plan)}
+        for number, verdicts in zip(own, certificate.judge_all([*own.values()]), strict=True):
+            candidates = own[number].conditions.candidates if certificate.uses_training_rows else 1
             for verdict in (_for_any_of(candidates, one) for one in verdicts):
                 row = {"run": number, "name": verdict.name}
                 if isinstance(verdict, Withheld):
@@ -58,7 +55,8 @@ def certify(runs: Mapping[int, FinishedRun], delta: float) -> tuple[pd.DataFrame
     table = pd.DataFrame(granted)
     if granted:
         table.insert(2, "value", values(table, delta))
-        guessing = 1 - 1 / next(iter(eligible.values())).plan.run.task.classes
+        classes = next(iter(eligible.values())).plan.run.task.classes
+        guessing = 1 - 1 / classes if classes else 1
         table.insert(5, "vacuous", table["value"] >= guessing)
     return table, pd.DataFrame(withheld)
 
@@ -75,8 +73,15 @@ def _for_any_of(candidates: int, verdict: Granted | Withheld) -> Granted | Withh
 
 def _obstacle_to_all(run: FinishedRun) -> str:
     history = run.conditions.history
-    if not run.plan.run.task.classes:
-        return "the squared error is unbounded"
+    if run.plan.run.deal.in_time:
+        return (
+            "the rows follow time, and every bound assumes that their distribution stays the same"
+        )
+    if not (run.plan.run.task.classes or run.plan.run.tolerance):
+        return (
+            "the squared error is unbounded. With error-tolerance=X, the share of errors above X "
+            "is certified"
+        )
     if run.progress.lost:
         return "clients were dropped, so the risks cover another federation than was asked for"
     return UNKNOWN_HISTORY if history.unknown and history.brings_scaling else ""

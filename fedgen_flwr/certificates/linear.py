@@ -1,4 +1,4 @@
-"""The PAC-Bayes certificate of a two-class linear model. docs/bounds.md has the proof."""
+"""The PAC-Bayes certificate of a two-class linear model. docs/derivations.md has the proof."""
 
 import math
 from collections.abc import Sequence

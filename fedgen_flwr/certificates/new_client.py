@@ -7,6 +7,7 @@ import numpy as np
 from fedgen_flwr import bounds
 from fedgen_flwr.certificates.base import Certificate, FinishedRun, Granted, Verdicts, Withheld
 from fedgen_flwr.certificates.evidence import Evidence
+from strategies.schedule import Plan
 
 QUANTILE = 0.9
 
@@ -14,11 +15,12 @@ QUANTILE = 0.9
 class NewClient(Certificate):
     """A new client's expected risk, and the risk that most new clients stay below."""
 
+    def applies(self, plan: Plan) -> bool:
+        return bool(plan.unseen)
+
     def judge(self, run: FinishedRun) -> Verdicts:
         config, history = run.conditions.config, run.conditions.history
-        if not (count := len(run.plan.unseen)):
-            return
-        reason = history.spoils_held_out_rows()
+        count, reason = len(run.plan.unseen), history.spoils_held_out_rows()
         if config.unseen in (0, "each"):
             reason = "the unseen clients were named, not drawn at random"
         if not run.conditions.has_independent_clients:
@@ -27,17 +29,18 @@ class NewClient(Certificate):
             yield Withheld("new-client-mean, new-client-quantile", reason)
             return
         sums, floor = run.progress.client_sums, run.conditions.floor
-        risks = np.sort(sums["held/risk"][-count:] / sums["held/count/rows"][-count:])
+        risks = np.sort(sums[f"held/{run.loss}"][-count:] / sums["held/count/rows"][-count:])
         among = f", among clients with over {floor} rows" if floor else ""
         evidence = Evidence("kl", risks.mean(), count, math.log(history.candidates))
-        yield Granted("new-client-mean", evidence, f"a new client's expected risk{among}")
+        yield Granted("new-client-mean", evidence, f"a new client's expected {run.risk}{among}")
 
         rank = bounds.quantile_rank(count, QUANTILE, config.delta / history.candidates)
         if rank.value > count:
             needed = f"it needs {rank.terms['clients needed']:.0f} unseen clients"
             yield Withheld("new-client-quantile", f"{needed}, and there are {count}")
         else:
-            what = f"the risk that {QUANTILE:.0%} of new clients measure on their own rows{among}"
+            most = f"{QUANTILE:.0%} of new clients"
+            what = f"the {run.risk} that {most} measure on their own rows{among}"
             yield Granted(
                 "new-client-quantile", Evidence("fixed", risks[int(rank.value) - 1]), what
             )

@@ -1,4 +1,4 @@
-"""The bounds that rest on Gaussian noise on every update. docs/bounds.md has the formulas."""
+"""The bounds that rest on Gaussian noise on every update. docs/derivations.md has the formulas."""
 
 import math
 

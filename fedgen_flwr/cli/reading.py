@@ -51,7 +51,14 @@ def list_studies(output_dir: OutputDir = "", as_json: Json = False) -> None:
     print_block(make_console(), block, len(rows))
 
 
-def show(results: Which = "", output_dir: OutputDir = "", as_json: Json = False) -> None:
+def show(
+    results: Which = "",
+    certificates: Annotated[
+        bool, typer.Option("--certificates", help="List every bound on the saved model.")
+    ] = False,
+    output_dir: OutputDir = "",
+    as_json: Json = False,
+) -> None:
     """Show a study's status and figures, finished or not."""
     from fedgen_flwr.report.terminal import make_console, say
     from fedgen_flwr.study_results import load
@@ -65,7 +72,7 @@ def show(results: Which = "", output_dir: OutputDir = "", as_json: Json = False)
         found.summary["headline"] = found.headline()
     for note in () if as_json else found.summary["notes"]:
         say(make_console(), note)
-    print_results(found, as_json)
+    print_results(found, as_json, certificates=certificates)
 
 
 def compare(

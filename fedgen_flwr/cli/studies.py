@@ -70,14 +70,14 @@ def _conduct(
         print("That folder is on the SuperLink's machine.", file=sys.stderr)
 
 
-def print_results(results: "Results", as_json: bool) -> None:
+def print_results(results: "Results", as_json: bool, *, certificates: bool = False) -> None:
     """Print a study's closing tables, or its summary as JSON."""
     from fedgen_flwr.report.terminal import make_console, print_summary
 
     if as_json:
         emit({"path": results.path, **results.summary})
     else:
-        print_summary(make_console(), results.path, results.summary)
+        print_summary(make_console(), results.path, results.summary, certificates=certificates)
 
 
 def _forecast(recipe: str, keys: dict[str, Any], as_json: bool) -> None:

@@ -70,6 +70,9 @@ class _Data(_Group):
     """The column to predict. By default the one named label, target, class, character or y."""
     client_column: Single[str] = ""
     """The column that names each row's client. For images, by default `writer_id`."""
+    time_column: Single[str] = ""
+    """A column of dates or numbers. Shards then follow it, the latest rows are held out, and FedGen
+    tests for drift. The synthetic regression takes `time`."""
     drop_columns: Single[str] = ""
     """Columns to leave out, separated by commas."""
     categorical_columns: Single[str] = ""
@@ -86,6 +89,8 @@ class _Data(_Group):
     spread: Amount = 0.5
     """Synthetic regression: the root mean square distance of a client's parameter from the common
     one, whose length is 1."""
+    drift: Amount = 0.0
+    """Synthetic regression: how far a client's parameter moves from its first row to its last."""
     label_noise: Amount = 0.05
     """Synthetic regression: the deviation of the noise."""
     tail: Literal["gaussian", "exponential", "weibull"] = "gaussian"
@@ -106,8 +111,10 @@ class _Clients(_Group):
     """Under `partition=classes`, how many shards of the sorted rows a client gets."""
     population: Literal["held-out", "test"] = "held-out"
     """Measure the population risk on each client's rows beyond its n, or on the test split."""
-    held_out: Inside = 0.2
-    """The share of a client's rows held out when n is 0. Under `tune`, as many again validate."""
+    held_out: Inside | Literal["plan", "checkpoint"] = 0.2
+    """The share of a client's rows held out when n is 0; under `tune`, as many again validate.
+    `plan` chooses the share that makes the certificate small. `checkpoint` trains on every row, and
+    certifies an earlier round's model on the later shards. Both use no more rows than n."""
     unseen: Whole | Inside | Literal["each"] = 0
     """Clients kept out of training, beside the K: a count, a share of all clients, or `each` to
     leave out every named client in turn."""
@@ -217,6 +224,8 @@ class _Measurement(_Group):
     own."""
     delta: Single[Inside] = 0.05
     """The probability with which a certificate may fail."""
+    error_tolerance: Single[Amount] = 0.0
+    """A regression: measure and certify the share of rows whose error is above this."""
     certificates: Single[bool] = True
     """Whether to compute certificates."""
     baselines: Single[bool | Auto] = "auto"

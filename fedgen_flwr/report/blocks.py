@@ -119,55 +119,55 @@ def differences_block(records: Sequence[Record]) -> Block:
     )
 
 
-def certificates_block(
-    title: str, records: Sequence[Record], among: int, lines: Sequence[str] = ()
-) -> Block:
-    """One run's certificates."""
-    rows = []
-    for record in records:
-        confidence = record["confidence"]
-        rows.append(
-            [
-                record["name"],
-                _limit(record["value"])
-                + (" (no better than guessing)" if record["vacuous"] else ""),
-                *([_limit(record["if_picked"])] if among > 1 else []),
-                f"{100 * confidence:.12g}%"
-                if confidence is not None and confidence > 0
-                else "none",
-                record["certifies"],
-            ]
-        )
-    header = [
-        "bound",
-        "at most",
-        *([f"at most, if chosen as the best of {among} runs"] if among > 1 else []),
-        "confidence",
-        "what it bounds",
-    ]
-    return Block(title, header, rows, lines)
-
-
 def model_block(headline: Record) -> Block:
-    """The model to use, and what is certified of it."""
+    """Which run's model is saved, where there was a choice."""
     model = headline["model"]
-    lines = [
-        f"Withheld: {item['name']}, because {item['reason']}." for item in headline["withheld"]
+    if model["among"] == 1 and not headline.get("picked"):
+        return Block("")
+    where = f" at {label(model['setting'])}" if model["setting"] else ""
+    text = "A finished study saves it as model.safetensors."
+    if headline["certificates"] and len(headline["settings"]) > 1:
+        text += (
+            " Its setting was chosen by the results, so its guarantee is widened to hold for any "
+            f"of the {model['among']} runs. A key that you pick with tune=KEY needs no widening."
+        )
+    if left_out := model["setting"].get("left_out"):
+        text += f" It was trained without {left_out}; for a model of all, leave unseen out."
+    return Block(f"The model to use: run {model['run']}{where}", lines=[text])
+
+
+def certificates_block(headline: Record, *, with_vacuous: bool) -> Block:
+    """All that is certified of the saved model, and what is withheld."""
+    among, records = headline["model"]["among"], headline["certificates"]
+    limits = {"value": "at most"}
+    if len(headline["settings"]) > 1:
+        limits = {
+            "if_picked": f"at most, as the best of {among} runs",
+            "value": "if fixed beforehand",
+        }
+    if among > 1:
+        limits["mean"] = "mean of its setting's runs"
+    rows = [
+        [
+            record["name"] + (" (no better than guessing)" if record["vacuous"] else ""),
+            *(_limit(record.get(name)) for name in limits),
+            f"{100 * record['confidence']:.12g}%" if (record["confidence"] or 0) > 0 else "none",
+            record["certifies"],
+        ]
+        for record in records
+        if with_vacuous or not record["vacuous"]
     ]
-    title = "Certificates"
-    if model["among"] > 1 or headline.get("picked"):
-        where = f" at {label(model['setting'])}" if model["setting"] else ""
-        title = f"The model to use: run {model['run']}{where}"
-        saved = "A finished study saves it as model.safetensors."
-        if headline["certificates"] and len(headline["settings"]) > 1:
-            saved += (
-                " Its setting was chosen by the results, which flatters it. Quote the second "
-                "figure, which allows for that choice."
-            )
-        if left_out := model["setting"].get("left_out"):
-            saved += f" It was trained without {left_out}; for a model of all, leave unseen out."
-        lines.insert(0, saved)
-    return certificates_block(title, headline["certificates"], model["among"], lines)
+    lines = (
+        ["Each bound holds by itself. The smallest of several has less confidence."]
+        if len(rows) > 1
+        else []
+    )
+    if len(rows) < len(records):
+        lines.append("Bounds that guessing would meet are left out; certificates.csv has them.")
+    lines += [f"Withheld: {w['name']}, because {w['reason']}." for w in headline["withheld"]]
+    return Block(
+        "Certificates", ["bound", *limits.values(), "confidence", "what it bounds"], rows, lines
+    )
 
 
 def clients_block(headline: Record, classes: Sequence[str]) -> Block:

@@ -3,15 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 from matplotlib.ticker import MaxNLocator
 
+from fedgen_flwr.analysis.headline import chosen_setting
 from fedgen_flwr.analysis.methods import method_key
-from fedgen_flwr.analysis.statistics import Sweep, label
+from fedgen_flwr.analysis.statistics import Estimate, Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.blocks import words
 from fedgen_flwr.report.drawing import COLOURS, Picture, add_legend, draw_series, make_panels
 
 _MOST_COURSES = 4
+_PERIODS = {
+    "empirical_risk": "training rows",
+    "next_risk": "next period",
+    "latest_risk": "latest rows",
+}
 
 
 def pictures(results: StoredStudy) -> Iterator[Picture]:
@@ -30,6 +37,8 @@ def pictures(results: StoredStudy) -> Iterator[Picture]:
     if method_key(sweep):
         yield _methods(sweep)
     yield _course(sweep)
+    if "drift_p" in finished and finished["drift_p"].notna().any():
+        yield _periods(results)
 
 
 def _by_round(setting: Sweep) -> list[Sweep]:
@@ -82,6 +91,27 @@ def _methods(sweep: Sweep) -> Picture:
     if len(settings) > len(COLOURS):
         caption += f" Only the first {len(COLOURS)} of {len(settings)} settings are drawn."
     return Picture("methods", figure, caption)
+
+
+def _periods(results: StoredStudy) -> Picture:
+    tested = chosen_setting(results)[1].runs.dropna(subset="drift_p")
+    run = (tested if len(tested) else results.runs.dropna(subset="drift_p"))["run"].iloc[0]
+    rounds = results.rounds[results.rounds["run"] == run].dropna(subset="next_risk")
+    figure, (axes,) = make_panels(1)
+    for index, (name, heading) in enumerate(_PERIODS.items()):
+        halves = 1.96 * rounds.get(f"{name}_se", rounds[name] * np.nan)
+        points = [
+            Estimate(r, max(r - h, 0), r + h, 1) for r, h in zip(rounds[name], halves, strict=True)
+        ]
+        draw_series(axes, list(rounds["round"]), points, index, heading)
+    axes.set(xlabel="round", ylabel="risk")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    add_legend(figure, axes)
+    caption = (
+        f"The model after each round of run {run}. Without drift, its risks on the next period and "
+        "on the latest rows differ only by chance. Bands are approximate 95% intervals."
+    )
+    return Picture("drift", figure, caption)
 
 
 def _trials(sweep: Sweep) -> str:

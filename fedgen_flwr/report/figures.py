@@ -58,6 +58,7 @@ def _within_theorem_4_1(results: StoredStudy) -> bool:
     return (
         needed.items() <= results.config.items()
         and len(results.summary["classes"]) == 2
+        and results.config["held-out"] not in ("plan", "checkpoint")
         and bool((results.runs["n"] > 0).all())
     )
 

@@ -4,6 +4,7 @@ import base64
 import io
 import shlex
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ import jinja2
 import matplotlib
 import tomli_w
 
-from fedgen_flwr.analysis.headline import certificates_of
 from fedgen_flwr.analysis.statistics import PERCENTILES, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report import blocks, comparisons, drawing, figures, template
@@ -75,11 +75,14 @@ def _content(results: StoredStudy, headline: dict[str, Any], folder: Path | None
         _percentiles(results),
         blocks.records_block("Log-log slopes", results.slopes().to_dict("records"), _SLOPES),
         blocks.model_block(headline),
-        *_other_certificates(results),
-        _withheld_elsewhere(results, headline["model"]["run"]),
         Block("The data", lines=notes),
     ]
+    certificates = blocks.certificates_block(headline, with_vacuous=False)
+    elsewhere = _withheld_elsewhere(results, headline["model"]["run"])
     return {
+        "description": headline.get("description", ""),
+        "guarantee": headline.get("guarantee", ()),
+        "certificates": replace(certificates, lines=[*certificates.lines, *elsewhere]),
         "finding": headline["finding"],
         "warnings": warnings,
         "images": _images(results, folder),
@@ -137,44 +140,13 @@ def _percentiles(results: StoredStudy) -> Block:
     return blocks.records_block("Over clients", records, lines, results.sweep.keys)
 
 
-def _withheld_elsewhere(results: StoredStudy, shown: int) -> Block:
+def _withheld_elsewhere(results: StoredStudy, shown: int) -> list[str]:
     counts = Counter(
         (row["name"], row["reason"])
         for row in results.withheld.to_dict("records")
         if row["run"] != shown
     )
-    lines = [
-        f"{name}, in {count} of them, because {reason}." for (name, reason), count in counts.items()
-    ]
-    return Block("Withheld from other runs", lines=lines)
-
-
-def _other_certificates(results: StoredStudy) -> list[Block]:
-    runs, certificates, keys = results.runs, results.certificates, list(results.sweep.keys)
-    if len(runs) == 1 or certificates.empty:
-        return []
-    best = results.sweep.runs.nsmallest(1, "population_risk")
-    run = int(best["run"].iloc[0])
-    where = label(best[[*keys, "trial"]].to_dict("records")[0])
-    picked = blocks.certificates_block(
-        f"The best single run: run {run}, at {where}",
-        certificates_of(results, run).to_dict("records"),
-        len(runs),
-        ["This run was chosen by its result, so only the second figure holds for it."],
-    )
-    means = (
-        certificates[["run", "name", "value"]]
-        .merge(runs[list({"run", "K", *keys})])
-        .astype(dict.fromkeys(keys, object))
-        .fillna(dict.fromkeys(keys, "–"))
-        .pivot_table("value", keys or ["K"], "name", sort=False)
-        .reset_index()
-    )
-    lines = [
-        "Each bound holds for its own run. These means only show what is typical; one of 0.5 "
-        "or more is no better than guessing between two classes."
-    ]
     return [
-        picked,
-        blocks.records_block("Typical certificates", means.to_dict("records"), lines, keys),
+        f"Withheld from {count} other run{'s' * (count > 1)}: {name}, because {reason}."
+        for (name, reason), count in counts.items()
     ]

@@ -1,14 +1,18 @@
 """The page's Jinja template. It is a module because a Flower bundle drops .html files."""
 
 BODY = """\
-{% macro show(block) %}{% if block.rows or block.lines %}
-<h2>{{ block.title }}</h2>
+{% macro content(block) %}
 {% if block.rows %}<div class="scroll"><table>
 <tr>{% for heading in block.header %}<th>{{ heading }}</th>{% endfor %}</tr>
 {% for row in block.rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>{% endif %}
 {% for line in block.lines %}<p>{{ line }}</p>
-{% endfor %}{% endif %}{% endmacro %}
+{% endfor %}{% endmacro %}
+<p>{{ description }}</p>
+{% for sentence in guarantee %}<p class="finding">{{ sentence }}</p>
+{% endfor %}
+{% if certificates.rows or certificates.lines %}
+<details><summary>All certificates</summary>{{ content(certificates) }}</details>{% endif %}
 <p class="finding">{{ finding }}</p>
 {% for warning in warnings %}<p class="warning">{{ warning }}</p>
 {% endfor %}
@@ -16,7 +20,8 @@ BODY = """\
 <figure><img alt="{{ image.caption }}" src="data:image/png;base64,{{ image.data }}"
 width="{{ image.width }}"><figcaption>{{ image.caption }}</figcaption></figure>
 {% endfor %}
-{% for block in blocks %}{{ show(block) }}{% endfor %}
+{% for block in blocks if block.rows or block.lines %}
+<h2>{{ block.title }}</h2>{{ content(block) }}{% endfor %}
 """
 
 PAGE = (

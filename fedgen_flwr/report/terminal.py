@@ -66,10 +66,17 @@ def print_block(console: Console, block: Block, most_rows: int = _MOST_ROWS) -> 
         say(console, line)
 
 
-def print_summary(console: Console, folder: Path, summary: dict[str, Any]) -> None:
+def print_summary(
+    console: Console, folder: Path, summary: dict[str, Any], *, certificates: bool = False
+) -> None:
     """Print the closing tables of a study, finished or not."""
     if headline := summary.get("headline"):
         console.print()
+        if "description" in headline:
+            say(console, headline["description"])
+            for sentence in headline["guarantee"]:
+                say(console, sentence, "bold")
+            console.print()
         say(console, headline["finding"], "bold")
         for warning in headline.get("warnings", ()):
             say(console, warning, "yellow")
@@ -82,6 +89,11 @@ def print_summary(console: Console, folder: Path, summary: dict[str, Any]) -> No
         print_block(console, blocks.clients_block(headline, summary["classes"]))
         print_block(console, Block("Advice", lines=headline["advice"][:_MOST_ROWS]))
         print_block(console, blocks.model_block(headline))
+        if certificates or "description" not in headline:
+            print_block(console, blocks.certificates_block(headline, with_vacuous=True))
+        elif len(headline["certificates"]) + len(headline["withheld"]) > 1:
+            console.print()
+            say(console, "`fedgen show --certificates` lists the other bounds, and those withheld.")
         console.print()
     if (status := summary["status"]) != "finished":
         counts = f"{summary['runs_finished']} of {summary['runs_planned']} runs are stored"

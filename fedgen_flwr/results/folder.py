@@ -42,13 +42,17 @@ _NO_CERTIFICATES = ("K", "n", "R", "trial", "run", "name", "value", "confidence"
 
 @dataclass(frozen=True)
 class Part:
-    """One finished stack. `models` [runs, parameters] and `cards` are of the runs `modelled`."""
+    """One finished stack. `models` [runs, parameters] and `cards` are of the runs `modelled`.
+
+    If some of those are checkpoints, `last_models` has the models after the last round.
+    """
 
     runs: tuple[int, ...]
     tables: dict[str, pd.DataFrame]
     modelled: tuple[int, ...]
     models: Array
     cards: tuple[ModelCard, ...]
+    last_models: Array | None = None
 
 
 class Folder:
@@ -222,6 +226,8 @@ class Folder:
             "modelled": np.array(part.modelled, int),
             "models": part.models,
         }
+        if part.last_models is not None:
+            tensors["last_models"] = part.last_models
         number = max((int(path.stem) for path in self._parts()), default=-1) + 1
         write_atomically(
             self.path / f"parts/{number:06d}.safetensors", safetensors.numpy.save(tensors)
@@ -265,14 +271,15 @@ class Folder:
             labels = pd.read_parquet(path)
         return labelled(labels, pd.concat(p.iloc[:, [*p].index("run") :] for p in pieces))
 
-    def read_model(self, run: int) -> tuple[Array, ModelCard]:
-        """Return a run's final model and its card."""
+    def read_model(self, run: int, *, last: bool = False) -> tuple[Array, ModelCard]:
+        """Return a run's model and its card. The `last` one may come after its checkpoint."""
         for path in self._parts():
             with _opened(path) as file:
                 if run in (modelled := file.get_tensor("modelled").tolist()):
                     at = modelled.index(run)
                     cards = unpack(file.get_tensor("cards").tobytes(), ModelCard=ModelCard)
-                    return file.get_slice("models")[at : at + 1][0], cards[at]
+                    name = "last_models" if last and "last_models" in set(file.keys()) else "models"
+                    return file.get_slice(name)[at : at + 1][0], cards[at]
         raise InputError(
             f"{self.path} has no model of run {run}. runs.csv lists the finished runs."
         )

@@ -16,6 +16,7 @@ from fedgen_flwr.results.folder import Folder, find_folder
 from fedgen_flwr.results.summary import FORMAT_VERSION
 
 MODEL_FILE = "model.safetensors"
+LAST_MODEL_FILE = "last-model.safetensors"
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,10 @@ def auto_values(config: Config, data_summary: DataSummary, *, sgd: bool) -> dict
 
 def _has_exact_solver(config: Config, schema: Schema) -> bool:
     if config.model == "logistic":
-        return bool(schema.columns) and coefficients(schema) <= _NEWTON_BY_DEFAULT
+        needs_shards = config.time_column or config.held_out == "checkpoint"
+        return (
+            bool(schema.columns) and not needs_shards and coefficients(schema) <= _NEWTON_BY_DEFAULT
+        )
     return config.model == "linear"
 
 

@@ -21,7 +21,9 @@ def evaluated_rounds(
         return frozenset(range(0, rounds, config.evaluate_every or rounds)[1:])
     own_svm = config.model == "svm" and config.dataset not in NAMED_DATASETS and config.rules != 1
     untraced = trial >= _TRACED_TRIALS and config.schedule != "epochs"
-    if not config.is_linear:
+    if config.time_column or config.drift:  # the test for drift uses every round
+        count = rounds
+    elif not config.is_linear:
         # Scoring a row costs about a third of training on it, and may take a fifth of the time.
         scored = sum(members.rows) + _held_out_rows(config, members, data)
         count = 3 * trained_rows(config, members.rows) // (4 * scored)

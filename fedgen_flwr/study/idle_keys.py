@@ -16,6 +16,7 @@ from fedgen_flwr.config.catalogue import (
 )
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.sweeps import spell
+from fedgen_flwr.study.held_out import n_is_a_budget
 
 SGD_ONLY = (
     "epochs", "batch-size", "lr", "weight-decay", "proximal", "radius", "schedule", "strategy",
@@ -31,7 +32,7 @@ _LEARNER_KEYS = _NEWER_KEYS | SGD_KEYS & KEYS.keys() | {
 }  # fmt: skip
 _NEEDS: list[tuple[tuple[str, ...], str, Callable[[Config], bool]]] = [
     (
-        ("dimension", "spread", "label-noise", "tail"),
+        ("dimension", "spread", "drift", "label-noise", "tail"),
         f"dataset={SYNTHETIC}",
         lambda c: c.dataset == SYNTHETIC,
     ),
@@ -41,6 +42,7 @@ _NEEDS: list[tuple[tuple[str, ...], str, Callable[[Config], bool]]] = [
         "n=0",
         lambda c: (
             c.n == 0
+            or n_is_a_budget(c)
             or (c.n == "auto" and (c.dataset not in NAMED_DATASETS or is_split(c.partition)))
         ),
     ),

@@ -15,6 +15,7 @@ from clients.protocol.specs import (
     unseen_rows,
 )
 from fedgen_flwr.config.keys import Config
+from fedgen_flwr.study.held_out import n_is_a_budget, other_uses, training_rows
 from strategies.data_summary import DataSummary
 
 _MOST_CLIENTS = 1_000_000
@@ -185,8 +186,10 @@ class Membership:
                 f"unseen={unseen} is too many for {data_summary.rows:,} rows. Lower it."
             )
         each = (data_summary.rows - unseen * unseen_rows(data_summary.rows, unseen)) // K
-        most = each - _other_uses(config)
-        n = n or _training_share(each, config)
+        if n_is_a_budget(config):
+            n, most = n or each, each
+        else:
+            n, most = training_rows([each], config)[0], each - other_uses(config)
         if not 1 <= n <= most:
             raise InputError(
                 f"K={K} clients with n={max(n, 1)} training rows, and rows to hold out, need more "
@@ -206,8 +209,8 @@ class Membership:
                 "never train. Raise one of them, or set schedule=epochs for rounds in which the "
                 "drawn clients train on all their rows."
             )
-        if is_split(config.partition) and not config.n:
-            return  # `split_members` checks each trial's clients
+        if n_is_a_budget(config) or (is_split(config.partition) and not config.n):
+            return  # `check_rows` sees each trial's clients
         if config.partition != "natural":
             if visits > int(config.n):
                 raise InputError(
@@ -217,9 +220,16 @@ class Membership:
                 )
             return
         for name in self._eligible:
-            rows, least = self._rows(config, name), self._data.site_of[name].min_rows
-            shard = rows // visits
-            if shard < max(least, 1):
+            self.check_rows(
+                config, Members((name,), self._rows(config, [name]), ()), all_rows=all_rows
+            )
+
+    def check_rows(self, config: Config, members: Members, *, all_rows: bool) -> None:
+        """Refuse clients whose training rows are too few for their shards."""
+        shards, named = _shards(config, all_rows=all_rows), config.partition == "natural"
+        for name, rows in zip(members.clients, members.rows, strict=True):
+            least = self._data.site_of[name].min_rows if named else 0
+            if rows // shards < max(least, 1):
                 limit = f"its site's min-rows={least}" if least else "one row"
                 raise InputError(
                     f"R={config.R} would cut the {rows} training rows of client {name!r} into "
@@ -227,8 +237,8 @@ class Membership:
                     "set passes or schedule=epochs."
                 )
 
-    def _rows(self, config: Config, name: str) -> int:
-        return int(config.n) or _training_share(self._data.clients[name].rows, config)
+    def _rows(self, config: Config, names: Sequence[str]) -> tuple[int, ...]:
+        return training_rows([self._data.clients[name].rows for name in names], config)
 
     def left_out_in_turn(self, config: Config) -> Sequence[str]:
         """Return the clients that `unseen='each'` goes through, or one empty name."""
@@ -241,8 +251,12 @@ class Membership:
         """
         K, unseen = int(config.K), 0 if config.unseen == "each" else int(config.unseen)
         if config.partition != "natural":
-            if (key := (K, config.n, unseen)) not in self._dealt:
-                names = dealt_names(K), (int(config.n),) * K, dealt_names(unseen, unseen=True)
+            if (key := (K, config.n, unseen, config.held_out)) not in self._dealt:
+                names = (
+                    dealt_names(K),
+                    training_rows([0] * K, config),
+                    dealt_names(unseen, unseen=True),
+                )
                 self._dealt[key] = Members(*names)
             return self._dealt[key]
         order = stream(config.seed, Purpose.CLIENTS, trial).permutation(len(self._eligible))
@@ -250,22 +264,18 @@ class Membership:
         new = set(sorted(drawn, key=met.__contains__)[:unseen])
         clients = tuple(sorted([name for name in drawn if name not in new][:K]))
         aside = (left_out,) if left_out else self.fixed_unseen or tuple(sorted(new))
-        return Members(clients, tuple(self._rows(config, name) for name in clients), aside)
+        return Members(clients, self._rows(config, clients), aside)
 
 
-def split_members(config: Config, sizes: Array, *, all_rows: bool) -> Members:
+def split_members(config: Config, sizes: Array) -> Members:
     """Return the members of a trial in which a split gave its clients so many rows."""
     K, n = int(config.K), int(config.n)
-    rows = tuple(n or _training_share(size, config) for size in sizes[:K].tolist())
+    rows = training_rows(sizes[:K].tolist(), config)
+    needed = n if n and n_is_a_budget(config) else max(n, 1) + other_uses(config)
     smallest = f"partition={config.partition!r} gives one client only {sizes.min()} rows"
-    if sizes.min() < 1 or sizes[:K].min() < max(n, 1) + _other_uses(config):
+    if sizes.min() < 1 or sizes[:K].min() < needed:
         remedy = "Set n=0 to train on a share of each client's rows" if n else "Make fewer clients"
         raise InputError(f"{smallest}, too few to train on and to hold out. {remedy}.")
-    if min(rows) < _shards(config, all_rows=all_rows):
-        raise InputError(
-            f"{smallest}, too few for the shards of R={config.R} rounds. Set schedule=epochs, or "
-            "lower R."
-        )
     return Members(dealt_names(K), rows, dealt_names(len(sizes) - K, unseen=True))
 
 
@@ -274,18 +284,3 @@ def _shards(config: Config, *, all_rows: bool) -> int:
     if all_rows or config.schedule != "shards":  # the node checks the rows of `steps` as they come
         return 1
     return -(-config.per_round * config.R // int(config.K)) if config.per_round else config.R
-
-
-def _other_uses(config: Config) -> int:
-    """Return for how many purposes a client keeps rows out of training: to report, to validate."""
-    return (config.population != "test") + bool(config.tune)
-
-
-def _training_share(rows: int, config: Config) -> int:
-    uses = _other_uses(config)
-    if uses * config.held_out >= 1:
-        raise InputError(
-            f"held-out={config.held_out:g} leaves no rows to train on, since as many again "
-            "validate under tune. Lower it below 0.5."
-        )
-    return min(max(1, round(rows * (1 - uses * config.held_out))), max(rows - uses, 1))

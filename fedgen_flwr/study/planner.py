@@ -29,6 +29,7 @@ from clients.protocol.specs import (
     Run,
     Scaling,
     Task,
+    Wanted,
     is_split,
     split_names,
 )
@@ -36,7 +37,7 @@ from fedgen_flwr.certificates.base import Conditions
 from fedgen_flwr.certificates.judging import evidence_wanted
 from fedgen_flwr.config.keys import LATEST_RULES, Config
 from fedgen_flwr.config.sweeps import Keys, refuse_if_large
-from fedgen_flwr.study import extra_runs, growth, tuning
+from fedgen_flwr.study import extra_runs, growth, held_out, tuning
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.evaluation import evaluated_rounds, trained_rows
 from fedgen_flwr.study.first_model import FirstModel
@@ -139,17 +140,30 @@ class Planner:
         config, named = setting.config, setting.deal.partition == "natural"
         if is_split(config.partition):
             sizes = self.class_counts(setting.deal, config.trials)[trial].sum(axis=1)
-            members = split_members(config, sizes, all_rows=setting.all_rows)
+            members = split_members(config, sizes)
         else:
             members = self.membership.members(config, setting.left_out, trial, self._met)
+        if is_split(config.partition) or held_out.n_is_a_budget(config):
+            self.membership.check_rows(config, members, all_rows=setting.all_rows)
         if named and (met := sorted(self._met.intersection(members.unseen))):
             raise InputError(
                 f"init={config.init!r} was trained on rows of {listing(met, 4)}, so they cannot be "
                 "unseen. Lower unseen, or name clients that it never met with unseen-clients."
             )
         task = self._task(members.clients if named else (), config.dimension)
-        rounds, by_size = config.R * config.passes, config.weights == "size"
-        run = Run(task, setting.training, setting.deal, trial, rounds=rounds, by_size=by_size)
+        new_shards = config.schedule == "shards" and config.passes == 1 and not setting.all_rows
+        run = Run(
+            task,
+            setting.training,
+            setting.deal,
+            trial,
+            rounds=config.R * config.passes,
+            by_size=config.weights == "size",
+            tolerance=config.error_tolerance,
+            looks_ahead=setting.deal.in_time and new_shards,
+        )
+        if not setting.deal.holds_out:
+            run = replace(run, checkpoint=held_out.checkpoint_round(config.R, members.rows))
         return run, members
 
     def _inspect(self, *, timed: bool) -> list[Conditions]:
@@ -182,7 +196,9 @@ class Planner:
             run = replace(run, personaliser=plugin(config, "personalise", config.personalise))
         elif overrides(algorithm, Algorithm, "personalise"):
             run = replace(run, personaliser=setting.algorithm)
-        in_sweep = len(self.settings) > 1
+        scored = evaluated_rounds(
+            config, members, self.data, trial, in_sweep=len(self.settings) > 1
+        )
         return Plan(
             run=run,
             algorithm=setting.algorithm,
@@ -194,7 +210,7 @@ class Planner:
             balanced=config.schedule != "epochs",
             unseen=members.unseen,
             per_round=config.per_round,
-            evaluate_at=evaluated_rounds(config, members, self.data, trial, in_sweep=in_sweep),
+            evaluate_at=frozenset(round_ for round_ in scored if round_ < run.last_scored),
             calibrate=config.normalisation == "estimate" and not config.is_linear,
         )
 
@@ -205,6 +221,9 @@ class Planner:
             setting, conditions = self.settings[index], self.conditions[index]
             plan = self._plan(setting, conditions.algorithm, trial)
             wanted = evidence_wanted(conditions, plan)
+            if plan.run.checkpoint:
+                held_out.require_later_shards(plan, conditions)
+                wanted = Wanted(models=(plan.run.checkpoint,))
             for repeat in range(self.config.repeats):
                 run = replace(plan.run, repeat=repeat, wanted=wanted)
                 yield Entry(next(numbers), setting, conditions, replace(plan, run=run))

@@ -13,7 +13,7 @@ from fedgen_flwr.results import format_1
 from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.fingerprints import code_fingerprints, edited, require_same_code
 from fedgen_flwr.results.folder import Folder, find_folder
-from fedgen_flwr.results.models import MODEL_FILE
+from fedgen_flwr.results.models import LAST_MODEL_FILE, MODEL_FILE
 from fedgen_flwr.study import risks, tuning
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.evaluation import trained_rows
@@ -266,6 +266,8 @@ class RecordedStudy:
             )
         self._summary |= {"status": "finished", "headline": results.headline()}
         results.model().save(self.folder.path / MODEL_FILE)
+        if "checkpoint_round" in runs:
+            results.model(last=True).save(self.folder.path / LAST_MODEL_FILE)
         self.folder.write_summary(self._summary)
         if self._config.report:
             results.report()

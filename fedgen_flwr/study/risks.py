@@ -7,6 +7,7 @@ import numpy as np
 
 from clients.protocol.metric import Metric
 from clients.protocol.specs import Array, Arrays
+from fedgen_flwr.analysis import drift
 from fedgen_flwr.analysis.statistics import GROUPS, PERCENTILES
 from strategies.schedule import Plan
 from strategies.stack import DivergedError, RunProgress
@@ -29,13 +30,15 @@ def measure(
         _, shift, square = labels / labels[0]
         figures["guess_risk"] = variance = max(float(square - shift**2), 0.0)
         of_zero = variance + (shift + task.label_scaling.mean[0]) ** 2
-        if round_ == plan.run.rounds and figures["empirical_risk"] > _EXPLODED * of_zero > 0:
+        if round_ == plan.run.last_scored and figures["empirical_risk"] > _EXPLODED * of_zero > 0:
             raise DivergedError(f"its training risk grew to {figures['empirical_risk']:.2g}")
     if "validation" in run.evidence:
-        total, weight = run.evidence["validation"]
+        weight, total, _ = run.evidence["validation"][0]
         figures["validation_risk"] = float(total / weight)
         if not np.isfinite(total):
             raise DivergedError(f"its validation risk after round {round_} is not finite")
+    if plan.run.looks_ahead and round_ < plan.run.rounds:
+        figures |= drift.of_round(run.evidence["next"], run.evidence["latest"])
     if "optima" in run.evidence:  # for inputs N(0, I), an excess risk is a squared distance
         own, common, model = run.evidence["optima"] / labels[0]
         figures["excess_risk"] = float((model - common) @ (model - common))

@@ -13,6 +13,7 @@ from fedgen_flwr.config import catalogue
 from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, Value
 from fedgen_flwr.config.keys import LATEST_RULES, Config
 from fedgen_flwr.config.sweeps import Keys
+from fedgen_flwr.study import held_out
 from fedgen_flwr.study.defaults import auto_values, coefficients
 from fedgen_flwr.study.idle_keys import SGD_ONLY
 from fedgen_flwr.study.membership import Membership
@@ -119,13 +120,13 @@ def resolve(keys: Keys, data: DataSpec, data_summary: DataSummary) -> list[Setti
         users_code = ":" in config.model + config.local
         options = own_options(config) if users_code else ()
         training = pick(Training, config, steps=steps, options=options)
-        unseen = 0 if config.unseen == "each" else config.unseen
-        deal = pick(Deal, config, unseen=unseen, validation=bool(config.tune))
+        deal = _deal(config)
         algorithm = plugin(config, "strategy", config.strategy)
         if config.solver == "exact" and config.model in catalogue.EXACT_SOLVERS:
             penalty = (("weight_decay", training.weight_decay),)
             algorithm = Plugin("solver", catalogue.EXACT_SOLVERS[config.model], penalty)
         all_rows = build(algorithm, Algorithm).all_rows or config.schedule == "epochs"
+        held_out.refuse_misfit(config, all_rows=all_rows)
         membership.check_shards(config, all_rows=all_rows)
         labels = {key.replace("-", "_"): config[key] for key in ("K", "n", "R", *keys.swept)}
         for name in membership.left_out_in_turn(config):
@@ -140,6 +141,23 @@ def resolve(keys: Keys, data: DataSpec, data_summary: DataSummary) -> list[Setti
             f"Two values of the swept {', '.join(keys.swept)} come to the same. Drop one."
         )
     return settings
+
+
+def _deal(config: Config) -> Deal:
+    n, spare = int(config.n), None
+    if n and held_out.n_is_a_budget(config):
+        n = held_out.training_rows([n] * int(config.K), config)[0]
+        spare = int(config.n) - n
+    return pick(
+        Deal,
+        config,
+        n=n,
+        unseen=0 if config.unseen == "each" else config.unseen,
+        validation=bool(config.tune),
+        spare=spare,
+        holds_out=config.held_out != "checkpoint",
+        in_time=bool(config.time_column or config.drift),
+    )
 
 
 def _algorithms_autos(config: Config) -> dict[str, Value]:
@@ -173,6 +191,8 @@ def _check_training(config: Config, data_summary: DataSummary) -> None:
             f"solver='exact' takes up to {_MOST_NEWTON:,} coefficients, and this model has "
             f"{size:,}. Set solver=sgd."
         )
+    if config.error_tolerance and data_summary.schema.classes:
+        raise InputError("error-tolerance is for a regression. Leave it out, or set model=linear.")
     if config.init == "sphere" and config.model in NETWORKS:
         raise InputError("init='sphere' is for the SVM and `linear`. Leave init out for a network.")
     if config.device.startswith("cuda") and config.is_linear:

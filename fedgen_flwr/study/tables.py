@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from clients.protocol.specs import Array, Arrays, TrainedRows
+from clients.protocol.specs import SYNTHETIC, Array, Arrays, TrainedRows
+from fedgen_flwr.analysis import drift
 from fedgen_flwr.certificates.base import FinishedRun
 from fedgen_flwr.certificates.judging import certify
 from fedgen_flwr.results.cards import ModelCard
@@ -48,11 +49,19 @@ def to_part(entries: Sequence[Entry], stack: Stack, data_summary: DataSummary) -
     joined = {name: labelled(keys, table) for name, table in tables.items() if len(table)}
     if len(withheld):
         joined["withheld"] = withheld
+    models = stack.progress.models
+    if checkpoints := [at for at in kept if entries[at].plan.run.checkpoint]:
+        models = models.copy()
+        for at in checkpoints:
+            models[at] = stack.progress.runs[at].evidence[
+                f"model/{entries[at].plan.run.checkpoint}"
+            ]
     return Part(
         runs=tuple(entry.number for entry in entries),
         tables=joined,
         modelled=tuple(entries[at].number for at in kept),
-        models=stack.progress.models[kept],
+        models=models[kept],
+        last_models=stack.progress.models[kept] if checkpoints else None,
         cards=tuple(_card(entries[at], stack) for at in kept),
     )
 
@@ -105,7 +114,9 @@ def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
             "train_rows": int(sums["train/count/rows"].sum()),
             "held_out_rows": int(sums["held/count/rows"][trained].sum()),
         }
-        row |= _fixed_rows(entry, sums["held/count/rows"])
+        row |= _fixed_rows(entry, sums["held/count/rows"]) | drift.of_run(run.history)
+        if plan.run.checkpoint:
+            row |= {"checkpoint_round": plan.run.checkpoint, "bytes_sent": run.bytes_sent}
         if plan.unseen or config.partition == "natural":
             row |= risks.spread_over_clients(sums, np.arange(len(trained)) >= len(plan.clients))
         own_rows_differ = config.partition != "iid" and config.population != "test"
@@ -126,12 +137,19 @@ def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
 def _fixed_rows(entry: Entry, held: Array) -> dict[str, float]:
     """Where every trial scores the same rows, return how many a mean over clients is worth."""
     plan, config, K = entry.plan, entry.setting.config, len(entry.plan.clients)
+    fixed = {}
     if config.population == "test":
-        return {"population_fixed_rows": float(held[:K][plan.visits > 0].sum())}
-    if config.unseen not in (0, "each") or not len(rows := held[K:][held[K:] > 0]):
-        return {}
-    shares = rows / rows.sum() if plan.run.by_size else np.full(len(rows), 1 / len(rows))
-    return {"unseen_fixed_rows": float(1 / (shares**2 / rows).sum())}
+        fixed["population_fixed_rows"] = float(held[:K][plan.visits > 0].sum())
+    elif config.time_column and config.dataset != SYNTHETIC:
+        fixed["population_fixed_rows"] = _worth(held[:K], plan.weights)
+    if config.unseen in (0, "each") and len(rows := held[K:][held[K:] > 0]):
+        fixed["unseen_fixed_rows"] = _worth(rows, rows if plan.run.by_size else np.ones(len(rows)))
+    return fixed
+
+
+def _worth(rows: Array, weights: Array) -> float:
+    shares = weights[rows > 0] / weights[rows > 0].sum()
+    return float(1 / (shares**2 / rows[rows > 0]).sum())
 
 
 def _local_steps(entry: Entry) -> int:

@@ -15,7 +15,9 @@ def images(folder, side):
     rng = np.random.default_rng(0)
     folder.mkdir()
     for split, rows in (("train", 240), ("test", 20)):
-        pictures = [Image.fromarray(rng.integers(0, 256, (side, side), np.uint8)) for _ in range(rows)]
+        pictures = [
+            Image.fromarray(rng.integers(0, 256, (side, side), np.uint8)) for _ in range(rows)
+        ]
         columns = {
             "image": pictures,
             "label": rng.integers(2, size=rows),

@@ -84,8 +84,9 @@ def test_each_certificate_covers_the_true_risk_and_a_gutted_one_does_not(
     rng = np.random.default_rng(1)
     kinds = rng.integers(3, size=6000) * differing
     sizes, strengths = np.array([48, 16, 120])[kinds], np.array([1.2, 0.3, 2.0])[kinds]
+    R = 1 if keys == NOISY else 4  # Theorem 3.1 says something only of large shards
     study = partial(
-        run, dataset=gaussian_clients(sizes, strengths), K=3, R=4, held_out=0.5, features=0,
+        run, dataset=gaussian_clients(sizes, strengths), K=3, R=R, held_out=0.5, features=0,
         intercept=False, epochs=3, lr=0.05, baselines=False, nodes=1, **keys,
     )  # fmt: skip
     results = study(trials=TRIALS)
@@ -101,7 +102,7 @@ def test_each_certificate_covers_the_true_risk_and_a_gutted_one_does_not(
     assert expected <= set(table["name"])
     randomised = table["name"] == "pac-bayes-linear-randomised"
     assert (failures(table[~randomised], truth) <= allowed()).all()
-    assert (table.query("name != 'pac-bayes-rounds'").groupby("name")["value"].min() < 0.9).all()
+    assert (table.groupby("name")["value"].min() < 0.9).all()
 
     # The randomised classifier's true risk, from 1,500 new rows of each of its clients.
     w, mu = final_models(results), table[randomised]["mu"].to_numpy()[:, None]

@@ -1,0 +1,40 @@
+"""Do the data change over time? docs/data.md explains the test.
+
+The risk on the next period alone cannot tell, since it also falls as the model learns. So each
+round's model is scored twice on rows that are new to it: the next shards, and the latest rows.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special
+
+from clients.protocol.specs import Array
+
+LEVEL = 0.05
+
+
+def of_round(next_: Array, latest: Array) -> dict[str, float]:
+    """Return both risks and their standard errors, from the sums of `clients.evidence.moments`."""
+    both = {"next": next_, "latest": latest}
+    risks = {name: float(sums[0, 1] / sums[0, 0]) for name, sums in both.items()}
+    centre, figures = sum(risks.values()) / 2, {}
+    for name, sums in both.items():
+        scatter = sums[1] @ [centre**2, -2 * centre, 1]
+        figures[f"{name}_risk"] = risks[name]
+        figures[f"{name}_risk_se"] = math.sqrt(max(scatter, 0)) / float(sums[0, 0])
+    return figures
+
+
+def of_run(history: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Return by how much the latest rows' risk is the higher one, and the one-sided p-value."""
+    names = ("next_risk", "next_risk_se", "latest_risk", "latest_risk_se")
+    rounds = [[row[name] for name in names] for row in history if row.keys() >= set(names)]
+    if not rounds:
+        return {}
+    next_, next_se, latest, latest_se = np.array(rounds).T
+    # Every round has its own next shards. All share the latest rows, so those errors may add up.
+    error = math.hypot(float(np.linalg.norm(next_se)) / len(rounds), latest_se.mean())
+    rise = float((latest - next_).mean())
+    return {"drift_rise": rise, "drift_p": float(special.ndtr(-rise / error)) if error else 1.0}
