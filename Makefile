@@ -47,5 +47,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev,torch,tensorboard]'
+	$(BIN)/pip install --quiet --editable '.[dev,torch,onnx,tensorboard]'
 	touch $@ .venv/base

@@ -14,8 +14,10 @@ from clients.protocol.specs import Array, Run
 
 
 def algorithm_of(run: Run) -> Algorithm | None:
-    """Return a run's algorithm, or None if it has no hooks on the clients' side."""
-    return build(run.algorithm, Algorithm) if run.algorithm else None
+    """Return a run's algorithm, or None if its jobs can stay packed as they are."""
+    if run.algorithm:
+        return build(run.algorithm, Algorithm)
+    return Algorithm() if run.task.class_weights else None
 
 
 @contextmanager

@@ -48,6 +48,7 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
             scores_margins=learner.scores_margins,
             wants_gram=learner.wants_gram,
             trainer=learner.trainer,
+            gives_log_odds=learner.gives_log_odds,
         )
     return tuple(infos[run.task, run.training] for run in request.runs)
 

@@ -98,10 +98,10 @@ class Node:
     def _column_sums(self, workspace: Workspace) -> object:
         assert workspace.pool
         assert workspace.rows
-        sums = workspace.pool.column_sums(workspace.rows)
+        sums = workspace.pool.column_sums(workspace.rows, len(workspace.setup.schema.classes))
         reserved = min(map(len, workspace.pool.reserved.values()))
         if self._site.unseen:  # its sums would not be used, so they do not leave
-            return replace(sums, sums=np.zeros_like(sums.sums))
+            return replace(sums, sums=np.zeros_like(sums.sums), classes=np.zeros_like(sums.classes))
         if reserved < self._site.min_rows:
             raise InputError(
                 f"The slice reserved for scaling has {reserved} rows, below this site's min-rows="

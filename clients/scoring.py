@@ -9,11 +9,12 @@ import numpy as np
 from clients import evidence, hooks
 from clients.data.dealing import ClientRows
 from clients.learners.base import NORMALISED_MARGIN
+from clients.measuring import Outputs, add_metrics
 from clients.protocol.algorithm import Algorithm
-from clients.protocol.messages import RoundReply, RoundRequest, add_to
+from clients.protocol.messages import RoundReply, RoundRequest
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build
-from clients.protocol.specs import Array, Arrays, read_only
+from clients.protocol.specs import Array, Arrays
 from clients.visits import job_on
 from clients.workspace import Workspace
 
@@ -37,14 +38,14 @@ class _ScoredRun:
 
 def score(workspace: Workspace, request: RoundRequest, reply: RoundReply) -> None:
     """Add to the reply the losses of the runs marked `scored`, summed over each client's rows."""
-    metrics = {name: build(plugin, Metric) for name, plugin in request.setup.metrics}
     _add_side_risks(workspace, request, reply)
     for together in _batches(workspace, request, request.scored, workspace.rows_so_far):
         for scored, losses in _losses(workspace, request, together):
             run, sums = request.runs[scored.number], reply.sums[scored.number]
             given = request.assignments.take(request.assignments.of_run(scored.number))
             labels = workspace.dealt(run).rows.y[scored.index]
-            outputs, margins = losses.pop(_OUTPUTS, None), losses.pop(NORMALISED_MARGIN, None)
+            _measure(workspace, request, reply, scored, losses, "population")
+            margins = losses.pop(NORMALISED_MARGIN, None)
             if run.task.classes == 2:
                 losses["count/positives"] = labels == 1
                 losses["count/missed"] = (labels == 1) * losses["risk"]
@@ -58,8 +59,6 @@ def score(workspace: Workspace, request: RoundRequest, reply: RoundReply) -> Non
                 sums["margins"] = evidence.margin_sums(
                     run.wanted.margins, given, scored.sizes[0], margins
                 )
-            if outputs is not None:
-                sums |= _metric_sums(metrics, request, scored, outputs, labels)
             if run.personaliser:
                 algorithm = build(run.personaliser, Algorithm)
                 _add_personal_risks(workspace, request, reply, scored, algorithm)
@@ -76,10 +75,42 @@ def _add_side_risks(workspace: Workspace, request: RoundRequest, reply: RoundRep
         for together in _batches(workspace, request, due, rows_of):
             for scored, losses in _losses(workspace, request, together):
                 weights = request.assignments.weight[request.assignments.of_run(scored.number)]
+                if "validation" in names:
+                    _measure(workspace, request, reply, scored, losses, "validation")
+                    losses["risk"] = _class_weights(workspace, request, scored) * losses["risk"]
                 parts = np.split(losses["risk"], [scored.sizes[0].sum()])
                 for name, sizes, risks in zip(names, scored.sizes, parts, strict=True):
                     if name:
                         reply.sums[scored.number][name] = evidence.moments(weights, sizes, risks)
+
+
+def _class_weights(workspace: Workspace, request: RoundRequest, scored: _ScoredRun) -> Array:
+    """Return each row's weight, so that `tune` picks by the loss that the training lowers."""
+    run = request.runs[scored.number]
+    if not run.task.class_weights:
+        return np.ones(len(scored.index))
+    weights: Array = np.array(run.task.class_weights)[workspace.dealt(run).rows.y[scored.index]]
+    return weights
+
+
+def _measure(
+    workspace: Workspace,
+    request: RoundRequest,
+    reply: RoundReply,
+    scored: _ScoredRun,
+    losses: Arrays,
+    other_rows: str,
+) -> None:
+    """Take the outputs out of `losses`, and add the metrics that this run's model can give."""
+    run, outputs = request.runs[scored.number], losses.pop(_OUTPUTS, None)
+    if outputs is None or run.metrics == "none":
+        return
+    metrics = {name: build(plugin, Metric) for name, plugin in request.setup.metrics}
+    if not workspace.learner(run).gives_log_odds:
+        metrics = {name: m for name, m in metrics.items() if not m.needs_probabilities}
+    labels = workspace.dealt(run).rows.y[scored.index]
+    rows = Outputs(scored.number, scored.sizes, outputs, labels)
+    add_metrics(metrics, request, reply, rows, other_rows)
 
 
 def _batches(
@@ -127,7 +158,7 @@ def _losses(
     for block in np.split(union, range(inputs.block_rows, len(union), inputs.block_rows)):
         x = inputs.take(block)
         blocks.append(learner.score(models, x, labels[block]))
-        if request.setup.metrics:
+        if request.setup.metrics and any(request.runs[s.number].metrics != "none" for s in batch):
             blocks[-1][_OUTPUTS] = learner.predict(models, x)
     losses = {name: np.concatenate([block[name] for block in blocks], axis=1) for name in blocks[0]}
     for row, scored in enumerate(batch):
@@ -149,30 +180,6 @@ def _add_losses(
         sums[sizes > 0] = np.add.reduceat(loss, starts, dtype=np.float64)
         for split, half in zip(("train", "held"), sums.reshape(2, -1), strict=True):
             reply.slot(f"{split}/{name}", shape, np.nan)[own] = half
-
-
-def _metric_sums(
-    metrics: dict[str, Metric], request: RoundRequest, scored: _ScoredRun, outputs: Array, y: Array
-) -> Arrays:
-    """Weigh each client's sums as its rows weigh in the risk; 'GROUP/weight' is the total."""
-    given = request.assignments.take(request.assignments.of_run(scored.number))
-    by_size, sums = request.runs[scored.number].by_size, Arrays()
-    edges = np.cumsum(scored.sizes.ravel())[:-1]
-    pieces = zip(np.split(read_only(outputs), edges), np.split(read_only(y), edges), strict=True)
-    for at, (own_outputs, labels) in enumerate(pieces):
-        is_held, client = divmod(at, len(scored.clients))
-        if given.rows[client] == 0:
-            group, weight = "unseen", len(labels) if by_size else 1
-        else:
-            group, weight = "population" if is_held else "empirical", given.weight[client]
-        if len(labels) and (group == "unseen" or given.seen[client]):
-            add_to(sums, {f"{group}/weight": np.ones(())}, weight)
-            for name, metric in metrics.items():
-                own = metric.sums(own_outputs, labels)
-                add_to(
-                    sums, {f"{group}/{name}/{k}": v for k, v in own.items()}, weight / len(labels)
-                )
-    return sums
 
 
 def _add_personal_risks(

@@ -103,6 +103,8 @@ def make_job(
 ) -> Job:
     """Return the job of a visit that starts from `model`, [parameters]."""
     run, steps = request.runs[visit.run], visit.shard.steps
+    if run.task.class_weights:
+        steps = _weighted_batches(request, visit, shard.y)
     per_epoch = -(-len(shard.y) // run.training.batch_size)
     state = request.states[visit.assignment] if request.states else {}
     return Job(
@@ -123,7 +125,24 @@ def make_job(
         state={name: np.array(array) for name, array in state.items()},
         proximal=run.training.proximal,
         momentum=run.training.momentum,
+        class_weights=run.task.class_weights,
     )
+
+
+def _weighted_batches(request: RoundRequest, visit: Visit, labels: Array) -> list[Array]:
+    """Return batches in which a row comes up as often as its class's weight says, on average.
+
+    That weighs the loss for every learner and trainer, and keeps the size of a step.
+    """
+    run, steps = request.runs[visit.run], visit.shard.steps
+    rng, weights = np.random.default_rng(seed_of(request, visit)), np.array(run.task.class_weights)
+    epochs = [np.concatenate(steps)] if steps else [np.arange(len(labels))] * run.training.epochs
+    orders = []
+    for rows in epochs:
+        repeats = (weights[labels[rows]] + rng.random(len(rows))).astype(int)
+        orders.append(rng.permutation(np.repeat(rows, repeats)))
+    order = np.concatenate(orders) if any(map(len, orders)) else epochs[0][:1]
+    return np.split(order, range(size := run.training.batch_size, len(order), size))
 
 
 def job_on(workspace: Workspace, request: RoundRequest, at: int, rows: Array) -> Job:

@@ -4,8 +4,6 @@ import threading
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 
-import numpy as np
-
 from clients.data import dealing
 from clients.data.dataset import Dataset
 from clients.data.dealing import ClientRows, Dealt
@@ -18,7 +16,7 @@ from clients.learners.base import Learner
 from clients.learners.registry import Factory, encoder_of, make_learner
 from clients.protocol.errors import InputError
 from clients.protocol.messages import RoundRequest, Setup
-from clients.protocol.specs import Array, Deal, Run, Scaling
+from clients.protocol.specs import Deal, Run, Scaling
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Workspace:
         self.site, self.setup = site, setup
         self.pool = Pool(dataset, setup.data.classes, partial=bool(site.name)) if dataset else None
         self.rows = self.pool.rows(setup.schema) if self.pool else None
-        self.known = self._known_rows()
+        self.known = dealing.known_rows(dataset, setup.known) if dataset else None
         self._dealt = Recent[Dealt](self._deal_bytes)
         self._noisy_copies = lru_cache(maxsize=1)(dealing.with_noisy_copies)
         self._noisy_lock = threading.Lock()
@@ -140,19 +138,3 @@ class Workspace:
         return Dealt(
             rows, cache(deal_to), validation_of=cache(validation_of) if deal.validation else None
         )
-
-    def _known_rows(self) -> Array | None:
-        """Mark the rows that the first model was trained on, by dealing them again."""
-        known = None
-        for record in self.setup.known:
-            if self.pool is None or self.pool.dataset.fingerprint not in record.fingerprints:
-                continue
-            pool = Pool(self.pool.dataset, record.classes, partial=True)
-            # Dealt as if for the test split, which asks for no held-out rows.
-            deal = replace(record.deal, population="test")
-            deal_to = dealing.deal_rows(pool, deal, record.trial, known)
-            known = np.zeros(len(pool.y), bool) if known is None else known.copy()
-            for name, n in zip(record.clients, record.rows, strict=True):
-                if deal.partition != "natural" or name in pool.clients:
-                    known[deal_to(name, n).train] = True
-        return known

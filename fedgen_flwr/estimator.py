@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,19 +10,17 @@ from scipy import special
 from sklearn.base import BaseEstimator
 from sklearn.metrics import r2_score
 from sklearn.utils import ClassifierTags, RegressorTags, Tags
+from sklearn.utils.metaestimators import available_if
 
 from clients.data import new_rows
 from clients.data.arrays import array_names
 from clients.data.cells import word_for
-from clients.data.dataset import Labels
 from clients.data.files import frame_sheet
-from clients.data.new_rows import NewRows
 from clients.data.pool import class_groups
-from clients.learners.base import class_margins
+from clients.learners.base import Learner
 from clients.learners.registry import encoder_of, make_learner
 from clients.protocol.errors import InputError, RunError, listing
 from clients.protocol.specs import Array
-from fedgen_flwr.analysis.statistics import estimate
 from fedgen_flwr.results.models import SavedModel
 
 _BLOCK_ROWS = 1024
@@ -72,6 +69,26 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         """Return each row's class, or its number."""
         return self.decide(self.outputs(self._rows(X)))
 
+    def _learner(self) -> Learner:
+        card = self.model.card
+        return make_learner(card.task, replace(card.training, device="auto", trainer="plain"))
+
+    def gives_probabilities(self) -> bool:
+        """Whether the model was trained to give them, as `logistic` and networks are."""
+        return self._learner().gives_log_odds
+
+    @available_if(gives_probabilities)  # type: ignore[untyped-decorator]
+    def predict_proba(self, X: Any) -> Array:
+        """Return each row's probability of each class, in the order of `classes_`."""
+        probabilities: Array = special.softmax(self.outputs(self._rows(X)).astype(float), axis=1)
+        return probabilities
+
+    def flag(self, X: Any) -> Array:
+        """Mark the rows whose score reaches the threshold that `target-sensitivity` chose."""
+        if (threshold := self.model.card.threshold) is None:
+            raise InputError("This model has no threshold. Train it with target-sensitivity=0.9.")
+        return self.decision_function(X) >= threshold
+
     def score(self, X: Any, y: Any) -> float:
         """Return the accuracy, or for a regression R²."""
         card = self.model.card
@@ -98,8 +115,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def outputs(self, x: Array) -> Array:
         """Return the learner's [rows, outputs] for raw rows."""
-        card = self.model.card
-        learner = make_learner(card.task, replace(card.training, device="auto", trainer="plain"))
+        card, learner = self.model.card, self._learner()
         encode, models = encoder_of(learner, card.task), self.model.parameters[None]
         blocks = np.split(x, range(_BLOCK_ROWS, len(x), _BLOCK_ROWS))
         outputs = np.concatenate([learner.predict(models, encode(block))[0] for block in blocks])
@@ -124,94 +140,3 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         for note in rows.notes:
             logging.getLogger("fedgen").warning(note)
         return rows.x
-
-
-def _read(model: SavedModel, path: Path, *, labelled: bool) -> NewRows:
-    card = model.card
-    schema = replace(card.schema, shape=card.task.shape)
-    rows = new_rows.read_file(path, card.data, schema, labelled=labelled)
-    return rows if schema.columns else replace(rows, x=new_rows.fit_images(rows.x, card.task))
-
-
-def predict_file(model: SavedModel, path: Path) -> tuple[pd.DataFrame, tuple[str, ...]]:
-    """Return a prediction for each row of a file, with its line or number; and notes."""
-    rows, estimator = _read(model, path, labelled=False), Estimator(model)
-    outputs = estimator.outputs(rows.x)
-    table = pd.DataFrame({"row": rows.numbers, "prediction": estimator.decide(outputs)})
-    if outputs.shape[1] == 2:
-        table["score"] = outputs[:, 1] - outputs[:, 0]
-    return table, rows.notes
-
-
-def exact_interval(errors: float, rows: int) -> tuple[float, float]:
-    """Return the two-sided 95% Clopper-Pearson interval."""
-    low = special.betaincinv(errors, rows - errors + 1, 0.025) if errors else 0.0
-    high = special.betainccinv(errors + 1, rows - errors, 0.025) if errors < rows else 1.0
-    return float(low), float(high)
-
-
-def rows_for_width(risk: float, width: float) -> int:
-    """Return how many rows make the exact interval at this risk no wider than `width`."""
-    low, high = 0, 1 << 40
-    while high - low > 1:
-        middle = (low + high) // 2
-        ends = exact_interval(risk * middle, middle)
-        low, high = (low, middle) if ends[1] - ends[0] <= width else (middle, high)
-    return high
-
-
-def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> dict[str, Any]:
-    """Score a model on a file's rows, and say how many rows an interval of `width` needs."""
-    if width is not None and not 1e-5 <= width < np.inf:
-        raise InputError(f"A width of {width} is not allowed. Give a number from 0.00001.")
-    card, rows = model.card, _read(model, path, labelled=True)
-    outputs, notes = Estimator(model).outputs(rows.x), list(rows.notes)
-    if path.resolve().is_relative_to(Path(card.data.dataset).resolve()):
-        notes.append(
-            "Warning: this file is among the study's data. If the model was trained on rows of it, "
-            "the interval does not hold."
-        )
-    if not isinstance(rows.y, Labels):
-        found = estimate((outputs[:, 0] - rows.y) ** 2)
-        width = width or (found.high - found.low) / 2
-        needed = (
-            np.ceil(found.trials * ((found.high - found.low) / width) ** 2)
-            if width > 0
-            else found.trials
-        )
-        figures = {"risk": found.mean, "low": found.low, "high": found.high, "exact": False}
-        return {
-            "rows": found.trials,
-            **figures,
-            "width": width,
-            "rows_needed": int(needed),
-            "notes": notes,
-        }
-
-    classes = card.schema.classes
-    groups = class_groups(card.data.classes, classes, partial=True)
-    y = np.array([classes.index(groups[n]) if n in groups else -1 for n in rows.y.names])[
-        rows.y.codes
-    ]
-    if strange := [name for name in rows.y.names if name not in groups]:
-        if card.data.classes == "all" or (y < 0).all():
-            raise InputError(
-                f"{path.name} has the labels {listing(strange)}. Code them as the model's: "
-                f"{listing(classes)}."
-            )
-        notes.append(f"{(y < 0).sum():,} rows of other classes ({listing(strange)}) were left out.")
-    outputs, y = outputs[y >= 0], y[y >= 0]
-    wrong = ~(class_margins(outputs[None], y)[0] > 0)
-    low, high = exact_interval(int(wrong.sum()), len(y))
-    width = width or (high - low) / 2
-    figures = {"risk": float(wrong.mean()), "low": low, "high": high, "exact": True}
-    figures["commonest_class_risk"] = float(1 - np.bincount(y).max() / len(y))
-    for name, label in (("sensitivity", 1), ("specificity", 0)) if len(classes) == 2 else ():
-        figures[name] = float(1 - wrong[y == label].mean()) if (y == label).any() else np.nan
-    return {
-        "rows": len(y),
-        **figures,
-        "width": width,
-        "rows_needed": rows_for_width(wrong.mean(), width),
-        "notes": notes,
-    }

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from fedgen_flwr.analysis import comparison, headline
+from fedgen_flwr.analysis.coefficients import coefficients
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.results.fingerprints import require_same_code
 from fedgen_flwr.results.folder import find_folder
@@ -55,6 +56,11 @@ class Results(StoredStudy):
         if not accept_edits:
             require_same_code(model.card.code, "accept_edits=True")
         return Estimator(model)
+
+    def coefficients(self, run: int | None = None) -> pd.DataFrame:
+        """Return a logistic or linear regression's coefficients, in its table's own units."""
+        model = self.model(run)
+        return coefficients(model.parameters, model.card)
 
     def report(self, target: float | None = None) -> Path:
         """Write report.html and figures/, and return the page's path. `methods` has `target`."""

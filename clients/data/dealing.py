@@ -1,18 +1,19 @@
 """Which rows each client gets in a trial. Every process rebuilds the same deal from the seed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from clients.data.dataset import Dataset
 from clients.data.pool import Pool, Rows
 from clients.data.splits import split_rows
 from clients.protocol.errors import InputError
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.specs import Array, Deal, Scaling, dealt_names, unseen_rows
+from clients.protocol.specs import Array, Deal, Scaling, TrainedRows, dealt_names, unseen_rows
 
 
 class ClientRows(NamedTuple):
@@ -72,6 +73,21 @@ def deal_rows(pool: Pool, deal: Deal, trial: int, known: Array | None = None) ->
         return dealt
 
     return rows_of
+
+
+def known_rows(dataset: Dataset, records: Sequence[TrainedRows]) -> Array | None:
+    """Mark the rows that a model was trained on, by dealing them again; None if it had others."""
+    known = None
+    for record in (record for record in records if dataset.fingerprint in record.fingerprints):
+        pool = Pool(dataset, record.classes, partial=True)
+        # Dealt as if for the test split, which asks for no held-out rows.
+        deal = replace(record.deal, population="test")
+        deal_to = deal_rows(pool, deal, record.trial, known)
+        known = np.zeros(len(pool.y), bool) if known is None else known.copy()
+        for name, n in zip(record.clients, record.rows, strict=True):
+            if deal.partition != "natural" or name in pool.clients:
+                known[deal_to(name, n).train] = True
+    return known
 
 
 def _number(name: str) -> int:

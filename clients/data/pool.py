@@ -136,7 +136,7 @@ class Pool:
         x = expand(self.dataset.x, self.dataset.columns, schema.columns)
         return Rows((self.dataset.fingerprint, self.classes, schema.columns), x, y)
 
-    def column_sums(self, rows: Rows) -> ColumnSums:
+    def column_sums(self, rows: Rows, classes: int) -> ColumnSums:
         """Sum the inputs, and last the label, over each client's reserved slice."""
         sums = []
         for reserved in self.reserved.values():
@@ -146,7 +146,10 @@ class Pool:
             count, total = (~np.isnan(x)).sum(axis=0), np.nansum(x, axis=0)
             scatter = np.nansum((x - total / np.maximum(count, 1)) ** 2, axis=0)
             sums.append([count, total, scatter])
-        return ColumnSums(tuple(self.reserved), np.array(sums, np.float64))
+        counts = [
+            (rows.y[own, None] == np.arange(classes)).sum(0) for own in self.reserved.values()
+        ]
+        return ColumnSums(tuple(self.reserved), np.array(sums, np.float64), np.array(counts))
 
 
 def expand(x: Array, own: tuple[Column, ...], agreed: tuple[Column, ...]) -> Array:

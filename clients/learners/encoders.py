@@ -51,9 +51,13 @@ class FourierFeatures:
     gamma: float
     seed: int
 
+    def waves(self, inputs: int) -> tuple[Array, Array]:
+        """Return the directions [inputs, features] and the phases [features]."""
+        return _draw(self.seed, inputs, self.count)
+
     def __call__(self, x: Array) -> Array:
         inputs = Standardise(self.scaling)(x).reshape(len(x), -1)
-        directions, phases = _draw(self.seed, inputs.shape[1], self.count)
+        directions, phases = self.waves(inputs.shape[1])
         # In float64, so that a row's features do not depend on the rows multiplied beside it.
         angles = (inputs.astype(np.float64) * np.sqrt(2 * self.gamma)) @ directions
         features: Array = np.add(angles, phases, out=angles).astype(np.float32)
@@ -71,11 +75,19 @@ class MixedFeatures(FourierFeatures):
     factor 10 makes the intercept, whose input is 1, move slowly beside the weights.
     """
 
+    CLIP = 5
+    FACTOR = np.float32(np.sqrt(10))
+
+    @property
+    def linear_factor(self) -> np.float32:
+        """What the clipped inputs are multiplied by."""
+        return np.float32(np.sqrt(self.gamma / 3))
+
     def __call__(self, x: Array) -> Array:
-        inputs = Standardise(self.scaling)(x).reshape(len(x), -1).clip(-5, 5)
-        linear = inputs * np.float32(np.sqrt(self.gamma / 3))
+        inputs = Standardise(self.scaling)(x).reshape(len(x), -1).clip(-self.CLIP, self.CLIP)
+        linear = inputs * self.linear_factor
         features = np.concatenate([super().__call__(x), linear], axis=1)
-        features *= np.float32(np.sqrt(10))
+        features *= self.FACTOR
         return features
 
 

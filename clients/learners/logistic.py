@@ -23,7 +23,8 @@ class LogisticRegression(Learner):
     """
 
     survives_fork = True
-    honours = SGD_KEYS | {"anneal", "intercept", "solver"}
+    honours = SGD_KEYS | {"anneal", "intercept", "solver", "class-weight"}
+    gives_log_odds = True
     scores_stacks = True
 
     def __init__(self, task: Task, training: Training) -> None:

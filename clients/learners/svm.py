@@ -30,6 +30,7 @@ class SVM(Learner):
     survives_fork = True
     honours = SGD_KEYS | {
         "anneal", "intercept", "radius", "contraction", "features", "gamma", "kernel", "margin",
+        "class-weight",
     }  # fmt: skip
     scores_stacks = True
 

@@ -40,6 +40,7 @@ class Job:
         proximal: The weight μ of the pull μ/2 |w - w₀|² towards the job's first model.
         sharpness: The radius ρ within which a step takes its gradient at the worst point.
         momentum: That of the local steps. Changing it has no effect.
+        class_weights: Under the key `class-weight`. `batches` already repeats rows by them.
     """
 
     model: Array
@@ -61,6 +62,7 @@ class Job:
     proximal: float = 0.0
     sharpness: float = 0.0
     momentum: float = 0.0
+    class_weights: tuple[float, ...] = ()
 
     @property
     def effective_steps(self) -> float:

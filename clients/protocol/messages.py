@@ -91,10 +91,12 @@ class ColumnSums:
     """`sums` is [clients, 3, inputs + 1], where the last column is a regression's label.
 
     The three are the values' count, their sum, and their squared distances from their own mean.
+    `classes` is [clients, classes], the count of each.
     """
 
     clients: tuple[str, ...]
     sums: Array
+    classes: Array
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,7 @@ class ModelInfo:
         honours: The keys that the learner acts on, or None if it does not say.
         scores_margins: Whether it is a linear two-class model that scores its normalised margins.
         wants_gram: Whether nodes keep the products of each client's rows for it.
+        gives_log_odds: Whether a softmax turns its outputs into probabilities.
         trainer: How a network is trained; see the key `trainer`.
     """
 
@@ -151,6 +154,7 @@ class ModelInfo:
     scores_margins: bool = False
     wants_gram: bool = False
     trainer: str = ""
+    gives_log_odds: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,13 @@ from clients.protocol.specs import Array, Arrays
 
 
 class Metric(ABC):
-    """A measure beside the risk. Its columns are named after its class, in lower case."""
+    """A measure beside the risk. Its columns are named after its class, in lower case.
+
+    Attributes:
+        needs_probabilities: If so, it is measured only for models whose outputs are log odds.
+    """
+
+    needs_probabilities: bool = False
 
     @abstractmethod
     def sums(self, outputs: Array, labels: Array) -> Arrays:
@@ -18,3 +24,7 @@ class Metric(ABC):
     @abstractmethod
     def figure(self, sums: Arrays) -> float:
         """Server: return the figure. Each row counts with its weight in the risk, 1 in all."""
+
+    def curve(self, sums: Arrays) -> Array | None:
+        """Return [3, points] for the report to draw: x, y and a weight. Not a public interface."""
+        return None

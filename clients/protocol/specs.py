@@ -82,13 +82,14 @@ class Task:
     """What a learner must know of the data: a row's shape, and the classes (0: regression).
 
     Labels reach a learner as they are. For a table's regression, `label_scaling` has their mean
-    and deviation.
+    and deviation. `class_weights`, if any, say how often each class's rows come up in an epoch.
     """
 
     shape: tuple[int, ...]
     classes: int
     scaling: Scaling = Scaling()
     label_scaling: Scaling = Scaling()
+    class_weights: tuple[float, ...] = ()
 
     @property
     def inputs(self) -> int:
@@ -270,6 +271,7 @@ class Run:
         checkpoint: If set, the round whose model is the run's result. Later ones are not scored.
         tolerance: If set, a regression also counts the rows whose error is above it.
         looks_ahead: Whether a model is also scored on the shards that train it next.
+        metrics: Whether the study's metrics are measured: over all clients, or for each as well.
     """
 
     task: Task
@@ -285,6 +287,7 @@ class Run:
     checkpoint: int = 0
     tolerance: float = 0.0
     looks_ahead: bool = False
+    metrics: Literal["none", "overall", "by client"] = "overall"
 
     @property
     def last_scored(self) -> int:

@@ -9,29 +9,32 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import fedgen_flwr
 from clients.data import sources
-from clients.data.dealing import deal_rows
+from clients.data.dealing import deal_rows, halves
 from clients.data.pool import Pool
 from clients.learners.encoders import Standardise
 from clients.protocol.errors import InputError
 
 
-def pooled_risk(results: fedgen_flwr.Results) -> float:
-    """Return the risk of scikit-learn's linear model, on the very rows of each of these runs."""
+def pooled_risk(results: fedgen_flwr.Results, model: Any = None) -> float:
+    """Return a scikit-learn model's risk on the very rows of the trials; by default a linear's."""
+    if model is None:
+        model = (
+            LogisticRegression(max_iter=2000) if results.summary["classes"] else LinearRegression()
+        )
     risks = []
-    for run in results.runs["run"]:
+    for run in results.runs.drop_duplicates("trial")["run"]:
         card = results.model(run).card
         dealt = card.trained_on[-1]
         pool = Pool(sources.load(card.data), card.data.classes)
         rows = pool.rows(card.schema)
         x = Standardise(card.task.scaling)(rows.x).astype(float)
         deal = deal_rows(pool, dealt.deal, dealt.trial)
+        deal = halves(deal)[0] if dealt.deal.validation else deal
         clients = [deal(name, n) for name, n in zip(dealt.clients, dealt.rows, strict=True)]
-        train = np.concatenate([client.train for client in clients])
-        if card.task.classes:
-            model = LogisticRegression(max_iter=2000).fit(x[train], rows.y[train])
-            losses = model.predict(x) != rows.y
-        else:
-            losses = (LinearRegression().fit(x[train], rows.y[train]).predict(x) - rows.y) ** 2
+        train, held = (np.concatenate(part) for part in zip(*clients, strict=True))
+        predicted = np.zeros_like(rows.y)
+        predicted[held] = model.fit(x[train], rows.y[train]).predict(x[held])
+        losses = predicted != rows.y if card.task.classes else (predicted - rows.y) ** 2
         risks.append(np.mean([losses[client.held].mean() for client in clients]))
     return float(np.mean(risks))
 

@@ -40,13 +40,14 @@ class Newton(Algorithm):
         p = np.exp(log_p[:, -outputs:])
         is_true = y[:, None] == np.arange(scores.shape[1])[-outputs:]
 
+        shares = (np.array(job.class_weights)[y] if job.class_weights else np.ones(len(y))) / len(y)
         gradient, hessian = np.zeros(len(trained)), np.zeros((len(trained), len(trained)))
-        gradient[places] = (p - is_true).T @ x / len(x)
+        gradient[places] = (p - is_true).T * shares @ x
         for output, own in enumerate(places):
             curvature = p[:, [output]] * ((np.arange(outputs) == output) - p)
             weighted = (curvature[:, :, None] * x[:, None, :]).reshape(len(x), -1)
-            hessian[np.ix_(own, places.ravel())] = x.T @ weighted / len(x)
-        loss = -log_p[np.arange(len(y)), y].mean()
+            hessian[np.ix_(own, places.ravel())] = x.T * shares @ weighted
+        loss = -log_p[np.arange(len(y)), y] @ shares
         return Update(trained, send={"loss": loss, "gradient": gradient, "hessian": hessian})
 
     def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:

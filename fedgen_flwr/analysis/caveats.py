@@ -46,8 +46,18 @@ def warnings(results: StoredStudy, setting: Sweep) -> list[str]:
         )
     runs = setting.runs.reindex(columns=["population_risk", "guess_risk"]).dropna()
     risk, guess = runs.mean()
-    if risk >= _USELESS * guess:
+    if results.config.get("target-sensitivity") and "threshold" not in setting.runs:
+        found.append(
+            "Warning: no threshold was chosen, because the validation rows have none of the second "
+            "class. Raise held-out."
+        )
+    # Balanced classes give up some of the error rate on purpose, so their rates are what counts.
+    rates = setting.runs.reindex(columns=["sensitivity", "specificity"]).mean().sum()
+    is_balanced = "balanced" in results.config.get("class-weight", "") and rates > 2 - _USELESS
+    if risk >= _USELESS * guess and not is_balanced:
         guessing, remedy = "guessing the commonest class", "or another model"
+        if results.summary.get("metrics") and guess < 0.25:
+            remedy = "class-weight=balanced if the rare class matters, or another model"
         if setting.regression:
             guessing, remedy = "predicting the mean", "or a label that is centred and scaled"
         found.append(

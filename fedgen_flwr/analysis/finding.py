@@ -49,7 +49,7 @@ def _ranking(sweep: Sweep, key: str) -> str:
     if max(found.trials for found in signs.values()) < 2:
         return f"{text} One trial cannot tell that from chance."
     verdicts = [
-        f"{verdict} for {' and '.join(names)}"
+        f"{verdict} for {', '.join(names)}"
         for sign, verdict in (
             (-1, "clearly lower"),
             (1, "clearly higher"),

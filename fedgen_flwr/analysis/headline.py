@@ -6,6 +6,12 @@ import numpy as np
 import pandas as pd
 
 from fedgen_flwr.analysis import guarantee
+from fedgen_flwr.analysis.by_client import (
+    MOST_LISTED_CLIENTS,
+    client_table,
+    gains,
+    measures_by_client,
+)
 from fedgen_flwr.analysis.caveats import cautions, coverage, warnings
 from fedgen_flwr.analysis.finding import finding, main_key
 from fedgen_flwr.analysis.picked_values import picked_values
@@ -14,7 +20,6 @@ from fedgen_flwr.analysis.statistics import Sweep
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.certificates.evidence import values
 
-MOST_LISTED_CLIENTS = 30
 _PROBLEM_KEYS = (
     "seed", "dimension", "spread", "label_noise", "tail", "partition", "alpha", "population",
     "weights", "noisy_clients", "input_noise", "classes_per_client", "drift",
@@ -52,29 +57,6 @@ def certificates_of(results: StoredStudy, run: int) -> pd.DataFrame:
     corrected = values(table, results.config["delta"] / len(results.runs))
     shown = table[["name", "value", "confidence", "certifies", "vacuous"]]
     return shown.assign(if_picked=np.where(table["method"] == "fixed", np.nan, corrected))
-
-
-def client_table(results: StoredStudy, labels: dict[str, Any]) -> pd.DataFrame:
-    """Return each named client's figures in one setting, as means over the trials."""
-
-    def in_setting(table: pd.DataFrame) -> pd.DataFrame:
-        return table[(table[list(labels)] == pd.Series(labels)).all(axis=1)] if labels else table
-
-    if "guess_risk" not in results.clients:
-        return pd.DataFrame()
-    counted = results.clients["run"].isin(results.sweep.runs["run"])
-    clients = in_setting(results.clients[counted]).rename(columns={"guess_risk": "commonest_class"})
-    trained = clients[clients["role"] == "participant"].groupby("client")
-    table = trained[["train_rows", "risk", *clients.filter(["sensitivity", "specificity"])]].mean()
-    table = table.reindex(sorted(clients["client"].unique()))
-    table.insert(
-        2, "as_unseen", clients[clients["role"] == "unseen"].groupby("client")["risk"].mean()
-    )
-    table.insert(3, "commonest_class", clients.groupby("client")["commonest_class"].first())
-    if len(results.baselines):
-        for at, (kind, rows) in enumerate(in_setting(results.baselines).groupby("baseline")):
-            table.insert(4 + at, str(kind), rows.groupby("client")["risk"].mean())
-    return table.dropna(axis=1, how="all").reset_index()
 
 
 def headline(results: StoredStudy) -> dict[str, Any]:
@@ -116,6 +98,8 @@ def headline(results: StoredStudy) -> dict[str, Any]:
         "certificates": bounds.to_dict("records"),
         "withheld": withheld,
         "clients": clients.to_dict("records"),
+        "gains": gains(results, labels) if len(clients) else "",
+        "measures_by_client": measures_by_client(results, labels) if len(clients) else [],
         "worst_served": worst,
         "cautions": cautions(results),
     }

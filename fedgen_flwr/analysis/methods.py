@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.errors import InputError
-from fedgen_flwr.analysis.statistics import Estimate, Sweep
+from fedgen_flwr.analysis.statistics import Estimate, Sweep, estimate, in_setting
 
 METHOD_KEYS = ("strategy", "model", "local")
 COMPARED = ("population_risk", "generalization_error", "unseen_risk")
@@ -67,15 +67,21 @@ def rounds_to(sweep: Sweep, rounds: pd.DataFrame, target: float) -> pd.DataFrame
     return pd.DataFrame(records)
 
 
-def methods_table(sweep: Sweep, rounds: pd.DataFrame, target: float | None = None) -> pd.DataFrame:
+def methods_table(
+    sweep: Sweep, rounds: pd.DataFrame, baselines: pd.DataFrame, target: float | None
+) -> pd.DataFrame:
     """Return a row for each method. The default `target` is the worst method's final risk."""
     methods, records = compare_methods(sweep), []
     if methods and target is None:
         target = float(np.nanmax([m.runs.estimate("population_risk").mean for m in methods]))
-    shown = [f for f in sweep.figures if f not in ("empirical_risk", "participation_gap")]
+    shown = [f for f in sweep.figures if not f.startswith(("empirical_", "participation_"))]
     for method in methods:
         estimates = {figure: method.runs.estimate(figure) for figure in shown}
         estimates |= {f"{figure}_difference": found for figure, found in method.differences.items()}
+        for kind, rows in (
+            in_setting(baselines, method.labels).groupby("baseline") if len(baselines) else ()
+        ):
+            estimates[f"{kind}_risk"] = estimate(rows["risk"].to_numpy(), method.runs.overlap)
         record = dict(method.labels)
         for name, found in estimates.items():
             record |= {name: found.mean, f"{name}_low": found.low, f"{name}_high": found.high}
@@ -84,4 +90,6 @@ def methods_table(sweep: Sweep, rounds: pd.DataFrame, target: float | None = Non
         speed = rounds_to(replace(method.runs, keys=()), rounds, target or 0).iloc[0]
         record |= {"target": target, "rounds_to_target": speed["rounds"]}
         records.append(record | {"trials": estimates["population_risk"].trials})
-    return pd.DataFrame(records, columns=list(max(records, key=len, default=())))
+    return pd.DataFrame(
+        records, columns=list(dict.fromkeys(k for r in sorted(records, key=len)[::-1] for k in r))
+    )

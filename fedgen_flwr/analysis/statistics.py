@@ -41,6 +41,11 @@ class Estimate:
         """1 or -1 if the interval excludes zero, and otherwise 0."""
         return int(self.low > 0) - int(self.high < 0)
 
+    def widened(self, variance: float) -> "Estimate":
+        """Allow for a further, independent variance that the trials cannot show."""
+        half = math.hypot(self.high - self.mean, special.ndtri(0.975) * math.sqrt(variance))
+        return replace(self, low=self.mean - half, high=self.mean + half)
+
     def __str__(self) -> str:
         if self.trials < 2:
             return number(self.mean)
@@ -111,6 +116,13 @@ class Sweep:
         return [name for name in names if name in self.runs and self.runs[name].notna().any()]
 
     @property
+    def main_figures(self) -> list[str]:
+        """The risks and gaps, and the further measures on held-out rows only."""
+        return [
+            f for f in self.figures if f in FIGURES or not f.startswith(("empirical", "unseen"))
+        ]
+
+    @property
     def overlap(self) -> float:
         """See `standard_error`."""
         if not self.corrected or "train_rows" not in self.runs:
@@ -162,9 +174,12 @@ class Sweep:
         """Return the mean of a figure over all these runs."""
         found = estimate(self.by_trial(figure).to_numpy(float), self.overlap)
         groups = _SCORED_ON.get(figure, ()) if self.corrected else ()
-        if variance := sum(map(self._variance_of_fixed_rows, groups)):
-            half = math.hypot(found.high - found.mean, special.ndtri(0.975) * math.sqrt(variance))
-            return replace(found, low=found.mean - half, high=found.mean + half)
+        variance = sum(map(self._variance_of_fixed_rows, groups))
+        if self.corrected and f"{figure}_se" in self.runs:  # a metric on named unseen clients
+            turns = self.runs["left_out"].nunique() if "left_out" in self.runs else 1
+            variance = float(np.nan_to_num((self.runs[f"{figure}_se"] ** 2).mean())) / turns
+        if variance:
+            return found.widened(variance)
         return found
 
     def _variance_of_fixed_rows(self, group: str) -> float:
@@ -241,6 +256,13 @@ class Sweep:
                         | vars(found)
                     )
         return pd.DataFrame(rows)
+
+
+def in_setting(table: pd.DataFrame, labels: dict[str, Any]) -> pd.DataFrame:
+    """Return the rows of a table that have these values of the swept keys."""
+    for key, value in labels.items():
+        table = table if value is None else table[table[key] == value]
+    return table
 
 
 def label(values: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.errors import InputError
-from clients.protocol.specs import MADE_CLIENTS, is_split
+from clients.protocol.specs import MADE_CLIENTS, Array, is_split
 from fedgen_flwr.analysis import methods, rates
 from fedgen_flwr.analysis.advice import Advice, advise_rounds
 from fedgen_flwr.analysis.statistics import Sweep
@@ -73,6 +73,11 @@ class StoredStudy:
         return self._table("baselines")
 
     @cached_property
+    def curves(self) -> pd.DataFrame:
+        """The points of the ROC and calibration curves. Not part of the public interface."""
+        return self._table("curves")
+
+    @cached_property
     def contraction(self) -> pd.DataFrame:
         """The estimates of q, under the key `contraction`."""
         return self._table("contraction")
@@ -119,15 +124,29 @@ class StoredStudy:
         The intervals of all differences hold together. `target` is the population risk whose
         rounds are counted; by default the worst method's final one.
         """
-        return methods.methods_table(self.sweep, self.rounds, target)
+        return methods.methods_table(self.sweep, self.rounds, self._baselines_by_trial(), target)
+
+    def _baselines_by_trial(self) -> pd.DataFrame:
+        """Return each kind of baseline's risk, averaged over clients as the population risk is."""
+        if (table := self.baselines).empty:
+            return table
+        table = table.assign(weight=table["train_rows"] if self.config["weights"] == "size" else 1)
+        table = table.assign(risk=table["risk"] * table["weight"])
+        keys = [*self.sweep.keys, "baseline", "trial"]
+        sums = table.groupby(keys, dropna=False)[["risk", "weight"]].sum()
+        return (sums["risk"] / sums["weight"]).rename("risk").reset_index()
 
     def rounds_to(self, target: float) -> pd.DataFrame:
         """Return each setting's median rounds and traffic until it reaches a population risk."""
         return methods.rounds_to(self.sweep, self.rounds, target)
 
+    def stored_model(self, run: int) -> tuple[Array, ModelCard]:
+        """Return a run's model and its card. Not part of the public interface."""
+        return self._folder.read_model(run)
+
     def card(self, run: int) -> ModelCard:
-        """Return what is stored beside a run's model. Not part of the public interface."""
-        return self._folder.read_model(run)[1]
+        """Return the card alone. Not part of the public interface."""
+        return self.stored_model(run)[1]
 
     def slopes(self) -> pd.DataFrame:
         """Return log-log slopes in K and in n, beside those that the theorems predict."""

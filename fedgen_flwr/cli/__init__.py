@@ -31,6 +31,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "advise": reading.advise,
     "predict": models.predict,
     "evaluate": models.evaluate,
+    "export": models.export,
+    "example": models.example,
     "keys": catalogue.keys,
     "recipes": catalogue.recipes,
     "bound": catalogue.bound,

@@ -38,6 +38,51 @@ def _open(results: str, output_dir: str, accept_edits: bool) -> "SavedModel":
     return model
 
 
+def _require_new(path: Path) -> None:
+    if path.exists():
+        raise InputError(f"{path} exists, and is not overwritten. Choose another name.")
+    if not path.parent.is_dir():
+        raise InputError(f"{path}: there is no folder {path.parent}. Make it first.")
+
+
+def export(
+    results: Model,
+    file: Annotated[Path, typer.Argument(help="A new file, such as model.onnx.")],
+    accept_edits: AcceptEdits = False,
+    output_dir: OutputDir = "",
+) -> None:
+    """Write the study's model with its preprocessing as ONNX, to be used without FedGen."""
+    from fedgen_flwr.results.files import write_atomically
+
+    _require_new(file)
+    model = _open(results, output_dir, accept_edits)
+    try:
+        from fedgen_flwr.export.model import to_onnx
+
+        exported = to_onnx(model)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"Exporting needs {error.name}. In FedGen's folder, run: pip install '.[onnx]'"
+        ) from None
+    write_atomically(file, exported.SerializeToString())
+    print(printable(f"Wrote {file}. {exported.doc_string}"))
+
+
+def example(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = Path()) -> None:
+    """Write the tutorial's tables of made-up patients: patients.csv and new-site.csv."""
+    from fedgen_flwr.example_tables import example_tables
+    from fedgen_flwr.results.files import to_csv, write_atomically
+
+    tables = {folder / name: table for name, table in example_tables().items()}
+    for path in tables:
+        _require_new(path)
+    for path, table in tables.items():
+        write_atomically(path, to_csv(table).encode())
+        print(
+            printable(f"Wrote {path}, with {len(table)} synthetic patients. None of them is real.")
+        )
+
+
 def predict(
     results: Model,
     file: File,
@@ -52,13 +97,11 @@ def predict(
 
     The column `row` is the line in a text file or workbook, and otherwise counts from 1.
     """
-    from fedgen_flwr.estimator import predict_file
+    from fedgen_flwr.applying import predict_file
     from fedgen_flwr.results.files import to_csv, write_atomically
 
-    if output and output.exists():
-        raise InputError(f"--output {output} exists, and is not overwritten. Choose another name.")
-    if output and not output.parent.is_dir():
-        raise InputError(f"--output {output}: there is no folder {output.parent}. Make it first.")
+    if output:
+        _require_new(output)
     table, notes = predict_file(_open(results, output_dir, accept_edits), file)
     for note in notes:
         print(printable(note), file=sys.stderr)
@@ -93,7 +136,7 @@ def evaluate(
 ) -> None:
     """Score the study's model on a new site's rows, with an exact interval."""
     from fedgen_flwr.analysis.statistics import number
-    from fedgen_flwr.estimator import evaluate_file
+    from fedgen_flwr.applying import evaluate_file
 
     found = evaluate_file(_open(results, output_dir, accept_edits), file, width)
     if as_json:

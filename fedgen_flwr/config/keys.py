@@ -156,6 +156,8 @@ class _Model(_Group):
     weight_decay: Amount | Auto = "auto"
     """Spares intercepts, biases and normalisation. Auto is 0.0001 for the SVM and `logistic`,
     0.0005 for a ResNet, else 0."""
+    class_weight: Literal["none", "balanced"] = "none"
+    """On a table, `balanced` makes every class count the same in the training."""
     momentum: Momentum = 0.0
     """Networks: local momentum, which starts anew each round."""
     proximal: Amount = 0.0
@@ -219,9 +221,13 @@ class _Measurement(_Group):
     follows from the seed, so it gives no privacy."""
     clip: Amount = 0.0
     """The largest norm of a client's update; 0 for any."""
-    metrics: Single[str] = ""
-    """Measures beside the risk, separated by commas: `auc`, `mae`, or `module:factory` for your
-    own."""
+    metrics: Single[str] = "auto"
+    """Measures beside the risk, separated by commas: `auc`, `average-precision`, `balanced-error`,
+    `sensitivity`, `specificity`, `log-loss`, `brier`, `calibration`, `rmse`, `mae`, `r2`, or
+    `module:factory` for your own. Auto is the main ones on your own two-class table, else none."""
+    target_sensitivity: Single[Share] = 0.0
+    """Two classes: if set, a threshold that finds this share of the second class is chosen on
+    validation rows, and measured on the others."""
     delta: Single[Inside] = 0.05
     """The probability with which a certificate may fail."""
     error_tolerance: Single[Amount] = 0.0
@@ -229,8 +235,8 @@ class _Measurement(_Group):
     certificates: Single[bool] = True
     """Whether to compute certificates."""
     baselines: Single[bool | Auto] = "auto"
-    """Also train each named client alone and, in a simulation, all pooled. Auto is true for the SVM
-    and `linear` on your own data with up to 20 clients."""
+    """Also train each named client alone and, in a simulation, all pooled. Auto is true for linear
+    models and `mlp` on your own data with up to 20 clients."""
     contraction: Single[bool] = False
     """SVM and `linear`: estimate the contraction coefficient q of Theorem 4.1, from two more runs
     with random starts in each of the first 10 trials."""
@@ -281,6 +287,11 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
     def is_linear(self) -> bool:
         """Whether the model is one of the built-in ones that need no PyTorch."""
         return self.model in ("svm", "logistic", "linear")
+
+    @property
+    def validates(self) -> bool:
+        """Whether something is chosen on validation rows."""
+        return bool(self.tune or self.target_sensitivity)
 
     def __getitem__(self, key: str) -> Any:
         """Return the value of a key that is spelt with hyphens; None if the setting lacks it."""

@@ -64,7 +64,7 @@ def checked(name: str, key: Key, value: Any) -> Value:
 
 
 def _check_text(name: str, text: str) -> None:
-    if name in BUILT_IN:
+    if name in BUILT_IN and (name, text) != ("metrics", "auto"):
         optional = name in ("metrics", "local", "personalise")
         for plugin in split_names(text) if optional else [text]:
             _check_plugin(name, plugin)

@@ -5,15 +5,19 @@ import numpy as np
 from fedgen_flwr import Array, Arrays, InputError, Metric
 
 
+def errors(outputs: Array, labels: Array) -> Array:
+    """Return each prediction less its label."""
+    if labels.dtype.kind != "f":
+        raise InputError("That metric is for a regression. Leave it out, or set model=linear.")
+    differences: Array = outputs[:, 0].astype(np.float64) - labels
+    return differences
+
+
 class MAE(Metric):
     """The mean of |prediction - label|."""
 
     def sums(self, outputs: Array, labels: Array) -> Arrays:
-        if labels.dtype.kind != "f":
-            raise InputError(
-                "metrics='mae' is for a regression. Leave it out, or set model=linear."
-            )
-        return {"error": np.abs(outputs[:, 0] - labels).sum()}
+        return {"error": np.abs(errors(outputs, labels)).sum()}
 
     def figure(self, sums: Arrays) -> float:
         return float(sums["error"])

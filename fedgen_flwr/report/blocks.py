@@ -10,6 +10,7 @@ import numpy as np
 from fedgen_flwr.analysis.statistics import FIGURES, Estimate, label, number
 
 Record = dict[str, Any]
+_ROWS = {"empirical_": "training rows", "population_": "held-out rows", "unseen_": "unseen clients"}
 
 
 @dataclass(frozen=True)
@@ -90,15 +91,44 @@ def settings_block(headline: Record, swept: Sequence[str]) -> Block:
 
 
 def measures_block(headline: Record, swept: Sequence[str]) -> Block:
-    """The metrics and further losses of each setting."""
+    """The metrics and further losses of each setting, with a column for each kind of rows."""
     records = headline["settings"]
     named = (name.removesuffix("_high") for name in records[0] if name.endswith("_high"))
     figures = [name for name in named if name not in FIGURES]
-    rows = [
-        [*(key_cell(r[key]) for key in swept), *(interval(r[f], r[f"{f}_high"]) for f in figures)]
-        for r in records
+    groups = [group for group in _ROWS if any(name.startswith(group) for name in figures)]
+    measures = [
+        name.removeprefix("population_") for name in figures if name.startswith("population_")
     ]
-    return Block("Other measures", [*map(words, [*swept, *figures])], rows if figures else ())
+    rows = []
+    for record in records:
+        keys = [key_cell(record[key]) for key in swept]
+        for measure in measures:
+            cells = [
+                interval(record.get(f"{g}{measure}"), record.get(f"{g}{measure}_high"))
+                for g in groups
+            ]
+            rows += [[*keys, words(measure), *cells]] if set(cells) != {"–"} else []
+        if (name := "personalisation_gain") in record:
+            gain = interval(record[name], record[f"{name}_high"])
+            rows.append(
+                [*keys, words(name), *(gain if g == "population_" else "–" for g in groups)]
+            )
+    return Block(
+        "Other measures", [*map(words, swept), "measure", *map(_ROWS.get, groups, groups)], rows
+    )
+
+
+def measures_by_client_block(records: Sequence[Record]) -> Block:
+    """Each named client's metrics."""
+    names = (
+        [name.removesuffix("_high") for name in records[0] if name.endswith("_high")]
+        if records
+        else []
+    )
+    rows = [
+        [r["client"], r["rows"], *(interval(r[n], r[f"{n}_high"]) for n in names)] for r in records
+    ]
+    return Block("Measures by client", ["client", "rows", *map(words, names)], rows)
 
 
 def differences_block(records: Sequence[Record]) -> Block:
@@ -201,7 +231,10 @@ def clients_block(headline: Record, classes: Sequence[str]) -> Block:
     setting = {k: v for k, v in headline["model"]["setting"].items() if k != "left_out"}
     title = f"Clients at {label(setting)}" if setting else "Clients"
     return Block(
-        title, [headings.get(name, words(name)) for name in records[0]], rows, [legend + positive]
+        title,
+        [headings.get(name, words(name)) for name in records[0]],
+        rows,
+        [legend + positive, *filter(None, [headline.get("gains")])],
     )
 
 

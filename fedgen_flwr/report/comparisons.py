@@ -14,11 +14,27 @@ def _estimates(
 ) -> tuple[list[str], list[list[str]]]:
     """Return the headings and cells of the figures, each followed by its difference."""
     known = [n for name in names for n in (name, f"{name}_difference") if f"{n}_high" in records[0]]
-    header = ["difference" if name.endswith("_difference") else words(name) for name in known]
+    header = [
+        "difference" if name.endswith("_difference") else _HEADINGS.get(name, words(name))
+        for name in known
+    ]
     return header, [[interval(r[name], r[f"{name}_high"]) for name in known] for r in records]
 
 
-_FIGURES = ("population_risk", "generalization_error", "unseen_risk", "worst_tenth_risk")
+_FIGURES = (
+    "population_risk",
+    "generalization_error",
+    "unseen_risk",
+    "worst_tenth_risk",
+    "population_auc",
+    "alone_risk",
+    "pooled_risk",
+)
+_HEADINGS = {
+    "population_auc": "AUC",
+    "alone_risk": "risk if each is alone",
+    "pooled_risk": "risk if pooled",
+}
 
 
 def methods_block(records: Sequence[Record], swept: Sequence[str]) -> Block:

@@ -17,7 +17,7 @@ from fedgen_flwr.analysis.headline import chosen_setting
 from fedgen_flwr.analysis.rates import PREDICTED_SLOPES
 from fedgen_flwr.analysis.statistics import Estimate, Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
-from fedgen_flwr.report import curves
+from fedgen_flwr.report import curves, sites
 from fedgen_flwr.report.blocks import words
 from fedgen_flwr.report.drawing import (
     COLOURS,
@@ -50,6 +50,7 @@ def pictures(results: StoredStudy) -> Iterator[Picture]:
             yield power_laws(sweep, size)
     if "unseen_risk" in sweep.figures or "guess_risk" in results.clients:
         yield over_clients(results)
+    yield from sites.pictures(results)
 
 
 def _within_theorem_4_1(results: StoredStudy) -> bool:
@@ -91,7 +92,7 @@ def _lines(
 
 def risks_against(sweep: Sweep, key: str, figures: Sequence[str] = ()) -> Picture:
     """Each risk and gap against a swept key."""
-    figure, _, remark = _lines(sweep, key, figures or sweep.figures)
+    figure, _, remark = _lines(sweep, key, figures or sweep.main_figures)
     return Picture("risks", figure, f"Risks and gaps against {words(key)}.{remark}")
 
 

@@ -12,6 +12,7 @@ import jinja2
 import matplotlib
 import tomli_w
 
+from fedgen_flwr.analysis.coefficients import coefficients
 from fedgen_flwr.analysis.statistics import PERCENTILES, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report import blocks, comparisons, drawing, figures, template
@@ -70,8 +71,12 @@ def _content(results: StoredStudy, headline: dict[str, Any], folder: Path | None
         comparisons.methods_block(headline.get("methods", ()), summary["swept"]),
         comparisons.picks_block(headline.get("picked", ())),
         blocks.records_block("Rounds to the target", headline.get("rounds_to", ())),
-        blocks.differences_block(headline["differences"]),
+        blocks.differences_block(
+            [d for d in headline["differences"] if d["figure"] in results.sweep.main_figures]
+        ),
         blocks.clients_block(headline, summary["classes"]),
+        blocks.measures_by_client_block(headline.get("measures_by_client", ())),
+        _coefficients(results, headline["model"]["run"]),
         _percentiles(results),
         blocks.records_block("Log-log slopes", results.slopes().to_dict("records"), _SLOPES),
         blocks.model_block(headline),
@@ -119,6 +124,18 @@ def _images(results: StoredStudy, folder: Path | None) -> list[dict[str, Any]]:
             )
             images.append({"data": data, "caption": picture.caption, "width": width})
     return images
+
+
+def _coefficients(results: StoredStudy, run: int) -> Block:
+    table = coefficients(*results.stored_model(run))
+    text = "A coefficient is the effect of one more unit of its column, with the others held fixed."
+    if "odds_ratio" in table:
+        text += f" It adds to the log odds of {results.summary['classes'][1]!r}."
+    text += (
+        " Compare a column's categories with each other. A missing value counts as the column's "
+        "mean. These are estimates without intervals, and they show no cause."
+    )
+    return blocks.records_block("The saved model's coefficients", table.to_dict("records"), [text])
 
 
 def _percentiles(results: StoredStudy) -> Block:

@@ -14,6 +14,7 @@ class ModelCard:
         picked_from: Among how many models it was chosen by their held-out risks, multiplied over
             the models that it descends from; 0 if that was not recorded.
         code: The fingerprint of the user's code that it needs.
+        threshold: The score from which a row is flagged, under `target-sensitivity`.
     """
 
     data: DataSpec
@@ -25,3 +26,4 @@ class ModelCard:
     pretrained: bool = False
     picked_from: int = 0
     code: dict[str, str] = field(default_factory=dict)
+    threshold: float | None = None

@@ -30,6 +30,7 @@ def auto_values(config: Config, data_summary: DataSummary, *, sgd: bool) -> dict
     own_data = config.dataset not in NAMED_DATASETS or not data_summary.simulated
     family = "resnet" if config.model in RESNETS else config.model
     few_clients = config.partition == "natural" and 1 < int(config.K) <= _MOST_BASELINE_CLIENTS
+    is_quick = config.is_linear or config.model == "mlp"
     sizes_differ = is_split(config.partition) and config.partition != "classes" and not config.n
     values = {
         **_LOCAL_TRAINING.get(family, _LOCAL_TRAINING["other"]),
@@ -41,7 +42,7 @@ def auto_values(config: Config, data_summary: DataSummary, *, sgd: bool) -> dict
         "solver": "exact" if not sgd and _has_exact_solver(config, data_summary.schema) else "sgd",
         "intercept": config.model == "logistic" or (own_data and config.model == "linear"),
         "augment": config.dataset == "cifar10" and not config.is_linear,
-        "baselines": own_data and few_clients and config.is_linear and config.unseen != "each",
+        "baselines": own_data and few_clients and is_quick and config.unseen != "each",
         "intervals": "corrected" if own_data else "pool",
     }
     if config.model == "mlp" and math.prod(data_summary.schema.shape) > _MANY_INPUTS:

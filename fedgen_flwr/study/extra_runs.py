@@ -32,7 +32,10 @@ def _baselines(plan: Plan, *, simulated: bool) -> Iterator[tuple[str, Plan | Non
     training = replace(plan.run.training, update_noise=0.0, clip=0.0)
     plain = replace(plan, unseen=(), per_round=0, evaluate_at=frozenset(), order="side by side")
     plain = replace(
-        plain, run=replace(plan.run, training=training, personaliser=None, looks_ahead=False)
+        plain,
+        run=replace(
+            plan.run, training=training, personaliser=None, looks_ahead=False, metrics="none"
+        ),
     )
     if plan.algorithm.key == "strategy":  # an exact solver stays, as it is the training itself
         averaging = Plugin("strategy", reference("strategy", "fedavg"))

@@ -21,7 +21,7 @@ def n_is_a_budget(config: Config) -> bool:
 def other_uses(config: Config) -> int:
     """Return for how many purposes a client keeps rows out of training: to report, to validate."""
     reports = config.population != "test" and config.held_out != "checkpoint"
-    return reports + bool(config.tune)
+    return reports + config.validates
 
 
 def training_rows(sizes: Sequence[int], config: Config) -> tuple[int, ...]:

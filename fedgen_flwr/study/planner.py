@@ -17,33 +17,29 @@ from clients.protocol.messages import (
     Inspect,
     ModelInfo,
     Setup,
-    SumColumns,
 )
 from clients.protocol.metric import Metric
-from clients.protocol.plugins import build, overrides, own_fields
+from clients.protocol.plugins import build, overrides
 from clients.protocol.specs import (
     Array,
-    Arrays,
     Deal,
-    Plugin,
     Run,
-    Scaling,
-    Task,
     Wanted,
     is_split,
-    split_names,
 )
+from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS
 from fedgen_flwr.certificates.base import Conditions
 from fedgen_flwr.certificates.judging import evidence_wanted
-from fedgen_flwr.config.keys import LATEST_RULES, Config
+from fedgen_flwr.config.keys import LATEST_RULES
 from fedgen_flwr.config.sweeps import Keys, refuse_if_large
 from fedgen_flwr.study import extra_runs, growth, held_out, tuning
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.evaluation import evaluated_rounds, trained_rows
 from fedgen_flwr.study.first_model import FirstModel
+from fedgen_flwr.study.fitted_task import Tasks
 from fedgen_flwr.study.membership import Members, Membership, split_members
-from fedgen_flwr.study.settings import Setting, data_spec, own_options, plugin, resolve
-from strategies.data_summary import fit_scaling
+from fedgen_flwr.study.named_metrics import named_metrics, require_probabilities
+from fedgen_flwr.study.settings import Setting, data_spec, plugin, resolve
 from strategies.federation import Federation
 from strategies.schedule import Plan
 
@@ -76,7 +72,7 @@ class Planner:
         configs = keys.settings()
         self.config, data = configs[0], data_spec(configs)
         self._federation, self.data = federation, federation.discover(data)
-        metrics = _named_metrics(configs)
+        metrics = named_metrics(configs, self.data.schema)
         self.metrics = {name: build(metric, Metric) for name, metric in metrics.items()}
         self.setup = Setup(
             data,
@@ -89,8 +85,8 @@ class Planner:
         self.settings = resolve(keys, data, self.data)
         self.membership = Membership(configs, self.data)
         self._met = first.clients_met(self.setup, self.data.clients)
-        self._column_sums: Arrays = {}
-        self._task, self.class_counts = cache(self._fit_task), cache(self._count_rows)
+        self._tasks = Tasks(federation, self.setup, first.card)
+        self.class_counts = cache(self._count_rows)
         self._refuse_many_runs()
         stages = [resolve(old, data_spec(old.settings()), self.data) for old in earlier]
         order = list(growth.in_order_of_numbers([*stages, self.settings]))
@@ -115,21 +111,6 @@ class Planner:
                 f"{MOST_ASSIGNMENTS:,}. Lower trials or K, or sweep fewer values."
             )
 
-    def _fit_task(self, clients: tuple[str, ...], dimension: int) -> Task:
-        """Scale by the reserved slices of those that train (all rows', if none are named)."""
-        schema = self.data.schema
-        if card := self.first_model.card:
-            scalings = card.task.scaling, card.task.label_scaling
-        elif fixed := self.data.descriptions[0].scaling:
-            scalings = fixed, Scaling()
-        else:
-            if not self._column_sums:
-                for reply in self._federation.ask(SumColumns(self.setup), everyone=True):
-                    self._column_sums |= dict(zip(reply.clients, reply.sums, strict=True))
-            sums = [self._column_sums[name] for name in clients or sorted(self._column_sums)]
-            scalings = fit_scaling(np.array(sums), schema, self.setup.data.rules)
-        return Task(schema.shape or (dimension,), len(schema.classes), *scalings)
-
     def _count_rows(self, deal: Deal, trials: int) -> Array:
         """Return [trials, clients, classes]."""
         counts: Array = self._federation.ask(CountRows(self.setup, deal, trials))[0]
@@ -150,7 +131,7 @@ class Planner:
                 f"init={config.init!r} was trained on rows of {listing(met, 4)}, so they cannot be "
                 "unseen. Lower unseen, or name clients that it never met with unseen-clients."
             )
-        task = self._task(members.clients if named else (), config.dimension)
+        task = self._tasks.of(config, members.clients if named else ())
         new_shards = config.schedule == "shards" and config.passes == 1 and not setting.all_rows
         run = Run(
             task,
@@ -161,6 +142,9 @@ class Planner:
             by_size=config.weights == "size",
             tolerance=config.error_tolerance,
             looks_ahead=setting.deal.in_time and new_shards,
+            metrics="by client"
+            if 0 < len(self.data.clients) <= MOST_LISTED_CLIENTS and named
+            else "overall",
         )
         if not setting.deal.holds_out:
             run = replace(run, checkpoint=held_out.checkpoint_round(config.R, members.rows))
@@ -176,6 +160,7 @@ class Planner:
         )
         request = Inspect(self.setup, runs, self.config.trials, timed or slow_rows > _TIMED_ROWS)
         infos: Sequence[ModelInfo] = self._federation.ask(request)[0]
+        require_probabilities(self.config, self.metrics, infos)
         conditions = []
         rivals = Counter(tuning.untuned(setting, self.tuned) for setting in self.settings)
         for setting, info in zip(self.settings, infos, strict=True):
@@ -263,22 +248,3 @@ class Planner:
         if drawn:
             models[[*drawn]] = self._federation.ask(Initialise(self.setup, (*drawn.values(),)))[0]
         return models
-
-
-def _named_metrics(configs: Sequence[Config]) -> dict[str, Plugin]:
-    """Return the study's metrics by the names of their columns. All settings share them."""
-    named: dict[str, Plugin] = {}
-    for name in split_names(configs[0].metrics):
-        metric = plugin(configs[0], "metrics", name)
-        made = build(metric, Metric)
-        if (column := type(made).__name__.lower()) in (*named, "risk", "loss"):
-            raise InputError(f"metrics={name!r}: the name {column!r} is taken. Rename the class.")
-        own = own_fields(type(made))
-        if swept := [
-            key for key in own if len({dict(own_options(c)).get(key) for c in configs}) > 1
-        ]:
-            raise InputError(
-                f"{swept[0]} belongs to a metric, and cannot be swept. Give one value."
-            )
-        named[column] = metric
-    return named

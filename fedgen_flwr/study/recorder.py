@@ -186,6 +186,7 @@ class RecordedStudy:
             "fingerprint": fingerprint,
             "classes": list(planner.data.schema.classes),
             "swept": [key for key in columns if key not in planner.tuned],
+            "metrics": list(planner.metrics),
             "tuned": list(planner.tuned),
             "class_counts": planner.first_clients_classes(),
             "resolved_by_setting": by_setting if varying else [],
@@ -236,7 +237,9 @@ class RecordedStudy:
         self._saved_at = time.monotonic()
 
     def on_finished(self, stack: Stack) -> None:
-        self.folder.add_part(to_part(self._entries, stack, self._planner.data))
+        self.folder.add_part(
+            to_part(self._entries, stack, self._planner.data, self._planner.metrics)
+        )
         stored = self.folder.finished_runs()
         self._summary["runs_finished"] = sum(
             stored.issuperset(entry.candidates or (entry.number,)) for entry in self._reported

@@ -44,15 +44,20 @@ def measure(
         figures["excess_risk"] = float((model - common) @ (model - common))
         figures["semi_excess_risk"] = float((model - own) @ (model - own))
     for name, metric in metrics.items():
-        for group in (group for group in GROUPS if f"{group}/weight" in run.evidence):
-            prefix, total = f"{group}/{name}/", run.evidence[f"{group}/weight"]
-            sums = {
-                k.removeprefix(prefix): v / total
-                for k, v in run.evidence.items()
-                if k.startswith(prefix)
-            }
-            figures[f"{group}_{name}"] = float(metric.figure(sums))
+        for group in GROUPS:
+            if sums := metric_sums(run.evidence, group, name):
+                figures[f"{group}_{name}"] = float(metric.figure(sums))
     return {name: value for name, value in figures.items() if not np.isnan(value)}
+
+
+def metric_sums(evidence: Arrays, group: str, name: str) -> Arrays:
+    """Return a metric's sums over a group of rows that weigh 1 in all, if there are any."""
+    prefix = f"{group}/{name}/"
+    return {
+        key.removeprefix(prefix): value / evidence[f"{group}/weight"]
+        for key, value in evidence.items()
+        if key.startswith(prefix)
+    }
 
 
 def client_means(sums: Arrays, split: str, name: str) -> Array:
@@ -68,7 +73,7 @@ def _mean_losses(plan: Plan, sums: Arrays) -> dict[str, float]:
     groups = {"empirical": ("train", trained, weights), "population": ("held", trained, weights)}
     if (unseen := (np.arange(len(held)) >= len(plan.clients)) & (held > 0)).any():
         groups["unseen"] = ("held", unseen, held if plan.run.by_size else weights)
-    losses = [key[6:] for key in sums if key.startswith("train/") and "/count/" not in key]
+    losses = [key[6:] for key in sums if key.startswith("train/") and key.count("/") == 1]
     figures = {
         f"{group}_{name}": _mean(client_means(sums, split, name)[members], weight[members])
         for name in losses

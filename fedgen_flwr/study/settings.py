@@ -153,7 +153,7 @@ def _deal(config: Config) -> Deal:
         config,
         n=n,
         unseen=0 if config.unseen == "each" else config.unseen,
-        validation=bool(config.tune),
+        validation=config.validates,
         spare=spare,
         holds_out=config.held_out != "checkpoint",
         in_time=bool(config.time_column or config.drift),
@@ -193,6 +193,11 @@ def _check_training(config: Config, data_summary: DataSummary) -> None:
         )
     if config.error_tolerance and data_summary.schema.classes:
         raise InputError("error-tolerance is for a regression. Leave it out, or set model=linear.")
+    if config.target_sensitivity and len(data_summary.schema.classes) != 2:
+        raise InputError("target-sensitivity needs two classes. Leave it out, or set classes.")
+    is_table = data_summary.schema.classes and data_summary.descriptions[0].scaling is None
+    if config.class_weight != "none" and not is_table:
+        raise InputError("class-weight is for a table with classes. Leave it out.")
     if config.init == "sphere" and config.model in NETWORKS:
         raise InputError("init='sphere' is for the SVM and `linear`. Leave init out for a network.")
     if config.device.startswith("cuda") and config.is_linear:

@@ -7,11 +7,13 @@ from itertools import groupby
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.messages import CACHE_SHARE
 from clients.protocol.plugins import overrides
-from clients.protocol.specs import SHARED_GRAM_ROWS
+from clients.protocol.specs import NAMED_DATASETS, SHARED_GRAM_ROWS
 from fedgen_flwr.study.entries import Entry
 
 _BYTES_PER_PARAMETER = 64
 """A run's model is at once in the state, in a message and on a node, and in float64 in a reply."""
+_HISTOGRAM_BYTES = 1_000_000
+"""What the default metrics of a two-class table take in the same places."""
 _BYTES_PER_STORED_STATE_VALUE = 24
 """A client's state, in float64, is on the server, and twice in a checkpoint being written."""
 _BYTES_PER_SENT_STATE_VALUE = 24
@@ -66,4 +68,10 @@ def run_bytes(entry: Entry, cuts: int = 1) -> int:
     per_run = (_BYTES_PER_PARAMETER + 4 * len(plan.run.wanted.models)) * size
     if not algorithm.trains:  # it sends sums, which are taken to be a square matrix
         per_run *= size
+    if (
+        plan.run.metrics != "none"
+        and plan.run.task.classes == 2
+        and entry.setting.config.dataset not in NAMED_DATASETS
+    ):
+        per_run += _HISTOGRAM_BYTES
     return per_run + per_client * (len(plan.clients) + len(plan.unseen))

@@ -1,11 +1,12 @@
 """A finished stack as rows of the results tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from clients.protocol.metric import Metric
 from clients.protocol.specs import SYNTHETIC, Array, Arrays, TrainedRows
 from fedgen_flwr.analysis import drift
 from fedgen_flwr.certificates.base import FinishedRun
@@ -13,15 +14,19 @@ from fedgen_flwr.certificates.judging import certify
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.folder import Part, labelled
 from fedgen_flwr.study import risks
+from fedgen_flwr.study.client_tables import client_rows, curve_rows, detection
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.extra_runs import CONTRACTION, contractions
+from fedgen_flwr.study.threshold import at_sensitivity
 from strategies.data_summary import DataSummary
 from strategies.stack import RunProgress, Stack
 
 RISKS = ("empirical_risk", "population_risk", "generalization_error")
 
 
-def to_part(entries: Sequence[Entry], stack: Stack, data_summary: DataSummary) -> Part:
+def to_part(
+    entries: Sequence[Entry], stack: Stack, data_summary: DataSummary, metrics: Mapping[str, Metric]
+) -> Part:
     """Return the tables, models and model cards of a finished stack."""
     pairs = list(zip(entries, stack.progress.runs, strict=True))
     main = [(entry, run) for entry, run in pairs if not (entry.extra or run.given_up)]
@@ -36,10 +41,11 @@ def to_part(entries: Sequence[Entry], stack: Stack, data_summary: DataSummary) -
             [{"run": e.number, **row} for e, run in main for row in run.history]
         ),
         "certificates": certificates,
-        "clients": _client_rows(main, data_summary),
-        "baselines": _client_rows(
+        "clients": client_rows(main, data_summary),
+        "baselines": client_rows(
             [p for p in pairs if p[0].extra not in ("", CONTRACTION)], data_summary
         ),
+        "curves": curve_rows(main, metrics),
         "contraction": pd.DataFrame(_contraction_rows(entries, stack)),
         "candidates": pd.DataFrame([_candidate_row(*pair) for pair in pairs if pair[0].candidates]),
     }
@@ -62,7 +68,7 @@ def to_part(entries: Sequence[Entry], stack: Stack, data_summary: DataSummary) -
         modelled=tuple(entries[at].number for at in kept),
         models=models[kept],
         last_models=stack.progress.models[kept] if checkpoints else None,
-        cards=tuple(_card(entries[at], stack) for at in kept),
+        cards=tuple(_card(entries[at], stack, stack.progress.runs[at]) for at in kept),
     )
 
 
@@ -115,6 +121,9 @@ def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
             "held_out_rows": int(sums["held/count/rows"][trained].sum()),
         }
         row |= _fixed_rows(entry, sums["held/count/rows"]) | drift.of_run(run.history)
+        row |= at_sensitivity(run.evidence, config.target_sensitivity)
+        if "unseen_fixed_rows" in row:
+            row |= _unseen_errors(sums, len(plan.clients))
         if plan.run.checkpoint:
             row |= {"checkpoint_round": plan.run.checkpoint, "bytes_sent": run.bytes_sent}
         if plan.unseen or config.partition == "natural":
@@ -124,7 +133,7 @@ def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
             row["worst_tenth_risk"] = risks.worst_tenth(sums)
         if "held/count/positives" in sums:
             totals = {name: values[trained].sum(keepdims=True) for name, values in sums.items()}
-            row |= {name: float(value[0]) for name, value in _detection(totals).items()}
+            row |= {name: float(value[0]) for name, value in detection(totals).items()}
     return row | {
         "rounds": plan.run.rounds,
         "local_steps": _local_steps(entry),
@@ -147,6 +156,16 @@ def _fixed_rows(entry: Entry, held: Array) -> dict[str, float]:
     return fixed
 
 
+def _unseen_errors(sums: Arrays, K: int) -> dict[str, float]:
+    """Return each metric's standard error on the unseen rows, as if it were a mean over clients."""
+    errors = {key: values[K:] for key, values in sums.items() if key.startswith("held/error/")}
+    return {
+        f"unseen_{key.rpartition('/')[2]}_se": float(np.sqrt(np.nanmean(own**2) / len(own)))
+        for key, own in errors.items()
+        if not np.isnan(own).all()
+    }
+
+
 def _worth(rows: Array, weights: Array) -> float:
     shares = weights[rows > 0] / weights[rows > 0].sum()
     return float(1 / (shares**2 / rows[rows > 0]).sum())
@@ -165,45 +184,7 @@ def _local_steps(entry: Entry) -> int:
     return batches * training.epochs * entry.setting.config.passes
 
 
-def _detection(sums: Arrays) -> Arrays:
-    """Return sensitivity and specificity on held-out rows. The second class is the positive."""
-    positives, missed = sums["held/count/positives"], sums["held/count/missed"]
-    negatives, false_alarms = sums["held/count/rows"] - positives, sums["held/risk"] - missed
-    return {
-        "sensitivity": 1 - missed / np.where(positives > 0, positives, np.nan),
-        "specificity": 1 - false_alarms / np.where(negatives > 0, negatives, np.nan),
-    }
-
-
-def _client_rows(
-    pairs: Sequence[tuple[Entry, RunProgress]], data_summary: DataSummary
-) -> pd.DataFrame:
-    pairs = [(entry, run) for entry, run in pairs if not run.is_stopped]
-    if not pairs:
-        return pd.DataFrame()
-    shared = set.intersection(*(set(run.client_sums) for _, run in pairs))
-    sums = {name: np.concatenate([run.client_sums[name] for _, run in pairs]) for name in shared}
-    plans = [entry.plan for entry, _ in pairs]
-    sizes = np.array([(len(plan.clients), len(plan.unseen)) for plan in plans])
-    table = pd.DataFrame(
-        {
-            "run": np.repeat([entry.number for entry, _ in pairs], sizes.sum(axis=1)),
-            "client": [name for plan in plans for name in plan.clients + plan.unseen],
-            "role": np.repeat(np.tile(["participant", "unseen"], len(plans)), sizes.ravel()),
-            "train_rows": sums["train/count/rows"].astype(int),
-            "held_out_rows": sums["held/count/rows"].astype(int),
-            "empirical_risk": risks.client_means(sums, "train", "risk"),
-            "risk": risks.client_means(sums, "held", "risk"),
-        }
-    )
-    if any(plan.run.deal.partition == "natural" for plan in plans):
-        guesses = {name: 1 - info.commonest_share for name, info in data_summary.clients.items()}
-        table["guess_risk"] = table["client"].map(guesses)
-        table = table.assign(**_detection(sums) if "held/count/positives" in sums else {})
-    return table
-
-
-def _card(entry: Entry, stack: Stack) -> ModelCard:
+def _card(entry: Entry, stack: Stack, progress: RunProgress) -> ModelCard:
     plan, setup = entry.plan, stack.setup
     run = plan.run
     rows = TrainedRows(
@@ -216,6 +197,9 @@ def _card(entry: Entry, stack: Stack) -> ModelCard:
         run.training,
         stack.layout,
         (*setup.known, rows),
+        threshold=at_sensitivity(progress.evidence, entry.setting.config.target_sensitivity).get(
+            "threshold"
+        ),
         pretrained=entry.conditions.history.pretrained,
         # One trial's validation rows are another's held-out rows, so tuning counts as picking.
         picked_from=entry.conditions.history.candidates * entry.conditions.candidates,

@@ -1,10 +1,13 @@
 """Reference figures, on the real data sets in FEDGEN_DATA_DIR."""
 
 import numpy as np
+import pandas as pd
 import pytest
-from sklearn.linear_model import SGDClassifier
+from sklearn.linear_model import LogisticRegression, SGDClassifier
 
 from experiments.benchmarks.tables import pooled_risk
+from tests.fedgen_flwr import test_metrics
+from tests.fedgen_flwr.test_methods import dealt
 from tests.support import run
 
 
@@ -110,3 +113,25 @@ def test_real_writers_have_a_positive_participation_gap(real_data):
 def test_the_defaults_match_pooled_logistic_regression_on_real_tables(real_data, table, label):
     results = run(dataset=real_data / f"tables/{table}.csv", label_column=label, trials=5)
     assert results.runs["population_risk"].mean() < pooled_risk(results) + 0.02
+
+
+def test_exact_logistic_regression_and_its_metrics_equal_scikit_learns_at_the_hospitals(real_data):
+    path = real_data / "heart-disease/train.csv"
+    results = run(
+        dataset=path, label_column="disease", client_column="site", drop_columns="num",
+        categorical_columns="cp,restecg", model="logistic", unseen_clients="hungary",
+        metrics=test_metrics.ALL,
+    )  # fmt: skip
+    card, _, x, y, _ = dealt(results)
+    rows = test_metrics.groups_of_rows(results, table := pd.read_csv(path))["empirical"]
+    fit = LogisticRegression(C=1 / card.training.weight_decay, solver="newton-cg", tol=1e-12)
+    fit.fit(x[rows.index], y[rows.index], rows["weight"] / rows["weight"].sum())
+    np.testing.assert_allclose(
+        results.model().parameters, [*fit.coef_[0], *fit.intercept_], atol=1e-5
+    )
+    test_metrics.assert_metrics_equal_scikit_learns(results, table, "disease", 1)
+
+
+def test_a_planned_hold_out_certifies_three_percent_from_a_thousand_rows(mnist):
+    results = mnist(gamma=0.001, held_out="plan", trials=100, evaluate_every=0)
+    assert results.certificates.query("name == 'holdout'")["value"].mean() <= 0.03

@@ -13,10 +13,12 @@ from clients.learners.base import SGD_KEYS, Batch, Learner, class_scores
 from clients.learners.encoders import Raw
 from clients.learners.neural.captured import CapturedTrainer
 from clients.learners.neural.choice import choose_trainer
+from clients.learners.neural.local import LocalRule, local_rule
 from clients.learners.neural.plain import Trainer
 from clients.learners.neural.replica import Replica, generator_of
 from clients.protocol.errors import InputError, Note, RunError
 from clients.protocol.job import Job, Shard
+from clients.protocol.plugins import overrides
 from clients.protocol.specs import Array, Scaling, Task, Training
 
 _BATCH_BYTES = {"cpu": 32 << 20, "cuda": 400 << 20}
@@ -44,7 +46,14 @@ class NetworkLearner(Learner):
         label_scaling: The units in which the module predicts a number, if not the label's own.
     """
 
-    honours = SGD_KEYS | {"momentum", "local", "augment", "normalisation", "trainer"}
+    honours = SGD_KEYS | {
+        "momentum",
+        "local",
+        "augment",
+        "normalisation",
+        "trainer",
+        "class-weight",
+    }
     encoder = Raw()
     fetch_cost = 0.25
 
@@ -76,6 +85,8 @@ class NetworkLearner(Learner):
             self._captured = CapturedTrainer(self._replica, training, self._device)
         self.layout, self.tensors = self._plain.replica.layout, self._plain.replica.infos
         self.batch_bytes = _BATCH_BYTES[self._device.type]
+        own_loss = overrides(local_rule(training), LocalRule, "loss")
+        self.gives_log_odds = bool(task.classes) and not own_loss
         self.scores_stacks = self._stack is not None
         self.joins_runs = self.trainer != "plain" and not reads_training
         # Once autograd has started an accelerator's threads, it refuses to work in a fork.
@@ -185,6 +196,13 @@ class NetworkLearner(Learner):
                 for norm, momentum in norms.items():
                     norm.momentum = momentum
             return replica.dump()
+
+    def module_of(self, model: Array) -> tuple[nn.Module, Scaling]:
+        """Return a module on the CPU that has this model, and the units in which it predicts."""
+        with self._guarded():
+            replica = self._replica(device=torch.device("cpu"))
+        replica.load(model)
+        return replica.module.eval(), self._label_scaling or Scaling()
 
     def take_notes(self) -> list[Note]:
         return self._captured.notes if self._captured else []

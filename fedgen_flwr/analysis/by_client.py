@@ -1,0 +1,99 @@
+"""How each named client fares in one setting, and whether it gains from the federation."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedgen_flwr.analysis.statistics import Estimate, estimate, in_setting, number
+from fedgen_flwr.analysis.stored_study import StoredStudy
+
+MOST_LISTED_CLIENTS = 30
+
+
+def _clients(results: StoredStudy, labels: dict[str, Any]) -> pd.DataFrame:
+    counted = results.clients["run"].isin(results.sweep.runs["run"])
+    return in_setting(results.clients[counted], labels)
+
+
+def client_table(results: StoredStudy, labels: dict[str, Any]) -> pd.DataFrame:
+    """Return each named client's figures in one setting, as means over the trials."""
+    if "guess_risk" not in results.clients:
+        return pd.DataFrame()
+    clients = _clients(results, labels).rename(columns={"guess_risk": "commonest_class"})
+    trained = clients[clients["role"] == "participant"].groupby("client")
+    table = trained[["train_rows", "risk", *clients.filter(["sensitivity", "specificity"])]].mean()
+    table = table.reindex(sorted(clients["client"].unique()))
+    table.insert(
+        2, "as_unseen", clients[clients["role"] == "unseen"].groupby("client")["risk"].mean()
+    )
+    table.insert(3, "commonest_class", clients.groupby("client")["commonest_class"].first())
+    if len(results.baselines):
+        for at, (kind, rows) in enumerate(
+            in_setting(results.baselines, labels).groupby("baseline")
+        ):
+            table.insert(4 + at, str(kind), rows.groupby("client")["risk"].mean())
+    return table.dropna(axis=1, how="all").reset_index()
+
+
+def gains(results: StoredStudy, labels: dict[str, Any]) -> str:
+    """Say which clients have a lower risk in the federation than alone."""
+    baselines = in_setting(results.baselines, labels) if len(results.baselines) else None
+    if baselines is None or not len(alone := baselines[baselines["baseline"] == "alone"]):
+        return ""
+    trained = _clients(results, labels).query("role == 'participant'")
+    by_itself, federated = (t.groupby(["client", "trial"])["risk"].mean() for t in (alone, trained))
+    saved = (by_itself - federated).groupby("client")
+    found = {str(n): estimate(v.to_numpy(), results.sweep.overlap, len(saved)) for n, v in saved}
+    names = sorted((name for name in found if found[name].trials), key=lambda n: -found[n].mean)
+
+    def listed(chosen: list[str]) -> str:
+        return ", ".join(f"{name} (by {number(abs(found[name].mean))})" for name in chosen)
+
+    better, worse = ([n for n in names if sign * found[n].mean > 0] for sign in (1, -1))
+    parts = [
+        f"{word} for {listed(some)}"
+        for word, some in (("lower", better), ("higher", worse))
+        if some
+    ]
+    if not parts:
+        return "Every client has the same risk in the federation as alone."
+    clear = [name for name in names if found[name].sign]
+    verdict = (
+        f"That is beyond chance for {', '.join(clear)}."
+        if clear
+        else "Each of these may be chance."
+    )
+    return f"Against training alone, the federation's risk is {', and '.join(parts)}. {verdict}"
+
+
+def over_trials(results: StoredStudy, rows: pd.DataFrame, column: str) -> Estimate:
+    """Return one client's mean figure. If it is unseen, the chance in its own rows is added."""
+    found = estimate(rows.groupby("trial")[column].mean().to_numpy(float), results.sweep.overlap)
+    if not results.sweep.corrected or rows["role"].iloc[0] != "unseen":
+        return found
+    if column == "risk" and not results.sweep.regression:
+        count = rows["held_out_rows"].mean()
+        risk = (found.mean * count + 1) / (count + 2)
+        return found.widened(risk * (1 - risk) / count)
+    errors = rows.get(f"{column}_se", pd.Series([0.0]))
+    return found.widened(float(np.nan_to_num((errors**2).mean())))
+
+
+def measures_by_client(results: StoredStudy, labels: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return each client's risk and metrics on its training rows, held-out rows, and as unseen."""
+    clients, records = _clients(results, labels), []
+    names = [name for name in results.summary.get("metrics", ()) if name in clients]
+    names = ["risk", *(name for name in names if clients[name].notna().any())]
+    kinds = {
+        "participant": (("training", "empirical_"), ("held out", "")),
+        "unseen": (("unseen", ""),),
+    }
+    for _, rows in clients.groupby(["client", "role"]) if len(names) > 1 else ():
+        for kind, prefix in kinds[rows["role"].iloc[0]]:
+            record = {"client": rows["client"].iloc[0], "rows": kind}
+            for name in names:
+                found = over_trials(results, rows, prefix + name)
+                record |= {name: found.mean, f"{name}_high": found.high}
+            records.append(record)
+    return records

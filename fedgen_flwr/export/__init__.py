@@ -1,0 +1,1 @@
+"""A saved model as ONNX. This needs the extra `onnx`."""

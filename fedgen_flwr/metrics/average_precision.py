@@ -1,0 +1,20 @@
+"""The area under the curve of precision and recall."""
+
+import numpy as np
+
+from fedgen_flwr import Array, Arrays, Metric
+from fedgen_flwr.metrics.auc import AUC
+
+
+class AveragePrecision(Metric):
+    """The mean, over the second class's rows, of the precision at each one's score."""
+
+    def sums(self, outputs: Array, labels: Array) -> Arrays:
+        return AUC().sums(outputs, labels)
+
+    def figure(self, sums: Arrays) -> float:
+        negatives, positives = sums["counts"][:, ::-1]
+        if not (found := positives > 0).any():
+            return np.nan
+        precision = positives.cumsum()[found] / (positives + negatives).cumsum()[found]
+        return float(np.average(precision, weights=positives[found]))

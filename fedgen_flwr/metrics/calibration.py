@@ -1,0 +1,32 @@
+"""Whether a model's probabilities can be taken at their word."""
+
+import numpy as np
+
+from fedgen_flwr import Array, Arrays, Metric
+from fedgen_flwr.metrics.log_loss import log_probabilities
+
+_BINS = 10
+
+
+class Calibration(Metric):
+    """The mean gap between a probability and how often it comes true, in ten equal bins.
+
+    That is the second class's probability; of more classes, the likeliest one's.
+    """
+
+    needs_probabilities = True
+
+    def sums(self, outputs: Array, labels: Array) -> Arrays:
+        p = np.exp(log_probabilities(outputs))
+        said = np.ones(len(p), int) if p.shape[1] == 2 else p.argmax(axis=1)
+        chance = p[np.arange(len(p)), said]
+        bins = np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], chance)
+        values = {"rows": None, "expected": chance, "observed": labels == said}
+        return {name: np.bincount(bins, weights, _BINS) for name, weights in values.items()}
+
+    def figure(self, sums: Arrays) -> float:
+        return float(np.abs(sums["expected"] - sums["observed"]).sum())
+
+    def curve(self, sums: Arrays) -> Array | None:
+        rows = np.maximum(sums["rows"], 1e-300)
+        return np.array([sums["expected"] / rows, sums["observed"] / rows, sums["rows"]])

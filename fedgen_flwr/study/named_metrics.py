@@ -1,0 +1,48 @@
+"""The key `metrics`. All of a study's settings share them."""
+
+from collections.abc import Mapping, Sequence
+
+from clients.protocol.errors import InputError
+from clients.protocol.messages import ModelInfo
+from clients.protocol.metric import Metric
+from clients.protocol.plugins import build, own_fields
+from clients.protocol.specs import Plugin, Schema, split_names
+from fedgen_flwr.config.catalogue import BUILT_IN
+from fedgen_flwr.config.keys import Config
+from fedgen_flwr.study.settings import own_options, plugin
+
+_FOR_TWO_CLASS_TABLES = ("auc", "sensitivity", "specificity", "brier", "calibration")
+
+
+def named_metrics(configs: Sequence[Config], schema: Schema) -> dict[str, Plugin]:
+    """Return the study's metrics by the names of their columns."""
+    config, named = configs[0], dict[str, Plugin]()
+    names = split_names(config.metrics)
+    if config.metrics == "auto":
+        is_two_class_table = schema.columns and len(schema.classes) == 2
+        names = _FOR_TWO_CLASS_TABLES if is_two_class_table and config.rules != 1 else ()
+    if config.target_sensitivity and "auc" not in names:  # the threshold comes from its histograms
+        names = ("auc", *names)
+    for name in names:
+        metric = plugin(config, "metrics", name)
+        kind = type(build(metric, Metric))
+        column = name.replace("-", "_") if name in BUILT_IN["metrics"] else kind.__name__.lower()
+        if column in (*named, "risk", "loss"):
+            raise InputError(f"metrics={name!r}: the name {column!r} is taken. Rename the class.")
+        for key in own_fields(kind):
+            if len({dict(own_options(c)).get(key) for c in configs}) > 1:
+                raise InputError(f"{key} belongs to a metric, and cannot be swept. Give one value.")
+        named[column] = metric
+    return named
+
+
+def require_probabilities(
+    config: Config, metrics: Mapping[str, Metric], infos: Sequence[ModelInfo]
+) -> None:
+    """Refuse a metric that was asked for, and that none of the models can give."""
+    needy = [name for name, metric in metrics.items() if metric.needs_probabilities]
+    if needy and config.metrics != "auto" and not any(info.gives_log_odds for info in infos):
+        raise InputError(
+            f"The metric {needy[0].replace('_', '-')} needs probabilities, and this model gives "
+            "none. Set model=logistic or a network, or leave the metric out."
+        )
