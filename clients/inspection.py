@@ -49,6 +49,7 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
             wants_gram=learner.wants_gram,
             trainer=learner.trainer,
             gives_log_odds=learner.gives_log_odds,
+            factory=_importable_name(workspace.site.learner),
         )
     return tuple(infos[run.task, run.training] for run in request.runs)
 
@@ -73,6 +74,11 @@ def count_rows(workspace: Workspace, request: CountRows) -> Array:
 def learner_notes(learner: Learner) -> tuple[Note, ...]:
     """Return what a learner has to tell since it was last asked."""
     return tuple(note if isinstance(note, Note) else Note(note) for note in learner.take_notes())
+
+
+def _importable_name(factory: object) -> str:
+    module, name = (getattr(factory, part, "") for part in ("__module__", "__qualname__"))
+    return f"{module}:{name}" if factory and name.isidentifier() else ""
 
 
 def _check_deals(workspace: Workspace, request: Inspect) -> list[Note]:

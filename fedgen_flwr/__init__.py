@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from clients.protocol.specs import Array, Arrays, Layout, Task, Training
     from fedgen_flwr.api import resume, run
     from fedgen_flwr.embedding import make_client_app, make_strategy
+    from fedgen_flwr.foreign.app import measured
+    from fedgen_flwr.foreign.client import measuring_mod, rows_to_score
     from fedgen_flwr.study_results import Results, compare, load
 
     Aggregator = Algorithm
@@ -37,12 +39,15 @@ _HOMES = {
     "clients.protocol.specs": ("Array", "Arrays", "Layout", "Task", "Training"),
     "fedgen_flwr.api": ("resume", "run"),
     "fedgen_flwr.embedding": ("make_client_app", "make_strategy"),
+    "fedgen_flwr.foreign.app": ("measured",),
+    "fedgen_flwr.foreign.client": ("measuring_mod", "rows_to_score"),
     "fedgen_flwr.study_results": ("Results", "compare", "load"),
 }
 __all__ = [
     "Aggregator", "Algorithm", "Array", "Arrays", "InputError", "Job", "Layout", "Learner",
     "LocalRule", "Metric", "Results", "Round", "RunError", "Shard", "Task", "Training", "Update",
-    "__version__", "compare", "load", "make_client_app", "make_strategy", "resume", "run",
+    "__version__", "compare", "load", "make_client_app", "make_strategy", "measured",
+    "measuring_mod", "resume", "rows_to_score", "run",
 ]  # fmt: skip
 
 

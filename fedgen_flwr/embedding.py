@@ -14,7 +14,7 @@ from clients.data.dataset import Dataset, Labels
 from clients.learners.registry import Factory
 from clients.node import Node
 from clients.protocol.errors import InputError
-from clients.protocol.specs import REGRESSION, DataSpec, Scaling
+from clients.protocol.specs import NODES_LEARNER, REGRESSION, DataSpec, Scaling
 from clients.workspace import Site
 
 if TYPE_CHECKING:
@@ -65,5 +65,5 @@ def make_strategy(**keys: Any) -> "ShardStrategy":
     from fedgen_flwr.study.recorder import RecordedStudy
     from strategies.strategy import ShardStrategy
 
-    given = Keys.parse({"dataset": "nodes", "model": "nodes:learner", **keys})
+    given = Keys.parse({"dataset": "nodes", "model": NODES_LEARNER, **keys})
     return ShardStrategy(RecordedStudy(given, LogWatcher(), keep_refusal=True))

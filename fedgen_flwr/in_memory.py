@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow.parquet
+import safetensors.numpy
 
 from clients.data import splits
 from clients.data.dataset import Dataset, Labels
 from clients.data.files import frame_sheet
 from clients.protocol.errors import InputError, listing
-from clients.protocol.specs import MADE_CLIENTS, Array, DataSpec
+from clients.protocol.specs import MADE_CLIENTS, Array, Arrays, DataSpec
 from fedgen_flwr.results.files import write_atomically
 
 
@@ -85,6 +86,12 @@ def store_partition(
     numbers = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
     np.save(buffer := io.BytesIO(), np.array([numbers, members]))
     return {"partition": _write(buffer.getvalue(), "partition.npy", folder), "K": len(parts)}
+
+
+def store_weights(tensors: Arrays, folder: Path) -> str:
+    """Store a first model for the key `init`."""
+    plain = {name: np.ascontiguousarray(tensor, np.float32) for name, tensor in tensors.items()}
+    return _write(safetensors.numpy.save(plain), "safetensors", folder)
 
 
 def _values(column: Labels | Array) -> Array:

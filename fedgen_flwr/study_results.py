@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from clients.protocol.errors import InputError
 from fedgen_flwr.analysis import comparison, headline
 from fedgen_flwr.analysis.coefficients import coefficients
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.results.fingerprints import require_same_code
 from fedgen_flwr.results.folder import find_folder
-from fedgen_flwr.results.models import SavedModel, candidates_of, picked
+from fedgen_flwr.results.models import NOT_TRAINED_HERE, SavedModel, candidates_of, picked
 
 if TYPE_CHECKING:
     from fedgen_flwr.estimator import Estimator
@@ -35,6 +36,8 @@ class Results(StoredStudy):
 
         Under `held-out=checkpoint` that is the certified checkpoint, unless you ask for the `last`.
         """
+        if self.foreign:
+            raise InputError(NOT_TRAINED_HERE.format(self.path))
         if run is None:
             run, candidates = self.headline()["model"]["run"], candidates_of(self.headline())
         else:
@@ -44,18 +47,23 @@ class Results(StoredStudy):
         code = {name: digest} if (digest := self.summary.get("code", {}).get(name)) else {}
         return SavedModel(parameters, replace(picked(card, candidates), code=code))
 
-    def estimator(self, run: int | None = None, *, accept_edits: bool = False) -> "Estimator":
+    def estimator(
+        self, run: int | None = None, *, accept_edits: bool = False, model: str = ""
+    ) -> "Estimator":
         """Return that model in the style of a fitted scikit-learn estimator.
 
         If the model is your own code and that was edited since, this is refused unless you
-        `accept_edits`.
+        `accept_edits`. If that code now has another name, give its `module:factory` as `model`.
         """
         from fedgen_flwr.estimator import Estimator
 
-        model = self.model(run)
-        if not accept_edits:
-            require_same_code(model.card.code, "accept_edits=True")
-        return Estimator(model)
+        saved = self.model(run)
+        if model:
+            training = replace(saved.card.training, model=model)
+            saved = replace(saved, card=replace(saved.card, training=training))
+        elif not accept_edits:
+            require_same_code(saved.card.code, "accept_edits=True")
+        return Estimator(saved)
 
     def coefficients(self, run: int | None = None) -> pd.DataFrame:
         """Return a logistic or linear regression's coefficients, in its table's own units."""

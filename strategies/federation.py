@@ -1,5 +1,6 @@
 """The server's view of the nodes: finding them, and getting an answer out of each."""
 
+import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,11 @@ from strategies.data_summary import DataSummary, summarise_data
 _ATTEMPTS = 4
 _LONGEST_PAUSE = 0.25
 _ROLL_CALL_SECONDS = 2.0
+_NOT_OUR_APP = (
+    "A node's ClientApp does not answer FedGen's message `describe`. Build it with "
+    "fedgen_flwr.make_client_app, or keep your own Strategy and wrap your ServerApp in "
+    "fedgen_flwr.measured."
+)
 
 
 @dataclass(frozen=True)
@@ -169,6 +175,8 @@ class Federation:
                     del waiting[index]
                 elif patient:
                     self._note_error(waiting[index], reply)
+                elif re.search("No query function|Invalid message type", reply.error.reason or ""):
+                    raise InputError(_NOT_OUR_APP)
                 else:
                     self._tell(Note(f"A node could not describe its data: {_last_line(reply)}"))
                     del waiting[index]

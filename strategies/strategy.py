@@ -10,6 +10,7 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from clients.protocol.errors import InputError, Note, warning
 from clients.protocol.messages import RoundReply
+from clients.protocol.specs import Arrays
 from strategies.calibration import calibrate
 from strategies.delivery import Delivery
 from strategies.federation import Federation, Patience, SitesAwayError
@@ -24,6 +25,11 @@ class Study(Protocol):
 
     patience: Patience
     may_drop_sites: bool
+
+    def adjusted(
+        self, first_model: Arrays | None, rounds: int | None, timeout: float | None
+    ) -> "Study":
+        """Return this study with those of these that are not None."""
 
     def recording(self) -> AbstractContextManager[None]:
         """Span the whole study, and record how it ends."""
@@ -107,14 +113,18 @@ class ShardStrategy(Strategy):
         """Run the whole study, and return its last stack's models and metrics.
 
         `evaluate_fn` gets the stack's models [runs, parameters] after each round, under the key
-        'models'. What Flower's other arguments would set, the study's configuration sets.
+        'models'. `initial_arrays`, `num_rounds` and `timeout` set the keys init, R and timeout.
         """
-        unused = (initial_arrays, num_rounds, timeout, train_config, evaluate_config)
-        if any(argument is not None for argument in unused):
+        if train_config is not None or evaluate_config is not None:
             raise InputError(
-                "This Strategy takes its first model, rounds and time-out from the keys init, R "
-                "and timeout. Call start(grid) with no other argument than evaluate_fn."
+                "This Strategy sends no train_config or evaluate_config. Give make_strategy the "
+                "settings as keys, such as lr=0.1."
             )
+        if (initial_arrays, num_rounds, timeout) != (None, None, None):
+            first = initial_arrays and {
+                name: array.numpy() for name, array in initial_arrays.items()
+            }
+            self.study = self.study.adjusted(first or None, num_rounds, timeout)
         result = Result()
         with self.study.recording():
             self._federation = Federation(grid, self.study.patience, self.study.tell)

@@ -11,7 +11,7 @@ from clients.learners.base import Learner
 from clients.learners.encoders import Encoder, Standardise
 from clients.protocol.errors import InputError
 from clients.protocol.plugins import arguments_for, load_factory
-from clients.protocol.specs import Task, Training
+from clients.protocol.specs import NODES_LEARNER, Task, Training
 
 RESNETS = ("resnet8", "resnet20", "resnet56")
 NETWORKS = ("mlp", "cnn", *RESNETS)
@@ -48,6 +48,11 @@ def make_learner(task: Task, training: Training, factory: Factory | None = None)
 
 def _build(task: Task, training: Training, factory: Factory | None) -> Learner:
     if factory is None:
+        if training.model == NODES_LEARNER:
+            raise InputError(
+                "This model was trained by the nodes' own learner, whose name it does not have. "
+                "Load it in Python with results.estimator(model='module:factory')."
+            )
         if training.model in NETWORKS and find_spec("torch") is None:
             raise InputError(
                 f"model={training.model!r} needs PyTorch. In FedGen's folder, run: pip install "

@@ -141,6 +141,7 @@ class ModelInfo:
         scores_margins: Whether it is a linear two-class model that scores its normalised margins.
         wants_gram: Whether nodes keep the products of each client's rows for it.
         gives_log_odds: Whether a softmax turns its outputs into probabilities.
+        factory: Where the node brings its own learner, the `module:factory` that made it.
         trainer: How a network is trained; see the key `trainer`.
     """
 
@@ -155,6 +156,7 @@ class ModelInfo:
     wants_gram: bool = False
     trainer: str = ""
     gives_log_odds: bool = False
+    factory: str = ""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,9 @@ NAMED_DATASETS = ("digits", "mnist", "cifar10", "femnist", SYNTHETIC)
 REGRESSION = "none"
 """The value of the key `classes` under which the label is a number to predict."""
 
+NODES_LEARNER = "nodes:learner"
+"""The key `model` where the nodes of another app bring their own."""
+
 MADE_CLIENTS = "fedgen_client"
 """The client column of a `FederatedDataset` whose partitioner made up the clients."""
 

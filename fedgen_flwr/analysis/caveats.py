@@ -12,6 +12,12 @@ def coverage(results: StoredStudy) -> str:
     """Say what the intervals cover."""
     config, sweep = results.config, results.sweep
     text = "Each ± is a 95% interval."
+    if results.foreign:
+        source = "each client's rows" if results.risk_kind == "error rate" else "the clients"
+        return (
+            f"{text} It comes from {source} in this one run, and for the unseen risk from the "
+            "unseen clients. It does not show how another training would come out."
+        )
     if sweep.corrected:
         text += (
             " It allows for your rows being one sample among many (Nadeau and Bengio's "

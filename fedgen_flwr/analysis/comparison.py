@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from clients.protocol.errors import InputError
+from clients.protocol.errors import InputError, listing
 from fedgen_flwr.analysis.methods import COMPARED
 from fedgen_flwr.analysis.statistics import Estimate, Sweep, label, standard_error
 from fedgen_flwr.analysis.stored_study import StoredStudy
@@ -22,10 +22,10 @@ def side_by_side(studies: Sequence[StoredStudy]) -> pd.DataFrame:
     """
     if len(studies) < 2:
         raise InputError("There must be two studies or more to compare. `fedgen list` shows them.")
-    if len({study.sweep.regression for study in studies}) > 1:
+    if len(kinds := {study.risk_kind for study in studies}) > 1:
         raise InputError(
-            "An error rate cannot be compared with a squared error. Name classifications only, or "
-            "regressions only."
+            f"These studies' risks are of different kinds ({listing(sorted(kinds))}). Name studies "
+            "of one kind."
         )
     first, records = studies[0], []
     figures = [f for f in COMPARED if all(f in study.sweep.figures for study in studies)]
@@ -54,7 +54,7 @@ def _have_same_rows(study: StoredStudy, runs: Sweep, other: StoredStudy, its_run
     """Compare how one trial's rows were dealt. The same keys deal every other trial's."""
     ours, theirs = (s.runs.dropna(subset="population_risk") for s in (runs, its_runs))
     shared = ours.merge(theirs, on="trial")
-    if shared.empty:
+    if shared.empty or study.foreign or other.foreign:
         return False
     cards = study.card(shared["run_x"].iloc[0]), other.card(shared["run_y"].iloc[0])
     return cards[0].trained_on == cards[1].trained_on
@@ -63,10 +63,12 @@ def _have_same_rows(study: StoredStudy, runs: Sweep, other: StoredStudy, its_run
 def _welch(runs: Sweep, other: Sweep, figure: str) -> Estimate:
     """Return the difference of two means whose trials have nothing to do with each other."""
     samples = [(s.by_trial(figure).dropna().to_numpy(float), s.overlap) for s in (runs, other)]
-    mean = runs.estimate(figure).mean - other.estimate(figure).mean
+    ours, theirs = runs.estimate(figure), other.estimate(figure)
+    mean = ours.mean - theirs.mean
     counts = np.array([len(values) for values, _ in samples])
-    if counts.min() < 2:
-        return Estimate(mean, np.nan, np.nan, int(counts.min()))
+    if counts.min() < 2:  # another app's single run has an interval all the same
+        half = math.hypot(ours.high - ours.mean, theirs.high - theirs.mean)
+        return Estimate(mean, mean - half, mean + half, int(counts.min()))
     variances = np.array([standard_error(*sample) ** 2 for sample in samples]) + 1e-300
     freedom = 1 / ((variances / variances.sum()) ** 2 / (counts - 1)).sum()
     half = float(special.stdtrit(freedom, 0.975)) * math.sqrt(variances.sum())

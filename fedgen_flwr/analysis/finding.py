@@ -28,10 +28,13 @@ def finding(sweep: Sweep) -> str:
 
 def _level(sweep: Sweep) -> str:
     risks = {figure: sweep.estimate(figure) for figure in sweep.figures}
-    text = (
-        f"The risk is {risks['population_risk']} on new data and {risks['empirical_risk']} on "
-        f"the training rows, so the generalization error is {risks['generalization_error']}."
-    )
+    text = f"The risk is {risks['population_risk']} on new data"
+    if "empirical_risk" in risks:
+        text += (
+            f" and {risks['empirical_risk']} on the training rows, so the generalization error is "
+            f"{risks['generalization_error']}"
+        )
+    text += "."
     if "guess_risk" in sweep.runs:
         guess = "predicting the mean" if sweep.regression else "guessing the commonest class"
         text += f" Always {guess} has a risk of {number(sweep.runs['guess_risk'].mean())}."

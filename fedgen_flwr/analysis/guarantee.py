@@ -28,6 +28,14 @@ def _value(results: StoredStudy, row: "pd.Series[Any]", key: str) -> Any:
 
 def description(results: StoredStudy, row: "pd.Series[Any]") -> str:
     """Say which model a run trained, and on what."""
+    if results.foreign:
+        what = f"The model is the app's own, after round {row['rounds']} with {row['K']} clients."
+        if results.foreign["source"] == "weights":
+            weights, data = (PurePath(results.config[key]).name for key in ("init", "dataset"))
+            what = (
+                f"The model is {results.config['model']} with {weights}, scored on all of {data}."
+            )
+        return f"{what} Its risk is its {results.risk_kind}."
     card = results.card(row["run"])
     model = _MODELS.get(card.training.model, f"the model {card.training.model}")
     method = _value(results, row, "strategy")

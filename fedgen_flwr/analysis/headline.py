@@ -88,7 +88,7 @@ def headline(results: StoredStudy) -> dict[str, Any]:
         "differences": sweep.differences(key).to_dict("records") if key else [],
         "methods": results.methods().to_dict("records"),
         "picked": picked_values(results),
-        "intervals": coverage(results) if runs["trial"].nunique() > 1 else "",
+        "intervals": coverage(results) if runs["trial"].nunique() > 1 or results.foreign else "",
         "advice": [advice.text for advice in results.advise()] + growth,
         "model": {
             "run": run,

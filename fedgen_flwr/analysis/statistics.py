@@ -29,7 +29,7 @@ _SCORED_ON = {
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean over trials and its 95% interval, whose ends are NaN with fewer than two trials."""
+    """A mean over trials and its 95% interval, whose ends are NaN if there is none."""
 
     mean: float
     low: float
@@ -47,7 +47,7 @@ class Estimate:
         return replace(self, low=self.mean - half, high=self.mean + half)
 
     def __str__(self) -> str:
-        if self.trials < 2:
+        if np.isnan(self.high):
             return number(self.mean)
         half = self.high - self.mean
         return f"{number(self.mean, half)} ± {number(half)}"
@@ -173,6 +173,9 @@ class Sweep:
     def estimate(self, figure: str) -> Estimate:
         """Return the mean of a figure over all these runs."""
         found = estimate(self.by_trial(figure).to_numpy(float), self.overlap)
+        if f"{figure}_margin" in self.runs:  # one run of another app brings its own interval
+            margin = float(self.runs[f"{figure}_margin"].iloc[0])
+            return replace(found, low=found.mean - margin, high=found.mean + margin)
         groups = _SCORED_ON.get(figure, ()) if self.corrected else ()
         variance = sum(map(self._variance_of_fixed_rows, groups))
         if self.corrected and f"{figure}_se" in self.runs:  # a metric on named unseen clients

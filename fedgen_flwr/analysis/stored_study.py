@@ -88,6 +88,18 @@ class StoredStudy:
         return self._table("candidates")
 
     @property
+    def foreign(self) -> dict[str, str]:
+        """If FedGen did not train the model: its 'source', and what its 'risk' is."""
+        return dict(self.summary.get("foreign", {}))
+
+    @property
+    def risk_kind(self) -> str:
+        """'error rate', 'squared error', or another app's 'loss'."""
+        return self.foreign.get(
+            "risk", "error rate" if self.summary["classes"] else "squared error"
+        )
+
+    @property
     def tuned(self) -> list[str]:
         """The columns whose values `tune` picked."""
         return list(self.summary.get("tuned", ()))
@@ -106,7 +118,7 @@ class StoredStudy:
             self.runs[counted],
             tuple(self.summary["swept"]),
             corrected=self.summary["intervals"] == "corrected",
-            regression=not self.summary["classes"],
+            regression=self.risk_kind == "squared error",
             built_in_losses=":" not in self.config["model"],
         )
 

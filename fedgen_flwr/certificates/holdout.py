@@ -1,14 +1,24 @@
 """The bounds from the training clients' rows that are new to the model."""
 
 import math
+from dataclasses import replace
 
+from clients.protocol.specs import Array
 from fedgen_flwr.certificates.base import Certificate, FinishedRun, Granted, Verdicts, Withheld
 from fedgen_flwr.certificates.evidence import Evidence, effective_samples
 from strategies.schedule import Plan
 
 
+def held_out_evidence(risk: float, rows: Array, weights: Array, delta: float) -> Evidence:
+    """Ask for the exact binomial limit where all rows weigh the same, and otherwise for kl⁻¹."""
+    samples = effective_samples(rows, weights)
+    return Evidence(
+        "binomial" if samples == rows.sum() and delta <= 0.25 else "kl", risk, samples, 0.0
+    )
+
+
 class Holdout(Certificate):
-    """The exact binomial limit where all held-out rows weigh the same, and otherwise kl⁻¹."""
+    """The bound on the rows that the clients held out."""
 
     name = "holdout"
 
@@ -20,13 +30,10 @@ class Holdout(Certificate):
         if reason := history.spoils_held_out_rows():
             yield Withheld(self.name, reason)
             return
-        samples = effective_samples(run.rows("held"), run.weights)
-        exact = samples == run.rows("held").sum() and config.delta <= 0.25
         risk = run.progress.history[-1][f"population_{run.loss}"]
+        evidence = held_out_evidence(risk, run.rows("held"), run.weights, config.delta)
         # A first model that was picked on these rows needs a bound that holds for each candidate.
-        evidence = Evidence(
-            "binomial" if exact else "kl", risk, samples, math.log(history.candidates)
-        )
+        evidence = replace(evidence, complexity=math.log(history.candidates))
         what = f"population {run.risk}{run.conditions.at_mix_of('held-out')}"
         if config.population == "test":
             what = f"{run.risk} on the test split's distribution"

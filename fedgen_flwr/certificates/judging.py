@@ -1,7 +1,7 @@
 """Asking every certificate what it wants of a run, and what it makes of it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -36,27 +36,35 @@ def evidence_wanted(conditions: Conditions, plan: Plan) -> Wanted:
 
 def certify(runs: Mapping[int, FinishedRun], delta: float) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the certificates of these numbered runs, and those withheld."""
-    obstacles = {number: _obstacle_to_all(run) for number, run in runs.items()}
-    withheld = [{"run": n, "name": "all", "reason": why} for n, why in obstacles.items() if why]
-    eligible = {number: run for number, run in runs.items() if not obstacles[number]}
-    granted = []
+    verdicts: dict[int, list[Granted | Withheld]] = {}
+    for number, run in runs.items():
+        verdicts[number] = [Withheld("all", why)] if (why := _obstacle_to_all(run)) else []
+    eligible = {number: run for number, run in runs.items() if not verdicts[number]}
     for certificate in CERTIFICATES:
         own = {number: run for number, run in eligible.items() if certificate.applies(run.plan)}
-        for number, verdicts in zip(own, certificate.judge_all([*own.values()]), strict=True):
+        for number, found in zip(own, certificate.judge_all([*own.values()]), strict=True):
             candidates = own[number].conditions.candidates if certificate.uses_training_rows else 1
-            for verdict in (_for_any_of(candidates, one) for one in verdicts):
-                row = {"run": number, "name": verdict.name}
-                if isinstance(verdict, Withheld):
-                    withheld.append(row | {"reason": verdict.reason})
-                    continue
-                confidence = np.nan if verdict.in_expectation else 1 - delta
-                row |= {"confidence": confidence, "certifies": verdict.certifies}
-                granted.append(row | vars(verdict.evidence))
+            verdicts[number] += [_for_any_of(candidates, one) for one in found]
+    classes = next((run.plan.run.task.classes for run in runs.values()), 0)
+    return as_tables(verdicts, delta, 1 - 1 / classes if classes else 1)
+
+
+def as_tables(
+    verdicts: Mapping[int, Iterable[Granted | Withheld]], delta: float, guessing: float
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return the bounds of these numbered runs, and those withheld. `guessing` is a vacuous one."""
+    granted, withheld = [], []
+    for number, verdict in ((n, one) for n, own in verdicts.items() for one in own):
+        row = {"run": number, "name": verdict.name}
+        if isinstance(verdict, Withheld):
+            withheld.append(row | {"reason": verdict.reason})
+        else:
+            confidence = np.nan if verdict.in_expectation else 1 - delta
+            row |= {"confidence": confidence, "certifies": verdict.certifies}
+            granted.append(row | vars(verdict.evidence))
     table = pd.DataFrame(granted)
     if granted:
         table.insert(2, "value", values(table, delta))
-        classes = next(iter(eligible.values())).plan.run.task.classes
-        guessing = 1 - 1 / classes if classes else 1
         table.insert(5, "vacuous", table["value"] >= guessing)
     return table, pd.DataFrame(withheld)
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from clients.protocol.specs import Array
 from fedgen_flwr import bounds
 from fedgen_flwr.certificates.base import Certificate, FinishedRun, Granted, Verdicts, Withheld
 from fedgen_flwr.certificates.evidence import Evidence
@@ -29,18 +30,24 @@ class NewClient(Certificate):
             yield Withheld("new-client-mean, new-client-quantile", reason)
             return
         sums, floor = run.progress.client_sums, run.conditions.floor
-        risks = np.sort(sums[f"held/{run.loss}"][-count:] / sums["held/count/rows"][-count:])
+        risks = sums[f"held/{run.loss}"][-count:] / sums["held/count/rows"][-count:]
         among = f", among clients with over {floor} rows" if floor else ""
-        evidence = Evidence("kl", risks.mean(), count, math.log(history.candidates))
-        yield Granted("new-client-mean", evidence, f"a new client's expected {run.risk}{among}")
+        yield from new_client_bounds(risks, config.delta, among, history.candidates, run.risk)
 
-        rank = bounds.quantile_rank(count, QUANTILE, config.delta / history.candidates)
-        if rank.value > count:
-            needed = f"it needs {rank.terms['clients needed']:.0f} unseen clients"
-            yield Withheld("new-client-quantile", f"{needed}, and there are {count}")
-        else:
-            most = f"{QUANTILE:.0%} of new clients"
-            what = f"the {run.risk} that {most} measure on their own rows{among}"
-            yield Granted(
-                "new-client-quantile", Evidence("fixed", risks[int(rank.value) - 1]), what
-            )
+
+def new_client_bounds(
+    risks: Array, delta: float, condition: str, candidates: int = 1, risk: str = "risk"
+) -> Verdicts:
+    """Yield both bounds from the risks of clients that were drawn at random."""
+    count = len(risks)
+    evidence = Evidence("kl", risks.mean(), count, math.log(candidates))
+    yield Granted("new-client-mean", evidence, f"a new client's expected {risk}{condition}")
+
+    rank = bounds.quantile_rank(count, QUANTILE, delta / candidates)
+    if rank.value > count:
+        needed = f"it needs {rank.terms['clients needed']:.0f} unseen clients"
+        yield Withheld("new-client-quantile", f"{needed}, and there are {count}")
+    else:
+        what = f"the {risk} that {QUANTILE:.0%} of new clients measure on their own rows{condition}"
+        limit = np.sort(risks)[int(rank.value) - 1]
+        yield Granted("new-client-quantile", Evidence("fixed", limit), what)

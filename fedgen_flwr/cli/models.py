@@ -121,9 +121,38 @@ def predict(
         print(printable(to_csv(table)), end="")
 
 
+def _evaluate_weights(
+    weights: Path, file: Path, pairs: list[str], output_dir: str, as_json: bool
+) -> None:
+    from fedgen_flwr.cli.studies import print_results
+    from fedgen_flwr.config.recipes import split_pairs
+    from fedgen_flwr.config.sweeps import Keys
+    from fedgen_flwr.foreign.weights import evaluate_weights
+    from fedgen_flwr.report.terminal import TerminalWatcher, make_console
+    from fedgen_flwr.results.models import has_card
+    from fedgen_flwr.study_results import Results
+
+    if not weights.is_file() or has_card(weights):
+        raise InputError(
+            f"Keys are for a file of plain weights, which {weights} is not. Check the path; a "
+            "model that FedGen saved needs no keys."
+        )
+    keys = Keys.parse({"output-dir": output_dir}).updated(split_pairs(pairs))
+    evaluate_weights(weights, file, keys, watcher := TerminalWatcher(make_console(stderr=True)))
+    print_results(Results(*watcher.outcome), as_json)
+
+
 def evaluate(
     results: Model,
     file: File,
+    pairs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE ...]",
+            help="For plain weights: model=module:factory, and the keys that read the data.",
+            show_default=False,
+        ),
+    ] = None,
     width: Annotated[
         float | None,
         typer.Option(
@@ -134,7 +163,14 @@ def evaluate(
     output_dir: OutputDir = "",
     as_json: Json = False,
 ) -> None:
-    """Score the study's model on a new site's rows, with an exact interval."""
+    """Score the study's model on a new site's rows, with an exact interval.
+
+    A model that was trained elsewhere is scored by client: fedgen evaluate weights.pt rows.csv
+    model=net:Net client-column=site
+    """
+    if pairs:
+        _evaluate_weights(Path(results), file, pairs, output_dir, as_json)
+        return
     from fedgen_flwr.analysis.statistics import number
     from fedgen_flwr.applying import evaluate_file
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from functools import partial
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.supercore.run import Run
@@ -18,6 +18,7 @@ from fedgen_flwr.engines.workers import CAN_FORK, Worker
 
 _RUN_ID = _SERVER_ID = 1
 _FIRST_NODE_ID = 100
+_APP_RAISED = 2
 
 
 class LocalGrid(Grid):
@@ -124,7 +125,10 @@ class LocalGrid(Grid):
         return True
 
     def _answer(self, message: Message) -> Message:
-        return self._app(message, self._contexts[message.metadata.dst_node_id])
+        try:
+            return self._app(message, self._contexts[message.metadata.dst_node_id])
+        except Exception as error:  # Flower's own engines answer with it too
+            return Message(Error(_APP_RAISED, repr(error)), reply_to=message)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         ids = list(message_ids)

@@ -72,11 +72,10 @@ def settings_block(headline: Record, swept: Sequence[str]) -> Block:
         ]
         for record in records
     ]
-    lines = (
-        [f"These are means of {'up to ' if uneven else ''}{trials} trials. {headline['intervals']}"]
-        if trials > 1
-        else []
+    count = (
+        f"These are means of {'up to ' if uneven else ''}{trials} trials. " if trials > 1 else ""
     )
+    lines = [count + headline["intervals"]] if headline["intervals"] else []
     return Block(
         "Risks",
         [

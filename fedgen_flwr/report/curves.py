@@ -14,6 +14,7 @@ from fedgen_flwr.report.blocks import words
 from fedgen_flwr.report.drawing import COLOURS, Picture, add_legend, draw_series, make_panels
 
 _MOST_COURSES = 4
+_COURSE = ("empirical_risk", "population_risk", "generalization_error")
 _PERIODS = {
     "empirical_risk": "training rows",
     "next_risk": "next period",
@@ -48,7 +49,7 @@ def _by_round(setting: Sweep) -> list[Sweep]:
 def _course(sweep: Sweep) -> Picture:
     settings = list(sweep.split(sweep.keys))
     shown = sorted(settings, key=lambda pair: -pair[1].runs["round"].max())[:_MOST_COURSES]
-    names = ("empirical_risk", "population_risk", "generalization_error")
+    names = [name for name in _COURSE if name in sweep.runs]
     figure, panels = make_panels(len(names))
     for index, (labels, setting) in enumerate(shown):
         points = _by_round(setting)

@@ -33,21 +33,27 @@ def write_report(results: StoredStudy, headline: dict[str, Any], target: float |
         write_atomically(results.path / "methods.tex", comparisons.to_latex(block).encode())
     elif target is not None:
         headline["rounds_to"] = results.rounds_to(target).to_dict("records")
-    versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
-    trainer = f" (trainer: {summary['trainer']})" if summary.get("trainer") else ""
     page = _templates.from_string(template.PAGE).render(
         **_content(results, headline, results.path / "figures"),
         name=results.path.name,
-        command=f"fedgen run {shlex.quote(str(results.path / 'config.toml'))}",
-        configuration=tomli_w.dumps(results.config),
-        provenance=(
-            f"The study took {summary['seconds']:.1f} s on "
-            f"{summary['device']}{trainer}, with {versions}. Fingerprint of the data: "
-            f"{label(summary['fingerprint'])}."
-        ),
+        repeat=None if results.foreign else _how_to_repeat(results),
     )
     write_atomically(path := results.path / "report.html", page.encode())
     return path
+
+
+def _how_to_repeat(results: StoredStudy) -> dict[str, str]:
+    summary = results.summary
+    versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
+    trainer = f" (trainer: {summary['trainer']})" if summary.get("trainer") else ""
+    return {
+        "command": f"fedgen run {shlex.quote(str(results.path / 'config.toml'))}",
+        "configuration": tomli_w.dumps(results.config),
+        "provenance": (
+            f"The study took {summary['seconds']:.1f} s on {summary['device']}{trainer}, with "
+            f"{versions}. Fingerprint of the data: {label(summary['fingerprint'])}."
+        ),
+    }
 
 
 def notebook_html(results: StoredStudy, headline: dict[str, Any]) -> str:
@@ -127,6 +133,8 @@ def _images(results: StoredStudy, folder: Path | None) -> list[dict[str, Any]]:
 
 
 def _coefficients(results: StoredStudy, run: int) -> Block:
+    if results.foreign:
+        return Block("")
     table = coefficients(*results.stored_model(run))
     text = "A coefficient is the effect of one more unit of its column, with the others held fixed."
     if "odds_ratio" in table:

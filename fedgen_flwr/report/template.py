@@ -49,10 +49,11 @@ pre { background: #f4f6f8; padding: .8rem; overflow: auto; }
 """
     + BODY
     + """\
-<h2>How to repeat it</h2>
-<pre>{{ command }}</pre>
-<p>{{ provenance }}</p>
-<details><summary>The whole configuration</summary><pre>{{ configuration }}</pre></details>
-</body></html>
+{% if repeat %}<h2>How to repeat it</h2>
+<pre>{{ repeat.command }}</pre>
+<p>{{ repeat.provenance }}</p>
+<details><summary>The whole configuration</summary>
+<pre>{{ repeat.configuration }}</pre></details>
+{% endif %}</body></html>
 """
 )

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from clients.protocol.errors import InputError
-from clients.protocol.specs import Array, Layout, Schema, Training
+from clients.protocol.specs import NODES_LEARNER, Array, Layout, Schema, Training
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.files import write_atomically
 from fedgen_flwr.results.folder import Folder, find_folder
@@ -17,6 +17,10 @@ from fedgen_flwr.results.summary import FORMAT_VERSION
 
 MODEL_FILE = "model.safetensors"
 LAST_MODEL_FILE = "last-model.safetensors"
+NOT_TRAINED_HERE = (
+    "{} measures a model that FedGen did not train, so it holds no model and cannot be resumed. "
+    "Use the app's own model, or run the app again."
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,9 @@ class SavedModel:
     def require_fit(self, schema: Schema, training: Training, layout: Layout) -> None:
         """Refuse to start from this model where its parameters would mean something else."""
         own = self.card
-        pairs: dict[str, tuple[object, object]] = {"model": (own.training.model, training.model)}
+        pairs: dict[str, tuple[object, object]] = {}
+        if training.model != NODES_LEARNER:  # which stands for any; the layout must still fit
+            pairs["model"] = own.training.model, training.model
         pairs["inputs"] = tuple(
             (s.shape, [(c.name, c.categories) for c in s.columns]) for s in (own.schema, schema)
         )  # type: ignore[assignment]
@@ -81,6 +87,8 @@ def open_model(reference: str | Path, output_dir: str = "") -> SavedModel:
     path = Path(reference).expanduser()
     if not path.is_file():
         path = find_folder(reference, output_dir).path / MODEL_FILE
+        if not path.exists() and "foreign" in Folder(path.parent).summary_to_resume():
+            raise InputError(NOT_TRAINED_HERE.format(path.parent))
         if not path.exists():
             raise InputError(
                 f"{path.parent} has no model yet. Let the study finish, or `fedgen resume` it."
@@ -95,7 +103,8 @@ def open_model(reference: str | Path, output_dir: str = "") -> SavedModel:
     except (OSError, SafetensorError, KeyError, TypeError, ValidationError):
         raise InputError(
             f"{path} is damaged, or is not a model that FedGen saved. Name the folder of a "
-            f"finished study, or its {MODEL_FILE}."
+            f"finished study, or its {MODEL_FILE}. `fedgen evaluate` also takes plain weights, "
+            "with model=module:factory."
         ) from None
     # A card of format 1 does not say how its model was chosen, but its folder does.
     in_its_folder = path.name == MODEL_FILE and path.with_name("summary.json").is_file()

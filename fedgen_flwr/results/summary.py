@@ -1,10 +1,12 @@
 """The content of summary.json."""
 
 import platform
+from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+from clients.protocol.errors import Note
 from fedgen_flwr.version import __version__
 
 FORMAT_VERSION = 2
@@ -31,6 +33,17 @@ def new() -> dict[str, Any]:
         "notes": [],
         "warnings": [],
     }
+
+
+def tell(summary: dict[str, Any], note: Note, show: Callable[[Note], None]) -> None:
+    """Show a note that the summary does not have yet, and keep it there unless it is passing."""
+    if str(note) in summary["notes"]:
+        return
+    show(note)
+    if note.level != "progress":
+        summary["notes"].append(str(note))
+    if note.level == "warning":
+        summary["warnings"].append(str(note))
 
 
 def duration(seconds: float) -> str:

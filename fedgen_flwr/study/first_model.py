@@ -28,19 +28,24 @@ class PlainWeights:
     name: str
     tensors: dict[str, Array]
 
+    @classmethod
+    def read(cls, path: Path) -> "PlainWeights":
+        """Read safetensors, or a weights-only .pt file."""
+        return cls(str(path), _read_tensors(path))
+
     def flat(self, info: ModelInfo) -> Array:
         """Return them as a flat model, [parameters], or refuse them if they do not fit."""
         if not info.tensors:
             sizes = [tensor.size for tensor in self.tensors.values()]
             if sizes != [info.layout.size]:
                 raise InputError(
-                    f"init={self.name!r} has tensors of {listing(sizes)} values. This model "
+                    f"{self.name} has tensors of {listing(sizes)} values. This model "
                     f"takes one tensor of {info.layout.size}."
                 )
             return next(iter(self.tensors.values())).ravel()
         if extra := self.tensors.keys() - {name for t in info.tensors for name in t.names}:
             raise InputError(
-                f"init={self.name!r} has the tensors {listing(sorted(extra), 4)}, which the model "
+                f"{self.name} has the tensors {listing(sorted(extra), 4)}, which the model "
                 "lacks. Save the state_dict of this very module."
             )
         pieces = []
@@ -52,7 +57,7 @@ class PlainWeights:
                 or (found.shape != wanted.shape and found.size > 1)
             ):
                 raise InputError(
-                    f"init={self.name!r} has no tensor {wanted.names[0]!r} of shape "
+                    f"{self.name} has no tensor {wanted.names[0]!r} of shape "
                     f"{wanted.shape}. Save the state_dict of this very module."
                 )
             pieces.append(found.ravel())
@@ -69,7 +74,7 @@ class FirstModel:
         if config.init in ("auto", "zeros", "sphere"):
             return
         if (path := Path(config.init).expanduser()).is_file() and not has_card(path):
-            self.source = PlainWeights(config.init, _read_tensors(path))
+            self.source = PlainWeights.read(path)
             return
         self.source = open_model(config.init, config.output_dir)
         self.card = self.source.card
@@ -128,11 +133,11 @@ def _read_tensors(path: Path) -> dict[str, Array]:
             return safetensors.numpy.load_file(path)
         except (SafetensorError, TypeError) as error:
             raise InputError(
-                f"init={str(path)!r} cannot be read ({error}). Give a results folder, a "
+                f"{path} cannot be read ({error}). Give a results folder, a "
                 "safetensors file of float32 tensors, or a state_dict saved as .pt."
             ) from None
     if find_spec("torch") is None:
-        raise InputError(f"init={str(path)!r} needs PyTorch here. Save it as safetensors instead.")
+        raise InputError(f"{path} needs PyTorch here. Save it as safetensors instead.")
     import torch
 
     try:
@@ -140,6 +145,6 @@ def _read_tensors(path: Path) -> dict[str, Array]:
         return {name: tensor.detach().float().numpy() for name, tensor in state.items()}
     except Exception:  # a foreign pickle can fail in any way
         raise InputError(
-            f"init={str(path)!r} is not a plain state_dict, and FedGen runs no pickled code. Save "
+            f"{path} is not a plain state_dict, and FedGen runs no pickled code. Save "
             "it with torch.save(module.state_dict(), path)."
         ) from None

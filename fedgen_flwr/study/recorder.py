@@ -7,8 +7,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from clients.protocol.errors import InputError, Note, RunError, listing
-from clients.protocol.specs import NAMED_DATASETS, split_names
-from fedgen_flwr.config.sweeps import Keys
+from clients.protocol.specs import NAMED_DATASETS, Arrays, split_names
+from fedgen_flwr import in_memory
+from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.results import format_1
 from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.fingerprints import code_fingerprints, edited, require_same_code
@@ -50,7 +51,7 @@ class RecordedStudy:
     def __init__(
         self, keys: Keys, watcher: Watcher, *, keep_refusal: bool = False, label: str = ""
     ) -> None:
-        self._resumed = None
+        self._asked, self._resumed = keys, None
         if keys.first.resume:
             self._resumed = find_folder(keys.first.resume, keys.first.output_dir)
             keys, self._stages = keys_to_resume(self._resumed, keys)
@@ -74,6 +75,22 @@ class RecordedStudy:
         self._work_done = self._work_total = 0.0
         self._saved_at = self._published_at = time.monotonic()
         self._board = TensorBoardLog() if self._config.tensorboard else None
+
+    def adjusted(
+        self, first_model: Arrays | None, rounds: int | None, timeout: float | None
+    ) -> "RecordedStudy":
+        changes: dict[str, Any] = {"R": rounds, "timeout": timeout}
+        if first_model is not None:
+            folder = output_directory(self._config.output_dir) / ".data"
+            changes["init"] = in_memory.store_weights(first_model, folder)
+        changes = {key: value for key, value in changes.items() if value is not None}
+        for key in changes.keys() & self._asked.given.keys():
+            if self._asked.given[key] != (changes[key],):
+                raise InputError(f"Both the key {key} and an argument of start set it. Give one.")
+        keys = self._asked.updated(changes)
+        return RecordedStudy(
+            keys, self._watcher, keep_refusal=self._keep_refusal, label=self._label
+        )
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -251,13 +268,7 @@ class RecordedStudy:
             self._published_at = time.monotonic()
 
     def tell(self, note: Note) -> None:
-        if str(note) in self._summary["notes"]:
-            return
-        self._watcher.note(note)
-        if note.level != "progress":
-            self._summary["notes"].append(str(note))
-        if note.level == "warning":
-            self._summary["warnings"].append(str(note))
+        summaries.tell(self._summary, note, self._watcher.note)
 
     def _finish(self) -> None:
         self._summary["runs_finished"] = self._summary["runs_planned"]

@@ -4,6 +4,7 @@ from clients.protocol.errors import InputError, listing
 from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, shapes
 from fedgen_flwr.config.sweeps import Keys, spell
 from fedgen_flwr.results.folder import Folder
+from fedgen_flwr.results.models import NOT_TRAINED_HERE
 
 
 def keys_to_resume(folder: Folder, changes: Keys) -> tuple[Keys, list[Keys]]:
@@ -12,6 +13,8 @@ def keys_to_resume(folder: Folder, changes: Keys) -> tuple[Keys, list[Keys]]:
     A study grows from the keys as they were asked, with `auto` still in them, so that it becomes
     the study that asking for everything at once would have given.
     """
+    if "foreign" in folder.summary_to_resume():
+        raise InputError(NOT_TRAINED_HERE.format(folder.path))
     stored = folder.read_config()
     added = {key: values for key, values in changes.given.items() if _adds(key, values, stored)}
     folder.require_unedited_config(stored)

@@ -1,6 +1,7 @@
 """A finished stack as rows of the results tables."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -194,7 +195,7 @@ def _card(entry: Entry, stack: Stack, progress: RunProgress) -> ModelCard:
         setup.data,
         setup.schema,
         run.task,
-        run.training,
+        replace(run.training, model=entry.conditions.model.factory or run.training.model),
         stack.layout,
         (*setup.known, rows),
         threshold=at_sensitivity(progress.evidence, entry.setting.config.target_sensitivity).get(

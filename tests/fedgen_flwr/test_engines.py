@@ -12,10 +12,12 @@ import zipfile
 import numpy as np
 import psutil
 import pytest
+import torch
 
 import fedgen_flwr
 from fedgen_flwr.engines.processes import end_process_tree, free_port
 from fedgen_flwr.engines.submit import flower_environment
+from tests.fedgen_flwr.test_foreign import direct_risks
 from tests.support import RISKS, ROOT, SMALL, command, hear_ctrl_c, models, run
 
 RULE = """
@@ -148,6 +150,15 @@ def test_flwr_run_trains_refuses_bad_input_and_runs_another_app(flwr):
     results = fedgen_flwr.load()
     assert results.clients["client"].tolist() == ["shop-0", "shop-1"]
     assert results.runs["population_risk"][0] < 0.25
+
+
+def test_flwr_run_measures_an_ordinary_app_with_flowers_own_strategies(flwr, tmp_path):
+    for strategy in ("FedAvg", "FedAdam"):
+        config = f"strategy='{strategy}' rounds=2 model-file='{tmp_path / 'model.pt'}'"
+        log = flwr("run", str(ROOT / "examples/measure_app"), "--run-config", config, "--stream")
+        results, risks = fedgen_flwr.load(), direct_risks(torch.load(tmp_path / "model.pt"), 2)
+        assert f"Results: {results.path}" in log
+        assert list(results.runs[RISKS[:2]].iloc[0]) == pytest.approx(risks.mean(axis=0))
 
 
 def test_the_built_wheel_runs_a_recipe_on_both_engines_outside_the_checkout(tmp_path):

@@ -1,0 +1,1 @@
+"""An ordinary Flower app. In the folder above: flwr run . --stream"""
