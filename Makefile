@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: run test test-deployment test-faults test-images lint format reference constraints reproduce
+.PHONY: run test test-deployment test-faults test-containers lint format reference constraints reproduce
 
 run: .venv/base
 	$(BIN)/fedgen run R=50 --engine ray
@@ -10,15 +10,16 @@ run: .venv/base
 test: .venv/dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
-# These three need nginx and Docker Compose, but no Docker engine; see docs/deployment.md.
+# These two need nginx and Docker Compose, but no Docker engine; see docs/deployment.md.
 test-deployment: .venv/dev
 	$(BIN)/pytest -m deployment
 
 test-faults: .venv/dev
 	$(BIN)/pytest -m faults -s
 
-test-images:
-	PYTHON=$(PYTHON) sh tests/deployment/install-steps.sh server cuda
+# This one needs Docker or Podman too.
+test-containers: .venv/dev
+	$(BIN)/pytest -m containers -s
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -10,8 +10,9 @@ from clients.calibration import calibrate
 from clients.data.dataset import Dataset
 from clients.data.pool import Pool
 from clients.data.recent import Recent
+from clients.devices import GPU_NEEDS, has_gpu_device
 from clients.inspection import count_rows, inspect_runs, learner_notes
-from clients.protocol.errors import InputError, RunError
+from clients.protocol.errors import InputError, RunError, warning
 from clients.protocol.messages import (
     CountRows,
     Describe,
@@ -129,5 +130,12 @@ class Node:
         if self._site.unseen and request.assignments.rows.any():
             raise InputError("This site only evaluates (role='unseen'), and was asked to train.")
         reply = (calibrate if request.calibrate else play_round)(workspace, request)
-        reply.notes = learner_notes(workspace.learner(request.runs[0]))
+        learner = workspace.learner(request.runs[0])
+        reply.notes = learner_notes(learner)
+        could_use_one = learner.tensors and request.runs[0].training.device == "auto"
+        if self._site.name and could_use_one and learner.device == "cpu" and has_gpu_device():
+            text = (
+                f"site {self._site.name} has a GPU that PyTorch cannot use, and trains on the CPU."
+            )
+            reply.notes += (warning(f"{text} {GPU_NEEDS}"),)
         return reply

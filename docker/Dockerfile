@@ -1,5 +1,8 @@
-# Build from the project's root: docker build -f docker/Dockerfile --target site .
-FROM python:3.11.9-slim-bookworm AS base
+# Build from the project's root: docker build -f docker/Dockerfile --target site-small .
+# Dependencies come before the code, so that a change to the code reinstalls none of them.
+ARG BASE_IMAGE=python:3.11.9-slim-bookworm
+
+FROM ${BASE_IMAGE} AS small
 ENV PATH=/opt/fedgen/bin:$PATH \
     PIP_NO_CACHE_DIR=1 \
     PYTHONUNBUFFERED=1 \
@@ -16,31 +19,41 @@ RUN useradd --uid 1000 --create-home fedgen \
     && install -d -m 1777 /home/fedgen /cache \
     && echo '{}' > /home/fedgen/ray_bootstrap_config.yaml \
     && python -m venv /opt/fedgen
-COPY . /src
-WORKDIR /src
-
-FROM base AS server
-RUN sh docker/install.sh server
-USER fedgen
 WORKDIR /home/fedgen
+COPY pyproject.toml docker/constraints.txt docker/install.sh /src/
+RUN sh /src/install.sh small
 HEALTHCHECK --interval=10s --start-period=60s \
-    CMD ["python", "-c", "import os, socket; socket.create_connection(('127.0.0.1', int(os.environ.get('FEDGEN_HEALTH_PORT', 9093))), 5)"]
-CMD ["flower-superlink", "--help"]
+    CMD ["python", "-c", "import os, socket; socket.create_connection(('127.0.0.1', int(os.environ['FEDGEN_HEALTH_PORT'])), 5)"]
 
-FROM base AS site
-RUN sh docker/install.sh cpu
-USER fedgen
-WORKDIR /home/fedgen
-HEALTHCHECK --interval=10s --start-period=60s \
-    CMD ["python", "-c", "import os, socket; socket.create_connection(('127.0.0.1', int(os.environ.get('FEDGEN_HEALTH_PORT', 9094))), 5)"]
-CMD ["flower-supernode", "--help"]
+FROM small AS cpu
+RUN sh /src/install.sh cpu
 
 # PyTorch's wheels bring the CUDA libraries, and NVIDIA's container toolkit brings the driver.
-FROM base AS site-cuda
-RUN sh docker/install.sh cuda
+FROM small AS cuda
+RUN sh /src/install.sh cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+FROM small AS site-small
+COPY . /src
+RUN sh /src/install.sh code
 USER fedgen
-WORKDIR /home/fedgen
-HEALTHCHECK --interval=10s --start-period=60s \
-    CMD ["python", "-c", "import os, socket; socket.create_connection(('127.0.0.1', int(os.environ.get('FEDGEN_HEALTH_PORT', 9094))), 5)"]
+ENV FEDGEN_HEALTH_PORT=9094
+CMD ["flower-supernode", "--help"]
+
+FROM site-small AS server
+ENV FEDGEN_HEALTH_PORT=9093
+CMD ["flower-superlink", "--help"]
+
+FROM cpu AS site
+COPY . /src
+RUN sh /src/install.sh code
+USER fedgen
+ENV FEDGEN_HEALTH_PORT=9094
+CMD ["flower-supernode", "--help"]
+
+FROM cuda AS site-cuda
+COPY . /src
+RUN sh /src/install.sh code
+USER fedgen
+ENV FEDGEN_HEALTH_PORT=9094
 CMD ["flower-supernode", "--help"]

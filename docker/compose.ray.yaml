@@ -3,12 +3,17 @@
 name: fedgen-ray
 
 x-node: &node
-  build: { context: .., dockerfile: docker/Dockerfile, target: "${FEDGEN_TARGET:-site}" }
+  image: fedgen-${FEDGEN_TARGET:-site}
+  build:
+    context: ..
+    dockerfile: docker/Dockerfile
+    target: ${FEDGEN_TARGET:-site}
+    args: { BASE_IMAGE: "${FEDGEN_BASE_IMAGE:-python:3.11.9-slim-bookworm}" }
   network_mode: host
   user: ${FEDGEN_USER:?export FEDGEN_USER=$$(id -u):$$(id -g)}
   restart: unless-stopped
   init: true
-  shm_size: 4gb
+  ipc: host # Ray sizes its store by the machine's memory, so it needs the machine's /dev/shm
   environment:
     RAY_ADDRESS: ${FEDGEN_HEAD:?the head's address}:${FEDGEN_RAY_PORT:-6379}
     FEDGEN_DATA_DIR: /data

@@ -12,7 +12,12 @@ x-service: &service
 
 x-flower: &flower
   <<: *service
-  build: { context: .., dockerfile: docker/Dockerfile, target: server }
+  image: fedgen-server
+  build:
+    context: ..
+    dockerfile: docker/Dockerfile
+    target: server
+    args: { BASE_IMAGE: "${FEDGEN_BASE_IMAGE:-python:3.11.9-slim-bookworm}" }
   environment:
     FEDGEN_HEALTH_PORT: ${FEDGEN_CONTROL_PORT:?}
     FEDGEN_OUTPUT_DIR: /results
@@ -50,7 +55,7 @@ services:
 
   proxy:
     <<: *service
-    image: nginx:1.28.0-alpine
+    image: ${FEDGEN_PROXY_IMAGE:-nginx:1.28.0-alpine}
     entrypoint: []
     command: [nginx, -e, stderr, -p, /scratch, -c, /secrets/nginx.conf]
     volumes:

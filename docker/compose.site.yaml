@@ -3,25 +3,39 @@ name: fedgen-site
 
 services:
   site:
-    build: { context: .., dockerfile: docker/Dockerfile, target: site }
+    image: fedgen-${FEDGEN_TARGET:-site}
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      target: ${FEDGEN_TARGET:-site}
+      args: { BASE_IMAGE: "${FEDGEN_BASE_IMAGE:-python:3.11.9-slim-bookworm}" }
     user: ${FEDGEN_USER:?export FEDGEN_USER=$$(id -u):$$(id -g)}
     # Without limit: after a crash Flower refuses the node for about a minute, and it exits.
     restart: unless-stopped
     init: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
-    command:
-      - flower-supernode
-      - --superlink=${FEDGEN_SERVER:?}
-      - --root-certificates=/secrets/ca.crt
-      - --auth-supernode-private-key=/secrets/site.key
-      - --port=${FEDGEN_RUNTIME_PORT:-9094}
-      - --node-config=name='${FEDGEN_SITE:?}' data='/data/rows' role='${FEDGEN_ROLE:-train}' min-rows=${FEDGEN_MIN_ROWS:-10}
+    command: [fedgen, deploy, site, "--port=${FEDGEN_RUNTIME_PORT:-9094}"]
     environment:
+      FEDGEN_FOLDER: /secrets
+      FEDGEN_DATA: /data/rows${FEDGEN_FILE:+/${FEDGEN_FILE}}
+      FEDGEN_SITE: ${FEDGEN_SITE:?}
+      FEDGEN_SERVER: ${FEDGEN_SERVER:?}
+      FEDGEN_ROLE: ${FEDGEN_ROLE:-train}
+      FEDGEN_MIN_ROWS: ${FEDGEN_MIN_ROWS:-10}
       FEDGEN_HEALTH_PORT: ${FEDGEN_RUNTIME_PORT:-9094}
+    # Compose takes a relative path to start in docker/, and must not make an empty folder there.
     volumes:
-      - ${FEDGEN_FOLDER:?the folder that this site was handed}:/secrets:ro
-      - ${FEDGEN_DATA:?the absolute path of this site's file or folder}:/data/rows:ro
+      - type: bind
+        source: ${FEDGEN_FOLDER:?the absolute path of the folder that this site was handed}
+        target: /secrets
+        read_only: true
+        bind: { create_host_path: false }
+      - type: bind
+        source: ${FEDGEN_DATA:?the absolute path of the folder with this site's data}
+        target: /data/rows
+        read_only: true
+        bind: { create_host_path: false }
       - cache:/cache
 
 volumes:

@@ -1,12 +1,17 @@
-# The server and three sites on one machine, to try things out. FEDGEN_DATA is a folder with a CSV
-# file named after each site. The sites share the server's loopback, so they are not kept from its
-# control routes as real sites are.
+# The server and three sites on one machine, as `fedgen deploy trial` starts them. FEDGEN_DATA is a
+# folder with a CSV file named after each site. The sites share the server's loopback, so they are
+# not kept from its control routes as real sites are.
 name: fedgen-trial
 
 include: [compose.server.yaml]
 
 x-site: &site
-  build: { context: .., dockerfile: docker/Dockerfile, target: site }
+  image: fedgen-${FEDGEN_TARGET:-site}
+  build:
+    context: ..
+    dockerfile: docker/Dockerfile
+    target: ${FEDGEN_TARGET:-site}
+    args: { BASE_IMAGE: "${FEDGEN_BASE_IMAGE:-python:3.11.9-slim-bookworm}" }
   network_mode: host
   user: ${FEDGEN_USER:?}
   restart: unless-stopped

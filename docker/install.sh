@@ -1,16 +1,26 @@
 #!/bin/sh
-# An image's install step: sh docker/install.sh server|cpu|cuda, with the venv first on PATH.
+# The images' install steps, in /src: small, then perhaps cpu or cuda, and last code.
 set -eu
-pins=docker/constraints.txt
+cd "$(dirname "$0")"
+install() { python -m pip install --constraint constraints.txt "$@"; }
+
 case "$1" in
-server) python -m pip install --constraint $pins . ;;
-cuda) python -m pip install --constraint $pins '.[torch]' ;;
-cpu)
-    python -m pip install --constraint $pins .
-    # uv comes with Flower, and finds the builds of PyTorch that have no CUDA libraries.
-    python -m uv pip install --no-cache --constraint $pins --torch-backend cpu torch torchvision
+small) # all that FedGen needs but Ray and PyTorch
+    python - > requirements.txt <<'END'
+import tomllib
+with open("pyproject.toml", "rb") as file:
+    for line in tomllib.load(file)["project"]["dependencies"]:
+        if "[simulation]" not in line:
+            print(line)
+END
+    install --requirement requirements.txt
     ;;
-*) echo "Give server, cpu or cuda." >&2 && exit 2 ;;
+cpu)
+    install 'flwr[simulation]'
+    # uv comes with Flower, and finds the builds of PyTorch that have no CUDA libraries.
+    python -m uv pip install --no-cache --constraint constraints.txt --torch-backend cpu torch torchvision
+    ;;
+cuda) install 'flwr[simulation]' torch torchvision ;;
+code) python -m pip install --no-deps . && python -m pip check && fedgen --version ;;
+*) echo "Give small, cpu, cuda or code." >&2 && exit 2 ;;
 esac
-python -m pip check
-fedgen --version

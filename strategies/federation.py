@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from flwr.app import Message
+from flwr.app import DEFAULT_TTL, Message, RecordDict
 from flwr.serverapp import Grid
 
 from clients.protocol import wire
@@ -138,10 +138,14 @@ class Federation:
             -1
         ]
 
-    @staticmethod
-    def message(node: int, request: Request, tag: str) -> Message:
+    def message(self, node: int, request: Request, tag: str) -> Message:
         """Address a request. Its reply will have `tag` as its group id."""
-        return Message(wire.to_content(request), node, wire.message_type(request), group_id=tag)
+        return self._addressed(wire.to_content(request), node, wire.message_type(request), tag)
+
+    def _addressed(self, content: RecordDict, node: int, kind: str, tag: str) -> Message:
+        """Let a message live as long as its reply is awaited, which may exceed Flower's default."""
+        ttl = max(_ATTEMPTS * (self._patience.timeout + self._patience.wait), DEFAULT_TTL)
+        return Message(content, node, kind, ttl=ttl, group_id=tag)
 
     def ask(self, request: Request, *, everyone: bool = False) -> list[Any]:
         """Return one node's reply, or with `everyone` each site's."""
@@ -238,7 +242,7 @@ class Federation:
                     Note(f"Sending a message to {pending.site or 'a node'} again.", "progress")
                 )
                 content = pending.message.content
-                pending.message = Message(content, node, old.message_type, group_id=old.group_id)
+                pending.message = self._addressed(content, node, old.message_type, old.group_id)
                 self._send([pending])
         wait = self._patience.wait
         if away := [

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from zipfile import BadZipFile, ZipFile
+from zipfile import BadZipFile, ZipFile, is_zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,14 @@ from clients.data.dataset import Dataset, Labels
 from clients.data.sheets import Sheet
 from clients.protocol.errors import InputError
 from clients.protocol.specs import REGRESSION, Array, DataSpec, Scaling
+
+
+def is_npz(path: Path) -> bool:
+    """Whether this file holds arrays. A site's file may have lost its suffix."""
+    if path.suffix or not is_zipfile(path):
+        return path.suffix.lower() == ".npz"
+    with ZipFile(path) as archive:
+        return "x.npy" in archive.namelist()
 
 
 def array_names(count: int) -> list[str]:

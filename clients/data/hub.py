@@ -1,21 +1,27 @@
 """Hub data sets, folders in the hub's layout, and image folders, through flwr-datasets."""
 
 import os
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from clients.data.columns import to_dataset
 from clients.data.dataset import Dataset, Labels
-from clients.data.sheets import Sheet, find_column, find_label
-from clients.protocol.errors import InputError, listing
+from clients.data.sheets import Sheet, find_column, find_label, fold
+from clients.protocol.errors import InputError, Note, listing
 from clients.protocol.specs import REGRESSION, Array, DataSpec
+
+PATIENT_SECONDS = 5
+_BATCH = 1024
 
 
 def read_hub(source: Path | str, spec: DataSpec, *, labelled: bool = True) -> Dataset:
-    """Read the splits 'train' and, if there is one, 'test'. Images need not be `labelled`."""
+    """Read the split 'train', and a test split if there is one. Images need not be `labelled`."""
     os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import datasets
@@ -26,14 +32,14 @@ def read_hub(source: Path | str, spec: DataSpec, *, labelled: bool = True) -> Da
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request, even for a local folder
     datasets.disable_progress_bars()
     with TemporaryDirectory() as scratch:
-        options: dict[str, Any] = {"dataset": str(source)}
+        options: dict[str, Any] = {"dataset": str(source), "subset": spec.subset or None}
         if isinstance(source, Path):
             options["cache_dir"] = scratch
             if source.is_file():
                 options |= {"dataset": "parquet", "data_files": str(source)}
         try:
             federated = FederatedDataset(partitioners={}, shuffle=False, **options)
-            splits = [federated.load_split("train")]
+            train = federated.load_split("train")
         except Exception as error:
             remedy = "Give a folder of tables, or one with a subfolder of images for each class."
             if not isinstance(source, Path):
@@ -41,26 +47,53 @@ def read_hub(source: Path | str, spec: DataSpec, *, labelled: bool = True) -> Da
                     "Check the name and the network, or set data-dir (or FEDGEN_DATA_DIR) to a "
                     f"folder that holds a copy named {spec.dataset!r}."
                 )
-            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+            if "config" in str(error).lower():
+                remedy = "Name one of its subsets with the key subset."
+            reason = " ".join((str(error).strip() or type(error).__name__).splitlines()[:2])
             raise InputError(
                 f"dataset={spec.dataset!r} could not be loaded from {source} ({reason}). {remedy}"
             ) from None
-        try:
-            splits.append(federated.load_split("test"))
-        except ValueError:  # how flwr-datasets says that there is no such split
-            test_rows = 0
-        else:
-            test_rows = len(splits[1])
-
-        features = splits[0].features
-        images = [name for name, kind in features.items() if isinstance(kind, datasets.Image)]
+        found = {"train": train}
+        for name in ("test", "validation") if spec.rules > 1 else ("test",):
+            with suppress(ValueError):  # how flwr-datasets says that there is no such split
+                found[name] = federated.load_split(name)
+        images = [name for name, kind in train.features.items() if isinstance(kind, datasets.Image)]
         if images and not labelled:
-            pixels = _pixels(splits, images[0], spec)
+            pixels = _pixels([found[n] for n in ("train", "test") if n in found], images[0], spec)
             return Dataset(pixels, np.zeros(len(pixels)))
+        splits, notes = _usable(found, spec) if spec.rules > 1 else ([*found.values()], ())
         if images:
-            return _decode_images(splits, images[0], test_rows, spec)
-        sheets = [Sheet(spec.dataset, split.data.table) for split in splits]
-        return to_dataset(sheets, spec, test_sheets=len(sheets) - 1)
+            dataset = _decode_images(splits, images[0], sum(map(len, splits[1:])), spec)
+        else:
+            sheets = [Sheet(spec.dataset, split.data.table) for split in splits]
+            dataset = to_dataset(sheets, spec, test_sheets=len(sheets) - 1)
+        return replace(dataset, notes=dataset.notes + notes)
+
+
+def _usable(found: dict[str, Any], spec: DataSpec) -> tuple[list[Any], tuple[Note, ...]]:
+    """Return the training split and perhaps a test split, without rows whose label is hidden."""
+    import datasets
+
+    splits, notes = {}, []
+    headers = {fold(header): header for header in found["train"].column_names}
+    label = headers[find_label(list(headers), spec.label_column)]
+    for name, split in found.items():
+        if isinstance(split.features[label], datasets.ClassLabel):
+            known = split.data.column(label).to_numpy() >= 0  # the hub writes -1 for a hidden one
+            if not known.all():
+                rows = f"{(~known).sum():,} rows of the split {name!r}"
+                notes.append(Note(f"{rows} have no label, and are left out."))
+                split = datasets.Dataset(split.data.table.filter(known), split.info)
+        if len(split):
+            splits[name] = split
+    if "train" not in splits:
+        raise InputError(
+            f"dataset={spec.dataset!r} has no labelled training rows. Check label-column."
+        )
+    if "validation" in splits:
+        fate = "is not used" if "test" in splits else "serves as the test split"
+        notes.append(Note(f"The split 'validation' {fate}."))
+    return [*splits.values()][:2], tuple(notes)
 
 
 def _decode_images(splits: list[Any], column: str, test_rows: int, spec: DataSpec) -> Dataset:
@@ -90,7 +123,11 @@ def _pixels(splits: list[Any], column: str, spec: DataSpec) -> Array:
     pictures: list[Array] = []
     for split in splits:
         try:
-            for batch in split.select_columns([column]).iter(1024):
+            batches = split.select_columns([column]).iter(_BATCH)
+            count = -(-len(split) // _BATCH)
+            for batch in tqdm(
+                batches, "Decoding images", count, leave=False, delay=PATIENT_SECONDS
+            ):
                 pictures += [
                     np.asarray(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))
                     for image in batch[column]

@@ -79,6 +79,9 @@ def _load(source: Path | str, spec: DataSpec, stamps: object) -> Dataset:
 
 
 def _decode(source: Path | str, spec: DataSpec) -> Dataset:
+    is_plain = source == "digits" or (isinstance(source, Path) and source.is_file())
+    if spec.subset and is_plain:
+        raise InputError("subset is for a data set of the hub, or a copy of one. Leave it out.")
     # Each reader is imported on demand: they are slow to load, and a warm cache needs none.
     if source == "digits":
         from sklearn.datasets import load_digits
@@ -90,7 +93,7 @@ def _decode(source: Path | str, spec: DataSpec) -> Dataset:
     from clients.data import arrays, files
 
     if isinstance(source, Path):
-        if source.suffix.lower() == ".npz":
+        if arrays.is_npz(source):
             return arrays.read_arrays(source, spec)
         tables = [
             file
@@ -100,7 +103,7 @@ def _decode(source: Path | str, spec: DataSpec) -> Dataset:
         ]
         # A .txt file in a folder is far more often a note on the data than the data.
         tables = [file for file in tables if file == source or file.suffix.lower() != ".txt"]
-        if tables and not files.holds_images(tables[0]):
+        if tables and not spec.subset and not files.holds_images(tables[0]):
             return files.read_tables(tables, spec, folder=source.is_dir())
 
     from clients.data.hub import read_hub

@@ -56,7 +56,7 @@ def _build(task: Task, training: Training, factory: Factory | None) -> Learner:
         if training.model in NETWORKS and find_spec("torch") is None:
             raise InputError(
                 f"model={training.model!r} needs PyTorch. In FedGen's folder, run: pip install "
-                "'.[torch]'"
+                "'.[torch]'. For a site's container, set FEDGEN_TARGET=site in its site.env."
             )
         factory = load_factory("model", BUILT_IN.get(training.model, training.model))
 

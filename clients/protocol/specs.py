@@ -46,6 +46,7 @@ class DataSpec:
     rules: int = 1
     """See the key `rules`. Stored files from before the key lack it, and follow the first."""
     time_column: str = ""
+    subset: str = ""
 
 
 @dataclass(frozen=True)

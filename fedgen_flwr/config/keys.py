@@ -60,6 +60,8 @@ class _Data(_Group):
     dataset: Single[str] = "digits"
     """`digits`, `mnist`, `cifar10`, `femnist`, `synthetic-regression`, a hub id, a folder or a
     file."""
+    subset: Single[str] = ""
+    """Which part to read of a hub data set that has several."""
     data_dir: Practical[str] = ""
     """A folder that is searched for the data set's name before the hub; also `FEDGEN_DATA_DIR`."""
     classes: Single[str] = "auto"

@@ -120,7 +120,7 @@ class Deployment:
         return (
             f'FEDGEN_FOLDER="{folder}"\n'
             f"FEDGEN_PORT={self.port}\nFEDGEN_CONTROL_PORT={self.control_port}\n"
-            f"# For the trial on one machine:\n{first_three}"
+            f"# For the trial on one machine:\n{first_three}FEDGEN_TARGET=site-small\n"
         )
 
     def _site_environment(self, site: str) -> str:
@@ -128,6 +128,8 @@ class Deployment:
             f"FEDGEN_SITE={site}\nFEDGEN_SERVER={self.server}:{self.port}\n"
             "# 'unseen' makes this site evaluate only.\nFEDGEN_ROLE=train\n"
             "# The smallest shard that this site will train on.\nFEDGEN_MIN_ROWS=10\n"
+            "# The image. For networks set it to 'site', which has PyTorch.\n"
+            "FEDGEN_TARGET=site-small\n"
         )
 
     def next_steps(self) -> str:
@@ -137,19 +139,24 @@ class Deployment:
             f"     flwr supernode register {folder}/server/{site}.pub {self.connection}"
             for site in self.sites
         )
+        low_port = ""
+        if self.port < 1024:  # the proxy has no privileges
+            low_port = f"     sudo sysctl net.ipv4.ip_unprivileged_port_start={self.port}\n"
         return f"""\
 Wrote {self.folder}. Run the Docker commands in FedGen's folder, as a user other than root.
 
 1. On this machine, start the server and register the sites:
-     export FEDGEN_USER=$(id -u):$(id -g)
+{low_port}     export FEDGEN_USER=$(id -u):$(id -g)
      docker compose -f docker/compose.server.yaml \\
        --env-file {folder}/server/server.env up -d --build --wait
 {registrations}
 
 2. Hand each site its own folder from {folder}/sites, by a private channel. There:
      export FEDGEN_USER=$(id -u):$(id -g)
-     export FEDGEN_FOLDER=/path/to/that/folder FEDGEN_DATA=/path/to/rows.csv
-     docker compose -f docker/compose.site.yaml --env-file $FEDGEN_FOLDER/site.env up -d --build
+     export FEDGEN_FOLDER=$(realpath THAT_FOLDER) FEDGEN_DATA=$(realpath DATA_FOLDER)
+     export FEDGEN_FILE=rows.csv COMPOSE_FILE=docker/compose.site.yaml
+     docker compose --env-file $FEDGEN_FOLDER/site.env run --rm --build site fedgen deploy check
+     docker compose --env-file $FEDGEN_FOLDER/site.env up -d
 
 3. On this machine, run a study. Its results appear in {folder}/results.
      fedgen run sites={",".join(self.sites)} label-column=LABEL R=5 --engine {self.connection}"""

@@ -1,8 +1,10 @@
 """Flower's Ray engine behind a private SuperLink, which lives as long as one study."""
 
+import json
 import os
 import site
 import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -20,30 +22,65 @@ from fedgen_flwr.engines.submit import Submission, flower_environment
 from fedgen_flwr.gpus import gpu_count, may_use_gpu
 from fedgen_flwr.watcher import Watcher
 
+_LIST_MACHINES = """
+import json, ray
+ray.init()
+print(json.dumps([node["Resources"] for node in ray.nodes() if node["Alive"]]))
+"""
+
 
 def federation_config(keys: Keys, nodes: int | None) -> str:
     """Return Flower's resources: a node for each GPU that the model can use, or else each core."""
-    gpus = gpu_count() if may_use_gpu(keys.settings()) else 0
+    if find_spec("ray") is None:
+        raise InputError(
+            "--engine ray needs Ray. Run: pip install 'flwr[simulation]', or use --engine local."
+        )
+    on_cluster, wants_gpu = "RAY_ADDRESS" in os.environ, may_use_gpu(keys.settings())
+    machines = _cluster() if on_cluster else [(cores(), gpu_count() if wants_gpu else 0)]
+    gpus = sum(count for _, count in machines) if wants_gpu else 0
     if gpus and keys.first.device.startswith("cuda:"):
         raise InputError(
             f"device={keys.first.device!r}: Ray hands out the GPUs. Set CUDA_VISIBLE_DEVICES "
             "instead."
         )
-    nodes = nodes or gpus or cores()
-    cpus = max(1, cores() // min(nodes, gpus or nodes))
+    all_cpus = sum(count for count, _ in machines)
+    nodes = nodes or gpus or all_cpus
+    # A worker must fit on one machine, and so must one for each of that machine's GPUs.
+    if gpus:
+        cpus = min(count // min(nodes, own) for count, own in machines if own)
+    else:
+        cpus = min(all_cpus // nodes, *(count for count, _ in machines if count))
+    # Left alone, Ray counts the cores of a container with a quota differently.
+    own_ray = "" if on_cluster else f"init-args-num-cpus={all_cpus} "
     # A whole GPU for each worker, so that more nodes than GPUs take turns and do not crowd one.
     return (
-        f"num-supernodes={nodes} client-resources-num-cpus={cpus} "
+        f"{own_ray}num-supernodes={nodes} client-resources-num-cpus={max(cpus, 1)} "
         f"client-resources-num-gpus={min(gpus, 1):.1f}"
     )
 
 
+def _cluster() -> list[tuple[int, int]]:
+    """Return the cores and GPUs of each machine of the cluster at RAY_ADDRESS."""
+    with short_scratch() as home:
+        try:
+            asked = subprocess.run(
+                [sys.executable, "-c", _LIST_MACHINES],
+                env=private_environment(Path(home)),
+                capture_output=True,
+                timeout=60,
+                check=True,
+            )
+        except subprocess.SubprocessError:
+            raise InputError(
+                f"No Ray cluster answers at RAY_ADDRESS={os.environ['RAY_ADDRESS']}. Start it, or "
+                "unset that variable."
+            ) from None
+    machines = json.loads(asked.stdout.splitlines()[-1])
+    return [(int(machine.get("CPU", 0)), int(machine.get("GPU", 0))) for machine in machines]
+
+
 def run_on_ray(keys: Keys, watcher: Watcher, label: str, resources: str) -> None:
     """Run a study on Ray, and leave no process behind."""
-    if find_spec("ray") is None:
-        raise InputError(
-            "--engine ray needs Ray. Run: pip install 'flwr[simulation]', or use --engine local."
-        )
     with short_scratch() as home:
         environment = private_environment(Path(home))
         with _superlink(Path(home), environment):

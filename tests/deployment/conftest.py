@@ -2,7 +2,8 @@ import shutil
 
 import pytest
 
-from tests.deployment.harness import Federation, compose_command
+from fedgen_flwr.deploy.trial import compose_command
+from tests.deployment.harness import Federation
 from tests.support import patients, site_configs
 
 

@@ -13,6 +13,7 @@ import threading
 import time
 from pathlib import Path
 
+from fedgen_flwr.deploy.trial import compose_command
 from fedgen_flwr.engines.processes import end_process_tree, free_port
 from fedgen_flwr.engines.submit import flower_environment
 from tests.support import ROOT
@@ -22,12 +23,6 @@ def succeeds(*command):
     return (
         bool(shutil.which(command[0]))
         and not subprocess.run(command, capture_output=True, check=False).returncode
-    )
-
-
-def compose_command():
-    return next(
-        (c for c in (["docker", "compose"], ["docker-compose"]) if succeeds(*c, "version")), None
     )
 
 

@@ -1,4 +1,7 @@
+import json
+import re
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -9,6 +12,20 @@ from tests.deployment.harness import compose, until
 from tests.support import HOSPITALS, RISKS, command, models, patients, run
 
 pytestmark = pytest.mark.deployment
+SHIFTED_CLOCK = """
+import datetime
+from flwr.supernode import node_auth_http_interceptor
+from fedgen_flwr.cli import main
+from fedgen_flwr.deploy import readiness
+
+class Shifted(datetime.datetime):
+    @classmethod
+    def now(cls, zone=datetime.UTC):
+        return datetime.datetime.now(zone) + datetime.timedelta(seconds={ahead})
+
+node_auth_http_interceptor.now, readiness.datetime = Shifted.now, Shifted
+main()
+"""
 
 
 def test_compose_accepts_every_file_and_nothing_is_open_or_root(tools):
@@ -18,15 +35,16 @@ def test_compose_accepts_every_file_and_nothing_is_open_or_root(tools):
         for name in ("SITE", "SITE_1", "SITE_2", "SITE_3", "SERVER", "HEAD", "ADDRESS")
     }
     variables |= {"FEDGEN_PORT": 1, "FEDGEN_CONTROL_PORT": 2}
-    server, site, gpu, trial, ray = (
+    server, site, gpu, trial, ray, ray_gpu = (
         compose(*files.split(), **variables)
-        for files in ("server", "site", "site gpu", "trial", "ray")
+        for files in ("server", "site", "site gpu", "trial", "ray", "ray ray-gpu")
     )
     assert set(trial) == {*server, "site-1", "site-2", "site-3"}
-    assert gpu["site"]["build"]["target"] == "site-cuda"
-    assert gpu["site"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == [
-        "gpu"
-    ]
+    for service in (*gpu.values(), *ray_gpu.values()):
+        assert service["build"]["target"] == "site-cuda"
+        assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == [
+            "gpu"
+        ]
     for service in (*trial.values(), *site.values(), *ray.values()):
         assert (service["restart"], service["user"]) == ("unless-stopped", "1000:1000")
         assert "ports" not in service
@@ -67,7 +85,7 @@ def test_bad_input_at_the_sites_exits_2(federation):
 @pytest.mark.parametrize(
     ("file", "content", "complaint"),
     [
-        ("site.key", site_keys()[0], "Failed to activate SuperNode"),
+        ("site.key", site_keys()[0], "does not accept this site's key"),
         ("ca.crt", server_credentials("localhost").authority, "CERTIFICATE_VERIFY_FAILED"),
     ],
     ids=["an unregistered key", "a wrong authority"],
@@ -77,9 +95,32 @@ def test_a_site_with_wrong_credentials_is_refused(federation, tmp_path, file, co
     (folder / file).write_bytes(content)
     stranger = federation.start_site(f"wrong-{file}", "north", folder, restart=False)
     until(lambda: complaint in stranger.log.read_text(), 60, f"{complaint} in {stranger.log}")
+    until(
+        lambda: re.search("Failed to activate|SSL", stranger.log.read_text().partition("GPU")[2]),
+        60,
+        "Flower's refusal",
+    )
     stranger.stop()
     assert "SuperNode ID" not in stranger.log.read_text()
     assert "SuperNode ID" in federation.services["north"].log.read_text()
+
+
+@pytest.mark.parametrize(("ahead", "failed"), [(0, []), (8, ["clock"]), (-400, ["clock"])])
+def test_a_site_is_told_whether_it_is_ready_and_its_node_stays_connected(federation, ahead, failed):
+    script = SHIFTED_CLOCK.format(ahead=ahead)
+    words = ["--folder", federation.folder / "sites/north", "--data", federation.files["north"]]
+    words = federation.network.on(
+        "north", "python", "-c", script, "deploy", "check", *words, "--json"
+    )
+    done = subprocess.run(words, env=federation.environment, capture_output=True, check=False)
+    findings = {finding["subject"]: finding for finding in json.loads(done.stdout)}
+    assert [subject for subject, finding in findings.items() if not finding["ready"]] == failed
+    assert done.returncode == bool(failed)
+    assert "160 rows" in findings["data"]["text"]
+    assert ("key" in findings) == (not failed)
+    assert ("set-ntp" in findings["clock"]["text"]) == bool(failed)
+    nodes = json.loads(federation.operate("flwr", "supernode", "ls", "fedgen", "--format", "json"))
+    assert [node["status"] for node in nodes["nodes"]] == ["online"] * 3
 
 
 def test_a_site_reaches_the_fleet_routes_and_no_others(federation):

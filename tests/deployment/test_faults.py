@@ -151,6 +151,16 @@ def test_four_hospitals_as_supernodes_equal_the_simulation(tools, real_data, tmp
     )
 
 
+PROBE = """
+import os, pathlib, torch
+
+def net(task):
+    machine = pathlib.Path(os.environ["FEDGEN_CACHE_DIR"]).name
+    pathlib.Path({folder!r}, f"gpu-{{os.environ.get('CUDA_VISIBLE_DEVICES')}}-{{machine}}").touch()
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(task.inputs, task.classes))
+"""
+
+
 def test_a_simulation_works_on_both_nodes_of_a_ray_cluster(tools, tmp_path, request):
     network = Network(["head", "worker"])
     request.addfinalizer(network.close)
@@ -171,6 +181,7 @@ def test_a_simulation_works_on_both_nodes_of_a_ray_cluster(tools, tmp_path, requ
             "RAY_TMPDIR": scratch.name,
             "FEDGEN_CACHE_DIR": str(tmp_path / f"cache-{machine}"),
         }
+        spec["command"].append("--num-gpus=1")  # Ray schedules by the count, and needs no card
         service = services[machine] = Service(spec, network, machine, tmp_path / machine)
         request.addfinalizer(service.stop)
         until(
@@ -188,3 +199,13 @@ def test_a_simulation_works_on_both_nodes_of_a_ray_cluster(tools, tmp_path, requ
         models(fedgen_flwr.load(tmp_path / "results/cluster")), models(run(**keys)), atol=1e-5
     )
     assert all(list(tmp_path.glob(f"cache-{machine}/*.rows")) for machine in services)
+
+    (tmp_path / "probe.py").write_text(PROBE.format(folder=str(tmp_path)))
+    command = network.on(
+        "head", "fedgen", "run", "model=probe:net", "trials=8", "R=2", "--engine", "ray"
+    )
+    subprocess.run(command, env=services["head"].environment, cwd=tmp_path, check=True, timeout=400)
+    assert {path.name for path in tmp_path.glob("gpu-*")} == {
+        "gpu-0-cache-head",
+        "gpu-0-cache-worker",
+    }

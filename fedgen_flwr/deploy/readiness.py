@@ -1,0 +1,170 @@
+"""Is a site ready? The checks of `fedgen deploy check`, none of which changes anything."""
+
+import os
+import ssl
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from importlib.util import find_spec
+from pathlib import Path
+
+import httpx
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import load_ssh_private_key
+from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
+from flwr.proto.fleet_pb2 import ActivateNodeRequest
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+
+from clients.data import arrays, files, sources
+from clients.devices import GPU_NEEDS, has_gpu_device
+from clients.protocol.errors import InputError, listing
+from fedgen_flwr.config.sweeps import Keys
+from fedgen_flwr.study.settings import data_spec
+
+_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One check's result. If it is not `ready`, the text has the remedy."""
+
+    subject: str
+    ready: bool
+    text: str
+
+    def __str__(self) -> str:
+        return f"{'ok' if self.ready else 'FAILED':<7}{self.subject:<8}{self.text}"
+
+
+def site_settings(folder: Path) -> dict[str, str]:
+    """Return the variables of a site's site.env. The environment overrides them, as in Compose."""
+    try:
+        lines = (folder / "site.env").read_text("utf-8-sig").splitlines()
+    except OSError as error:
+        raise InputError(
+            f"{folder / 'site.env'} cannot be read ({error.strerror}). Name the folder that this "
+            "site was handed, and in a container set FEDGEN_USER to its owner."
+        ) from None
+    pairs = (line.strip().partition("=") for line in lines if line.startswith("FEDGEN_"))
+    return {name: os.environ.get(name, value.strip("\"'")) for name, _, value in pairs}
+
+
+def findings(folder: Path, data: Path, keys: Mapping[str, str]) -> Iterator[Finding]:
+    """Check the data, then the way to the server as far as it leads, and the GPU."""
+    address = site_settings(folder)["FEDGEN_SERVER"]
+    yield _data(data, keys)
+    yield from _server(folder, address)
+    yield _gpu()
+
+
+def _data(path: Path, keys: Mapping[str, str]) -> Finding:
+    """Read a table's cells; with the study's keys, read the data as the study will."""
+    spec = data_spec(Keys.parse({**keys, "dataset": path.absolute()}).settings())
+    try:
+        if keys or (path.is_file() and (arrays.is_npz(path) or files.holds_images(path))):
+            text = f"{len(sources.load(spec).x):,} rows can be used."
+        elif path.is_dir():
+            count = sum(os.access(file, os.R_OK) for file in path.rglob("*") if file.is_file())
+            if not count:
+                raise InputError(f"{path} has no file that can be read. Check FEDGEN_DATA.")
+            text = f"{count:,} files can be opened. Add label-column=NAME to read them."
+        else:
+            cells = files.read_sheet(path, spec).cells
+            text = f"{cells.num_rows:,} rows have the columns {listing(cells.column_names)}."
+    except InputError as error:
+        return Finding("data", False, str(error))
+    except OSError as error:
+        remedy = "Check FEDGEN_DATA, FEDGEN_FILE and who may read it."
+        return Finding("data", False, f"{path} cannot be read ({error.strerror}). {remedy}")
+    return Finding("data", True, text)
+
+
+def _server(folder: Path, address: str) -> Iterator[Finding]:
+    try:
+        key = load_ssh_private_key((folder / "site.key").read_bytes(), None)
+        trust = ssl.create_default_context(cafile=folder / "ca.crt")
+    except (OSError, ValueError) as error:
+        yield Finding("key", False, f"{folder} is not whole ({error}). Ask for it again.")
+        return
+    assert isinstance(key, ec.EllipticCurvePrivateKey)
+    try:
+        response = _ask_about(key, address, trust)
+    except httpx.TransportError as error:
+        remedy = "Check that it is up, and that no firewall closes its port."
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            remedy = (
+                "Use the ca.crt and the address that its operator gave you, and check the date."
+            )
+        yield Finding(
+            "server", False, f"{address} cannot be reached or trusted ({error}). {remedy}"
+        )
+        return
+    if response.is_server_error:
+        text = (
+            f"The proxy at {address} answers, but the SuperLink does not. Ask for it to be started."
+        )
+        yield Finding("server", False, text)
+        return
+    yield Finding("server", True, f"{address} answers, and its certificate is trusted.")
+    yield (clock := _clock(response))
+    if response.status_code == httpx.codes.BAD_REQUEST:
+        yield Finding("key", True, "The server knows this site's key.")
+    elif clock.ready:
+        remedy = "Ask its operator to run `flwr supernode register` for this site."
+        yield Finding("key", False, f"The server does not accept this site's key. {remedy}")
+
+
+def _ask_about(
+    key: ec.EllipticCurvePrivateKey, address: str, trust: ssl.SSLContext
+) -> httpx.Response:
+    """Ask to be activated with a heartbeat that is not allowed, so that nothing is activated.
+
+    Flower looks the key up first. It answers 400 if it knows the key, and otherwise 412.
+    """
+    signer = NodeAuthHttpInterceptor(key, key.public_key())
+    request = ActivateNodeRequest(
+        public_key=public_key_to_bytes(key.public_key()), heartbeat_interval=0
+    )
+    with FleetHttpClient(
+        f"https://{address}", interceptors=[signer], verify=trust, timeout=_SECONDS
+    ) as client:
+        try:
+            client.ActivateNode(request)
+        except httpx.HTTPStatusError as refusal:
+            return refusal.response
+    raise InputError(
+        f"{address} is not the SuperLink of this version of FedGen. Check the address."
+    )
+
+
+def _clock(response: httpx.Response) -> Finding:
+    # The header is cut to whole seconds.
+    ahead = (
+        datetime.now(UTC) - parsedate_to_datetime(response.headers["date"])
+    ).total_seconds() - 0.5
+    is_refused = response.status_code == httpx.codes.UNAUTHORIZED
+    if not is_refused and -TIMESTAMP_TOLERANCE < ahead < SYSTEM_TIME_TOLERANCE:
+        return Finding("clock", True, f"It is within {abs(ahead) + 0.5:.0f} s of the server's.")
+    text = (
+        f"It is {abs(ahead):.0f} s {'ahead of' if ahead > 0 else 'behind'} the server's. Flower "
+        f"answers 401 from {SYSTEM_TIME_TOLERANCE} s ahead or {TIMESTAMP_TOLERANCE} s behind. Turn "
+        "on network time on both machines: sudo timedatectl set-ntp true"
+    )
+    return Finding("clock", False, text)
+
+
+def _gpu() -> Finding:
+    if not has_gpu_device():
+        where = "on the CPU" if find_spec("torch") else "linear models only, as it has no PyTorch"
+        return Finding("GPU", True, f"There is none. This site trains {where}.")
+    try:
+        import torch
+
+        torch.ones(1, device="cuda").sum().item()
+    except (ImportError, RuntimeError, AssertionError) as error:
+        reason = str(error).partition("\n")[0]
+        return Finding("GPU", False, f"There is one, but it cannot be used ({reason}). {GPU_NEEDS}")
+    return Finding("GPU", True, f"PyTorch can use the {torch.cuda.get_device_name()}.")
