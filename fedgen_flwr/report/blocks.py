@@ -227,7 +227,8 @@ def clients_block(headline: Record, classes: Sequence[str]) -> Block:
     }
     legend = " ".join(text for name, text in meanings.items() if name in records[0])
     positive = f" The positive class is {classes[1]!r}." if "sensitivity" in records[0] else ""
-    setting = {k: v for k, v in headline["model"]["setting"].items() if k != "left_out"}
+    per_run = {"left_out", *(pick["key"].replace("-", "_") for pick in headline.get("picked", ()))}
+    setting = {k: v for k, v in headline["model"]["setting"].items() if k not in per_run}
     title = f"Clients at {label(setting)}" if setting else "Clients"
     return Block(
         title,
