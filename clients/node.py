@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from clients.calibration import calibrate
+from clients.buffers import calibrate
 from clients.data.dataset import Dataset
 from clients.data.pool import Pool
 from clients.data.recent import Recent

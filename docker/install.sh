@@ -10,7 +10,7 @@ small) # all that FedGen needs but Ray and PyTorch
 import tomllib
 with open("pyproject.toml", "rb") as file:
     for line in tomllib.load(file)["project"]["dependencies"]:
-        if "[simulation]" not in line:
+        if not line.startswith("ray"):
             print(line)
 END
     install --requirement requirements.txt
@@ -21,6 +21,11 @@ cpu)
     python -m uv pip install --no-cache --constraint constraints.txt --torch-backend cpu torch torchvision
     ;;
 cuda) install 'flwr[simulation]' torch torchvision ;;
-code) python -m pip install --no-deps . && python -m pip check && fedgen --version ;;
+code)
+    python -m pip install --no-deps .
+    # Nothing may be missing but Ray, which the small images leave out.
+    if python -m pip check | grep -v -e ' requires ray,' -e '^No broken'; then exit 1; fi
+    fedgen --version
+    ;;
 *) echo "Give small, cpu, cuda or code." >&2 && exit 2 ;;
 esac

@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import Result, Strategy
 from clients.protocol.errors import InputError, Note, warning
 from clients.protocol.messages import RoundReply
 from clients.protocol.specs import Arrays
-from strategies.calibration import calibrate
+from strategies.buffers import calibrate
 from strategies.delivery import Delivery
 from strategies.federation import Federation, Patience, SitesAwayError
 from strategies.records import record_scores

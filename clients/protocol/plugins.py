@@ -23,7 +23,8 @@ def search_working_directory() -> None:
 def load_factory(key: str, reference: str) -> Callable[..., Any]:
     """Import the callable that the configuration key `key` names."""
     module_name, _, name = reference.partition(":")
-    search_working_directory()
+    if module_name not in sys.modules:
+        search_working_directory()
     try:
         module = importlib.import_module(module_name)
     except Exception as error:

@@ -11,11 +11,16 @@ from fedgen_flwr.report.text import printable
 
 app = typer.Typer(no_args_is_help=True, help="Set up a federation of real machines.")
 
+# The checks say why one of these cannot be read, so Typer must not refuse it first.
 SiteFolder: TypeAlias = Annotated[
-    Path, typer.Option(envvar="FEDGEN_FOLDER", help="The folder that this site was handed.")
+    Path,
+    typer.Option(
+        envvar="FEDGEN_FOLDER", readable=False, help="The folder that this site was handed."
+    ),
 ]
 Data: TypeAlias = Annotated[
-    Path, typer.Option(envvar="FEDGEN_DATA", help="This site's file or folder of data.")
+    Path,
+    typer.Option(envvar="FEDGEN_DATA", readable=False, help="This site's file or folder of data."),
 ]
 
 

@@ -7,6 +7,8 @@ NGINX_CONF = Template("""\
 # Flower serves its fleet, control and runtime routes on one port, and authenticates only the
 # first. Whoever reaches the control routes can run code at every site, so only /v1/fleet/ passes.
 daemon off;
+# This counts only if root starts the container: with no capabilities, nginx can become no other.
+user root;
 pid nginx.pid;
 error_log stderr warn;
 events {}

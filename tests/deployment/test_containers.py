@@ -177,9 +177,10 @@ def test_the_manuals_steps_survive_a_killed_site_and_give_the_local_models(tmp_p
 
     request.addfinalizer(lambda: server("down"))
     for site in sites:
-        request.addfinalizer(lambda site=site: at(site, "down", "--volumes"))
+        request.addfinalizer(lambda site=site: at(site, "down", "--volumes", "--remove-orphans"))
     server("up", "--detach", "--wait")
-    check = ("run", "--rm", "--no-TTY", "site", "fedgen", "deploy", "check")
+    # With --rm, Podman 4.3 tells Compose that every container ended with 0.
+    check = ("run", "--no-TTY", "site", "fedgen", "deploy", "check")
     assert "does not accept this site's key" in at("north", *check, code=1)
     for site in sites:
         call("flwr", "supernode", "register", folder / f"server/{site}.pub", "fedgen", **operator)

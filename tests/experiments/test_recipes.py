@@ -40,6 +40,7 @@ def test_every_recipe_runs_at_a_small_size(name, tmp_path):
     if first.client_column:
         table = patients().rename(columns={"ill": "disease"})
         table.to_csv(path := tmp_path / "patients.csv", index=False)
+        small["n"] = 0 if "held-out" in given else small["n"]
         small |= {"dataset": path, "drop-columns": "age", "categorical-columns": "pain"}
     elif first.model != "linear":
         folder = images(tmp_path / "images", 28 if "lenet" in first.model else 8)

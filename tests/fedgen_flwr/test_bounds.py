@@ -44,6 +44,8 @@ NAMES = {
     "holdout_binomial": "holdout",
     "clients_bernstein": "clients-bernstein",
     "quantile_rank": "quantile-rank",
+    "rows_needed": "rows-needed",
+    "clients_needed": "clients-needed",
 }
 each_case = pytest.mark.parametrize("case", REFERENCE, ids=[case["formula"] for case in REFERENCE])
 shares, deltas, counts = st.floats(0, 1), st.floats(1e-6, 0.25), st.integers(8, 10**5)

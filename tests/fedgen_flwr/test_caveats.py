@@ -114,7 +114,9 @@ def test_a_certificate_is_not_both_shown_and_withheld():
 
 def test_a_bound_is_rounded_up_and_its_confidence_is_never_100_percent():
     record = {"name": "", "value": 0.01231, "vacuous": False, "certifies": ""}
-    (row,) = certificates_block("", [record | {"confidence": 1 - 1e-7}], 1).rows
+    headline = {"model": {"among": 1}, "settings": [{}], "withheld": []}
+    headline["certificates"] = [record | {"confidence": 1 - 1e-7}]
+    (row,) = certificates_block(headline, with_vacuous=False).rows
     assert row[1:3] == ["0.0124", "99.99999%"]
 
 

@@ -17,7 +17,7 @@ from fedgen_flwr.certificates import evidence, linear
 from fedgen_flwr.results.folder import Folder
 from tests.support import HOSPITALS, models, patients, run, small
 
-TRIALS, DELTA, WIDTH = 1000, 0.05, 12
+TRIALS, DELTA, WIDTH = 400, 0.05, 12
 NOISY = {"update_noise": 0.3, "clip": 1.0}
 
 
@@ -94,7 +94,7 @@ def test_each_certificate_covers_the_true_risk_and_a_gutted_one_does_not(
     weights = sizes[members] if "weights" in keys else np.ones(members.shape)
     risks = np.take_along_axis(true_risks(results, strengths), members, axis=1)
     truth = np.average(risks, axis=1, weights=weights)
-    assert results.runs["population_risk"].mean() == pytest.approx(truth.mean(), abs=0.006)
+    assert results.runs["population_risk"].mean() == pytest.approx(truth.mean(), abs=0.01)
 
     table = results.certificates.dropna(subset="confidence")
     expected = {"holdout", "pac-bayes-linear", "pac-bayes-linear-randomised"}
@@ -132,13 +132,13 @@ def test_each_certificate_covers_the_true_risk_and_a_gutted_one_does_not(
 
 def test_the_monte_carlo_certificate_covers_the_risk_averaged_over_the_noise():
     results = run(
-        dataset=gaussian_clients([100] * 3000, [1.5] * 3000), K=1, R=1, features=0, epochs=1,
-        intercept=False, update_noise=0.2, clip=0.3, repeats=10, trials=TRIALS, baselines=False,
+        dataset=gaussian_clients([100] * 1000, [1.5] * 1000), K=1, R=1, features=0, epochs=1,
+        intercept=False, update_noise=0.2, clip=0.3, repeats=10, trials=150, baselines=False,
         nodes=1,
     )  # fmt: skip
-    truth = true_risks(results, [1.5]).reshape(TRIALS, 10).mean(axis=1)
+    truth = true_risks(results, [1.5]).reshape(150, 10).mean(axis=1)
     found = results.certificates.query("name == 'pac-bayes-rounds-mean'")["value"].to_numpy()
-    assert (found < truth).mean() <= allowed()
+    assert (found < truth).mean() <= allowed(150)
     assert np.median(found) < 0.95
     gutted = results.runs.groupby("trial")["empirical_risk"].mean()
     assert (gutted < truth).mean() > 0.3

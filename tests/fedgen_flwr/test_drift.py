@@ -29,7 +29,9 @@ def test_a_drifting_regression_is_flagged_and_a_steady_one_rarely():
 
 
 def test_steady_unequal_clients_are_rarely_flagged():
-    results = run(dataset=visits(0, [60, 200, 90] * 500), K=3, R=5, trials=200, nodes=1, **KEYS)
+    results = run(
+        dataset=visits(0, [60, 200, 90] * 500), K=3, R=5, trials=200, nodes=1, metrics="", **KEYS
+    )
     assert 0 < (results.runs["drift_p"] < 0.05).mean() <= allowed(200)
 
 

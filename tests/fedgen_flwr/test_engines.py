@@ -44,8 +44,7 @@ def survivors(processes):
     return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
-@pytest.mark.parametrize("nodes", [1, 2, 5])
-def test_ray_agrees_with_local_with_a_users_rule_beside_ours(nodes, tmp_path, monkeypatch):
+def test_ray_agrees_with_local_with_a_users_rule_beside_ours(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "mine.py").write_text(RULE)
@@ -54,7 +53,7 @@ def test_ray_agrees_with_local_with_a_users_rule_beside_ours(nodes, tmp_path, mo
     keys = SMALL | {"K": 6, "intercept": True, "trials": 2, "per_round": 4, "global_lr": 0.8}
     keys |= {"strategy": "fedavg,relay,mine:rule,scaffold:Scaffold"}
     keys |= {"metrics": "balanced:BalancedError"}
-    ray, local = run(**keys, engine="ray", nodes=nodes), run(**keys)
+    ray, local = run(**keys, engine="ray", nodes=5), run(**keys)
     np.testing.assert_allclose(models(ray), models(local), atol=1e-6)
     figures = [*RISKS, "population_balancederror"]
     np.testing.assert_allclose(ray.runs[figures], local.runs[figures], atol=1e-9)

@@ -158,8 +158,10 @@ def rare(rows=3000):
 )
 def test_balanced_classes_find_the_rare_one(keys):
     keys = keys | {"client_column": "site", "baselines": False, "epochs": 2}
-    plain, balanced = run(dataset=rare(12_000), class_weight="none,balanced", **keys).runs.to_dict(
-        "records"
+    runs = run(dataset=rare(6000), class_weight="none,balanced", trials=3, **keys).runs
+    plain, balanced = (
+        runs.query(f"class_weight == '{name}'").mean(numeric_only=True)
+        for name in ("none", "balanced")
     )
     assert balanced["sensitivity"] > plain["sensitivity"] + 0.3
     assert balanced["sensitivity"] + balanced["specificity"] > 1.35  # at best both are 0.77

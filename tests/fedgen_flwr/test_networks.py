@@ -112,14 +112,12 @@ def test_each_gpu_gets_one_worker_and_an_idle_one_is_warned_of(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(ray, "cores", lambda: 8)
     network, svm = Keys.parse({"model": "cnn"}), Keys.parse({})
-    assert (
-        ray.federation_config(network, None)
-        == "num-supernodes=2 client-resources-num-cpus=4 client-resources-num-gpus=1.0"
+    assert ray.federation_config(network, None).endswith(
+        "cpus=8 num-supernodes=2 client-resources-num-cpus=4 client-resources-num-gpus=1.0"
     )
     assert ray.federation_config(network, 6).endswith("num-gpus=1.0")
-    assert (
-        ray.federation_config(svm, None)
-        == "num-supernodes=8 client-resources-num-cpus=1 client-resources-num-gpus=0.0"
+    assert ray.federation_config(svm, None).endswith(
+        "num-supernodes=8 client-resources-num-cpus=1 client-resources-num-gpus=0.0"
     )
     assert (
         "num-supernodes=2 client-resources-num-gpus=1"

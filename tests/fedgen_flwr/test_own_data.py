@@ -120,7 +120,7 @@ def test_each_site_is_left_out_in_turn_and_that_is_no_guarantee(path):
     clients = command("show", "--json").json["headline"]["clients"]
     assert [client["client"] for client in clients] == ["north", "south", "west"]
     assert all(0 < client["as_unseen"] < 0.5 for client in clients)
-    assert "new-client-mean, new-client-quantile, because" in outcome.out
+    assert "new-client-mean, new-client-quantile, because" in command("show", "--certificates").out
 
 
 def test_advice_covers_passes_and_the_named_model_is_at_the_advised_setting(path):
@@ -152,7 +152,7 @@ def test_evaluate_and_predict_apply_the_saved_model_to_a_new_site(path, tmp_path
     ).proportion_ci()
     assert wider.high - wider.low == pytest.approx((found["high"] - found["low"]) / 2, rel=0.02)
     assert "unheard-of" in found["notes"][0]
-    assert "does not hold" in command("evaluate", "study", path).out
+    assert "They are left out" in command("evaluate", "study", path).out
 
     new.drop(columns="ill").to_csv(file, index=False)
     predicted = pd.read_csv(io.StringIO(command("predict", "study", file).out))

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tomllib
+from importlib import metadata
 
 import datasets
 import numpy as np
@@ -89,11 +90,14 @@ def test_the_local_engine_needs_no_ray_and_an_intel_mac_is_asked_for_none():
     script = "import sys; sys.modules['ray'] = None; import fedgen_flwr; fedgen_flwr.run(R=1)"
     subprocess.run([sys.executable, "-c", script], check=True)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    (simulation,) = (
-        r for r in map(Requirement, project["dependencies"]) if "simulation" in r.extras
+    ours, flowers = (
+        next(r for r in map(Requirement, requirements) if r.name == "ray")
+        for requirements in (project["dependencies"], metadata.requires("flwr"))
     )
-    assert not simulation.marker.evaluate({"sys_platform": "darwin", "platform_machine": "x86_64"})
-    assert simulation.marker.evaluate({"sys_platform": "linux", "platform_machine": "x86_64"})
+    assert ours.specifier == flowers.specifier
+    assert not ours.marker.evaluate({"sys_platform": "darwin", "platform_machine": "x86_64"})
+    assert not ours.marker.evaluate({"sys_platform": "win32", "python_version": "3.13"})
+    assert ours.marker.evaluate({"sys_platform": "linux", "platform_machine": "x86_64"})
 
 
 def write_images(folder, **splits):

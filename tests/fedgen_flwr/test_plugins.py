@@ -115,7 +115,7 @@ def test_a_learners_own_key_and_extra_loss_reach_the_means_and_the_report():
     assert np.isnan(svm)
     assert high - low == pytest.approx(10)
     for text in (results.report().read_text("utf-8"), command("show").out):
-        assert "population shifted" in text
+        assert re.search(rf"shifted\b.*{int(high)}\.\d", text)
 
 
 class Copy(Algorithm):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord, MetricRecord
+from flwr.app import ConfigRecord, MetricRecord
 from flwr.serverapp.strategy import Strategy
 
 import fedgen_flwr
@@ -107,14 +107,14 @@ def test_a_classifier_that_predicts_nan_has_diverged():
         run(model=PredictsNaN, classes="1,6", n=20, R=1)
 
 
-def test_flowers_evaluate_fn_is_called_and_its_other_arguments_are_refused():
+def test_flowers_evaluate_fn_is_called_and_a_train_config_is_refused():
     def first_weight(_, arrays):
         return MetricRecord({"w": float(arrays["models"].numpy()[0, 0])})
 
     result, _ = toy(TWO, R=2, start={"evaluate_fn": first_weight})
     assert [record["w"] for record in result.evaluate_metrics_serverapp.values()] == [2.5, 5]
-    with pytest.raises(InputError, match="init, R and timeout"):
-        toy(TWO, start={"initial_arrays": ArrayRecord()})
+    with pytest.raises(InputError, match="sends no train_config"):
+        toy(TWO, start={"train_config": ConfigRecord({"lr": 1})})
 
 
 @pytest.mark.parametrize(
