@@ -15,17 +15,31 @@ import fedgen_flwr
 from clients.protocol.errors import InputError
 from experiments.benchmarks.tables import pooled_risk
 
-KEYS: dict[str, Any] = {
-    "model": "logistic,svm,mlp",
-    "weight-decay": "0.00001,0.001,0.03",
-    "tune": "weight-decay",
-    "baselines": False,
+_TUNED: dict[str, dict[str, Any]] = {
+    "logistic": {"weight-decay": "0.0001,0.003,0.03,0.1", "tune": "weight-decay"},
+    "svm": {
+        "schedule": "epochs",
+        "R": 20,
+        "weight-decay": "0.00001,0.001,0.01",
+        "tune": "weight-decay",
+    },
+    "mlp": {
+        "schedule": "epochs",
+        "R": 60,
+        "lr": "0.03,0.3",
+        "lr-decay": 0.98,
+        "weight-decay": 0.0003,
+        "tune": "lr",
+    },
 }
 _POOLED = {
     "logistic regression": LogisticRegression(max_iter=2000),
     "RBF SVM": SVC(),
     "MLP": MLPClassifier(random_state=0),
-    "gradient boosting": HistGradientBoostingClassifier(random_state=0, early_stopping=False),
+    # Without a penalty, boosting diverges on classes of a few rows.
+    "gradient boosting": HistGradientBoostingClassifier(
+        l2_regularization=1.0, early_stopping=False, random_state=0
+    ),
 }
 
 
@@ -33,12 +47,14 @@ def benchmark(table: str = "", keys: str = "", trials: int = 5) -> dict[str, flo
     """Three tuned federated classifiers, beside scikit-learn's on the same rows in one place."""
     if not table:
         raise InputError("Name a table, as in: table=bank.csv keys='label-column=y'")
-    given: dict[str, Any] = KEYS | dict(word.partition("=")[::2] for word in keys.split())
+    given: dict[str, Any] = {"dataset": Path(table), "trials": trials, "baselines": False}
+    given |= dict(word.partition("=")[::2] for word in keys.split())
+    figures = {}
     with TemporaryDirectory() as folder:
-        results = fedgen_flwr.run(
-            dataset=Path(table), trials=trials, output_dir=folder, report=False, **given
-        )
-        risks = results.runs.groupby("model", sort=False)["population_risk"].mean()
+        for model, tuned in _TUNED.items():
+            results = fedgen_flwr.run(model=model, output_dir=folder, report=False, **tuned | given)
+            figures[f"FedGen's {model}"] = results.runs["population_risk"].mean()
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            pooled = {f"pooled {n}": pooled_risk(results, m) for n, m in _POOLED.items()}
-    return {f"FedGen's {name}": risk for name, risk in risks.items()} | pooled
+            for name, estimator in _POOLED.items():  # the three studies have the same rows
+                figures[f"pooled {name}"] = pooled_risk(results, estimator)
+    return figures

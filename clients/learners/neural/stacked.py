@@ -111,10 +111,15 @@ class StackTrainer:
         kind, sizes = self._replica.device.type, [batch_sizes(job, self._training) for job in jobs]
         group: list[int] = []
         room = 0
-        for at in sorted(range(len(jobs)), key=lambda at: (-len(sizes[at]), sizes[at])):
-            if group and (len(group) >= room or not (self._pads or sizes[at] == sizes[group[0]])):
-                yield group
-                group = []
+        # A sharpness-aware step is twice the work, so other jobs stay out of its group.
+        is_sharp = [bool(job.sharpness) for job in jobs]
+        order = sorted(range(len(jobs)), key=lambda at: (is_sharp[at], -len(sizes[at]), sizes[at]))
+        for at in order:
+            if group:
+                fits = len(group) < room and (self._pads or sizes[at] == sizes[group[0]])
+                if not fits or is_sharp[at] != is_sharp[group[0]]:
+                    yield group
+                    group = []
             if not group:
                 batch, shard = max(sizes[at], default=1), jobs[at].shard.x
                 step = self._replica.layout.size + batch * self._row_values
@@ -186,12 +191,13 @@ class StackTrainer:
     def _climbed(self, tensors: list[Tensor], step: Step, radius: Array) -> list[Tensor]:
         """Return copies of the tensors, moved by each job's `radius` along the step's gradient."""
         terms = self._network.gradient(tensors, step.x, step.masks, partial(_slope, step))
-        gradient = [torch.bmm(*term) if isinstance(term, tuple) else term for term in terms]
-        squares = torch.stack([part.square().reshape(len(part), -1).sum(1) for part in gradient])
-        factor = self._per_job(radius, 1) / squares.sum(0).sqrt().clamp(min=1e-30)
+        squares = torch.stack([_squared_length(term) for term in terms]).sum(0)
+        factor = torch.where(squares > 0, self._per_job(radius, 1) * squares.rsqrt(), 0.0)
         moved = [
-            torch.addcmul(tensor, part, factor.reshape(-1, *[1] * (part.ndim - 1)))
-            for tensor, part in zip(tensors, gradient, strict=False)
+            torch.baddbmm(tensor, term[0] * factor[:, None, None], term[1])
+            if isinstance(term, tuple)
+            else torch.addcmul(tensor, term, factor.reshape(-1, *[1] * (term.ndim - 1)))
+            for tensor, term in zip(tensors, terms, strict=False)
         ]
         return moved + [tensor.clone() for tensor in tensors[len(moved) :]]
 
@@ -207,6 +213,17 @@ class StackTrainer:
             for_each = [batch.expand(len(tensors[0]), *batch.shape) for batch in batches]
             outputs.append(torch.cat([self._network.outputs(tensors, b) for b in for_each], dim=1))
         return np.asarray(torch.cat(outputs).cpu().numpy(), np.float64)
+
+
+def _squared_length(term: Tensor | tuple[Tensor, Tensor]) -> Tensor:
+    """Return each job's sum of squares of a gradient, [jobs]."""
+    if isinstance(term, tuple):
+        left, right = term
+        outputs, rows, inputs = *left.shape[1:], right.shape[2]
+        if rows * (outputs + inputs) < outputs * inputs:  # |AB|² = <AᵀA, BBᵀ> is then cheaper
+            return (torch.bmm(left.mT, left) * torch.bmm(right, right.mT)).sum((1, 2))
+        term = torch.bmm(left, right)
+    return term.square().reshape(len(term), -1).sum(1)
 
 
 def _slope(step: Step, outputs: Tensor) -> Tensor:
