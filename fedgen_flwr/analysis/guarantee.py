@@ -18,6 +18,7 @@ _MODELS = {
     "svm": "a support vector machine",
     "logistic": "a logistic regression",
     "linear": "a linear regression",
+    "mlp": "a multilayer perceptron",
 }
 
 

@@ -30,6 +30,9 @@ from fedgen_flwr.report.drawing import (
 from fedgen_flwr.report.fonts import drawable
 from fedgen_flwr.report.text import printable
 
+_MOST_PANELS = 6
+"""The tables have the measures that do not fit."""
+
 AUTHORS_Q = 0.7
 
 
@@ -92,7 +95,7 @@ def _lines(
 
 def risks_against(sweep: Sweep, key: str, figures: Sequence[str] = ()) -> Picture:
     """Each risk and gap against a swept key."""
-    figure, _, remark = _lines(sweep, key, figures or sweep.main_figures)
+    figure, _, remark = _lines(sweep, key, figures or sweep.main_figures[:_MOST_PANELS])
     return Picture("risks", figure, f"Risks and gaps against {words(key)}.{remark}")
 
 

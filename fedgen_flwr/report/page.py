@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import shlex
 from collections import Counter
 from dataclasses import replace
@@ -155,13 +156,17 @@ def _percentiles(results: StoredStudy) -> Block:
                 columns = setting.runs.reindex(
                     columns=[f"{figure}_{form}" for form in forms]
                 ).mean()
+                if figure == "unseen_risk" and results.config["unseen"] == "each":
+                    columns.iloc[2:] = math.nan  # a run's one unseen client has no spread
                 records.append(
                     dict.fromkeys(results.sweep.keys)
                     | labels
                     | {"figure": blocks.words(figure)}
                     | dict(zip(forms, columns, strict=True))
                 )
-    lines = ["The first two columns are means over clients; p05 to p95 are their percentiles."]
+    lines = [
+        "The first two columns are means over clients; p05 to p95 are percentiles within a run."
+    ]
     return blocks.records_block("Over clients", records, lines, results.sweep.keys)
 
 
