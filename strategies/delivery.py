@@ -23,6 +23,15 @@ class _Destination:
     assignments: Array
 
 
+def balance(loads: Array, nodes: int) -> Array:
+    """Return a node for each piece of work: the largest first, each to the node with the least."""
+    totals, node_of = [0.0] * nodes, np.zeros(len(loads), int)
+    for piece in np.argsort(-loads, kind="stable").tolist():
+        node_of[piece] = node = totals.index(min(totals))
+        totals[node] += loads[piece]
+    return node_of
+
+
 class Delivery:
     """Splits a stack's request among the nodes, audits their replies, and joins them into one.
 
@@ -55,7 +64,9 @@ class Delivery:
         trials = len(np.unique(key))
         if trials % len(nodes) and trials < 4 * len(nodes):
             key = client if request.order == "side by side" else run
-        share = np.unique(key, return_inverse=True)[1] % len(nodes)
+        piece = np.unique(key, return_inverse=True)[1]
+        rows = np.bincount(piece, request.assignments.rows[index] + 1)
+        share = balance(rows, len(nodes))[piece]
         return [_Destination("", nodes[at], index[share == at]) for at in np.unique(share)]
 
     def messages(self) -> list[Message]:

@@ -64,6 +64,7 @@ def _study(case: Case, data: Path) -> None:
         lr=LR,
         trials=case.trials,
         evaluate_every=0,
+        metrics="",  # the rivals compute no AUC and no calibration either
         device="cpu",
         report=False,
         output_dir=data.parent,

@@ -33,6 +33,8 @@ from strategies.schedule import Plan
 from strategies.stack import RunProgress, Stack, StackProgress
 
 CHECKPOINT_SECONDS = 10.0
+_CHECKPOINT_SHARE = 0.03
+"""Large checkpoints are rarer, so that writing them takes at most this share of the time."""
 _PUBLISH_SECONDS = 60.0
 
 
@@ -74,6 +76,7 @@ class RecordedStudy:
         self._begun = False
         self._work_done = self._work_total = 0.0
         self._saved_at = self._published_at = time.monotonic()
+        self._checkpoint_pause = 0.0
         self._board = TensorBoardLog() if self._config.tensorboard else None
 
     def adjusted(
@@ -245,13 +248,15 @@ class RecordedStudy:
             self._board.add_round(self.folder.path, self._entries, stack)
         self._work_done += self._work(round_, round_)
         self._watcher.progress(share := min(self._work_done / max(self._work_total, 1), 1))
-        if time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
+        if time.monotonic() - self._saved_at > max(CHECKPOINT_SECONDS, self._checkpoint_pause):
             self.checkpoint(stack)
             self.folder.write_summary(self._summary | {"progress": share})
 
     def checkpoint(self, stack: Stack) -> None:
+        began = time.monotonic()
         self.folder.write_checkpoint(tuple(entry.number for entry in self._entries), stack.progress)
         self._saved_at = time.monotonic()
+        self._checkpoint_pause = (self._saved_at - began) / _CHECKPOINT_SHARE
 
     def on_finished(self, stack: Stack) -> None:
         self.folder.add_part(
