@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: run test test-deployment test-faults test-containers lint format reference constraints reproduce
+.PHONY: run test test-engines test-deployment test-faults test-containers lint format reference constraints reproduce
 
 run: .venv/base
 	$(BIN)/fedgen run R=50 --engine ray
 
 test: .venv/dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-engines: .venv/dev
+	$(BIN)/pytest -m engines -n 2 --dist worksteal
 
 # These two need nginx and Docker Compose, but no Docker engine; see docs/deployment.md.
 test-deployment: .venv/dev

@@ -20,6 +20,8 @@ from fedgen_flwr.engines.submit import flower_environment
 from tests.fedgen_flwr.test_foreign import direct_risks
 from tests.support import RISKS, ROOT, SMALL, command, hear_ctrl_c, models, run
 
+pytestmark = pytest.mark.engines
+
 RULE = """
 import fedgen_flwr
 
