@@ -24,7 +24,7 @@ Gradient: TypeAlias = list[Tensor | tuple[Tensor, Tensor]]
 Slope: TypeAlias = Callable[[Tensor], Tensor]
 """From the outputs [jobs, rows, outputs] to the loss's derivative by them."""
 
-_STEP_VALUES = {"cpu": 1 << 19, "cuda": 1 << 28}
+_STEP_VALUES = {"cpu": 1 << 20, "cuda": 1 << 28}
 """How many numbers a step may touch: on a CPU, what stays in its cache."""
 _FED_VALUES = {"cpu": 1 << 23, "cuda": 1 << 28}
 
