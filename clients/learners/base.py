@@ -102,9 +102,9 @@ class Batch:
 
     def is_as_packed(self) -> bool:
         """Whether every job still has the rows, and the order of them, that the arrays say."""
-        return all(
+        return self.prepared is None or all(
             isinstance(job.shard, _ShardInPlace) and job.steps is None and job.seed == seed
-            for job, seed in zip(self.prepared or (), self.seeds[self.pairs[:, 1]], strict=False)
+            for job, seed in zip(self.prepared, self.seeds[self.pairs[:, 1]], strict=True)
         )
 
 

@@ -97,16 +97,13 @@ class SVM(Learner):
             pairs = np.column_stack([np.arange(len(jobs)), pairs[:, 1]])
             offsets, rates = self._offsets(jobs), np.array([self._rates(job) for job in jobs])
         else:
-            shared = np.tile(
-                [t.intercept, t.weight_decay, t.proximal, t.radius, 0], (len(pairs), 1)
-            )
-            rates = np.column_stack([batch.rates[pairs[:, 0]], shared])
+            rates = np.empty((len(pairs), 7))
+            rates[:, :2] = batch.rates[pairs[:, 0]]
+            rates[:, 2:] = t.intercept, t.weight_decay, t.proximal, t.radius, 0
             offsets = read_only(np.empty((len(pairs), 0), np.float32))
         rows = (batch.table.reshape(-1, self._width), batch.index, batch.y, batch.edges)
-        grams, shape = (
-            np.concatenate(batch.grams, axis=None),
-            (t.epochs, t.batch_size, self._machines),
-        )
+        grams = np.concatenate(batch.grams, axis=None)
+        shape = (t.epochs, t.batch_size, self._machines)
         return hinge_sgd_batch(models, offsets, rows, grams, batch.seeds, pairs, shape, rates)
 
     def _rates(self, job: Job) -> Array:
