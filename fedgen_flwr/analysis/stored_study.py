@@ -21,6 +21,7 @@ class StoredStudy:
 
     def __init__(self, path: Path, summary: dict[str, Any] | None = None) -> None:
         self.path, self._folder = path, Folder(path)
+        self._models: dict[int, tuple[Array, ModelCard]] = {}
         self.summary = summary or self._folder.read_summary()
         if summary is None and self.status == "running" and not self._folder.is_being_written():
             self.summary = self._folder.read_summary()  # it may have finished just now
@@ -154,7 +155,9 @@ class StoredStudy:
 
     def stored_model(self, run: int) -> tuple[Array, ModelCard]:
         """Return a run's model and its card. Not part of the public interface."""
-        return self._folder.read_model(run)
+        if run not in self._models:  # reading one card decodes those of its whole stack
+            self._models[run] = self._folder.read_model(run)
+        return self._models[run]
 
     def card(self, run: int) -> ModelCard:
         """Return the card alone. Not part of the public interface."""

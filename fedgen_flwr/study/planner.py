@@ -202,6 +202,7 @@ class Planner:
     def _entries(self, order: Sequence[tuple[int, int]]) -> Iterator[Entry]:
         """Plan and number the runs of these trials and settings."""
         numbers, extra_numbers = count(), count(-1, -1)
+        distinct: dict[Wanted, Wanted] = {}  # a message carries a shared object only once
         for trial, index in order:
             setting, conditions = self.settings[index], self.conditions[index]
             plan = self._plan(setting, conditions.algorithm, trial)
@@ -209,6 +210,7 @@ class Planner:
             if plan.run.checkpoint:
                 held_out.require_later_shards(plan, conditions)
                 wanted = Wanted(models=(plan.run.checkpoint,))
+            wanted = distinct.setdefault(wanted, wanted)
             for repeat in range(self.config.repeats):
                 run = replace(plan.run, repeat=repeat, wanted=wanted)
                 yield Entry(next(numbers), setting, conditions, replace(plan, run=run))
