@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: run test test-engines test-deployment test-faults test-containers lint format reference constraints reproduce
+.PHONY: run test test-properties test-engines test-deployment test-faults test-containers lint format reference constraints reproduce
 
 run: .venv/base
 	$(BIN)/fedgen run R=50 --engine ray
 
 test: .venv/dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# `make test` tries 8 random combinations of keys for each property, and this tries 500.
+test-properties: .venv/dev
+	FEDGEN_COMBINATIONS=500 $(BIN)/pytest tests/properties -n 2 --dist worksteal -rP --show-capture=stdout
 
 test-engines: .venv/dev
 	$(BIN)/pytest -m engines -n 2 --dist worksteal

@@ -22,7 +22,9 @@ def label_sums(run: Run, given: Assignments, sizes: Array, labels: Array) -> Arr
     `sizes` is [2, clients], the counts of the training and then the held-out rows in `labels`.
     """
     train, held = sizes
-    weights = np.repeat(given.weight * (train > 0) / np.maximum(held, 1), held)
+    weights = np.repeat(
+        given.weight * ((train > 0) | run.counts_undrawn) / np.maximum(held, 1), held
+    )
     y = labels[train.sum() :]
     if run.task.classes:
         return np.bincount(y, weights, run.task.classes)
@@ -48,7 +50,7 @@ def optima(workspace: Workspace, request: RoundRequest, number: int, given: Assi
     run = request.runs[number]
     if not (truth := workspace.dealt(run).optima):
         return {}
-    weights = given.weight * (given.seen > 0)
+    weights = given.weight * ((given.seen > 0) | run.counts_undrawn)
     own = np.array([truth[request.names[client]] for client in given.client])
     best = np.pad([weights @ own, weights.sum() * truth[COMMON]], ((0, 0), (0, 1)))
     learner, points = workspace.learner(run), _test_points(run.task.inputs)

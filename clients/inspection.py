@@ -1,7 +1,6 @@
 """What a node finds out before any training: whether runs can work, and how well."""
 
 import math
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -11,11 +10,11 @@ from clients.data.splits import split_rows
 from clients.learners.base import Learner, honoured_by
 from clients.learners.encoders import FourierFeatures, Standardise
 from clients.protocol.errors import InputError, Note, warning
-from clients.protocol.job import Job, Shard
-from clients.protocol.messages import CACHE_SHARE, CountRows, Inspect, ModelInfo
+from clients.protocol.messages import CACHE_SHARE, CountRows, Inspect, ModelInfo, Speed
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build
 from clients.protocol.specs import PARTS, Array, Run, dealt_names, is_split
+from clients.timing import speed_of
 from clients.workspace import Workspace
 
 _SAMPLE_ROWS = 200
@@ -26,22 +25,22 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
     deal_notes = _check_deals(workspace, request)
     _check_metrics(request)
     infos: dict[object, ModelInfo] = {}
-    speeds: dict[object, float] = {}
+    speeds: dict[object, Speed] = {}
     for run in request.runs:
         if (run.task, run.training) in infos:
             continue
         learner = workspace.learner(run)
         _check_predictions(workspace, run)
-        kind = (run.training.model, run.training.batch_size)
+        kind = (run.training.model, run.training.batch_size, run.training.features)
         if request.timed and kind not in speeds:
-            speeds[kind] = _rows_per_second(workspace, run)
+            speeds[kind] = speed_of(workspace, run)
         notes = (*deal_notes, *_kernel_warnings(workspace, run), *learner_notes(learner))
         notes += _memory_warnings(workspace, run)
         infos[run.task, run.training] = ModelInfo(
             learner.layout,
             learner.device,
             notes,
-            speeds.get(kind, 0.0),
+            speeds.get(kind),
             learner.tensors,
             pretrained=run.training.init in ("auto", "sphere") and _is_pretrained(learner),
             honours=honoured_by(learner),
@@ -50,13 +49,15 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
             trainer=learner.trainer,
             gives_log_odds=learner.gives_log_odds,
             factory=_importable_name(workspace.site.learner),
+            takes_plain_steps=learner.takes_plain_steps,
+            feature_bytes=workspace.encoded(run).bytes_needed,
         )
     return tuple(infos[run.task, run.training] for run in request.runs)
 
 
 def count_rows(workspace: Workspace, request: CountRows) -> Array:
     """Count the rows that a partition gives each client: for `dirichlet`, its training rows."""
-    if workspace.site.name or not workspace.pool:
+    if workspace.site.name or not (workspace.pool and workspace.rows):
         raise InputError("Only a simulation can divide its rows. Leave partition out.")
     pool, deal, counts = workspace.pool, request.deal, []
     classes = len(pool.schema.classes)
@@ -66,7 +67,7 @@ def count_rows(workspace: Workspace, request: CountRows) -> Array:
         else:
             rows_of = deal_rows(pool, deal, trial, workspace.known)
             parts = [rows_of(name, deal.n).train for name in dealt_names(deal.K)]
-        labels = [pool.y[rows] if classes else np.zeros(len(rows), int) for rows in parts]
+        labels = [workspace.rows.y[rows] if classes else np.zeros(len(rows), int) for rows in parts]
         counts.append([np.bincount(own, minlength=classes or 1) for own in labels])
     return np.array(counts)
 
@@ -122,6 +123,9 @@ def _is_pretrained(learner: Learner) -> bool:
 
 def _share_a_history(first: Array, second: Array) -> bool:
     same = first == second
+    # Whole numbers that the seed draws, such as an order or a mask, often agree by chance.
+    if not same.all() and not (first % 1).any():
+        same[:] = False
     fixed = np.unique(first[same])
     is_typed = len(fixed) <= 1 and all(np.isclose(float(f"{v:.2g}"), v, 1e-6, 0) for v in fixed)
     if not is_typed:
@@ -192,21 +196,3 @@ def _kernel_warnings(workspace: Workspace, run: Run) -> list[Note]:
             f"between typical rows, so the model {effect}. Try gamma={1 / median:.1g}."
         )
     ]
-
-
-def _rows_per_second(workspace: Workspace, run: Run) -> float:
-    """Time a few steps on blank rows, after a few more that warm the device up."""
-    learner, size = workspace.learner(run), run.training.batch_size
-    inputs, first = workspace.encoded(run), np.zeros(size, np.int64)
-    inputs.prepare(first)
-    shard = Shard(
-        np.zeros_like(inputs.take(first)), np.zeros_like(workspace.dealt(run).rows.y[first])
-    )
-    model = learner.initial(np.random.default_rng(0)).astype(np.float32)
-    is_slow = learner.device == "cpu" and not learner.scores_stacks
-    clients, steps = (1, 2) if is_slow else (min(run.deal.K, 16), 25)
-    jobs = [Job(model, shard, 0, size, [np.arange(size)] * steps, lr=run.training.lr)] * clients
-    list(learner.train(jobs))
-    began = time.perf_counter()
-    list(learner.train(jobs))
-    return clients * steps * size / (time.perf_counter() - began)

@@ -41,7 +41,7 @@ def add_metrics(
             group, weight = "unseen", len(labels) if run.by_size else 1
         else:
             group, weight = other_rows if is_held else "empirical", given.weight[at]
-        if not len(labels) or not (group == "unseen" or given.seen[at]):
+        if not len(labels) or not (group == "unseen" or given.seen[at] or run.counts_undrawn):
             continue
         add_to(totals, {f"{group}/weight": np.ones(())}, weight)
         for name, metric in metrics.items():

@@ -10,9 +10,12 @@ from clients.buffers import calibrate
 from clients.data.dataset import Dataset
 from clients.data.pool import Pool
 from clients.data.recent import Recent
+from clients.data.vetting import unvetted, vetting_notes
 from clients.devices import GPU_NEEDS, has_gpu_device
 from clients.inspection import count_rows, inspect_runs, learner_notes
-from clients.protocol.errors import InputError, RunError, warning
+from clients.learners.registry import takes_task
+from clients.protocol.errors import InputError, RunError, as_typed, warning
+from clients.protocol.labels import refuse_mixed_spellings
 from clients.protocol.messages import (
     CountRows,
     Describe,
@@ -31,6 +34,7 @@ from clients.round import play_round
 from clients.workspace import Site, Workspace
 
 _MOST_WORKSPACES = 4
+_FEW_CLASSES = 10
 _workspaces: Recent[Workspace] = Recent(lambda _: 1)
 _lock = threading.Lock()
 
@@ -44,7 +48,7 @@ class Node:
     def answer(self, request: Request) -> object:
         """Return the reply to a request."""
         if isinstance(request, Describe):
-            return self._describe(request.data)
+            return self._describe(request)
         workspace = self._workspace(request.setup)
         match request:
             case SumColumns():
@@ -71,17 +75,24 @@ class Node:
                 key, lambda: Workspace(self._site, dataset, setup), _MOST_WORKSPACES
             )
 
-    def _describe(self, data: DataSpec) -> Description:
-        site, dataset = self._site, self._dataset(data)
+    def _describe(self, request: Describe) -> Description:
+        data, site, dataset = request.data, self._site, self._dataset(request.data)
         if dataset is None:
             return Description("", site.nodes, Schema((), ()), Scaling(), (), 0, 0, SYNTHETIC)
+        if dataset.vetted and (request.has_weights or self._has_fixed_inputs(request.models)):
+            dataset = unvetted(dataset)
         pool = Pool(dataset, data.classes, partial=bool(site.name))
-        for column in dataset.columns if site.min_rows else ():
+        classes = pool.schema.classes
+        if data.classes == "all" and data.edition.vets_inputs and len(classes) <= _FEW_CLASSES:
+            refuse_mixed_spellings(pool.labels_by_client())
+        for column in pool.schema.columns if site.min_rows else ():
             if len(column.categories) > max(len(dataset.x) // 2, 2):
                 raise InputError(
                     f"Column {column.name!r} has another text in most rows, so its list of "
-                    f"categories would name them. Leave it out with drop-columns={column.name}."
+                    "categories would name them. Leave it out with "
+                    f"{as_typed('drop-columns', column.name)}."
                 )
+        counted = range(len(classes)) if len(classes) <= 2 else ()
         return Description(
             site=site.name,
             nodes=site.nodes,
@@ -91,10 +102,16 @@ class Node:
             rows=len(pool.train),
             test_rows=len(pool.test),
             fingerprint=dataset.fingerprint,
-            notes=dataset.notes,
+            notes=(*dataset.notes, *vetting_notes(dataset)),
             unseen=site.unseen,
             min_rows=site.min_rows,
+            class_rows=tuple(int((pool.y == label).sum()) for label in counted),
+            repeats=dataset.repeats,
         )
+
+    def _has_fixed_inputs(self, models: tuple[str, ...]) -> bool:
+        """Whether some model is built without a look at the task, for the table as it is."""
+        return any(not takes_task(model, self._site.learner) for model in models)
 
     def _column_sums(self, workspace: Workspace) -> object:
         assert workspace.pool

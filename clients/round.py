@@ -11,7 +11,7 @@ from clients.learners.base import Batch, Learner
 from clients.perturbation import perturb
 from clients.protocol.algorithm import Algorithm, Update
 from clients.protocol.messages import RoundReply, RoundRequest
-from clients.protocol.specs import Array
+from clients.protocol.specs import Array, Layout
 from clients.scoring import score
 from clients.totals import Totals
 from clients.visits import cut_shards, in_order
@@ -34,6 +34,7 @@ def play_round(workspace: Workspace, request: RoundRequest) -> RoundReply:
                 else:
                     models, updates = _train_with_hooks(algorithm, learner, batch)
                 perturb(totals, batch_visits, models, learner.layout)
+                _scale(models, updates, batch, learner.layout)
                 totals.add(batch_visits, models, updates, learner.layout)
     score(workspace, request, totals.reply)
     return totals.reply
@@ -60,3 +61,10 @@ def _train_with_hooks(
         trained[:] = update.model
         updates.append(update)
     return models, updates
+
+
+def _scale(models: Array, updates: list[Update], batch: Batch, layout: Layout) -> None:
+    """Multiply in place each job's step by its update's `scale`."""
+    for model, update, job in zip(models, updates, batch.prepared or (), strict=False):
+        if update.scale != 1:
+            model[layout.trained] = job.start + update.scale * (model[layout.trained] - job.start)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -50,11 +51,22 @@ def run(
     try:
         label = Path(recipe).stem if recipe and Path(recipe).stem != "config" else ""
         results = launch(replace(base, keys=base.keys.updated(keys)), engine, nodes, watcher, label)
+    except KeyboardInterrupt as interruption:
+        interruption.add_note(_what_is_left(watcher.folder, engine))
+        raise
     finally:
         watcher.close()
     for warning in results.headline()["warnings"]:
         logging.getLogger("fedgen.results").warning(warning)
     return results
+
+
+def _what_is_left(folder: Path | None, engine: str) -> str:
+    is_remote = engine not in ("local", "ray")
+    if folder and (is_remote or folder.is_dir()):
+        command = shlex.join(["fedgen", "resume", str(folder), *["--engine", engine] * is_remote])
+        return f"`{command}` goes on from the last checkpoint."
+    return "Nothing was trained yet, so there is nothing to go on from. Give the command again."
 
 
 def _as_text(keys: dict[str, Any], base: Keys) -> dict[str, Any]:

@@ -6,18 +6,24 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from scipy import special
 
 from clients.data import new_rows
+from clients.data.cells import as_words
+from clients.data.copies import copied_rows
 from clients.data.dataset import Labels
+from clients.data.identifiers import repeated_identifier
 from clients.data.new_rows import NewRows
-from clients.data.pool import class_groups
+from clients.data.sheets import fold
 from clients.learners.base import class_margins
 from clients.protocol.errors import InputError, listing
 from fedgen_flwr.analysis.statistics import estimate
 from fedgen_flwr.estimator import Estimator
 from fedgen_flwr.recognising import trained_rows_among
+from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.models import SavedModel
+from fedgen_flwr.unusual import unusual_inputs, unusual_notes
 
 
 def _read(model: SavedModel, path: Path, *, labelled: bool) -> NewRows:
@@ -29,19 +35,30 @@ def _read(model: SavedModel, path: Path, *, labelled: bool) -> NewRows:
 
 def predict_file(model: SavedModel, path: Path) -> tuple[pd.DataFrame, tuple[str, ...]]:
     """Return a prediction for each row of a file, with its line or number; and notes."""
-    rows, estimator = _read(model, path, labelled=False), Estimator(model)
-    outputs = estimator.outputs(rows.x)
+    card, rows, estimator = model.card, _read(model, path, labelled=False), Estimator(model)
+    outputs, notes = estimator.outputs(rows.x), rows.notes
     table = pd.DataFrame({"row": rows.numbers, "prediction": estimator.decide(outputs)})
     if outputs.shape[1] == 2:
         table["score"] = outputs[:, 1] - outputs[:, 0]
-    if model.card.threshold is not None:
-        table["flagged"] = table["score"] >= model.card.threshold
+        notes += (f"The score is higher for the positive class, {card.schema.classes[1]!r}.",)
+    if card.threshold is not None:
+        table["flagged"] = table["score"] >= card.threshold
     if estimator.gives_probabilities():
-        names = [f"probability_{name}" for name in model.card.schema.classes]
-        table = table.join(
-            pd.DataFrame(special.softmax(outputs.astype(float), axis=1), columns=names)
-        )
-    return table, rows.notes
+        probabilities = special.softmax(outputs.astype(float), axis=1)
+        names = {at: f"probability_{card.schema.classes[at]}" for at in card.listed_order}
+        table = table.join(pd.DataFrame(probabilities[:, [*names]], columns=[*names.values()]))
+    if card.schema.columns:
+        table["unusual_inputs"] = unusual = unusual_inputs(card, rows.x)
+        notes += unusual_notes(unusual, rows.numbers)
+    if rows.others is not None:
+        table = table.join(_as_text(rows.others), rsuffix="_given")
+    return table, notes
+
+
+def _as_text(cells: pa.Table) -> pd.DataFrame:
+    """Keep an identifier as it was written, with its leading zeros and all its digits."""
+    columns = (column.cast(pa.string()).fill_null("").to_pylist() for column in cells.columns)
+    return pd.DataFrame(dict(zip(cells.column_names, columns, strict=True)))
 
 
 def exact_interval(errors: float, rows: int) -> tuple[float, float]:
@@ -62,9 +79,13 @@ def rows_for_width(risk: float, width: float) -> int:
 
 
 def _new_rows(model: SavedModel, path: Path) -> NewRows:
-    """Read a file's labelled rows, without those that the model was trained on."""
-    rows = _read(model, path, labelled=True)
-    if (trained := trained_rows_among(model.card, rows.x)) is None:
+    """Read a file's labelled rows, without copies and those that the model was trained on."""
+    card, rows = model.card, _read(model, path, labelled=True)
+    rows = rows if card.data.independent_rows else _independent(rows, card)
+    if card.schema.columns:
+        unusual = unusual_notes(unusual_inputs(card, rows.x), rows.numbers)
+        rows = replace(rows, notes=rows.notes + unusual)
+    if (trained := trained_rows_among(card, rows.x)) is None:
         note = (
             "The study's data are not here as they were, so FedGen cannot check that these rows "
             "are new to the model. If they are not, the interval does not hold."
@@ -81,13 +102,35 @@ def _new_rows(model: SavedModel, path: Path) -> NewRows:
         f"Warning: the model was trained on {trained.sum():,} of these {len(trained):,} rows "
         f"(first: row {rows.numbers[trained.argmax()]}). They are left out."
     )
+    return rows.keeping(~trained, note)
+
+
+def _independent(rows: NewRows, card: ModelCard) -> NewRows:
+    """Count copies once, and warn of a repeated identifier: the interval needs separate cases."""
     assert rows.y is not None
-    y = (
-        replace(rows.y, codes=rows.y.codes[~trained])
-        if isinstance(rows.y, Labels)
-        else rows.y[~trained]
+    labels = rows.y.codes if isinstance(rows.y, Labels) else rows.y
+    if (copied := copied_rows(rows.x, labels)).any():
+        note = (
+            f"Warning: {copied.sum():,} of the {len(copied):,} rows are copies of earlier ones, "
+            "which is more than chance explains. Each counts once."
+        )
+        rows, labels = rows.keeping(~copied, note), labels[~copied]
+    if rows.others is None:
+        return rows
+    others = dict(zip(map(fold, rows.others.column_names), rows.others.columns, strict=True))
+    owners = np.zeros(len(labels), int)
+    if (client := others.pop(fold(card.data.client_column), None)) is not None:
+        owners = as_words(client)[0] + 1
+    others.pop(fold(card.data.label_column), None)
+    values = {str(at): column for at, column in enumerate([labels, *rows.x.T])}
+    if not (name := repeated_identifier(others, values, owners)):
+        return rows
+    note = (
+        f"Warning: column {name!r} looks like an identifier that several rows share. Such rows are "
+        f"not independent, so the interval is too narrow. If the model was trained on other rows "
+        f"of the same {name!r}, the risk is too low as well."
     )
-    return NewRows(rows.x[~trained], y, rows.numbers[~trained], (*rows.notes, note))
+    return replace(rows, notes=(*rows.notes, note))
 
 
 def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> dict[str, Any]:
@@ -104,7 +147,7 @@ def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> 
             if width > 0
             else found.trials
         )
-        figures = {"risk": found.mean, "low": found.low, "high": found.high, "exact": False}
+        figures = {"risk": found.mean, "low": max(found.low, 0), "high": found.high, "exact": False}
         return {
             "rows": found.trials,
             **figures,
@@ -113,12 +156,9 @@ def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> 
             "notes": notes,
         }
 
-    classes = card.schema.classes
-    groups = class_groups(card.data.classes, classes, partial=True)
-    y = np.array([classes.index(groups[n]) if n in groups else -1 for n in rows.y.names])[
-        rows.y.codes
-    ]
-    if strange := [name for name in rows.y.names if name not in groups]:
+    classes, numbers = card.schema.classes, card.label_numbers
+    y = np.array([numbers.get(name, -1) for name in rows.y.names])[rows.y.codes]
+    if strange := [name for name in rows.y.names if name not in numbers]:
         if card.data.classes == "all" or (y < 0).all():
             raise InputError(
                 f"{path.name} has the labels {listing(strange)}. Code them as the model's: "
@@ -136,6 +176,7 @@ def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> 
     return {
         "rows": len(y),
         **figures,
+        **({"positive_class": classes[1]} if len(classes) == 2 else {}),
         "width": width,
         "rows_needed": rows_for_width(wrong.mean(), width),
         "notes": notes,

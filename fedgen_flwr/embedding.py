@@ -10,6 +10,7 @@ from flwr.clientapp import ClientApp
 from numpy.typing import ArrayLike
 
 from clients.app import build_app
+from clients.data.copies import counted_once, find_copies
 from clients.data.dataset import Dataset, Labels
 from clients.learners.registry import Factory
 from clients.node import Node
@@ -46,6 +47,7 @@ def make_client_app(learner: Factory, rows: OwnRows, *, min_rows: int = 0) -> Cl
             owners = Labels.of(np.repeat(list(own), [len(labels) for _, labels in own.values()]))
             labels = y.astype(np.float64) if spec.classes == REGRESSION else Labels.of(y)
             dataset = Dataset(x.astype(np.float32), labels, owners, scaling=Scaling())
+            dataset = counted_once(dataset, find_copies(dataset, spec), spec)
             return replace(dataset, fingerprint=dataset.digest())
 
         nodes = int(context.node_config.get("num-partitions", 0))

@@ -16,12 +16,12 @@ from clients.data import new_rows
 from clients.data.arrays import array_names
 from clients.data.cells import word_for
 from clients.data.files import frame_sheet
-from clients.data.pool import class_groups
 from clients.learners.base import Learner
 from clients.learners.registry import encoder_of, make_learner
 from clients.protocol.errors import InputError, RunError, listing
 from clients.protocol.specs import Array
 from fedgen_flwr.results.models import SavedModel
+from fedgen_flwr.unusual import unusual_inputs, unusual_notes
 
 _BLOCK_ROWS = 1024
 
@@ -53,16 +53,20 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     @property
     def classes_(self) -> Array:
-        """The classes, as numbers or booleans if they all are."""
-        names = pd.Series(self.model.card.schema.classes)
+        """The classes, as numbers or booleans if they all are.
+
+        They are sorted, as scikit-learn's scorers expect, unless the key `classes` named them.
+        """
+        card = self.model.card
+        names = pd.Series([card.schema.classes[at] for at in card.listed_order])
         if set(names.str.lower()) == {"false", "true"}:
             return names.str.lower().eq("true").to_numpy()
         numbers = pd.to_numeric(names, errors="coerce")
         return (names if numbers.isna().any() else numbers).to_numpy()
 
     def decision_function(self, X: Any) -> Array:
-        """Return a score for each class; for two, how far the second is ahead."""
-        outputs = self.outputs(self._rows(X))
+        """Return a score for each class; for two, how far the second of `classes_` is ahead."""
+        outputs = self._as_listed(self.outputs(self._rows(X)))
         return outputs[:, 1] - outputs[:, 0] if outputs.shape[1] == 2 else outputs
 
     def predict(self, X: Any) -> Array:
@@ -80,38 +84,41 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     @available_if(gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Array:
         """Return each row's probability of each class, in the order of `classes_`."""
-        probabilities: Array = special.softmax(self.outputs(self._rows(X)).astype(float), axis=1)
+        outputs = self._as_listed(self.outputs(self._rows(X)))
+        probabilities: Array = special.softmax(outputs.astype(float), axis=1)
         return probabilities
 
     def flag(self, X: Any) -> Array:
-        """Mark the rows whose score reaches the threshold that `target-sensitivity` chose."""
+        """Mark the rows that reach `target-sensitivity`'s threshold for the positive class."""
         if (threshold := self.model.card.threshold) is None:
             raise InputError("This model has no threshold. Train it with target-sensitivity=0.9.")
-        return self.decision_function(X) >= threshold
+        outputs = self.outputs(self._rows(X))
+        return outputs[:, 1] - outputs[:, 0] >= threshold
 
     def score(self, X: Any, y: Any) -> float:
         """Return the accuracy, or for a regression R²."""
         card = self.model.card
         if not card.schema.classes:
             return float(r2_score(y, self.predict(X)))
-        classes = card.schema.classes
-        groups = class_groups(card.data.classes, classes, partial=True)
-        numbers = {label.casefold(): classes.index(name) for label, name in groups.items()}
+        numbers = {label.casefold(): at for label, at in card.label_numbers.items()}
         labels = [word_for(label).casefold() for label in np.asarray(y).tolist()]
         if strange := sorted(set(labels) - numbers.keys()):
             raise InputError(
-                f"y has the labels {listing(strange)}. The model's are {listing(groups)}."
+                f"y has the labels {listing(strange)}. The model's are "
+                f"{listing(card.schema.classes)}."
             )
         predicted = self.outputs(self._rows(X)).argmax(axis=1)
         return float(np.mean(predicted == [numbers[label] for label in labels]))
 
     def decide(self, outputs: Array) -> Array:
         """Turn `outputs` into predictions."""
-        return (
-            self.classes_[outputs.argmax(axis=1)]
-            if self.model.card.schema.classes
-            else outputs[:, 0]
-        )
+        if not self.model.card.schema.classes:
+            return outputs[:, 0]
+        by_number: Array = self.classes_[np.argsort(self.model.card.listed_order)]
+        return by_number[outputs.argmax(axis=1)]
+
+    def _as_listed(self, outputs: Array) -> Array:
+        return outputs[:, self.model.card.listed_order or [0]]
 
     def outputs(self, x: Array) -> Array:
         """Return the learner's [rows, outputs] for raw rows."""
@@ -137,6 +144,6 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             X = pd.DataFrame(X, columns=names)
         sheet = frame_sheet(X, "the DataFrame")
         rows = new_rows.read_sheet(sheet, card.data, card.schema, labelled=False, keep_empty=True)
-        for note in rows.notes:
+        for note in (*rows.notes, *unusual_notes(unusual_inputs(card, rows.x), rows.numbers)):
             logging.getLogger("fedgen").warning(note)
         return rows.x

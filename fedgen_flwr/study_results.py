@@ -31,6 +31,17 @@ class Results(StoredStudy):
         stored: dict[str, Any] | None = self.summary.get("headline")
         return stored or headline.headline(self)
 
+    def headline_to_print(self) -> dict[str, Any]:
+        """Return the headline in today's words. Not part of the public interface.
+
+        Format 2 stored sentences that did not say how clients count, or which were never drawn.
+        """
+        stored = self.headline()
+        if self.summary["format_version"] != 2 or not self.path.is_dir():
+            return stored
+        anew = headline.headline(self)
+        return anew if anew["model"]["run"] == stored["model"]["run"] else stored
+
     def model(self, run: int | None = None, *, last: bool = False) -> SavedModel:
         """Return a run's model; by default the one that the study names.
 
@@ -74,14 +85,13 @@ class Results(StoredStudy):
         """Write report.html and figures/, and return the page's path. `methods` has `target`."""
         from fedgen_flwr.report.page import write_report
 
-        return write_report(self, self.headline(), target)
+        return write_report(self, self.headline_to_print(), target)
 
     def _repr_html_(self) -> str | None:
         from fedgen_flwr.report.page import notebook_html
 
-        return (
-            notebook_html(self, self.headline()) if self.path.is_dir() and len(self.runs) else None
-        )
+        has_runs = self.path.is_dir() and len(self.runs)
+        return notebook_html(self, self.headline_to_print()) if has_runs else None
 
     def __repr__(self) -> str:
         counts = f"{self.summary['runs_finished']} of {self.summary['runs_planned']} runs"

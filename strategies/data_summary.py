@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from clients.protocol.errors import InputError, listing
-from clients.protocol.messages import ClientInfo, Description
-from clients.protocol.specs import Array, Column, Scaling, Schema, sorted_labels
+from clients.protocol.errors import InputError, as_typed, listing
+from clients.protocol.labels import positive_last, refuse_mixed_spellings
+from clients.protocol.messages import ClientInfo, Describe, Description
+from clients.protocol.rules import Rules
+from clients.protocol.specs import Array, Column, Repeats, Scaling, Schema, sorted_labels
 
 
 @dataclass(frozen=True)
@@ -41,16 +43,43 @@ class DataSummary:
         return sum(description.rows for description in self.descriptions)
 
     @property
+    def repeats(self) -> Repeats:
+        """The signs at any site that rows are not independent."""
+        found = [description.repeats for description in self.descriptions]
+        return Repeats(sum(r.copies for r in found), max(r.identifier for r in found))
+
+    @property
     def fingerprints(self) -> dict[str, str]:
         """Each site's hash of its data; a simulation's is under 'data'."""
         return {d.site or "data": d.fingerprint for d in self.descriptions}
 
 
-def summarise_data(descriptions: Sequence[Description], *, classes_named: bool) -> DataSummary:
+def summarise_data(descriptions: Sequence[Description], request: Describe) -> DataSummary:
     """Merge the sites' descriptions."""
-    sites = tuple(sorted(descriptions, key=lambda description: description.site))
-    if not sites[0].site:
-        return DataSummary(sites[:1], sites[0].schema)
+    sites, data = tuple(sorted(descriptions, key=lambda site: site.site)), request.data
+    if sites[0].site:
+        schema = _merge_schemas(sites, classes_named=data.classes != "all")
+    else:
+        sites, schema = sites[:1], sites[0].schema
+    if schema.columns:
+        names = [column.name for column in schema.columns]
+        schema = schema.with_columns(column for column in schema.columns if column.width)
+        if not schema.columns:
+            raise InputError(
+                f"No input is left, since no text in {listing(names)} has several rows. Add a "
+                "column of numbers or of categories."
+            )
+    is_open = data.classes == "all" and not request.has_weights
+    if is_open and len(schema.classes) == 2 and data.edition.picks_positive_class:
+        rows = dict.fromkeys(schema.classes, 0)
+        for site in sites:
+            for name, count in zip(site.schema.classes, site.class_rows, strict=True):
+                rows[name] += count
+        schema = replace(schema, classes=positive_last(rows))
+    return DataSummary(sites, schema)
+
+
+def _merge_schemas(sites: Sequence[Description], *, classes_named: bool) -> Schema:
     for site in sites:
         if not site.clients:
             raise InputError(f"Site {site.site} has no rows of these classes. Check its labels.")
@@ -72,9 +101,8 @@ def summarise_data(descriptions: Sequence[Description], *, classes_named: bool) 
                 difference = f"extra columns [{listing(extra)}] and lacks [{listing(lacking)}]"
             raise InputError(f"Site {site.site} has {difference}. Give all sites the same form.")
     columns = tuple(_merge_column(sites, at) for at in range(len(sites[0].schema.columns)))
-    shape = (sum(column.width for column in columns),) if columns else sites[0].schema.shape
     classes = sites[0].schema.classes if classes_named else _merge_classes(sites)
-    return DataSummary(sites, Schema(shape, classes, columns))
+    return Schema(sites[0].schema.shape, classes, columns)
 
 
 def _merge_column(sites: Sequence[Description], index: int) -> Column:
@@ -86,16 +114,17 @@ def _merge_column(sites: Sequence[Description], index: int) -> Column:
     if numeric and textual:
         raise InputError(
             f"Column {name!r} holds numbers at {listing(numeric)} but text at {listing(textual)}. "
-            f"Code it alike, or set categorical-columns={name}."
+            f"Code it alike, or set {as_typed('categorical-columns', name)}."
         )
     units = {columns[site].unit: site for site in numeric}
     if len(units) > 1:
         found = ", ".join(f"{unit or 'no unit'} at {site}" for unit, site in units.items())
         raise InputError(f"Column {name!r} has {found}. Write it in one unit at all sites.")
     categories = tuple(sorted({word for column in columns.values() for word in column.categories}))
+    marks_gaps = any(column.marks_gaps for column in columns.values())
     if textual:
-        return Column(name, "category", categories)
-    return Column(name, "number" if numeric else "empty", unit="".join(units))
+        return Column(name, "category", categories, marks_gaps=marks_gaps and bool(categories))
+    return Column(name, "number" if numeric else "empty", (), "".join(units), marks_gaps)
 
 
 def _merge_classes(sites: Sequence[Description]) -> tuple[str, ...]:
@@ -107,22 +136,29 @@ def _merge_classes(sites: Sequence[Description]) -> tuple[str, ...]:
             f"Some classes occur at one site only: {found}. Code the labels alike, or if that is "
             "as it should be, name all classes with the key classes."
         )
+    refuse_mixed_spellings({site.site: site.schema.classes for site in sites})
     return sorted_labels(set(counts))
 
 
-def fit_scaling(sums: Array, schema: Schema, rules: int) -> tuple[Scaling, Scaling]:
+def fit_scaling(sums: Array, schema: Schema, rules: Rules) -> tuple[Scaling, Scaling]:
     """Return the scaling of the inputs and of the label, from `ColumnSums.sums`.
 
-    A category's input stays 0 or 1: standardising a rare one would swamp the kernel.
+    The input of a category or a gap stays 0 or 1: standardising a rare one would swamp the kernel.
     """
     counts, totals, scatters = sums.transpose(1, 0, 2)
     count = np.maximum(counts.sum(axis=0), 1)
     mean = totals.sum(axis=0) / count
     between = counts * (totals / np.maximum(counts, 1) - mean) ** 2
     variance = (scatters + between).sum(axis=0) / count
-    widths = [column.width for column in schema.columns]
-    numeric = np.repeat([c.kind != "category" for c in schema.columns] + [True], [*widths, 1])
-    rounding = 1e-13 if rules == 1 else 1e-26  # the first rules kept tables in single precision
+    numeric = np.ones(len(mean), bool)
+    if schema.columns:
+        numeric[:-1] = [
+            column.kind != "category" and at == 0
+            for column in schema.columns
+            for at in range(column.width)
+        ]
+    rounding = 1e-26 if rules.double_precision else 1e-13
     deviation = np.sqrt(np.where(numeric & (variance > rounding * mean**2), variance, 1))
     inputs = Scaling(tuple(mean[:-1].tolist()), tuple(deviation[:-1].tolist()))
-    return inputs, Scaling() if rules == 1 else Scaling((float(mean[-1]),), (float(deviation[-1]),))
+    label = Scaling((float(mean[-1]),), (float(deviation[-1]),))
+    return inputs, label if rules.scales_label else Scaling()

@@ -65,12 +65,12 @@ class Federation:
         self._grid, self._patience, self._tell = grid, patience, tell
         self._described: dict[int, Description] = {}
         self._bystanders: set[int] = set()
-        self._data = DataSpec()
+        self._describe = Describe(DataSpec())
         self.exchanges = 0
 
-    def discover(self, data: DataSpec) -> DataSummary:
+    def discover(self, request: Describe) -> DataSummary:
         """Wait for the nodes up to the deadline, and merge what they say of their data."""
-        self._data = data
+        self._describe = request
         deadline, announced = time.monotonic() + self._patience.wait, ""
         while (missing := self._missing(self._meet())) is not None:
             if time.monotonic() > deadline:
@@ -84,9 +84,7 @@ class Federation:
             time.sleep(_LONGEST_PAUSE)
         expected = self._patience.sites
         found = {d.site: d for d in self._described.values() if not expected or d.site in expected}
-        self.data_summary = summarise_data(
-            list(found.values()), classes_named=data.classes != "all"
-        )
+        self.data_summary = summarise_data(list(found.values()), request)
         return self.data_summary
 
     def _meet(self) -> list[Description]:
@@ -94,7 +92,7 @@ class Federation:
         online = sorted(set(self._grid.get_node_ids()) - self._bystanders)
         new = [node for node in online if node not in self._described]
         if new and not any(not d.site for d in self._described.values()):
-            asked = [self.message(node, Describe(self._data), str(node)) for node in new]
+            asked = [self.message(node, self._describe, str(node)) for node in new]
             for reply in self._collect(asked, patient=False):
                 node, failed = int(reply.metadata.group_id), wire.failed_site(reply.content)
                 if failed and self._patience.sites and failed not in self._patience.sites:

@@ -71,7 +71,7 @@ def record_clients(
     down = model + sum(map(np.size, request.received[number].values()))
     sent = sum(map(np.size, reply.sent[number].values()))
     up = sent + (model if stack.algorithms[number].trains else 0)
-    if stack.setup.data.rules == 1 and not request.received[number]:
+    if not stack.setup.data.edition.counts_traffic_each_way and not request.received[number]:
         down = up = layout.size + sent  # as stored studies counted it
     run.bytes_sent += len(clients) * (down + up) * BYTES_PER_VALUE
 

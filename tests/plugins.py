@@ -69,3 +69,36 @@ def smooth_perceptron(task):
     return nn.Sequential(
         nn.Flatten(), nn.Linear(task.inputs, 8), nn.Tanh(), nn.Linear(8, task.classes or 1)
     )
+
+
+def five_inputs():
+    from torch import nn
+
+    return nn.Linear(5, 2)
+
+
+def lazy():
+    from torch import nn
+
+    return nn.Sequential(nn.LazyConv2d(4, 3), nn.Flatten(), nn.LazyLinear(10))
+
+
+def with_drawn_buffers(task):
+    import torch
+
+    module = smooth_perceptron(task)
+    module.register_buffer("order", torch.randperm(task.inputs))
+    module.register_buffer("mask", torch.rand(task.inputs) > 0.1)
+    return module
+
+
+class GlobalNoise(fedgen_flwr.Algorithm):
+    """Each client's model is a draw from NumPy's global generator; the server counts equal ones."""
+
+    needs_models = True
+
+    def finish(self, job, trained):
+        return fedgen_flwr.Update(np.random.normal(size=len(trained)))  # noqa: NPY002
+
+    def update(self, state, round):
+        return np.full(len(round.model), len(np.unique(round.models, axis=0))), state

@@ -82,9 +82,11 @@ def read_arrays(path: Path, spec: DataSpec) -> Dataset:
         spec = replace(spec, label_column="label", client_column=owners)
         return to_dataset([array_sheet(x, y, client)], spec)
     images = x[..., None] if x.ndim == 3 else x
+    has_16_bits = x.dtype in (np.uint16, np.int16)
+    is_scaled = x.dtype == np.uint8 or (has_16_bits and spec.edition.keeps_declared_types)
     return Dataset(
         images if x.dtype == np.uint8 else images.astype(np.float32),
         y.astype(np.float64) if spec.classes == REGRESSION else Labels.of(y),
         None if client is None else Labels.of(client),
-        scaling=None if x.dtype == np.uint8 else Scaling(),
+        scaling=None if is_scaled else Scaling(),
     )

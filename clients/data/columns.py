@@ -1,52 +1,60 @@
 """From sheets of cells to a data set: which column is what, and what the user must be told."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow.compute as pc
 
 from clients.data import cells, limits
+from clients.data.copies import counted_once, find_copies
 from clients.data.dataset import Dataset, Labels
-from clients.data.sheets import Sheet, find_column, find_label
+from clients.data.identifiers import identifier_warning, repeated_identifier
+from clients.data.sheets import Sheet, find_column, find_columns, find_label
 from clients.data.suspects import suspect_columns
 from clients.data.table import Table
+from clients.data.vetting import vetted
 from clients.protocol.errors import InputError, Note, listing, warning
-from clients.protocol.specs import REGRESSION, Array, Column, DataSpec, split_names
+from clients.protocol.specs import REGRESSION, Array, Column, DataSpec, Repeats
 
 _FINEST_DETAIL = 1e-4
 """Single precision serves while it rounds a column by less than this share of its deviation."""
+_ROW_NAMES = ("unnamed_1", "unnamed:_0", "rownames")
+"""What the first column is called where R or pandas has saved its rows' names."""
+
+
+@dataclass(frozen=True)
+class _Roles:
+    """What each column is for. The inputs are sorted, so that a file's order changes nothing."""
+
+    label: str
+    client: str
+    time: str
+    dropped: list[str]
+    categorical: list[str]
+    inputs: list[str]
 
 
 def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) -> Dataset:
     """Interpret sheets, of which the last `test_sheets` are the test split."""
-    table = Table(sheets, spec)
-    names = list(table.columns)
-    label = find_label(names, spec.label_column)
-    client = find_column("client-column", spec.client_column, names) if spec.client_column else ""
-    time = find_column("time-column", spec.time_column, names) if spec.time_column else ""
-    dropped = [find_column("drop-columns", name, names) for name in split_names(spec.drop_columns)]
-    forced = [
-        find_column("categorical-columns", n, names) for n in split_names(spec.categorical_columns)
-    ]
-    if label in (client, time, *dropped):
-        raise InputError(
-            f"label-column={label!r} is also the client or time column, or dropped. Change one."
-        )
-    # By name, so that the order of a file's columns does not change the random features.
-    inputs = sorted(set(names) - {label, client, time, *dropped})
-    if not inputs:
-        raise InputError(f"{sheets[0].name} has no input column beside {listing(names)}. Add one.")
+    table, training_sheets = Table(sheets, spec), len(sheets) - test_sheets
+    roles = _roles(table, sheets, spec)
+    label, client, time = roles.label, roles.client, roles.time
 
-    numeric = [name for name in inputs if name not in forced]
+    numeric = [name for name in roles.inputs if name not in roles.categorical]
     quantities = [*numeric, label] if spec.classes == REGRESSION else numeric
     quantities = [*quantities, time] if time else quantities
     table.blank_missing()
-    if spec.rules > 1:
+    if spec.edition.reads_quantities:
         table.find_quantities(quantities)
     mark = table.settle_numbers(quantities)
     table.keep(cells.present(table.columns[label]), "rows without a label were left out")
+    if client:
+        table.keep(cells.present(table.columns[client]), "rows without a client were left out")
     if time:
-        table.reorder(_order_in_time(table, time, mark, len(sheets) - test_sheets))
-    x, columns = _inputs(table, inputs, forced, mark, exact=spec.rules > 1)
+        table.refuse_faults()
+        table.reorder(_order_in_time(table, time, mark, training_sheets))
+    x, columns = _inputs(table, roles, mark, exact=spec.edition.double_precision)
 
     y = table.numbers(label, mark) if spec.classes == REGRESSION else table.labels(label)
     assert y is not None
@@ -59,13 +67,58 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
     if sheets[0].owner:
         owners = Labels.of(np.array([sheet.owner for sheet in sheets])[table.sheet_numbers()])
     notes = (
-        Note(_account(sheets, x, columns, label, dropped, mark)),
+        Note(_account(sheets, x, columns, roles, mark)),
         *_names_read(y, owners, table),
         *table.notes,
-        *suspect_columns(x, columns, y),
     )
-    test_rows = int((table.sheet_numbers() >= len(sheets) - test_sheets).sum())
-    return Dataset(x, y, owners, tuple(columns), test_rows=test_rows, notes=notes)
+    test_rows = int((table.sheet_numbers() >= training_sheets).sum())
+    dataset = Dataset(x, y, owners, tuple(columns), test_rows=test_rows, notes=notes)
+    return _checked(dataset, table, roles, spec, table.numbers(time, mark) if time else None)
+
+
+def _roles(table: Table, sheets: Sequence[Sheet], spec: DataSpec) -> _Roles:
+    names = list(table.columns)
+    label = find_label(names, spec.label_column)
+    client = find_column("client-column", spec.client_column, names) if spec.client_column else ""
+    time = find_column("time-column", spec.time_column, names) if spec.time_column else ""
+    dropped = find_columns("drop-columns", spec.drop_columns, names)
+    categorical = find_columns("categorical-columns", spec.categorical_columns, names)
+    if label in (client, time, *dropped):
+        raise InputError(
+            f"label-column={label!r} is also the client or time column, or dropped. Change one."
+        )
+    if spec.edition.keeps_declared_types:
+        categorical += [name for sheet in sheets for name in sheet.declared_categories]
+    inputs = set(names) - {label, client, time, *dropped}
+    if spec.edition.vets_inputs and names[0] in inputs.intersection(_ROW_NAMES):
+        longest = np.bincount(table.sheet_numbers()).max()
+        if pc.count_distinct(table.columns[names[0]]).as_py() >= longest:
+            inputs.remove(names[0])
+            dropped.append(names[0])
+    if not inputs:
+        raise InputError(f"{sheets[0].name} has no input column beside {listing(names)}. Add one.")
+    return _Roles(label, client, time, dropped, categorical, sorted(inputs))
+
+
+def _checked(
+    dataset: Dataset, table: Table, roles: _Roles, spec: DataSpec, times: Array | None
+) -> Dataset:
+    """Look for what would make a result misleading, and settle what the model gets."""
+    copied, identifier = find_copies(dataset, spec, times), ""
+    if not spec.independent_rows:
+        values = {c.name: x[~copied] for c, x in zip(dataset.columns, dataset.x.T, strict=True)}
+        values[roles.label] = dataset.targets[~copied]
+        owners = dataset.owners.codes if dataset.owners else np.zeros(len(copied), int)
+        candidates = {n: table.columns[n].filter(~copied) for n in (*roles.dropped, *roles.inputs)}
+        identifier = repeated_identifier(candidates, values, owners[~copied])
+    if identifier:
+        notes = (*dataset.notes, identifier_warning(identifier, spec))
+        dataset = replace(dataset, notes=notes, repeats=Repeats(identifier=identifier))
+    dataset = counted_once(dataset, copied, spec)
+    if spec.edition.vets_inputs:
+        dataset = vetted(dataset)
+    limits.check_inputs(len(dataset.x), dataset.vetted or dataset.columns)
+    return replace(dataset, notes=(*dataset.notes, *suspect_columns(dataset, spec)))
 
 
 def _order_in_time(table: Table, name: str, mark: str, training_sheets: int) -> Array:
@@ -82,32 +135,34 @@ def _order_in_time(table: Table, name: str, mark: str, training_sheets: int) -> 
     return np.lexsort((ties, times, table.sheet_numbers() >= training_sheets))
 
 
-def _inputs(
-    table: Table, names: list[str], categorical: list[str], mark: str, *, exact: bool
-) -> tuple[Array, list[Column]]:
+def _inputs(table: Table, roles: _Roles, mark: str, *, exact: bool) -> tuple[Array, list[Column]]:
     """Return the inputs [rows, columns]: if `exact`, in float64 where float32 would blur one."""
-    x: Array = np.empty((len(table.rows), len(names)), np.float32)
+    x: Array = np.empty((len(table.rows), len(roles.inputs)), np.float32)
     columns = []
-    for index, name in enumerate(names):
-        values = None if name in categorical else table.numbers(name, mark, or_words=True)
-        if values is None:
-            values, column = table.categories(name)
-        elif len(known := values[~np.isnan(values)]):
-            column = Column(name, "number", unit=table.units.get(name, ""))
-            rounding = np.abs(known - known.astype(np.float32)).max()
-            if exact and np.ptp(known) and rounding > _FINEST_DETAIL * known.std():
+    for index, name in enumerate(roles.inputs):
+        with table.noting_fault(name):
+            values, column = _read_column(table, name, mark, is_category=name in roles.categorical)
+            if exact and column.kind == "number" and _needs_double_precision(values):
                 x = x.astype(np.float64, copy=False)
-        else:
-            column = Column(name, "empty")
-        x[:, index] = values
-        columns.append(column)
-    if (width := sum(column.width for column in columns)) > limits.MOST_COLUMNS:
-        raise InputError(
-            f"The columns and their categories make {width:,} inputs, and the limit is "
-            f"{limits.MOST_COLUMNS:,}. Leave some out with drop-columns."
-        )
-    limits.check_shape("With an input for each category, the table", len(x), width)
+            x[:, index] = values
+            columns.append(column)
+    table.refuse_faults()
     return x, columns
+
+
+def _read_column(table: Table, name: str, mark: str, *, is_category: bool) -> tuple[Array, Column]:
+    values = None if is_category else table.numbers(name, mark, or_words=True)
+    if values is None:
+        return table.categories(name)
+    if np.isnan(values).all():
+        return values, Column(name, "empty")
+    return values, Column(name, "number", unit=table.units.get(name, ""))
+
+
+def _needs_double_precision(values: Array) -> bool:
+    known = values[~np.isnan(values)]
+    rounding = np.abs(known - known.astype(np.float32)).max()
+    return bool(np.ptp(known) and rounding > _FINEST_DETAIL * known.std())
 
 
 def _names_read(y: Labels | Array, owners: Labels | None, table: Table) -> Iterator[Note]:
@@ -130,12 +185,7 @@ def _names_read(y: Labels | Array, owners: Labels | None, table: Table) -> Itera
 
 
 def _account(
-    sheets: Sequence[Sheet],
-    x: Array,
-    columns: list[Column],
-    label: str,
-    dropped: list[str],
-    mark: str,
+    sheets: Sequence[Sheet], x: Array, columns: list[Column], roles: _Roles, mark: str
 ) -> str:
     """Say what was read, in full, so that nothing is dropped or retyped silently."""
     form = dict.fromkeys(part for sheet in sheets for part in sheet.form)
@@ -147,13 +197,13 @@ def _account(
         ],
         "Categories": [f"{c.name} ({c.width})" for c in columns if c.kind == "category"],
         "Missing values": [f"{c.name} {n:,}" for c, n in zip(columns, gaps, strict=True) if n],
-        "Dropped": dropped,
+        "Dropped": roles.dropped,
     }
     return " ".join(
         [
             f"Read {len(x):,} rows from {listing(dict.fromkeys(s.name for s in sheets), 4)}"
             + (f" ({manner})." if manner else "."),
-            f"Label: {label}.",
+            f"Label: {roles.label}.",
             *(f"{title}: {listing(items, 20)}." for title, items in parts.items() if items),
         ]
     )

@@ -1,12 +1,12 @@
 """A decoded data set, whatever it was read from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 
 import numpy as np
 
 from clients.protocol.errors import Note
-from clients.protocol.specs import Array, Column, Scaling, sorted_labels
+from clients.protocol.specs import Array, Column, Repeats, Scaling, sorted_labels
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,11 @@ class Labels:
         position = {name: index for index, name in enumerate(names)}
         return cls(np.array([position[text] for text in texts], np.int64)[inverse], names)
 
+    def keeping(self, kept: Array) -> "Labels":
+        """Return the rows marked in `kept`, with the names that they still have."""
+        used, codes = np.unique(self.codes[kept], return_inverse=True)
+        return Labels(codes, tuple(self.names[code] for code in used))
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -37,6 +42,7 @@ class Dataset:
         owners: Each row's client, where the source says so.
         scaling: Fixed constants, or None where scaling comes from a reserved slice.
         notes: What was read, for the user.
+        vetted: The columns as a model should get them, if not as they are.
     """
 
     x: Array
@@ -47,6 +53,23 @@ class Dataset:
     test_rows: int = 0
     notes: tuple[Note, ...] = ()
     fingerprint: str = ""
+    vetted: tuple[Column, ...] = ()
+    repeats: Repeats = field(default_factory=Repeats)
+
+    @property
+    def targets(self) -> Array:
+        """[rows]: the classes' codes, or the numbers to predict."""
+        return self.y.codes if isinstance(self.y, Labels) else self.y
+
+    def keeping(self, kept: Array) -> "Dataset":
+        """Return the rows marked in `kept`."""
+        return replace(
+            self,
+            x=self.x[kept],
+            y=self.y.keeping(kept) if isinstance(self.y, Labels) else self.y[kept],
+            owners=self.owners and self.owners.keeping(kept),
+            test_rows=int(kept[len(kept) - self.test_rows :].sum()),
+        )
 
     def digest(self) -> str:
         """Hash the content, and not the form of the file that it came in."""

@@ -40,6 +40,8 @@ def read_delimited(text: str, name: str, encoding: str, spec: DataSpec) -> Sheet
         raise InputError(f"{name} has a header and no rows. Check that it was saved whole.")
     if separator == " ":
         body, names = _with_tabs(body, name), [column for column in names if column]
+    if spec.header is not False and _has_row_names(rows[start:-1], len(names)):
+        names = ["", *names]
     table = _parse(body, name, len(names), "\t" if separator == " " else separator, lines_above)
     form = (
         encoding,
@@ -47,6 +49,13 @@ def read_delimited(text: str, name: str, encoding: str, spec: DataSpec) -> Sheet
         "no header" if spec.header is False else f"header in line {lines_above}",
     )
     return Sheet(name, table.rename_columns(names), lines_above + 1, form, separator=separator)
+
+
+def _has_row_names(rows: list[list[str]], width: int) -> bool:
+    """Whether each row starts with a name of its own that has no header, as R writes a table."""
+    rows = [row for row in rows if row]
+    is_one_wider = {len(row) for row in rows} == {width + 1} and any(row[-1] for row in rows)
+    return is_one_wider and len({row[0] for row in rows}) == len(rows)
 
 
 def _find_separator(lines: list[str], spec: DataSpec) -> str:

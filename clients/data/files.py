@@ -20,17 +20,18 @@ import pyarrow.feather
 import pyarrow.parquet
 
 from clients.data import limits
+from clients.data.arff import read_arff
 from clients.data.columns import to_dataset
 from clients.data.dataset import Dataset
 from clients.data.decoding import decode
 from clients.data.delimited import read_delimited
-from clients.data.sheets import Sheet
+from clients.data.sheets import Sheet, fold
 from clients.protocol.errors import InputError, listing
 from clients.protocol.specs import DataSpec
 
 _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh91AY": bz2.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
 }
 _UNREAD_FORMATS = {
@@ -53,6 +54,8 @@ _UNREAD_FORMATS = {
     b"<!DOCTYPE": "a web page",
     b"<html": "a web page",
 }
+_SAS_ZERO = 16.0**-65
+"""What pandas makes of a zero in a SAS transport file."""
 _DAMAGE = (
     ValueError, KeyError, TypeError, EOFError, OSError, SyntaxError, NotImplementedError,
     StopIteration, BadZipFile, pa.ArrowException, lzma.LZMAError, zlib.error, struct.error,
@@ -62,18 +65,26 @@ _DAMAGE = (
 
 def read_tables(files: list[Path], spec: DataSpec, *, folder: bool) -> Dataset:
     """Read one file, a folder of `train*` and `test*` files, or one with a file per client."""
+
+    def read(file: Path) -> Sheet:
+        sheet = read_sheet(file, spec)
+        if spec.subset and fold(sheet.title) != fold(spec.subset):
+            has = f"its table in the sheet {sheet.title!r}" if sheet.title else "no sheets"
+            raise InputError(f"subset={spec.subset!r}: {file.name} has {has}. Leave subset out.")
+        return sheet
+
     splits = [re.match(r"train|test", file.stem.lower()) for file in files]
     tests = [file for file in files if file.stem.lower().startswith("test")]
     if folder and all(splits) and len(tests) < len(files):
         ordered = [file for file in files if file not in tests] + tests
-        return to_dataset([read_sheet(file, spec) for file in ordered], spec, len(tests))
+        return to_dataset([read(file) for file in ordered], spec, len(tests))
     if folder and tests and any(file.stem.lower().startswith("train") for file in files):
         raise InputError(
             f"The folder has train and test files, and also "
             f"{listing(f.name for f, split in zip(files, splits, strict=True) if not split)}. "
             "Move those out, or if every file is a client, rename the train and test files."
         )
-    sheets = [read_sheet(file, spec) for file in files]
+    sheets = [read(file) for file in files]
     if folder and not spec.client_column:
         owners = (Path(file.name.removesuffix(".gz")).stem for file in files)
         sheets = [replace(sheet, owner=owner) for sheet, owner in zip(sheets, owners, strict=True)]
@@ -91,11 +102,18 @@ def holds_images(path: Path) -> bool:
 
 def frame_sheet(frame: pd.DataFrame, name: str) -> Sheet:
     """Convert a DataFrame, without its index. A column of mixed objects becomes text."""
-    columns = [
-        pa.array(column.astype("string") if column.dtype == object else column, from_pandas=True)
-        for _, column in frame.items()
-    ]
+    columns = [_cells_of(column) for _, column in frame.items()]
     return Sheet(name, pa.table(columns, names=[str(header) for header in frame.columns]))
+
+
+def _cells_of(column: "pd.Series[Any]") -> pa.Array:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        kind = column.cat.categories.inferred_type
+        if kind == "integer":  # Parquet keeps only categories that are text
+            column = column.cat.rename_categories(str)
+        elif kind != "string":  # such as Stata's numbers, of which a few have a label
+            column = column.astype(object)
+    return pa.array(column.astype("string") if column.dtype == object else column, from_pandas=True)
 
 
 def read_sheet(path: Path, spec: DataSpec) -> Sheet:
@@ -156,11 +174,22 @@ def _read(raw: bytes, name: str, spec: DataSpec) -> Sheet:
     if raw.startswith(b"ARROW1"):
         return _without_index(pyarrow.feather.read_table(pa.BufferReader(raw)), name)
     if re.match(rb"<stata_dta>|[\x68-\x73][\x01\x02]\x01", raw):
-        return frame_sheet(pd.read_stata(io.BytesIO(raw), convert_categoricals=True), name)
+        return _read_stata(raw, name)
     if raw.startswith(b"HEADER RECORD*") or raw[12:16] == b"\xc2\xea\x81\x60":
         kind = "xport" if raw.startswith(b"HEADER") else "sas7bdat"
-        return frame_sheet(pd.read_sas(io.BytesIO(raw), format=kind, encoding="latin-1"), name)
+        frame = pd.read_sas(io.BytesIO(raw), format=kind, encoding="latin-1")
+        return frame_sheet(frame.replace(_SAS_ZERO, 0.0), name)
     return _read_text(*decode(raw, name), name, spec)
+
+
+def _read_stata(raw: bytes, name: str) -> Sheet:
+    """Give values their labels. A column of mostly unlabelled numbers keeps all its numbers."""
+    frame = pd.read_stata(io.BytesIO(raw), convert_categoricals=True)
+    numbers = pd.read_stata(io.BytesIO(raw), convert_categoricals=False)
+    for header, column in frame.select_dtypes("category").items():
+        if 2 * sum(isinstance(cell, str) for cell in column) < column.count():
+            frame[header] = numbers[header]
+    return frame_sheet(frame, name)
 
 
 def _without_index(table: pa.Table, name: str) -> Sheet:
@@ -180,8 +209,5 @@ def _read_text(text: str, encoding: str, name: str, spec: DataSpec) -> Sheet:
             )
         return frame_sheet(frame, name)
     if re.match(r"\s*(%.*\s+)*@relation\b", text, re.IGNORECASE):
-        from scipy.io import arff
-
-        frame = pd.DataFrame(arff.loadarff(io.StringIO(text, newline=None))[0])
-        return frame_sheet(frame.map(lambda c: c.decode() if isinstance(c, bytes) else c), name)
+        return read_arff(text, name)
     return read_delimited(text, name, encoding, spec)

@@ -54,14 +54,15 @@ def read_hub(source: Path | str, spec: DataSpec, *, labelled: bool = True) -> Da
                 f"dataset={spec.dataset!r} could not be loaded from {source} ({reason}). {remedy}"
             ) from None
         found = {"train": train}
-        for name in ("test", "validation") if spec.rules > 1 else ("test",):
+        checked = spec.edition.checks_hub_splits
+        for name in ("test", "validation") if checked else ("test",):
             with suppress(ValueError):  # how flwr-datasets says that there is no such split
                 found[name] = federated.load_split(name)
         images = [name for name, kind in train.features.items() if isinstance(kind, datasets.Image)]
         if images and not labelled:
             pixels = _pixels([found[n] for n in ("train", "test") if n in found], images[0], spec)
             return Dataset(pixels, np.zeros(len(pixels)))
-        splits, notes = _usable(found, spec) if spec.rules > 1 else ([*found.values()], ())
+        splits, notes = _usable(found, spec) if checked else ([*found.values()], ())
         if images:
             dataset = _decode_images(splits, images[0], sum(map(len, splits[1:])), spec)
         else:
@@ -128,10 +129,7 @@ def _pixels(splits: list[Any], column: str, spec: DataSpec) -> Array:
             for batch in tqdm(
                 batches, "Decoding images", count, leave=False, delay=PATIENT_SECONDS
             ):
-                pictures += [
-                    np.asarray(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))
-                    for image in batch[column]
-                ]
+                pictures += [_picture(image, spec) for image in batch[column]]
         except OSError as error:
             raise InputError(
                 f"dataset={spec.dataset!r} has an unreadable image ({error}). Remove it."
@@ -141,8 +139,20 @@ def _pixels(splits: list[Any], column: str, spec: DataSpec) -> Array:
             f"dataset={spec.dataset!r} has images of different sizes "
             f"({listing((f'{w}x{h}' for h, w in sorted(sizes)), 4)}). Resize them to one size."
         )
+    if len(kinds := {picture.dtype for picture in pictures}) > 1:
+        raise InputError(
+            f"dataset={spec.dataset!r} has both 8-bit images and deeper ones, whose pixels have "
+            "other ranges. Save all at one depth."
+        )
     channels = 3 if any(picture.ndim == 3 for picture in pictures) else 1
-    pixels = np.empty((len(pictures), *sizes.pop(), channels), np.uint8)
+    pixels = np.empty((len(pictures), *sizes.pop(), channels), kinds.pop())
     for index, picture in enumerate(pictures):
         pixels[index] = np.atleast_3d(picture)
     return pixels
+
+
+def _picture(image: Any, spec: DataSpec) -> Array:
+    """Return 8-bit pixels as uint8. Deeper ones become float32, since Pillow would clip them."""
+    if image.mode.startswith(("I", "F")) and spec.edition.keeps_declared_types:
+        return np.asarray(image, np.float32)
+    return np.asarray(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))

@@ -1,6 +1,9 @@
 """How large a table may be. Readers check sizes here before they expand anything."""
 
-from clients.protocol.errors import InputError
+from collections.abc import Sequence
+
+from clients.protocol.errors import InputError, as_typed
+from clients.protocol.specs import Column
 
 MOST_BYTES = 4 << 30
 MOST_ROWS = 20_000_000
@@ -37,6 +40,23 @@ def check_shape(name: str, rows: int = 0, columns: int = 0) -> None:
             f"{name} has {rows:,} rows of {columns:,} values, and the limit is {MOST_VALUES:,} "
             "values in all. Use a sample of its rows."
         )
+
+
+def check_inputs(rows: int, columns: Sequence[Column]) -> None:
+    """Refuse a table whose categories would make too many inputs."""
+    for column in columns:
+        if len(column.categories) > MOST_CATEGORIES:
+            raise InputError(
+                f"Column {column.name!r} has {len(column.categories):,} different texts, and the "
+                f"limit is {MOST_CATEGORIES:,} categories. Leave it out with "
+                f"{as_typed('drop-columns', column.name)}."
+            )
+    if (width := sum(column.value_width for column in columns)) > MOST_COLUMNS:
+        raise InputError(
+            f"The columns and their categories make {width:,} inputs, and the limit is "
+            f"{MOST_COLUMNS:,}. Leave some out with drop-columns."
+        )
+    check_shape("With an input for each category, the table", rows, width)
 
 
 def long_cell(name: str) -> InputError:

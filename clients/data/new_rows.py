@@ -4,12 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from clients.data import arrays, cells, files, sources
 from clients.data.dataset import Labels
 from clients.data.hub import read_hub
 from clients.data.pool import expand
-from clients.data.sheets import Sheet, find_column, find_label, fold
+from clients.data.sheets import Sheet, find_column, find_label, fold, missing_codes
 from clients.data.table import Table
 from clients.protocol.errors import InputError, listing, warning
 from clients.protocol.specs import REGRESSION, Array, Column, DataSpec, Schema, Task
@@ -17,12 +18,24 @@ from clients.protocol.specs import REGRESSION, Array, Column, DataSpec, Schema, 
 
 @dataclass(frozen=True)
 class NewRows:
-    """Raw inputs [rows, ...], their labels if asked for, and each row's number in its source."""
+    """Raw inputs [rows, ...], their labels if asked for, and each row's number in its source.
+
+    `others` has a table's columns that are no inputs, as the file has them.
+    """
 
     x: Array
     y: Labels | Array | None
     numbers: Array
     notes: tuple[str, ...] = ()
+    others: pa.Table | None = None
+
+    def keeping(self, kept: Array, note: str) -> "NewRows":
+        """Return the rows marked in `kept`, with a note on why."""
+        y = self.y
+        if y is not None:
+            y = y.keeping(kept) if isinstance(y, Labels) else y[kept]
+        others = None if self.others is None else self.others.filter(kept)
+        return NewRows(self.x[kept], y, self.numbers[kept], (*self.notes, note), others)
 
 
 def read_file(path: Path, spec: DataSpec, schema: Schema, *, labelled: bool) -> NewRows:
@@ -44,7 +57,7 @@ def read_file(path: Path, spec: DataSpec, schema: Schema, *, labelled: bool) -> 
             "the array 'x', a folder of images, or a Parquet file of images."
         )
     if labelled:
-        dataset = sources.load(spec)
+        dataset = sources.load(replace(spec, independent_rows=True))  # its caller looks for copies
         return NewRows(dataset.x, dataset.y, 1 + np.arange(len(dataset.x)))
     if is_npz:
         x = arrays.load_arrays(path, labelled=False)[0]
@@ -71,7 +84,7 @@ def read_sheet(
     """Pick the model's columns by name. Any others are ignored."""
     names = [column.name for column in schema.columns]
     headers = {fold(header) for header in sheet.cells.column_names}
-    missing = ",".join(p for p in spec.missing.split(",") if fold(p.partition("=")[0]) in headers)
+    missing = ",".join(f"{c}={code}" for c, code in missing_codes(spec.missing) if c in headers)
     table = Table([sheet], replace(spec, missing=missing), keep_empty=keep_empty)
     for name in names:
         find_column(f"{sheet.name} lacks an input of the model", name, list(table.columns))
@@ -80,7 +93,8 @@ def read_sheet(
     table.blank_missing()
     for column in schema.columns:
         if column.unit:
-            table.require_unit(column.name, column.unit)
+            with table.noting_fault(column.name):
+                table.require_unit(column.name, column.unit)
     if spec.classes == REGRESSION:
         table.find_quantities(label)
         numeric += label
@@ -90,18 +104,31 @@ def read_sheet(
         table.keep(cells.present(table.columns[label[0]]), "rows without a label were left out")
         y = table.numbers(label[0], mark) if spec.classes == REGRESSION else table.labels(label[0])
 
-    precision = np.float64 if spec.rules > 1 else np.float32
+    precision = np.float64 if spec.edition.double_precision else np.float32
     x, own = np.full((len(table.rows), len(names)), np.nan, precision), []
     for index, column in enumerate(schema.columns):
-        found = Column(column.name)
-        if column.kind == "category":
-            x[:, index], found = table.categories(column.name)
-            if new := sorted(set(found.categories) - set(column.categories)):
-                table.notes.append(
-                    warning(f"the model never saw {listing(new)} in column {column.name!r}.")
-                )
-        elif column.kind == "number":
-            x[:, index] = table.numbers(column.name, mark)
-        own.append(found)
-    numbers = table.rows + (sheet.first_line or 1)
-    return NewRows(expand(x, tuple(own), schema.columns), y, numbers, tuple(map(str, table.notes)))
+        with table.noting_fault(column.name):
+            x[:, index], found = _read_column(table, column, mark)
+            own.append(found)
+    table.refuse_faults()
+    numbers, notes = table.rows + (sheet.first_line or 1), tuple(map(str, table.notes))
+    others = [
+        at
+        for at, header in enumerate(sheet.cells.column_names)
+        if (fold(header) or f"unnamed_{at + 1}") in table.columns.keys() - set(names)
+    ]
+    carried = sheet.cells.select(others).take(table.rows) if others else None
+    return NewRows(expand(x, tuple(own), schema.columns), y, numbers, notes, carried)
+
+
+def _read_column(table: Table, column: Column, mark: str) -> tuple[Array | float | None, Column]:
+    if column.kind != "category":
+        values = table.numbers(column.name, mark) if column.kind == "number" else np.nan
+        return values, column
+    values, found = table.categories(column.name)
+    if new := sorted(set(found.categories) - set(column.categories)):
+        text = (
+            f"the model never saw {listing(new)} in column {column.name!r}, or too seldom to use."
+        )
+        table.notes.append(warning(text))
+    return values, found

@@ -43,8 +43,8 @@ def class_groups(classes: str, known: tuple[str, ...], *, partial: bool) -> dict
     """Map each label that the key `classes` keeps to its class. A site may lack some labels."""
     if classes == "all":
         return {name: name for name in known}
-    sides = [side.split(",") for side in re.split(r"\s+vs\.?\s+", classes, flags=re.IGNORECASE)]
-    sides = [[name.strip() for name in side] for side in sides]
+    texts = re.split(r"\s+vs\.?\s+", classes.strip(), flags=re.IGNORECASE)
+    sides = [[text] if text in known else [*map(str.strip, text.split(","))] for text in texts]
     groups = [[name] for name in sides[0]] if len(sides) == 1 else sides
     names = [name for group in groups for name in group]
     if len(groups) < 2 or len(set(names)) < len(names):
@@ -94,8 +94,9 @@ class Pool:
             kept = self.y >= 0
         else:
             self.y = dataset.y
-        shape = (sum(c.width for c in dataset.columns),) if dataset.columns else dataset.x.shape[1:]
-        self.schema = Schema(shape, names, dataset.columns)
+        self.schema = Schema(dataset.x.shape[1:], names)
+        if dataset.columns:
+            self.schema = self.schema.with_columns(dataset.vetted or dataset.columns)
 
         first_test = total - dataset.test_rows
         self.test: Array = first_test + np.flatnonzero(kept[first_test:])
@@ -116,6 +117,13 @@ class Pool:
         codes, starts = np.unique(owners.codes[rows], return_index=True)
         parts = np.split(rows, starts[1:]) if len(rows) else []
         return {owners.names[code]: part for code, part in zip(codes, parts, strict=True)}
+
+    def labels_by_client(self) -> dict[str, set[str]]:
+        """Return the classes that each client has."""
+        return {
+            name: {self.schema.classes[y] for y in np.unique(self.y[np.append(rows, kept)])}
+            for (name, rows), kept in zip(self.clients.items(), self.reserved.values(), strict=True)
+        }
 
     @cached_property
     def client_infos(self) -> tuple[ClientInfo, ...]:
@@ -140,30 +148,36 @@ class Pool:
         """Sum the inputs, and last the label, over each client's reserved slice."""
         sums = []
         for reserved in self.reserved.values():
-            x = np.column_stack([rows.x[reserved], rows.y[reserved]]).astype(np.float64)
-            if self.schema.classes:
-                x[:, -1] = 0
-            count, total = (~np.isnan(x)).sum(axis=0), np.nansum(x, axis=0)
-            scatter = np.nansum((x - total / np.maximum(count, 1)) ** 2, axis=0)
-            sums.append([count, total, scatter])
+            inputs = rows.x[reserved].reshape(-1, rows.x.shape[-1])  # images: by channel
+            label = rows.y[reserved, None] * (not self.schema.classes)
+            sums.append(np.hstack([_moments(inputs), _moments(label)]))
         counts = [
             (rows.y[own, None] == np.arange(classes)).sum(0) for own in self.reserved.values()
         ]
         return ColumnSums(tuple(self.reserved), np.array(sums, np.float64), np.array(counts))
 
 
+def _moments(x: Array) -> Array:
+    """Return [3, columns]: the values' count, their sum, and their scatter about their mean."""
+    x = x.astype(np.float64)
+    count, total = (~np.isnan(x)).sum(axis=0), np.nansum(x, axis=0)
+    return np.array([count, total, np.nansum((x - total / np.maximum(count, 1)) ** 2, axis=0)])
+
+
 def expand(x: Array, own: tuple[Column, ...], agreed: tuple[Column, ...]) -> Array:
-    """Give each agreed category an input of its own. An unknown category sets none of them."""
-    if all(column.kind != "category" for column in agreed):
+    """Give each agreed category an input of its own. Any other category sets none of them."""
+    if len(own) == len(agreed) and not any(c.kind == "category" or c.marks_gaps for c in agreed):
         return x
+    by_name = {column.name: (column, values) for column, values in zip(own, x.T, strict=True)}
     blocks = []
-    for values, mine, theirs in zip(x.T, own, agreed, strict=True):
-        if theirs.kind != "category":
-            blocks.append(values[:, None])
-            continue
-        position = {name: index for index, name in enumerate(mine.categories)}
-        block = values[:, None] == [position.get(name, -1) for name in theirs.categories]
-        blocks.append(np.where(np.isnan(values)[:, None], np.float32("nan"), block))
+    for column in agreed:
+        mine, values = by_name[column.name]
+        block, missing = values[:, None], np.isnan(values)[:, None]
+        if column.kind == "category":
+            position = {name: index for index, name in enumerate(mine.categories)}
+            hits = block == [position.get(name, -1) for name in column.categories]
+            block = np.where(missing, np.float32("nan"), hits)
+        blocks += [block, missing] if column.marks_gaps else [block]
     return np.concatenate(blocks, axis=1, dtype=x.dtype)
 
 

@@ -1,5 +1,7 @@
 """Columns of text that hold quantities: dates, and numbers with a unit."""
 
+import re
+from contextlib import suppress
 from itertools import product
 
 import numpy as np
@@ -8,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clients.data.cells import MISSING_AMONG_NUMBERS, Cells, Locate, blank, matches, present
-from clients.protocol.errors import InputError, listing
+from clients.protocol.errors import InputError, as_typed, listing
 from clients.protocol.specs import Array
 
 DATE = "date"
@@ -25,6 +27,7 @@ _LIKE_DATE = (
     r"^(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([T ].*)?|(19|20)\d\d-\d\d"
     r"|\d{1,2}[- ]\pL{3,9}[- ]\d{2,4}.*|\pL{3,9}\.? \d{1,2},? \d{4}.*)$"
 )
+_LIKE_ADDRESS = r"^\d+\pL?,? +\p{Lu}\pL+\.? +\pL"
 _MOSTLY_DIGITS = r"^[^\pL]*\d[^\pL]*[\pL%°/. ]{0,12}$"
 # Years of two digits are left out: 03/04/65 does not say its century.
 _DAYS = [
@@ -59,9 +62,19 @@ def as_quantity(cells: Cells, name: str, locate: Locate) -> tuple[Cells, str]:
         if mostly(_MOSTLY_DIGITS):
             raise _refusal(name, f"is mostly digits, as in {sample[0]}, but not plain numbers")
     except InputError:
-        if pc.count_distinct(given).as_py() > _FEW_TEXTS:
+        if pc.count_distinct(given).as_py() > _FEW_TEXTS and not mostly(_LIKE_ADDRESS):
             raise
     return cells, ""
+
+
+def as_number(text: str, unit: str) -> float | None:
+    """Return the number that one text stands for in a column of this unit, if there is one."""
+    if re.fullmatch(r"-?\d+(\.\d+)?", bare := text.replace(unit, "").strip()):
+        return float(bare)
+    if unit == DATE:
+        with suppress(InputError):
+            return float(as_days(pa.chunked_array([[text]]), "", str)[0].as_py())
+    return None
 
 
 def without_unit(cells: Cells, name: str, locate: Locate) -> tuple[Cells, str]:
@@ -112,14 +125,22 @@ def _refuse_stray(cells: Cells, was_read: Array, name: str, kind: str, locate: L
         value = cells[row].as_py()
         raise InputError(
             f"{locate(row)}, column {name!r}: {value!r} is not written like the other {kind}. "
-            f"Correct it, or set missing='{name}={value}' if it stands for a missing value, or "
-            f"categorical-columns={name} if the column holds categories."
+            + remedy_for_cell(name, value)
         )
+
+
+def remedy_for_cell(name: str, value: object) -> str:
+    """Say what can be done about one cell that does not fit its column."""
+    return (
+        f"Correct it, or set {as_typed('missing', f'{name}={value}')} if it stands for a missing "
+        f"value, or {as_typed('categorical-columns', name)} if the column holds categories."
+    )
 
 
 def _refusal(name: str, fault: str, unit: str = "") -> InputError:
     form = "dates like 2021-03-14" if unit == DATE else "plain numbers in one unit"
     return InputError(
-        f"Column {name!r} {fault}. Write it as {form}, or set categorical-columns={name} if it "
-        f"holds categories, or drop-columns={name}."
+        f"Column {name!r} {fault}. Write it as {form}, or set "
+        f"{as_typed('categorical-columns', name)} if it holds categories, or "
+        f"{as_typed('drop-columns', name)}."
     )

@@ -27,6 +27,7 @@ class Sheet:
         first_line: Where its rows start; 0 if the format has no lines.
         form: How it was saved, in words for the user.
         owner: The client that all its rows belong to, if the file is one client's.
+        title: Its name in its workbook, if it comes from one.
     """
 
     name: str
@@ -35,6 +36,12 @@ class Sheet:
     form: tuple[str, ...] = ()
     owner: str = ""
     separator: str = ""
+    title: str = ""
+
+    @property
+    def declared_categories(self) -> list[str]:
+        """The columns whose type says that they hold categories, even if those are numbers."""
+        return [fold(f.name) for f in self.cells.schema if pa.types.is_dictionary(f.type)]
 
 
 def fold(name: str) -> str:
@@ -51,6 +58,27 @@ def find_column(key: str, wanted: str, names: Sequence[str]) -> str:
         f"{key}: there is no column {wanted!r}.{suggest(wanted, names)} "
         f"The columns are {listing(names, 20)}."
     )
+
+
+def find_columns(key: str, value: str, names: Sequence[str]) -> list[str]:
+    """Return the headers that a key lists. A header may have commas of its own."""
+    parts, found, known = value.split(","), [], set(map(fold, names))
+    while parts:
+        whole = (n for n in range(len(parts), 1, -1) if fold(",".join(parts[:n])) in known)
+        count = next(whole, 1)
+        if wanted := ",".join(parts[:count]).strip():
+            found.append(find_column(key, wanted, names))
+        parts = parts[count:]
+    return found
+
+
+def missing_codes(value: str) -> list[tuple[str, str]]:
+    """Return the columns and the values that the key `missing` pairs."""
+    pairs = re.findall(r"[\s,]*([^=]+)=([^,]*)|[\s,]*([^=]*[^=,\s])", value)
+    for _, _, rest in pairs:
+        if rest:
+            raise InputError(f"missing={rest!r}: write it as column=value, such as chol=0.")
+    return [(fold(column), code.strip()) for column, code, _ in pairs]
 
 
 def find_label(names: Sequence[str], wanted: str) -> str:
@@ -79,7 +107,7 @@ def find_header(rows: list[list[str]], spec: DataSpec, name: str) -> tuple[list[
     start = next((at for at in full if label and label in map(fold, rows[at])), full[0])
     if (
         spec.header == "auto"
-        and spec.rules > 1
+        and spec.edition.checks_header
         and _looks_like_data(rows[start], rows[start + 1 :])
     ):
         raise InputError(

@@ -69,6 +69,10 @@ def _load(source: Path | str, spec: DataSpec, stamps: object) -> Dataset:
         dataset = _decode(source, spec)
         if spec.time_column and not dataset.columns:
             raise InputError("time-column is for tables, and these are images. Leave it out.")
+        if not dataset.columns and spec.dataset not in NAMED_DATASETS:
+            from clients.data.copies import counted_once, find_copies  # pandas is slow to import
+
+            dataset = counted_once(dataset, find_copies(dataset, spec), spec)
         if dataset.x.dtype == np.uint8 and dataset.scaling is None:
             mean, deviation = _PIXEL_SCALING.get(spec.dataset, _OTHER_PIXELS)
             scaling = Scaling(tuple(255 * m for m in mean), tuple(255 * d for d in deviation))
@@ -78,12 +82,15 @@ def _load(source: Path | str, spec: DataSpec, stamps: object) -> Dataset:
     return cached((str(source), spec, stamps), decode)
 
 
+def _refuse_subset(spec: DataSpec) -> None:
+    if spec.subset:
+        raise InputError("subset is for a workbook, or a data set of the hub. Leave it out.")
+
+
 def _decode(source: Path | str, spec: DataSpec) -> Dataset:
-    is_plain = source == "digits" or (isinstance(source, Path) and source.is_file())
-    if spec.subset and is_plain:
-        raise InputError("subset is for a data set of the hub, or a copy of one. Leave it out.")
     # Each reader is imported on demand: they are slow to load, and a warm cache needs none.
     if source == "digits":
+        _refuse_subset(spec)
         from sklearn.datasets import load_digits
 
         digits = load_digits()
@@ -94,6 +101,7 @@ def _decode(source: Path | str, spec: DataSpec) -> Dataset:
 
     if isinstance(source, Path):
         if arrays.is_npz(source):
+            _refuse_subset(spec)
             return arrays.read_arrays(source, spec)
         tables = [
             file
@@ -103,7 +111,8 @@ def _decode(source: Path | str, spec: DataSpec) -> Dataset:
         ]
         # A .txt file in a folder is far more often a note on the data than the data.
         tables = [file for file in tables if file == source or file.suffix.lower() != ".txt"]
-        if tables and not spec.subset and not files.holds_images(tables[0]):
+        is_hub_copy = spec.subset and not all(f == source or f.suffix == ".xlsx" for f in tables)
+        if tables and not is_hub_copy and not files.holds_images(tables[0]):
             return files.read_tables(tables, spec, folder=source.is_dir())
 
     from clients.data.hub import read_hub

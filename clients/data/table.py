@@ -1,7 +1,7 @@
 """The columns of a table, read as numbers, categories or names."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +11,11 @@ from clients.data import cells as read
 from clients.data import limits, quantities
 from clients.data.cells import Cells
 from clients.data.dataset import Labels
-from clients.data.sheets import Sheet, find_column, fold
+from clients.data.sheets import Sheet, find_column, fold, missing_codes
 from clients.protocol.errors import InputError, Note, listing
-from clients.protocol.specs import Array, Column, DataSpec, split_names
+from clients.protocol.specs import Array, Column, DataSpec
+
+_MOST_FAULTS = 20
 
 
 class Table:
@@ -31,6 +33,7 @@ class Table:
         self.rows: Array = np.arange(rows)
         """Each row's number among all rows of all sheets."""
         self.notes: list[Note] = []
+        self._faults: dict[str, str] = {}
         filled = np.full(rows, keep_empty)
         for name, cells in self.columns.items():
             filled |= read.present(read.blank(cells) if name == fold(spec.client_column) else cells)
@@ -55,7 +58,26 @@ class Table:
             self.columns = {name: cells.filter(kept) for name, cells in self.columns.items()}
             self.rows = self.rows[kept]
         if not len(self.rows):
+            self.refuse_faults()
             raise InputError(f"{self._sheets[0].name} has no usable rows. Check the file.")
+
+    @contextmanager
+    def noting_fault(self, name: str) -> Iterator[None]:
+        """Put off the refusal of a column, so that the user hears of all such columns at once."""
+        try:
+            yield
+        except InputError as error:
+            self._faults.setdefault(name, str(error))
+            self.columns[name] = pa.chunked_array([pa.nulls(len(self.rows), pa.float64())])
+
+    def refuse_faults(self) -> None:
+        """Refuse the columns that could not be read, if there are any."""
+        faults = list(self._faults.values())
+        if len(faults) > 1:
+            heading = f"{len(faults)} columns cannot be read: {listing(self._faults, 200)}."
+            faults = [heading, *faults[:_MOST_FAULTS]]
+        if faults:
+            raise InputError("\n".join(faults))
 
     def reorder(self, order: Array) -> None:
         """Put the rows in another order."""
@@ -64,13 +86,8 @@ class Table:
 
     def _named_missing(self) -> list[tuple[str, str]]:
         """Return the columns and values that the key `missing` names."""
-        named = []
-        for pair in split_names(self._spec.missing):
-            column, equals, value = pair.partition("=")
-            if not equals:
-                raise InputError(f"missing={pair!r}: write it as column=value, such as chol=0.")
-            named.append((find_column("missing", column, list(self.columns)), value.strip()))
-        return named
+        codes, names = missing_codes(self._spec.missing), list(self.columns)
+        return [(find_column("missing", column, names), code) for column, code in codes]
 
     def blank_missing(self) -> None:
         """Empty the cells whose text is named as missing."""
@@ -80,11 +97,13 @@ class Table:
     def find_quantities(self, names: Sequence[str]) -> None:
         """Turn those of these columns that hold dates or numbers with a unit into numbers."""
         for name in names:
-            found = quantities.as_quantity(self.columns[name], name, self.locate)
-            self.columns[name], self.units[name] = found
+            with self.noting_fault(name):
+                found = quantities.as_quantity(self.columns[name], name, self.locate)
+                self.columns[name], self.units[name] = found
 
     def require_unit(self, name: str, unit: str) -> None:
         """Read a column in the unit that a model was trained on."""
+        self.units[name] = unit
         if unit == quantities.DATE:
             self.columns[name] = quantities.as_days(self.columns[name], name, self.locate)
             return
@@ -108,8 +127,8 @@ class Table:
             mark = read.decimal_mark(rest, hint, self.locate)
             self.columns |= converted
         for name, value in self._named_missing():
-            if re.fullmatch(r"-?\d+(\.\d+)?", value):
-                equal = read.as_numbers(self.columns[name], mark)[0] == float(value)
+            if (number := quantities.as_number(value, self.units.get(name, ""))) is not None:
+                equal = read.as_numbers(self.columns[name], mark)[0] == number
                 self.columns[name] = pc.if_else(equal, None, self.columns[name])
         return mark
 
@@ -123,9 +142,8 @@ class Table:
             row = int(bad.argmax())
             value = cells[row].as_py()
             raise InputError(
-                f"{self.locate(row)}, column {name!r}: {value!r} is not a usable number. Correct "
-                f"it, or set missing='{name}={value}' if it stands for a missing value, or "
-                f"categorical-columns={name} if the column holds categories."
+                f"{self.locate(row)}, column {name!r}: {value!r} is not a usable number. "
+                + quantities.remedy_for_cell(name, value)
             )
         return values
 
@@ -135,22 +153,12 @@ class Table:
         codes, words = read.as_words(
             pc.utf8_lower(cells) if pa.types.is_string(cells.type) else cells
         )
-        if len(words) > limits.MOST_CATEGORIES:
-            raise InputError(
-                f"Column {name!r} has {len(words):,} different texts, and the limit is "
-                f"{limits.MOST_CATEGORIES:,} categories. Leave it out with drop-columns={name}."
-            )
         column = Column(name, "category" if words else "empty", tuple(words))
         return np.where(codes < 0, np.nan, codes), column
 
     def labels(self, name: str) -> Labels:
-        """Return a column of names that every row must have, spelt in one way."""
+        """Return a column of names that has no gaps, and must be spelt in one way."""
         codes, words = read.as_words(self.columns[name])
-        if (codes < 0).any():
-            raise InputError(
-                f"{self.locate(int(codes.argmin()))}, column {name!r}: the value is missing. "
-                "Fill it in, or remove the row."
-            )
         spellings: dict[str, str] = {}
         for code, word in enumerate(words):
             if (other := spellings.setdefault(word.casefold(), word)) != word:

@@ -10,14 +10,14 @@ import pyarrow as pa
 from clients.data import limits
 from clients.data.cells import MISSING
 from clients.data.sheets import SAMPLED_LINES, Sheet, find_header, fold
-from clients.protocol.errors import InputError, listing
+from clients.protocol.errors import InputError, as_typed, listing
 from clients.protocol.specs import DataSpec
 
 Cells = list[tuple[object, ...]]
 
 
 def read_workbook(raw: bytes, name: str, spec: DataSpec) -> Sheet:
-    """Read the one sheet that has a table, or else the one that has the label."""
+    """Read the sheet that `subset` names, or else the only one that has the label, or a table."""
     book = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True)
     pages = {page.title: rows for page in book.worksheets if (rows := _filled_rows(page, name))}
     tops = {
@@ -28,10 +28,14 @@ def read_workbook(raw: bytes, name: str, spec: DataSpec) -> Sheet:
     labelled = [
         title for title, top in tops.items() if any(label in map(fold, r) for r in top[:50])
     ]
-    titles = labelled if label and labelled else list(pages)
-    if len(titles) != 1:
+    named = [title for title in pages if fold(title) == fold(spec.subset)]
+    titles = named or (labelled if label and labelled else list(pages))
+    if not titles:
+        raise InputError(f"{name} is empty. Give a table with a header and rows.")
+    if len(titles) > 1:
         raise InputError(
-            f"{name} has {len(titles)} sheets with a table ({listing(titles)}). Keep one."
+            f"{name} has {len(titles)} sheets with a table ({listing(titles)}). Keep one, or in a "
+            f"study name it, as in {as_typed('subset', titles[0])}."
         )
     rows = pages[titles[0]]
     width = max(map(len, rows))
@@ -41,7 +45,8 @@ def read_workbook(raw: bytes, name: str, spec: DataSpec) -> Sheet:
     body = [(*row, *[None] * (width - len(row))) for row in rows[start:]]
     columns = [_typed([row[index] for row in body]) for index in range(width)]
     header = "no header" if spec.header is False else f"header in row {start}"
-    return Sheet(name, pa.table(columns, names=names), start + 1, (f"sheet {titles[0]!r}", header))
+    form = (f"sheet {titles[0]!r}", header)
+    return Sheet(name, pa.table(columns, names=names), start + 1, form, title=titles[0])
 
 
 def _filled_rows(page: Any, name: str) -> Cells:

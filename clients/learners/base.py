@@ -124,6 +124,7 @@ class Learner(ABC):
         scores_stacks: Whether scoring many models on the same rows is cheaper than apart.
         fetch_cost: With how many models a row could be scored in the time of fetching it.
         gives_log_odds: Whether a softmax turns what `predict` returns into probabilities.
+        takes_plain_steps: Whether it trains by SGD, with or without momentum.
         scores_margins: Whether `score` also gives `NORMALISED_MARGIN`.
         wants_gram: Whether it can use the products of a shard's rows.
         tensors: The named pieces of a flat model, if it has any.
@@ -140,6 +141,7 @@ class Learner(ABC):
     scores_stacks: bool = False
     fetch_cost: float = 40
     gives_log_odds: bool = False
+    takes_plain_steps: bool = True
     scores_margins: bool = False
     wants_gram: bool = False
     tensors: tuple[TensorInfo, ...] = ()

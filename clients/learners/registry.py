@@ -60,9 +60,7 @@ def _build(task: Task, training: Training, factory: Factory | None) -> Learner:
             )
         factory = load_factory("model", BUILT_IN.get(training.model, training.model))
 
-    parameters = inspect.signature(factory).parameters.values()
-    wanted = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
-    if wanted > 2:
+    if (wanted := _arguments_of(factory)) > 2:
         raise InputError(
             f"model={training.model!r} takes {wanted} arguments. Name a function that takes "
             "none, (task) or (task, training)."
@@ -86,6 +84,18 @@ def _build(task: Task, training: Training, factory: Factory | None) -> Learner:
         f"model={training.model!r} returned a {type(made).__name__}. It must return a "
         "torch.nn.Module or a fedgen_flwr.Learner."
     )
+
+
+def _arguments_of(factory: Factory) -> int:
+    parameters = inspect.signature(factory).parameters.values()
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+
+
+def takes_task(model: str, factory: Factory | None = None) -> bool:
+    """Whether a model is built to the shape of the rows. The user's may have a fixed one."""
+    if factory is None and (model in BUILT_IN or model == NODES_LEARNER):
+        return True
+    return _arguments_of(factory or load_factory("model", model)) > 0
 
 
 def encoder_of(learner: Learner, task: Task) -> Encoder:

@@ -21,11 +21,14 @@ class Update:
         model: [trained parameters], for the server to average.
         send: Reaches the server as `Round.means`, weighted as the models are.
         state: Comes back as `Job.state` at this client's next visit.
+        scale: What the step from `Job.start` to `model` is multiplied by, after the keys `clip` and
+            `update-noise` have acted on it.
     """
 
     model: Array
     send: Arrays = field(default_factory=dict)
     state: Arrays = field(default_factory=dict)
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Algorithm:
         all_rows: A job has all of its client's training rows in every round, in place of a shard.
         in_turn: Clients train one after another, each from the weights of the one before.
             `Round.mean` then has the last one's weights, and the mean of their intercepts.
+        assumes_plain_steps: It relies on `Job.effective_steps`, which holds for SGD alone.
         memoryless: The next model follows from this round's local models alone. Some certificates
             need that. A subclass that overrides a hook must declare it again.
     """
@@ -74,6 +78,7 @@ class Algorithm:
     trains: bool = True
     all_rows: bool = False
     in_turn: bool = False
+    assumes_plain_steps: bool = False
     memoryless: bool = True
 
     def init(self, model: Array) -> Arrays:

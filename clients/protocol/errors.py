@@ -1,5 +1,6 @@
 """What FedGen has to tell its user: the two ways in which it stops, and notes."""
 
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -28,6 +29,11 @@ class Note:
 def warning(text: str) -> Note:
     """Return a note that puts a result in doubt."""
     return Note(text, "warning")
+
+
+def as_typed(key: str, value: object) -> str:
+    """Return a key and its value as a shell takes them."""
+    return f"{key}={shlex.quote(str(value))}"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

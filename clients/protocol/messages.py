@@ -15,6 +15,7 @@ from clients.protocol.specs import (
     Deal,
     Layout,
     Plugin,
+    Repeats,
     Run,
     Scaling,
     Schema,
@@ -31,9 +32,16 @@ before, or as one client that has all their shards."""
 
 @dataclass(frozen=True)
 class Describe:
-    """`describe`: which clients, how many rows, what columns?"""
+    """`describe`: which clients, how many rows, what columns?
+
+    Attributes:
+        models: The study's. One that is built without a `Task` cannot follow a vetted table.
+        has_weights: Whether the first model was trained elsewhere, on the table as it is.
+    """
 
     data: DataSpec
+    models: tuple[str, ...] = ()
+    has_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,10 @@ class ClientInfo:
 
 @dataclass(frozen=True)
 class Description:
-    """A node's data. `site` is empty for a simulated node, which can host any client."""
+    """A node's data. `site` is empty for a simulated node, which can host any client.
+
+    Where there are at most two classes, `class_rows` says how many rows each has.
+    """
 
     site: str
     nodes: int
@@ -60,6 +71,8 @@ class Description:
     notes: tuple[Note, ...] = ()
     unseen: bool = False
     min_rows: int = 0
+    class_rows: tuple[int, ...] = ()
+    repeats: Repeats = field(default_factory=Repeats)
 
 
 @dataclass(frozen=True)
@@ -130,11 +143,20 @@ class TensorInfo:
 
 
 @dataclass(frozen=True)
+class Speed:
+    """How fast a model trains, and the seconds to encode all rows and to score it on them."""
+
+    rows_per_second: float
+    encoding: float
+    scoring: float
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """One run's model.
 
     Attributes:
-        rows_per_second: 0 unless it was timed.
+        speed: None unless it was timed.
         tensors: A network's tensors, in the order in which they lie in a flat model.
         pretrained: Whether the learner's own first model holds values that no seed explains.
         honours: The keys that the learner acts on, or None if it does not say.
@@ -143,12 +165,14 @@ class ModelInfo:
         gives_log_odds: Whether a softmax turns its outputs into probabilities.
         factory: Where the node brings its own learner, the `module:factory` that made it.
         trainer: How a network is trained; see the key `trainer`.
+        takes_plain_steps: See `Learner`.
+        feature_bytes: What a node needs to keep all rows encoded for it.
     """
 
     layout: Layout
     device: str
     notes: tuple[Note, ...] = ()
-    rows_per_second: float = 0.0
+    speed: Speed | None = None
     tensors: tuple[TensorInfo, ...] = ()
     pretrained: bool = False
     honours: tuple[str, ...] | None = None
@@ -157,6 +181,8 @@ class ModelInfo:
     trainer: str = ""
     gives_log_odds: bool = False
     factory: str = ""
+    takes_plain_steps: bool = True
+    feature_bytes: int = 0
 
 
 @dataclass(frozen=True)

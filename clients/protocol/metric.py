@@ -1,5 +1,6 @@
 """A figure that is made from sums, so that no row has to leave a client."""
 
+import math
 from abc import ABC, abstractmethod
 
 from clients.protocol.specs import Array, Arrays
@@ -10,9 +11,11 @@ class Metric(ABC):
 
     Attributes:
         needs_probabilities: If so, it is measured only for models whose outputs are log odds.
+        limits: The lowest and the highest value that it can have. Intervals stay within them.
     """
 
     needs_probabilities: bool = False
+    limits: tuple[float, float] = (-math.inf, math.inf)
 
     @abstractmethod
     def sums(self, outputs: Array, labels: Array) -> Arrays:

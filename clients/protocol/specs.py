@@ -1,11 +1,14 @@
 """Plain descriptions of data, models and runs. None of them holds a row."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from clients.protocol.rules import EDITIONS, Rules
 
 Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
@@ -47,21 +50,50 @@ class DataSpec:
     """See the key `rules`. Stored files from before the key lack it, and follow the first."""
     time_column: str = ""
     subset: str = ""
+    independent_rows: bool = False
+
+    @property
+    def edition(self) -> Rules:
+        """What its edition of the rules does."""
+        return EDITIONS[self.rules]
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """The signs that a data set's rows are not independent of each other.
+
+    Attributes:
+        copies: How many rows repeat an earlier one, if that is more than chance explains.
+        identifier: A column whose values seem to name something that has several rows.
+    """
+
+    copies: int = 0
+    identifier: str = ""
 
 
 @dataclass(frozen=True)
 class Column:
-    """A table's input column. An `empty` one has no values, and so fits either other kind."""
+    """A table's input column. An `empty` one has no values, and so fits either other kind.
+
+    If it `marks_gaps`, one more input follows its own, which is 1 where the value is missing.
+    """
 
     name: str
     kind: Literal["number", "category", "empty"] = "number"
     categories: tuple[str, ...] = ()
-    unit: str = field(default="", repr=False)  # the repr goes into stored fingerprints
+    # The repr goes into stored fingerprints, so it cannot gain a field.
+    unit: str = field(default="", repr=False)
+    marks_gaps: bool = field(default=False, repr=False)
+
+    @property
+    def value_width(self) -> int:
+        """The number of inputs that hold its value: one for each category."""
+        return len(self.categories) if self.kind == "category" else 1
 
     @property
     def width(self) -> int:
-        """The number of inputs that the column becomes: one for each category."""
-        return max(1, len(self.categories))
+        """The number of inputs that the column becomes."""
+        return self.value_width + self.marks_gaps
 
 
 @dataclass(frozen=True)
@@ -71,6 +103,11 @@ class Schema:
     shape: tuple[int, ...]
     classes: tuple[str, ...]
     columns: tuple[Column, ...] = ()
+
+    def with_columns(self, columns: Iterable[Column]) -> "Schema":
+        """Return the schema of a table with these columns."""
+        columns = tuple(columns)
+        return Schema((sum(column.width for column in columns),), self.classes, columns)
 
 
 @dataclass(frozen=True)
@@ -275,6 +312,7 @@ class Run:
         checkpoint: If set, the round whose model is the run's result. Later ones are not scored.
         tolerance: If set, a regression also counts the rows whose error is above it.
         looks_ahead: Whether a model is also scored on the shards that train it next.
+        counts_undrawn: Whether the population risk also covers clients that have not trained.
         metrics: Whether the study's metrics are measured: over all clients, or for each as well.
     """
 
@@ -292,6 +330,7 @@ class Run:
     tolerance: float = 0.0
     looks_ahead: bool = False
     metrics: Literal["none", "overall", "by client"] = "overall"
+    counts_undrawn: bool = False
 
     @property
     def last_scored(self) -> int:

@@ -35,7 +35,8 @@ def pooled_risk(results: fedgen_flwr.Results, model: Any = None) -> float:
         predicted = np.zeros_like(rows.y)
         predicted[held] = model.fit(x[train], rows.y[train]).predict(x[held])
         losses = predicted != rows.y if card.task.classes else (predicted - rows.y) ** 2
-        risks.append(np.mean([losses[client.held].mean() for client in clients]))
+        weights = dealt.rows if results.config["weights"] == "size" else None
+        risks.append(np.average([losses[c.held].mean() for c in clients], weights=weights))
     return float(np.mean(risks))
 
 
@@ -51,7 +52,7 @@ def benchmark(table: str = "", keys: str = "", trials: int = 5) -> dict[str, flo
         means = results.means().iloc[0]
         return {
             "FedGen's risk": means["population_risk"],
-            "half of its interval": means["population_risk_high"] - means["population_risk"],
+            "half of its interval": results.sweep.estimate("population_risk").reach,
             "pooled scikit-learn's risk": pooled_risk(results),
             "a constant guess's risk": means["guess_risk"],
         }

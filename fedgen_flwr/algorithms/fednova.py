@@ -13,9 +13,11 @@ class FedNova(Algorithm):
     (Σ pᵢ aᵢ) Σ pᵢ Δᵢ / aᵢ. Where all clients take as many steps, that is FedAvg.
     """
 
+    assumes_plain_steps = True
+
     def finish(self, job: Job, trained: Array) -> Update:
-        per_step = (trained - job.start) / job.effective_steps
-        return Update(job.start + per_step, send={"steps": np.array(job.effective_steps)})
+        steps = job.effective_steps
+        return Update(trained, send={"steps": np.array(steps)}, scale=1 / steps)
 
     def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
         return round.model + round.means["steps"] * (round.mean - round.model), state

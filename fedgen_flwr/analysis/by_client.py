@@ -69,6 +69,10 @@ def gains(results: StoredStudy, labels: dict[str, Any]) -> str:
 
 def over_trials(results: StoredStudy, rows: pd.DataFrame, column: str) -> Estimate:
     """Return one client's mean figure. If it is unseen, the chance in its own rows is added."""
+    return _uncut(results, rows, column).within(*results.sweep.limits_of(column))
+
+
+def _uncut(results: StoredStudy, rows: pd.DataFrame, column: str) -> Estimate:
     found = estimate(rows.groupby("trial")[column].mean().to_numpy(float), results.sweep.overlap)
     if not results.sweep.corrected or rows["role"].iloc[0] != "unseen":
         return found
@@ -94,6 +98,6 @@ def measures_by_client(results: StoredStudy, labels: dict[str, Any]) -> list[dic
             record = {"client": rows["client"].iloc[0], "rows": kind}
             for name in names:
                 found = over_trials(results, rows, prefix + name)
-                record |= {name: found.mean, f"{name}_high": found.high}
+                record |= {name: found.mean, f"{name}_low": found.low, f"{name}_high": found.high}
             records.append(record)
     return records

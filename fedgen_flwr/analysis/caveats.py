@@ -1,11 +1,19 @@
 """What a reader must know before quoting a study's figures."""
 
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from clients.protocol.errors import listing
 from clients.protocol.specs import SYNTHETIC
 from fedgen_flwr.analysis.statistics import Sweep, number
 from fedgen_flwr.analysis.stored_study import StoredStudy
 
 _USELESS = 0.95
 """A model that keeps this share of a constant guess's risk has learned next to nothing."""
+_FAIR_AUC, _GOOD_AUC = 0.6, 0.7
 
 
 def coverage(results: StoredStudy) -> str:
@@ -42,38 +50,78 @@ def coverage(results: StoredStudy) -> str:
     return text
 
 
-def warnings(results: StoredStudy, setting: Sweep) -> list[str]:
-    """Return what puts the saved model or its figures in doubt. `setting` has its runs."""
+def warnings(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> list[str]:
+    """Return what puts the saved model in doubt. `row` is its run's, and `setting` has its like."""
+    if results.foreign:
+        return []
     found = []
     if results.summary.get("unknown_history"):
         found.append(
             "Warning: the first model was trained before this study. If it saw any of these rows, "
             "the risks on new data are too low. If it did not, set independent-init=true."
         )
-    runs = setting.runs.reindex(columns=["population_risk", "guess_risk"]).dropna()
-    risk, guess = runs.mean()
     if results.config.get("target-sensitivity") and "threshold" not in setting.runs:
         found.append(
-            "Warning: no threshold was chosen, because the validation rows have none of the second "
-            "class. Raise held-out."
+            "Warning: no threshold was chosen, because the validation rows have none of the "
+            f"positive class {results.summary['classes'][1]!r}. Keep more rows out of the training."
         )
+    if unsettled := results.card(row["run"]).unsettled:
+        found.append(
+            f"Warning: do not quote the odds ratios of {listing(unsettled)}, which the data do not "
+            "settle. The usual cause is separation: all rows of some category, or beyond some "
+            "values, have one class. Rare categories, columns that repeat each other, and too few "
+            "rounds do the same."
+        )
+    return found + _against_guessing(results, setting, row)
+
+
+def _against_guessing(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> list[str]:
+    risk, guess = setting.runs.reindex(columns=["population_risk", "guess_risk"]).dropna().mean()
     # Balanced classes give up some of the error rate on purpose, so their rates are what counts.
     rates = setting.runs.reindex(columns=["sensitivity", "specificity"]).mean().sum()
-    is_balanced = "balanced" in results.config.get("class-weight", "") and rates > 2 - _USELESS
-    if risk >= _USELESS * guess and not is_balanced:
-        guessing, remedy = "guessing the commonest class", "or another model"
-        if results.summary.get("metrics") and guess < 0.25:
-            remedy = "class-weight=balanced if the rare class matters, or another model"
-        if setting.regression:
-            guessing, remedy = "predicting the mean", "or a label that is centred and scaled"
-        found.append(
-            f"Warning: the model is {'no' if risk >= guess else 'hardly'} better than always "
-            f"{guessing}: its risk is {number(risk)}, against {number(guess)}. A small "
-            "generalization error then says nothing. Try other step sizes (a sweep such as "
-            f"lr=0.01,0.1,1), more training (passes=5), {remedy}, and check that the inputs can "
-            "predict the label."
-        )
-    return found
+    is_balanced = results.value_in(row, "class-weight") == "balanced"
+    if not risk >= _USELESS * guess or (is_balanced and rates > 2 - _USELESS):
+        return []
+    auc = setting.runs.reindex(columns=["population_auc"]).mean().iloc[0]
+    if auc >= _FAIR_AUC and auc - 0.5 > 2 * _error_of_a_useless_auc(guess, row["held_out_rows"]):
+        remedy = "Choose a threshold with target-sensitivity=0.9, and judge the model by its rates."
+        if "threshold" in setting.runs:
+            remedy = "Judge it by its rates at the chosen threshold, and use the column `flagged`."
+        return [
+            f"Warning: the model ranks the rows {'well' if auc >= _GOOD_AUC else 'above chance'} "
+            f"(AUC {auc:.2f}), but its error rate does not show that. At the default threshold it "
+            f"is {number(risk)}, against {number(guess)} for always guessing the commonest class. "
+            f"{remedy}"
+        ]
+    guessing = "predicting the mean" if setting.regression else "guessing the commonest class"
+    return [
+        f"Warning: the model is {'no' if risk >= guess else 'hardly'} better than always "
+        f"{guessing}: its risk is {number(risk)}, against {number(guess)}. A small "
+        f"generalization error then says nothing. Try {', '.join(_remedies(results, row, guess))}, "
+        "and check that the inputs can predict the label."
+    ]
+
+
+def _error_of_a_useless_auc(rare_share: float, rows: float) -> float:
+    """Return the standard error of the Mann-Whitney statistic where scores say nothing."""
+    return math.sqrt(1 / max(12 * rows * rare_share * (1 - rare_share), 1e-9))
+
+
+def _remedies(results: StoredStudy, row: "pd.Series[Any]", guess: float) -> Iterator[str]:
+    """Yield what may help, of the keys that this setting would take."""
+    card, schedule = results.card(row["run"]), results.value_in(row, "schedule")
+    if card.training.solver != "exact":
+        if ":" not in card.training.model:
+            yield "other step sizes (a sweep such as lr=0.01,0.1,1)"
+        if schedule == "shards" and results.value_in(row, "held-out") != "checkpoint":
+            yield "more training (passes=5)"
+        else:
+            yield f"more training (a larger {'steps' if schedule == 'steps' else 'epochs'})"
+        if not card.schema.classes:
+            yield "a label that is centred and scaled"
+    if card.schema.classes and card.schema.columns and guess < 0.25:
+        yield "class-weight=balanced if the rare class matters"
+    yield "another model"
 
 
 def cautions(results: StoredStudy) -> list[str]:

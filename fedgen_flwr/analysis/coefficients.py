@@ -1,30 +1,100 @@
 """A linear model's coefficients, in the units and under the names of its table's columns."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 
 from clients.learners.registry import encoder_of, make_learner
-from clients.protocol.specs import Array
+from clients.protocol.specs import Array, Column, Schema
 from fedgen_flwr.results.cards import ModelCard
+
+_USUAL_REFERENCES = (
+    "no", "none", "false", "0", "n", "never", "absent", "negative", "normal", "placebo", "control",
+)  # fmt: skip
+_UNSETTLED = 0.5
+
+
+class _Contrast(NamedTuple):
+    """A row of the table: a column's inputs [width] that differ from its base by `units`."""
+
+    name: str
+    reference: str
+    inputs: Array
+    units: float = 1.0
 
 
 def coefficients(parameters: Array, card: ModelCard) -> pd.DataFrame:
-    """Return a row for each input and the intercept; nothing unless it is a table's regression."""
+    """Return a row for each input and the intercept; nothing unless it is a table's regression.
+
+    A category's row is its difference from the `reference` one. The intercept is for a row with
+    every reference category, and every number at 0.
+    """
     if card.training.model not in ("logistic", "linear") or not card.schema.columns:
         return pd.DataFrame()
-    learner = make_learner(card.task, card.training)
+    columns, places = card.schema.columns, _places(card.schema)
     mean, deviation = np.array([card.task.scaling.mean, card.task.scaling.deviation])
-    rows = encoder_of(learner, card.task)(np.vstack([mean, mean + np.diag(deviation)]))
-    outputs = learner.predict(parameters[None], rows)[0]
-    slopes = (outputs[1:] - outputs[0]) / deviation[:, None]
-    values = np.vstack([slopes, outputs[0] - mean @ slopes])
-    names = [
-        f"{column.name} = {category}" if column.categories else column.name
-        for column in card.schema.columns
-        for category in column.categories or ("",)
-    ]
-    table = pd.DataFrame({"input": [*names, "(intercept)"]})
+    base = np.concatenate([_base(c, mean[own]) for c, own in zip(columns, places, strict=True)])
+    contrasts, rows, distances = [], [base], []
+    for column, own in zip(columns, places, strict=True):
+        for contrast in _contrasts(column, base[own], deviation[own]):
+            contrasts.append(contrast)
+            rows.append(np.concatenate([base[: own.start], contrast.inputs, base[own.stop :]]))
+            distances.append(0.0 if contrast.reference else base[own.start])
+
+    learner = make_learner(card.task, card.training)
+    outputs = learner.predict(parameters[None], encoder_of(learner, card.task)(np.array(rows)))[0]
+    slopes = (outputs[1:] - outputs[0]) / np.array([[contrast.units] for contrast in contrasts])
+    values = np.vstack([slopes, outputs[0] - np.array(distances) @ slopes])
+
+    table = pd.DataFrame({"input": [*(contrast.name for contrast in contrasts), "(intercept)"]})
     if len(classes := card.schema.classes) > 2:
-        return table.join(pd.DataFrame(values, columns=[f"class {name}" for name in classes]))
-    table["coefficient"] = values[:, -1]
-    return table.assign(odds_ratio=np.exp(values[:, -1].clip(-700, 700))) if classes else table
+        table = table.join(pd.DataFrame(values, columns=[f"class {name}" for name in classes]))
+    else:
+        table["coefficient"] = values[:, -1]
+    if len(classes) == 2:
+        table["odds_ratio"] = np.exp(values[:, -1].clip(-700, 700))
+    return table.assign(reference=[*(contrast.reference for contrast in contrasts), ""])
+
+
+def _places(schema: Schema) -> list[slice]:
+    edges = np.cumsum([0, *(column.width for column in schema.columns)]).tolist()
+    return list(map(slice, edges, edges[1:]))
+
+
+def _reference(column: Column) -> str:
+    """Return a category that means 'none', and otherwise the first, as R takes it."""
+    return next((w for w in _USUAL_REFERENCES if w in column.categories), column.categories[0])
+
+
+def _base(column: Column, mean: Array) -> Array:
+    """Return a column's inputs at its reference category or its mean, and not missing."""
+    if column.kind == "category":
+        return np.eye(column.width)[column.categories.index(_reference(column))]
+    return np.array([mean[0], 0.0][: column.width])
+
+
+def _contrasts(column: Column, base: Array, deviation: Array) -> Iterator[_Contrast]:
+    unit_vectors = np.eye(column.width)
+    if column.kind == "category":
+        reference = _reference(column)
+        for category, inputs in zip(column.categories, unit_vectors, strict=False):
+            yield _Contrast(f"{column.name} = {category}", reference, inputs)
+    else:
+        reference = "the mean"
+        yield _Contrast(column.name, "", base + deviation[0] * unit_vectors[0], deviation[0])
+    if column.marks_gaps:
+        gap = np.append(np.full(column.value_width, np.nan), 1)
+        yield _Contrast(f"{column.name} is missing", reference, gap)
+
+
+def unsettled_columns(moves: Array, schema: Schema) -> tuple[str, ...]:
+    """Name the columns whose log odds would still move far, given `moves` [parameters]."""
+    found = []
+    for column, own in zip(schema.columns, _places(schema), strict=True):
+        values, gap = np.split(moves[own], [column.value_width])
+        of_value = np.ptp(values) if column.kind == "category" else abs(values[0])
+        if max([of_value, *np.abs(gap)]) > _UNSETTLED:
+            found.append(column.name)
+    return tuple(found)

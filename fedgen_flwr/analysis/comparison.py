@@ -39,7 +39,7 @@ def side_by_side(studies: Sequence[StoredStudy]) -> pd.DataFrame:
                 record |= {"versus": label(versus), "paired": paired}
                 for figure in figures:
                     found = setting.minus(base, figure) if paired else _welch(setting, base, figure)
-                    estimates[f"{figure}_difference"] = found
+                    estimates[f"{figure}_difference"] = setting.as_difference(found, figure)
             for name, found in estimates.items():
                 record |= {name: found.mean, f"{name}_low": found.low, f"{name}_high": found.high}
             records.append(record | {"trials": estimates["population_risk"].trials})
@@ -67,7 +67,7 @@ def _welch(runs: Sweep, other: Sweep, figure: str) -> Estimate:
     mean = ours.mean - theirs.mean
     counts = np.array([len(values) for values, _ in samples])
     if counts.min() < 2:  # another app's single run has an interval all the same
-        half = math.hypot(ours.high - ours.mean, theirs.high - theirs.mean)
+        half = math.hypot(ours.reach, theirs.reach)
         return Estimate(mean, mean - half, mean + half, int(counts.min()))
     variances = np.array([standard_error(*sample) ** 2 for sample in samples]) + 1e-300
     freedom = 1 / ((variances / variances.sum()) ** 2 / (counts - 1)).sum()

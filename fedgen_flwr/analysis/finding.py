@@ -100,5 +100,4 @@ def _moves(change: Estimate) -> str:
         return f"changes by {number(change.mean)}"
     if not change.sign:
         return f"shows no clear change ({change})"
-    size = str(change).removeprefix("-")
-    return f"{'rises' if change.sign > 0 else 'falls'} by {size}"
+    return f"rises by {change}" if change.sign > 0 else f"falls by {-change}"

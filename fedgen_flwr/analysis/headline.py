@@ -76,13 +76,16 @@ def headline(results: StoredStudy) -> dict[str, Any]:
     if len(bounds):
         alike = results.certificates[results.certificates["run"].isin(setting.runs["run"])]
         bounds["mean"] = bounds["name"].map(alike.groupby("name")["value"].mean())
-    key = main_key(sweep)
+    key, scope = main_key(sweep), guarantee.scope_of(results, row)
+    # A sweep of the weights has a caution of its own.
+    remarks = [] if "weights" in sweep.keys else guarantee.weighting(scope)
+    remarks += guarantee.repeats(results) + guarantee.drift(row, setting)
     growth = advise_growth(sweep) if set(sweep.keys) <= {"K", "n"} else []  # else `fedgen advise`
     return {
-        "description": guarantee.description(results, row),
-        "guarantee": guarantee.guarantee(results, row, bounds, withheld),
-        "finding": " ".join([finding(sweep), *guarantee.drift(row, setting)]),
-        "warnings": warnings(results, setting),
+        "description": guarantee.description(results, row, scope),
+        "guarantee": guarantee.guarantee(results, row, scope, bounds, withheld),
+        "finding": " ".join([finding(sweep), *remarks]),
+        "warnings": warnings(results, setting, row),
         **{figure: setting.estimate(figure).mean for figure in sweep.figures},
         "settings": sweep.means().to_dict("records"),
         "differences": sweep.differences(key).to_dict("records") if key else [],

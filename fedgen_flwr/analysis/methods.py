@@ -81,7 +81,8 @@ def methods_table(
         for kind, rows in (
             in_setting(baselines, method.labels).groupby("baseline") if len(baselines) else ()
         ):
-            estimates[f"{kind}_risk"] = estimate(rows["risk"].to_numpy(), method.runs.overlap)
+            found = estimate(rows["risk"].to_numpy(), method.runs.overlap)
+            estimates[f"{kind}_risk"] = found.within(*sweep.limits_of("risk"))
         record = dict(method.labels)
         for name, found in estimates.items():
             record |= {name: found.mean, f"{name}_low": found.low, f"{name}_high": found.high}

@@ -1,8 +1,8 @@
 """Means and paired differences over trials, with 95% intervals."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -19,6 +19,7 @@ FIGURES = (
 )  # fmt: skip
 GROUPS = ("empirical", "population", "unseen")
 PERCENTILES = (5, 25, 50, 75, 95)
+_GAPS = ("generalization_error", "participation_gap", "personalisation_gain")
 _SCORED_ON = {
     "population_risk": ("population",),
     "generalization_error": ("population",),
@@ -41,6 +42,19 @@ class Estimate:
         """1 or -1 if the interval excludes zero, and otherwise 0."""
         return int(self.low > 0) - int(self.high < 0)
 
+    @property
+    def reach(self) -> float:
+        """How far the interval extends from the mean, on the side where it was not cut."""
+        return float(np.fmax(self.high - self.mean, self.mean - self.low))
+
+    def within(self, lowest: float, highest: float) -> "Estimate":
+        """Cut the interval where it leaves the values that the figure can have."""
+        low, high = np.clip([self.low, self.high], min(lowest, self.mean), max(highest, self.mean))
+        return replace(self, low=float(low), high=float(high))
+
+    def __neg__(self) -> "Estimate":
+        return Estimate(-self.mean, -self.high, -self.low, self.trials)
+
     def widened(self, variance: float) -> "Estimate":
         """Allow for a further, independent variance that the trials cannot show."""
         half = math.hypot(self.high - self.mean, special.ndtri(0.975) * math.sqrt(variance))
@@ -49,8 +63,10 @@ class Estimate:
     def __str__(self) -> str:
         if np.isnan(self.high):
             return number(self.mean)
-        half = self.high - self.mean
-        return f"{number(self.mean, half)} ± {number(half)}"
+        if not abs(self.high + self.low - 2 * self.mean) > 1e-6 * self.reach + 1e-12:
+            return f"{number(self.mean, self.reach)} ± {number(self.reach)}"
+        mean, low, high = (number(value, self.reach) for value in (self.mean, self.low, self.high))
+        return f"{mean} ({low} to {high})"
 
 
 def number(value: float, precision: float | None = None) -> str:
@@ -98,6 +114,7 @@ class Sweep:
 
     A plug-in's own key has no value in the runs of other plug-ins. `built_in_losses` marks a study
     whose `loss` and `margin_loss` are FedGen's own, which are in the tables but not reported.
+    `limits` has the lowest and highest value of 'risk' and of each further measure.
     """
 
     runs: pd.DataFrame
@@ -105,6 +122,17 @@ class Sweep:
     corrected: bool = False
     regression: bool = False
     built_in_losses: bool = True
+    limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+
+    def limits_of(self, figure: str) -> tuple[float, float]:
+        """Return the lowest and the highest value that a column of the tables can have."""
+        group, _, rest = figure.partition("_")
+        measure = rest if group in GROUPS else figure
+        is_gap = any(gap in figure for gap in _GAPS)
+        if measure not in self.limits and (is_gap or "risk" in measure.split("_")):
+            measure = "risk"
+        lowest, highest = self.limits.get(measure, (-math.inf, math.inf))
+        return (lowest - highest, highest - lowest) if is_gap else (lowest, highest)
 
     @property
     def figures(self) -> list[str]:
@@ -172,6 +200,9 @@ class Sweep:
 
     def estimate(self, figure: str) -> Estimate:
         """Return the mean of a figure over all these runs."""
+        return self._uncut_estimate(figure).within(*self.limits_of(figure))
+
+    def _uncut_estimate(self, figure: str) -> Estimate:
         found = estimate(self.by_trial(figure).to_numpy(float), self.overlap)
         if f"{figure}_margin" in self.runs:  # one run of another app brings its own interval
             margin = float(self.runs[f"{figure}_margin"].iloc[0])
@@ -208,7 +239,13 @@ class Sweep:
     def minus(self, other: "Sweep", figure: str, among: int = 1) -> Estimate:
         """Return the paired difference from other runs of the same trials."""
         difference = self.by_trial(figure) - other.by_trial(figure)
-        return estimate(difference.to_numpy(float), max(self.overlap, other.overlap), among)
+        found = estimate(difference.to_numpy(float), max(self.overlap, other.overlap), among)
+        return self.as_difference(found, figure)
+
+    def as_difference(self, found: Estimate, figure: str) -> Estimate:
+        """Cut an interval to the values that a difference in this figure can have."""
+        lowest, highest = self.limits_of(figure)
+        return found.within(lowest - highest, highest - lowest)
 
     def means(self, figures: Sequence[str] = ()) -> pd.DataFrame:
         """Return a row for each setting: each figure, and `_low` and `_high` for its interval."""

@@ -1,5 +1,6 @@
 """The tables of a results folder, and the statistics over them."""
 
+import math
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,18 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.errors import InputError
-from clients.protocol.specs import MADE_CLIENTS, Array, is_split
+from clients.protocol.metric import Metric
+from clients.protocol.plugins import build
+from clients.protocol.specs import MADE_CLIENTS, Array, Plugin, is_split
 from fedgen_flwr.analysis import methods, rates
 from fedgen_flwr.analysis.advice import Advice, advise_rounds
 from fedgen_flwr.analysis.statistics import Sweep
+from fedgen_flwr.config.catalogue import BUILT_IN, reference
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.folder import Folder
+
+_RISK_LIMITS = {"squared error": (0, math.inf), "loss": (-math.inf, math.inf)}
+_SHARES = ("sensitivity_at_threshold", "specificity_at_threshold", "beyond_tolerance")
 
 
 class StoredStudy:
@@ -35,8 +42,18 @@ class StoredStudy:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """The resolved configuration."""
+        """The resolved configuration. Of a model that was trained elsewhere, it has few keys."""
         return self._folder.read_config().flat()
+
+    def value_in(self, row: "pd.Series[Any]", key: str) -> Any:
+        """Return what a key was for a row of a table. Not part of the public interface."""
+        if (column := key.replace("-", "_")) in self.summary["swept"] + self.tuned:
+            return row[column]
+        for setting in self.summary.get("resolved_by_setting", ()):
+            swept = [name for name in self.summary["swept"] if setting[name] is not None]
+            if key in setting and all(row[name] == setting[name] for name in swept):
+                return setting[key]
+        return self.config.get(key)
 
     def _table(self, name: str) -> pd.DataFrame:
         if not self.path.is_dir():
@@ -95,7 +112,7 @@ class StoredStudy:
 
     @property
     def risk_kind(self) -> str:
-        """'error rate', 'squared error', or another app's 'loss'."""
+        """'error rate' or 'squared error'; for another app also 'loss', or '1 − ' and a metric."""
         return self.foreign.get(
             "risk", "error rate" if self.summary["classes"] else "squared error"
         )
@@ -120,8 +137,21 @@ class StoredStudy:
             tuple(self.summary["swept"]),
             corrected=self.summary["intervals"] == "corrected",
             regression=self.risk_kind == "squared error",
-            built_in_losses=":" not in self.config["model"],
+            built_in_losses=":" not in self.config.get("model", ""),
+            limits=self._limits(),
         )
+
+    def _limits(self) -> dict[str, tuple[float, float]]:
+        """Return each measure's range. Earlier formats do not store those of their metrics."""
+        limits = dict.fromkeys(_SHARES, (0.0, 1.0)) | {
+            name.replace("-", "_"): build(
+                Plugin("metrics", reference("metrics", name)), Metric
+            ).limits
+            for name in BUILT_IN["metrics"]
+        }
+        for name, (lowest, highest) in self.summary.get("limits", {}).items():
+            limits[name] = float(lowest), float(highest)
+        return limits | {"risk": _RISK_LIMITS.get(self.risk_kind, (0, 1))}
 
     def means(self, *figures: str) -> pd.DataFrame:
         """Return each setting's means with 95% intervals, of its figures or of these columns."""
@@ -143,7 +173,11 @@ class StoredStudy:
         """Return each kind of baseline's risk, averaged over clients as the population risk is."""
         if (table := self.baselines).empty:
             return table
-        table = table.assign(weight=table["train_rows"] if self.config["weights"] == "size" else 1)
+        runs = table.drop_duplicates("run")
+        by_size = [
+            row["run"] for _, row in runs.iterrows() if self.value_in(row, "weights") == "size"
+        ]
+        table = table.assign(weight=table["train_rows"].where(table["run"].isin(by_size), 1))
         table = table.assign(risk=table["risk"] * table["weight"])
         keys = [*self.sweep.keys, "baseline", "trial"]
         sums = table.groupby(keys, dropna=False)[["risk", "weight"]].sum()
@@ -166,7 +200,7 @@ class StoredStudy:
     def slopes(self) -> pd.DataFrame:
         """Return log-log slopes in K and in n, beside those that the theorems predict."""
         slopes = rates.slopes(self.sweep)
-        made = self.config["client-column"] == MADE_CLIENTS
+        made = self.config.get("client-column") == MADE_CLIENTS
         if len(slopes) and (made or any(map(is_split, self.config["partition"].split(",")))):
             slopes["predicted"] = np.nan  # the theorems are about independently drawn clients
         return slopes

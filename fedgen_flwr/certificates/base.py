@@ -1,11 +1,11 @@
 """What a certificate is: its conditions, the evidence that it needs, and its value."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.messages import ModelInfo
-from clients.protocol.specs import MADE_CLIENTS, Array, Wanted, is_split
+from clients.protocol.specs import MADE_CLIENTS, Array, Repeats, Wanted, is_split
 from fedgen_flwr.bounds.risk import FEWEST_SAMPLES
 from fedgen_flwr.certificates.evidence import Evidence
 from fedgen_flwr.config.keys import Config
@@ -55,6 +55,7 @@ class Conditions:
     Attributes:
         floor: See `Setting`.
         candidates: Among how many settings `tune` picks. The pick depends on the training rows.
+        repeats: The signs that the rows are not independent.
     """
 
     config: Config
@@ -63,6 +64,7 @@ class Conditions:
     history: History
     floor: int
     candidates: int = 1
+    repeats: Repeats = field(default_factory=Repeats)
 
     @property
     def has_independent_clients(self) -> bool:
@@ -97,10 +99,13 @@ class FinishedRun:
     repeats: Sequence[RunProgress]
 
     def rows(self, split: str) -> Array:
-        """Return how many 'train' or 'held' rows each client that trained was scored on."""
+        """Return how many 'train' or 'held' rows each client of that risk was scored on."""
         rows = self.progress.client_sums[f"{split}/count/rows"][: len(self.plan.clients)]
-        trained: Array = rows[self.plan.visits > 0]
-        return trained
+        return rows[self.clients(split)]
+
+    def clients(self, split: str) -> Array:
+        """Mark the clients that the risk on the 'train' or 'held' rows is about."""
+        return self.plan.counted if split == "held" else self.plan.visits > 0
 
     @property
     def loss(self) -> str:
@@ -113,11 +118,9 @@ class FinishedRun:
         tolerance = self.plan.run.tolerance
         return f"share of errors above {tolerance:g}" if tolerance else "risk"
 
-    @property
-    def weights(self) -> Array:
-        """The weights of the same clients."""
-        weights: Array = self.plan.weights[self.plan.visits > 0]
-        return weights
+    def weights(self, split: str) -> Array:
+        """Return the weights of the clients that `rows` has."""
+        return self.plan.weights[self.clients(split)]
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Holdout(Certificate):
             yield Withheld(self.name, reason)
             return
         risk = run.progress.history[-1][f"population_{run.loss}"]
-        evidence = held_out_evidence(risk, run.rows("held"), run.weights, config.delta)
+        evidence = held_out_evidence(risk, run.rows("held"), run.weights("held"), config.delta)
         # A first model that was picked on these rows needs a bound that holds for each candidate.
         evidence = replace(evidence, complexity=math.log(history.candidates))
         what = f"population {run.risk}{run.conditions.at_mix_of('held-out')}"

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from clients.protocol.specs import Wanted
+from clients.protocol.rules import Rules
+from clients.protocol.specs import Repeats, Wanted
 from fedgen_flwr.certificates.base import (
     UNKNOWN_HISTORY,
     Conditions,
@@ -43,16 +44,27 @@ def certify(runs: Mapping[int, FinishedRun], delta: float) -> tuple[pd.DataFrame
     for certificate in CERTIFICATES:
         own = {number: run for number, run in eligible.items() if certificate.applies(run.plan)}
         for number, found in zip(own, certificate.judge_all([*own.values()]), strict=True):
-            candidates = own[number].conditions.candidates if certificate.uses_training_rows else 1
-            verdicts[number] += [_for_any_of(candidates, one) for one in found]
-    classes = next((run.plan.run.task.classes for run in runs.values()), 0)
-    return as_tables(verdicts, delta, 1 - 1 / classes if classes else 1)
+            run, split = own[number], "train" if certificate.uses_training_rows else "held"
+            candidates = run.conditions.candidates if certificate.uses_training_rows else 1
+            verdicts[number] += [_scoped(_for_any_of(candidates, v), run, split) for v in found]
+    return as_tables(verdicts, delta, {number: _guessing(run) for number, run in runs.items()})
+
+
+def _guessing(run: FinishedRun) -> float:
+    """Return the risk of a constant guess. A checkpoint of format 1 does not have it."""
+    classes = run.plan.run.task.classes
+    return run.progress.history[-1].get("guess_risk", 1 - 1 / classes) if classes else 1
 
 
 def as_tables(
-    verdicts: Mapping[int, Iterable[Granted | Withheld]], delta: float, guessing: float
+    verdicts: Mapping[int, Iterable[Granted | Withheld]],
+    delta: float,
+    guessing: Mapping[int, float],
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Return the bounds of these numbered runs, and those withheld. `guessing` is a vacuous one."""
+    """Return the bounds of these numbered runs, and those withheld.
+
+    `guessing` has each run's risk of a constant guess. A bound that is no lower is vacuous.
+    """
     granted, withheld = [], []
     for number, verdict in ((n, one) for n, own in verdicts.items() for one in own):
         row = {"run": number, "name": verdict.name}
@@ -65,7 +77,7 @@ def as_tables(
     table = pd.DataFrame(granted)
     if granted:
         table.insert(2, "value", values(table, delta))
-        table.insert(5, "vacuous", table["value"] >= guessing)
+        table.insert(5, "vacuous", table["value"] >= table["run"].map(guessing))
     return table, pd.DataFrame(withheld)
 
 
@@ -79,6 +91,36 @@ def _for_any_of(candidates: int, verdict: Granted | Withheld) -> Granted | Withh
     return replace(verdict, evidence=replace(verdict.evidence, complexity=complexity))
 
 
+def _scoped(verdict: Granted | Withheld, run: FinishedRun, split: str) -> Granted | Withheld:
+    """Say where a bound is about fewer clients, or other rows, than the study has."""
+    if isinstance(verdict, Withheld):
+        return verdict
+    repeats = run.conditions.repeats
+    what = with_repeats(verdict.certifies, repeats, run.conditions.config.edition)
+    if not run.clients(split).all():
+        what = f"for the clients that were drawn: {what}"
+    return replace(verdict, certifies=what)
+
+
+def with_repeats(certifies: str, repeats: Repeats, edition: Rules) -> str:
+    """Return what a bound is about, given the signs that rows are not independent."""
+    if repeats == Repeats():
+        return certifies
+    if edition.guards_against_repeats:
+        return f"on distinct rows: {certifies}"
+    return f"{certifies}, if the rows are independent, which a warning puts in doubt"
+
+
+def shared_identifier(repeats: Repeats, edition: Rules) -> str:
+    """Return why a repeated identifier rules out every bound, or ''."""
+    if not (repeats.identifier and edition.guards_against_repeats):
+        return ""
+    return (
+        f"rows that share a value of {repeats.identifier!r} do not seem to be independent. If they "
+        "are, say so with independent-rows=true"
+    )
+
+
 def _obstacle_to_all(run: FinishedRun) -> str:
     history = run.conditions.history
     if run.plan.run.deal.in_time:
@@ -90,6 +132,8 @@ def _obstacle_to_all(run: FinishedRun) -> str:
             "the squared error is unbounded. With error-tolerance=X, the share of errors above X "
             "is certified"
         )
+    if reason := shared_identifier(run.conditions.repeats, run.conditions.config.edition):
+        return reason
     if run.progress.lost:
         return "clients were dropped, so the risks cover another federation than was asked for"
     return UNKNOWN_HISTORY if history.unknown and history.brings_scaling else ""

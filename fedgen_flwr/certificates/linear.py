@@ -45,7 +45,9 @@ class LinearPacBayes(Certificate):
         probed = [run for run in runs if run.plan.run.wanted.margins]
         if not probed:
             return [iter(()) for _ in runs]
-        empirical = np.array([r.progress.evidence["margins"] / r.weights.sum() for r in probed])
+        empirical = np.array(
+            [run.progress.evidence["margins"] / run.weights("train").sum() for run in probed]
+        )
         samples, complexity = map(np.array, zip(*map(_grids, probed), strict=True))
         budget = (complexity - math.log(runs[0].conditions.config.delta)) / samples[..., None]
         rough = invert_kl(empirical, budget[..., None], halvings=14)  # only to choose by
@@ -95,7 +97,7 @@ def _grids(run: FinishedRun) -> tuple[Array, Array]:
         early = int(cut * plan.R)
         if index and early not in priors:
             continue
-        count = effective_samples(rows - rows * early // plan.R, run.weights)
+        count = effective_samples(rows - rows * early // plan.R, run.weights("train"))
         if count < FEWEST_SAMPLES:
             continue
         kl = scales**2 / 2

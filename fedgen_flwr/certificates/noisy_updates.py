@@ -78,7 +78,7 @@ def _outside_the_paper(run: FinishedRun) -> str:
 
 
 def _trajectory(run: FinishedRun) -> Granted | Withheld:
-    samples = effective_samples(run.rows("train"), run.weights)
+    samples = effective_samples(run.rows("train"), run.weights("train"))
     if samples < FEWEST_SAMPLES:
         return Withheld("pac-bayes-trajectory", TOO_FEW_ROWS)
     ratio = run.progress.evidence["mean_log_ratio" if run.plan.run.wanted.noise else "log_ratio"]

@@ -95,7 +95,8 @@ def predict(
 ) -> None:
     """Apply the study's model to a file's rows, and print CSV.
 
-    The column `row` is the line in a text file or workbook, and otherwise counts from 1.
+    The column `row` is the line in a text file or workbook, and otherwise counts from 1. The
+    file's columns that are no inputs, such as an identifier, follow the predictions.
     """
     from fedgen_flwr.applying import predict_file
     from fedgen_flwr.results.files import to_csv, write_atomically
@@ -190,6 +191,6 @@ def evaluate(
     if "sensitivity" in found:
         print(
             f"Sensitivity {number(found['sensitivity'])}, specificity "
-            f"{number(found['specificity'])}."
+            f"{number(found['specificity'])}. The positive class is {found['positive_class']!r}."
         )
     print(f"An interval {found['width']:.3g} wide needs about {found['rows_needed']:,} rows.")

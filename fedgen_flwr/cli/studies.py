@@ -58,8 +58,8 @@ def _conduct(
     try:
         with redirect_stdout(sys.stderr):  # a user's learner may print
             results = action(first, engine=engine, nodes=nodes, **keys)
-    except KeyboardInterrupt:
-        print("Interrupted. `fedgen resume` goes on from the last checkpoint.", file=sys.stderr)
+    except KeyboardInterrupt as interruption:
+        print("Interrupted.", *getattr(interruption, "__notes__", ()), file=sys.stderr)
         if as_json:
             emit({"status": "interrupted", "error": ""})
         raise typer.Exit(130) from None
@@ -76,8 +76,11 @@ def print_results(results: "Results", as_json: bool, *, certificates: bool = Fal
 
     if as_json:
         emit({"path": results.path, **results.summary})
-    else:
-        print_summary(make_console(), results.path, results.summary, certificates=certificates)
+        return
+    summary = results.summary
+    if summary.get("headline"):
+        summary = summary | {"headline": results.headline_to_print()}
+    print_summary(make_console(), results.path, summary, certificates=certificates)
 
 
 def _forecast(recipe: str, keys: dict[str, Any], as_json: bool) -> None:

@@ -4,13 +4,15 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from clients.protocol.rules import EDITIONS, LATEST_RULES, Rules
 from fedgen_flwr.ranges import Amount, Inside, Momentum, Positive, Share
 
-LATEST_RULES = 2
+MOST_ROUNDS = 1_000_000
 
 T = TypeVar("T")
 Auto: TypeAlias = Literal["auto"]
 Count: TypeAlias = Annotated[int, Field(ge=1, le=10**9)]
+Rounds: TypeAlias = Annotated[int, Field(ge=1, le=MOST_ROUNDS)]
 Whole: TypeAlias = Annotated[int, Field(ge=0, le=10**18)]
 Partition: TypeAlias = Literal[
     "auto", "iid", "dirichlet", "dirichlet-split", "classes", "unequal", "natural"
@@ -39,7 +41,7 @@ class _Study(_Group):
     n: Whole | Auto = "auto"
     """Training rows per client; 0 is all but the held-out share. Auto is 0 for your own
     data and for partitions that divide all rows, and otherwise 100."""
-    R: Count = 10
+    R: Rounds = 10
     """Rounds. Under the `shards` schedule also the number of shards, so at most n."""
     shard_size: Whole = 0
     """If set, n is R times this, so that the data grow with the rounds."""
@@ -61,13 +63,13 @@ class _Data(_Group):
     """`digits`, `mnist`, `cifar10`, `femnist`, `synthetic-regression`, a hub id, a folder or a
     file."""
     subset: Single[str] = ""
-    """Which part to read of a hub data set that has several."""
+    """Which sheet of a workbook to read, or which part of a hub data set."""
     data_dir: Practical[str] = ""
     """A folder that is searched for the data set's name before the hub; also `FEDGEN_DATA_DIR`."""
     classes: Single[str] = "auto"
     """`1 vs 6`, `0,1 vs 2,3`, a list such as `0,1,2`, `all`, or `none` to predict a number. For the
     SVM auto is `1 vs 6` on MNIST and 0 to 4 against 5 to 9 on digits; for `linear` it is `none`;
-    otherwise `all`."""
+    otherwise `all`. Of two classes that you name, the second is the positive one."""
     label_column: Single[str] = ""
     """The column to predict. By default the one named label, target, class, character or y."""
     client_column: Single[str] = ""
@@ -86,6 +88,9 @@ class _Data(_Group):
     header: Single[bool | Auto] = "auto"
     """Whether a table's first row names its columns. Without a header they are `column_1`,
     `column_2` and so on. Auto expects a header, and stops if that row looks like data."""
+    independent_rows: Single[bool] = False
+    """Your statement that every row is a separate case, although rows repeat each other or a column
+    looks like a repeated identifier. All rows are then used, and certificates are given."""
     dimension: Annotated[int, Field(ge=1, le=500)] = 10
     """Synthetic regression: the number of inputs."""
     spread: Amount = 0.5
@@ -123,8 +128,9 @@ class _Clients(_Group):
     unseen_clients: Single[str] = ""
     """Named clients to keep out of training, separated by commas."""
     weights: Literal["auto", "uniform", "size"] = "auto"
-    """How much each client counts, in the mean model and in the risks. Auto is `size` where the
-    partition makes sizes differ, and otherwise `uniform`, also for natural clients."""
+    """How much each client counts, in the mean model and in the risks. Auto is `size`, so that rows
+    count the same; for the named data sets' own clients it is `uniform`. Clients with the same n
+    count the same under either value."""
     noisy_clients: Share = 0.0
     """The share of clients whose inputs get Gaussian noise."""
     input_noise: Amount = 0.2
@@ -140,7 +146,7 @@ class _Model(_Group):
     trainer: Literal["auto", "plain", "fused", "side-by-side", "captured"] = "auto"
     """Networks: how the steps are computed, which changes results only by rounding. Auto is the
     fastest way that fits the module."""
-    epochs: Count | Auto = "auto"
+    epochs: Annotated[int, Field(ge=1, le=100_000)] | Auto = "auto"
     """Passes over a client's rows of the round. Auto is 1 under `schedule=epochs`. On shards it is
     40 for the SVM, 10 for `linear`, 20 for `logistic` and `mlp`, else 1; on your own table, 10
     for the SVM and 50 for `linear`."""
@@ -202,9 +208,10 @@ class _Schedule(_Group):
     schedule: Literal["shards", "epochs", "steps"] = "shards"
     """What a client trains on in a round: one of R disjoint `shards`; all its rows, for `epochs`;
     or its part of a fixed number of `steps` over all its rows."""
-    passes: Count = 1
-    """How often the R shards are gone through: R × passes rounds in all."""
-    steps: Whole = 0
+    passes: Rounds = 1
+    """How often the R shards are gone through: R × passes rounds in all, and at most a
+    million."""
+    steps: Annotated[int, Field(ge=0, le=10_000_000)] = 0
     """Under the `steps` schedule, each client's local steps in all."""
     strategy: str = "fedavg"
     """The algorithm: `fedavg`, `fedprox`, `scaffold`, `fednova`, `fedsam`, `fedavgm`, `fedadam`,
@@ -228,7 +235,7 @@ class _Measurement(_Group):
     `sensitivity`, `specificity`, `log-loss`, `brier`, `calibration`, `rmse`, `mae`, `r2`, or
     `module:factory` for your own. Auto is the main ones on your own two-class table, else none."""
     target_sensitivity: Single[Share] = 0.0
-    """Two classes: if set, a threshold that finds this share of the second class is chosen on
+    """Two classes: if set, a threshold that finds this share of the positive class is chosen on
     validation rows, and measured on the others."""
     delta: Single[Inside] = 0.05
     """The probability with which a certificate may fail."""
@@ -289,6 +296,11 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
     def is_linear(self) -> bool:
         """Whether the model is one of the built-in ones that need no PyTorch."""
         return self.model in ("svm", "logistic", "linear")
+
+    @property
+    def edition(self) -> Rules:
+        """What its edition of the rules does."""
+        return EDITIONS[LATEST_RULES if self.rules == "auto" else self.rules]
 
     @property
     def validates(self) -> bool:

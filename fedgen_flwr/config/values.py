@@ -108,5 +108,7 @@ def _describe(kind: dict[str, Any]) -> str:
         "maximum": "up to",
         "exclusiveMaximum": "and below",
     }
-    words = [f"{word} {kind[name]:g}" for name, word in limits.items() if kind.get(name, 1e9) < 1e9]
+    words = [
+        f"{word} {kind[name]:,.9g}" for name, word in limits.items() if kind.get(name, 1e9) < 1e9
+    ]
     return " ".join([names.get(kind["type"], "text"), *words])

@@ -11,7 +11,7 @@ from fedgen_flwr.config.recipes import Recipe
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.engines import cores
 from fedgen_flwr.engines.local import LocalGrid
-from fedgen_flwr.engines.workers import CAN_FORK
+from fedgen_flwr.engines.workers import can_fork
 from fedgen_flwr.gpus import gpu_count, may_use_gpu
 from fedgen_flwr.results.folder import find_folder
 from fedgen_flwr.results.models import MODEL_FILE
@@ -82,7 +82,9 @@ def _local_grid(keys: Keys, nodes: int | None) -> LocalGrid:
         # The user's code may draw from a global generator, so its nodes take turns.
         threads = not keys.references()
         return LocalGrid.simulating(app, nodes or (cores() if threads else 1), threads=threads)
-    if not nodes and CAN_FORK and not keys.references("local"):  # a rule may keep a log in a global
+    if (
+        not nodes and can_fork() and not keys.references("local")
+    ):  # a rule may keep a log in a global
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         on_gpu = may_use_gpu(configs) and gpu_count()
         nodes = 1 if on_gpu else min(cores(), int(memory // _BYTES_PER_FORK))

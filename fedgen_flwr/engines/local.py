@@ -14,7 +14,7 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from clients.app import one_blas_thread
 from clients.learners.registry import learners_survive_fork
-from fedgen_flwr.engines.workers import CAN_FORK, Worker
+from fedgen_flwr.engines.workers import Worker, can_fork
 
 _RUN_ID = _SERVER_ID = 1
 _FIRST_NODE_ID = 100
@@ -39,7 +39,7 @@ class LocalGrid(Grid):
         threads: bool = False,
         forks: bool = False,
     ) -> None:
-        self._app, self._threads, self._forks = app, threads, forks and CAN_FORK
+        self._app, self._threads, self._forks = app, threads, forks and can_fork()
         self._workers: dict[int, Worker] = {}
         self._contexts = {
             node: Context(_RUN_ID, node, config, RecordDict(), {})

@@ -13,12 +13,16 @@ import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
+import numpy as np
 from flwr.app import Message
 
 from clients.protocol.errors import RunError
 from fedgen_flwr.engines import cores
 
-CAN_FORK = sys.platform == "linux"
+
+def can_fork() -> bool:
+    """Whether workers can be made here. Those of a `multiprocessing.Pool` may have no children."""
+    return sys.platform == "linux" and not multiprocessing.current_process().daemon
 
 
 class Worker:
@@ -26,8 +30,9 @@ class Worker:
 
     def __init__(self, answer: Callable[[Message], Message]) -> None:
         self._connection, theirs = multiprocessing.Pipe()
+        seed = int(np.random.randint(1 << 31))  # noqa: NPY002
         self._process = multiprocessing.get_context("fork").Process(
-            target=_live_as_long_as_the_parent, args=(answer, theirs)
+            target=_live_as_long_as_the_parent, args=(answer, theirs, seed)
         )
         with warnings.catch_warnings():  # of other threads, whose locks a fork does not use
             warnings.simplefilter("ignore", DeprecationWarning)
@@ -53,8 +58,12 @@ class Worker:
 
 
 def _live_as_long_as_the_parent(
-    answer: Callable[[Message], Message], connection: Connection
+    answer: Callable[[Message], Message], connection: Connection, seed: int
 ) -> None:
+    # Or the user's own draws from these global generators would be the same on every node.
+    np.random.seed(seed)  # noqa: NPY002
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     # The parent's streams may lead through its progress bar, whose lock was forked too.
     sys.stdout, sys.stderr = (open(fd, "w", buffering=1, closefd=False) for fd in (1, 2))  # noqa: SIM115

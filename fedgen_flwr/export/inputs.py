@@ -1,14 +1,13 @@
 """From raw columns to standardised inputs, as `clients/data` and `Standardise` do it."""
 
-import re
-from collections.abc import Iterable
-
 import numpy as np
 from onnx import TensorProto
 
 from clients.data.cells import MISSING
-from clients.data.sheets import fold
-from clients.protocol.specs import Column, split_names
+from clients.data.quantities import as_number
+from clients.data.sheets import missing_codes
+from clients.protocol.specs import Column
+from fedgen_flwr.export import spellings
 from fedgen_flwr.export.graph import Graph
 from fedgen_flwr.results.cards import ModelCard
 
@@ -16,9 +15,9 @@ from fedgen_flwr.results.cards import ModelCard
 def standardised(graph: Graph, card: ModelCard) -> str:
     """Declare the graph's inputs, and return them as the model takes them, in float32."""
     if card.schema.columns:
-        pairs = [pair.partition("=") for pair in split_names(card.data.missing)]
+        codes = missing_codes(card.data.missing)
         blocks = [
-            _column(graph, column, [v.strip() for name, _, v in pairs if fold(name) == column.name])
+            _column(graph, column, [code for name, code in codes if name == column.name])
             for column in card.schema.columns
         ]
         x = graph("Concat", *blocks, axis=1)
@@ -34,18 +33,20 @@ def _column(graph: Graph, column: Column, missing: list[str]) -> str:
     """Return [rows, width], with NaN where the value is missing."""
     if column.kind == "category":
         cells = graph("Unsqueeze", graph.input(column.name, TensorProto.STRING), [1])
-        hits = graph(
-            "Concat", *(_is_any(graph, cells, [word]) for word in column.categories), axis=1
+        hits = (
+            graph("RegexFullMatch", cells, pattern=spellings.of_category(word))
+            for word in column.categories
         )
-        absent = _is_any(graph, cells, [*MISSING, *missing])
-        return graph("Where", absent, np.nan, graph("Cast", hits, to=TensorProto.DOUBLE))
-    values = graph("Unsqueeze", graph.input(column.name, TensorProto.DOUBLE), [1])
-    for value in (value for value in missing if re.fullmatch(r"-?\d+(\.\d+)?", value)):
-        values = graph("Where", graph("Equal", values, float(value)), np.nan, values)
-    return graph("Mul", values, np.nan) if column.kind == "empty" else values
-
-
-def _is_any(graph: Graph, cells: str, words: Iterable[str]) -> str:
-    """Compare texts whatever their case and the space around them; 1 and 1.0 are one word."""
-    forms = (re.escape(w) + ("([.,]00?)?" if re.fullmatch(r"-?\d+", w) else "") for w in words)
-    return graph("RegexFullMatch", cells, pattern=rf"(?i)\s*({'|'.join(forms)})\s*")
+        values = graph("Cast", graph("Concat", *hits, axis=1), to=TensorProto.DOUBLE)
+        absent = graph("RegexFullMatch", cells, pattern=spellings.of_codes([*MISSING, *missing]))
+    else:
+        values = graph("Unsqueeze", graph.input(column.name, TensorProto.DOUBLE), [1])
+        values = graph("Mul", values, np.nan) if column.kind == "empty" else values
+        absent = graph("IsNaN", values)
+        for number in (as_number(code, column.unit) for code in missing):
+            if number is not None:
+                absent = graph("Or", absent, graph("Equal", values, number))
+    values = graph("Where", absent, np.nan, values)
+    if column.marks_gaps:
+        return graph("Concat", values, graph("Cast", absent, to=TensorProto.DOUBLE), axis=1)
+    return values

@@ -31,12 +31,13 @@ def to_onnx(model: SavedModel) -> onnx.ModelProto:
         return graph.model(_description(card, ["output_value"]))
 
     best = graph("ArgMax", scores, axis=1, keepdims=0)
+    listed = graph("Gather", scores, np.array(card.listed_order), axis=1)
     outputs: dict[str, tuple[Any, ...]] = {
         "output_label": (graph("Gather", np.array(classes, object), best), TensorProto.STRING),
-        "output_scores": (scores, TensorProto.DOUBLE, len(classes)),
+        "output_scores": (listed, TensorProto.DOUBLE, len(classes)),
     }
     if learner.gives_log_odds:
-        probabilities = graph("Softmax", scores, axis=1)
+        probabilities = graph("Softmax", listed, axis=1)
         outputs["output_probability"] = (probabilities, TensorProto.DOUBLE, len(classes))
     if card.threshold is not None:
         flagged = graph("GreaterOrEqual", graph("MatMul", scores, [-1.0, 1.0]), card.threshold)
@@ -118,6 +119,7 @@ def _description(card: ModelCard, outputs: list[str]) -> str:
         "Inputs of text": [column.name for column in card.schema.columns if column.categories],
         "Input of float32, unscaled": [] if card.schema.columns else [f"x {[*card.task.shape]}"],
         "Outputs": outputs,
-        "Classes": card.schema.classes,
+        "Classes": [card.schema.classes[at] for at in card.listed_order],
+        "Flagged is": card.schema.classes[1:] if card.threshold is not None else (),
     }
     return " ".join(f"{kind}: {listing(names, 100)}." for kind, names in kinds.items() if names)

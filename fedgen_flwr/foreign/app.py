@@ -24,6 +24,7 @@ def measured(
     unseen: int | float = 0,
     *,
     accuracy: str = "",
+    model: str = "",
     timeout: float = 600,
     name: str = "",
     output_dir: str = "",
@@ -35,6 +36,7 @@ def measured(
         unseen: How many nodes, or what share of them, to keep out of the training.
         accuracy: The metric of the app's `evaluate` that is its accuracy. By default the one with
             'acc' in its name; if there is none, the risk is the app's loss.
+        model: The key of the ArrayRecord that is the model, if the app sends several.
         timeout: Seconds to wait for the clients' scores.
         name, output_dir, delta: As the keys of those names.
     """
@@ -48,9 +50,8 @@ def measured(
     @wrapper.main()
     def main(grid: Grid, context: Context) -> None:
         record = Record(keys, LogWatcher(), "app")
-        measurement = _Measurement(
-            grid, unseen, Scorer(grid, accuracy, timeout, record.tell), record
-        )
+        scorer = Scorer(grid, accuracy, timeout, record.tell)
+        measurement = _Measurement(grid, unseen, model, scorer, record)
         with record.recording():
             measurement.grid.draw_unseen()
             with _last_model_shown_to(measurement.grid):
@@ -70,23 +71,28 @@ _LAST_MODEL_MISSED = (
 class _Measurement:
     """Scores each model that the grid notices. Whatever goes wrong in that, the app goes on."""
 
-    def __init__(self, grid: Grid, unseen: int | float, scorer: Scorer, record: Record) -> None:
-        self.grid = MeasuringGrid(grid, unseen, self._on_model)
+    def __init__(
+        self, grid: Grid, unseen: int | float, model_key: str, scorer: Scorer, record: Record
+    ) -> None:
+        self.grid = MeasuringGrid(grid, unseen, model_key, self)
         self._scorer, self._record, self._has_global_model = scorer, record, True
 
-    def _on_model(self, evaluation: tuple[RecordDict, str] | None) -> None:
-        if evaluation is None:
-            self._has_global_model = False
-            text = "the app sends its clients different models, so from here on none is measured."
-            self._record.tell(warning(text))
-        elif self._has_global_model:
-            grid, round_ = self.grid, self.grid.round
-            try:
-                scores = self._scorer.score(*evaluation, sorted(grid.trained), sorted(grid.unseen))
-                asked = len(grid.trained) + len(grid.unseen)
-                self._record.add_round(round_, scores, grid.bytes_sent, lost=asked - len(scores))
-            except Exception as error:
-                self._record.tell(warning(f"round {round_} could not be measured ({error!r})."))
+    def on_no_model(self, reason: str) -> None:
+        self._has_global_model = False
+        self._record.tell(warning(reason))
+
+    def on_model(self, evaluation: RecordDict, kind: str) -> None:
+        if not self._has_global_model:
+            return
+        grid, round_ = self.grid, self.grid.round
+        if not grid.trained_now:
+            self._record.tell(warning(f"every client's training failed in round {round_}."))
+        try:
+            scores = self._scorer.score(evaluation, kind, sorted(grid.trained), sorted(grid.unseen))
+            asked = len(grid.trained) + len(grid.unseen)
+            self._record.add_round(round_, scores, grid.bytes_sent, lost=asked - len(scores))
+        except Exception as error:
+            self._record.skip_round(round_, repr(error))
 
 
 @contextmanager
@@ -94,8 +100,9 @@ def _last_model_shown_to(grid: MeasuringGrid) -> Iterator[None]:
     """Catch the model that Flower's loops end with. Unless it is evaluated, no message has it."""
     start, fit = Strategy.start, Server.fit
 
-    def start_and_score(*arguments: Any, **options: Any) -> Any:
-        result = start(*arguments, **options)
+    def start_and_score(strategy: Strategy, *arguments: Any, **options: Any) -> Any:
+        grid.model_key = grid.model_key or getattr(strategy, "arrayrecord_key", "")
+        result = start(strategy, *arguments, **options)
         grid.score_model(result.arrays)
         return result
 

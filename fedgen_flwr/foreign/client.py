@@ -1,10 +1,11 @@
 """The client's side of a measured app. Keep its imports light."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import TypeVar
 
-from flwr.app import ConfigRecord, Context, Message
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 
 T = TypeVar("T")
 HELD_OUT, TRAINING = "fedgen-held-out", "fedgen-training"
@@ -25,14 +26,46 @@ def measuring_mod(
         return call_next(message, context)
     exchange = {"asked": rows, "given": ""}
     token = _asked.set(exchange)
+    keeps_arrays = rows == HELD_OUT and bool(context.state.array_records)
     try:
+        without = _without_state(message, context, call_next) if keeps_arrays else None
         reply = call_next(message, context)
     finally:
         _asked.reset(token)
     if reply.has_content():
         name = context.node_config.get("name", context.node_config.get("partition-id", ""))
-        reply.content[RECORD] = ConfigRecord({"name": str(name), "given": exchange["given"]})
+        personal = "yes" if keeps_arrays and without != _numbers(reply) else ""
+        reply.content[RECORD] = ConfigRecord(
+            {"name": str(name), "given": exchange["given"], "personal": personal}
+        )
     return reply
+
+
+def _without_state(
+    message: Message, context: Context, call_next: Callable[[Message, Context], Message]
+) -> object:
+    """Evaluate as if the client kept no arrays. If that changes anything, they are in its model."""
+    others = {k: v for k, v in context.state.items() if k not in context.state.array_records}
+    bare = Context(
+        context.run_id,
+        context.node_id,
+        context.node_config,
+        RecordDict(copy.deepcopy(others)),
+        context.run_config,
+    )
+    try:
+        return _numbers(call_next(copy.deepcopy(message), bare))
+    except Exception:  # it cannot do without them
+        return None
+
+
+def _numbers(reply: Message) -> object:
+    """Return what an evaluation found, but not how long it took."""
+    records: list[Mapping[str, object]] = [
+        *reply.content.metric_records.values(),
+        *reply.content.config_records.values(),
+    ]
+    return {name: value for r in records for name, value in r.items() if "time" not in name.lower()}
 
 
 def rows_to_score(training: T, held_out: T) -> T:

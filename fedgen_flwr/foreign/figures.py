@@ -19,12 +19,16 @@ _UNCHECKED = ", if those rows played no part in its training, which FedGen canno
 
 @dataclass(frozen=True)
 class ClientScores:
-    """One client's score on rows that did not train, and if it gave one, on those that did."""
+    """One client's score on rows that did not train, and if it gave one, on those that did.
+
+    It is `personal` if the model that it scores has parts that the client keeps.
+    """
 
     name: str
     unseen: bool
     held: Score
     training: Score | None = None
+    personal: bool = False
 
 
 def risks(clients: Sequence[ClientScores]) -> dict[str, float]:
@@ -53,7 +57,9 @@ def spread(clients: Sequence[ClientScores]) -> dict[str, float]:
     for split, scores in (("train", training), ("held", [client.held for client in clients])):
         sums[f"{split}/count/rows"] = np.array([score.rows for score in scores])
         sums[f"{split}/risk"] = np.array([score.risk * score.rows for score in scores])
-    figures = spread_over_clients(sums, np.array([client.unseen for client in clients]))
+    figures = spread_over_clients(
+        sums, np.array([client.unseen for client in clients]), sums["train/count/rows"]
+    )
     return {name: value for name, value in figures.items() if not np.isnan(value)}
 
 
@@ -87,7 +93,7 @@ def certificates(own: Sequence[Score], new: Sequence[Score], delta: float, new_i
 def _obstacles(scores: Sequence[Score]) -> Iterator[str]:
     for score in scores:
         if not score.is_error_rate:
-            yield "the app reports no accuracy, and its loss may be unbounded"
+            yield f"the app reports no accuracy, and its risk ({score.kind}) is no share of rows"
         if abs((errors := score.risk * score.rows) - round(errors)) > 1e-6 * score.rows:
             yield (
                 "a client's accuracy is no whole number of its num-examples. Count rows, and not "

@@ -4,43 +4,54 @@ import copy
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from hashlib import blake2b
-from typing import Any
+from typing import Any, Protocol
 
 from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-from clients.protocol.errors import InputError
+from clients.protocol.errors import InputError, listing
 
 SETTLING_SECONDS = 5.0
 """Nodes register one by one. The unseen are drawn once no new one has come for so long."""
+_USUAL_MODEL_KEYS = ("arrays", "model", "parameters", "weights")
+
+
+class Listener(Protocol):
+    """What the grid tells of an app's rounds."""
+
+    def on_model(self, evaluation: RecordDict, kind: str) -> None:
+        """A round's model is in the content of this evaluation, a message of this type."""
+
+    def on_no_model(self, reason: str) -> None:
+        """From here on there is no global model to measure."""
 
 
 class MeasuringGrid(Grid):
-    """Passes an app's messages on unchanged, and calls `on_model` once for each round's model.
+    """Passes an app's messages on unchanged, and tells the listener once of each round's model.
 
-    `on_model` gets the content and the type of an evaluation, or None if clients get models that
-    differ. The older API sends from many threads, which wait while it runs.
+    The older API sends from many threads, which wait while the listener runs.
 
     Attributes:
         round: How many rounds of training have been sent.
         trained, unseen: Node ids.
-        bytes_sent: The arrays of the training messages and their replies.
+        trained_now: Those that have trained in the latest round.
+        bytes_sent: The arrays and raw bytes of the training messages and their replies.
+        model_key: Which of a message's ArrayRecords is the model, if that is known.
     """
 
-    def __init__(
-        self,
-        grid: Grid,
-        unseen: int | float,
-        on_model: Callable[[tuple[RecordDict, str] | None], None],
-    ) -> None:
-        self._grid, self._wanted, self._on_model = grid, unseen, on_model
+    def __init__(self, grid: Grid, unseen: int | float, model_key: str, listener: Listener) -> None:
+        self._grid, self._wanted, self._listener = grid, unseen, listener
+        self.model_key = model_key
         self.round = self.scored = self.bytes_sent = 0
         self.trained: set[int] = set()
         self.unseen: set[int] = set()
-        self._lock, self._start = threading.RLock(), ("", b"")
+        self.trained_now: set[int] = set()
+        self._asked_now: set[int] = set()
+        self._lock = threading.RLock()
+        self._group, self._server_round, self._first_digest = "", "", b""
         self._template: tuple[RecordDict, str] | None = None
         self._has_own_template = False
 
@@ -93,50 +104,80 @@ class MeasuringGrid(Grid):
 
     def _outgoing(self, messages: list[Message]) -> list[Message]:
         with self._lock:
-            with_models = [message for message in messages if message.content.array_records]
+            with_models = [message for message in messages if self._model_in(message.content)]
             if message := next((m for m in with_models if _is(m, "evaluate")), None):
                 self._template = copy.deepcopy(message.content), message.metadata.message_type
                 self._has_own_template = True
-                if _digest(message.content) != self._start[1]:
+                if self._digest(message.content) != self._first_digest or not self.trained_now:
                     self._score()
             if training := [m for m in with_models if _is(m, "train")]:
                 self._before_training(training)
+            self.bytes_sent += sum(_bytes_in(m) for m in messages if _is(m, "train"))
         return messages
+
+    def _model_in(self, content: RecordDict) -> str:
+        """Return the key of the model. An app may send other arrays beside it, or before it."""
+        keys = list(content.array_records)
+        if self.model_key in keys or len(keys) < 2:
+            return self.model_key if self.model_key in keys else "".join(keys)
+        usual = [key for key in keys if key.rpartition(".")[2] in _USUAL_MODEL_KEYS]
+        if len(usual) != 1:
+            self._listener.on_no_model(
+                f"the app sends the ArrayRecords {listing(keys)}, so nothing is measured. Name "
+                "the one that is the model with measured(model=...)."
+            )
+        return usual[0] if len(usual) == 1 else ""
+
+    def _digest(self, content: RecordDict) -> bytes:
+        digest = blake2b()
+        for array in content.array_records[self._model_in(content)].values():
+            digest.update(array.data)
+        return digest.digest()
 
     def _before_training(self, messages: list[Message]) -> None:
         contents = {id(message.content): message.content for message in messages}
-        digests, group = set(map(_digest, contents.values())), messages[0].metadata.group_id
-        same_round = group and group == self._start[0]
-        if len(digests | {self._start[1]} if same_round else digests) > 1:
-            self._on_model(None)
-        if not same_round and (group or self._start[1] not in digests):
-            content = messages[0].content
+        digests, group = set(map(self._digest, contents.values())), messages[0].metadata.group_id
+        content, nodes = messages[0].content, {m.metadata.dst_node_id for m in messages}
+        server_round = "".join(
+            str(r.get("server-round", "")) for r in content.config_records.values()
+        )
+        # After a round in which every client failed, the model is the same as before.
+        goes_on = self._first_digest in digests and server_round == self._server_round
+        same_round = group == self._group if group else goes_on and not nodes & self._asked_now
+        if len(digests | {self._first_digest} if same_round else digests) > 1:
+            self._listener.on_no_model(
+                "the app sends its clients different models, so from here on none is measured."
+            )
+        if not same_round:
             if not self._has_own_template:  # the older API names its records after the task
                 renamed = {key.replace("fitins.", "evaluateins."): r for key, r in content.items()}
                 self._template = copy.deepcopy(RecordDict(renamed)), "evaluate"
-            self.score_model(next(iter(content.array_records.values())))
-            self.round, self._start = self.round + 1, (group, _digest(content))
-        self.bytes_sent += sum(map(_array_bytes, messages))
+            self.score_model(content.array_records[self._model_in(content)])
+            self.round, self.trained_now, self._asked_now = self.round + 1, set(), set()
+            self._group, self._server_round = group, server_round
+            self._first_digest = self._digest(content)
+        self._asked_now |= nodes
 
     def score_model(self, arrays: ArrayRecord) -> None:
         """Have this scored as the latest round's model, unless one has been."""
         if self._template and len(arrays):
             content = self._template[0]
-            content[next(iter(content.array_records))] = copy.deepcopy(arrays)
+            content[self._model_in(content)] = copy.deepcopy(arrays)
             self._score()
 
     def _score(self) -> None:
-        if self.scored < self.round:
+        if self._template and self.scored < self.round:
             self.scored = self.round
-            self._on_model(self._template)
+            self._listener.on_model(*self._template)
 
     def _incoming(self, replies: list[Message]) -> list[Message]:
         with self._lock:
-            for reply in (
-                reply for reply in replies if _is(reply, "train") and reply.has_content()
-            ):
-                self.trained.add(reply.metadata.src_node_id)
-                self.bytes_sent += _array_bytes(reply)
+            for reply in (r for r in replies if _is(r, "train") and r.has_content()):
+                self.bytes_sent += _bytes_in(reply)
+                # Secure aggregation also trades keys in such messages, before any model is sent.
+                if (node := reply.metadata.src_node_id) in self._asked_now:
+                    self.trained_now.add(node)
+                    self.trained.add(node)
         return replies
 
 
@@ -144,14 +185,10 @@ def _is(message: Message, category: str) -> bool:
     return message.metadata.message_type.partition(".")[0] == category
 
 
-def _array_bytes(message: Message) -> int:
-    return sum(
-        len(a.data) for record in message.content.array_records.values() for a in record.values()
-    )
-
-
-def _digest(content: RecordDict) -> bytes:
-    digest = blake2b()
-    for array in next(iter(content.array_records.values())).values():
-        digest.update(array.data)
-    return digest.digest()
+def _bytes_in(message: Message) -> int:
+    """Count arrays, and raw bytes too, in which secure aggregation sends its masked models."""
+    content = message.content
+    values = [value for record in content.config_records.values() for value in record.values()]
+    raw = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    raw += [array.data for record in content.array_records.values() for array in record.values()]
+    return sum(len(item) for item in raw if isinstance(item, bytes))

@@ -1,6 +1,7 @@
 """Reading a risk out of what an app's `evaluate` returned, under either of Flower's APIs."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -9,7 +10,13 @@ from flwr.app import Message
 from clients.protocol.errors import listing
 from fedgen_flwr.foreign.client import RECORD
 
+ERROR_RATE = "error rate"
 _COUNTS = ("num-examples", "num_examples")
+_OTHER_MEASURES = re.compile(
+    r"auc|auroc|aupr|f1|f[-_]?score|precision|recall|sensitivity|specificity|balanced|macro|dice"
+    r"|jaccard|kappa|top[-_]?([2-9]|1\d)|(?<![a-z])(roc|bal|bacc|m?iou|m?ap|mcc|r2)(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 class UnusableError(Exception):
@@ -18,18 +25,23 @@ class UnusableError(Exception):
 
 @dataclass(frozen=True)
 class Score:
-    """A risk on so many rows. It is an error rate if the app reports an accuracy, else its loss."""
+    """A risk on so many rows. Its `kind` is an error rate, 'loss', or '1 − ' and another metric."""
 
     risk: float
     rows: int
-    is_error_rate: bool = True
+    kind: str = ERROR_RATE
+
+    @property
+    def is_error_rate(self) -> bool:
+        """Whether it is the share of rows that the model gets wrong."""
+        return self.kind == ERROR_RATE
 
 
 def from_mod(reply: Message | None, field: str) -> str | None:
     """Return what the client's mod added; None if it has none, or the client failed."""
     if reply is None or reply.has_error() or RECORD not in reply.content:
         return None
-    return str(reply.content.config_records[RECORD][field])
+    return str(reply.content.config_records[RECORD].get(field, ""))
 
 
 def read_score(reply: Message | None, accuracy: str) -> Score:
@@ -58,4 +70,7 @@ def read_score(reply: Message | None, accuracy: str) -> Score:
         raise UnusableError(f"returned {names[0]}={value}. Check its rows, or lower the step size")
     if accuracies and not 0 <= value <= 1:
         raise UnusableError(f"returned {names[0]}={value:g}. Let it return a share from 0 to 1")
-    return Score(1 - value if accuracies else value, int(rows), bool(accuracies))
+    if not accuracies:
+        return Score(value, int(rows), "loss")
+    is_other = _OTHER_MEASURES.search(names[0])
+    return Score(1 - value, int(rows), f"1 − {names[0]}" if is_other else ERROR_RATE)

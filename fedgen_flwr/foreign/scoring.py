@@ -39,16 +39,24 @@ class Scorer:
         hooked = [node for node in trained if node in held and from_mod(replies[node], "given")]
         lacking = [node for node in trained if node in held and node not in hooked]
         if lacking and not any(from_mod(reply, "given") is not None for reply in replies.values()):
-            self.tell(
-                Note(f"No client scores its training rows, so there is no gap. {_ADD_THE_HOOK}")
+            text = (
+                "No client scores its training rows, so there is no gap. Nor can FedGen tell "
+                "whether a client scores the global model, or one with parts of its own."
             )
+            self.tell(Note(f"{text} {_ADD_THE_HOOK}"))
         else:
             for node in lacking:
                 text = f"{self._name(node)} does not score its training rows, so there is no gap."
                 self.tell(warning(f"{text} {_ADD_THE_HOOK}"))
         training = self._usable(self._ask(content, kind, [] if lacking else hooked, TRAINING))
         return [
-            ClientScores(self._name(node), node in unseen, score, training.get(node))
+            ClientScores(
+                self._name(node),
+                node in unseen,
+                score,
+                training.get(node),
+                personal=bool(from_mod(replies[node], "personal")),
+            )
             for node, score in held.items()
         ]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from clients.data import files, sources
+from clients.data import files, limits, sources
 from clients.data.pool import Pool
 from clients.data.sheets import fold
 from clients.learners.registry import encoder_of, make_learner
@@ -16,7 +16,7 @@ from fedgen_flwr.config.catalogue import KEYS
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.foreign.figures import ClientScores
 from fedgen_flwr.foreign.record import Record
-from fedgen_flwr.foreign.replies import Score
+from fedgen_flwr.foreign.replies import ERROR_RATE, Score
 from fedgen_flwr.study.first_model import PlainWeights
 from fedgen_flwr.study.settings import data_spec, own_options
 from fedgen_flwr.watcher import Watcher
@@ -34,10 +34,12 @@ def evaluate_weights(weights: Path, data: Path, keys: Keys, watcher: Watcher) ->
     for key in keys.given:
         if key in KEYS and KEYS[key].group != "Data" and key not in _OTHER_KEYS:
             raise InputError(f"{key} would have no effect, since nothing is trained. Leave it out.")
-    keys = keys.updated({"dataset": data.absolute(), "init": weights.absolute()})
+    given = {"dataset": data.absolute(), "init": weights.absolute(), "delta": keys.first.delta}
+    keys = keys.updated(given)
     (config,) = keys.settings()
     spec = data_spec([config])
-    dataset = sources.load(spec)
+    dataset = replace(sources.load(spec), vetted=())  # the module was made for the table as it is
+    limits.check_inputs(len(dataset.x), dataset.columns)
     pool = Pool(replace(dataset, scaling=Scaling(), test_rows=0), spec.classes)  # reserves no row
     rows, (order, inputs) = pool.rows(pool.schema), _in_the_files_order(pool, spec)
     task = Task(pool.schema.shape, len(pool.schema.classes))
@@ -57,16 +59,16 @@ def evaluate_weights(weights: Path, data: Path, keys: Keys, watcher: Watcher) ->
             raise InputError(
                 f"model={config.model!r} predicts NaN for some rows. Check its weights."
             )
-        return Score(risk, len(index), bool(task.classes))
+        return Score(risk, len(index), ERROR_RATE if task.classes else "loss")
 
     scores = [ClientScores(name or "all", False, score(own)) for name, own in pool.clients.items()]
-    record = Record(keys, watcher, "weights")
+    guess = _risk_of_guessing([rows.y[own] for own in pool.clients.values()], task.classes)
+    record = Record(keys, watcher, "weights", dataset.repeats, guess)
     with record.recording():
         for note in (*dataset.notes, Note(f"The module gets {inputs}, without any scaling.")):
             record.tell(note)
         record.add_round(0, scores, 0)
-        errors = sum(client.held.risk * client.held.rows for client in scores)
-        if task.classes and errors >= len(pool.train) - np.bincount(rows.y[pool.train]).max():
+        if np.mean([client.held.risk for client in scores]) >= guess - 1e-9:
             record.tell(warning(_NO_BETTER))
 
 
@@ -74,6 +76,14 @@ _NO_BETTER = (
     "the model is no better than always guessing the commonest class. If it was trained on scaled "
     "inputs, let its module do that scaling."
 )
+
+
+def _risk_of_guessing(labels: list[Array], classes: int) -> float:
+    """Return that of the commonest class, with each client's `labels` counting the same."""
+    if not classes:
+        return np.nan
+    shares = [np.bincount(own, minlength=classes) / len(own) for own in labels]
+    return float(1 - np.mean(shares, axis=0).max())
 
 
 def _in_the_files_order(pool: Pool, spec: DataSpec) -> tuple[Array | slice, str]:

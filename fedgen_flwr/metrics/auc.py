@@ -13,11 +13,13 @@ LOWER_EDGES = _SMALLEST * np.sinh((2 * np.arange(_BINS) / _BINS - 1) * _RANGE)
 
 
 class AUC(Metric):
-    """The chance that a row of the second class scores above one of the first; a tie is half.
+    """The chance that a row of the positive class scores above one of the other; a tie is half.
 
     Clients cannot agree on bins from each other's scores, so the bins are fixed. They widen with
     the score, each by about 1%, and so suit scores of any scale.
     """
+
+    limits = (0, 1)
 
     def sums(self, outputs: Array, labels: Array) -> Arrays:
         if outputs.shape[1] != 2:

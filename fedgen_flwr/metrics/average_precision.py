@@ -7,7 +7,9 @@ from fedgen_flwr.metrics.auc import AUC
 
 
 class AveragePrecision(Metric):
-    """The mean, over the second class's rows, of the precision at each one's score."""
+    """The mean, over the positive class's rows, of the precision at each one's score."""
+
+    limits = (0, 1)
 
     def sums(self, outputs: Array, labels: Array) -> Arrays:
         return AUC().sums(outputs, labels)

@@ -8,6 +8,8 @@ from fedgen_flwr import Array, Arrays, InputError, Metric
 class BalancedError(Metric):
     """The mean, over the classes that occur, of the share of a class's rows that are missed."""
 
+    limits = (0, 1)
+
     def sums(self, outputs: Array, labels: Array) -> Arrays:
         if (classes := outputs.shape[1]) < 2:
             raise InputError("A regression has no classes to measure. Use metrics=rmse,mae,r2.")

@@ -7,8 +7,9 @@ from fedgen_flwr.metrics.log_loss import log_probabilities
 
 
 class Brier(Metric):
-    """The mean squared error of the second class's probability; of more classes, of them all."""
+    """The mean squared error of the positive class's probability; of more classes, of them all."""
 
+    limits = (0, 2)
     needs_probabilities = True
 
     def sums(self, outputs: Array, labels: Array) -> Arrays:

@@ -11,9 +11,10 @@ _BINS = 10
 class Calibration(Metric):
     """The mean gap between a probability and how often it comes true, in ten equal bins.
 
-    That is the second class's probability; of more classes, the likeliest one's.
+    That is the positive class's probability; of more classes, the likeliest one's.
     """
 
+    limits = (0, 1)
     needs_probabilities = True
 
     def sums(self, outputs: Array, labels: Array) -> Arrays:

@@ -17,6 +17,7 @@ def log_probabilities(outputs: Array) -> Array:
 class LogLoss(Metric):
     """The mean of -ln(the probability given to the true class)."""
 
+    limits = (0, np.inf)
     needs_probabilities = True
 
     def sums(self, outputs: Array, labels: Array) -> Arrays:

@@ -16,6 +16,8 @@ def errors(outputs: Array, labels: Array) -> Array:
 class MAE(Metric):
     """The mean of |prediction - label|."""
 
+    limits = (0, np.inf)
+
     def sums(self, outputs: Array, labels: Array) -> Arrays:
         return {"error": np.abs(errors(outputs, labels)).sum()}
 

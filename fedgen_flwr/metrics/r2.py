@@ -9,6 +9,8 @@ from fedgen_flwr.metrics.mae import errors
 class R2(Metric):
     """One less the squared error's share of the labels' variance, on the same rows."""
 
+    limits = (-np.inf, 1)
+
     def sums(self, outputs: Array, labels: Array) -> Arrays:
         squares = (errors(outputs, labels) ** 2).sum()
         return {"squares": squares, "moments": np.array([labels.sum(), labels @ labels])}

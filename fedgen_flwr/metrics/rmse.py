@@ -9,6 +9,8 @@ from fedgen_flwr.metrics.mae import errors
 class RMSE(Metric):
     """The square root of the risk, in the label's own unit."""
 
+    limits = (0, np.inf)
+
     def sums(self, outputs: Array, labels: Array) -> Arrays:
         return {"squares": (errors(outputs, labels) ** 2).sum()}
 

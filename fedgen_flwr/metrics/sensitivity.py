@@ -7,8 +7,9 @@ from fedgen_flwr.metrics.balanced_error import BalancedError
 
 
 class Sensitivity(Metric):
-    """The share of the second class's rows that the model gets right."""
+    """The share of the positive class's rows that the model gets right."""
 
+    limits = (0, 1)
     label = 1
 
     def sums(self, outputs: Array, labels: Array) -> Arrays:

@@ -45,10 +45,10 @@ def _limit(value: float | None) -> str:
     return "–" if value is None or np.isnan(value) else f"{math.ceil(value * 1e4 - 1e-6) / 1e4:.4f}"
 
 
-def interval(mean: float | None, high: float | None) -> str:
-    """Write a mean and the half-width of its interval, if it has one."""
-    centre, end = (np.nan if value is None else value for value in (mean, high))
-    return str(Estimate(centre, np.nan, end, 1 if np.isnan(end) else 2))
+def interval(record: Record, name: str) -> str:
+    """Write a record's figure with its interval, if it has one."""
+    mean, low, high = np.array([record.get(name + end) for end in ("", "_low", "_high")], float)
+    return str(Estimate(mean, low, high, 0))
 
 
 def settings_block(headline: Record, swept: Sequence[str]) -> Block:
@@ -65,7 +65,7 @@ def settings_block(headline: Record, swept: Sequence[str]) -> Block:
     rows = [
         [
             *("all" if (key, record[key]) == ("n", 0) else key_cell(record[key]) for key in keys),
-            *(interval(record[figure], record[f"{figure}_high"]) for figure in figures),
+            *(interval(record, figure) for figure in figures),
             *(cell(record[name]) for name in guess),
             f"{record['megabytes']:.4g}" if record["trials"] else "–",
             *(str(record[name]) for name in counts),
@@ -102,13 +102,10 @@ def measures_block(headline: Record, swept: Sequence[str]) -> Block:
     for record in records:
         keys = [key_cell(record[key]) for key in swept]
         for measure in measures:
-            cells = [
-                interval(record.get(f"{g}{measure}"), record.get(f"{g}{measure}_high"))
-                for g in groups
-            ]
+            cells = [interval(record, group + measure) for group in groups]
             rows += [[*keys, words(measure), *cells]] if set(cells) != {"–"} else []
         if (name := "personalisation_gain") in record:
-            gain = interval(record[name], record[f"{name}_high"])
+            gain = interval(record, name)
             rows.append(
                 [*keys, words(name), *(gain if g == "population_" else "–" for g in groups)]
             )
@@ -124,9 +121,7 @@ def measures_by_client_block(records: Sequence[Record]) -> Block:
         if records
         else []
     )
-    rows = [
-        [r["client"], r["rows"], *(interval(r[n], r[f"{n}_high"]) for n in names)] for r in records
-    ]
+    rows = [[r["client"], r["rows"], *(interval(r, n) for n in names)] for r in records]
     return Block("Measures by client", ["client", "rows", *map(words, names)], rows)
 
 
@@ -138,7 +133,8 @@ def differences_block(records: Sequence[Record]) -> Block:
     rows: dict[tuple[str, ...], dict[str, str]] = {}
     for record in records:
         row = rows.setdefault(tuple(key_cell(record[key]) for key in keys), {})
-        row[record["figure"]] = interval(record["mean"], record["high"])
+        ends = {"mean_low": record["low"], "mean_high": record["high"]}
+        row[record["figure"]] = interval(record | ends, "mean")
     figures = list(dict.fromkeys(record["figure"] for record in records))
     title = f"Paired differences from {label({keys[-1]: records[0]['versus']})}"
     return Block(
@@ -221,12 +217,12 @@ def clients_block(headline: Record, classes: Sequence[str]) -> Block:
     }
     meanings = {
         "risk": "The risk is that of the federation's model on the client's held-out rows.",
-        "as_unseen": "'If left out' is on all of its rows, when it took no part in the training.",
+        "as_unseen": "'If left out' is on the rows that it scored without taking any part.",
         "alone": "'If alone' is for a model that the client trains by itself.",
         "pooled": "'If pooled' is for one model trained on everyone's rows in one place.",
     }
     legend = " ".join(text for name, text in meanings.items() if name in records[0])
-    positive = f" The positive class is {classes[1]!r}." if "sensitivity" in records[0] else ""
+    positive = f" The sensitivity is for {classes[1]!r}." if "sensitivity" in records[0] else ""
     per_run = {"left_out", *(pick["key"].replace("-", "_") for pick in headline.get("picked", ()))}
     setting = {k: v for k, v in headline["model"]["setting"].items() if k not in per_run}
     title = f"Clients at {label(setting)}" if setting else "Clients"

@@ -18,7 +18,7 @@ def _estimates(
         "difference" if name.endswith("_difference") else _HEADINGS.get(name, words(name))
         for name in known
     ]
-    return header, [[interval(r[name], r[f"{name}_high"]) for name in known] for r in records]
+    return header, [[interval(r, name) for name in known] for r in records]
 
 
 _FIGURES = (

@@ -53,7 +53,8 @@ def draw_series(
     colour, marker = COLOURS[index], _MARKERS[index] if len(x) <= 20 else ""
     if isinstance(x[0], str | bool):
         at = np.arange(len(x)) + 0.06 * index
-        axes.errorbar(at, mean, high - mean, fmt=marker, color=colour, capsize=3, label=name)
+        bars = [mean - low, high - mean]
+        axes.errorbar(at, mean, bars, fmt=marker, color=colour, capsize=3, label=name)
         names = [str(value).rpartition(":")[2] for value in x]  # a plug-in goes by its class
         axes.set_xticks(range(len(x)), names, rotation=20 if len(x) > 3 else 0)
         axes.margins(x=0.3)

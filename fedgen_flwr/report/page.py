@@ -141,8 +141,8 @@ def _coefficients(results: StoredStudy, run: int) -> Block:
     if "odds_ratio" in table:
         text += f" It adds to the log odds of {results.summary['classes'][1]!r}."
     text += (
-        " Compare a column's categories with each other. A missing value counts as the column's "
-        "mean. These are estimates without intervals, and they show no cause."
+        " A category is compared with its column's reference. These are estimates without "
+        "intervals, and they show no cause."
     )
     return blocks.records_block("The saved model's coefficients", table.to_dict("records"), [text])
 

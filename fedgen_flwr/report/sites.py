@@ -89,7 +89,7 @@ def _forest(results: StoredStudy, setting: Sweep, where: str) -> Picture:
         ]
         for at, point in enumerate([*found, setting.estimate(overall)]):
             if point:
-                bars = [[point.mean - max(point.low, 0)], [point.high - point.mean]]
+                bars = [[point.mean - point.low], [point.high - point.mean]]
                 is_all = at == len(sites)
                 axes.errorbar(
                     point.mean,
@@ -105,8 +105,8 @@ def _forest(results: StoredStudy, setting: Sweep, where: str) -> Picture:
     axes.set(xlabel="risk", ylim=(len(sites) + 0.6, -0.6))
     figure.legend(loc="outside upper center", ncols=2)
     caption = (
-        f"Each site's risk{where}: on all its rows when it was left out, and on its held-out rows "
-        "when it took part."
+        f"Each site's risk{where}: on its rows beside the slice for scaling when it was left out, "
+        "and on its held-out rows when it took part."
     )
     if setting.runs["trial"].nunique() > 1:
         caption += " Bars are 95% intervals."

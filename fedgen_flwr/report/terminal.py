@@ -106,7 +106,7 @@ def print_summary(
         )
         if summary["error"]:
             say(console, f"Error: {summary['error']}", "red")
-        if status != "running" and summary["runs_planned"]:
+        if status != "running" and summary["runs_planned"] and "foreign" not in summary:
             say(console, f"Go on with: fedgen resume {shlex.quote(str(folder))}")
     say(console, f"Results: {folder}")
 
@@ -120,8 +120,8 @@ def print_forecast(console: Console, forecast: dict[str, Any]) -> None:
     lines = [
         f"The study has {forecast['runs']:,} runs{extra}, in {forecast['exchanges']:,} exchanges "
         "of messages. The megabytes are one run's traffic.",
-        f"Training would take about {duration(forecast['training_seconds'])} on one node, going by "
-        "a few timed steps. Reading and scoring the rows come on top.",
+        f"Training and scoring would take about {duration(forecast['training_seconds'])} on one "
+        "node, going by a timed sample. Starting, reading the rows and the report come on top.",
         f"It would need about {forecast['stack_gigabytes']:.2g} GB for models and up to "
         f"{forecast['cache_gigabytes']:.2g} GB for features, beside the program and the data.",
     ]

@@ -2,7 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from clients.protocol.specs import DataSpec, Layout, Schema, Task, TrainedRows, Training
+from clients.protocol.specs import (
+    DataSpec,
+    Layout,
+    Schema,
+    Task,
+    TrainedRows,
+    Training,
+    sorted_labels,
+)
 
 
 @dataclass(frozen=True)
@@ -15,6 +23,7 @@ class ModelCard:
             the models that it descends from; 0 if that was not recorded.
         code: The fingerprint of the user's code that it needs.
         threshold: The score from which a row is flagged, under `target-sensitivity`.
+        unsettled: The columns whose coefficients the data leave open, as under separation.
     """
 
     data: DataSpec
@@ -27,3 +36,18 @@ class ModelCard:
     picked_from: int = 0
     code: dict[str, str] = field(default_factory=dict)
     threshold: float | None = None
+    unsettled: tuple[str, ...] = ()
+
+    @property
+    def label_numbers(self) -> dict[str, int]:
+        """The class of each label. The key `classes` may have joined several into one."""
+        classes, joins = self.schema.classes, self.data.classes != "all"
+        parts = {p: at for at, name in enumerate(classes) for p in name.split(",") if joins}
+        return parts | {name: at for at, name in enumerate(classes)}
+
+    @property
+    def listed_order(self) -> list[int]:
+        """The classes as an estimator or an export lists them: sorted, unless a key named them."""
+        classes = self.schema.classes
+        listed = sorted_labels(set(classes)) if self.data.classes == "all" else classes
+        return [classes.index(name) for name in listed]

@@ -9,7 +9,7 @@ from typing import Any
 from clients.protocol.errors import Note
 from fedgen_flwr.version import __version__
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def new() -> dict[str, Any]:
@@ -51,4 +51,4 @@ def duration(seconds: float) -> str:
     for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.0f} seconds"
+    return f"{seconds:.0f} seconds" if seconds >= 1.5 else "a second"

@@ -32,12 +32,14 @@ def auto_values(config: Config, data_summary: DataSummary, *, sgd: bool) -> dict
     few_clients = config.partition == "natural" and 1 < int(config.K) <= _MOST_BASELINE_CLIENTS
     is_quick = config.is_linear or config.model == "mlp"
     sizes_differ = is_split(config.partition) and config.partition != "classes" and not config.n
+    if config.partition == "natural" and own_data and config.edition.rows_count_the_same:
+        sizes_differ = not config.n
     values = {
         **_LOCAL_TRAINING.get(family, _LOCAL_TRAINING["other"]),
         "anneal": 1.0,
         "weights": "size" if sizes_differ else "uniform",
         "kernel": "rbf",
-        "trainer": "plain" if config.rules == 1 and not config.is_linear else "auto",
+        "trainer": "auto" if config.edition.fast_trainers or config.is_linear else "plain",
         "gamma": 1 / math.prod(data_summary.schema.shape or (config.dimension,)),
         "solver": "exact" if not sgd and _has_exact_solver(config, data_summary.schema) else "sgd",
         "intercept": config.model == "logistic" or (own_data and config.model == "linear"),
@@ -47,7 +49,7 @@ def auto_values(config: Config, data_summary: DataSummary, *, sgd: bool) -> dict
     }
     if config.model == "mlp" and math.prod(data_summary.schema.shape) > _MANY_INPUTS:
         values["lr"] = 0.01
-    if config.rules != 1 and own_data and config.is_linear:
+    if config.edition.table_defaults and own_data and config.is_linear:
         values["intercept"] = True
         if data_summary.schema.columns:
             values |= _for_a_table(config, data_summary.schema)
@@ -77,7 +79,8 @@ def _for_a_table(config: Config, schema: Schema) -> dict[str, Any]:
     same for every K, n and R, so that a sweep of those compares like with like.
     """
     variances = (
-        1 - 1 / c.width if c.kind == "category" else c.kind == "number" for c in schema.columns
+        1 - 1 / c.value_width if c.kind == "category" else c.kind == "number"
+        for c in schema.columns
     )
     squared_length = max(sum(variances), 1)
     if config.model == "linear":

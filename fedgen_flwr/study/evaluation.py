@@ -19,7 +19,8 @@ def evaluated_rounds(
     rounds = config.R * config.passes
     if config.evaluate_every != "auto":
         return frozenset(range(0, rounds, config.evaluate_every or rounds)[1:])
-    own_svm = config.model == "svm" and config.dataset not in NAMED_DATASETS and config.rules != 1
+    own_data = config.dataset not in NAMED_DATASETS and config.edition.table_defaults
+    own_svm = own_data and config.model == "svm"
     untraced = trial >= _TRACED_TRIALS and config.schedule != "epochs"
     if config.time_column or config.drift:  # the test for drift uses every round
         count = rounds

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 
 from clients.protocol.errors import InputError, listing
 from clients.protocol.messages import ModelInfo, Setup
-from clients.protocol.specs import Array, TrainedRows, Training
+from clients.protocol.specs import Array, DataSpec, Schema, TrainedRows, Training
 from fedgen_flwr.certificates.base import History
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.results.cards import ModelCard
@@ -85,6 +85,27 @@ class FirstModel:
     def known_rows(self) -> tuple[TrainedRows, ...]:
         """The rows that it is known to have been trained on."""
         return self.card.trained_on if self.card else ()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has no card, and so takes a table as it is and its classes in sorted order."""
+        return isinstance(self.source, PlainWeights)
+
+    def in_its_terms(self, schema: Schema, data: DataSpec) -> Schema:
+        """Take over what followed from counting its own rows, since other rows count otherwise.
+
+        That is which class is positive, and which categories and gaps are inputs.
+        """
+        if not self.card or not data.edition.vets_inputs:
+            return schema
+        own = self.card.schema
+        if data.classes == "all" and set(own.classes) == set(schema.classes):
+            schema = replace(schema, classes=own.classes)
+        kinds = {column.name: column.kind for column in schema.columns}
+        if own.columns and kinds.keys() == {column.name for column in own.columns}:
+            fits = all(kinds[column.name] in (column.kind, "empty") for column in own.columns)
+            schema = schema.with_columns(own.columns) if fits else schema
+        return schema
 
     def fingerprints(self) -> dict[str, str]:
         """Return a hash of its numbers, by which `resume` notices another."""

@@ -31,7 +31,7 @@ class Tasks:
         elif fixed := self._federation.data_summary.descriptions[0].scaling:
             scalings = fixed, Scaling()
         else:
-            scalings = fit_scaling(self._reserved(clients)[0], schema, self._setup.data.rules)
+            scalings = fit_scaling(self._reserved(clients)[0], schema, self._setup.data.edition)
         weights: tuple[float, ...] = ()
         if balanced:
             counts = self._reserved(clients)[1].sum(axis=0) + 1  # so that none is 0

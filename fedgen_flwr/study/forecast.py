@@ -5,9 +5,9 @@ from typing import Any
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.plugins import overrides
 from fedgen_flwr.study.entries import Entry
-from fedgen_flwr.study.notes import opening_notes, training_seconds
+from fedgen_flwr.study.notes import opening_notes
 from fedgen_flwr.study.planner import Planner
-from fedgen_flwr.study.stacking import cut_into_stacks, run_bytes
+from fedgen_flwr.study.stacking import cut_into_stacks, expected_seconds, run_bytes
 from strategies.records import BYTES_PER_VALUE
 
 _RESOLVED = ("model", "lr", "epochs", "batch_size")
@@ -27,7 +27,7 @@ def forecast(planner: Planner) -> dict[str, Any]:
         "runs": sum(not entry.extra for entry in planner.entries),
         "extra_runs": sum(bool(entry.extra) for entry in planner.entries),
         "exchanges": sum(max(e.plan.run.rounds for e in stack) + 1 for stack in stacks),
-        "training_seconds": training_seconds(planner.entries),
+        "training_seconds": expected_seconds(planner.entries),
         "stack_gigabytes": max(sum(map(run_bytes, stack)) for stack in stacks) / 1e9,
         "cache_gigabytes": planner.setup.cache_bytes / 1e9,
         "notes": [

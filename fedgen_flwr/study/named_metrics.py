@@ -20,7 +20,9 @@ def named_metrics(configs: Sequence[Config], schema: Schema) -> dict[str, Plugin
     names = split_names(config.metrics)
     if config.metrics == "auto":
         is_two_class_table = schema.columns and len(schema.classes) == 2
-        names = _FOR_TWO_CLASS_TABLES if is_two_class_table and config.rules != 1 else ()
+        names = (
+            _FOR_TWO_CLASS_TABLES if is_two_class_table and config.edition.table_defaults else ()
+        )
     if config.target_sensitivity and "auc" not in names:  # the threshold comes from its histograms
         names = ("auc", *names)
     for name in names:

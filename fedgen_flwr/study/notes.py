@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from clients.protocol.errors import Note, warning
+from clients.protocol.errors import Note, as_typed, listing, warning
 from fedgen_flwr.gpus import idle_gpu_warning
 from fedgen_flwr.results.summary import duration
 from fedgen_flwr.study.entries import Entry
-from fedgen_flwr.study.evaluation import trained_rows
 from fedgen_flwr.study.planner import Planner
-from fedgen_flwr.study.stacking import inseparable, run_bytes
+from fedgen_flwr.study.stacking import expected_seconds, inseparable, run_bytes
 
 
 def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
@@ -18,6 +17,8 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
     for node in data.descriptions:
         for note in node.notes:
             yield replace(note, text=f"{node.site}: {note.text}") if node.site else note
+    yield from _inputs_that_init_lacks(planner)
+    yield from _shared_by_the_sweep(planner)
     if any(config.partition == "natural" for config in configs):
         yield from planner.membership.notes()
     if data.descriptions[0].scaling is None:
@@ -29,6 +30,14 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
     if data.simulated and configs[0].device == "auto" and all(i.device == "cpu" for i in infos):
         yield from idle_gpu_warning(configs)
     yield from (note for info in infos for note in info.notes)
+    for conditions in planner.conditions:
+        if conditions.algorithm.assumes_plain_steps and not conditions.model.takes_plain_steps:
+            yield warning(
+                f"strategy={conditions.config.strategy} assumes plain SGD steps, and "
+                f"local={conditions.config.local} has another optimizer. Its "
+                "corrections are then wrongly scaled, and the model may be far worse than under "
+                "fedavg. Leave one of the two keys out."
+            )
 
     largest = max((sum(map(run_bytes, runs)) for runs in inseparable(pending)), default=0) / 1e9
     if largest > max(configs[0].memory, 1):
@@ -37,15 +46,33 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
             f"{what} may take {largest:.2g} GB with the clients' models and states, more than the "
             "key memory allows. If the machine runs out, lower K."
         )
-    if seconds := training_seconds(pending):
-        text = f"Training will take about {duration(seconds)} on one node"
-        yield Note(f"{text}, and evaluation up to a quarter more.", "progress")
+    if seconds := expected_seconds(pending):
+        yield Note(
+            f"Training and scoring will take about {duration(seconds)} on one node.", "progress"
+        )
 
 
-def training_seconds(entries: Sequence[Entry]) -> float:
-    """Estimate one node's time for those runs whose model was timed."""
-    return sum(
-        trained_rows(entry.setting.config, entry.plan.rows) / speed
-        for entry in entries
-        if (speed := entry.conditions.model.rows_per_second)
-    )
+def _inputs_that_init_lacks(planner: Planner) -> Iterator[Note]:
+    known = {column.name: column.categories for column in planner.data.schema.columns}
+    lacking = {
+        f"{column.name} = {category}"
+        for node in planner.data.descriptions
+        for column in node.schema.columns
+        for category in column.categories
+        if category not in known[column.name]
+    }
+    if lacking:
+        yield warning(
+            f"the first model has no input for {listing(sorted(lacking))}, so such rows count as "
+            "having none of its categories. Leave init out to give them one."
+        )
+
+
+def _shared_by_the_sweep(planner: Planner) -> Iterator[Note]:
+    """Say where a setting differs from what it would be alone, so that like is compared."""
+    for key in sorted({key for setting in planner.settings for key in setting.set_by_sweep}):
+        value = next(s.config[key] for s in planner.settings if key in s.set_by_sweep)
+        yield Note(
+            f"Some settings of this sweep need {key}={value}, so the others have it too. To get "
+            f"the figures of one of those by itself, add {as_typed(key, value)}."
+        )

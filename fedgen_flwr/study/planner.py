@@ -13,6 +13,7 @@ from clients.protocol.errors import InputError, listing
 from clients.protocol.messages import (
     CACHE_SHARE,
     CountRows,
+    Describe,
     Initialise,
     Inspect,
     ModelInfo,
@@ -20,6 +21,7 @@ from clients.protocol.messages import (
 )
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build, overrides
+from clients.protocol.rules import LATEST_RULES
 from clients.protocol.specs import (
     Array,
     Deal,
@@ -30,7 +32,7 @@ from clients.protocol.specs import (
 from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS
 from fedgen_flwr.certificates.base import Conditions
 from fedgen_flwr.certificates.judging import evidence_wanted
-from fedgen_flwr.config.keys import LATEST_RULES
+from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.sweeps import Keys, refuse_if_large
 from fedgen_flwr.study import extra_runs, growth, held_out, tuning
 from fedgen_flwr.study.entries import Entry
@@ -44,6 +46,7 @@ from strategies.federation import Federation
 from strategies.schedule import Plan
 
 MOST_ASSIGNMENTS = 20_000_000
+MOST_ROUNDS_HELD = 500_000_000
 MOST_MODEL_BYTES = 20e9
 _PICTURED_CLIENTS = 100
 _TIMED_ROWS = 200_000
@@ -71,7 +74,10 @@ class Planner:
             keys = keys.updated({"rules": first.card.data.rules if first.card else LATEST_RULES})
         configs = keys.settings()
         self.config, data = configs[0], data_spec(configs)
-        self._federation, self.data = federation, federation.discover(data)
+        models = tuple(dict.fromkeys(config.model for config in configs))
+        found = federation.discover(Describe(data, models, first.is_plain))
+        self._federation = federation
+        self.data = replace(found, schema=first.in_its_terms(found.schema, data))
         metrics = named_metrics(configs, self.data.schema)
         self.metrics = {name: build(metric, Metric) for name, metric in metrics.items()}
         self.setup = Setup(
@@ -104,6 +110,12 @@ class Planner:
     def _refuse_many_runs(self) -> None:
         copies = self.config.trials * self.config.repeats
         refuse_if_large(len(self.settings), len(self.settings) * copies)
+        rounds = copies * sum(_rounds_held(setting.config) for setting in self.settings)
+        if rounds > MOST_ROUNDS_HELD:
+            raise InputError(
+                f"This study has {rounds:,} rounds over all its runs, counted for each client "
+                f"under per-round, and the limit is {MOST_ROUNDS_HELD:,}. Lower R or trials."
+            )
         clients = copies * sum(int(setting.config.K) for setting in self.settings)
         if clients > MOST_ASSIGNMENTS:
             raise InputError(
@@ -133,6 +145,9 @@ class Planner:
             )
         task = self._tasks.of(config, members.clients if named else ())
         new_shards = config.schedule == "shards" and config.passes == 1 and not setting.all_rows
+        # Every client's share of the test split is alike, so there the drawn ones speak for all.
+        is_sampled = config.schedule == "epochs" and config.per_round > 0
+        may_go_undrawn = is_sampled and config.population != "test"
         run = Run(
             task,
             setting.training,
@@ -145,6 +160,7 @@ class Planner:
             metrics="by client"
             if 0 < len(self.data.clients) <= MOST_LISTED_CLIENTS and named
             else "overall",
+            counts_undrawn=config.edition.counts_undrawn_clients and may_go_undrawn,
         )
         if not setting.deal.holds_out:
             run = replace(run, checkpoint=held_out.checkpoint_round(config.R, members.rows))
@@ -168,9 +184,8 @@ class Planner:
             algorithm = build(setting.algorithm, Algorithm)
             history = self.first_model.history(self.setup, info)
             candidates = rivals[tuning.untuned(setting, self.tuned)]
-            conditions.append(
-                Conditions(setting.config, info, algorithm, history, setting.floor, candidates)
-            )
+            facts = history, setting.floor, candidates, self.data.repeats
+            conditions.append(Conditions(setting.config, info, algorithm, *facts))
         return conditions
 
     def _plan(self, setting: Setting, algorithm: Algorithm, trial: int) -> Plan:
@@ -250,3 +265,8 @@ class Planner:
         if drawn:
             models[[*drawn]] = self._federation.ask(Initialise(self.setup, (*drawn.values(),)))[0]
         return models
+
+
+def _rounds_held(config: Config) -> int:
+    """Count what a run's schedule keeps in memory: each round, or each client's part in it."""
+    return config.R * max(config.passes, int(config.K) if config.per_round else 1)

@@ -207,6 +207,8 @@ class RecordedStudy:
             "classes": list(planner.data.schema.classes),
             "swept": [key for key in columns if key not in planner.tuned],
             "metrics": list(planner.metrics),
+            "limits": {name: list(map(str, m.limits)) for name, m in planner.metrics.items()},
+            "repeats": vars(planner.data.repeats),
             "tuned": list(planner.tuned),
             "class_counts": planner.first_clients_classes(),
             "resolved_by_setting": by_setting if varying else [],

@@ -66,11 +66,27 @@ def client_means(sums: Arrays, split: str, name: str) -> Array:
     return sums[f"{split}/{name}"] / np.where(rows > 0, rows, np.nan)
 
 
+def population_sizes(plan: Plan, sums: Arrays) -> Array:
+    """Return the training rows of each client that the population risk covers, and 0 for others."""
+    if not plan.run.counts_undrawn:
+        return sums["train/count/rows"]
+    sizes: Array = np.pad(plan.rows, (0, len(plan.unseen))) * (sums["held/count/rows"] > 0)
+    return sizes
+
+
+def in_population(plan: Plan, sums: Arrays) -> Array:
+    """Mark the clients that the population risk covers."""
+    return population_sizes(plan, sums) > 0
+
+
 def _mean_losses(plan: Plan, sums: Arrays) -> dict[str, float]:
-    """Average over clients. One that has not trained yet is in no empirical or population risk."""
+    """Average over clients. One that has not trained yet is in no empirical risk."""
     held, trained = sums["held/count/rows"], sums["train/count/rows"] > 0
     weights = np.concatenate([plan.weights, np.ones(len(plan.unseen))])
-    groups = {"empirical": ("train", trained, weights), "population": ("held", trained, weights)}
+    groups = {
+        "empirical": ("train", trained, weights),
+        "population": ("held", in_population(plan, sums), weights),
+    }
     if (unseen := (np.arange(len(held)) >= len(plan.clients)) & (held > 0)).any():
         groups["unseen"] = ("held", unseen, held if plan.run.by_size else weights)
     losses = [key[6:] for key in sums if key.startswith("train/") and key.count("/") == 1]
@@ -90,12 +106,15 @@ def _mean_losses(plan: Plan, sums: Arrays) -> dict[str, float]:
     return figures
 
 
-def spread_over_clients(sums: Arrays, unseen: Array) -> dict[str, float]:
-    """Return the three risks and both gaps weighted by size and not, and their percentiles."""
+def spread_over_clients(sums: Arrays, unseen: Array, n: Array) -> dict[str, float]:
+    """Return the three risks and both gaps weighted by size and not, and their percentiles.
+
+    `n` is what `population_sizes` returns.
+    """
     trained = sums["train/count/rows"] > 0
     groups = {
         "empirical": ("train", trained, sums["train/count/rows"]),
-        "population": ("held", trained, sums["train/count/rows"]),
+        "population": ("held", n > 0, n),
         "unseen": ("held", unseen & (sums["held/count/rows"] > 0), sums["held/count/rows"]),
     }
     figures = {}
@@ -117,9 +136,9 @@ def spread_over_clients(sums: Arrays, unseen: Array) -> dict[str, float]:
     return figures
 
 
-def worst_tenth(sums: Arrays) -> float:
-    """Return the mean held-out risk of the tenth of the trained clients where it is highest."""
-    risks = np.sort(client_means(sums, "held", "risk")[sums["train/count/rows"] > 0])
+def worst_tenth(sums: Arrays, clients: Array) -> float:
+    """Return the mean held-out risk of the tenth of the marked clients where it is highest."""
+    risks = np.sort(client_means(sums, "held", "risk")[clients])
     return float(risks[-math.ceil(len(risks) / 10) :].mean())
 
 

@@ -1,17 +1,18 @@
 """Turning each combination of keys into a setting that can run: no 'auto' left, nothing ignored."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TypeVar
 
 from clients.learners.registry import NETWORKS
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.errors import InputError
 from clients.protocol.plugins import build
+from clients.protocol.rules import LATEST_RULES
 from clients.protocol.specs import REGRESSION, SYNTHETIC, DataSpec, Deal, Options, Plugin, Training
 from fedgen_flwr.config import catalogue
 from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, Value
-from fedgen_flwr.config.keys import LATEST_RULES, Config
+from fedgen_flwr.config.keys import MOST_ROUNDS, Config
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.study import held_out
 from fedgen_flwr.study.defaults import auto_values, coefficients
@@ -34,6 +35,7 @@ class Setting:
         all_rows: Whether a client trains on all its rows in each round.
         left_out: The client that `unseen=each` keeps out of this setting.
         floor: If some named clients were too small to be drawn, all that were have more rows.
+        set_by_sweep: The keys whose `auto` would become something else, were it run alone.
     """
 
     config: Config
@@ -45,6 +47,7 @@ class Setting:
     all_rows: bool
     left_out: str = ""
     floor: int = 0
+    set_by_sweep: tuple[str, ...] = ()
 
 
 def pick(kind: type[T], config: Config, **replaced: object) -> T:
@@ -97,9 +100,7 @@ def resolve(keys: Keys, data: DataSpec, data_summary: DataSummary) -> list[Setti
     configs = keys.settings()
     if len(classes := data_summary.schema.classes) == 1:
         raise InputError(f"The data have only the class {classes[0]!r}. Check label-column.")
-    sgd_keys = [key for key in SGD_ONLY if any(c[key] != DEFAULTS[key] for c in configs)]
-    if data.classes != REGRESSION:  # Newton's method takes a penalty
-        sgd_keys = [key for key in sgd_keys if key != "weight-decay"]
+    sgd_keys = _sgd_keys(configs, data)
     if sgd_keys and keys.given.get("solver") == ("exact",):
         raise InputError(
             f"{sgd_keys[0]} has no meaning for solver=exact. Set solver=sgd, or leave it out."
@@ -109,11 +110,13 @@ def resolve(keys: Keys, data: DataSpec, data_summary: DataSummary) -> list[Setti
         config = membership.resolve(given)
         autos = auto_values(config, data_summary, sgd=bool(sgd_keys)) | _algorithms_autos(config)
         chosen = {k for k in keys.given if given[k] not in (DEFAULTS.get(k), autos.get(k), None)}
+        by_sweep = _set_by_sweep(config, autos, data, data_summary)
         resolved = {
             key: value for key, value in autos.items() if config[key] in ("auto", "scale", None)
         }
         values = config.model_dump(by_alias=True) | resolved | {"classes": data.classes}
         config = Config.model_validate(values)
+        _check_schedule(config)
         _check_training(config, data_summary)
 
         steps = config.steps if config.schedule == "steps" else 0
@@ -129,18 +132,44 @@ def resolve(keys: Keys, data: DataSpec, data_summary: DataSummary) -> list[Setti
         held_out.refuse_misfit(config, all_rows=all_rows)
         membership.check_shards(config, all_rows=all_rows)
         labels = {key.replace("-", "_"): config[key] for key in ("K", "n", "R", *keys.swept)}
+        setting = Setting(config, labels, frozenset(chosen), training, deal, algorithm, all_rows)
+        setting = replace(setting, floor=membership.floor(config), set_by_sweep=by_sweep)
         for name in membership.left_out_in_turn(config):
-            own, floor = labels | ({"left_out": name} if name else {}), membership.floor(config)
-            settings.append(
-                Setting(
-                    config, own, frozenset(chosen), training, deal, algorithm, all_rows, name, floor
-                )
-            )
+            own = labels | ({"left_out": name} if name else {})
+            settings.append(replace(setting, labels=own, left_out=name))
+    _spell_mixed_labels(settings)
     if len({tuple(setting.labels.values()) for setting in settings}) < len(settings):
         raise InputError(
             f"Two values of the swept {', '.join(keys.swept)} come to the same. Drop one."
         )
     return settings
+
+
+def _spell_mixed_labels(settings: Sequence[Setting]) -> None:
+    """Give each column of the tables one type, also under a sweep such as held-out=0.3,plan."""
+    for key in settings[0].labels:
+        own = [setting.labels for setting in settings if setting.labels[key] is not None]
+        if any(isinstance(labels[key], str) for labels in own):
+            for labels in own:
+                labels[key] = str(labels[key])
+
+
+def _sgd_keys(configs: Sequence[Config], data: DataSpec) -> list[str]:
+    """Return the keys by which these settings ask for SGD in place of an exact solver."""
+    keys = [key for key in SGD_ONLY if any(config[key] != DEFAULTS[key] for config in configs)]
+    # Newton's method takes a penalty.
+    return [key for key in keys if key != "weight-decay" or data.classes == REGRESSION]
+
+
+def _set_by_sweep(
+    config: Config, autos: dict[str, Value], data: DataSpec, data_summary: DataSummary
+) -> tuple[str, ...]:
+    alone = auto_values(config, data_summary, sgd=bool(_sgd_keys([config], data)))
+    differs = {
+        "solver": config.solver == "auto" and alone["solver"] != autos["solver"],
+        "classes": data_spec([config]).classes != data.classes,
+    }
+    return tuple(key for key in differs if differs[key])
 
 
 def _deal(config: Config) -> Deal:
@@ -169,7 +198,12 @@ def _algorithms_autos(config: Config) -> dict[str, Value]:
     }
 
 
-def _check_training(config: Config, data_summary: DataSummary) -> None:
+def _check_schedule(config: Config) -> None:
+    if config.R * config.passes > MOST_ROUNDS:
+        raise InputError(
+            f"R × passes is {config.R * config.passes:,} rounds, and the limit is {MOST_ROUNDS:,}. "
+            "Lower one of them."
+        )
     if config.schedule == "steps" and config.steps < config.R:
         raise InputError(
             f"steps={config.steps} cannot be cut into R={config.R} rounds. Raise steps, or lower R."
@@ -177,6 +211,9 @@ def _check_training(config: Config, data_summary: DataSummary) -> None:
     if config.schedule != "shards" and config.passes > 1:
         instead = "steps" if config.schedule == "steps" else "R"
         raise InputError(f"passes={config.passes} needs schedule=shards. Raise {instead} instead.")
+
+
+def _check_training(config: Config, data_summary: DataSummary) -> None:
     shrinkage = float(config.lr) * (float(config.weight_decay) + config.proximal)
     if config.model == "svm" and shrinkage >= 1:
         raise InputError(

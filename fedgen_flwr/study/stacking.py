@@ -1,4 +1,4 @@
-"""Grouping a study's runs into stacks that fit in memory."""
+"""Grouping a study's runs into stacks that fit in memory, and what they will take."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,7 @@ from clients.protocol.messages import CACHE_SHARE
 from clients.protocol.plugins import overrides
 from clients.protocol.specs import NAMED_DATASETS, SHARED_GRAM_ROWS
 from fedgen_flwr.study.entries import Entry
+from fedgen_flwr.study.evaluation import trained_rows
 
 _BYTES_PER_PARAMETER = 64
 """A run's model is at once in the state, in a message and on a node, and in float64 in a reply."""
@@ -27,7 +28,7 @@ def cut_into_stacks(entries: Sequence[Entry], *, simulated: bool) -> Iterator[li
         # A simulation keeps runs with different features apart, so that its cache holds.
         kinds[entry.kind(by_features=simulated)].append(entry)
     cuts = len({entry.plan.R for entry in entries})
-    for alike in kinds.values():
+    for alike in (part for kind in kinds.values() for part in _by_scaling(kind, simulated)):
         budget = alike[0].setting.config.memory * 1e9 * (1 - CACHE_SHARE)
         stack: list[Entry] = []
         used = 0
@@ -39,6 +40,46 @@ def cut_into_stacks(entries: Sequence[Entry], *, simulated: bool) -> Iterator[li
             stack += together
             used += size
         yield stack
+
+
+def _by_scaling(entries: list[Entry], simulated: bool) -> list[list[Entry]]:
+    """Keep runs with different scalings apart, if a node could not cache the features of all.
+
+    Each choice of training clients, as under `unseen=each`, has its own scaling. In one stack,
+    their features would be computed anew in every round.
+    """
+    by_task: dict[object, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        by_task[entry.plan.run.task].append(entry)
+    room, each = _cache_bytes(entries[0]), entries[0].conditions.model.feature_bytes
+    # A heat of candidates must stay in one stack, even if they differ in class-weight.
+    splits_heat = any(len({e.plan.run.task for e in runs}) > 1 for runs in inseparable(entries))
+    if simulated and each <= room < each * len(by_task) and not splits_heat:
+        return list(by_task.values())
+    return [entries]
+
+
+def _cache_bytes(entry: Entry) -> float:
+    return entry.setting.config.memory * 1e9 * CACHE_SHARE
+
+
+def expected_seconds(entries: Sequence[Entry]) -> float:
+    """Estimate one node's time to encode, train and score, for the runs whose model was timed."""
+    seconds, encodings = 0.0, {}
+    for entry in entries:
+        plan, info = entry.plan, entry.conditions.model
+        if not info.speed:
+            continue
+        share = len(plan.clients) / int(entry.setting.config.K)
+        scorings = share * (len(plan.evaluate_at) + 1)
+        seconds += trained_rows(entry.setting.config, plan.rows) / info.speed.rows_per_second
+        seconds += scorings * info.speed.scoring
+        if info.feature_bytes > _cache_bytes(entry):  # they are computed whenever they are used
+            passes = plan.run.rounds if plan.all_rows else entry.setting.config.passes
+            seconds += (scorings + share * passes) * info.speed.encoding
+        else:
+            encodings[plan.run.task, entry.kind(by_features=True)] = info.speed.encoding
+    return seconds + sum(encodings.values())
 
 
 def inseparable(entries: Sequence[Entry]) -> Iterator[list[Entry]]:

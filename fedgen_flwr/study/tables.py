@@ -10,6 +10,7 @@ import pandas as pd
 from clients.protocol.metric import Metric
 from clients.protocol.specs import SYNTHETIC, Array, Arrays, TrainedRows
 from fedgen_flwr.analysis import drift
+from fedgen_flwr.analysis.coefficients import unsettled_columns
 from fedgen_flwr.certificates.base import FinishedRun
 from fedgen_flwr.certificates.judging import certify
 from fedgen_flwr.results.cards import ModelCard
@@ -116,10 +117,10 @@ def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
     row: dict[str, Any] = {"run": entry.number, **dict.fromkeys(RISKS, np.nan)}
     if not run.failure:
         row |= {name: value for name, value in run.history[-1].items() if name != "round"}
-        trained = sums["train/count/rows"] > 0
+        counted = risks.in_population(plan, sums)
         row |= {
             "train_rows": int(sums["train/count/rows"].sum()),
-            "held_out_rows": int(sums["held/count/rows"][trained].sum()),
+            "held_out_rows": int(sums["held/count/rows"][counted].sum()),
         }
         row |= _fixed_rows(entry, sums["held/count/rows"]) | drift.of_run(run.history)
         row |= at_sensitivity(run.evidence, config.target_sensitivity)
@@ -128,12 +129,15 @@ def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
         if plan.run.checkpoint:
             row |= {"checkpoint_round": plan.run.checkpoint, "bytes_sent": run.bytes_sent}
         if plan.unseen or config.partition == "natural":
-            row |= risks.spread_over_clients(sums, np.arange(len(trained)) >= len(plan.clients))
+            sizes = risks.population_sizes(plan, sums)
+            row |= risks.spread_over_clients(
+                sums, np.arange(len(sizes)) >= len(plan.clients), sizes
+            )
         own_rows_differ = config.partition != "iid" and config.population != "test"
         if own_rows_differ and plan.run.task.classes and len(plan.clients) >= 10:
-            row["worst_tenth_risk"] = risks.worst_tenth(sums)
+            row["worst_tenth_risk"] = risks.worst_tenth(sums, counted)
         if "held/count/positives" in sums:
-            totals = {name: values[trained].sum(keepdims=True) for name, values in sums.items()}
+            totals = {name: values[counted].sum(keepdims=True) for name, values in sums.items()}
             row |= {name: float(value[0]) for name, value in detection(totals).items()}
     return row | {
         "rounds": plan.run.rounds,
@@ -149,7 +153,7 @@ def _fixed_rows(entry: Entry, held: Array) -> dict[str, float]:
     plan, config, K = entry.plan, entry.setting.config, len(entry.plan.clients)
     fixed = {}
     if config.population == "test":
-        fixed["population_fixed_rows"] = float(held[:K][plan.visits > 0].sum())
+        fixed["population_fixed_rows"] = float(held[:K][plan.counted].sum())
     elif config.time_column and config.dataset != SYNTHETIC:
         fixed["population_fixed_rows"] = _worth(held[:K], plan.weights)
     if config.unseen in (0, "each") and len(rows := held[K:][held[K:] > 0]):
@@ -187,7 +191,8 @@ def _local_steps(entry: Entry) -> int:
 
 def _card(entry: Entry, stack: Stack, progress: RunProgress) -> ModelCard:
     plan, setup = entry.plan, stack.setup
-    run = plan.run
+    run, state = plan.run, progress.server_state
+    has_odds_ratios = run.task.classes == 2 and "unsettled" in state
     rows = TrainedRows(
         setup.fingerprints, setup.data.classes, run.deal, run.trial, plan.clients, plan.rows
     )
@@ -204,4 +209,5 @@ def _card(entry: Entry, stack: Stack, progress: RunProgress) -> ModelCard:
         pretrained=entry.conditions.history.pretrained,
         # One trial's validation rows are another's held-out rows, so tuning counts as picking.
         picked_from=entry.conditions.history.candidates * entry.conditions.candidates,
+        unsettled=unsettled_columns(state["unsettled"], setup.schema) if has_odds_ratios else (),
     )

@@ -88,7 +88,6 @@ def test_parquet_xlsx_and_a_file_for_each_client_read_alike(tmp_path):
         (edited(9, 2, "1,5"), r"line 9: 6 cells"),
         (edited(9, 2, '"1,5"'), r"decimal point in .* decimal comma in '1,5' \(rows.csv, line 9"),
         (edited(4, 1, '"1,234"').replace(".", ""), r"decimal=point or decimal=comma"),
-        (edited(5, 0, ""), r"line 5, column 'site': the value is missing"),
         (edited(5, 4, "YES"), r"also occurs as"),
         (CLEAN.replace("marker", "Age", 1), r"two columns named"),
         (CLEAN.replace("ill", "il", 1), r"no column 'ill'. Did you mean 'il'"),
@@ -97,7 +96,7 @@ def test_parquet_xlsx_and_a_file_for_each_client_read_alike(tmp_path):
         (b"\xd0\xcf\x11\xe0 old", r"Save it as xlsx or CSV"),
         (b"PK\x03\x04 cut short", r"could not be read"),
     ],
-    ids=range(13),
+    ids=range(12),
 )
 def test_an_ambiguous_or_broken_file_is_refused_with_its_place(tmp_path, content, message):
     with pytest.raises(InputError, match=message):

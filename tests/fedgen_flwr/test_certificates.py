@@ -65,9 +65,9 @@ def allowed(trials=TRIALS):
     [
         (False, {}),
         (False, NOISY),
-        (True, {}),
+        (True, {"weights": "uniform"}),
         (True, {**NOISY, "weights": "size"}),
-        (True, {**NOISY, "strategy": "relay"}),
+        (True, {**NOISY, "strategy": "relay", "weights": "uniform"}),
     ],
     ids=[
         "alike",
@@ -91,7 +91,7 @@ def test_each_certificate_covers_the_true_risk_and_a_gutted_one_does_not(
     )  # fmt: skip
     results = study(trials=TRIALS)
     members = results.clients["client"].astype(int).to_numpy().reshape(TRIALS, 3)
-    weights = sizes[members] if "weights" in keys else np.ones(members.shape)
+    weights = sizes[members] if keys.get("weights") == "size" else np.ones(members.shape)
     risks = np.take_along_axis(true_risks(results, strengths), members, axis=1)
     truth = np.average(risks, axis=1, weights=weights)
     assert results.runs["population_risk"].mean() == pytest.approx(truth.mean(), abs=0.01)
@@ -185,7 +185,8 @@ def test_the_learned_prior_counts_only_the_later_shards():
 
 
 def test_unequal_clients_get_the_effective_sample_size_and_not_the_pooled_one():
-    results = run(dataset=patients((1000, 50)), **HOSPITALS, features=0, R=2, baselines=False)
+    keys = {"features": 0, "R": 2, "baselines": False, "weights": "uniform"}
+    results = run(dataset=patients((1000, 50)), **HOSPITALS, **keys)
     smallest = results.clients["held_out_rows"].min()
     expected = bounds.holdout_kl(results.runs["population_risk"][0], 2 * smallest).value
     assert results.certificates.set_index("name")["value"]["holdout"] == pytest.approx(expected)

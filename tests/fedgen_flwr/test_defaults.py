@@ -81,7 +81,7 @@ def test_the_constant_guess_is_scored_on_the_rows_and_with_the_weights_of_the_ri
     classes = run(dataset=(x, sites == "a", sites), features=0, weights="uniform,size")
     assert classes.runs["guess_risk"].tolist() == pytest.approx([1 / 3, 80 / (216 + 80)])
     numbers = run(dataset=(x, 1e9 + 3.0 * (sites == "a"), sites), model="linear")
-    assert numbers.runs["guess_risk"][0] == pytest.approx(np.var([3, 0, 0]))
+    assert numbers.runs["guess_risk"][0] == pytest.approx(np.var([3] * 216 + [0] * 80))
 
 
 def test_a_model_that_does_not_beat_a_constant_guess_is_warned_of(tmp_path, caplog):

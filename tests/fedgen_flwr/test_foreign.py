@@ -1,15 +1,19 @@
 """Measuring another Flower app, and weights that were trained elsewhere."""
 
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from flwr.app import ArrayRecord, Context, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.client import NumPyClient
+from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 from flwr.common import ndarrays_to_parameters
-from flwr.server import ServerAppComponents, ServerConfig
+from flwr.server import LegacyContext, ServerAppComponents, ServerConfig
 from flwr.server import strategy as older
+from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
 from scipy import stats
@@ -22,6 +26,7 @@ from fedgen_flwr.engines.local import LocalGrid
 from tests.support import ROOT, command, run
 
 NODES = 4
+LR = ConfigRecord({"lr": 0.1})
 
 
 def serve(server, client=client_app.app, nodes=NODES, **config):
@@ -251,3 +256,117 @@ def test_weights_from_elsewhere_are_scored_by_client_with_columns_in_the_files_o
     assert headline["population_risk"] == pytest.approx(wrong.mean())
     assert [bound["name"] for bound in headline["certificates"]] == ["holdout", "new-client-mean"]
     assert "model=module:factory" in command("evaluate", weights, path).err
+
+
+def with_control_variates(final, model_key):
+    """An app whose messages have other arrays before the model, and other ones for each client."""
+    server = ServerApp()
+
+    @server.main()
+    def main(grid, context):
+        model = ArrayRecord(task.Net().state_dict())
+        for _ in range(3):
+            contents = {
+                node: {"control": ArrayRecord([np.full(3, node)]), model_key: model, "config": LR}
+                for node in grid.get_node_ids()
+            }
+            final.update(model.to_torch_state_dict())
+            messages = [Message(RecordDict(c), node, "train") for node, c in contents.items()]
+            model = next(iter(grid.send_and_receive(messages))).content["arrays"]
+
+    return server
+
+
+def reading_the_model_from(key):
+    def mod(message, context, call_next):
+        message.content["arrays"] = message.content[key]
+        return call_next(message, context)
+
+    return client_with([mod])
+
+
+@pytest.mark.parametrize(("key", "named"), [("arrays", ""), ("net", "net"), ("net", "")])
+def test_the_model_is_told_from_other_arrays(key, named):
+    server = fedgen_flwr.measured(with_control_variates(final := {}, key), model=named)
+    serve(server, reading_the_model_from(key))
+    results = fedgen_flwr.load()
+    if key == "net" and not named:
+        assert "measured(model=...)" in results.summary["warnings"][0]
+        assert "fedgen resume" not in command("show").out
+    else:
+        assert results.runs["population_risk"][0] == pytest.approx(direct_risks(final)[:, 1].mean())
+
+
+def test_a_round_in_which_every_client_fails_is_counted_and_named():
+    def failing(message, context, call_next):
+        if (
+            message.metadata.message_type == "train"
+            and message.content["config"]["server-round"] == 2
+        ):
+            raise OSError("the network is down")
+        return call_next(message, context)
+
+    serve(server_app.app, client_with([failing]))
+    results = fedgen_flwr.load()
+    risks = results.rounds.set_index("round")["population_risk"]
+    assert risks[1] == risks[2] != risks[3]
+    assert "failed in round 2" in results.summary["warnings"][0]
+
+
+def test_masked_models_count_as_traffic():
+    strategy = older.FedAvg(
+        min_available_clients=NODES,
+        min_fit_clients=NODES,
+        initial_parameters=ndarrays_to_parameters(
+            [t.numpy() for t in task.Net().state_dict().values()]
+        ),
+    )
+    server = ServerApp()
+
+    @server.main()
+    def main(grid, context):
+        workflow = DefaultWorkflow(fit_workflow=SecAggPlusWorkflow(3, 2))
+        workflow(grid, LegacyContext(context, ServerConfig(2), strategy))
+
+    def client_fn(context: Context):
+        return OlderClient(context.node_config["partition-id"]).to_client()
+
+    def with_its_own_copy(message, context, call_next):  # as a real node has; the mod changes it
+        return call_next(copy.deepcopy(message), context)
+
+    serve(fedgen_flwr.measured(server), ClientApp(client_fn, [with_its_own_copy, secaggplus_mod]))
+    one_way = 2 * NODES * 2410 * 4
+    # A model goes down in float32, and comes back masked in int64. The rest is keys.
+    assert 3 * one_way < fedgen_flwr.load().runs["bytes_sent"][0] < 4.5 * one_way
+
+
+def test_another_metric_is_no_error_rate_and_the_folder_claims_no_data_set():
+    def with_auc(message, context, call_next):
+        reply = call_next(message, context)
+        reply.content["metrics"]["eval_auc"] = 0.75
+        return reply
+
+    serve(fedgen_flwr.measured(quiet_server({}), accuracy="eval_auc"), client_with([with_auc]))
+    results = fedgen_flwr.load()
+    assert "Its risk is 1 − eval_auc" in results.headline()["description"]
+    assert results.certificates.empty
+    assert not {"dataset", "model"} & results.config.keys()
+
+
+@pytest.mark.parametrize("uses_it", [True, False])
+def test_a_model_with_a_local_head_is_not_taken_for_the_global_one(uses_it, monkeypatch):
+    def keeping_a_head(message, context, call_next):
+        if message.metadata.message_type == "train":
+            reply = call_next(message, context)
+            context.state["own"] = reply.content["arrays"]
+            return reply
+        if uses_it and "own" in context.state:
+            message.content["arrays"] = context.state["own"]
+        return call_next(message, context)
+
+    monkeypatch.setattr("fedgen_flwr.foreign.grid.SETTLING_SECONDS", 0.01)
+    client = client_with([fedgen_flwr.measuring_mod, keeping_a_head])
+    serve(fedgen_flwr.measured(quiet_server({}), unseen=1), client)
+    results = fedgen_flwr.load()
+    assert ("a client's own model errs" in results.headline()["guarantee"][0]) == uses_it
+    assert ("participation_gap" in results.runs) != uses_it

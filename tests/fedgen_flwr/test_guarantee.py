@@ -39,7 +39,11 @@ def test_a_plan_uses_no_more_than_the_rows_that_n_gives():
 
 @pytest.mark.parametrize(
     ("keys", "held"),
-    [({}, [27] * 3), ({"weights": "size"}, [171, 86, 26]), ({"tune": "R", "R": [1, 2]}, [18] * 3)],
+    [
+        ({}, [171, 86, 26]),
+        ({"weights": "uniform"}, [27] * 3),
+        ({"weights": "uniform", "tune": "R", "R": [1, 2]}, [18] * 3),
+    ],
 )
 def test_a_plan_holds_out_in_proportion_to_the_weights(keys, held):
     table = patients((400, 200, 64))
@@ -87,6 +91,7 @@ def test_unequal_clients_are_covered_and_would_not_be_if_their_rows_were_pooled(
     kinds = np.random.default_rng(1).integers(2, size=3000)
     sizes, strengths = np.array([40, 300])[kinds], np.array([0.2, 2.5])[kinds]
     keys = {"K": 4, "R": 4, "features": 0, "intercept": False, "epochs": 2, "lr": 0.05} | keys
+    keys["weights"] = "uniform"
     data = gaussian_clients(sizes, strengths)
     results = run(dataset=data, held_out=held_out, trials=TRIALS, baselines=False, nodes=1, **keys)
     members = results.clients["client"].astype(int).to_numpy().reshape(TRIALS, 4)
@@ -119,6 +124,7 @@ def test_the_share_of_large_errors_of_a_regression_is_covered():
         np.char.zfill(owners.astype(str), 4),
     )
     keys = {"model": "linear", "solver": "sgd", "intercept": False, "K": 4, "R": 2, "unseen": 30}
+    keys["weights"] = "uniform"
     results = run(
         dataset=data, error_tolerance=1.0, trials=TRIALS, baselines=False, nodes=1, **keys
     )

@@ -58,7 +58,7 @@ def test_its_hooks_equal_the_paper_in_double_precision(name):
         own = np.array([weights[client] for client in clients])
         p = own / own.sum()
         means = {key: p @ [u.send[key] for u in updates] for key in updates[0].send}
-        mean = p @ [update.model for update in updates]
+        mean = model + p @ [update.scale * (update.model - model) for update in updates]
         round_ = Round(number, model, mean, p, None, None, means, own.sum() / 8)
         model, state = algorithm.update(state, round_)
     expected = getattr(reference, name)(np.ones(3), rounds, gradient, weights, LR)
@@ -151,7 +151,7 @@ def test_exact_logistic_regression_is_scikit_learns_pooled_fit(label):
     rows = np.concatenate(
         [rows_of(*pair).train for pair in zip(who.clients, who.rows, strict=True)]
     )
-    weights = np.repeat([1 / (3 * n) for n in who.rows], who.rows)
+    weights = np.full(len(rows), 1 / len(rows))
     fit = LogisticRegression(C=100, tol=1e-12, solver="newton-cg").fit(x[rows], y[rows], weights)
     scores = learner.predict(models(results), x.astype(np.float32))[0]
     np.testing.assert_allclose(models(results)[0][: fit.coef_.size], fit.coef_.ravel(), atol=1e-5)

@@ -54,8 +54,12 @@ def groups_of_rows(results, table):
         "validation": [validation_of(*client).held for client in clients],
         "unseen": [rows_of(name, 0).held for name in unseen],
     }
+    sizes = dict.fromkeys(indices, dealt.rows) | {"unseen": list(map(len, indices["unseen"]))}
     return {
-        group: pd.concat(table.iloc[index].assign(weight=1 / len(index)) for index in parts)
+        group: pd.concat(
+            table.iloc[index].assign(weight=size / len(index))
+            for index, size in zip(parts, sizes[group], strict=True)
+        )
         for group, parts in indices.items()
         if parts
     }
@@ -74,6 +78,8 @@ def assert_metrics_equal_scikit_learns(results, table, label, positive):
             assert results.runs[f"{group}_{name}"][0] == near(reference(y, p, rows["weight"]))
             column = f"empirical_{name}" if group == "empirical" else name
             own = (rows["site"] == (site := rows["site"].iloc[0])).to_numpy()
+            # Among one site's few rows, two scores that share a bin move the precision further.
+            near = partial(pytest.approx, abs=0.01) if name == "average_precision" else near
             assert clients[column][site] == near(reference(y[own], p[own], np.ones(own.sum())))
 
 
@@ -211,7 +217,9 @@ def test_one_table_has_the_models_and_their_baselines_and_a_sentence_says_who_ga
     )
     table, baselines = results.methods().set_index("model"), results.baselines
     for (model, kind), rows in baselines.groupby(["model", "baseline"]):
-        assert table[f"{kind}_risk"][model] == pytest.approx(rows["risk"].mean())
+        assert table[f"{kind}_risk"][model] == pytest.approx(
+            np.average(rows["risk"], weights=rows["train_rows"])
+        )
     assert table["pooled_risk"]["logistic"] == pytest.approx(
         table["population_risk"]["logistic"], abs=0.03
     )

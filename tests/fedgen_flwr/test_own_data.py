@@ -96,7 +96,7 @@ def test_alone_and_pooled_are_what_they_say():
     x = np.random.default_rng(0).normal(size=(900, 1))
     sites = np.repeat(["a", "b", "c"], [500, 200, 200])
     slopes = np.where(sites == "a", 1.0, -1.0)
-    results = run(dataset=(x, slopes * x[:, 0], sites), model="linear", R=2)
+    results = run(dataset=(x, slopes * x[:, 0], sites), model="linear", R=2, weights="uniform")
     risks = results.baselines.pivot_table("risk", "client", "baseline")
     assert (risks["alone"] < 1e-9).all()
     # The federation weighs sites alike and sides with the two; pooling sides with the large one.

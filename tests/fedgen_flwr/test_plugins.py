@@ -206,6 +206,7 @@ def weighted_rows(results, group):
 def test_metrics_equal_scikit_learns_with_the_weights_of_the_risk(group):
     table = patients((300, 80, 120, 60))
     keys = {"dataset": table, **HOSPITALS, "unseen": 2, "R": 2, "baselines": False}
+    keys["weights"] = "uniform"
     results = run(**keys, metrics=["auc", BalancedError], features=0)
     index, weights = weighted_rows(results, group)
     rows, model, found = table.iloc[index], results.estimator(), results.means().iloc[0]

@@ -34,7 +34,8 @@ def test_unseen_clients_stay_the_same_while_K_is_swept():
 
 
 def test_weighted_means_and_percentiles_follow_from_the_clients_table():
-    results = run(dataset=patients((200, 60, 120, 90)), **HOSPITALS, unseen=2, features=0, R=2)
+    keys = {"unseen": 2, "features": 0, "R": 2, "weights": "uniform"}
+    results = run(dataset=patients((200, 60, 120, 90)), **HOSPITALS, **keys)
     row, (trained, unseen) = (
         results.runs.iloc[0],
         (rows for _, rows in results.clients.groupby("role")),

@@ -112,10 +112,6 @@ def test_a_site_can_be_an_unseen_client(tmp_path):
         (lambda rows: rows.assign(age="old"), "numbers at north, west but text at south"),
         (lambda rows: rows.assign(ill=rows["ill"].eq("yes").astype(int)), "site south has 0, 1"),
         (lambda rows: rows.drop(columns="ill"), "Site south: label-column"),
-        (
-            lambda rows: rows.assign(pain="x" + rows.index.astype(str)),
-            "Site south: Column 'pain' .* would name",
-        ),
         (lambda rows: rows[:50], "client 'south' into shards below its site's min-rows=10"),
     ],
 )
@@ -126,6 +122,14 @@ def test_a_site_that_does_not_match_is_refused_by_name(tmp_path, spoil, message)
     )
     with pytest.raises(InputError, match=message):
         on_grid(grid, **AT_SITES)
+
+
+def test_a_site_does_not_name_its_rare_categories(tmp_path):
+    table = TABLE.assign(pain=TABLE["pain"].mask(TABLE["site"] == "south", TABLE.index.map(hex)))
+    results = on_grid(site_grid(table, tmp_path), **AT_SITES)
+    assert results.model().card.schema.columns[-1].categories == ("mild", "none", "sévère")
+    with pytest.raises(InputError, match=r"Site south: Column 'pain' .* would name"):
+        on_grid(site_grid(table, tmp_path), **AT_SITES, rules=2)
 
 
 def test_the_wait_for_sites_has_a_deadline_and_names_who_is_missing(tmp_path):
@@ -162,7 +166,10 @@ def test_going_on_without_a_site_marks_the_results_and_certifies_nothing(tmp_pat
         "incomplete",
         "went on without west",
     ]
-    assert results.runs["population_risk"][0] == pytest.approx(results.clients["risk"][:2].mean())
+    stayed = results.clients[:2]
+    assert results.runs["population_risk"][0] == pytest.approx(
+        np.average(stayed["risk"], weights=stayed["train_rows"])
+    )
     assert results.certificates.empty
     assert "clients were dropped" in results.withheld["reason"][0]
     assert fedgen_flwr.load().report().exists()

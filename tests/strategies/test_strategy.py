@@ -35,6 +35,7 @@ def toy(clients, *, one_node=False, start=None, **keys):
     grid = LocalGrid.simulating(
         fedgen_flwr.make_client_app(AddMean, rows), 1 if one_node else len(clients)
     )
+    keys = {"weights": "uniform"} | keys
     strategy = fedgen_flwr.make_strategy(
         **{"classes": "none", "R": 1, "held_out": 0.5, "report": False, **keys}
     )

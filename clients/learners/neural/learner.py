@@ -85,8 +85,9 @@ class NetworkLearner(Learner):
             self._captured = CapturedTrainer(self._replica, training, self._device)
         self.layout, self.tensors = self._plain.replica.layout, self._plain.replica.infos
         self.batch_bytes = _BATCH_BYTES[self._device.type]
-        own_loss = overrides(local_rule(training), LocalRule, "loss")
-        self.gives_log_odds = bool(task.classes) and not own_loss
+        rule = local_rule(training)
+        self.gives_log_odds = bool(task.classes) and not overrides(rule, LocalRule, "loss")
+        self.takes_plain_steps = isinstance(self._plain.replica.optimizer, torch.optim.SGD)
         self.scores_stacks = self._stack is not None
         self.joins_runs = self.trainer != "plain" and not reads_training
         # Once autograd has started an accelerator's threads, it refuses to work in a fork.
@@ -94,7 +95,16 @@ class NetworkLearner(Learner):
 
     def _replica(self, seed: int = 0, device: torch.device | None = None) -> Replica:
         torch.default_generator.manual_seed(seed)
-        return Replica(self._build(), self._task, self._training, device or self._device)
+        module = self._build()
+        if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+            self._give_sizes(module)
+        return Replica(module, self._task, self._training, device or self._device)
+
+    @torch.no_grad()
+    def _give_sizes(self, module: nn.Module) -> None:
+        """Let a module with lazy layers see blank rows, from which those take their sizes."""
+        blank = torch.zeros((2, *self._task.shape))
+        module.eval()(blank.permute(0, 3, 1, 2).contiguous() if blank.ndim == 4 else blank)
 
     @torch.no_grad()
     def _check_outputs(self) -> None:

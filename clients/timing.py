@@ -1,0 +1,50 @@
+"""Timing a sample of a run's work, from which a study's duration is forecast."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from clients.learners.registry import encoder_of
+from clients.protocol.job import Job, Shard
+from clients.protocol.messages import Speed
+from clients.protocol.metric import Metric
+from clients.protocol.plugins import build
+from clients.protocol.specs import Array, Run
+from clients.workspace import Workspace
+
+_SAMPLED_ROWS = 256
+
+
+def speed_of(workspace: Workspace, run: Run) -> Speed:
+    """Time a few steps, and the encoding and the scoring of a few rows."""
+    learner, rows = workspace.learner(run), workspace.dealt(run).rows
+    model = learner.initial(np.random.default_rng(0)).astype(np.float32)
+    sample = np.flatnonzero(rows.in_use)[:_SAMPLED_ROWS]
+    encode, raw, y = encoder_of(learner, run.task), rows.x[sample], rows.y[sample]
+    x, times_over = encode(raw), rows.usable / len(sample)
+    scoring = times_over * _seconds(lambda: learner.score(model[None], x, y))
+    metrics = [build(plugin, Metric) for _, plugin in workspace.setup.metrics]
+    if metrics := [m for m in metrics if learner.gives_log_odds or not m.needs_probabilities]:
+        outputs = learner.predict(model[None], x)[0]
+        # Most of that is a fixed cost for each client's training rows and held-out rows.
+        calls = max(2 * run.deal.K, times_over / 4)
+        scoring = 2 * scoring + calls * _seconds(lambda: [m.sums(outputs, y) for m in metrics])
+    encoding = times_over * _seconds(lambda: encode(raw))
+    return Speed(_rows_per_second(workspace, run, model, x, y), encoding, scoring)
+
+
+def _rows_per_second(workspace: Workspace, run: Run, model: Array, x: Array, y: Array) -> float:
+    learner, size = workspace.learner(run), run.training.batch_size
+    shard = Shard(np.zeros((size, *x.shape[1:]), x.dtype), np.zeros(size, y.dtype))
+    is_slow = learner.device == "cpu" and not learner.scores_stacks
+    clients, steps = (1, 2) if is_slow else (min(run.deal.K, 16), 25)
+    jobs = [Job(model, shard, 0, size, [np.arange(size)] * steps, lr=run.training.lr)] * clients
+    return clients * steps * size / _seconds(lambda: list(learner.train(jobs)))
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    work()  # which warms the device up
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
