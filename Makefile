@@ -10,7 +10,7 @@ run: .venv/base
 test: .venv/dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
-# `make test` tries 8 random combinations of keys for each property, and this tries 500.
+# `make test` tries 10 random combinations of keys for each property, and this tries 500.
 test-properties: .venv/dev
 	FEDGEN_COMBINATIONS=500 $(BIN)/pytest tests/properties -n 2 --dist worksteal -rP --show-capture=stdout
 

@@ -77,7 +77,10 @@ class Results(StoredStudy):
         return Estimator(saved)
 
     def coefficients(self, run: int | None = None) -> pd.DataFrame:
-        """Return a logistic or linear regression's coefficients, in its table's own units."""
+        """Return a logistic or linear regression's coefficients, in its table's own units.
+
+        Only the exact solver's are the best fit. After SGD they are where the training stopped.
+        """
         model = self.model(run)
         return coefficients(model.parameters, model.card)
 

@@ -33,6 +33,6 @@ def unusual_notes(inputs: list[str], numbers: Array) -> tuple[str, ...]:
         return ()
     return (
         f"Warning: {len(rows):,} of {len(inputs):,} rows have a value more than {DEVIATIONS} "
-        f"standard deviations from the training data's mean: {listing(rows, 5)}. Check them for a "
-        "typo, another unit or a total, since the model has seen little like them.",
+        f"standard deviations from the mean of the rows that scaled the model: {listing(rows, 5)}. "
+        "Check them for a typo, another unit or a total.",
     )

@@ -124,7 +124,9 @@ def _merge_column(sites: Sequence[Description], index: int) -> Column:
     marks_gaps = any(column.marks_gaps for column in columns.values())
     if textual:
         return Column(name, "category", categories, marks_gaps=marks_gaps and bool(categories))
-    return Column(name, "number" if numeric else "empty", (), "".join(units), marks_gaps)
+    forms = {columns[site].date_form for site in numeric}
+    form = forms.pop() if len(forms) == 1 else ""
+    return Column(name, "number" if numeric else "empty", (), "".join(units), marks_gaps, form)
 
 
 def _merge_classes(sites: Sequence[Description]) -> tuple[str, ...]:

@@ -156,7 +156,8 @@ def _read_column(table: Table, name: str, mark: str, *, is_category: bool) -> tu
         return table.categories(name)
     if np.isnan(values).all():
         return values, Column(name, "empty")
-    return values, Column(name, "number", unit=table.units.get(name, ""))
+    unit, form = table.units.get(name, ""), table.date_forms.get(name, "")
+    return values, Column(name, "number", unit=unit, date_form=form)
 
 
 def _needs_double_precision(values: Array) -> bool:

@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import special
 
 from clients.data.dataset import Dataset
+from clients.data.suspects import is_identifier
 from clients.protocol.errors import listing, warning
 from clients.protocol.specs import Array, DataSpec
 
@@ -18,10 +19,15 @@ _ALLOWANCE = 3
 
 
 def find_copies(dataset: Dataset, spec: DataSpec, times: Array | None = None) -> Array:
-    """Mark a data set's copied rows. Rows of different `times` are no copies."""
+    """Mark a data set's copied rows, also if each has a number of its own, but not a time."""
     if spec.independent_rows:
         return np.zeros(len(dataset.x), bool)
-    return copied_rows(dataset.x, dataset.targets, *(() if times is None else (times,)))
+    more = (dataset.targets,) if times is None else (dataset.targets, times)
+    copied = copied_rows(dataset.x, *more)
+    own = list(map(is_identifier, dataset.columns, dataset.x.T))
+    if any(own) and not all(own):
+        copied = copied | copied_rows(dataset.x[:, np.logical_not(own)], *more)
+    return copied
 
 
 def counted_once(dataset: Dataset, copied: Array, spec: DataSpec) -> Dataset:

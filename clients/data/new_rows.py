@@ -94,7 +94,7 @@ def read_sheet(
     for column in schema.columns:
         if column.unit:
             with table.noting_fault(column.name):
-                table.require_unit(column.name, column.unit)
+                table.require_unit(column)
     if spec.classes == REGRESSION:
         table.find_quantities(label)
         numeric += label
@@ -110,7 +110,7 @@ def read_sheet(
         with table.noting_fault(column.name):
             x[:, index], found = _read_column(table, column, mark)
             own.append(found)
-    table.refuse_faults()
+    table.refuse_faults("Keys are for a new study. For this model, correct the rows themselves.")
     numbers, notes = table.rows + (sheet.first_line or 1), tuple(map(str, table.notes))
     others = [
         at

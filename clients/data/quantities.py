@@ -67,13 +67,13 @@ def as_quantity(cells: Cells, name: str, locate: Locate) -> tuple[Cells, str]:
     return cells, ""
 
 
-def as_number(text: str, unit: str) -> float | None:
+def as_number(text: str, unit: str, usual_form: str = "") -> float | None:
     """Return the number that one text stands for in a column of this unit, if there is one."""
     if re.fullmatch(r"-?\d+(\.\d+)?", bare := text.replace(unit, "").strip()):
         return float(bare)
     if unit == DATE:
         with suppress(InputError):
-            return float(as_days(pa.chunked_array([[text]]), "", str)[0].as_py())
+            return float(as_days(pa.chunked_array([[text]]), "", str, usual_form)[0].as_py())
     return None
 
 
@@ -94,18 +94,28 @@ def without_unit(cells: Cells, name: str, locate: Locate) -> tuple[Cells, str]:
     return joined("sign", "number"), "".join(units)
 
 
-def as_days(cells: Cells, name: str, locate: Locate) -> Cells:
-    """Return a column of dates as days since 1970."""
+def _read_dates(texts: "pd.Series[str]", form: str) -> Array:
+    dates = pd.to_datetime(texts, format=form, errors="coerce", utc=True)
+    return dates.dt.tz_localize(None).to_numpy("datetime64[s]")
+
+
+def date_form(cells: Cells) -> str:
+    """Return the form in which a column's dates are written; '' if that is not clear."""
+    texts = pc.unique(blank(cells, MISSING_AMONG_NUMBERS).drop_null()).to_pandas()
+    likely = [form for form in _DATE_FORMATS if not np.isnat(_read_dates(texts[:1], form)).any()]
+    forms = [form for form in likely if not np.isnat(_read_dates(texts, form)).any()]
+    return forms[0] if len(forms) == 1 else ""
+
+
+def as_days(cells: Cells, name: str, locate: Locate, usual_form: str = "") -> Cells:
+    """Return a column of dates as days since 1970, in their `usual_form` if they all have it."""
     coded = pc.dictionary_encode(pc.cast(cells, pa.string()).combine_chunks())
     texts = coded.dictionary.to_pandas()
     codes = pc.fill_null(coded.indices, -1).to_numpy()
-
-    def read(texts: "pd.Series[str]", form: str) -> Array:
-        dates = pd.to_datetime(texts, format=form, errors="coerce", utc=True)
-        return dates.dt.tz_localize(None).to_numpy("datetime64[s]")
-
-    forms = [form for form in _DATE_FORMATS if not np.isnat(read(texts[:50], form)).all()]
-    readings = sorted((read(texts, form) for form in forms), key=lambda days: np.isnat(days).sum())
+    forms = [form for form in _DATE_FORMATS if not np.isnat(_read_dates(texts[:50], form)).all()]
+    if usual_form and not np.isnat(_read_dates(texts, usual_form)).any():
+        forms = [usual_form]
+    readings = sorted((_read_dates(texts, f) for f in forms), key=lambda days: np.isnat(days).sum())
     if not len(texts):
         return pa.chunked_array([np.full(len(codes), np.nan)])
     if not readings:

@@ -17,32 +17,35 @@ _USUAL_CODES = re.compile(r"-?(9+|9+[78]|88+|77+)(\.9+)?|-1|0")
 def suspect_columns(dataset: Dataset, spec: DataSpec) -> Iterator[Note]:
     """Warn of each input that is an identifier, gives the label away, or has a code for a gap."""
     stride = -(-len(dataset.x) // _SAMPLE)
-    labels = dataset.targets[::stride]
+    labels, reasons, codes = dataset.targets[::stride], {}, {}
     for column, whole in zip(dataset.vetted or dataset.columns, dataset.x.T, strict=True):
         known = ~np.isnan(whole[::stride])
         values = whole[::stride][known]
         if len(values) < _FEWEST_ROWS or not column.width:
             continue
-        if _is_identifier(column, values) or column.name == dataset.repeats.identifier:
-            yield _advice_to_drop(column, "looks like an identifier", spec)
+        if is_identifier(column, whole) or column.name == dataset.repeats.identifier:
+            reasons[column.name] = "looks like an identifier"
         elif _gives_away(column, values, labels[known]):
-            yield _advice_to_drop(column, "gives the label away on its own", spec)
+            reasons[column.name] = "gives the label away on its own"
         elif column.kind == "number" and (code := _missing_code(whole[~np.isnan(whole)])):
-            pairs = ",".join(filter(None, [spec.missing, f"{column.name}={code}"]))
-            text = (
-                f"{column.name!r} has the value {code}, far from all its others. If that stands "
-                f"for a missing value, set {as_typed('missing', pairs)}."
-            )
-            # A zero that stands apart is often meant, as an income of none is.
-            yield Note(f"Column {text}") if code == "0" else warning(f"column {text}")
+            codes[column.name] = code
+
+    for name, reason in reasons.items():
+        advice = _adding(name, "drop-columns", spec.drop_columns, len(reasons))
+        yield warning(f"column {name!r} {reason}. Unless it is a real input, {advice}.")
+    for name, code in codes.items():
+        text = (
+            f"{name!r} has the value {code}, far from all its others. If that stands for a missing "
+            f"value, {_adding(f'{name}={code}', 'missing', spec.missing, len(codes))}."
+        )
+        # A zero that stands apart is often meant, as an income of none is.
+        yield Note(f"Column {text}") if code == "0" else warning(f"column {text}")
 
 
-def _advice_to_drop(column: Column, reason: str, spec: DataSpec) -> Note:
-    names = ",".join(filter(None, [spec.drop_columns, column.name]))
-    return warning(
-        f"column {column.name!r} {reason}. Unless it is a real input, set "
-        f"{as_typed('drop-columns', names)}."
-    )
+def _adding(item: str, key: str, given: str, among: int) -> str:
+    """Advise one more item for a key that is given once, as a list."""
+    advice = f"set {as_typed(key, f'{given},{item}' if given else item)}"
+    return advice if among == 1 else f"{advice} (join several with commas)"
 
 
 def _missing_code(values: Array) -> str:
@@ -61,12 +64,15 @@ def _missing_code(values: Array) -> str:
     return ""
 
 
-def _is_identifier(column: Column, values: Array) -> bool:
-    if len(np.unique(values)) < 0.95 * len(values):
+def is_identifier(column: Column, cells: Array) -> bool:
+    """Whether nearly every row has a value of its own, which is a text or looks like a count."""
+    values = cells[:: -(-len(cells) // _SAMPLE)]
+    values = values[~np.isnan(values)]
+    if len(values) < _FEWEST_ROWS or len(np.unique(values)) < 0.95 * len(values):
         return False
-    named = re.search(r"(^|_)(id|index|nr|no|unnamed)(_|$)", column.name)
-    counts = (values == values.round()).all() and (named or (np.diff(values) > 0).all())
-    return column.kind == "category" or bool(counts)
+    named = re.search(r"(^|[_.])(index|nr|no|unnamed)(_|$)|id$|(^|_)id_", column.name)
+    counts = named or (np.diff(values) > 0).all() or np.ptp(values) < 2 * len(cells)
+    return column.kind == "category" or bool(counts and (values == values.round()).all())
 
 
 def _gives_away(column: Column, values: Array, labels: Array) -> bool:

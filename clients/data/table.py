@@ -30,6 +30,7 @@ class Table:
         limits.check_shape(sheets[0].name, rows)
         self.columns = _join([_named_columns(sheet, spec) for sheet in sheets], sheets)
         self.units: dict[str, str] = {}
+        self.date_forms: dict[str, str] = {}
         self.rows: Array = np.arange(rows)
         """Each row's number among all rows of all sheets."""
         self.notes: list[Note] = []
@@ -70,14 +71,14 @@ class Table:
             self._faults.setdefault(name, str(error))
             self.columns[name] = pa.chunked_array([pa.nulls(len(self.rows), pa.float64())])
 
-    def refuse_faults(self) -> None:
+    def refuse_faults(self, *remarks: str) -> None:
         """Refuse the columns that could not be read, if there are any."""
         faults = list(self._faults.values())
         if len(faults) > 1:
             heading = f"{len(faults)} columns cannot be read: {listing(self._faults, 200)}."
             faults = [heading, *faults[:_MOST_FAULTS]]
         if faults:
-            raise InputError("\n".join(faults))
+            raise InputError("\n".join([*faults, *remarks]))
 
     def reorder(self, order: Array) -> None:
         """Put the rows in another order."""
@@ -99,13 +100,16 @@ class Table:
         for name in names:
             with self.noting_fault(name):
                 found = quantities.as_quantity(self.columns[name], name, self.locate)
+                if found[1] == quantities.DATE:
+                    self.date_forms[name] = quantities.date_form(self.columns[name])
                 self.columns[name], self.units[name] = found
 
-    def require_unit(self, name: str, unit: str) -> None:
+    def require_unit(self, column: Column) -> None:
         """Read a column in the unit that a model was trained on."""
-        self.units[name] = unit
+        name, unit, form = column.name, column.unit, column.date_form
+        self.units[name], self.date_forms[name] = unit, form
         if unit == quantities.DATE:
-            self.columns[name] = quantities.as_days(self.columns[name], name, self.locate)
+            self.columns[name] = quantities.as_days(self.columns[name], name, self.locate, form)
             return
         self.columns[name], found = quantities.without_unit(self.columns[name], name, self.locate)
         if found not in ("", unit):
@@ -127,7 +131,8 @@ class Table:
             mark = read.decimal_mark(rest, hint, self.locate)
             self.columns |= converted
         for name, value in self._named_missing():
-            if (number := quantities.as_number(value, self.units.get(name, ""))) is not None:
+            unit, form = self.units.get(name, ""), self.date_forms.get(name, "")
+            if (number := quantities.as_number(value, unit, form)) is not None:
                 equal = read.as_numbers(self.columns[name], mark)[0] == number
                 self.columns[name] = pc.if_else(equal, None, self.columns[name])
         return mark

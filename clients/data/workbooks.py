@@ -33,9 +33,10 @@ def read_workbook(raw: bytes, name: str, spec: DataSpec) -> Sheet:
     if not titles:
         raise InputError(f"{name} is empty. Give a table with a header and rows.")
     if len(titles) > 1:
+        longest = max(titles, key=lambda title: len(pages[title]))
         raise InputError(
-            f"{name} has {len(titles)} sheets with a table ({listing(titles)}). Keep one, or in a "
-            f"study name it, as in {as_typed('subset', titles[0])}."
+            f"{name} has {len(titles)} sheets with a table ({listing(map(repr, titles))}). Keep "
+            f"one, or in a study name it, as in {as_typed('subset', longest)}."
         )
     rows = pages[titles[0]]
     width = max(map(len, rows))

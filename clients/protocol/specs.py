@@ -76,6 +76,7 @@ class Column:
     """A table's input column. An `empty` one has no values, and so fits either other kind.
 
     If it `marks_gaps`, one more input follows its own, which is 1 where the value is missing.
+    `date_form` is how its dates were written, by which a few new ones can be read.
     """
 
     name: str
@@ -84,6 +85,7 @@ class Column:
     # The repr goes into stored fingerprints, so it cannot gain a field.
     unit: str = field(default="", repr=False)
     marks_gaps: bool = field(default=False, repr=False)
+    date_form: str = field(default="", repr=False, compare=False)
 
     @property
     def value_width(self) -> int:

@@ -26,4 +26,6 @@ class LeastSquares(Algorithm):
 
     def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
         moments = state["moments"] + round.means["moments"]
-        return np.linalg.lstsq(moments[:, :-1], moments[:, -1])[0], {"moments": moments}
+        curvature = moments[:, :-1]
+        model = np.linalg.lstsq(curvature, moments[:, -1])[0]
+        return model, {"moments": moments, "curvature": curvature}

@@ -7,9 +7,6 @@ from scipy import special
 
 from fedgen_flwr import Algorithm, Array, Arrays, Job, Round, Update
 
-_HUGE = 15
-"""Beyond these log odds the loss is too flat for a step to show anything."""
-
 
 @dataclass(frozen=True)
 class Newton(Algorithm):
@@ -19,8 +16,8 @@ class Newton(Algorithm):
     means are the pooled ones, so the rounds are those of a fit in one place. A step that raises
     the loss is halved in the next round.
 
-    With two classes the state also has `unsettled`: how far each coefficient would still move
-    without the penalty. That stays near 1 or above where the inputs separate the classes.
+    The state keeps the loss's last `slope` and `curvature`, which say how far the data settle each
+    coefficient.
     """
 
     weight_decay: float = 0.0
@@ -67,7 +64,5 @@ class Newton(Algorithm):
         if round.number == 1:  # where all classes are equally likely, many make it overshoot
             step *= min(1, 4 / max(round.layout.intercept, 1))
         state = {"model": round.model, "loss": np.array(loss)}
-        if round.layout.intercept <= 1:
-            rest = np.linalg.lstsq(round.means["hessian"], round.means["gradient"], rcond=1e-10)[0]
-            state["unsettled"] = np.where(np.abs(round.model) > _HUGE, round.model, rest)
+        state |= {"slope": round.means["gradient"], "curvature": round.means["hessian"]}
         return round.model - step, state

@@ -59,17 +59,15 @@ def gains(results: StoredStudy, labels: dict[str, Any]) -> str:
     if not parts:
         return "Every client has the same risk in the federation as alone."
     clear = [name for name in names if found[name].sign]
-    verdict = (
-        f"That is beyond chance for {', '.join(clear)}."
-        if clear
-        else "Each of these may be chance."
-    )
+    verdict = f"That is beyond chance for {', '.join(clear)}." if clear else "That may be chance."
+    if max(found[name].trials for name in names) < 2:
+        verdict = "One trial does not test that against chance."
     return f"Against training alone, the federation's risk is {', and '.join(parts)}. {verdict}"
 
 
 def over_trials(results: StoredStudy, rows: pd.DataFrame, column: str) -> Estimate:
     """Return one client's mean figure. If it is unseen, the chance in its own rows is added."""
-    return _uncut(results, rows, column).within(*results.sweep.limits_of(column))
+    return results.sweep.kept_in_range(_uncut(results, rows, column), column)
 
 
 def _uncut(results: StoredStudy, rows: pd.DataFrame, column: str) -> Estimate:

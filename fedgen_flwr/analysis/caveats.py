@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from clients.protocol.errors import listing
@@ -14,6 +15,7 @@ from fedgen_flwr.analysis.stored_study import StoredStudy
 _USELESS = 0.95
 """A model that keeps this share of a constant guess's risk has learned next to nothing."""
 _FAIR_AUC, _GOOD_AUC = 0.6, 0.7
+_FEWEST_OF_A_CLASS = 4.5
 
 
 def coverage(results: StoredStudy) -> str:
@@ -66,11 +68,22 @@ def warnings(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> lis
             f"positive class {results.summary['classes'][1]!r}. Keep more rows out of the training."
         )
     if unsettled := results.card(row["run"]).unsettled:
+        what, causes = "coefficients", "columns that repeat each other, or one that never varies"
+        if not setting.regression:
+            what = "odds ratios"
+            causes = (
+                "separation (all rows of some category, or beyond some values, have one class), "
+                "columns that repeat each other, a rare category, and too few rounds"
+            )
         found.append(
-            f"Warning: do not quote the odds ratios of {listing(unsettled)}, which the data do not "
-            "settle. The usual cause is separation: all rows of some category, or beyond some "
-            "values, have one class. Rare categories, columns that repeat each other, and too few "
-            "rounds do the same."
+            f"Warning: do not quote the {what} of {listing(unsettled)}, which the data do not "
+            f"settle. The usual causes are {causes}."
+        )
+    rare_rows = row.get("guess_risk", np.nan) * row["held_out_rows"]
+    if "auc" in results.summary.get("metrics", ()) and rare_rows < _FEWEST_OF_A_CLASS:
+        found.append(
+            f"Warning: about {rare_rows:.0f} of the held-out rows have the rarer class. That is "
+            "too few to judge an AUC, a sensitivity or a threshold by, and some may be missing."
         )
     return found + _against_guessing(results, setting, row)
 
@@ -95,7 +108,7 @@ def _against_guessing(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]
         ]
     guessing = "predicting the mean" if setting.regression else "guessing the commonest class"
     return [
-        f"Warning: the model is {'no' if risk >= guess else 'hardly'} better than always "
+        f"Warning: the model is {'no' if risk >= guess - 1e-9 else 'hardly'} better than always "
         f"{guessing}: its risk is {number(risk)}, against {number(guess)}. A small "
         f"generalization error then says nothing. Try {', '.join(_remedies(results, row, guess))}, "
         "and check that the inputs can predict the label."

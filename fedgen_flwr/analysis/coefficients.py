@@ -7,13 +7,18 @@ import numpy as np
 import pandas as pd
 
 from clients.learners.registry import encoder_of, make_learner
-from clients.protocol.specs import Array, Column, Schema
+from clients.protocol.specs import Array, Arrays, Column, Schema
 from fedgen_flwr.results.cards import ModelCard
 
 _USUAL_REFERENCES = (
     "no", "none", "false", "0", "n", "never", "absent", "negative", "normal", "placebo", "control",
 )  # fmt: skip
 _UNSETTLED = 0.5
+_FLAT = 1e-10
+_LEAST_PART = 0.01
+"""A column is part of a flat direction from this share of its length."""
+_HUGE = 15
+"""Beyond these log odds the loss is too flat for a step to show anything."""
 
 
 class _Contrast(NamedTuple):
@@ -89,12 +94,29 @@ def _contrasts(column: Column, base: Array, deviation: Array) -> Iterator[_Contr
         yield _Contrast(f"{column.name} is missing", reference, gap)
 
 
-def unsettled_columns(moves: Array, schema: Schema) -> tuple[str, ...]:
-    """Name the columns whose log odds would still move far, given `moves` [parameters]."""
+def unsettled_columns(parameters: Array, state: Arrays, schema: Schema) -> tuple[str, ...]:
+    """Name the columns whose coefficients the data leave open, given an exact solver's state.
+
+    They lie in a direction in which the loss is flat, or Newton's method without the penalty would
+    still move them far. Under separation it moves them by about 1 in every round.
+    """
+    if "curvature" not in state or not schema.columns or len(schema.classes) > 2:
+        return ()
+    curvatures, directions = np.linalg.eigh(state["curvature"])
+    is_flat = curvatures <= _FLAT * curvatures.max()
+    moves = [*(_UNSETTLED / _LEAST_PART * directions[:, is_flat].T)]
+    if "slope" in state:
+        bent = directions[:, ~is_flat]
+        moves.append(bent @ (state["slope"] @ bent / curvatures[~is_flat]))
+        moves.append(parameters * (np.abs(parameters) > _HUGE))
     found = []
     for column, own in zip(schema.columns, _places(schema), strict=True):
-        values, gap = np.split(moves[own], [column.value_width])
-        of_value = np.ptp(values) if column.kind == "category" else abs(values[0])
-        if max([of_value, *np.abs(gap)]) > _UNSETTLED:
+        values, gaps = np.split(
+            np.reshape(moves, (-1, len(parameters)))[:, own], [column.value_width], 1
+        )
+        # Adding one number to all of a column's categories changes no contrast.
+        if ((np.ptp(values, axis=1) if column.categories else np.abs(values)) > _UNSETTLED).any():
             found.append(column.name)
+        elif (np.abs(gaps) > _UNSETTLED).any():
+            found.append(f"{column.name} is missing")
     return tuple(found)

@@ -82,7 +82,7 @@ def methods_table(
             in_setting(baselines, method.labels).groupby("baseline") if len(baselines) else ()
         ):
             found = estimate(rows["risk"].to_numpy(), method.runs.overlap)
-            estimates[f"{kind}_risk"] = found.within(*sweep.limits_of("risk"))
+            estimates[f"{kind}_risk"] = sweep.kept_in_range(found, "risk")
         record = dict(method.labels)
         for name, found in estimates.items():
             record |= {name: found.mean, f"{name}_low": found.low, f"{name}_high": found.high}

@@ -200,7 +200,17 @@ class Sweep:
 
     def estimate(self, figure: str) -> Estimate:
         """Return the mean of a figure over all these runs."""
-        return self._uncut_estimate(figure).within(*self.limits_of(figure))
+        return self.kept_in_range(self._uncut_estimate(figure), figure)
+
+    def kept_in_range(self, found: Estimate, figure: str) -> Estimate:
+        """Cut an interval to the values that a figure can have.
+
+        Where rows are a sample, trials that all end at a limit show no certainty, and no interval.
+        """
+        limits = self.limits_of(figure)
+        if self.corrected and found.reach == 0 and found.mean in limits:
+            return replace(found, low=np.nan, high=np.nan)
+        return found.within(*limits)
 
     def _uncut_estimate(self, figure: str) -> Estimate:
         found = estimate(self.by_trial(figure).to_numpy(float), self.overlap)

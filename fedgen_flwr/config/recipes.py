@@ -88,7 +88,7 @@ def split_pairs(words: Iterable[str]) -> dict[str, str]:
                 "(R=1,2,5), and quote a value that has spaces (classes='1 vs 6')."
             )
         if key in pairs:
-            raise InputError(f"{key} is given twice. Give it once; {key}=a,b sweeps it.")
+            raise InputError(f"{key} is given twice. Give it once, with commas: {key}=a,b.")
         quoted = len(value) > 1 and _QUOTES.get(value[0]) == value[-1]
         pairs[key] = value[1:-1] if quoted else value
     return pairs

@@ -44,7 +44,7 @@ class Keys:
         given = {}
         for spelling, value in raw.items():
             if (name := canonical(spelling)) in given:
-                raise InputError(f"{name} is given twice. Give it once; {name}=a,b sweeps it.")
+                raise InputError(f"{name} is given twice. Give it once, with commas: {name}=a,b.")
             given[name] = _values(name, value)
         keys = cls({name: given[name] for name in [*KEYS, *given] if name in given})
         if (unknown := [n for n in keys.own if n not in OWN_KEYS]) and not keys.references():

@@ -43,7 +43,7 @@ def _column(graph: Graph, column: Column, missing: list[str]) -> str:
         values = graph("Unsqueeze", graph.input(column.name, TensorProto.DOUBLE), [1])
         values = graph("Mul", values, np.nan) if column.kind == "empty" else values
         absent = graph("IsNaN", values)
-        for number in (as_number(code, column.unit) for code in missing):
+        for number in (as_number(code, column.unit, column.date_form) for code in missing):
             if number is not None:
                 absent = graph("Or", absent, graph("Equal", values, number))
     values = graph("Where", absent, np.nan, values)

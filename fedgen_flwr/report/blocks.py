@@ -150,7 +150,7 @@ def model_block(headline: Record) -> Block:
     if model["among"] == 1 and not headline.get("picked"):
         return Block("")
     where = f" at {label(model['setting'])}" if model["setting"] else ""
-    text = "A finished study saves it as model.safetensors."
+    text = "That is the model in model.safetensors, which is written when the study finishes."
     if headline["certificates"] and len(headline["settings"]) > 1:
         text += (
             " Its setting was chosen by the results, so its guarantee is widened to hold for any "
@@ -218,6 +218,7 @@ def clients_block(headline: Record, classes: Sequence[str]) -> Block:
     meanings = {
         "risk": "The risk is that of the federation's model on the client's held-out rows.",
         "as_unseen": "'If left out' is on the rows that it scored without taking any part.",
+        "commonest_class": "The constant guess is judged on all of the client's rows.",
         "alone": "'If alone' is for a model that the client trains by itself.",
         "pooled": "'If pooled' is for one model trained on everyone's rows in one place.",
     }

@@ -141,9 +141,11 @@ def _coefficients(results: StoredStudy, run: int) -> Block:
     if "odds_ratio" in table:
         text += f" It adds to the log odds of {results.summary['classes'][1]!r}."
     text += (
-        " A category is compared with its column's reference. These are estimates without "
-        "intervals, and they show no cause."
+        " A category is compared with its column's reference. These are estimates from one trial's "
+        "training rows, without intervals, and they show no cause."
     )
+    if results.card(run).training.solver != "exact":
+        text += " SGD stopped at these values, which need not be the best fit. Do not quote them."
     return blocks.records_block("The saved model's coefficients", table.to_dict("records"), [text])
 
 

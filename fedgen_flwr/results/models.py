@@ -52,7 +52,11 @@ class SavedModel:
                 key: (getattr(own.training, key), getattr(training, key))
                 for key in ("features", "gamma", "kernel", "seed")
             }
-        pairs["solver"] = own.training.solver, training.solver  # they scale the label differently
+        if not schema.classes and own.training.solver == "exact":  # SGD scales the label
+            raise InputError(
+                f"init={training.init!r} is an exact regression, which cannot be trained further. "
+                "Leave init out and fit all rows anew, or train the first model with solver=sgd."
+            )
         pairs |= {"classes": (own.schema.classes, schema.classes), "layout": (own.layout, layout)}
         for name, (saved, asked) in pairs.items():
             if saved != asked:

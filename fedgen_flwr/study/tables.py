@@ -70,7 +70,7 @@ def to_part(
         modelled=tuple(entries[at].number for at in kept),
         models=models[kept],
         last_models=stack.progress.models[kept] if checkpoints else None,
-        cards=tuple(_card(entries[at], stack, stack.progress.runs[at]) for at in kept),
+        cards=tuple(_card(entries[at], stack, at) for at in kept),
     )
 
 
@@ -189,10 +189,10 @@ def _local_steps(entry: Entry) -> int:
     return batches * training.epochs * entry.setting.config.passes
 
 
-def _card(entry: Entry, stack: Stack, progress: RunProgress) -> ModelCard:
+def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:
     plan, setup = entry.plan, stack.setup
-    run, state = plan.run, progress.server_state
-    has_odds_ratios = run.task.classes == 2 and "unsettled" in state
+    model, progress = stack.progress.models[at], stack.progress.runs[at]
+    run = plan.run
     rows = TrainedRows(
         setup.fingerprints, setup.data.classes, run.deal, run.trial, plan.clients, plan.rows
     )
@@ -209,5 +209,5 @@ def _card(entry: Entry, stack: Stack, progress: RunProgress) -> ModelCard:
         pretrained=entry.conditions.history.pretrained,
         # One trial's validation rows are another's held-out rows, so tuning counts as picking.
         picked_from=entry.conditions.history.candidates * entry.conditions.candidates,
-        unsettled=unsettled_columns(state["unsettled"], setup.schema) if has_odds_ratios else (),
+        unsettled=unsettled_columns(model, progress.server_state, setup.schema),
     )

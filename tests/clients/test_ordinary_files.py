@@ -56,7 +56,7 @@ def test_a_sheet_is_named_by_subset(tmp_path):
     with pd.ExcelWriter(path := tmp_path / "cohorts.xlsx") as book:
         TABLE[:50].to_excel(book, sheet_name="Pilot", index=False)
         TABLE.to_excel(book, sheet_name="Main study", index=False)
-    with pytest.raises(InputError, match=r"Pilot, Main study.*subset=Pilot"):
+    with pytest.raises(InputError, match=r"'Pilot', 'Main study'.*subset='Main study'"):
         load(path, **HOSPITALS)
     assert as_clean(path, subset="Main study")
     TABLE.to_excel(path, sheet_name="Only", index=False)

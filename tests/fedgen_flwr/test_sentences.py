@@ -231,7 +231,7 @@ def test_a_model_that_ranks_a_rare_class_well_is_not_called_useless():
 def test_the_keys_that_a_warning_advises_are_taken(keys):
     keys = {"dataset": rare_class(0)[:600], "K": 2, "R": 3, "features": 0} | keys
     keys.pop("features" if "model" in keys else "", None)
-    (warning,) = run(**keys).headline()["warnings"]
+    warning = run(**keys).headline()["warnings"][-1]
     advised = re.findall(r"([\w-]+)=([\w.,]+\w|\w)", warning)
     assert advised
     for key, value in advised:
@@ -270,3 +270,28 @@ def test_the_second_releases_guarantee_is_shown_with_its_weights():
     assert "counts the same" not in stored.headline()["guarantee"][0]
     printed = command("show", stored.path).out
     assert stored.headline()["guarantee"][0].rstrip(".") + ", when every client counts" in printed
+
+
+@pytest.mark.parametrize("numbers", [[f"R{at}" for at in range(1000)], 7 * np.arange(1000) % 1000])
+def test_copies_are_found_although_each_has_a_number_of_its_own(numbers):
+    results = run(dataset=pd.concat([noise(0)] * 5).assign(entry=numbers), **MEMORISING)
+    assert results.summary["repeats"]["copies"] == 800
+    assert bound_in(results) > 0.5
+
+
+@pytest.mark.parametrize(
+    "keys", [{"model": "logistic"}, {"model": "linear", "label_column": "age"}]
+)
+def test_columns_that_repeat_each_other_are_named(keys):
+    table = patients().assign(treated=lambda t: t.index % 2, control=lambda t: 1 - t.index % 2)
+    warning = run(dataset=table, **HOSPITALS | keys).headline()["warnings"][0]
+    assert " of control, treated, which the data do not settle" in warning
+
+
+def test_a_class_of_a_few_rows_gets_a_warning_and_no_interval_of_width_zero():
+    table = rare_class(0)[:600].assign(y=lambda t: t.index % 200 == 0)
+    results = run(dataset=table, model="logistic", trials=3)
+    assert any("too few to judge" in text for text in results.headline()["warnings"])
+    means = results.means().iloc[0]
+    assert means["population_specificity"] == 1
+    assert np.isnan(means["population_specificity_low"])

@@ -141,3 +141,20 @@ def test_leaving_each_site_out_encodes_each_scaling_once_even_if_not_all_fit(mon
     tight = run(**keys, memory=0.06)  # room for the features of one scaling, and not of four
     assert sum(encoded) < 4 * 2100
     np.testing.assert_array_equal(models(tight), models(run(**keys)))
+
+
+def test_a_few_new_dates_are_read_as_the_training_rows_were_written():
+    days = pd.date_range("2021-01-01", periods=400)
+    table = pd.DataFrame({"day": days.strftime("%d/%m/%Y"), "y": days.dayofyear + 0.0})[:360]
+    model = run(dataset=table, model="linear").estimator()
+    assert model.predict(pd.DataFrame({"day": ["01/02/2021"]})) == pytest.approx([32], abs=0.01)
+
+
+def test_an_exact_logistic_regression_goes_on_with_new_rows_and_evaluate_says_what_it_checked(
+    tmp_path,
+):
+    patients().to_csv(path := tmp_path / "first.csv", index=False)
+    first = run(dataset=path, **HOSPITALS, model="logistic")
+    second = run(dataset=patients(seed=1), **HOSPITALS, model="logistic", init=first.path, lr=1e-9)
+    np.testing.assert_allclose(models(second), models(first), atol=1e-6)
+    assert "trained on other data" in command("evaluate", second.path, path).out

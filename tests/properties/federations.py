@@ -10,7 +10,7 @@ import pandas as pd
 from fedgen_flwr import InputError
 from tests.support import run
 
-COMBINATIONS = range(int(os.environ.get("FEDGEN_COMBINATIONS", "8")))
+COMBINATIONS = range(int(os.environ.get("FEDGEN_COMBINATIONS", "10")))
 """The seeds to try. `make test-properties` tries 500."""
 
 NO_DATE = "1900-01-01"

@@ -79,12 +79,16 @@ def numbers(table, *extra):
 def test_each_figure_of_a_sweep_equals_that_of_its_setting_alone(seed):
     rng = np.random.default_rng([1, seed])
     data = Federation.random(rng).keys(rng) | {"trials": 2, "baselines": True}
-    sweeps = pick(rng, *SWEEPS) | pick(rng, *METHODS)
+    sweeps = SWEEPS[seed % len(SWEEPS)] | pick(rng, *METHODS)
     keys, whole = first_that_runs(lambda: random_keys(rng) | data | sweeps)
-    swept = [key for key in sweeps if isinstance(sweeps[key], list)]
+    key, method = (key for key in sweeps if isinstance(sweeps[key], list))
+    for value in sweeps[key]:
+        assert_as_alone(whole, keys, {key: value, method: pick(rng, *sweeps[method])})
+
+
+def assert_as_alone(whole, keys, values):
     # A setting that gets SGD only for the sake of the others says so, and how to repeat it.
     advised = dict(re.findall(r"by itself, add (\w+)=(\w+)", " ".join(whole.summary["notes"])))
-    values = {key: pick(rng, *sweeps[key]) for key in swept}
     if (keys := keys | values).get("model") == "logistic":
         keys = {key: keys[key] for key in keys.keys() - {"features", "gamma"}} | advised
     alone = run(**keys)
@@ -94,7 +98,7 @@ def test_each_figure_of_a_sweep_equals_that_of_its_setting_alone(seed):
 
     for name in ("runs", "clients", "certificates", "baselines"):
         if len(expected := getattr(alone, name)):
-            found, expected = (numbers(t, *swept) for t in (own(getattr(whole, name)), expected))
+            found, expected = (numbers(t, *values) for t in (own(getattr(whole, name)), expected))
             shared = found.columns.intersection(expected.columns)
             assert {"value", "risk", "population_risk"} & set(shared)
             pd.testing.assert_frame_equal(found[shared], expected[shared], check_dtype=False)
