@@ -11,9 +11,9 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from threadpoolctl import ThreadpoolController
 
-from clients.data import sources
 from clients.data.dataset import Dataset
-from clients.data.pool import owned_by
+from clients.data.read import sources
+from clients.data.split.pool import owned_by
 from clients.node import Node
 from clients.protocol import wire
 from clients.protocol.errors import InputError

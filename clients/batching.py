@@ -7,11 +7,11 @@ from itertools import groupby
 import numpy as np
 
 from clients.data.encoded import Encoded
+from clients.jobs import Visit, make_job, seed_of
 from clients.learners.base import Batch
 from clients.protocol.job import Job, Shard
 from clients.protocol.messages import RoundRequest
 from clients.protocol.specs import SHARED_GRAM_ROWS, Array, read_only
-from clients.visits import Visit, make_job, seed_of
 from clients.workspace import Workspace
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from clients.jobs import job_on
 from clients.protocol.messages import RoundReply, RoundRequest
-from clients.visits import job_on
 from clients.workspace import Workspace
 
 _MOST_BATCHES = 100

@@ -5,8 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from clients.data.shards import shard_start
-from clients.data.synthetic import COMMON
+from clients.data.split.shards import shard_start
+from clients.data.split.synthetic import COMMON
 from clients.learners.registry import encoder_of
 from clients.protocol.messages import Assignments, RoundRequest
 from clients.protocol.specs import Array, Arrays, MarginProbe, Run

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from clients.data.dealing import deal_rows, was_redrawn
-from clients.data.splits import split_rows
+from clients.data.split.dealing import deal_rows, was_redrawn
+from clients.data.split.partitioners import split_rows
 from clients.learners.base import Learner, honoured_by
 from clients.learners.encoders import FourierFeatures, Standardise
 from clients.protocol.errors import InputError, Note, warning

@@ -8,9 +8,9 @@ import numpy as np
 
 from clients.buffers import calibrate
 from clients.data.dataset import Dataset
-from clients.data.pool import Pool
+from clients.data.read.vetting import unvetted, vetting_notes
 from clients.data.recent import Recent
-from clients.data.vetting import unvetted, vetting_notes
+from clients.data.split.pool import Pool
 from clients.devices import GPU_NEEDS, has_gpu_device
 from clients.inspection import count_rows, inspect_runs, learner_notes
 from clients.learners.registry import takes_task

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from clients.jobs import Visit
 from clients.protocol.messages import add_to
 from clients.protocol.seeds import Purpose, stream
 from clients.protocol.specs import Array, Layout
 from clients.totals import Totals
-from clients.visits import Visit
 
 
 def perturb(totals: Totals, visits: list[Visit], models: Array, layout: Layout) -> None:

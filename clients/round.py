@@ -7,6 +7,7 @@ import numpy as np
 
 from clients import hooks
 from clients.batching import alike_jobs, pack
+from clients.jobs import cut_shards, in_order
 from clients.learners.base import Batch, Learner
 from clients.perturbation import perturb
 from clients.protocol.algorithm import Algorithm, Update
@@ -14,7 +15,6 @@ from clients.protocol.messages import RoundReply, RoundRequest
 from clients.protocol.specs import Array, Layout
 from clients.scoring import score
 from clients.totals import Totals
-from clients.visits import cut_shards, in_order
 from clients.workspace import Workspace
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from clients import evidence, hooks
-from clients.data.dealing import ClientRows
+from clients.data.split.dealing import ClientRows
+from clients.jobs import job_on
 from clients.learners.base import NORMALISED_MARGIN
 from clients.measuring import Outputs, add_metrics
 from clients.protocol.algorithm import Algorithm
@@ -15,7 +16,6 @@ from clients.protocol.messages import RoundReply, RoundRequest
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build
 from clients.protocol.specs import Array, Arrays
-from clients.visits import job_on
 from clients.workspace import Workspace
 
 _MOST_SCORES = 1 << 22

@@ -3,10 +3,10 @@
 import numpy as np
 from scipy.linalg.blas import daxpy
 
+from clients.jobs import Visit
 from clients.protocol.algorithm import Update
 from clients.protocol.messages import RoundReply, RoundRequest, add_to
 from clients.protocol.specs import Array, Layout
-from clients.visits import Visit
 
 _LARGEST_SQUARE = float(np.finfo(np.float32).max) ** 2
 

@@ -4,14 +4,14 @@ import threading
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 
-from clients.data import dealing
 from clients.data.dataset import Dataset
-from clients.data.dealing import ClientRows, Dealt
 from clients.data.encoded import Encoded, encoded
-from clients.data.pool import Pool
 from clients.data.recent import Recent
-from clients.data.shards import seen_positions, shard_positions
-from clients.data.synthetic import deal_regression
+from clients.data.split import dealing
+from clients.data.split.dealing import ClientRows, Dealt
+from clients.data.split.pool import Pool
+from clients.data.split.shards import seen_positions, shard_positions
+from clients.data.split.synthetic import deal_regression
 from clients.learners.base import Learner
 from clients.learners.registry import Factory, encoder_of, make_learner
 from clients.protocol.errors import InputError

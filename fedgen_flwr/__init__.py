@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from clients.protocol.metric import Metric
     from clients.protocol.specs import Array, Arrays, Layout, Task, Training
     from fedgen_flwr.api import resume, run
-    from fedgen_flwr.embedding import make_client_app, make_strategy
-    from fedgen_flwr.foreign.app import measured
-    from fedgen_flwr.foreign.client import measuring_mod, rows_to_score
-    from fedgen_flwr.study_results import Results, compare, load
+    from fedgen_flwr.flower.measured.app import measured
+    from fedgen_flwr.flower.measured.client import measuring_mod, rows_to_score
+    from fedgen_flwr.flower.own_app import make_client_app, make_strategy
+    from fedgen_flwr.study.results import Results, compare, load
 
     Aggregator = Algorithm
 
@@ -38,10 +38,10 @@ _HOMES = {
     "clients.protocol.metric": ("Metric",),
     "clients.protocol.specs": ("Array", "Arrays", "Layout", "Task", "Training"),
     "fedgen_flwr.api": ("resume", "run"),
-    "fedgen_flwr.embedding": ("make_client_app", "make_strategy"),
-    "fedgen_flwr.foreign.app": ("measured",),
-    "fedgen_flwr.foreign.client": ("measuring_mod", "rows_to_score"),
-    "fedgen_flwr.study_results": ("Results", "compare", "load"),
+    "fedgen_flwr.flower.own_app": ("make_client_app", "make_strategy"),
+    "fedgen_flwr.flower.measured.app": ("measured",),
+    "fedgen_flwr.flower.measured.client": ("measuring_mod", "rows_to_score"),
+    "fedgen_flwr.study.results": ("Results", "compare", "load"),
 }
 __all__ = [
     "Aggregator", "Algorithm", "Array", "Arrays", "InputError", "Job", "Layout", "Learner",

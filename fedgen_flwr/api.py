@@ -7,17 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from clients.data import sources
-from fedgen_flwr import in_memory
+from clients.data.read import sources
 from fedgen_flwr.config.catalogue import BUILT_IN
 from fedgen_flwr.config.recipes import Recipe, read_recipe
+from fedgen_flwr.config.resolve import data_spec
 from fedgen_flwr.config.sweeps import Keys, output_directory
-from fedgen_flwr.engines.launch import launch
+from fedgen_flwr.flower.engines.launch import launch
 from fedgen_flwr.report.terminal import TerminalWatcher, make_console
+from fedgen_flwr.report.watcher import Watcher
 from fedgen_flwr.results.folder import find_folder
-from fedgen_flwr.study.settings import data_spec
-from fedgen_flwr.study_results import Results
-from fedgen_flwr.watcher import Watcher
+from fedgen_flwr.study import in_memory
+from fedgen_flwr.study.results import Results
 
 
 def run(

@@ -1,9 +1,6 @@
-"""The ServerApp, for all engines."""
+"""The ServerApp that `flwr run` starts."""
 
 import sys
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
@@ -11,55 +8,9 @@ from flwr.serverapp import Grid, ServerApp
 from clients.protocol.errors import InputError, RunError
 from fedgen_flwr.config.catalogue import DOCUMENTED
 from fedgen_flwr.config.sweeps import Keys
-from fedgen_flwr.report.terminal import TerminalWatcher, make_console, print_summary, say
-from fedgen_flwr.study.recorder import RecordedStudy, record_refusal
-from fedgen_flwr.watcher import EventWatcher, Watcher
-from strategies.strategy import ShardStrategy
-
-
-class LogWatcher(TerminalWatcher):
-    """Prints to Flower's log, closing tables included."""
-
-    def __init__(self) -> None:
-        super().__init__(make_console())
-
-    def finished(self, folder: Path, summary: dict[str, Any]) -> None:
-        self.close()
-        print_summary(self._console, folder, summary)
-
-
-def study_app(
-    keys: Keys, watcher: Watcher, label: str = "", *, keep_refusal: bool = False
-) -> ServerApp:
-    """Return a ServerApp that runs one study."""
-    server = ServerApp()
-
-    @server.main()
-    def run_study(grid: Grid, context: Context) -> None:
-        ShardStrategy(RecordedStudy(keys, watcher, keep_refusal=keep_refusal, label=label)).start(
-            grid
-        )
-
-    return server
-
-
-def submitted_app(raw: Mapping[str, Any], label: str) -> ServerApp:
-    """Return the ServerApp of a bundle that `fedgen run` submits, which reports back in events."""
-    server = ServerApp()
-
-    @server.main()
-    def run_submitted(grid: Grid, context: Context) -> None:
-        try:
-            study_app(Keys.parse(raw), EventWatcher(), label)(grid, context)
-        except Exception as error:
-            known = isinstance(error, InputError | RunError)
-            EventWatcher.emit(
-                "failed", isinstance(error, InputError), str(error) if known else repr(error)
-            )
-            raise
-
-    return server
-
+from fedgen_flwr.flower.server import LogWatcher, study_app
+from fedgen_flwr.report.terminal import make_console, say
+from fedgen_flwr.study.recorder import record_refusal
 
 app = ServerApp()
 

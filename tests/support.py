@@ -15,9 +15,9 @@ import pandas as pd
 import fedgen_flwr
 from fedgen_flwr import cli, client_app
 from fedgen_flwr.config.sweeps import Keys
-from fedgen_flwr.engines.local import LocalGrid
-from fedgen_flwr.server_app import study_app
-from fedgen_flwr.watcher import Watcher
+from fedgen_flwr.flower.engines.local import LocalGrid
+from fedgen_flwr.flower.server import study_app
+from fedgen_flwr.report.watcher import Watcher
 
 ROOT = Path(__file__).parent.parent
 RISKS = ["empirical_risk", "population_risk", "generalization_error"]

@@ -6,8 +6,8 @@ import threading
 
 import numpy as np
 
-from clients.data.pool import Rows
 from clients.data.recent import Recent
+from clients.data.split.pool import Rows
 from clients.learners.encoders import Encoder, Raw
 from clients.protocol.specs import Array, read_only
 

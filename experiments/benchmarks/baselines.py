@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from sklearn.linear_model import SGDClassifier
 
-from clients.data import sources
-from clients.data.pool import Pool
+from clients.data.read import sources
+from clients.data.split.pool import Pool
 from clients.learners.encoders import FourierFeatures
 from clients.protocol.specs import Array, DataSpec
 

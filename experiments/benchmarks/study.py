@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from clients.protocol.errors import RunError
 from experiments.benchmarks import baselines
-from fedgen_flwr.engines.ray import private_environment, short_scratch
+from fedgen_flwr.flower.engines.ray import private_environment, short_scratch
 
 CLIENTS, ROUNDS = (10, 20, 50), (1, 2, 3, 4, 5, 10, 15)
 

@@ -8,9 +8,9 @@ import numpy as np
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import fedgen_flwr
-from clients.data import sources
-from clients.data.dealing import deal_rows, halves
-from clients.data.pool import Pool
+from clients.data.read import sources
+from clients.data.split.dealing import deal_rows, halves
+from clients.data.split.pool import Pool
 from clients.learners.encoders import Standardise
 from clients.protocol.errors import InputError
 

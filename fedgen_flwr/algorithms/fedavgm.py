@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from clients.protocol.ranges import Momentum, Positive
 from fedgen_flwr import Algorithm, Array, Arrays, Round
-from fedgen_flwr.ranges import Momentum, Positive
 
 
 @dataclass(frozen=True)

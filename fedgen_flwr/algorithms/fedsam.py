@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from clients.protocol.ranges import Amount
 from fedgen_flwr import Algorithm, Job
-from fedgen_flwr.ranges import Amount
 
 
 @dataclass(frozen=True)

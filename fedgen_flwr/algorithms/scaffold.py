@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from clients.protocol.ranges import Positive
 from fedgen_flwr import Algorithm, Array, Arrays, Job, Round, Update
-from fedgen_flwr.ranges import Positive
 
 
 @dataclass(frozen=True)

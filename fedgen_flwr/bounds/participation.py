@@ -9,8 +9,8 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
+from clients.protocol.ranges import Amount, Inside, Positive
 from fedgen_flwr.bounds.base import Bound, Count, formula, require
-from fedgen_flwr.ranges import Amount, Inside, Positive
 
 UpToHalf: TypeAlias = Annotated[float, Field(gt=0, le=0.5)]
 BelowHalf: TypeAlias = Annotated[float, Field(gt=0, lt=0.5)]

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from scipy import special
 
+from clients.protocol.ranges import Inside, Share
 from fedgen_flwr.bounds.base import Bound, formula, require
 from fedgen_flwr.bounds.risk import binomial_limit, invert_kl
-from fedgen_flwr.ranges import Inside, Share
 
 _MOST = 10**12
 

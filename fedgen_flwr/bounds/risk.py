@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 from pydantic import Field
 from scipy import special
 
+from clients.protocol.ranges import Amount, Inside, Positive, Share
 from clients.protocol.specs import Array
 from fedgen_flwr.bounds.base import Bound, Count, formula, require
-from fedgen_flwr.ranges import Amount, Inside, Positive, Share
 
 FEWEST_SAMPLES = 8
 """Maurer's constant 2√N holds from this many samples on."""

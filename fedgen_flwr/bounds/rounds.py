@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from math import log, log1p, sqrt
 from typing import Annotated
 
+from clients.protocol.ranges import Amount, Inside, Positive
 from fedgen_flwr.bounds.base import Bound, Count, Filled, formula, require
-from fedgen_flwr.ranges import Amount, Inside, Positive
 
 _GAP = "the generalization error, with probability 1 - delta"
 _MEAN_GAP = "the expected generalization error"

@@ -6,8 +6,8 @@ the margin, and `B` the largest norm of an input. Round r enters through t_r = q
 
 from math import ceil, exp, log, pi, sqrt
 
+from clients.protocol.ranges import Amount, Inside, Positive
 from fedgen_flwr.bounds.base import Bound, Count, Rounds, formula
-from fedgen_flwr.ranges import Amount, Inside, Positive
 
 _MARGIN_GAP = "the expected population risk less the empirical margin loss, up to a constant"
 

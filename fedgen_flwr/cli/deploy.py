@@ -99,7 +99,7 @@ def site(
 ) -> None:
     """Print those checks, and become this site's SuperNode. The site's container runs this."""
     from fedgen_flwr.deploy.readiness import findings, site_settings
-    from fedgen_flwr.engines.submit import flower_environment
+    from fedgen_flwr.flower.engines.submit import flower_environment
 
     data, settings = _with_file(data).absolute(), site_settings(folder)
     for finding in findings(folder, data, {}):  # Flower's own refusals do not say why

@@ -12,7 +12,7 @@ from fedgen_flwr.cli.options import Json, OutputDir, emit
 from fedgen_flwr.report.text import printable
 
 if TYPE_CHECKING:
-    from fedgen_flwr.results.models import SavedModel
+    from fedgen_flwr.model.saved import SavedModel
 
 Model: TypeAlias = Annotated[
     str, typer.Argument(metavar="RESULTS", help="A results folder, its name, or a model file.")
@@ -29,8 +29,8 @@ AcceptEdits: TypeAlias = Annotated[
 
 
 def _open(results: str, output_dir: str, accept_edits: bool) -> "SavedModel":
+    from fedgen_flwr.model.saved import open_model
     from fedgen_flwr.results.fingerprints import require_same_code
-    from fedgen_flwr.results.models import open_model
 
     model = open_model(results, output_dir)
     if not accept_edits:
@@ -57,7 +57,7 @@ def export(
     _require_new(file)
     model = _open(results, output_dir, accept_edits)
     try:
-        from fedgen_flwr.export.model import to_onnx
+        from fedgen_flwr.model.export.model import to_onnx
 
         exported = to_onnx(model)
     except ModuleNotFoundError as error:
@@ -98,7 +98,7 @@ def predict(
     The column `row` is the line in a text file or workbook, and otherwise counts from 1. The
     file's columns that are no inputs, such as an identifier, follow the predictions.
     """
-    from fedgen_flwr.applying import predict_file
+    from fedgen_flwr.model.applying import predict_file
     from fedgen_flwr.results.files import to_csv, write_atomically
 
     if output:
@@ -128,10 +128,10 @@ def _evaluate_weights(
     from fedgen_flwr.cli.studies import print_results
     from fedgen_flwr.config.recipes import split_pairs
     from fedgen_flwr.config.sweeps import Keys
-    from fedgen_flwr.foreign.weights import evaluate_weights
+    from fedgen_flwr.flower.measured.weights import evaluate_weights
+    from fedgen_flwr.model.saved import has_card
     from fedgen_flwr.report.terminal import TerminalWatcher, make_console
-    from fedgen_flwr.results.models import has_card
-    from fedgen_flwr.study_results import Results
+    from fedgen_flwr.study.results import Results
 
     if not weights.is_file() or has_card(weights):
         raise InputError(
@@ -173,7 +173,7 @@ def evaluate(
         _evaluate_weights(Path(results), file, pairs, output_dir, as_json)
         return
     from fedgen_flwr.analysis.statistics import number
-    from fedgen_flwr.applying import evaluate_file
+    from fedgen_flwr.model.applying import evaluate_file
 
     found = evaluate_file(_open(results, output_dir, accept_edits), file, width)
     if as_json:

@@ -16,7 +16,7 @@ def list_studies(output_dir: OutputDir = "", as_json: Json = False) -> None:
     from fedgen_flwr.report.blocks import Block
     from fedgen_flwr.report.terminal import make_console, print_block
     from fedgen_flwr.results.folder import list_folders
-    from fedgen_flwr.study_results import Results
+    from fedgen_flwr.study.results import Results
 
     records: list[dict[str, Any]] = []
     for folder in list_folders(output_dir):
@@ -61,7 +61,7 @@ def show(
 ) -> None:
     """Show a study's status and figures, finished or not."""
     from fedgen_flwr.report.terminal import make_console, say
-    from fedgen_flwr.study_results import load
+    from fedgen_flwr.study.results import load
 
     found = load(results, output_dir=output_dir)
     if (
@@ -84,9 +84,9 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Put studies side by side, with their differences from the first."""
-    from fedgen_flwr import study_results
     from fedgen_flwr.report.comparisons import studies_block
     from fedgen_flwr.report.terminal import make_console, print_block
+    from fedgen_flwr.study import results as study_results
 
     table = study_results.compare(*studies, output_dir=output_dir)
     records = cast(list[dict[str, Any]], table.to_dict("records"))
@@ -105,7 +105,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write report.html and the figures anew."""
-    from fedgen_flwr.study_results import load
+    from fedgen_flwr.study.results import load
 
     path = load(results, output_dir=output_dir).report(target)
     if as_json:
@@ -133,11 +133,11 @@ def advise(
     as_json: Json = False,
 ) -> None:
     """Say how few rounds are enough, and whether more clients or more rows help more."""
-    from fedgen_flwr.analysis.caveats import cautions, coverage
     from fedgen_flwr.analysis.rates import advise_growth
     from fedgen_flwr.report.blocks import Block, records_block
+    from fedgen_flwr.report.caveats import cautions, coverage
     from fedgen_flwr.report.terminal import make_console, print_block
-    from fedgen_flwr.study_results import load
+    from fedgen_flwr.study.results import load
 
     found = load(results, output_dir=output_dir)
     rounds = found.advise(

@@ -11,7 +11,7 @@ from clients.protocol.errors import InputError
 from fedgen_flwr.cli.options import Json, OutputDir, emit
 
 if TYPE_CHECKING:
-    from fedgen_flwr.study_results import Results
+    from fedgen_flwr.study.results import Results
 
 Engine: TypeAlias = Annotated[
     str, typer.Option(help="local, ray, or the name of a Flower connection.")
@@ -86,7 +86,7 @@ def print_results(results: "Results", as_json: bool, *, certificates: bool = Fal
 def _forecast(recipe: str, keys: dict[str, Any], as_json: bool) -> None:
     from fedgen_flwr.config.recipes import Recipe, read_recipe
     from fedgen_flwr.config.sweeps import Keys
-    from fedgen_flwr.engines.dry_run import dry_run
+    from fedgen_flwr.flower.engines.dry_run import dry_run
     from fedgen_flwr.report.terminal import make_console, print_forecast
 
     base = read_recipe(recipe) if recipe else Recipe("", Keys({}))

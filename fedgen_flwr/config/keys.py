@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from clients.protocol.ranges import Amount, Inside, Momentum, Positive, Share
 from clients.protocol.rules import EDITIONS, LATEST_RULES, Rules
-from fedgen_flwr.ranges import Amount, Inside, Momentum, Positive, Share
 
 MOST_ROUNDS = 1_000_000
 

@@ -8,7 +8,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from clients.data.decoding import decode
+from clients.data.read.decoding import decode
 from clients.protocol.errors import InputError, suggest
 from fedgen_flwr.collisions import require_ours
 from fedgen_flwr.config.sweeps import Keys

@@ -18,11 +18,11 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from clients.data import arrays, files, sources
+from clients.data.read import arrays, files, sources
 from clients.devices import GPU_NEEDS, has_gpu_device
 from clients.protocol.errors import InputError, listing
+from fedgen_flwr.config.resolve import data_spec
 from fedgen_flwr.config.sweeps import Keys
-from fedgen_flwr.study.settings import data_spec
 
 _SECONDS = 5
 

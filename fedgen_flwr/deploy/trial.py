@@ -9,9 +9,9 @@ from unittest import mock
 
 from clients.protocol.errors import InputError, RunError
 from fedgen_flwr.deploy.layout import Deployment
-from fedgen_flwr.engines.processes import free_port
-from fedgen_flwr.engines.submit import flower_environment
 from fedgen_flwr.example_tables import example_tables
+from fedgen_flwr.flower.engines.processes import free_port
+from fedgen_flwr.flower.engines.submit import flower_environment
 
 _COMPOSE_FILE = Path("docker/compose.trial.yaml")
 

@@ -12,8 +12,6 @@ from matplotlib.ticker import MaxNLocator
 
 from clients.protocol.specs import Array
 from fedgen_flwr import bounds
-from fedgen_flwr.analysis.finding import main_key
-from fedgen_flwr.analysis.headline import chosen_setting
 from fedgen_flwr.analysis.rates import PREDICTED_SLOPES
 from fedgen_flwr.analysis.statistics import Estimate, Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
@@ -27,7 +25,9 @@ from fedgen_flwr.report.drawing import (
     make_panels,
     scale_x,
 )
+from fedgen_flwr.report.finding import main_key
 from fedgen_flwr.report.fonts import drawable
+from fedgen_flwr.report.headline import chosen_setting
 from fedgen_flwr.report.text import printable
 
 _MOST_PANELS = 6

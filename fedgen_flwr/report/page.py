@@ -13,9 +13,9 @@ import jinja2
 import matplotlib
 import tomli_w
 
-from fedgen_flwr.analysis.coefficients import coefficients
 from fedgen_flwr.analysis.statistics import PERCENTILES, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
+from fedgen_flwr.model.coefficients import coefficients
 from fedgen_flwr.report import blocks, comparisons, drawing, figures, template
 from fedgen_flwr.report.blocks import Block
 from fedgen_flwr.results.files import to_csv, write_atomically

@@ -15,8 +15,8 @@ from clients.protocol.errors import Note
 from fedgen_flwr.report import blocks, comparisons
 from fedgen_flwr.report.blocks import Block
 from fedgen_flwr.report.text import escape_unprintable, printable
+from fedgen_flwr.report.watcher import Watcher, round_line
 from fedgen_flwr.results.summary import duration
-from fedgen_flwr.watcher import Watcher, round_line
 
 _MOST_ROWS = 40
 _UNWRAPPED_WIDTH = 150

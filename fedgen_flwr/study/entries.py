@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fedgen_flwr.certificates.base import Conditions
-from fedgen_flwr.study.settings import Setting
+from fedgen_flwr.config.resolve import Setting
 from strategies.schedule import Plan
 
 

@@ -16,9 +16,9 @@ from clients.protocol.messages import ModelInfo, Setup
 from clients.protocol.specs import Array, DataSpec, Schema, TrainedRows, Training
 from fedgen_flwr.certificates.base import History
 from fedgen_flwr.config.keys import Config
+from fedgen_flwr.model.saved import SavedModel, has_card, open_model
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.fingerprints import require_same_code
-from fedgen_flwr.results.models import SavedModel, has_card, open_model
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from itertools import product
 
 from clients.protocol.errors import InputError
 from fedgen_flwr.config.catalogue import keys_of, shapes
+from fedgen_flwr.config.resolve import Setting
 from fedgen_flwr.config.sweeps import spell
-from fedgen_flwr.study.settings import Setting
 
 
 def in_order_of_numbers(

@@ -9,7 +9,7 @@ from clients.protocol.plugins import build, own_fields
 from clients.protocol.specs import Plugin, Schema, split_names
 from fedgen_flwr.config.catalogue import BUILT_IN
 from fedgen_flwr.config.keys import Config
-from fedgen_flwr.study.settings import own_options, plugin
+from fedgen_flwr.config.resolve import own_options, plugin
 
 _FOR_TWO_CLASS_TABLES = ("auc", "sensitivity", "specificity", "brier", "calibration")
 

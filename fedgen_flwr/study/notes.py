@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from clients.protocol.errors import Note, as_typed, listing, warning
-from fedgen_flwr.gpus import idle_gpu_warning
 from fedgen_flwr.results.summary import duration
 from fedgen_flwr.study.entries import Entry
+from fedgen_flwr.study.gpus import idle_gpu_warning
 from fedgen_flwr.study.planner import Planner
 from fedgen_flwr.study.stacking import expected_seconds, inseparable, run_bytes
 

@@ -32,16 +32,17 @@ from clients.protocol.specs import (
 from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS
 from fedgen_flwr.certificates.base import Conditions
 from fedgen_flwr.certificates.judging import evidence_wanted
+from fedgen_flwr.config import held_out
+from fedgen_flwr.config.evaluation import evaluated_rounds, trained_rows
 from fedgen_flwr.config.keys import Config
+from fedgen_flwr.config.membership import Members, Membership, split_members
+from fedgen_flwr.config.resolve import Setting, data_spec, plugin, resolve
 from fedgen_flwr.config.sweeps import Keys, refuse_if_large
-from fedgen_flwr.study import extra_runs, growth, held_out, tuning
+from fedgen_flwr.study import baselines, growth, tuning
 from fedgen_flwr.study.entries import Entry
-from fedgen_flwr.study.evaluation import evaluated_rounds, trained_rows
 from fedgen_flwr.study.first_model import FirstModel
 from fedgen_flwr.study.fitted_task import Tasks
-from fedgen_flwr.study.membership import Members, Membership, split_members
 from fedgen_flwr.study.named_metrics import named_metrics, require_probabilities
-from fedgen_flwr.study.settings import Setting, data_spec, plugin, resolve
 from strategies.federation import Federation
 from strategies.schedule import Plan
 
@@ -229,7 +230,7 @@ class Planner:
             for repeat in range(self.config.repeats):
                 run = replace(plan.run, repeat=repeat, wanted=wanted)
                 yield Entry(next(numbers), setting, conditions, replace(plan, run=run))
-            for kind, other in extra_runs.beside(
+            for kind, other in baselines.beside(
                 plan, setting.config, simulated=self.data.simulated
             ):
                 number = next(extra_numbers)

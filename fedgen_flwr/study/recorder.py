@@ -8,26 +8,25 @@ from typing import Any
 
 from clients.protocol.errors import InputError, Note, RunError, listing
 from clients.protocol.specs import NAMED_DATASETS, Arrays, split_names
-from fedgen_flwr import in_memory
+from fedgen_flwr.config.evaluation import trained_rows
+from fedgen_flwr.config.requirements import check_learner_keys, idle_keys, refuse_idle_keys
+from fedgen_flwr.config.resolve import data_spec, resolved_keys
 from fedgen_flwr.config.sweeps import Keys, output_directory
+from fedgen_flwr.model.saved import LAST_MODEL_FILE, MODEL_FILE
+from fedgen_flwr.report.watcher import Watcher
 from fedgen_flwr.results import format_1
 from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.fingerprints import code_fingerprints, edited, require_same_code
 from fedgen_flwr.results.folder import Folder, find_folder
-from fedgen_flwr.results.models import LAST_MODEL_FILE, MODEL_FILE
-from fedgen_flwr.study import risks, tuning
+from fedgen_flwr.study import in_memory, risks, tuning
 from fedgen_flwr.study.entries import Entry
-from fedgen_flwr.study.evaluation import trained_rows
-from fedgen_flwr.study.idle_keys import check_learner_keys, idle_keys, refuse_idle_keys
 from fedgen_flwr.study.notes import opening_notes
 from fedgen_flwr.study.planner import Planner
+from fedgen_flwr.study.results import Results
 from fedgen_flwr.study.resuming import keys_to_resume, require_same_data
-from fedgen_flwr.study.settings import data_spec, resolved_keys
 from fedgen_flwr.study.stacking import cut_into_stacks
 from fedgen_flwr.study.tables import labels_of, to_part
 from fedgen_flwr.study.tensorboard import TensorBoardLog
-from fedgen_flwr.study_results import Results
-from fedgen_flwr.watcher import Watcher
 from strategies.federation import Federation, Patience
 from strategies.schedule import Plan
 from strategies.stack import RunProgress, Stack, StackProgress

@@ -3,8 +3,8 @@
 from clients.protocol.errors import InputError, listing
 from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, shapes
 from fedgen_flwr.config.sweeps import Keys, spell
+from fedgen_flwr.model.saved import NOT_TRAINED_HERE
 from fedgen_flwr.results.folder import Folder
-from fedgen_flwr.results.models import NOT_TRAINED_HERE
 
 
 def keys_to_resume(folder: Folder, changes: Keys) -> tuple[Keys, list[Keys]]:

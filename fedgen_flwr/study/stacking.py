@@ -8,8 +8,8 @@ from clients.protocol.algorithm import Algorithm
 from clients.protocol.messages import CACHE_SHARE
 from clients.protocol.plugins import overrides
 from clients.protocol.specs import NAMED_DATASETS, SHARED_GRAM_ROWS
+from fedgen_flwr.config.evaluation import trained_rows
 from fedgen_flwr.study.entries import Entry
-from fedgen_flwr.study.evaluation import trained_rows
 
 _BYTES_PER_PARAMETER = 64
 """A run's model is at once in the state, in a message and on a node, and in float64 in a reply."""

@@ -10,15 +10,15 @@ import pandas as pd
 from clients.protocol.metric import Metric
 from clients.protocol.specs import SYNTHETIC, Array, Arrays, TrainedRows
 from fedgen_flwr.analysis import drift
-from fedgen_flwr.analysis.coefficients import unsettled_columns
 from fedgen_flwr.certificates.base import FinishedRun
 from fedgen_flwr.certificates.judging import certify
+from fedgen_flwr.model.coefficients import unsettled_columns
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.folder import Part, labelled
 from fedgen_flwr.study import risks
+from fedgen_flwr.study.baselines import CONTRACTION, contractions
 from fedgen_flwr.study.client_tables import client_rows, curve_rows, detection
 from fedgen_flwr.study.entries import Entry
-from fedgen_flwr.study.extra_runs import CONTRACTION, contractions
 from fedgen_flwr.study.threshold import at_sensitivity
 from strategies.data_summary import DataSummary
 from strategies.stack import RunProgress, Stack

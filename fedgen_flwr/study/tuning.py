@@ -12,9 +12,9 @@ from dataclasses import replace
 from clients.protocol.errors import InputError, listing
 from clients.protocol.specs import split_names
 from fedgen_flwr.config.catalogue import KEYS
+from fedgen_flwr.config.resolve import Setting
 from fedgen_flwr.config.sweeps import Keys, canonical
 from fedgen_flwr.study.entries import Entry
-from fedgen_flwr.study.settings import Setting
 from strategies.stack import Stack
 
 _FINALISTS = 2

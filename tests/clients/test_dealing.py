@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from clients.data import cache, dealing, shards
 from clients.data.dataset import Dataset, Labels
-from clients.data.pool import Pool
-from clients.data.synthetic import unit_noise
+from clients.data.read import cache
+from clients.data.split import dealing, shards
+from clients.data.split.pool import Pool
+from clients.data.split.synthetic import unit_noise
 from clients.protocol.errors import InputError
 from clients.protocol.seeds import step_batches
 from clients.protocol.specs import Deal, Run, Scaling, Task, Training, dealt_names

@@ -11,7 +11,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from clients.data import limits
+from clients.data.read import limits
 from clients.protocol.errors import InputError
 from tests.clients.test_sources import CLEAN, LINES, TABLE, load
 

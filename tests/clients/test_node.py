@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from clients.data.dataset import Dataset, Labels
-from clients.data.dealing import deal_rows
-from clients.data.pool import Pool
+from clients.data.split.dealing import deal_rows
+from clients.data.split.pool import Pool
 from clients.learners.encoders import Standardise
 from clients.node import Node
 from clients.protocol import codec

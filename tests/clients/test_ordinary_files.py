@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from clients.data import sources
-from clients.data.files import read_sheet
+from clients.data.read import sources
+from clients.data.read.files import read_sheet
 from clients.protocol.specs import DataSpec
 from fedgen_flwr import InputError
 from tests.support import HOSPITALS, command, patients, run

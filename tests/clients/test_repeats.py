@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from clients.data.columns import to_dataset
-from clients.data.copies import copied_rows
-from clients.data.files import frame_sheet
+from clients.data.read.columns import to_dataset
+from clients.data.read.copies import copied_rows
+from clients.data.read.files import frame_sheet
 from clients.protocol.specs import DataSpec, Repeats
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from clients.data import limits, sources
+from clients.data.read import limits, sources
 from clients.protocol.errors import InputError
 from clients.protocol.specs import DataSpec
 from tests.support import HOSPITALS, patients

@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 
 from fedgen_flwr.deploy.trial import compose_command
-from fedgen_flwr.engines.processes import end_process_tree, free_port
-from fedgen_flwr.engines.submit import flower_environment
+from fedgen_flwr.flower.engines.processes import end_process_tree, free_port
+from fedgen_flwr.flower.engines.submit import flower_environment
 from tests.support import ROOT
 
 

@@ -12,9 +12,9 @@ import pytest
 
 import fedgen_flwr
 from fedgen_flwr.deploy.trial import compose_command
-from fedgen_flwr.engines.processes import free_port
-from fedgen_flwr.engines.submit import flower_environment
 from fedgen_flwr.example_tables import example_tables
+from fedgen_flwr.flower.engines.processes import free_port
+from fedgen_flwr.flower.engines.submit import flower_environment
 from tests.deployment.harness import until
 from tests.support import HOSPITALS, ROOT, models, patients, run
 
@@ -110,7 +110,7 @@ def test_the_small_image_trains_without_pytorch_and_ray_and_keeps_to_a_cpu_quota
     packages = in_small_image("pip", "list", "--format=freeze").splitlines()
     assert not {"torch", "ray"} & {line.partition("==")[0] for line in packages}
     assert "With 95% confidence" in in_small_image("fedgen", "run", "features=0")
-    script = "from fedgen_flwr.engines import cores; print(cores())"
+    script = "from fedgen_flwr.flower.engines import cores; print(cores())"
     assert in_small_image("python", "-c", script, options=["--cpus=1"]).strip() == "1"
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import fedgen_flwr
-from fedgen_flwr.engines.ray import short_scratch
+from fedgen_flwr.flower.engines.ray import short_scratch
 from tests.deployment.harness import Federation, Network, Service, compose, until
 from tests.support import HOSPITALS, SMALL, models, patients, run
 

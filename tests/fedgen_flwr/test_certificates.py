@@ -8,12 +8,12 @@ import pytest
 from scipy import special, stats
 
 from clients.data.dataset import Dataset, Labels
-from clients.data.dealing import deal_rows
-from clients.data.pool import Pool
+from clients.data.split.dealing import deal_rows
+from clients.data.split.pool import Pool
 from clients.protocol.specs import Deal, Scaling
 from fedgen_flwr import bounds
-from fedgen_flwr.analysis.headline import certificates_of
 from fedgen_flwr.certificates import evidence, linear
+from fedgen_flwr.report.headline import certificates_of
 from fedgen_flwr.results.folder import Folder
 from tests.support import HOSPITALS, models, patients, run, small
 

@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import fedgen_flwr
-from fedgen_flwr.engines.processes import end_process_tree, free_port
-from fedgen_flwr.engines.submit import flower_environment
+from fedgen_flwr.flower.engines.processes import end_process_tree, free_port
+from fedgen_flwr.flower.engines.submit import flower_environment
 from tests.fedgen_flwr.test_foreign import direct_risks
 from tests.support import RISKS, ROOT, SMALL, command, hear_ctrl_c, models, run
 

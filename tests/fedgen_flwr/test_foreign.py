@@ -22,7 +22,7 @@ from sklearn.datasets import load_digits
 import fedgen_flwr
 from examples.measure_app.digits_app import client_app, server_app, task
 from fedgen_flwr import InputError
-from fedgen_flwr.engines.local import LocalGrid
+from fedgen_flwr.flower.engines.local import LocalGrid
 from tests.support import ROOT, command, run
 
 NODES = 4
@@ -101,7 +101,7 @@ def client_with(mods, trained=None):
 
 
 def test_the_servers_line_alone_keeps_clients_unseen_and_scores_the_last_model(monkeypatch):
-    monkeypatch.setattr("fedgen_flwr.foreign.grid.SETTLING_SECONDS", 0.01)
+    monkeypatch.setattr("fedgen_flwr.flower.measured.grid.SETTLING_SECONDS", 0.01)
     final, trained = {}, set()
     serve(fedgen_flwr.measured(quiet_server(final), unseen=0.4), client_with([], trained), nodes=5)
     results, risks = fedgen_flwr.load(), direct_risks(final, 5)[:, 1]
@@ -364,7 +364,7 @@ def test_a_model_with_a_local_head_is_not_taken_for_the_global_one(uses_it, monk
             message.content["arrays"] = context.state["own"]
         return call_next(message, context)
 
-    monkeypatch.setattr("fedgen_flwr.foreign.grid.SETTLING_SECONDS", 0.01)
+    monkeypatch.setattr("fedgen_flwr.flower.measured.grid.SETTLING_SECONDS", 0.01)
     client = client_with([fedgen_flwr.measuring_mod, keeping_a_head])
     serve(fedgen_flwr.measured(quiet_server({}), unseen=1), client)
     results = fedgen_flwr.load()

@@ -7,9 +7,9 @@ import torch
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
 
-from clients.data import sources
-from clients.data.dealing import deal_rows
-from clients.data.pool import Pool
+from clients.data.read import sources
+from clients.data.split.dealing import deal_rows
+from clients.data.split.pool import Pool
 from clients.learners.hinge import shuffled_epochs
 from clients.learners.registry import encoder_of, make_learner
 from clients.protocol.plugins import build

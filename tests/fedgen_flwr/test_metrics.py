@@ -9,9 +9,9 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 from sklearn.linear_model import LogisticRegression
 
-from clients.data import sources
-from clients.data.dealing import deal_rows, halves
-from clients.data.pool import Pool
+from clients.data.read import sources
+from clients.data.split.dealing import deal_rows, halves
+from clients.data.split.pool import Pool
 from fedgen_flwr import InputError
 from tests.support import HOSPITALS, command, patients, run
 

@@ -8,15 +8,15 @@ import pytest
 import torch
 from torch import nn
 
-from clients.data import sources
-from clients.data.dealing import deal_rows
-from clients.data.pool import Pool
+from clients.data.read import sources
+from clients.data.split.dealing import deal_rows
+from clients.data.split.pool import Pool
 from clients.learners.neural.networks import ARCHITECTURES
 from clients.protocol.seeds import Purpose, step_batches, stream
 from clients.protocol.specs import DataSpec, Deal, Run, Task, Training, dealt_names
-from fedgen_flwr import gpus
 from fedgen_flwr.config.sweeps import Keys
-from fedgen_flwr.engines import ray
+from fedgen_flwr.flower.engines import ray
+from fedgen_flwr.study import gpus
 from tests import plugins
 from tests.clients.test_neural import flat
 from tests.support import models, run

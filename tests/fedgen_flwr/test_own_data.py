@@ -11,9 +11,9 @@ from flwr_datasets.partitioner import NaturalIdPartitioner
 from scipy import stats
 from sklearn import metrics
 
-from clients.data import sources
-from clients.data.dealing import deal_rows
-from clients.data.pool import Pool
+from clients.data.read import sources
+from clients.data.split.dealing import deal_rows
+from clients.data.split.pool import Pool
 from clients.protocol.specs import DataSpec, Deal
 from fedgen_flwr import InputError
 from tests.support import HOSPITALS, command, models, patients, run

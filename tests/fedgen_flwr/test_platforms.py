@@ -12,13 +12,13 @@ from flwr.app import DEFAULT_TTL
 from packaging.requirements import Requirement
 from PIL import Image
 
-from clients.data import hub, sources
+from clients.data.read import hub, sources
 from clients.protocol.specs import DataSpec
 from fedgen_flwr import InputError
 from fedgen_flwr.config.sweeps import Keys
-from fedgen_flwr.engines import ray
-from fedgen_flwr.engines.local import LocalGrid
-from fedgen_flwr.engines.processes import free_port
+from fedgen_flwr.flower.engines import ray
+from fedgen_flwr.flower.engines.local import LocalGrid
+from fedgen_flwr.flower.engines.processes import free_port
 from tests.support import ROOT, command, on_grid, patients, site_grid
 
 SITES = {"sites": "north,south,west", "label-column": "ill", "R": 1, "baselines": False}

@@ -9,9 +9,9 @@ from sklearn import metrics
 
 import fedgen_flwr
 from clients import node
-from clients.data import sources
-from clients.data.dealing import deal_rows
-from clients.data.pool import Pool
+from clients.data.read import sources
+from clients.data.split.dealing import deal_rows
+from clients.data.split.pool import Pool
 from examples.balanced import BalancedError
 from examples.finetune import FineTune
 from examples.own_app.own_app import Logistic

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 import fedgen_flwr
-from clients.data import sources
-from clients.data.dealing import deal_rows
-from clients.data.pool import Pool
+from clients.data.read import sources
+from clients.data.split.dealing import deal_rows
+from clients.data.split.pool import Pool
 from clients.learners.encoders import FourierFeatures
 from clients.learners.hinge import shuffled_epochs
 from clients.protocol.seeds import batch_seed

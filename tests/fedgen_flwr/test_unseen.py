@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.linear_model import LinearRegression
 
-from clients.data.synthetic import COMMON, deal_regression
+from clients.data.split.synthetic import COMMON, deal_regression
 from clients.protocol.specs import Deal, dealt_names
 from fedgen_flwr import InputError, Layout, Learner
 from tests.support import HOSPITALS, command, models, patients, run, small

@@ -6,7 +6,7 @@ from flwr.app import Error, Message
 
 import fedgen_flwr
 from fedgen_flwr import InputError, RunError, client_app
-from fedgen_flwr.engines.local import LocalGrid
+from fedgen_flwr.flower.engines.local import LocalGrid
 from strategies import federation
 from tests.support import (
     HOSPITALS,

@@ -11,9 +11,9 @@ from flwr.serverapp.strategy import Strategy
 
 import fedgen_flwr
 from clients import node
-from clients.data import shards
+from clients.data.split import shards
 from fedgen_flwr import InputError, RunError, client_app
-from fedgen_flwr.engines.local import LocalGrid
+from fedgen_flwr.flower.engines.local import LocalGrid
 from fedgen_flwr.study import recorder
 from tests.plugins import AddMean
 from tests.support import SMALL, models, on_grid, run, small

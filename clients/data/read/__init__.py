@@ -1,0 +1,1 @@
+"""From files to rows. `sources.load` is the way in."""

@@ -1,0 +1,92 @@
+"""Rows saved as NumPy arrays in an .npz file."""
+
+from dataclasses import replace
+from pathlib import Path
+from zipfile import BadZipFile, ZipFile, is_zipfile
+
+import numpy as np
+import pyarrow as pa
+
+from clients.data.dataset import Dataset, Labels
+from clients.data.read import limits
+from clients.data.read.columns import to_dataset
+from clients.data.read.sheets import Sheet
+from clients.protocol.errors import InputError
+from clients.protocol.specs import REGRESSION, Array, DataSpec, Scaling
+
+
+def is_npz(path: Path) -> bool:
+    """Whether this file holds arrays. A site's file may have lost its suffix."""
+    if path.suffix or not is_zipfile(path):
+        return path.suffix.lower() == ".npz"
+    with ZipFile(path) as archive:
+        return "x.npy" in archive.namelist()
+
+
+def array_names(count: int) -> list[str]:
+    """Name an array's columns so that they sort in their own order."""
+    return [f"x{index:0{len(str(count))}d}" for index in range(count)]
+
+
+def array_sheet(x: Array, y: Array, client: Array | None) -> Sheet:
+    """Return inputs [rows, columns], labels and clients as a table."""
+    cells = dict(zip(array_names(x[0].size), x.reshape(len(x), -1).T, strict=True))
+    cells |= {"label": y} if client is None else {"label": y, "client": client}
+    return Sheet("the arrays", pa.table(cells))
+
+
+def load_arrays(path: Path, *, labelled: bool = True) -> tuple[Array, Array, Array | None]:
+    """Return an .npz file's `x` [rows, ...], `y` [rows] and, if it has them, `client` [rows].
+
+    Unless `labelled`, zeros stand in for `y`.
+    """
+    try:
+        _check_size(path)
+        with np.load(path, allow_pickle=False) as file:
+            x, client = file["x"], file.get("client")
+            y = file["y"] if labelled else np.zeros(x.shape[:1])
+    except InputError:
+        raise
+    except (KeyError, ValueError, BadZipFile) as error:
+        raise InputError(f"{path.name}: {error}. Save the arrays 'x' and 'y' in it.") from None
+    if (
+        x.ndim < 2
+        or not x.size
+        or y.shape != (len(x),)
+        or (client is not None and client.shape != y.shape)
+    ):
+        raise InputError(
+            f"The inputs have shape {x.shape} and the labels {y.shape}. Give inputs "
+            "[rows, ...], and one label (and one client, if any) for each row."
+        )
+    return x, y, client
+
+
+def _check_size(path: Path) -> None:
+    """Go by what the archive and the header of `x` declare, without expanding either."""
+    with ZipFile(path) as archive:
+        limits.check_bytes(path.name, sum(member.file_size for member in archive.infolist()))
+        with archive.open("x.npy") as file:
+            if np.lib.format.read_magic(file) == (1, 0):
+                shape = np.lib.format.read_array_header_1_0(file)[0]
+            else:
+                shape = np.lib.format.read_array_header_2_0(file)[0]
+    limits.check_shape(path.name, *shape[: 2 if len(shape) == 2 else 1])
+
+
+def read_arrays(path: Path, spec: DataSpec) -> Dataset:
+    """Read an .npz file: as a table if its rows are flat, and otherwise as images."""
+    x, y, client = load_arrays(path)
+    if x.ndim == 2:
+        owners = "" if client is None else "client"
+        spec = replace(spec, label_column="label", client_column=owners)
+        return to_dataset([array_sheet(x, y, client)], spec)
+    images = x[..., None] if x.ndim == 3 else x
+    has_16_bits = x.dtype in (np.uint16, np.int16)
+    is_scaled = x.dtype == np.uint8 or (has_16_bits and spec.edition.keeps_declared_types)
+    return Dataset(
+        images if x.dtype == np.uint8 else images.astype(np.float32),
+        y.astype(np.float64) if spec.classes == REGRESSION else Labels.of(y),
+        None if client is None else Labels.of(client),
+        scaling=None if is_scaled else Scaling(),
+    )

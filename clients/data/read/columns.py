@@ -1,0 +1,210 @@
+"""From sheets of cells to a data set: which column is what, and what the user must be told."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow.compute as pc
+
+from clients.data.dataset import Dataset, Labels
+from clients.data.read import cells, limits
+from clients.data.read.column_warnings import suspect_columns
+from clients.data.read.copies import counted_once, find_copies
+from clients.data.read.identifiers import identifier_warning, repeated_identifier
+from clients.data.read.sheets import Sheet, find_column, find_columns, find_label
+from clients.data.read.table import Table
+from clients.data.read.vetting import vetted
+from clients.protocol.errors import InputError, Note, listing, warning
+from clients.protocol.specs import REGRESSION, Array, Column, DataSpec, Repeats
+
+_FINEST_DETAIL = 1e-4
+"""Single precision serves while it rounds a column by less than this share of its deviation."""
+_ROW_NAMES = ("unnamed_1", "unnamed:_0", "rownames")
+"""What the first column is called where R or pandas has saved its rows' names."""
+
+
+@dataclass(frozen=True)
+class _Roles:
+    """What each column is for. The inputs are sorted, so that a file's order changes nothing."""
+
+    label: str
+    client: str
+    time: str
+    dropped: list[str]
+    categorical: list[str]
+    inputs: list[str]
+
+
+def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) -> Dataset:
+    """Interpret sheets, of which the last `test_sheets` are the test split."""
+    table, training_sheets = Table(sheets, spec), len(sheets) - test_sheets
+    roles = _roles(table, sheets, spec)
+    label, client, time = roles.label, roles.client, roles.time
+
+    numeric = [name for name in roles.inputs if name not in roles.categorical]
+    quantities = [*numeric, label] if spec.classes == REGRESSION else numeric
+    quantities = [*quantities, time] if time else quantities
+    table.blank_missing()
+    if spec.edition.reads_quantities:
+        table.find_quantities(quantities)
+    mark = table.settle_numbers(quantities)
+    table.keep(cells.present(table.columns[label]), "rows without a label were left out")
+    if client:
+        table.keep(cells.present(table.columns[client]), "rows without a client were left out")
+    if time:
+        table.refuse_faults()
+        table.reorder(_order_in_time(table, time, mark, training_sheets))
+    x, columns = _inputs(table, roles, mark, exact=spec.edition.double_precision)
+
+    y = table.numbers(label, mark) if spec.classes == REGRESSION else table.labels(label)
+    assert y is not None
+    if isinstance(y, Labels) and len(y.names) > limits.MOST_CATEGORIES:
+        raise InputError(
+            f"label-column={label!r} has {len(y.names):,} values, and the limit is "
+            f"{limits.MOST_CATEGORIES:,} classes. To predict a number, set model=linear."
+        )
+    owners = table.labels(client) if client else None
+    if sheets[0].owner:
+        owners = Labels.of(np.array([sheet.owner for sheet in sheets])[table.sheet_numbers()])
+    notes = (
+        Note(_account(sheets, x, columns, roles, mark)),
+        *_names_read(y, owners, table),
+        *table.notes,
+    )
+    test_rows = int((table.sheet_numbers() >= training_sheets).sum())
+    dataset = Dataset(x, y, owners, tuple(columns), test_rows=test_rows, notes=notes)
+    return _checked(dataset, table, roles, spec, table.numbers(time, mark) if time else None)
+
+
+def _roles(table: Table, sheets: Sequence[Sheet], spec: DataSpec) -> _Roles:
+    names = list(table.columns)
+    label = find_label(names, spec.label_column)
+    client = find_column("client-column", spec.client_column, names) if spec.client_column else ""
+    time = find_column("time-column", spec.time_column, names) if spec.time_column else ""
+    dropped = find_columns("drop-columns", spec.drop_columns, names)
+    categorical = find_columns("categorical-columns", spec.categorical_columns, names)
+    if label in (client, time, *dropped):
+        raise InputError(
+            f"label-column={label!r} is also the client or time column, or dropped. Change one."
+        )
+    if spec.edition.keeps_declared_types:
+        categorical += [name for sheet in sheets for name in sheet.declared_categories]
+    inputs = set(names) - {label, client, time, *dropped}
+    if spec.edition.vets_inputs and names[0] in inputs.intersection(_ROW_NAMES):
+        longest = np.bincount(table.sheet_numbers()).max()
+        if pc.count_distinct(table.columns[names[0]]).as_py() >= longest:
+            inputs.remove(names[0])
+            dropped.append(names[0])
+    if not inputs:
+        raise InputError(f"{sheets[0].name} has no input column beside {listing(names)}. Add one.")
+    return _Roles(label, client, time, dropped, categorical, sorted(inputs))
+
+
+def _checked(
+    dataset: Dataset, table: Table, roles: _Roles, spec: DataSpec, times: Array | None
+) -> Dataset:
+    """Look for what would make a result misleading, and settle what the model gets."""
+    copied, identifier = find_copies(dataset, spec, times), ""
+    if not spec.independent_rows:
+        values = {c.name: x[~copied] for c, x in zip(dataset.columns, dataset.x.T, strict=True)}
+        values[roles.label] = dataset.targets[~copied]
+        owners = dataset.owners.codes if dataset.owners else np.zeros(len(copied), int)
+        candidates = {n: table.columns[n].filter(~copied) for n in (*roles.dropped, *roles.inputs)}
+        identifier = repeated_identifier(candidates, values, owners[~copied])
+    if identifier:
+        notes = (*dataset.notes, identifier_warning(identifier, spec))
+        dataset = replace(dataset, notes=notes, repeats=Repeats(identifier=identifier))
+    dataset = counted_once(dataset, copied, spec)
+    if spec.edition.vets_inputs:
+        dataset = vetted(dataset)
+    limits.check_inputs(len(dataset.x), dataset.vetted or dataset.columns)
+    return replace(dataset, notes=(*dataset.notes, *suspect_columns(dataset, spec)))
+
+
+def _order_in_time(table: Table, name: str, mark: str, training_sheets: int) -> Array:
+    """Return the rows from the earliest to the latest, and the test split still last."""
+    times = table.numbers(name, mark, or_words=True)
+    if times is None or np.isnan(times).any():
+        where = table.locate(0 if times is None else int(np.isnan(times).argmax()))
+        raise InputError(
+            f"{where}: time-column={name!r} needs a number or a date such as 2021-03-14 in every "
+            "row. Correct it."
+        )
+    # Rows of one time may be sorted by their label, which would pass for a drift.
+    ties = np.random.default_rng(0).random(len(times))
+    return np.lexsort((ties, times, table.sheet_numbers() >= training_sheets))
+
+
+def _inputs(table: Table, roles: _Roles, mark: str, *, exact: bool) -> tuple[Array, list[Column]]:
+    """Return the inputs [rows, columns]: if `exact`, in float64 where float32 would blur one."""
+    x: Array = np.empty((len(table.rows), len(roles.inputs)), np.float32)
+    columns = []
+    for index, name in enumerate(roles.inputs):
+        with table.noting_fault(name):
+            values, column = _read_column(table, name, mark, is_category=name in roles.categorical)
+            if exact and column.kind == "number" and _needs_double_precision(values):
+                x = x.astype(np.float64, copy=False)
+            x[:, index] = values
+            columns.append(column)
+    table.refuse_faults()
+    return x, columns
+
+
+def _read_column(table: Table, name: str, mark: str, *, is_category: bool) -> tuple[Array, Column]:
+    values = None if is_category else table.numbers(name, mark, or_words=True)
+    if values is None:
+        return table.categories(name)
+    if np.isnan(values).all():
+        return values, Column(name, "empty")
+    unit, form = table.units.get(name, ""), table.date_forms.get(name, "")
+    return values, Column(name, "number", unit=unit, date_form=form)
+
+
+def _needs_double_precision(values: Array) -> bool:
+    known = values[~np.isnan(values)]
+    rounding = np.abs(known - known.astype(np.float32)).max()
+    return bool(np.ptp(known) and rounding > _FINEST_DETAIL * known.std())
+
+
+def _names_read(y: Labels | Array, owners: Labels | None, table: Table) -> Iterator[Note]:
+    """Name the classes and the clients, and point at one that has a single row, as a total has."""
+    if not isinstance(y, Labels) and len(np.unique(y)) == 2:
+        yield warning(
+            "the label has two values, and is predicted as a number. For error rates of "
+            "a linear classifier, set model=svm features=0."
+        )
+    for plural, kind, labels in (("Classes", "class", y), ("Clients", "client", owners)):
+        if isinstance(labels, Labels):
+            yield Note(f"{plural}: {listing(labels.names)}.")
+            counts = np.bincount(labels.codes)
+            if counts.min() == 1 and np.median(counts) > 1:
+                row = int((labels.codes == counts.argmin()).argmax())
+                yield warning(
+                    f"the {kind} {labels.names[counts.argmin()]!r} has only one row "
+                    f"({table.locate(row)}). Correct or remove it if it is a typo or a total."
+                )
+
+
+def _account(
+    sheets: Sequence[Sheet], x: Array, columns: list[Column], roles: _Roles, mark: str
+) -> str:
+    """Say what was read, in full, so that nothing is dropped or retyped silently."""
+    form = dict.fromkeys(part for sheet in sheets for part in sheet.form)
+    manner = listing([*form, *(["decimal commas"] if mark == "," else [])])
+    gaps = np.isnan(x).sum(axis=0)
+    parts = {
+        "Numbers": [
+            f"{c.name} ({c.unit})" if c.unit else c.name for c in columns if c.kind == "number"
+        ],
+        "Categories": [f"{c.name} ({c.width})" for c in columns if c.kind == "category"],
+        "Missing values": [f"{c.name} {n:,}" for c, n in zip(columns, gaps, strict=True) if n],
+        "Dropped": roles.dropped,
+    }
+    return " ".join(
+        [
+            f"Read {len(x):,} rows from {listing(dict.fromkeys(s.name for s in sheets), 4)}"
+            + (f" ({manner})." if manner else "."),
+            f"Label: {roles.label}.",
+            *(f"{title}: {listing(items, 20)}." for title, items in parts.items() if items),
+        ]
+    )

@@ -1,0 +1,158 @@
+"""Hub data sets, folders in the hub's layout, and image folders, through flwr-datasets."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from clients.data.dataset import Dataset, Labels
+from clients.data.read.columns import to_dataset
+from clients.data.read.sheets import Sheet, find_column, find_label, fold
+from clients.protocol.errors import InputError, Note, listing
+from clients.protocol.specs import REGRESSION, Array, DataSpec
+
+PATIENT_SECONDS = 5
+_BATCH = 1024
+
+
+def read_hub(source: Path | str, spec: DataSpec, *, labelled: bool = True) -> Dataset:
+    """Read the split 'train', and a test split if there is one. Images need not be `labelled`."""
+    os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    import datasets
+    import flwr_datasets.common.telemetry
+    from flwr_datasets import FederatedDataset
+
+    flwr_datasets.common.telemetry.FLWR_TELEMETRY_ENABLED = os.environ["FLWR_TELEMETRY_ENABLED"]
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request, even for a local folder
+    datasets.disable_progress_bars()
+    with TemporaryDirectory() as scratch:
+        options: dict[str, Any] = {"dataset": str(source), "subset": spec.subset or None}
+        if isinstance(source, Path):
+            options["cache_dir"] = scratch
+            if source.is_file():
+                options |= {"dataset": "parquet", "data_files": str(source)}
+        try:
+            federated = FederatedDataset(partitioners={}, shuffle=False, **options)
+            train = federated.load_split("train")
+        except Exception as error:
+            remedy = "Give a folder of tables, or one with a subfolder of images for each class."
+            if not isinstance(source, Path):
+                remedy = (
+                    "Check the name and the network, or set data-dir (or FEDGEN_DATA_DIR) to a "
+                    f"folder that holds a copy named {spec.dataset!r}."
+                )
+            if "config" in str(error).lower():
+                remedy = "Name one of its subsets with the key subset."
+            reason = " ".join((str(error).strip() or type(error).__name__).splitlines()[:2])
+            raise InputError(
+                f"dataset={spec.dataset!r} could not be loaded from {source} ({reason}). {remedy}"
+            ) from None
+        found = {"train": train}
+        checked = spec.edition.checks_hub_splits
+        for name in ("test", "validation") if checked else ("test",):
+            with suppress(ValueError):  # how flwr-datasets says that there is no such split
+                found[name] = federated.load_split(name)
+        images = [name for name, kind in train.features.items() if isinstance(kind, datasets.Image)]
+        if images and not labelled:
+            pixels = _pixels([found[n] for n in ("train", "test") if n in found], images[0], spec)
+            return Dataset(pixels, np.zeros(len(pixels)))
+        splits, notes = _usable(found, spec) if checked else ([*found.values()], ())
+        if images:
+            dataset = _decode_images(splits, images[0], sum(map(len, splits[1:])), spec)
+        else:
+            sheets = [Sheet(spec.dataset, split.data.table) for split in splits]
+            dataset = to_dataset(sheets, spec, test_sheets=len(sheets) - 1)
+        return replace(dataset, notes=dataset.notes + notes)
+
+
+def _usable(found: dict[str, Any], spec: DataSpec) -> tuple[list[Any], tuple[Note, ...]]:
+    """Return the training split and perhaps a test split, without rows whose label is hidden."""
+    import datasets
+
+    splits, notes = {}, []
+    headers = {fold(header): header for header in found["train"].column_names}
+    label = headers[find_label(list(headers), spec.label_column)]
+    for name, split in found.items():
+        if isinstance(split.features[label], datasets.ClassLabel):
+            known = split.data.column(label).to_numpy() >= 0  # the hub writes -1 for a hidden one
+            if not known.all():
+                rows = f"{(~known).sum():,} rows of the split {name!r}"
+                notes.append(Note(f"{rows} have no label, and are left out."))
+                split = datasets.Dataset(split.data.table.filter(known), split.info)
+        if len(split):
+            splits[name] = split
+    if "train" not in splits:
+        raise InputError(
+            f"dataset={spec.dataset!r} has no labelled training rows. Check label-column."
+        )
+    if "validation" in splits:
+        fate = "is not used" if "test" in splits else "serves as the test split"
+        notes.append(Note(f"The split 'validation' {fate}."))
+    return [*splits.values()][:2], tuple(notes)
+
+
+def _decode_images(splits: list[Any], column: str, test_rows: int, spec: DataSpec) -> Dataset:
+    names = splits[0].column_names
+    label = find_label(names, spec.label_column)
+    client = "writer_id" if "writer_id" in names else ""
+    if spec.client_column:
+        client = find_column("client-column", spec.client_column, names)
+
+    def values(name: str) -> Array:
+        return np.concatenate([split.data.column(name).to_numpy() for split in splits])
+
+    labels = values(label)
+    if spec.classes == REGRESSION:
+        y: Labels | Array = labels.astype(np.float64)
+    elif texts := getattr(splits[0].features[label], "names", None):
+        # The named data sets go by class numbers, whichever copy of them is read.
+        y = Labels.of(labels if spec.dataset in ("mnist", "femnist") else np.array(texts)[labels])
+    else:
+        y = Labels.of(labels)
+    owners = Labels.of(values(client)) if client else None
+    return Dataset(_pixels(splits, column, spec), y, owners, test_rows=test_rows)
+
+
+def _pixels(splits: list[Any], column: str, spec: DataSpec) -> Array:
+    """Return [rows, height, width, channels]: grey if every image is, and otherwise RGB."""
+    pictures: list[Array] = []
+    for split in splits:
+        try:
+            batches = split.select_columns([column]).iter(_BATCH)
+            count = -(-len(split) // _BATCH)
+            for batch in tqdm(
+                batches, "Decoding images", count, leave=False, delay=PATIENT_SECONDS
+            ):
+                pictures += [_picture(image, spec) for image in batch[column]]
+        except OSError as error:
+            raise InputError(
+                f"dataset={spec.dataset!r} has an unreadable image ({error}). Remove it."
+            ) from None
+    if len(sizes := {picture.shape[:2] for picture in pictures}) > 1:
+        raise InputError(
+            f"dataset={spec.dataset!r} has images of different sizes "
+            f"({listing((f'{w}x{h}' for h, w in sorted(sizes)), 4)}). Resize them to one size."
+        )
+    if len(kinds := {picture.dtype for picture in pictures}) > 1:
+        raise InputError(
+            f"dataset={spec.dataset!r} has both 8-bit images and deeper ones, whose pixels have "
+            "other ranges. Save all at one depth."
+        )
+    channels = 3 if any(picture.ndim == 3 for picture in pictures) else 1
+    pixels = np.empty((len(pictures), *sizes.pop(), channels), kinds.pop())
+    for index, picture in enumerate(pictures):
+        pixels[index] = np.atleast_3d(picture)
+    return pixels
+
+
+def _picture(image: Any, spec: DataSpec) -> Array:
+    """Return 8-bit pixels as uint8. Deeper ones become float32, since Pillow would clip them."""
+    if image.mode.startswith(("I", "F")) and spec.edition.keeps_declared_types:
+        return np.asarray(image, np.float32)
+    return np.asarray(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))

@@ -1,0 +1,134 @@
+"""Rows that a saved model is applied to, read in the terms of the data it was trained on."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from clients.data.dataset import Labels
+from clients.data.read import arrays, cells, files, sources
+from clients.data.read.hub import read_hub
+from clients.data.read.sheets import Sheet, find_column, find_label, fold, missing_codes
+from clients.data.read.table import Table
+from clients.data.split.pool import expand
+from clients.protocol.errors import InputError, listing, warning
+from clients.protocol.specs import REGRESSION, Array, Column, DataSpec, Schema, Task
+
+
+@dataclass(frozen=True)
+class NewRows:
+    """Raw inputs [rows, ...], their labels if asked for, and each row's number in its source.
+
+    `others` has a table's columns that are no inputs, as the file has them.
+    """
+
+    x: Array
+    y: Labels | Array | None
+    numbers: Array
+    notes: tuple[str, ...] = ()
+    others: pa.Table | None = None
+
+    def keeping(self, kept: Array, note: str) -> "NewRows":
+        """Return the rows marked in `kept`, with a note on why."""
+        y = self.y
+        if y is not None:
+            y = y.keeping(kept) if isinstance(y, Labels) else y[kept]
+        others = None if self.others is None else self.others.filter(kept)
+        return NewRows(self.x[kept], y, self.numbers[kept], (*self.notes, note), others)
+
+
+def read_file(path: Path, spec: DataSpec, schema: Schema, *, labelled: bool) -> NewRows:
+    """Read a table, or for a model of images anything that the key `dataset` takes."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    is_npz = path.suffix.lower() == ".npz"
+    if schema.columns and is_npz:
+        sheet = arrays.array_sheet(*arrays.load_arrays(path, labelled=labelled))
+        return read_sheet(sheet, replace(spec, label_column="label"), schema, labelled=labelled)
+    if schema.columns and path.is_file():
+        return read_sheet(files.read_sheet(path, spec), spec, schema, labelled=labelled)
+    if schema.columns:
+        raise InputError(f"{path} is a folder. Give one table.")
+    spec = replace(spec, dataset=str(path.absolute()), client_column="")
+    if path.is_file() and not (is_npz or files.holds_images(path)):
+        raise InputError(
+            f"The model takes rows of shape {schema.shape}, not a table. Give an .npz file with "
+            "the array 'x', a folder of images, or a Parquet file of images."
+        )
+    if labelled:
+        dataset = sources.load(replace(spec, independent_rows=True))  # its caller looks for copies
+        return NewRows(dataset.x, dataset.y, 1 + np.arange(len(dataset.x)))
+    if is_npz:
+        x = arrays.load_arrays(path, labelled=False)[0]
+    else:
+        x = read_hub(path.absolute(), spec, labelled=False).x
+    return NewRows(x, None, 1 + np.arange(len(x)))
+
+
+def fit_images(x: Array, task: Task) -> Array:
+    """Return rows that are no table in the model's shape; grey images need no channel axis."""
+    if x.shape[1:] != task.shape and (*x.shape[1:], 1) != task.shape:
+        raise InputError(f"The rows have shape {x.shape[1:]}. The model needs {task.shape}.")
+    if x.dtype.kind == "f" and 0 < x.max(initial=0) <= 1 < min(task.scaling.deviation):
+        raise InputError(
+            "These pixels run from 0 to 1, and the model was trained on whole numbers, such as 0 "
+            "to 255. Give them unscaled."
+        )
+    return x.reshape(len(x), *task.shape)
+
+
+def read_sheet(
+    sheet: Sheet, spec: DataSpec, schema: Schema, *, labelled: bool, keep_empty: bool = False
+) -> NewRows:
+    """Pick the model's columns by name. Any others are ignored."""
+    names = [column.name for column in schema.columns]
+    headers = {fold(header) for header in sheet.cells.column_names}
+    missing = ",".join(f"{c}={code}" for c, code in missing_codes(spec.missing) if c in headers)
+    table = Table([sheet], replace(spec, missing=missing), keep_empty=keep_empty)
+    for name in names:
+        find_column(f"{sheet.name} lacks an input of the model", name, list(table.columns))
+    label = [find_label(list(table.columns), spec.label_column)] if labelled else []
+    numeric = [column.name for column in schema.columns if column.kind == "number"]
+    table.blank_missing()
+    for column in schema.columns:
+        if column.unit:
+            with table.noting_fault(column.name):
+                table.require_unit(column)
+    if spec.classes == REGRESSION:
+        table.find_quantities(label)
+        numeric += label
+    mark = table.settle_numbers(numeric)
+    y: Labels | Array | None = None
+    if label:
+        table.keep(cells.present(table.columns[label[0]]), "rows without a label were left out")
+        y = table.numbers(label[0], mark) if spec.classes == REGRESSION else table.labels(label[0])
+
+    precision = np.float64 if spec.edition.double_precision else np.float32
+    x, own = np.full((len(table.rows), len(names)), np.nan, precision), []
+    for index, column in enumerate(schema.columns):
+        with table.noting_fault(column.name):
+            x[:, index], found = _read_column(table, column, mark)
+            own.append(found)
+    table.refuse_faults("Keys are for a new study. For this model, correct the rows themselves.")
+    numbers, notes = table.rows + (sheet.first_line or 1), tuple(map(str, table.notes))
+    others = [
+        at
+        for at, header in enumerate(sheet.cells.column_names)
+        if (fold(header) or f"unnamed_{at + 1}") in table.columns.keys() - set(names)
+    ]
+    carried = sheet.cells.select(others).take(table.rows) if others else None
+    return NewRows(expand(x, tuple(own), schema.columns), y, numbers, notes, carried)
+
+
+def _read_column(table: Table, column: Column, mark: str) -> tuple[Array | float | None, Column]:
+    if column.kind != "category":
+        values = table.numbers(column.name, mark) if column.kind == "number" else np.nan
+        return values, column
+    values, found = table.categories(column.name)
+    if new := sorted(set(found.categories) - set(column.categories)):
+        text = (
+            f"the model never saw {listing(new)} in column {column.name!r}, or too seldom to use."
+        )
+        table.notes.append(warning(text))
+    return values, found

@@ -1,0 +1,140 @@
+"""The cells of one file, and the names of its columns."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise, zip_longest
+
+import pyarrow as pa
+
+from clients.data.read.cells import MISSING
+from clients.protocol.errors import InputError, listing, suggest
+from clients.protocol.specs import DataSpec
+
+SAMPLED_LINES = 200
+"""How many lines are looked at to find the header and the separator."""
+
+_USUAL_LABELS = ("label", "target", "class", "character", "y")
+_NUMBER = re.compile(r"[-+]?[.,]?\d[-+\d.,:/eE ]*")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """The cells of one file.
+
+    Attributes:
+        first_line: Where its rows start; 0 if the format has no lines.
+        form: How it was saved, in words for the user.
+        owner: The client that all its rows belong to, if the file is one client's.
+        title: Its name in its workbook, if it comes from one.
+    """
+
+    name: str
+    cells: pa.Table
+    first_line: int = 0
+    form: tuple[str, ...] = ()
+    owner: str = ""
+    separator: str = ""
+    title: str = ""
+
+    @property
+    def declared_categories(self) -> list[str]:
+        """The columns whose type says that they hold categories, even if those are numbers."""
+        return [fold(f.name) for f in self.cells.schema if pa.types.is_dictionary(f.type)]
+
+
+def fold(name: str) -> str:
+    """Return the form in which headers are compared: blind to case, spaces and underscores."""
+    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def find_column(key: str, wanted: str, names: Sequence[str]) -> str:
+    """Return the header that the value `wanted` of the configuration key `key` means."""
+    for name in names:
+        if fold(name) == fold(wanted):
+            return name
+    raise InputError(
+        f"{key}: there is no column {wanted!r}.{suggest(wanted, names)} "
+        f"The columns are {listing(names, 20)}."
+    )
+
+
+def find_columns(key: str, value: str, names: Sequence[str]) -> list[str]:
+    """Return the headers that a key lists. A header may have commas of its own."""
+    parts, found, known = value.split(","), [], set(map(fold, names))
+    while parts:
+        whole = (n for n in range(len(parts), 1, -1) if fold(",".join(parts[:n])) in known)
+        count = next(whole, 1)
+        if wanted := ",".join(parts[:count]).strip():
+            found.append(find_column(key, wanted, names))
+        parts = parts[count:]
+    return found
+
+
+def missing_codes(value: str) -> list[tuple[str, str]]:
+    """Return the columns and the values that the key `missing` pairs."""
+    pairs = re.findall(r"[\s,]*([^=]+)=([^,]*)|[\s,]*([^=]*[^=,\s])", value)
+    for _, _, rest in pairs:
+        if rest:
+            raise InputError(f"missing={rest!r}: write it as column=value, such as chol=0.")
+    return [(fold(column), code.strip()) for column, code, _ in pairs]
+
+
+def find_label(names: Sequence[str], wanted: str) -> str:
+    """Return the label's header: the one asked for, or else the one with a usual name."""
+    usual = [name for name in names if fold(name) in _USUAL_LABELS]
+    if not wanted and len(usual) != 1:
+        raise InputError(
+            f"Which column is to be predicted? Set label-column to one of {listing(names, 20)}."
+        )
+    return find_column("label-column", wanted or usual[0], names)
+
+
+def find_header(rows: list[list[str]], spec: DataSpec, name: str) -> tuple[list[str], int]:
+    """Return the columns' names, and how many of a file's first `rows` come before its data.
+
+    The table starts at the first row that names the label, or else is about as full as the
+    fullest. What stands above it is a title.
+    """
+    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    if max(filled, default=0) == 0:
+        raise InputError(f"{name} is empty. Give a table with a header and rows.")
+    full = [index for index, count in enumerate(filled) if count > max(filled) / 2]
+    if spec.header is False:
+        return [f"column_{number + 1}" for number in range(len(rows[full[0]]))], full[0]
+    label = fold(spec.label_column)
+    start = next((at for at in full if label and label in map(fold, rows[at])), full[0])
+    if (
+        spec.header == "auto"
+        and spec.edition.checks_header
+        and _looks_like_data(rows[start], rows[start + 1 :])
+    ):
+        raise InputError(
+            f"{name} seems to have no header: its row {listing(rows[start], 8)} looks like the "
+            "rows below it. Set header=false and call the columns by number, as in "
+            f"label-column=column_{len(rows[start])}. If that row is the header, set header=true."
+        )
+    return rows[start], start + 1
+
+
+def _looks_like_data(first: list[str], below: list[list[str]]) -> bool:
+    """Whether a row has numbers above numbers, and words that recur in their own columns."""
+    numbers, recurs = [], []
+    for cell, column in zip(first, zip_longest(*below, fillvalue=""), strict=False):
+        values = [value.strip() for value in column if value.strip().lower() not in MISSING]
+        if not values or (cell := cell.strip()).lower() in MISSING:
+            continue
+        if 2 * sum(bool(_NUMBER.fullmatch(value)) for value in values) > len(values):
+            if not _NUMBER.fullmatch(cell):
+                return False
+            numbers.append(cell)
+        elif 2 * len(set(values)) <= len(values):
+            recurs.append(cell in values)
+    if 2 * sum(recurs) > len(recurs):
+        return True
+    if any(fold(cell) in _USUAL_LABELS and len(cell) > 1 for cell in first):
+        return False
+    # Columns are often named 0, 1, 2 or by years.
+    counting = all(a.isdigit() and b == str(int(a) + 1) for a, b in pairwise(numbers))
+    return not counting

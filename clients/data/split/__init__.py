@@ -1,0 +1,1 @@
+"""From rows to clients, to each client's sets of rows, and to its shards."""

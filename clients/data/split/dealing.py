@@ -1,0 +1,255 @@
+"""Which rows each client gets in a trial. Every process rebuilds the same deal from the seed."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from clients.data.dataset import Dataset
+from clients.data.split.partitioners import split_rows
+from clients.data.split.pool import Pool, Rows
+from clients.protocol.errors import InputError
+from clients.protocol.seeds import Purpose, stream
+from clients.protocol.specs import Array, Deal, Scaling, TrainedRows, dealt_names, unseen_rows
+
+
+class ClientRows(NamedTuple):
+    """A client's training rows, in the order of its shards, and its held-out rows."""
+
+    train: Array
+    held: Array
+
+
+RowsOf = Callable[[str, int], ClientRows]
+"""Takes a client's name and its n, which is 0 for an unseen client."""
+
+
+@dataclass(frozen=True)
+class Dealt:
+    """One trial's rows and whose they are.
+
+    Attributes:
+        optima: Each client's best model, if that is known.
+        validation_of: Like `rows_of`, with the validation rows in place of the held-out ones.
+    """
+
+    rows: Rows
+    rows_of: RowsOf
+    optima: dict[str, Array] = field(default_factory=dict)
+    validation_of: RowsOf | None = None
+
+
+_FIRST_TRIALS_DRAWS = 20
+_MOST_DRAWS = 5000
+
+
+class _OutOfRowsError(InputError):
+    """One draw of Dirichlet clients wants more rows of a class than there are."""
+
+
+def deal_rows(pool: Pool, deal: Deal, trial: int, known: Array | None = None) -> RowsOf:
+    """Deal a pool. Rows marked in `known` [rows] may train again, but are never held out."""
+    fresh = np.ones(len(pool.y), bool) if known is None else ~known
+    dealer = {"iid": _iid, "dirichlet": _dirichlet, "natural": _natural}.get(deal.partition, _split)
+    deal_to = dealer(pool, deal, trial, fresh)
+
+    def rows_of(name: str, n: int) -> ClientRows:
+        dealt = deal_to(name, n)
+        if n and deal.in_time:  # a table's rows are sorted by time when it is read
+            earliest, latest = np.split(np.sort(np.concatenate(dealt)), [n])
+            dealt = ClientRows(earliest, latest[fresh[latest]])
+        if n:
+            dealt = ClientRows(dealt.train, dealt.held[: deal.spare])
+        needs_rows = deal.population != "test" and (deal.holds_out or deal.validation)
+        if not len(dealt.held) and (needs_rows or not n):
+            raise InputError(
+                f"Client {name} has no rows left to measure its risk on"
+                + ("" if known is None else ", beside those that the first model trained on")
+                + ". Lower K, n or unseen, or set population=test."
+            )
+        return dealt
+
+    return rows_of
+
+
+def known_rows(dataset: Dataset, records: Sequence[TrainedRows]) -> Array | None:
+    """Mark the rows that a model was trained on, by dealing them again; None if it had others."""
+    known = None
+    for record in (record for record in records if dataset.fingerprint in record.fingerprints):
+        pool = Pool(dataset, record.classes, partial=True)
+        # Dealt as if for the test split, which asks for no held-out rows.
+        deal = replace(record.deal, population="test")
+        deal_to = deal_rows(pool, deal, record.trial, known)
+        known = np.zeros(len(pool.y), bool) if known is None else known.copy()
+        for name, n in zip(record.clients, record.rows, strict=True):
+            if deal.partition != "natural" or name in pool.clients:
+                known[deal_to(name, n).train] = True
+    return known
+
+
+def _number(name: str) -> int:
+    return int(name.rpartition("-")[2])
+
+
+def _leaving_fresh_rows(order: Array, fresh: Array, trained: int, needed: int) -> Array:
+    """Put the fresh rows last if, by this trial's luck, too few of them would be held out."""
+    if fresh[order[trained:]].sum() >= needed:
+        return order
+    return order[np.argsort(fresh[order], kind="stable")]
+
+
+def _iid(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
+    order = stream(deal.seed, Purpose.DEAL, trial).permutation(pool.train)
+    size = unseen_rows(len(order), deal.unseen)
+    aside = np.flatnonzero(fresh[order])[: size * deal.unseen]
+    unseen, order = order[aside], np.delete(order, aside)
+    order = _leaving_fresh_rows(order, fresh, deal.K * deal.n, deal.K)
+    rest = order[deal.K * deal.n :]
+    rest = rest[fresh[rest]]
+    # Equal shares, so that all held-out rows weigh the same and the exact binomial bound holds.
+    share = len(rest) // deal.K
+
+    def rows_of(name: str, n: int) -> ClientRows:
+        k = _number(name)
+        if n == 0:
+            return ClientRows(order[:0], unseen[k * size : (k + 1) * size])
+        return ClientRows(order[k * n : (k + 1) * n], rest[k * share : (k + 1) * share])
+
+    return rows_of
+
+
+def _natural(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
+    def rows_of(name: str, n: int) -> ClientRows:
+        order = stream(deal.seed, Purpose.DEAL, trial, client=name).permutation(pool.clients[name])
+        order = _leaving_fresh_rows(order, fresh, n, 1)
+        return ClientRows(order[:n], order[n:][fresh[order[n:]]])
+
+    return rows_of
+
+
+def _split(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
+    names = dealt_names(deal.K) + dealt_names(deal.unseen, unseen=True)
+    parts = dict(zip(names, split_rows(pool, deal, trial), strict=True))
+
+    def rows_of(name: str, n: int) -> ClientRows:
+        order = _leaving_fresh_rows(parts[name], fresh, n, 1)
+        return ClientRows(order[:n], order[n:][fresh[order[n:]]])
+
+    return rows_of
+
+
+def _dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
+    """Draw clients until their rows can be dealt.
+
+    The first trial alone decides whether a setting is possible. Once it has shown that some draws
+    succeed, later trials draw for as long as it takes, so adding trials is never refused.
+    """
+    draws = _MOST_DRAWS if trial else _FIRST_TRIALS_DRAWS
+    for attempt in range(draws - 1):
+        with suppress(_OutOfRowsError):
+            return _draw_dirichlet(pool, deal, trial, fresh, attempt)
+    return _draw_dirichlet(pool, deal, trial, fresh, draws - 1)
+
+
+def was_redrawn(pool: Pool, deal: Deal, trial: int, known: Array | None) -> bool:
+    """Whether a Dirichlet trial's first draw of clients could not be dealt."""
+    try:
+        _draw_dirichlet(
+            pool, deal, trial, np.ones(len(pool.y), bool) if known is None else ~known, 0
+        )
+    except _OutOfRowsError:
+        return True
+    return False
+
+
+def _draw_dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array, attempt: int) -> RowsOf:
+    """Each client draws its own mix of classes, and then each of its rows from that mix."""
+    order = stream(deal.seed, Purpose.DEAL, trial).permutation(pool.train)
+    classes = len(pool.schema.classes)
+    decks = [order[pool.y[order] == label] for label in range(classes)]
+    unseen, clients = dealt_names(deal.unseen, unseen=True), dealt_names(deal.K)
+    rngs = {
+        name: stream(deal.seed, Purpose.DEAL, trial, client=name, round=attempt)
+        for name in unseen + clients
+    }
+    mixes = {name: rng.dirichlet(np.full(classes, deal.alpha)) for name, rng in rngs.items()}
+
+    def draw(name: str, count: int, *, only_fresh: bool) -> Array:
+        labels = rngs[name].choice(classes, count, p=mixes[name])
+        rows = np.empty(count, np.int64)
+        for label, wanted in enumerate(np.bincount(labels, minlength=classes)):
+            deck = decks[label]
+            places = np.flatnonzero(fresh[deck]) if only_fresh else np.arange(len(deck))
+            if wanted > len(places):
+                raise _OutOfRowsError(
+                    f"partition='dirichlet' runs out of class {pool.schema.classes[label]!r} with "
+                    f"K={deal.K}, n={deal.n} and alpha={deal.alpha:g}. Lower K or n, or raise "
+                    "alpha."
+                )
+            rows[labels == label] = deck[places[:wanted]]
+            decks[label] = np.delete(deck, places[:wanted])
+        return rows
+
+    size = unseen_rows(len(order), deal.unseen)
+    dealt = {name: ClientRows(order[:0], draw(name, size, only_fresh=True)) for name in unseen}
+    train = {name: draw(name, deal.n, only_fresh=False) for name in clients}
+    # As many held-out rows as the scarcest class safely allows. The count is fixed before their
+    # labels are drawn, since stopping when a class runs out would bias them.
+    left = np.array([fresh[deck].sum() for deck in decks])
+    demand = np.sum([mixes[name] for name in clients], axis=0)
+    safe = np.maximum(left - 4 * np.sqrt(left), left / 8) / np.maximum(demand, 1e-9)
+    held = 0 if deal.population == "test" else max(1, int(safe.min()))
+    dealt |= {name: ClientRows(train[name], draw(name, held, only_fresh=True)) for name in clients}
+    return lambda name, _: dealt[name]
+
+
+def halves(deal_to: RowsOf) -> tuple[RowsOf, RowsOf]:
+    """Divide a training client's held-out rows into those to report, and those to validate."""
+
+    def half(name: str, n: int, *, reported: bool) -> ClientRows:
+        train, held = deal_to(name, n)
+        cut = len(held) // 2 if n else 0
+        return ClientRows(train, held[cut:] if reported else held[:cut])
+
+    return partial(half, reported=True), partial(half, reported=False)
+
+
+def with_test_rows(deal_to: RowsOf, pool: Pool, deal: Deal, trial: int) -> RowsOf:
+    """Replace the held-out rows by equal shares of the test split."""
+    order = stream(deal.seed, Purpose.TEST_DEAL, trial).permutation(pool.test)
+    share = len(order) // deal.K
+
+    def rows_of(name: str, n: int) -> ClientRows:
+        k = _number(name)
+        return ClientRows(deal_to(name, n).train, order[k * share : (k + 1) * share])
+
+    return rows_of
+
+
+def with_noisy_copies(rows: Rows, scaling: Scaling, seed: int, deviation: float) -> Rows:
+    """Append a copy of every row with Gaussian noise, in units of the standardised inputs."""
+    noise = stream(seed, Purpose.INPUT_NOISE).standard_normal(rows.x.shape, np.float32)
+    noise *= deviation * np.array(scaling.deviation, np.float32)
+    x = np.concatenate([rows.x, rows.x + noise])
+    return Rows((rows.key, scaling, seed, deviation), x, np.tile(rows.y, 2))
+
+
+def with_noise(deal_to: RowsOf, clean_rows: int, deal: Deal, trial: int) -> RowsOf:
+    """Send the noisy clients to the noisy copies of their rows."""
+
+    def is_noisy(name: str, n: int) -> bool:
+        if n == 0 or deal.partition == "natural":  # drawn, so that such clients are independent
+            rng = stream(deal.seed, Purpose.INPUT_NOISE, trial, client=name)
+            return rng.random() < deal.noisy_clients
+        k, share = _number(name), deal.noisy_clients + 1e-12
+        return int((k + 1) * share) > int(k * share)
+
+    def rows_of(name: str, n: int) -> ClientRows:
+        train, held = deal_to(name, n)
+        offset = clean_rows * is_noisy(name, n)
+        return ClientRows(train + offset, held + offset)
+
+    return rows_of

@@ -1,0 +1,156 @@
+"""Which rows each job gets, and in which order the clients of a run are visited."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from clients.data.split import shards
+from clients.protocol.job import Job, Shard
+from clients.protocol.messages import RoundRequest, receipt
+from clients.protocol.seeds import batch_seed
+from clients.protocol.specs import Array, Layout, read_only
+from clients.workspace import Workspace
+
+
+@dataclass(slots=True)
+class ShardRows:
+    """A shard as positions among its client's training rows; see `Job` for the steps."""
+
+    positions: Array
+    receipt: tuple[int, int] = (0, 0)
+    steps: list[Array] | None = None
+    first_step: int = 0
+
+
+@dataclass(slots=True)
+class Visit:
+    """A job before any row is read. `rows` are all its client's training rows, in the table."""
+
+    assignment: int
+    run: int
+    client: str
+    weight: float
+    rows: Array
+    shard: ShardRows
+
+
+def cut_shards(workspace: Workspace, request: RoundRequest, index: Array) -> list[Visit]:
+    """Cut these assignments' shards; in the order of the clients, with equal shards together."""
+
+    def limited(positions: Array, steps: list[Array] | None = None, first: int = 0) -> ShardRows:
+        workspace.site.check_shard(len(positions))
+        return ShardRows(positions, receipt(positions), steps, first)
+
+    @cache
+    def disjoint_shard(rows: int, shard: int, count: int) -> ShardRows:
+        return limited(shards.shard_positions(rows, shard, count))
+
+    given = request.assignments
+    index = index[np.lexsort((given.shards[index], given.rows[index], given.client[index]))]
+    dealt = {
+        number: workspace.dealt(request.runs[number]) for number in np.unique(given.run[index])
+    }
+    columns = (given.run, given.client, given.weight, given.rows, given.shard, given.shards)
+    visits = []
+    for at, number, client, weight, rows, shard, count in zip(
+        index.tolist(), *(column[index].tolist() for column in columns), strict=True
+    ):
+        run, name = request.runs[number], request.names[client]
+        if run.training.steps:
+            cut = limited(*shards.step_positions(run, name, rows, shard, count))
+        else:
+            cut = disjoint_shard(rows, shard, count)
+        visits.append(Visit(at, number, name, weight, dealt[number].rows_of(name, rows).train, cut))
+    return visits
+
+
+def in_order(request: RoundRequest, visits: list[Visit]) -> Iterable[list[Visit]]:
+    """Split visits into groups that train side by side, one group after another."""
+    if request.order == "side by side":
+        return [visits]
+    groups: dict[object, list[Visit]] = defaultdict(list)
+    for visit in visits:
+        groups[visit.client if request.order == "in turn" else visit.run].append(visit)
+    if request.order == "in turn":
+        return groups.values()
+    return [[_as_one(group) for group in groups.values()]]
+
+
+def _as_one(visits: list[Visit]) -> Visit:
+    """Join a run's clients into one, whose shard is all their shards."""
+    offsets = np.cumsum([0, *(len(visit.rows) for visit in visits[:-1])])
+    positions = [visit.shard.positions + at for visit, at in zip(visits, offsets, strict=True)]
+    return replace(
+        visits[0],
+        client="",
+        weight=sum(visit.weight for visit in visits),
+        rows=np.concatenate([visit.rows for visit in visits]),
+        shard=ShardRows(np.concatenate(positions)),
+    )
+
+
+def seed_of(request: RoundRequest, visit: Visit) -> int:
+    """Return a job's seed. Under `steps`, randomness follows the step and not the round."""
+    run = request.runs[visit.run]
+    return batch_seed(run, visit.client, 0 if run.training.steps else request.round)
+
+
+def make_job(
+    request: RoundRequest, visit: Visit, shard: Shard, model: Array, layout: Layout
+) -> Job:
+    """Return the job of a visit that starts from `model`, [parameters]."""
+    run, steps = request.runs[visit.run], visit.shard.steps
+    if run.task.class_weights:
+        steps = _weighted_batches(request, visit, shard.y)
+    per_epoch = -(-len(shard.y) // run.training.batch_size)
+    state = request.states[visit.assignment] if request.states else {}
+    return Job(
+        model=model.copy(),
+        shard=shard,
+        seed=seed_of(request, visit),
+        client_rows=len(visit.rows),
+        steps=steps,
+        first_step=visit.shard.first_step,
+        lr=run.lr(request.round),
+        lr_ratio=run.lr_ratio,
+        step_count=run.training.epochs * per_epoch if steps is None else len(steps),
+        client=visit.client,
+        round=request.round,
+        layout=layout,
+        start=read_only(request.models[visit.run, layout.trained]),
+        received={name: read_only(array) for name, array in request.received[visit.run].items()},
+        state={name: np.array(array) for name, array in state.items()},
+        proximal=run.training.proximal,
+        momentum=run.training.momentum,
+        class_weights=run.task.class_weights,
+    )
+
+
+def _weighted_batches(request: RoundRequest, visit: Visit, labels: Array) -> list[Array]:
+    """Return batches in which a row comes up as often as its class's weight says, on average.
+
+    That weighs the loss for every learner and trainer, and keeps the size of a step.
+    """
+    run, steps = request.runs[visit.run], visit.shard.steps
+    rng, weights = np.random.default_rng(seed_of(request, visit)), np.array(run.task.class_weights)
+    epochs = [np.concatenate(steps)] if steps else [np.arange(len(labels))] * run.training.epochs
+    orders = []
+    for rows in epochs:
+        repeats = (weights[labels[rows]] + rng.random(len(rows))).astype(int)
+        orders.append(rng.permutation(np.repeat(rows, repeats)))
+    order = np.concatenate(orders) if any(map(len, orders)) else epochs[0][:1]
+    return np.split(order, range(size := run.training.batch_size, len(order), size))
+
+
+def job_on(workspace: Workspace, request: RoundRequest, at: int, rows: Array) -> Job:
+    """Return a job outside the schedule: one assignment's global model, on these table rows."""
+    number, client = int(request.assignments.run[at]), request.names[request.assignments.client[at]]
+    run = request.runs[number]
+    inputs = workspace.encoded(run)
+    inputs.prepare(rows)
+    shard = Shard(read_only(inputs.take(rows)), read_only(workspace.dealt(run).rows.y[rows]))
+    visit = Visit(at, number, client, 0.0, rows, ShardRows(np.arange(len(rows))))
+    return make_job(request, visit, shard, request.models[number], workspace.learner(run).layout)

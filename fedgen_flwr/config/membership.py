@@ -1,0 +1,286 @@
+"""Who takes part in a run and with how many rows, and whether the data allow it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from clients.protocol.errors import InputError, Note, listing, suggest
+from clients.protocol.seeds import Purpose, stream
+from clients.protocol.specs import (
+    NAMED_DATASETS,
+    SYNTHETIC,
+    Array,
+    dealt_names,
+    is_split,
+    split_names,
+    unseen_rows,
+)
+from fedgen_flwr.config.held_out import n_is_a_budget, other_uses, training_rows
+from fedgen_flwr.config.keys import Config
+from strategies.data_summary import DataSummary
+
+_MOST_CLIENTS = 1_000_000
+
+
+class Members(NamedTuple):
+    """A run's clients and their n, and its unseen clients; each sorted by name."""
+
+    clients: tuple[str, ...]
+    rows: tuple[int, ...]
+    unseen: tuple[str, ...]
+
+
+class Membership:
+    """Resolves `K`, `n`, `unseen` and `partition`. All settings draw from the same clients."""
+
+    def __init__(self, configs: Sequence[Config], data_summary: DataSummary) -> None:
+        self._data = data_summary
+        self._named_data = configs[0].dataset in NAMED_DATASETS and data_summary.simulated
+        self._synthetic = self._named_data and configs[0].dataset == SYNTHETIC
+        self._largest_K = max(10 if c.K == "auto" else c.K for c in configs)
+        self._largest_n = max(map(self._n, configs))
+        if len({c.unseen == "each" for c in configs}) > 1:
+            raise InputError("unseen='each' cannot be swept with other values. Give it alone.")
+        named = data_summary.clients
+        asked = split_names(configs[0].unseen_clients)
+        for name in asked:
+            if name not in data_summary.clients:
+                raise InputError(
+                    f"unseen-clients: there is no client {name!r}.{suggest(name, named)} "
+                    f"The data name {listing(named) or 'no clients; set client-column'}."
+                )
+        self.fixed_unseen = tuple(
+            n for n in data_summary.clients if n in asked or data_summary.site_of[n].unseen
+        )
+        self._candidates = [name for name in data_summary.clients if name not in self.fixed_unseen]
+        self._floor = max(self._largest_n, 1)
+        self._eligible = [n for n in self._candidates if data_summary.clients[n].rows > self._floor]
+        self._dealt: dict[object, Members] = {}
+
+    def notes(self) -> list[Note]:
+        """Say which named clients are too small to be drawn."""
+        small = len(self._candidates) - len(self._eligible)
+        text = f"{small} of {len(self._candidates)} clients have {self._floor} rows or fewer"
+        return [Note(f"{text} and are left out.")] if small else []
+
+    def floor(self, config: Config) -> int:
+        """Return the size up to which named clients are left out, or 0 if none is."""
+        some = config.partition == "natural" and len(self._eligible) < len(self._candidates)
+        return self._floor if some else 0
+
+    def _n(self, config: Config) -> int:
+        if config.shard_size:
+            if config.n not in ("auto", n := config.R * config.shard_size):
+                raise InputError(
+                    f"n={config.n} and shard-size={config.shard_size} both set n. Give one."
+                )
+            return n
+        if config.n == "auto":
+            return 100 if self._named_data and not is_split(config.partition) else 0
+        return config.n
+
+    def resolve(self, config: Config) -> Config:
+        """Return the setting with these keys resolved, or refuse it."""
+        partition = config.partition
+        if partition == "auto":
+            partition = "natural" if self._data.clients else "iid"
+        config = config.model_copy(update={"partition": partition, "n": self._n(config)})
+        if partition == "natural":
+            return self._resolve_natural(config)
+        return self._resolve_dealt(config)
+
+    def _resolve_natural(self, config: Config) -> Config:
+        data_summary, available = self._data, len(self._eligible)
+        if not data_summary.clients:
+            raise InputError("partition='natural' needs data that name clients. Set client-column.")
+        if config.population == "test":
+            raise InputError(
+                "population='test' would measure named clients on rows that are not theirs. "
+                "Leave it out, or set partition=iid."
+            )
+        unseen = config.unseen
+        if isinstance(unseen, float):
+            unseen = max(1, round(unseen * available))
+        if unseen and self.fixed_unseen:
+            raise InputError(
+                f"unseen={config.unseen}: {listing(self.fixed_unseen)} are unseen already. Use "
+                "one way."
+            )
+        if config.K == "auto" and available < len(self._candidates) and not self._named_data:
+            name = next(name for name in self._candidates if name not in self._eligible)
+            rows = data_summary.clients[name].rows
+            fault, remedy = f"{rows} rows: too few to train on {self._largest_n}", "Lower n"
+            if rows == 1:
+                fault = "one row: too few to train"
+                remedy = "Correct it if the name is a typo, remove it if the row is a total"
+            raise InputError(
+                f"Client {name!r} has {fault} and hold some out. {remedy}, or set K (at most "
+                f"{available}) to draw from the larger clients only."
+            )
+        spare = available - (1 if unseen == "each" else unseen)
+        K = (10 if self._named_data else spare) if config.K == "auto" else config.K
+        if not 1 <= K <= spare:
+            raise InputError(
+                f"K={config.K} and unseen={config.unseen} need more than the {available} clients "
+                f"that have over {self._largest_n} rows. Lower K, unseen or n."
+            )
+        return config.model_copy(update={"K": K, "unseen": unseen})
+
+    def _resolve_dealt(self, config: Config) -> Config:
+        data_summary, n, unseen = self._data, int(config.n), config.unseen
+        if not data_summary.simulated:
+            raise InputError(
+                f"partition={config.partition!r} would move rows between sites. Leave it out."
+            )
+        if unseen == "each" or self.fixed_unseen:
+            raise InputError(
+                "Leaving out named clients needs partition=natural. Set client-column."
+            )
+        if isinstance(unseen, float):  # of the largest K, so that a sweep shares its unseen clients
+            unseen = max(1, round(unseen / (1 - unseen) * self._largest_K))
+        K = 10 if config.K == "auto" else config.K
+        if max(K, unseen) > _MOST_CLIENTS:
+            raise InputError(
+                f"K={K}, unseen={unseen}: the limit is {_MOST_CLIENTS:,} clients. Lower it."
+            )
+        if config.partition == "dirichlet" and not (n and data_summary.schema.classes):
+            raise InputError("partition='dirichlet' needs classes, and an n above 0. Set n.")
+        by_class = config.partition in ("dirichlet-split", "classes")
+        if (by_class and not data_summary.schema.classes) or (
+            is_split(config.partition) and self._synthetic
+        ):
+            raise InputError(
+                f"partition={config.partition!r} needs data with classes. Leave it out."
+            )
+        if config.noisy_clients and K * (config.noisy_clients + 1e-12) < 1:
+            raise InputError(
+                f"noisy-clients={config.noisy_clients:g} of K={K} clients is less than one client. "
+                "Raise one of them."
+            )
+        if config.population == "test" and unseen:
+            raise InputError(
+                "population='test' with unseen clients would report the difference between two "
+                "splits as a participation gap. Leave one of them out."
+            )
+        test_rows = data_summary.descriptions[0].test_rows
+        if config.population == "test" and test_rows < K:
+            raise InputError(
+                f"population='test' needs a test row for each of K={K} clients, and the test split "
+                f"has {test_rows}. Leave population out."
+            )
+        if not is_split(config.partition):
+            n = self._dealt_rows(config, K, unseen)
+        return config.model_copy(update={"K": K, "n": n, "unseen": unseen})
+
+    def _dealt_rows(self, config: Config, K: int, unseen: int) -> int:
+        """Return each dealt client's n, if the data have that many rows."""
+        data_summary, n = self._data, int(config.n)
+        if self._synthetic:
+            if not n or config.noisy_clients or (K + unseen) * (n + 50) * config.dimension > 2e8:
+                raise InputError(
+                    f"dataset={SYNTHETIC} needs an n above 0, no noisy-clients, and at most 2e8 "
+                    "values in K × n × dimension. Change those keys."
+                )
+            return n
+        if unseen and not unseen_rows(data_summary.rows, unseen):
+            raise InputError(
+                f"unseen={unseen} is too many for {data_summary.rows:,} rows. Lower it."
+            )
+        each = (data_summary.rows - unseen * unseen_rows(data_summary.rows, unseen)) // K
+        if n_is_a_budget(config):
+            n, most = n or each, each
+        else:
+            n, most = training_rows([each], config)[0], each - other_uses(config)
+        if not 1 <= n <= most:
+            raise InputError(
+                f"K={K} clients with n={max(n, 1)} training rows, and rows to hold out, need more "
+                f"than the {data_summary.rows:,} rows that the data have. Lower K or n"
+                + (f" (at this K, to {most} or less)." if most > 0 else ".")
+            )
+        return n
+
+    def check_shards(self, config: Config, *, all_rows: bool) -> None:
+        """Refuse a schedule that leaves a client out, or its shards too small."""
+        K, visits = int(config.K), _shards(config, all_rows=all_rows)
+        if config.per_round > K:
+            raise InputError(f"per-round={config.per_round} is more than K={K}. Lower it.")
+        if config.schedule != "epochs" and 0 < config.per_round * config.R < K:
+            raise InputError(
+                f"With per-round={config.per_round} and R={config.R}, some of K={K} clients would "
+                "never train. Raise one of them, or set schedule=epochs for rounds in which the "
+                "drawn clients train on all their rows."
+            )
+        if n_is_a_budget(config) or (is_split(config.partition) and not config.n):
+            return  # `check_rows` sees each trial's clients
+        if config.partition != "natural":
+            if visits > int(config.n):
+                raise InputError(
+                    f"R={config.R} needs {visits} shards, but a client has only n={config.n} rows. "
+                    "Lower R or raise n; for more rounds on the same rows, "
+                    "set passes or schedule=epochs."
+                )
+            return
+        for name in self._eligible:
+            self.check_rows(
+                config, Members((name,), self._rows(config, [name]), ()), all_rows=all_rows
+            )
+
+    def check_rows(self, config: Config, members: Members, *, all_rows: bool) -> None:
+        """Refuse clients whose training rows are too few for their shards."""
+        shards, named = _shards(config, all_rows=all_rows), config.partition == "natural"
+        for name, rows in zip(members.clients, members.rows, strict=True):
+            least = self._data.site_of[name].min_rows if named else 0
+            if rows // shards < max(least, 1):
+                limit = f"its site's min-rows={least}" if least else "one row"
+                raise InputError(
+                    f"R={config.R} would cut the {rows} training rows of client {name!r} into "
+                    f"shards below {limit}. Lower R; for more rounds on the same rows, "
+                    "set passes or schedule=epochs."
+                )
+
+    def _rows(self, config: Config, names: Sequence[str]) -> tuple[int, ...]:
+        return training_rows([self._data.clients[name].rows for name in names], config)
+
+    def left_out_in_turn(self, config: Config) -> Sequence[str]:
+        """Return the clients that `unseen='each'` goes through, or one empty name."""
+        return self._eligible if config.unseen == "each" else [""]
+
+    def members(self, config: Config, left_out: str, trial: int, met: frozenset[str]) -> Members:
+        """Draw a trial's clients. The unseen come first, and a larger K only adds clients.
+
+        Those that the first model has `met` are drawn as unseen only if there are no others.
+        """
+        K, unseen = int(config.K), 0 if config.unseen == "each" else int(config.unseen)
+        if config.partition != "natural":
+            if (key := (K, config.n, unseen, config.held_out)) not in self._dealt:
+                names = (
+                    dealt_names(K),
+                    training_rows([0] * K, config),
+                    dealt_names(unseen, unseen=True),
+                )
+                self._dealt[key] = Members(*names)
+            return self._dealt[key]
+        order = stream(config.seed, Purpose.CLIENTS, trial).permutation(len(self._eligible))
+        drawn = [self._eligible[at] for at in order if self._eligible[at] != left_out]
+        new = set(sorted(drawn, key=met.__contains__)[:unseen])
+        clients = tuple(sorted([name for name in drawn if name not in new][:K]))
+        aside = (left_out,) if left_out else self.fixed_unseen or tuple(sorted(new))
+        return Members(clients, self._rows(config, clients), aside)
+
+
+def split_members(config: Config, sizes: Array) -> Members:
+    """Return the members of a trial in which a split gave its clients so many rows."""
+    K, n = int(config.K), int(config.n)
+    rows = training_rows(sizes[:K].tolist(), config)
+    needed = n if n and n_is_a_budget(config) else max(n, 1) + other_uses(config)
+    smallest = f"partition={config.partition!r} gives one client only {sizes.min()} rows"
+    if sizes.min() < 1 or sizes[:K].min() < needed:
+        remedy = "Set n=0 to train on a share of each client's rows" if n else "Make fewer clients"
+        raise InputError(f"{smallest}, too few to train on and to hold out. {remedy}.")
+    return Members(dealt_names(K), rows, dealt_names(len(sizes) - K, unseen=True))
+
+
+def _shards(config: Config, *, all_rows: bool) -> int:
+    """Return into how many shards a client's rows are cut at most."""
+    if all_rows or config.schedule != "shards":  # the node checks the rows of `steps` as they come
+        return 1
+    return -(-config.per_round * config.R // int(config.K)) if config.per_round else config.R

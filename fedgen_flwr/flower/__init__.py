@@ -1,0 +1,1 @@
+"""FedGen on Flower: the engines, FedGen inside another app, and measuring another app."""

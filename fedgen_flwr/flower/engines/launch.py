@@ -1,0 +1,106 @@
+"""Running a recipe on the engine that the user chose."""
+
+import os
+from pathlib import Path
+
+from clients.app import build_app, configured_node
+from clients.learners.registry import forget_learners
+from clients.protocol.errors import InputError, Note
+from clients.protocol.specs import NAMED_DATASETS
+from fedgen_flwr.config.recipes import Recipe
+from fedgen_flwr.config.sweeps import Keys
+from fedgen_flwr.flower.engines import cores
+from fedgen_flwr.flower.engines.local import LocalGrid
+from fedgen_flwr.flower.engines.workers import can_fork
+from fedgen_flwr.flower.server import study_app
+from fedgen_flwr.model.saved import MODEL_FILE
+from fedgen_flwr.report.watcher import Watcher
+from fedgen_flwr.results.folder import find_folder
+from fedgen_flwr.study.gpus import gpu_count, may_use_gpu
+from fedgen_flwr.study.recorder import RecordedStudy
+from fedgen_flwr.study.results import Results
+
+_MOST_NODES = 1024
+_BYTES_PER_FORK = 3e9
+
+
+def launch(
+    recipe: Recipe, engine: str, nodes: int | None, watcher: Watcher, label: str = ""
+) -> Results:
+    """Run a study to its end, after training its first model if the recipe asks for that."""
+    simulated = engine in ("local", "ray")
+    if nodes is not None and not (simulated and 1 <= nodes <= _MOST_NODES):
+        raise InputError(
+            f"--nodes {nodes}: give 1 to {_MOST_NODES}, and only for the local and ray engines."
+        )
+    keys = _with_absolute_paths(recipe.keys) if simulated else recipe.keys
+    if simulated or not keys.first.resume:
+        RecordedStudy(keys, watcher)  # refuses what it can before anything starts
+    if recipe.first_model and "init" not in keys.given:
+        single = {key: values[0] for key, values in keys.given.items() if key != "name"}
+        first = Keys.parse({**single, "trials": 1, "report": False, **recipe.first_model.given})
+        watcher.note(Note("Training the first model."))
+        start = _run(first, engine, nodes, watcher, f"{label or 'study'}-first-model")
+        keys = keys.updated({"init": start.path / MODEL_FILE})
+    return _run(keys, engine, nodes, watcher, label)
+
+
+def _run(keys: Keys, engine: str, nodes: int | None, watcher: Watcher, label: str) -> Results:
+    whole = keys
+    if keys.first.resume and engine in ("local", "ray"):
+        whole = (
+            find_folder(keys.first.resume, keys.first.output_dir).read_config().updated(keys.given)
+        )
+    if engine == "local":
+        if whole.first.sites:
+            raise InputError(
+                f"sites={whole.first.sites!r} are real machines. Name their SuperLink with "
+                "--engine."
+            )
+        forget_learners()
+        _local_grid(whole, nodes).serve(study_app(keys, watcher, label))
+    elif engine == "ray":
+        from fedgen_flwr.flower.engines.ray import federation_config, run_on_ray
+
+        run_on_ray(keys, watcher, label, federation_config(whole, nodes))
+    else:
+        from fedgen_flwr.flower.engines.submit import Submission, flower_environment
+
+        submission = Submission(engine, watcher, flower_environment())
+        try:
+            submission.run(keys, label)
+        except KeyboardInterrupt:
+            submission.stop()
+            raise
+    return Results(*watcher.outcome)
+
+
+def _local_grid(keys: Keys, nodes: int | None) -> LocalGrid:
+    """Give each core a node: a thread for our compiled learners, and a fork for networks."""
+    app, configs = build_app(configured_node), keys.settings()
+    if all(config.is_linear for config in configs):
+        # The user's code may draw from a global generator, so its nodes take turns.
+        threads = not keys.references()
+        return LocalGrid.simulating(app, nodes or (cores() if threads else 1), threads=threads)
+    if (
+        not nodes and can_fork() and not keys.references("local")
+    ):  # a rule may keep a log in a global
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        on_gpu = may_use_gpu(configs) and gpu_count()
+        nodes = 1 if on_gpu else min(cores(), int(memory // _BYTES_PER_FORK))
+    return LocalGrid.simulating(app, nodes or 1, forks=True)
+
+
+def _with_absolute_paths(keys: Keys) -> Keys:
+    """Make the stored configuration work from any folder, and under another home."""
+    changes = {}
+    for key in ("dataset", "data-dir", "output-dir", "init", "resume"):
+        value = str(keys.given.get(key, ("",))[0])
+        path = Path(value).expanduser()
+        is_word = value in ("", *NAMED_DATASETS, "auto", "zeros", "sphere") and key in (
+            "dataset",
+            "init",
+        )
+        if value and not is_word and (path.exists() or key == "output-dir"):
+            changes[key] = path.absolute()
+    return keys.updated(changes)

@@ -1,0 +1,176 @@
+"""A results folder for a model that FedGen did not train. It has one run, and no model."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from clients.protocol.errors import Note, warning
+from clients.protocol.rules import LATEST_RULES
+from clients.protocol.specs import Repeats
+from fedgen_flwr.certificates.base import Granted, Verdicts, Withheld
+from fedgen_flwr.certificates.judging import as_tables, shared_identifier, with_repeats
+from fedgen_flwr.config.sweeps import Keys
+from fedgen_flwr.flower.measured import figures
+from fedgen_flwr.flower.measured.figures import ClientScores
+from fedgen_flwr.report.watcher import Watcher
+from fedgen_flwr.results import summary as summaries
+from fedgen_flwr.results.folder import Folder, Part, labelled
+from fedgen_flwr.study.results import Results
+
+_NEW_IF = {
+    "app": ", if these nodes are a random sample of such clients",
+    "weights": ", if these clients are a random sample and none took part in its training",
+}
+_NO_ROUND = "No round was measured. Unless a note says why, no client was sent a model to train."
+_PERSONAL = (
+    "the clients score models with parts that they keep, such as a local head. So the risks are "
+    "those of their own models. Unseen clients have no such parts, and are left out."
+)
+
+
+class Record:
+    """Collects the rounds' scores, and stores them however the measurement ends.
+
+    Args:
+        source: 'app' or 'weights'.
+        repeats, guess_risk: What is known of the rows, where FedGen has read them itself.
+    """
+
+    def __init__(
+        self,
+        keys: Keys,
+        watcher: Watcher,
+        source: str,
+        repeats: Repeats | None = None,
+        guess_risk: float = np.nan,
+    ) -> None:
+        self._keys, self._watcher, self._source = keys, watcher, source
+        self._repeats, self._guess_risk = repeats or Repeats(), guess_risk
+        self._summary: dict[str, Any] = summaries.new() | {
+            "runs_planned": 1,
+            "foreign": {"source": source},
+            "swept": [],
+            "classes": [],
+            "intervals": "run",
+            "repeats": vars(self._repeats),
+        }
+        self._rounds: list[dict[str, float]] = []
+        self._clients: Sequence[ClientScores] = ()
+        self._lost = 0
+
+    def tell(self, note: Note) -> None:
+        """Pass a note on, once."""
+        summaries.tell(self._summary, note, self._watcher.note)
+
+    def add_round(
+        self, round_: int, clients: Sequence[ClientScores], bytes_sent: int, lost: int = 0
+    ) -> None:
+        """Take the scores of a round's model, which `lost` further clients failed to give."""
+        if all(client.unseen for client in clients):
+            self.skip_round(round_, "no client that has trained gave a score")
+            return
+        if len({client.held.kind for client in clients}) > 1:
+            self.skip_round(round_, "the clients report different metrics; let all report the same")
+            return
+        if any(client.personal for client in clients):
+            self._summary["foreign"]["personal"] = "yes"
+            self.tell(warning(_PERSONAL))
+            clients = [client for client in clients if not client.unseen]
+        self._clients, self._lost = clients, lost
+        self._rounds.append({"round": round_, **figures.risks(clients), "bytes_sent": bytes_sent})
+        if round_:
+            self._watcher.round(self._rounds[-1])
+
+    def skip_round(self, round_: int, reason: str) -> None:
+        """Say that a round's model has no figures."""
+        self.tell(warning(f"round {round_} has no figures ({reason})."))
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Span the measurement."""
+        config, began = self._keys.first, time.monotonic()
+        folder = Folder.create(config.output_dir, config.name, self._source)
+        rules = LATEST_RULES if config.rules == "auto" else config.rules
+        with folder.locked():
+            folder.write_config(self._keys.updated({"rules": rules}))
+            folder.write_summary(self._summary)
+            ending = {"status": "failed", "error": _NO_ROUND}
+            try:
+                yield
+                ending = {"status": "finished"} if self._rounds else ending
+            except BaseException as error:
+                ending["error"] = str(error) or type(error).__name__
+                raise
+            finally:
+                self._summary |= ending | {"seconds": time.monotonic() - began}
+                self._store(folder)
+        self._watcher.finished(folder.path, self._summary)
+
+    def _store(self, folder: Folder) -> None:
+        if self._rounds:
+            self._summary["foreign"]["risk"] = self._clients[0].held.kind
+            folder.add_part(Part((0,), self._tables(), (), np.zeros((0, 0), np.float32), ()))
+            folder.publish()
+            results = Results(folder.path, self._summary)
+            self._summary |= {"runs_finished": 1, "headline": results.headline()}
+        folder.write_summary(self._summary, with_copy=True)
+        if self._rounds:
+            Results(folder.path, self._summary).report()
+
+    def _tables(self) -> dict[str, pd.DataFrame]:
+        last, clients = dict(self._rounds[-1]), self._clients
+        rounds, K = int(last.pop("round")), sum(not client.unseen for client in clients)
+        state: dict[str, Any] = {
+            "rounds": rounds,
+            "status": "incomplete" if self._lost else "finished",
+            "remark": f"{self._lost} gave no score in the last round" if self._lost else "",
+            "lost_clients": self._lost,
+        }
+        state |= {} if np.isnan(self._guess_risk) else {"guess_risk": self._guess_risk}
+        guessing = {0: np.nan_to_num(self._guess_risk, nan=1.0)}
+        certificates, withheld = as_tables({0: self._verdicts()}, self._keys.first.delta, guessing)
+        tables = {
+            "runs": pd.DataFrame([last | figures.spread(clients) | state]).assign(run=0),
+            "rounds": pd.DataFrame(self._rounds).assign(run=0),
+            "clients": pd.DataFrame(map(_client_row, clients)).assign(run=0),
+            "certificates": certificates,
+            "withheld": withheld,
+        }
+        keys = pd.DataFrame([{"K": K, "n": 0, "R": rounds, "trial": 0, "run": 0}])
+        return {name: labelled(keys, table) for name, table in tables.items() if len(table)}
+
+    def _verdicts(self) -> Verdicts:
+        edition = self._keys.first.edition
+        reason = shared_identifier(self._repeats, edition)
+        if self._lost:
+            reason = "some clients gave no score of the last model"
+        if reason:
+            yield Withheld("all", reason)
+            return
+        own = [client.held for client in self._clients if not client.unseen]
+        new = [client.held for client in self._clients if client.unseen]
+        if self._source == "weights" and len(own) > 1:
+            new = own
+        for found in figures.certificates(own, new, self._keys.first.delta, _NEW_IF[self._source]):
+            if isinstance(found, Granted):
+                found = replace(
+                    found, certifies=with_repeats(found.certifies, self._repeats, edition)
+                )
+            yield found
+
+
+def _client_row(client: ClientScores) -> dict[str, Any]:
+    return {
+        "client": client.name,
+        "role": "unseen" if client.unseen else "participant",
+        "train_rows": client.training.rows if client.training else np.nan,
+        "held_out_rows": client.held.rows,
+        "empirical_risk": client.training.risk if client.training else np.nan,
+        "risk": client.held.risk,
+        "guess_risk": np.nan,
+    }

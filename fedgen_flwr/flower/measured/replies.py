@@ -1,0 +1,76 @@
+"""Reading a risk out of what an app's `evaluate` returned, under either of Flower's APIs."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from flwr.app import Message
+
+from clients.protocol.errors import listing
+from fedgen_flwr.flower.measured.client import RECORD
+
+ERROR_RATE = "error rate"
+_COUNTS = ("num-examples", "num_examples")
+_OTHER_MEASURES = re.compile(
+    r"auc|auroc|aupr|f1|f[-_]?score|precision|recall|sensitivity|specificity|balanced|macro|dice"
+    r"|jaccard|kappa|top[-_]?([2-9]|1\d)|(?<![a-z])(roc|bal|bacc|m?iou|m?ap|mcc|r2)(?![a-z])",
+    re.IGNORECASE,
+)
+
+
+class UnusableError(Exception):
+    """Says what a client did, and the remedy."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """A risk on so many rows. Its `kind` is an error rate, 'loss', or '1 − ' and another metric."""
+
+    risk: float
+    rows: int
+    kind: str = ERROR_RATE
+
+    @property
+    def is_error_rate(self) -> bool:
+        """Whether it is the share of rows that the model gets wrong."""
+        return self.kind == ERROR_RATE
+
+
+def from_mod(reply: Message | None, field: str) -> str | None:
+    """Return what the client's mod added; None if it has none, or the client failed."""
+    if reply is None or reply.has_error() or RECORD not in reply.content:
+        return None
+    return str(reply.content.config_records[RECORD].get(field, ""))
+
+
+def read_score(reply: Message | None, accuracy: str) -> Score:
+    """Return the score in a reply. `accuracy` names that metric, if the user has said which."""
+    if reply is None:
+        raise UnusableError("did not answer in time. Check the node, or raise timeout")
+    if reply.has_error():
+        reason = (reply.error.reason or "no reason").strip().splitlines()[-1][:300]
+        raise UnusableError(f"failed to evaluate ({reason}). Give it an evaluate that works")
+    records: list[Mapping[str, object]] = [
+        *reply.content.metric_records.values(),
+        *reply.content.config_records.values(),
+    ]
+    numbers = {k: float(v) for r in records for k, v in r.items() if isinstance(v, int | float)}
+    rows = next((numbers[name] for name in _COUNTS if name in numbers), 0)
+    if not rows >= 1:
+        raise UnusableError("scored no rows. Let its evaluate return their count as num-examples")
+
+    accuracies = [n for n in numbers if (n == accuracy if accuracy else "acc" in n.lower())]
+    names = accuracies if accuracies or accuracy else [n for n in numbers if "loss" in n.lower()]
+    if len(names) != 1:
+        raise UnusableError(
+            f"returned {listing(numbers)}. Name its one accuracy with measured(accuracy=...)"
+        )
+    if not math.isfinite(value := numbers[names[0]]):
+        raise UnusableError(f"returned {names[0]}={value}. Check its rows, or lower the step size")
+    if accuracies and not 0 <= value <= 1:
+        raise UnusableError(f"returned {names[0]}={value:g}. Let it return a share from 0 to 1")
+    if not accuracies:
+        return Score(value, int(rows), "loss")
+    is_other = _OTHER_MEASURES.search(names[0])
+    return Score(1 - value, int(rows), f"1 − {names[0]}" if is_other else ERROR_RATE)

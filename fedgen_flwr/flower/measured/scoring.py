@@ -1,0 +1,84 @@
+"""Having an app's own `evaluate` score a model, on every client's rows."""
+
+import copy
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from clients.protocol.errors import Note, warning
+from fedgen_flwr.flower.measured.client import HELD_OUT, TRAINING
+from fedgen_flwr.flower.measured.figures import ClientScores
+from fedgen_flwr.flower.measured.replies import Score, UnusableError, from_mod, read_score
+
+_ADD_THE_HOOK = "Give its ClientApp fedgen_flwr.measuring_mod, and call rows_to_score in evaluate."
+
+
+@dataclass
+class Scorer:
+    """Asks the clients, and tells of those whose answer is of no use."""
+
+    grid: Grid
+    accuracy: str
+    timeout: float
+    tell: Callable[[Note], None]
+
+    def __post_init__(self) -> None:
+        self._names: dict[int, str] = {}
+
+    def score(
+        self, content: RecordDict, kind: str, trained: Collection[int], unseen: Collection[int]
+    ) -> list[ClientScores]:
+        """Send an evaluation's `content`, and return the scores of the clients that gave one."""
+        replies = self._ask(content, kind, [*trained, *unseen], HELD_OUT)
+        for node, reply in replies.items():
+            if name := from_mod(reply, "name"):
+                self._names[node] = f"client {name}" if name.isdigit() else name
+        held = self._usable(replies)
+        hooked = [node for node in trained if node in held and from_mod(replies[node], "given")]
+        lacking = [node for node in trained if node in held and node not in hooked]
+        if lacking and not any(from_mod(reply, "given") is not None for reply in replies.values()):
+            text = (
+                "No client scores its training rows, so there is no gap. Nor can FedGen tell "
+                "whether a client scores the global model, or one with parts of its own."
+            )
+            self.tell(Note(f"{text} {_ADD_THE_HOOK}"))
+        else:
+            for node in lacking:
+                text = f"{self._name(node)} does not score its training rows, so there is no gap."
+                self.tell(warning(f"{text} {_ADD_THE_HOOK}"))
+        training = self._usable(self._ask(content, kind, [] if lacking else hooked, TRAINING))
+        return [
+            ClientScores(
+                self._name(node),
+                node in unseen,
+                score,
+                training.get(node),
+                personal=bool(from_mod(replies[node], "personal")),
+            )
+            for node, score in held.items()
+        ]
+
+    def _name(self, node: int) -> str:
+        return self._names.get(node, f"node {node}")
+
+    def _ask(
+        self, content: RecordDict, kind: str, nodes: list[int], rows: str
+    ) -> dict[int, Message | None]:
+        messages = [Message(copy.deepcopy(content), node, kind, group_id=rows) for node in nodes]
+        replies = self.grid.send_and_receive(messages, timeout=self.timeout) if nodes else ()
+        # A dead node's error names another source, so replies go by the message that they answer.
+        by_id = {reply.metadata.reply_to_message_id: reply for reply in replies}
+        return {m.metadata.dst_node_id: by_id.get(m.metadata.message_id) for m in messages}
+
+    def _usable(self, replies: dict[int, Message | None]) -> dict[int, Score]:
+        scores = {}
+        for node, reply in replies.items():
+            try:
+                scores[node] = read_score(reply, self.accuracy)
+            except UnusableError as fault:
+                self.tell(
+                    warning(f"{self._name(node)} {fault}. It is left out of that round's figures.")
+                )
+        return scores

@@ -1,0 +1,1 @@
+"""A saved model: its file, its coefficients, and applying or exporting it."""

@@ -1,0 +1,189 @@
+"""A saved model applied to a file: `fedgen predict` and `fedgen evaluate`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from scipy import special
+
+from clients.data.dataset import Labels
+from clients.data.read import new_rows
+from clients.data.read.cells import as_words
+from clients.data.read.copies import copied_rows
+from clients.data.read.identifiers import repeated_identifier
+from clients.data.read.new_rows import NewRows
+from clients.data.read.sheets import fold
+from clients.learners.base import class_margins
+from clients.protocol.errors import InputError, listing
+from fedgen_flwr.analysis.statistics import estimate
+from fedgen_flwr.model.estimator import Estimator
+from fedgen_flwr.model.saved import SavedModel
+from fedgen_flwr.model.trained_rows import trained_rows_among
+from fedgen_flwr.model.unusual import unusual_inputs, unusual_notes
+from fedgen_flwr.results.cards import ModelCard
+
+
+def _read(model: SavedModel, path: Path, *, labelled: bool) -> NewRows:
+    card = model.card
+    schema = replace(card.schema, shape=card.task.shape)
+    rows = new_rows.read_file(path, card.data, schema, labelled=labelled)
+    return rows if schema.columns else replace(rows, x=new_rows.fit_images(rows.x, card.task))
+
+
+def predict_file(model: SavedModel, path: Path) -> tuple[pd.DataFrame, tuple[str, ...]]:
+    """Return a prediction for each row of a file, with its line or number; and notes."""
+    card, rows, estimator = model.card, _read(model, path, labelled=False), Estimator(model)
+    outputs, notes = estimator.outputs(rows.x), rows.notes
+    table = pd.DataFrame({"row": rows.numbers, "prediction": estimator.decide(outputs)})
+    if outputs.shape[1] == 2:
+        table["score"] = outputs[:, 1] - outputs[:, 0]
+        notes += (f"The score is higher for the positive class, {card.schema.classes[1]!r}.",)
+    if card.threshold is not None:
+        table["flagged"] = table["score"] >= card.threshold
+    if estimator.gives_probabilities():
+        probabilities = special.softmax(outputs.astype(float), axis=1)
+        names = {at: f"probability_{card.schema.classes[at]}" for at in card.listed_order}
+        table = table.join(pd.DataFrame(probabilities[:, [*names]], columns=[*names.values()]))
+    if card.schema.columns:
+        table["unusual_inputs"] = unusual = unusual_inputs(card, rows.x)
+        notes += unusual_notes(unusual, rows.numbers)
+    if rows.others is not None:
+        table = table.join(_as_text(rows.others), rsuffix="_given")
+    return table, notes
+
+
+def _as_text(cells: pa.Table) -> pd.DataFrame:
+    """Keep an identifier as it was written, with its leading zeros and all its digits."""
+    columns = (column.cast(pa.string()).fill_null("").to_pylist() for column in cells.columns)
+    return pd.DataFrame(dict(zip(cells.column_names, columns, strict=True)))
+
+
+def exact_interval(errors: float, rows: int) -> tuple[float, float]:
+    """Return the two-sided 95% Clopper-Pearson interval."""
+    low = special.betaincinv(errors, rows - errors + 1, 0.025) if errors else 0.0
+    high = special.betainccinv(errors + 1, rows - errors, 0.025) if errors < rows else 1.0
+    return float(low), float(high)
+
+
+def rows_for_width(risk: float, width: float) -> int:
+    """Return how many rows make the exact interval at this risk no wider than `width`."""
+    low, high = 0, 1 << 40
+    while high - low > 1:
+        middle = (low + high) // 2
+        ends = exact_interval(risk * middle, middle)
+        low, high = (low, middle) if ends[1] - ends[0] <= width else (middle, high)
+    return high
+
+
+def _new_rows(model: SavedModel, path: Path) -> NewRows:
+    """Read a file's labelled rows, without copies and those that the model was trained on."""
+    card, rows = model.card, _read(model, path, labelled=True)
+    rows = rows if card.data.independent_rows else _independent(rows, card)
+    if card.schema.columns:
+        unusual = unusual_notes(unusual_inputs(card, rows.x), rows.numbers)
+        rows = replace(rows, notes=rows.notes + unusual)
+    if (trained := trained_rows_among(card, rows.x)) is None:
+        note = (
+            "The study's data are not here as they were, so FedGen cannot check that these rows "
+            "are new to the model. If they are not, the interval does not hold."
+        )
+        return replace(rows, notes=(*rows.notes, note))
+    if len({record.fingerprints for record in card.trained_on}) > 1 or card.pretrained:
+        note = (
+            "The model goes on from one that was trained on other data, and FedGen cannot check "
+            "that these rows were not among those."
+        )
+        rows = replace(rows, notes=(*rows.notes, note))
+    if not trained.any():
+        return rows
+    if (~trained).sum() < 2:
+        raise InputError(
+            f"The model was trained on the rows of {path.name}, so they say nothing of its risk. "
+            "Give rows that are new to it."
+        )
+    note = (
+        f"Warning: the model was trained on {trained.sum():,} of these {len(trained):,} rows "
+        f"(first: row {rows.numbers[trained.argmax()]}). They are left out."
+    )
+    return rows.keeping(~trained, note)
+
+
+def _independent(rows: NewRows, card: ModelCard) -> NewRows:
+    """Count copies once, and warn of a repeated identifier: the interval needs separate cases."""
+    assert rows.y is not None
+    labels = rows.y.codes if isinstance(rows.y, Labels) else rows.y
+    if (copied := copied_rows(rows.x, labels)).any():
+        note = (
+            f"Warning: {copied.sum():,} of the {len(copied):,} rows are copies of earlier ones, "
+            "which is more than chance explains. Each counts once."
+        )
+        rows, labels = rows.keeping(~copied, note), labels[~copied]
+    if rows.others is None:
+        return rows
+    others = dict(zip(map(fold, rows.others.column_names), rows.others.columns, strict=True))
+    owners = np.zeros(len(labels), int)
+    if (client := others.pop(fold(card.data.client_column), None)) is not None:
+        owners = as_words(client)[0] + 1
+    others.pop(fold(card.data.label_column), None)
+    values = {str(at): column for at, column in enumerate([labels, *rows.x.T])}
+    if not (name := repeated_identifier(others, values, owners)):
+        return rows
+    note = (
+        f"Warning: column {name!r} looks like an identifier that several rows share. Such rows are "
+        f"not independent, so the interval is too narrow. If the model was trained on other rows "
+        f"of the same {name!r}, the risk is too low as well."
+    )
+    return replace(rows, notes=(*rows.notes, note))
+
+
+def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> dict[str, Any]:
+    """Score a model on a file's rows, and say how many rows an interval of `width` needs."""
+    if width is not None and not 1e-5 <= width < np.inf:
+        raise InputError(f"A width of {width} is not allowed. Give a number from 0.00001.")
+    card, rows = model.card, _new_rows(model, path)
+    outputs, notes = Estimator(model).outputs(rows.x), list(rows.notes)
+    if not isinstance(rows.y, Labels):
+        found = estimate((outputs[:, 0] - rows.y) ** 2)
+        width = width or (found.high - found.low) / 2
+        needed = (
+            np.ceil(found.trials * ((found.high - found.low) / width) ** 2)
+            if width > 0
+            else found.trials
+        )
+        figures = {"risk": found.mean, "low": max(found.low, 0), "high": found.high, "exact": False}
+        return {
+            "rows": found.trials,
+            **figures,
+            "width": width,
+            "rows_needed": int(needed),
+            "notes": notes,
+        }
+
+    classes, numbers = card.schema.classes, card.label_numbers
+    y = np.array([numbers.get(name, -1) for name in rows.y.names])[rows.y.codes]
+    if strange := [name for name in rows.y.names if name not in numbers]:
+        if card.data.classes == "all" or (y < 0).all():
+            raise InputError(
+                f"{path.name} has the labels {listing(strange)}. Code them as the model's: "
+                f"{listing(classes)}."
+            )
+        notes.append(f"{(y < 0).sum():,} rows of other classes ({listing(strange)}) were left out.")
+    outputs, y = outputs[y >= 0], y[y >= 0]
+    wrong = ~(class_margins(outputs[None], y)[0] > 0)
+    low, high = exact_interval(int(wrong.sum()), len(y))
+    width = width or (high - low) / 2
+    figures = {"risk": float(wrong.mean()), "low": low, "high": high, "exact": True}
+    figures["commonest_class_risk"] = float(1 - np.bincount(y).max() / len(y))
+    for name, label in (("sensitivity", 1), ("specificity", 0)) if len(classes) == 2 else ():
+        figures[name] = float(1 - wrong[y == label].mean()) if (y == label).any() else np.nan
+    return {
+        "rows": len(y),
+        **figures,
+        **({"positive_class": classes[1]} if len(classes) == 2 else {}),
+        "width": width,
+        "rows_needed": rows_for_width(wrong.mean(), width),
+        "notes": notes,
+    }

@@ -1,0 +1,149 @@
+"""A saved model, applied to new rows."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+from sklearn.base import BaseEstimator
+from sklearn.metrics import r2_score
+from sklearn.utils import ClassifierTags, RegressorTags, Tags
+from sklearn.utils.metaestimators import available_if
+
+from clients.data.read import new_rows
+from clients.data.read.arrays import array_names
+from clients.data.read.cells import word_for
+from clients.data.read.files import frame_sheet
+from clients.learners.base import Learner
+from clients.learners.registry import encoder_of, make_learner
+from clients.protocol.errors import InputError, RunError, listing
+from clients.protocol.specs import Array
+from fedgen_flwr.model.saved import SavedModel
+from fedgen_flwr.model.unusual import unusual_inputs, unusual_notes
+
+_BLOCK_ROWS = 1024
+
+
+class Estimator(BaseEstimator):  # type: ignore[misc]
+    """A federation's model with the methods of a fitted scikit-learn estimator.
+
+    Rows may be a DataFrame with the model's columns, or an array in the form that the study was
+    given. They are scaled and filled in as the training rows were.
+    """
+
+    def __init__(self, model: SavedModel) -> None:
+        self.model = model
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return True
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        if self.model.card.schema.classes:
+            tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags()
+        else:
+            tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags()
+        return tags
+
+    def fit(self, X: object, y: object = None) -> "Estimator":
+        """Do nothing, like scikit-learn's `FrozenEstimator`: the federation has fitted it."""
+        return self
+
+    @property
+    def classes_(self) -> Array:
+        """The classes, as numbers or booleans if they all are.
+
+        They are sorted, as scikit-learn's scorers expect, unless the key `classes` named them.
+        """
+        card = self.model.card
+        names = pd.Series([card.schema.classes[at] for at in card.listed_order])
+        if set(names.str.lower()) == {"false", "true"}:
+            return names.str.lower().eq("true").to_numpy()
+        numbers = pd.to_numeric(names, errors="coerce")
+        return (names if numbers.isna().any() else numbers).to_numpy()
+
+    def decision_function(self, X: Any) -> Array:
+        """Return a score for each class; for two, how far the second of `classes_` is ahead."""
+        outputs = self._as_listed(self.outputs(self._rows(X)))
+        return outputs[:, 1] - outputs[:, 0] if outputs.shape[1] == 2 else outputs
+
+    def predict(self, X: Any) -> Array:
+        """Return each row's class, or its number."""
+        return self.decide(self.outputs(self._rows(X)))
+
+    def _learner(self) -> Learner:
+        card = self.model.card
+        return make_learner(card.task, replace(card.training, device="auto", trainer="plain"))
+
+    def gives_probabilities(self) -> bool:
+        """Whether the model was trained to give them, as `logistic` and networks are."""
+        return self._learner().gives_log_odds
+
+    @available_if(gives_probabilities)  # type: ignore[untyped-decorator]
+    def predict_proba(self, X: Any) -> Array:
+        """Return each row's probability of each class, in the order of `classes_`."""
+        outputs = self._as_listed(self.outputs(self._rows(X)))
+        probabilities: Array = special.softmax(outputs.astype(float), axis=1)
+        return probabilities
+
+    def flag(self, X: Any) -> Array:
+        """Mark the rows that reach `target-sensitivity`'s threshold for the positive class."""
+        if (threshold := self.model.card.threshold) is None:
+            raise InputError("This model has no threshold. Train it with target-sensitivity=0.9.")
+        outputs = self.outputs(self._rows(X))
+        return outputs[:, 1] - outputs[:, 0] >= threshold
+
+    def score(self, X: Any, y: Any) -> float:
+        """Return the accuracy, or for a regression R²."""
+        card = self.model.card
+        if not card.schema.classes:
+            return float(r2_score(y, self.predict(X)))
+        numbers = {label.casefold(): at for label, at in card.label_numbers.items()}
+        labels = [word_for(label).casefold() for label in np.asarray(y).tolist()]
+        if strange := sorted(set(labels) - numbers.keys()):
+            raise InputError(
+                f"y has the labels {listing(strange)}. The model's are "
+                f"{listing(card.schema.classes)}."
+            )
+        predicted = self.outputs(self._rows(X)).argmax(axis=1)
+        return float(np.mean(predicted == [numbers[label] for label in labels]))
+
+    def decide(self, outputs: Array) -> Array:
+        """Turn `outputs` into predictions."""
+        if not self.model.card.schema.classes:
+            return outputs[:, 0]
+        by_number: Array = self.classes_[np.argsort(self.model.card.listed_order)]
+        return by_number[outputs.argmax(axis=1)]
+
+    def _as_listed(self, outputs: Array) -> Array:
+        return outputs[:, self.model.card.listed_order or [0]]
+
+    def outputs(self, x: Array) -> Array:
+        """Return the learner's [rows, outputs] for raw rows."""
+        card, learner = self.model.card, self._learner()
+        encode, models = encoder_of(learner, card.task), self.model.parameters[None]
+        blocks = np.split(x, range(_BLOCK_ROWS, len(x), _BLOCK_ROWS))
+        outputs = np.concatenate([learner.predict(models, encode(block))[0] for block in blocks])
+        if (broken := np.isnan(outputs).any(axis=1)).any():
+            raise RunError(
+                f"The model predicts NaN for {broken.sum():,} of {len(x):,} rows, first for row "
+                f"{broken.argmax() + 1}. Check those rows for extreme values."
+            )
+        return outputs
+
+    def _rows(self, X: Any) -> Array:
+        card = self.model.card
+        if not card.schema.columns:
+            return new_rows.fit_images(np.asarray(X), card.task)
+        names = [column.name for column in card.schema.columns]
+        if not isinstance(X, pd.DataFrame):
+            if np.shape(X)[1:] != (len(names),) or names != array_names(len(names)):
+                raise InputError(f"Give a DataFrame with the columns {listing(names, 20)}.")
+            X = pd.DataFrame(X, columns=names)
+        sheet = frame_sheet(X, "the DataFrame")
+        rows = new_rows.read_sheet(sheet, card.data, card.schema, labelled=False, keep_empty=True)
+        for note in (*rows.notes, *unusual_notes(unusual_inputs(card, rows.x), rows.numbers)):
+            logging.getLogger("fedgen").warning(note)
+        return rows.x

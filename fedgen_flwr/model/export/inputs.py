@@ -1,0 +1,52 @@
+"""From raw columns to standardised inputs, as `clients/data` and `Standardise` do it."""
+
+import numpy as np
+from onnx import TensorProto
+
+from clients.data.read.cells import MISSING
+from clients.data.read.quantities import as_number
+from clients.data.read.sheets import missing_codes
+from clients.protocol.specs import Column
+from fedgen_flwr.model.export import spellings
+from fedgen_flwr.model.export.graph import Graph
+from fedgen_flwr.results.cards import ModelCard
+
+
+def standardised(graph: Graph, card: ModelCard) -> str:
+    """Declare the graph's inputs, and return them as the model takes them, in float32."""
+    if card.schema.columns:
+        codes = missing_codes(card.data.missing)
+        blocks = [
+            _column(graph, column, [code for name, code in codes if name == column.name])
+            for column in card.schema.columns
+        ]
+        x = graph("Concat", *blocks, axis=1)
+    else:
+        x = graph(
+            "Cast", graph.input("x", TensorProto.FLOAT, *card.task.shape), to=TensorProto.DOUBLE
+        )
+    scaled = graph("Div", graph("Sub", x, card.task.scaling.mean), card.task.scaling.deviation)
+    return graph("Cast", graph("Where", graph("IsNaN", scaled), 0.0, scaled), to=TensorProto.FLOAT)
+
+
+def _column(graph: Graph, column: Column, missing: list[str]) -> str:
+    """Return [rows, width], with NaN where the value is missing."""
+    if column.kind == "category":
+        cells = graph("Unsqueeze", graph.input(column.name, TensorProto.STRING), [1])
+        hits = (
+            graph("RegexFullMatch", cells, pattern=spellings.of_category(word))
+            for word in column.categories
+        )
+        values = graph("Cast", graph("Concat", *hits, axis=1), to=TensorProto.DOUBLE)
+        absent = graph("RegexFullMatch", cells, pattern=spellings.of_codes([*MISSING, *missing]))
+    else:
+        values = graph("Unsqueeze", graph.input(column.name, TensorProto.DOUBLE), [1])
+        values = graph("Mul", values, np.nan) if column.kind == "empty" else values
+        absent = graph("IsNaN", values)
+        for number in (as_number(code, column.unit, column.date_form) for code in missing):
+            if number is not None:
+                absent = graph("Or", absent, graph("Equal", values, number))
+    values = graph("Where", absent, np.nan, values)
+    if column.marks_gaps:
+        return graph("Concat", values, graph("Cast", absent, to=TensorProto.DOUBLE), axis=1)
+    return values

@@ -1,0 +1,125 @@
+"""From standardised inputs to predictions. PyTorch's own converter takes a network."""
+
+import logging
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from clients.learners.base import Learner
+from clients.learners.encoders import FourierFeatures, MixedFeatures
+from clients.learners.registry import BUILT_IN, NETWORKS, make_learner
+from clients.protocol.errors import InputError, listing
+from fedgen_flwr.model.export.graph import OPSET, Graph
+from fedgen_flwr.model.export.inputs import standardised
+from fedgen_flwr.model.saved import SavedModel
+from fedgen_flwr.results.cards import ModelCard
+
+
+def to_onnx(model: SavedModel) -> onnx.ModelProto:
+    """Return a model that takes each raw column as an input of its name."""
+    card, graph = model.card, Graph()
+    learner = make_learner(card.task, replace(card.training, device="cpu", trainer="plain"))
+    x = standardised(graph, card)
+    is_linear = card.training.model in BUILT_IN.keys() - set(NETWORKS)
+    scores = (_linear if is_linear else _network)(graph, x, model, learner)
+    if not (classes := card.schema.classes):
+        graph.output("output_value", graph("Squeeze", scores, [1]), TensorProto.DOUBLE)
+        return graph.model(_description(card, ["output_value"]))
+
+    best = graph("ArgMax", scores, axis=1, keepdims=0)
+    listed = graph("Gather", scores, np.array(card.listed_order), axis=1)
+    outputs: dict[str, tuple[Any, ...]] = {
+        "output_label": (graph("Gather", np.array(classes, object), best), TensorProto.STRING),
+        "output_scores": (listed, TensorProto.DOUBLE, len(classes)),
+    }
+    if learner.gives_log_odds:
+        probabilities = graph("Softmax", listed, axis=1)
+        outputs["output_probability"] = (probabilities, TensorProto.DOUBLE, len(classes))
+    if card.threshold is not None:
+        flagged = graph("GreaterOrEqual", graph("MatMul", scores, [-1.0, 1.0]), card.threshold)
+        outputs["output_flagged"] = (flagged, TensorProto.BOOL)
+    for name, declaration in outputs.items():
+        graph.output(name, *declaration)
+    return graph.model(_description(card, list(outputs)))
+
+
+def _linear(graph: Graph, x: str, model: SavedModel, learner: Learner) -> str:
+    x, width = graph("Flatten", x), model.card.task.inputs
+    if isinstance(learner.encoder, FourierFeatures):
+        x, width = _features(graph, x, width, learner.encoder)
+    weights = model.parameters[learner.layout.part("weights")].astype(float).reshape(-1, width).T
+    at_zero = learner.predict(model.parameters[None], np.zeros((1, width), np.float32))[0, 0]
+    if model.card.task.classes == 2:
+        weights = np.column_stack([np.zeros(width), weights])
+    if not model.card.task.classes and model.card.training.solver == "sgd":
+        weights *= model.card.task.label_scaling.deviation[0]
+    return graph("Add", graph("MatMul", graph("Cast", x, to=TensorProto.DOUBLE), weights), at_zero)
+
+
+def _features(graph: Graph, x: str, inputs: int, encoder: FourierFeatures) -> tuple[str, int]:
+    directions, phases = encoder.waves(inputs)
+    turned = graph(
+        "MatMul", graph("Cast", x, to=TensorProto.DOUBLE), directions * np.sqrt(2 * encoder.gamma)
+    )
+    angles = graph("Cast", graph("Add", turned, phases), to=TensorProto.FLOAT)
+    features = graph("Mul", graph("Cos", angles), np.float32(np.sqrt(2 / encoder.count)))
+    if not isinstance(encoder, MixedFeatures):
+        return features, encoder.count
+    clipped = graph("Clip", x, np.float32(-encoder.CLIP), np.float32(encoder.CLIP))
+    both = graph("Concat", features, graph("Mul", clipped, encoder.linear_factor), axis=1)
+    return graph("Mul", both, encoder.FACTOR), encoder.count + inputs
+
+
+def _network(graph: Graph, x: str, model: SavedModel, learner: Learner) -> str:
+    if not hasattr(learner, "module_of"):
+        raise InputError(
+            f"model={model.card.training.model!r} is a Learner of your own, which FedGen cannot "
+            "convert. Export its parameters from `Results.model()` with your own code."
+        )
+    import torch
+
+    (module, units), task = learner.module_of(model.parameters), model.card.task
+    example = torch.zeros((2, *task.shape))
+    if len(task.shape) == 3:
+        x, example = graph("Transpose", x, perm=[0, 3, 1, 2]), example.permute(0, 3, 1, 2)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                module.to(memory_format=torch.contiguous_format),
+                (example.contiguous(),),
+                dynamo=True,
+                dynamic_shapes=({0: torch.export.Dim("rows")},),
+                opset_version=OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise InputError(
+            f"PyTorch cannot export model={model.card.training.model!r} "
+            f"({str(error.__cause__ or error).partition(chr(10))[0]}). Change that operation."
+        ) from None
+    assert program
+    outputs = graph("Reshape", graph.include(program.model_proto, x), [-1, task.classes or 1])
+    outputs = graph("Cast", outputs, to=TensorProto.DOUBLE)
+    return graph("Add", graph("Mul", outputs, units.deviation), units.mean)
+
+
+def _description(card: ModelCard, outputs: list[str]) -> str:
+    units = {"": "", "date": " (days since 1970)"}
+    kinds = {
+        "Inputs of float64, with NaN where missing": [
+            c.name + units.get(c.unit, f" ({c.unit})")
+            for c in card.schema.columns
+            if not c.categories
+        ],
+        "Inputs of text": [column.name for column in card.schema.columns if column.categories],
+        "Input of float32, unscaled": [] if card.schema.columns else [f"x {[*card.task.shape]}"],
+        "Outputs": outputs,
+        "Classes": [card.schema.classes[at] for at in card.listed_order],
+        "Flagged is": card.schema.classes[1:] if card.threshold is not None else (),
+    }
+    return " ".join(f"{kind}: {listing(names, 100)}." for kind, names in kinds.items() if names)

@@ -1,0 +1,50 @@
+"""Recognising the rows that a model was trained on.
+
+A model stores how its rows were dealt and nothing of the rows, so this needs the study's data.
+"""
+
+from collections import Counter
+
+import numpy as np
+from scipy import special
+
+from clients.data.read import sources
+from clients.data.split.dealing import known_rows
+from clients.data.split.pool import Pool
+from clients.protocol.errors import InputError
+from clients.protocol.specs import SYNTHETIC, Array
+from fedgen_flwr.results.cards import ModelCard
+
+_CHANCE = 0.001
+
+
+def trained_rows_among(card: ModelCard, x: Array) -> Array | None:
+    """Mark the rows of `x` that the model was trained on; None if that cannot be told here.
+
+    Where rows take few values, new ones equal old ones by chance. So none is marked unless they
+    do so clearly more often than the study's own rows equal each other.
+    """
+    if card.data.dataset == SYNTHETIC:
+        return np.zeros(len(x), bool)
+    try:
+        if isinstance(source := sources.locate(card.data), str) and source != "digits":
+            return None  # it would have to be downloaded
+        dataset = sources.load(card.data)
+    except InputError:
+        return None
+    if (known := known_rows(dataset, card.trained_on)) is None:
+        return None
+    rows = Pool(dataset, card.data.classes, partial=True).rows(card.schema)
+    trained = Counter(_content(row) for row in rows.x[known])
+    in_use = zip(rows.x[rows.in_use], known[rows.in_use], strict=True)
+    repeats = [trained[_content(row)] > is_itself for row, is_itself in in_use]
+    found = np.array([_content(row) in trained for row in x])
+    # Copies among the study's own rows were no chance, and say nothing of it.
+    has_copies = dataset.repeats.copies and not card.data.edition.guards_against_repeats
+    by_chance = special.bdtrc(found.sum() - 1, len(x), 0 if has_copies else np.mean(repeats))
+    marked: Array = found & (by_chance < _CHANCE)
+    return marked
+
+
+def _content(row: Array) -> int:
+    return hash(np.nan_to_num(row.astype(np.float32), nan=np.inf).tobytes())

@@ -1,0 +1,117 @@
+"""A study's results, as users get them."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from clients.protocol.errors import InputError
+from fedgen_flwr.analysis import comparison
+from fedgen_flwr.analysis.stored_study import StoredStudy
+from fedgen_flwr.model.coefficients import coefficients
+from fedgen_flwr.model.saved import NOT_TRAINED_HERE, SavedModel, candidates_of, picked
+from fedgen_flwr.report import headline
+from fedgen_flwr.results.fingerprints import require_same_code
+from fedgen_flwr.results.folder import find_folder
+
+if TYPE_CHECKING:
+    from fedgen_flwr.model.estimator import Estimator
+
+
+class Results(StoredStudy):
+    """The tables and conclusions of a results folder. Get one from `run` or `load`.
+
+    Attributes:
+        path: The folder.
+        summary: The content of summary.json.
+    """
+
+    def headline(self) -> dict[str, Any]:
+        """Return what summary.json has under 'headline', for the runs finished so far."""
+        stored: dict[str, Any] | None = self.summary.get("headline")
+        return stored or headline.headline(self)
+
+    def headline_to_print(self) -> dict[str, Any]:
+        """Return the headline in today's words. Not part of the public interface.
+
+        Format 2 stored sentences that did not say how clients count, or which were never drawn.
+        """
+        stored = self.headline()
+        if self.summary["format_version"] != 2 or not self.path.is_dir():
+            return stored
+        anew = headline.headline(self)
+        return anew if anew["model"]["run"] == stored["model"]["run"] else stored
+
+    def model(self, run: int | None = None, *, last: bool = False) -> SavedModel:
+        """Return a run's model; by default the one that the study names.
+
+        Under `held-out=checkpoint` that is the certified checkpoint, unless you ask for the `last`.
+        """
+        if self.foreign:
+            raise InputError(NOT_TRAINED_HERE.format(self.path))
+        if run is None:
+            run, candidates = self.headline()["model"]["run"], candidates_of(self.headline())
+        else:
+            candidates = self.summary["runs_planned"]
+        parameters, card = self._folder.read_model(run, last=last)
+        name = card.training.model
+        code = {name: digest} if (digest := self.summary.get("code", {}).get(name)) else {}
+        return SavedModel(parameters, replace(picked(card, candidates), code=code))
+
+    def estimator(
+        self, run: int | None = None, *, accept_edits: bool = False, model: str = ""
+    ) -> "Estimator":
+        """Return that model in the style of a fitted scikit-learn estimator.
+
+        If the model is your own code and that was edited since, this is refused unless you
+        `accept_edits`. If that code now has another name, give its `module:factory` as `model`.
+        """
+        from fedgen_flwr.model.estimator import Estimator
+
+        saved = self.model(run)
+        if model:
+            training = replace(saved.card.training, model=model)
+            saved = replace(saved, card=replace(saved.card, training=training))
+        elif not accept_edits:
+            require_same_code(saved.card.code, "accept_edits=True")
+        return Estimator(saved)
+
+    def coefficients(self, run: int | None = None) -> pd.DataFrame:
+        """Return a logistic or linear regression's coefficients, in its table's own units.
+
+        Only the exact solver's are the best fit. After SGD they are where the training stopped.
+        """
+        model = self.model(run)
+        return coefficients(model.parameters, model.card)
+
+    def report(self, target: float | None = None) -> Path:
+        """Write report.html and figures/, and return the page's path. `methods` has `target`."""
+        from fedgen_flwr.report.page import write_report
+
+        return write_report(self, self.headline_to_print(), target)
+
+    def _repr_html_(self) -> str | None:
+        from fedgen_flwr.report.page import notebook_html
+
+        has_runs = self.path.is_dir() and len(self.runs)
+        return notebook_html(self, self.headline_to_print()) if has_runs else None
+
+    def __repr__(self) -> str:
+        counts = f"{self.summary['runs_finished']} of {self.summary['runs_planned']} runs"
+        return f"<Results {self.path.name}: {self.status}, {counts}>"
+
+
+def load(results: str | Path = "", /, *, output_dir: str | Path = "") -> Results:
+    """Open a results folder by its path or name; by default the latest."""
+    return Results(find_folder(results, str(output_dir)).path)
+
+
+def compare(*studies: str | Path | Results, output_dir: str | Path = "") -> pd.DataFrame:
+    """Return a row for each setting of these studies, with its differences from the first study.
+
+    The column `paired` says whether the two had the same rows, trial by trial.
+    """
+    return comparison.side_by_side(
+        [s if isinstance(s, Results) else load(s, output_dir=output_dir) for s in studies]
+    )
