@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: run test test-properties test-engines test-deployment test-faults test-containers lint format reference constraints reproduce
+.PHONY: run test test-slow test-properties test-engines test-deployment test-faults test-containers lint format reference constraints reproduce
 
 run: .venv/base
 	$(BIN)/fedgen run R=50 --engine ray
 
 test: .venv/dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-slow: .venv/dev
+	$(BIN)/pytest -m slow -n 2 --dist worksteal
 
 # `make test` tries 10 random combinations of keys for each property, and this tries 500.
 test-properties: .venv/dev

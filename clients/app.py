@@ -17,7 +17,9 @@ from clients.data.split.pool import owned_by
 from clients.node import Node
 from clients.protocol import wire
 from clients.protocol.errors import InputError
+from clients.protocol.messages import Failure
 from clients.protocol.specs import DataSpec
+from clients.release import release_reply
 from clients.workspace import Site
 
 DEFAULT_MIN_ROWS = 10
@@ -37,18 +39,17 @@ def build_app(make_node: Callable[[Context], Node]) -> ClientApp:
     """Return a ClientApp that hands all four kinds of message to a node."""
 
     def handle(message: Message, context: Context) -> Message:
-        site = site_name(context)
+        site = Site(site_name(context))
         try:
-            request = wire.from_content(message.content)
+            site = (node := make_node(context)).site
             with one_blas_thread():
-                content = wire.to_content(make_node(context).answer(request))
+                reply = node.answer(wire.from_content(message.content))
         except InputError as error:
-            content = wire.failure_content(str(error), site, bad_input=True)
+            reply = Failure(str(error), is_bad_input=True)
         except Exception as error:
             _log.exception("A node failed to answer")
-            content = wire.failure_content(
-                f"{type(error).__name__}: {error}", site, bad_input=False
-            )
+            reply = Failure(f"{type(error).__name__}: {error}", is_bad_input=False)
+        content = wire.reply_content(release_reply(reply, site), site_name(context))
         return Message(content, reply_to=message)
 
     app = ClientApp()

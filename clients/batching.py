@@ -20,7 +20,7 @@ def alike_jobs(workspace: Workspace, request: RoundRequest) -> list[Array]:
 
     Runs that differ only in K, in R or on the server meet in one group, and so share shards.
     """
-    active = np.flatnonzero(request.assignments.shard >= 0)
+    active = np.flatnonzero(request.assignments.trains)
     numbers, starts = np.unique(request.assignments.run[active], return_index=True)
     groups: dict[object, list[Array]] = defaultdict(list)
     for number, own in zip(numbers, np.split(active, starts[1:]), strict=False):

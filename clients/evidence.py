@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from clients.data.split.shards import shard_start
+from clients.data.split.row_sets import shard_start
 from clients.data.split.synthetic import COMMON
 from clients.learners.registry import encoder_of
 from clients.protocol.messages import Assignments, RoundRequest
@@ -16,29 +16,14 @@ _MARGIN_BINS = 2048
 
 
 def label_sums(run: Run, given: Assignments, sizes: Array, labels: Array) -> Array:
-    """Sum what a constant guess needs of the held-out labels, with the weights of the risk.
-
-    That is each class's share, or for a regression the moments 0, 1 and 2 around a common centre.
-    `sizes` is [2, clients], the counts of the training and then the held-out rows in `labels`.
-    """
-    train, held = sizes
-    weights = np.repeat(
-        given.weight * ((train > 0) | run.counts_undrawn) / np.maximum(held, 1), held
-    )
-    y = labels[train.sum() :]
-    if run.task.classes:
-        return np.bincount(y, weights, run.task.classes)
-    return weights @ np.vander(y - run.task.label_scaling.mean[0], 3, increasing=True)
+    """Sum what a constant guess needs of the held-out labels, with the weights of the risk."""
+    weights = np.repeat(_population_weights(run, given) / np.maximum(sizes, 1), sizes)
+    centre = 0 if run.task.classes else run.task.label_scaling.mean[0]  # or digits would be lost
+    return run.task.target.label_sums(labels - centre, weights, run.task.classes)
 
 
-def moments(weights: Array, sizes: Array, losses: Array) -> Array:
-    """Return [2, 3]: the sums of w and w², times the losses' powers 0, 1 and 2.
-
-    A row's w is its client's weight over that client's number of rows, which `sizes` has.
-    """
-    of_rows = np.repeat(weights / np.maximum(sizes, 1), sizes)
-    sums: Array = np.array([of_rows, of_rows**2]) @ np.vander(losses.astype(float), 3, True)
-    return sums
+def _population_weights(run: Run, given: Assignments) -> Array:
+    return given.weight * ((given.seen > 0) | run.counts_undrawn)
 
 
 def optima(workspace: Workspace, request: RoundRequest, number: int, given: Assignments) -> Arrays:
@@ -50,7 +35,7 @@ def optima(workspace: Workspace, request: RoundRequest, number: int, given: Assi
     run = request.runs[number]
     if not (truth := workspace.dealt(run).optima):
         return {}
-    weights = given.weight * ((given.seen > 0) | run.counts_undrawn)
+    weights = _population_weights(run, given)
     own = np.array([truth[request.names[client]] for client in given.client])
     best = np.pad([weights @ own, weights.sum() * truth[COMMON]], ((0, 0), (0, 1)))
     learner, points = workspace.learner(run), _test_points(run.task.inputs)

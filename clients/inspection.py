@@ -42,7 +42,7 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
             notes,
             speeds.get(kind),
             learner.tensors,
-            pretrained=run.training.init in ("auto", "sphere") and _is_pretrained(learner),
+            pretrained=run.training.draws_start and _is_pretrained(learner),
             honours=honoured_by(learner),
             scores_margins=learner.scores_margins,
             wants_gram=learner.wants_gram,
@@ -50,6 +50,7 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
             gives_log_odds=learner.gives_log_odds,
             factory=_importable_name(workspace.site.learner),
             takes_plain_steps=learner.takes_plain_steps,
+            family_title=learner.family.title,
             feature_bytes=workspace.encoded(run).bytes_needed,
         )
     return tuple(infos[run.task, run.training] for run in request.runs)

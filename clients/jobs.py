@@ -1,13 +1,11 @@
-"""Which rows each job gets, and in which order the clients of a run are visited."""
+"""Which rows each job gets, and the job that a learner is handed."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
-from clients.data.split import shards
+from clients.data.split import row_sets
 from clients.protocol.job import Job, Shard
 from clients.protocol.messages import RoundRequest, receipt
 from clients.protocol.seeds import batch_seed
@@ -46,7 +44,7 @@ def cut_shards(workspace: Workspace, request: RoundRequest, index: Array) -> lis
 
     @cache
     def disjoint_shard(rows: int, shard: int, count: int) -> ShardRows:
-        return limited(shards.shard_positions(rows, shard, count))
+        return limited(row_sets.shard_positions(rows, shard, count))
 
     given = request.assignments
     index = index[np.lexsort((given.shards[index], given.rows[index], given.client[index]))]
@@ -60,36 +58,11 @@ def cut_shards(workspace: Workspace, request: RoundRequest, index: Array) -> lis
     ):
         run, name = request.runs[number], request.names[client]
         if run.training.steps:
-            cut = limited(*shards.step_positions(run, name, rows, shard, count))
+            cut = limited(*row_sets.step_positions(run, name, rows, shard, count))
         else:
             cut = disjoint_shard(rows, shard, count)
         visits.append(Visit(at, number, name, weight, dealt[number].rows_of(name, rows).train, cut))
     return visits
-
-
-def in_order(request: RoundRequest, visits: list[Visit]) -> Iterable[list[Visit]]:
-    """Split visits into groups that train side by side, one group after another."""
-    if request.order == "side by side":
-        return [visits]
-    groups: dict[object, list[Visit]] = defaultdict(list)
-    for visit in visits:
-        groups[visit.client if request.order == "in turn" else visit.run].append(visit)
-    if request.order == "in turn":
-        return groups.values()
-    return [[_as_one(group) for group in groups.values()]]
-
-
-def _as_one(visits: list[Visit]) -> Visit:
-    """Join a run's clients into one, whose shard is all their shards."""
-    offsets = np.cumsum([0, *(len(visit.rows) for visit in visits[:-1])])
-    positions = [visit.shard.positions + at for visit, at in zip(visits, offsets, strict=True)]
-    return replace(
-        visits[0],
-        client="",
-        weight=sum(visit.weight for visit in visits),
-        rows=np.concatenate([visit.rows for visit in visits]),
-        shard=ShardRows(np.concatenate(positions)),
-    )
 
 
 def seed_of(request: RoundRequest, visit: Visit) -> int:

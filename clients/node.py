@@ -2,11 +2,9 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
-from clients.buffers import calibrate
 from clients.data.dataset import Dataset
 from clients.data.read.vetting import unvetted, vetting_notes
 from clients.data.recent import Recent
@@ -14,7 +12,7 @@ from clients.data.split.pool import Pool
 from clients.devices import GPU_NEEDS, has_gpu_device
 from clients.inspection import count_rows, inspect_runs, learner_notes
 from clients.learners.registry import takes_task
-from clients.protocol.errors import InputError, RunError, as_typed, warning
+from clients.protocol.errors import InputError, RunError, warning
 from clients.protocol.labels import refuse_mixed_spellings
 from clients.protocol.messages import (
     CountRows,
@@ -30,7 +28,7 @@ from clients.protocol.messages import (
 )
 from clients.protocol.seeds import Purpose, stream
 from clients.protocol.specs import SYNTHETIC, Array, DataSpec, Scaling, Schema
-from clients.round import play_round
+from clients.round import estimate_buffers, play_round
 from clients.workspace import Site, Workspace
 
 _MOST_WORKSPACES = 4
@@ -40,10 +38,10 @@ _lock = threading.Lock()
 
 
 class Node:
-    """Answers requests from the data that `read` returns."""
+    """Answers requests from the data that `read` returns. `release.py` decides what leaves."""
 
     def __init__(self, site: Site, read: Callable[[DataSpec], Dataset]) -> None:
-        self._site, self._read = site, read
+        self.site, self._read = site, read
 
     def answer(self, request: Request) -> object:
         """Return the reply to a request."""
@@ -52,7 +50,9 @@ class Node:
         workspace = self._workspace(request.setup)
         match request:
             case SumColumns():
-                return self._column_sums(workspace)
+                assert workspace.pool
+                assert workspace.rows
+                return workspace.pool.column_sums(workspace.rows, len(request.setup.schema.classes))
             case CountRows():
                 return count_rows(workspace, request)
             case Inspect():
@@ -63,20 +63,20 @@ class Node:
                 return self._round(workspace, request)
 
     def _dataset(self, data: DataSpec) -> Dataset | None:
-        return None if data.dataset == SYNTHETIC and not self._site.name else self._read(data)
+        return None if data.dataset == SYNTHETIC and not self.site.name else self._read(data)
 
     def _workspace(self, setup: Setup) -> Workspace:
         with _lock:
             dataset = self._dataset(setup.data)
             if dataset and dataset.fingerprint not in setup.fingerprints:
                 raise RunError("The data have changed since the study began. Put them back.")
-            key = (self._site, dataset and dataset.fingerprint, setup)
+            key = (self.site, dataset and dataset.fingerprint, setup)
             return _workspaces.get(
-                key, lambda: Workspace(self._site, dataset, setup), _MOST_WORKSPACES
+                key, lambda: Workspace(self.site, dataset, setup), _MOST_WORKSPACES
             )
 
     def _describe(self, request: Describe) -> Description:
-        data, site, dataset = request.data, self._site, self._dataset(request.data)
+        data, site, dataset = request.data, self.site, self._dataset(request.data)
         if dataset is None:
             return Description("", site.nodes, Schema((), ()), Scaling(), (), 0, 0, SYNTHETIC)
         if dataset.vetted and (request.has_weights or self._has_fixed_inputs(request.models)):
@@ -85,13 +85,6 @@ class Node:
         classes = pool.schema.classes
         if data.classes == "all" and data.edition.vets_inputs and len(classes) <= _FEW_CLASSES:
             refuse_mixed_spellings(pool.labels_by_client())
-        for column in pool.schema.columns if site.min_rows else ():
-            if len(column.categories) > max(len(dataset.x) // 2, 2):
-                raise InputError(
-                    f"Column {column.name!r} has another text in most rows, so its list of "
-                    "categories would name them. Leave it out with "
-                    f"{as_typed('drop-columns', column.name)}."
-                )
         counted = range(len(classes)) if len(classes) <= 2 else ()
         return Description(
             site=site.name,
@@ -107,25 +100,12 @@ class Node:
             min_rows=site.min_rows,
             class_rows=tuple(int((pool.y == label).sum()) for label in counted),
             repeats=dataset.repeats,
+            rows_read=len(dataset.x),
         )
 
     def _has_fixed_inputs(self, models: tuple[str, ...]) -> bool:
         """Whether some model is built without a look at the task, for the table as it is."""
-        return any(not takes_task(model, self._site.learner) for model in models)
-
-    def _column_sums(self, workspace: Workspace) -> object:
-        assert workspace.pool
-        assert workspace.rows
-        sums = workspace.pool.column_sums(workspace.rows, len(workspace.setup.schema.classes))
-        reserved = min(map(len, workspace.pool.reserved.values()))
-        if self._site.unseen:  # its sums would not be used, so they do not leave
-            return replace(sums, sums=np.zeros_like(sums.sums), classes=np.zeros_like(sums.classes))
-        if reserved < self._site.min_rows:
-            raise InputError(
-                f"The slice reserved for scaling has {reserved} rows, below this site's min-rows="
-                f"{self._site.min_rows}. The site needs more rows, or a lower min-rows."
-            )
-        return sums
+        return any(not takes_task(model, self.site.learner) for model in models)
 
     @staticmethod
     def _first_models(workspace: Workspace, request: Initialise) -> Array:
@@ -144,15 +124,15 @@ class Node:
         return np.array(models, np.float32)
 
     def _round(self, workspace: Workspace, request: RoundRequest) -> RoundReply:
-        if self._site.unseen and request.assignments.rows.any():
+        if self.site.unseen and request.assignments.rows.any():
             raise InputError("This site only evaluates (role='unseen'), and was asked to train.")
-        reply = (calibrate if request.calibrate else play_round)(workspace, request)
+        reply = (estimate_buffers if request.buffers_only else play_round)(workspace, request)
         learner = workspace.learner(request.runs[0])
         reply.notes = learner_notes(learner)
         could_use_one = learner.tensors and request.runs[0].training.device == "auto"
-        if self._site.name and could_use_one and learner.device == "cpu" and has_gpu_device():
+        if self.site.name and could_use_one and learner.device == "cpu" and has_gpu_device():
             text = (
-                f"site {self._site.name} has a GPU that PyTorch cannot use, and trains on the CPU."
+                f"site {self.site.name} has a GPU that PyTorch cannot use, and trains on the CPU."
             )
             reply.notes += (warning(f"{text} {GPU_NEEDS}"),)
         return reply

@@ -1,43 +1,52 @@
-"""A node's side of a round: cut shards, prepare, train, finish, sum, score.
+"""A node's side of a round: cut shards, prepare, train, finish, release, sum, score.
 
 A request holds many runs and clients, so each step works on a batch of jobs at a time.
 """
 
 import numpy as np
+from scipy.linalg.blas import daxpy
 
-from clients import hooks
+from clients import hooks, relay
 from clients.batching import alike_jobs, pack
-from clients.jobs import cut_shards, in_order
+from clients.jobs import Visit, cut_shards, job_on
 from clients.learners.base import Batch, Learner
-from clients.perturbation import perturb
 from clients.protocol.algorithm import Algorithm, Update
 from clients.protocol.messages import RoundReply, RoundRequest
-from clients.protocol.specs import Array, Layout
+from clients.protocol.scores import add_to
+from clients.protocol.specs import Array, RowSet
+from clients.release import Sender, release_update
 from clients.scoring import score
-from clients.totals import Totals
 from clients.workspace import Workspace
+
+_LARGEST_SQUARE = float(np.finfo(np.float32).max) ** 2
+_MOST_BATCHES_FOR_BUFFERS = 100
 
 
 def play_round(workspace: Workspace, request: RoundRequest) -> RoundReply:
     """Train every client that has a shard in this round, and score the round before's models."""
-    totals = Totals(request)
+    reply, count = RoundReply.empty(request), len(request.assignments.run)
+    starts = relay.first_models(request, reply)
     for assignments in alike_jobs(workspace, request):
         visits = cut_shards(workspace, request, assignments)
-        totals.add_receipts(visits)
+        receipts = reply.slot("receipt", (count, 2), 0)  # for the server to audit
+        receipts[[visit.assignment for visit in visits]] = [visit.shard.receipt for visit in visits]
         run = request.runs[visits[0].run]
         learner, algorithm = workspace.learner(run), hooks.algorithm_of(run)
-        for side_by_side in in_order(request, visits):
-            for batch_visits, batch in pack(workspace, request, side_by_side, totals.starts):
+        for side_by_side in relay.in_order(request, visits):
+            for batch_visits, batch in pack(workspace, request, side_by_side, starts):
                 updates: list[Update] = []
                 if algorithm is None:  # it has no hooks here, so no job is ever unpacked
                     models = learner.train_batch(batch)
                 else:
                     models, updates = _train_with_hooks(algorithm, learner, batch)
-                perturb(totals, batch_visits, models, learner.layout)
-                _scale(models, updates, batch, learner.layout)
-                totals.add(batch_visits, models, updates, learner.layout)
-    score(workspace, request, totals.reply)
-    return totals.reply
+                trained = learner.layout.trained
+                _release(
+                    request, reply, batch_visits, models[:, trained], starts[:, trained], updates
+                )
+                _add_up(request, reply, batch_visits, models, updates)
+                relay.hand_on(request, reply, batch_visits, models, learner.layout)
+    score(workspace, request, reply)
+    return reply
 
 
 def _train_with_hooks(
@@ -63,8 +72,58 @@ def _train_with_hooks(
     return models, updates
 
 
-def _scale(models: Array, updates: list[Update], batch: Batch, layout: Layout) -> None:
-    """Multiply in place each job's step by its update's `scale`."""
-    for model, update, job in zip(models, updates, batch.prepared or (), strict=False):
-        if update.scale != 1:
-            model[layout.trained] = job.start + update.scale * (model[layout.trained] - job.start)
+def _release(
+    request: RoundRequest,
+    reply: RoundReply,
+    visits: list[Visit],
+    models: Array,
+    starts: Array,
+    updates: list[Update],
+) -> None:
+    """Pass each model through the steps of `release.py`, unless all would leave it as it is."""
+    training = request.runs[visits[0].run].training
+    scales = [update.scale for update in updates] or [1.0] * len(visits)
+    if not (training.clip or training.update_noise or set(scales) != {1}):
+        return
+    for visit, model, scale in zip(visits, models, scales, strict=True):
+        who = request.runs[visit.run], visit.run, visit.assignment, visit.client, visit.weight
+        release_update(model, starts[visit.run], Sender(*who, request.round, scale, reply))
+
+
+def _add_up(
+    request: RoundRequest,
+    reply: RoundReply,
+    visits: list[Visit],
+    models: Array,
+    updates: list[Update],
+) -> None:
+    """Add trained models [visits, parameters], and what else their clients send, to the sums."""
+    count, assignments = len(request.assignments.run), [visit.assignment for visit in visits]
+    if reply.models is None:
+        reply.models = np.zeros(request.models.shape)
+    with np.errstate(over="ignore", invalid="ignore"):
+        diverged = ~(np.vecdot(models, models) < _LARGEST_SQUARE)
+    reply.slot("diverged", (count,), False)[assignments] = diverged
+    models[diverged] = 0
+    for visit, model in zip(visits, models, strict=True):
+        daxpy(model, reply.models[visit.run], a=visit.weight)  # in place, and keeping the GIL
+    for visit, update in zip(visits, updates, strict=False):
+        add_to(reply.sent[visit.run], update.send, visit.weight)
+        if update.state:
+            reply.states = reply.states or [{} for _ in range(count)]
+            reply.states[visit.assignment].update(update.state)
+    if request.each_model:
+        reply.slot("model", (count, models.shape[1]), np.float32(0))[assignments] = models
+
+
+def estimate_buffers(workspace: Workspace, request: RoundRequest) -> RoundReply:
+    """Return the weighted sums of the models, each with buffers from its client's trained rows."""
+    given, reply = request.assignments, RoundReply.empty(request)
+    reply.models = np.zeros(request.models.shape)
+    for number, run in enumerate(request.runs):
+        for at, sets in enumerate(workspace.row_sets(request, number), given.of_run(number).start):
+            seen = sets[RowSet.TRAINED][: _MOST_BATCHES_FOR_BUFFERS * run.training.batch_size]
+            workspace.site.check_shard(len(seen))
+            model = workspace.learner(run).calibrate(job_on(workspace, request, at, seen))
+            reply.models[number] += given.weight[at] * np.asarray(model, np.float64)
+    return reply

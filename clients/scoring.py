@@ -1,211 +1,237 @@
-"""A node's side of an evaluation: score rows, and let only sums leave."""
+"""A node's side of an evaluation: score each run's model on its sets of rows, and sum."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from clients import evidence, hooks
-from clients.data.split.dealing import ClientRows
 from clients.jobs import job_on
 from clients.learners.base import NORMALISED_MARGIN
-from clients.measuring import Outputs, add_metrics
 from clients.protocol.algorithm import Algorithm
-from clients.protocol.messages import RoundReply, RoundRequest
+from clients.protocol.messages import Assignments, RoundReply, RoundRequest
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build
-from clients.protocol.specs import Array, Arrays
+from clients.protocol.scores import ClientScores, Totals, TotalsBySet
+from clients.protocol.specs import BY_CLIENT, Array, Arrays, RowSet, Run, read_only
 from clients.workspace import Workspace
 
 _MOST_SCORES = 1 << 22
 _OUTPUTS = "outputs"
+_JACKKNIFE_GROUPS = 10
+_WITH_METRICS = (*BY_CLIENT, RowSet.VALIDATION)
 
 
 @dataclass(frozen=True)
-class _ScoredRun:
-    """The rows that a run is scored on.
-
-    `index` has each client's training rows and then each one's held-out rows, end to end, and
-    `sizes` [2, clients] says how many.
-    """
+class _RunRows:
+    """A run's rows. `index` has one set after another, and in each one client after another."""
 
     number: int
-    clients: list[ClientRows]
+    clients: list[dict[RowSet, Array]]
     index: Array
+
+
+@dataclass(frozen=True)
+class _Scored:
+    """One set of a run's rows, of which each client has `sizes`. The other arrays are [rows]."""
+
+    name: RowSet
     sizes: Array
+    labels: Array
+    losses: Arrays
+    outputs: Array | None
 
 
 def score(workspace: Workspace, request: RoundRequest, reply: RoundReply) -> None:
-    """Add to the reply the losses of the runs marked `scored`, summed over each client's rows."""
-    _add_side_risks(workspace, request, reply)
-    for together in _batches(workspace, request, request.scored, workspace.rows_so_far):
-        for scored, losses in _losses(workspace, request, together):
-            run, sums = request.runs[scored.number], reply.sums[scored.number]
-            given = request.assignments.take(request.assignments.of_run(scored.number))
-            labels = workspace.dealt(run).rows.y[scored.index]
-            _measure(workspace, request, reply, scored, losses, "population")
-            margins = losses.pop(NORMALISED_MARGIN, None)
-            if run.task.classes == 2:
-                losses["count/positives"] = labels == 1
-                losses["count/missed"] = (labels == 1) * losses["risk"]
-            if run.tolerance:
-                losses["beyond_tolerance"] = losses["risk"] > run.tolerance**2
-            _add_losses(request, reply, scored, losses)
-
-            sums["labels"] = evidence.label_sums(run, given, scored.sizes, labels)
-            sums |= evidence.optima(workspace, request, scored.number, given)
-            if margins is not None and run.wanted.margins and request.round > run.rounds:
-                sums["margins"] = evidence.margin_sums(
-                    run.wanted.margins, given, scored.sizes[0], margins
-                )
-            if run.personaliser:
-                algorithm = build(run.personaliser, Algorithm)
-                _add_personal_risks(workspace, request, reply, scored, algorithm)
+    """Add to the reply the scores of the runs marked `scored`."""
+    for together in _batches(workspace, request):
+        for rows, losses in _losses(workspace, request, together):
+            _score_run(workspace, request, reply, rows, losses)
 
 
-def _add_side_risks(workspace: Workspace, request: RoundRequest, reply: RoundReply) -> None:
-    """Add the sums for the risks that no client reports by itself: for `tune`, and for drift."""
-    tuned = request.scored & [run.deal.validation for run in request.runs]
-    in_time = request.scored & [run.looks_ahead for run in request.runs]
-    for due, rows_of, names in (
-        (tuned, workspace.validation_rows, ("", "validation")),
-        (in_time, workspace.next_and_latest, ("next", "latest")),
-    ):
-        for together in _batches(workspace, request, due, rows_of):
-            for scored, losses in _losses(workspace, request, together):
-                weights = request.assignments.weight[request.assignments.of_run(scored.number)]
-                if "validation" in names:
-                    _measure(workspace, request, reply, scored, losses, "validation")
-                    losses["risk"] = _class_weights(workspace, request, scored) * losses["risk"]
-                parts = np.split(losses["risk"], [scored.sizes[0].sum()])
-                for name, sizes, risks in zip(names, scored.sizes, parts, strict=True):
-                    if name:
-                        reply.sums[scored.number][name] = evidence.moments(weights, sizes, risks)
-
-
-def _class_weights(workspace: Workspace, request: RoundRequest, scored: _ScoredRun) -> Array:
-    """Return each row's weight, so that `tune` picks by the loss that the training lowers."""
-    run = request.runs[scored.number]
-    if not run.task.class_weights:
-        return np.ones(len(scored.index))
-    weights: Array = np.array(run.task.class_weights)[workspace.dealt(run).rows.y[scored.index]]
-    return weights
-
-
-def _measure(
-    workspace: Workspace,
-    request: RoundRequest,
-    reply: RoundReply,
-    scored: _ScoredRun,
-    losses: Arrays,
-    other_rows: str,
+def _score_run(
+    workspace: Workspace, request: RoundRequest, reply: RoundReply, rows: _RunRows, losses: Arrays
 ) -> None:
-    """Take the outputs out of `losses`, and add the metrics that this run's model can give."""
-    run, outputs = request.runs[scored.number], losses.pop(_OUTPUTS, None)
-    if outputs is None or run.metrics == "none":
-        return
-    metrics = {name: build(plugin, Metric) for name, plugin in request.setup.metrics}
-    if not workspace.learner(run).gives_log_odds:
-        metrics = {name: m for name, m in metrics.items() if not m.needs_probabilities}
-    labels = workspace.dealt(run).rows.y[scored.index]
-    rows = Outputs(scored.number, scored.sizes, outputs, labels)
-    add_metrics(metrics, request, reply, rows, other_rows)
+    run, own = request.runs[rows.number], request.assignments.of_run(rows.number)
+    given, totals = request.assignments.take(own), reply.totals[rows.number]
+    margins = losses.pop(NORMALISED_MARGIN, None)
+    if run.tolerance:
+        losses["beyond_tolerance"] = losses["risk"] > run.tolerance**2
+    sets = dict(_by_set(run, rows, workspace.dealt(run).rows.y[rows.index], losses))
+
+    scores = {}
+    for name, scored in sets.items():
+        if name in BY_CLIENT:
+            positives = scored.labels == 1 if run.task.classes == 2 else None
+            scores[name] = ClientScores.of(scored.sizes, scored.losses, positives)
+        else:
+            totals[name] = Totals(moments=_moments(run, given, scored))
+    if metrics := _metrics(workspace, request, run):
+        by_client = run.metrics == "by client" and request.round > run.last_scored
+        for name in (name for name in sets if name in _WITH_METRICS):
+            own_scores = scores.get(name) if by_client else None
+            _add_metrics(metrics, run, given, sets[name], totals, own_scores)
+    if run.personaliser:
+        algorithm = build(run.personaliser, Algorithm)
+        for name, risks in _personal_risks(workspace, request, rows, algorithm).items():
+            scores[name].losses["personal_risk"] = risks * scores[name].rows
+    for name, found in scores.items():
+        reply.scores_of(name, len(request.assignments.run)).put(own, found)
+
+    trained, held = (sets[name] for name in BY_CLIENT)
+    sums = reply.evidence[rows.number]
+    sums["labels"] = evidence.label_sums(run, given, held.sizes, held.labels)
+    sums |= evidence.optima(workspace, request, rows.number, given)
+    if margins is not None and run.wanted.margins and request.round > run.rounds:
+        sums["margins"] = evidence.margin_sums(run.wanted.margins, given, trained.sizes, margins)
 
 
-def _batches(
-    workspace: Workspace,
-    request: RoundRequest,
-    marked: Array,
-    rows_of: Callable[[RoundRequest, int], list[ClientRows]],
-) -> Iterator[list[_ScoredRun]]:
-    """Group the marked runs that are cheaper to score together, on the union of their rows."""
+def _batches(workspace: Workspace, request: RoundRequest) -> Iterator[list[_RunRows]]:
+    """Group the runs that are cheaper to score together, on the union of their rows."""
     groups: dict[object, list[int]] = defaultdict(list)
-    for number in np.flatnonzero(marked).tolist():
+    for number in np.flatnonzero(request.scored).tolist():
         groups[workspace.kind_of(request.runs[number])].append(number)
     for numbers in groups.values():
         run = request.runs[numbers[0]]
         learner, table_rows = workspace.learner(run), workspace.dealt(run).rows.usable
         most = max(1, _MOST_SCORES // table_rows) if learner.scores_stacks else 1
         for first in range(0, len(numbers), most):
-            batch = [_scored_run(n, rows_of(request, n)) for n in numbers[first : first + most]]
-            if not (batch := [scored for scored in batch if len(scored.index)]):
+            batch = [_run_rows(workspace, request, n) for n in numbers[first : first + most]]
+            if not (batch := [rows for rows in batch if len(rows.index)]):
                 continue
-            apart = (learner.fetch_cost + 1) * sum(len(scored.index) for scored in batch)
+            apart = (learner.fetch_cost + 1) * sum(len(rows.index) for rows in batch)
             together = (learner.fetch_cost + len(batch)) * table_rows
-            yield from [batch] if together < apart else ([scored] for scored in batch)
+            yield from [batch] if together < apart else ([rows] for rows in batch)
 
 
-def _scored_run(number: int, clients: list[ClientRows]) -> _ScoredRun:
-    pieces = [rows.train for rows in clients] + [rows.held for rows in clients]
-    sizes = np.array([len(piece) for piece in pieces]).reshape(2, -1)
-    return _ScoredRun(number, clients, np.concatenate(pieces), sizes)
+def _run_rows(workspace: Workspace, request: RoundRequest, number: int) -> _RunRows:
+    clients = workspace.row_sets(request, number)
+    pieces = [sets[name] for name in request.runs[number].row_sets for sets in clients]
+    return _RunRows(number, clients, np.concatenate(pieces))
 
 
 def _losses(
-    workspace: Workspace, request: RoundRequest, batch: list[_ScoredRun]
-) -> Iterator[tuple[_ScoredRun, Arrays]]:
+    workspace: Workspace, request: RoundRequest, batch: list[_RunRows]
+) -> Iterator[tuple[_RunRows, Arrays]]:
     """Yield each run's losses by name, each [its rows]; and its outputs, if a metric needs them."""
     run = request.runs[batch[0].number]
     learner, inputs = workspace.learner(run), workspace.encoded(run)
     labels = workspace.dealt(run).rows.y
     needed = np.zeros(len(labels), bool)
-    for scored in batch:
-        needed[scored.index] = True
+    for rows in batch:
+        needed[rows.index] = True
     union, place = np.flatnonzero(needed), np.cumsum(needed) - 1
     inputs.prepare(union)
-    models, blocks = request.models[[scored.number for scored in batch]], []
+    models, blocks = request.models[[rows.number for rows in batch]], []
     for block in np.split(union, range(inputs.block_rows, len(union), inputs.block_rows)):
         x = inputs.take(block)
         blocks.append(learner.score(models, x, labels[block]))
-        if request.setup.metrics and any(request.runs[s.number].metrics != "none" for s in batch):
+        if request.setup.metrics and any(request.runs[r.number].metrics != "none" for r in batch):
             blocks[-1][_OUTPUTS] = learner.predict(models, x)
     losses = {name: np.concatenate([block[name] for block in blocks], axis=1) for name in blocks[0]}
-    for row, scored in enumerate(batch):
-        at = place[scored.index]
-        yield scored, {name: loss[row, at] for name, loss in losses.items()}
+    for model, rows in enumerate(batch):
+        at = place[rows.index]
+        yield rows, {name: loss[model, at] for name, loss in losses.items()}
 
 
-def _add_losses(
-    request: RoundRequest, reply: RoundReply, scored: _ScoredRun, losses: Arrays
+def _by_set(
+    run: Run, rows: _RunRows, labels: Array, losses: Arrays
+) -> Iterator[tuple[RowSet, _Scored]]:
+    start = 0
+    for name in run.row_sets:
+        sizes = np.array([len(sets[name]) for sets in rows.clients])
+        own = slice(start, start := start + sizes.sum())
+        part = {loss: values[own] for loss, values in losses.items()}
+        yield name, _Scored(name, sizes, labels[own], part, part.pop(_OUTPUTS, None))
+
+
+def _moments(run: Run, given: Assignments, scored: _Scored) -> Array:
+    """Return `Totals.moments`. A row weighs its client's weight over that client's rows."""
+    risks = scored.losses["risk"].astype(float)
+    if run.task.class_weights and scored.name == RowSet.VALIDATION:
+        risks *= np.array(run.task.class_weights)[scored.labels]  # as in the loss that is trained
+    weights = np.repeat(given.weight / np.maximum(scored.sizes, 1), scored.sizes)
+    return np.array([weights, weights**2]) @ np.vander(risks, 3, increasing=True)
+
+
+def _metrics(workspace: Workspace, request: RoundRequest, run: Run) -> dict[str, Metric]:
+    """Return those of the study's metrics that this run's model can give."""
+    if run.metrics == "none":
+        return {}
+    metrics = {name: build(plugin, Metric) for name, plugin in request.setup.metrics}
+    gives_log_odds = workspace.learner(run).gives_log_odds if metrics else False
+    return {name: m for name, m in metrics.items() if gives_log_odds or not m.needs_probabilities}
+
+
+def _add_metrics(
+    metrics: dict[str, Metric],
+    run: Run,
+    given: Assignments,
+    scored: _Scored,
+    totals: TotalsBySet,
+    scores: ClientScores | None,
 ) -> None:
-    """Sum each loss by client. Where a run's learner has no such loss, NaN stands in."""
-    own, shape = request.assignments.of_run(scored.number), request.assignments.run.shape
-    sizes = scored.sizes.ravel()
-    starts = (np.cumsum(sizes) - sizes)[sizes > 0]
-    for split, rows in zip(("train", "held"), scored.sizes, strict=True):
-        reply.slot(f"{split}/count/rows", shape)[own] = rows
-    for name, loss in losses.items():
-        sums = np.zeros(len(sizes))
-        sums[sizes > 0] = np.add.reduceat(loss, starts, dtype=np.float64)
-        for split, half in zip(("train", "held"), sums.reshape(2, -1), strict=True):
-            reply.slot(f"{split}/{name}", shape, np.nan)[own] = half
+    """Weigh each client's sums as its rows weigh in the risk, and enter its figures in `scores`."""
+    assert scored.outputs is not None
+    edges, is_unseen = np.cumsum(scored.sizes)[:-1], given.is_unseen
+    pieces = (np.split(read_only(rows), edges) for rows in (scored.outputs, scored.labels))
+    for at, (outputs, labels) in enumerate(zip(*pieces, strict=True)):
+        if not len(labels) or not (is_unseen[at] or given.seen[at] or run.counts_undrawn):
+            continue
+        name, weight = scored.name, given.weight[at]
+        if is_unseen[at]:
+            name, weight = RowSet.UNSEEN, len(labels) if run.by_size else 1
+        means = {key: _means(metric, outputs, labels) for key, metric in metrics.items()}
+        totals.setdefault(name, Totals()).add(Totals(1, means), weight)
+        if scores is None:
+            continue
+        own = ClientScores(scores.rows[[at]])
+        for key, metric in metrics.items():
+            own.figures[key] = np.array([metric.figure(means[key])])
+            if name != RowSet.TRAINED and (curve := metric.curve(means[key])) is not None:
+                own.curves[key] = curve[None]
+            if name == RowSet.UNSEEN:
+                own.errors[key] = np.array([_standard_error(metric, outputs, labels)])
+        scores.put(slice(at, at + 1), own)
 
 
-def _add_personal_risks(
-    workspace: Workspace,
-    request: RoundRequest,
-    reply: RoundReply,
-    scored: _ScoredRun,
-    algorithm: Algorithm,
-) -> None:
-    """Score each client's own model, as the loss 'personal_risk'."""
-    run, given = request.runs[scored.number], request.assignments
+def _means(metric: Metric, outputs: Array, labels: Array) -> Arrays:
+    return {key: np.asarray(v) / len(labels) for key, v in metric.sums(outputs, labels).items()}
+
+
+def _standard_error(metric: Metric, outputs: Array, labels: Array) -> float:
+    """Return the jackknife's. An unseen client has the same rows in all trials, which hides it."""
+    if (count := min(_JACKKNIFE_GROUPS, len(labels))) < 2:
+        return np.nan
+    group = np.arange(len(labels)) % count
+    figures = [
+        metric.figure(_means(metric, outputs[group != out], labels[group != out]))
+        for out in range(count)
+    ]
+    return float(np.std(figures) * np.sqrt(count - 1))
+
+
+def _personal_risks(
+    workspace: Workspace, request: RoundRequest, rows: _RunRows, algorithm: Algorithm
+) -> dict[RowSet, Array]:
+    """Return the risk of each client's own model. An unseen one tunes it on half of its rows."""
+    run, given = request.runs[rows.number], request.assignments
     learner, inputs = workspace.learner(run), workspace.encoded(run)
-    for at, rows in enumerate(scored.clients, given.of_run(scored.number).start):
-        held, tuned_on = (rows.held, rows.train) if given.rows[at] else np.array_split(rows.held, 2)
+    risks = {name: np.full(len(rows.clients), np.nan) for name in BY_CLIENT}
+    for client, sets in enumerate(rows.clients):
+        at, tuned_on = given.of_run(rows.number).start + client, sets[RowSet.TRAINED]
+        if given.is_unseen[at]:
+            held, tuned_on = np.array_split(sets[RowSet.HELD_OUT], 2)
+            sets = sets | {RowSet.HELD_OUT: held}
         model = None
         if len(tuned_on):
             job = job_on(workspace, request, at, tuned_on)
             job.round -= 1  # the request scores the round before
             job.lr = run.lr(job.round)
             model = hooks.personal_model(algorithm, learner, job)
-        models = (request.models[scored.number] if model is None else model)[None]
-        for split, index, count in (
-            ("train", rows.train, len(rows.train)),
-            ("held", held, len(rows.held)),
-        ):
-            if count:
-                labels = workspace.dealt(run).rows.y[index]
-                risk = learner.score(models, inputs.take(index), labels)["risk"].mean()
-                reply.slot(f"{split}/personal_risk", given.run.shape, np.nan)[at] = risk * count
+        models = (request.models[rows.number] if model is None else model)[None]
+        for name in (name for name in BY_CLIENT if len(sets[name])):
+            x, y = inputs.take(sets[name]), workspace.dealt(run).rows.y[sets[name]]
+            risks[name][client] = learner.score(models, x, y)["risk"].mean()
+    return risks

@@ -31,6 +31,8 @@ def speed_of(workspace: Workspace, run: Run) -> Speed:
         calls = max(2 * run.deal.K, times_over / 4)
         scoring = 2 * scoring + calls * _seconds(lambda: [m.sums(outputs, y) for m in metrics])
     encoding = times_over * _seconds(lambda: encode(raw))
+    if run.training.solver == "exact":  # its sums take about as long as scoring the rows
+        return Speed(rows.usable * run.training.epochs / scoring, encoding, scoring)
     return Speed(_rows_per_second(workspace, run, model, x, y), encoding, scoring)
 
 

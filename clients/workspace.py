@@ -8,15 +8,15 @@ from clients.data.dataset import Dataset
 from clients.data.encoded import Encoded, encoded
 from clients.data.recent import Recent
 from clients.data.split import dealing
-from clients.data.split.dealing import ClientRows, Dealt
+from clients.data.split.dealing import Dealt
 from clients.data.split.pool import Pool
-from clients.data.split.shards import seen_positions, shard_positions
+from clients.data.split.row_sets import row_sets
 from clients.data.split.synthetic import deal_regression
 from clients.learners.base import Learner
 from clients.learners.registry import Factory, encoder_of, make_learner
 from clients.protocol.errors import InputError
 from clients.protocol.messages import RoundRequest, Setup
-from clients.protocol.specs import Deal, Run, Scaling
+from clients.protocol.specs import Array, Deal, RowSet, Run, Scaling
 
 
 @dataclass(frozen=True)
@@ -68,42 +68,15 @@ class Workspace:
         key = (run.deal, run.trial, units)
         return self._dealt.get(key, lambda: self._deal(*key), self.setup.cache_bytes // 8)
 
-    def rows_so_far(self, request: RoundRequest, number: int) -> list[ClientRows]:
-        """Return for each client of a run the rows that it has trained on, and those held out."""
-        run, given = (
-            request.runs[number],
-            request.assignments.take(request.assignments.of_run(number)),
-        )
-        rows_of, found = self.dealt(run).rows_of, []
-        columns = (given.client, given.rows, given.seen, given.shards)
-        for client, rows, seen, shards in zip(*(c.tolist() for c in columns), strict=True):
-            train, held = rows_of(name := request.names[client], rows)
-            trained = train[seen_positions(run, name, rows, seen, shards)]
-            later = train[len(trained) :]
-            found.append(ClientRows(trained, later if run.checkpoint and rows else held))
+    def row_sets(self, request: RoundRequest, number: int) -> list[dict[RowSet, Array]]:
+        """Return the sets of rows of each of a run's clients."""
+        run, given = request.runs[number], request.assignments
+        rows_of, own, found = self.dealt(run).rows_of, given.of_run(number), []
+        columns = (given.client, given.rows, given.shards, given.shard, given.seen)
+        for client, n, *progress in zip(*(column[own].tolist() for column in columns), strict=True):
+            name = request.names[client]
+            found.append(row_sets(run, name, rows_of(name, n), *progress))
         return found
-
-    def next_and_latest(self, request: RoundRequest, number: int) -> list[ClientRows]:
-        """Return each client's shard of this round and its held-out rows, if it trains now."""
-        given = request.assignments.take(request.assignments.of_run(number))
-        rows_of, found = self.dealt(request.runs[number]).rows_of, []
-        columns = (given.client, given.rows, given.shard, given.shards)
-        for client, rows, shard, shards in zip(*(c.tolist() for c in columns), strict=True):
-            train, held = rows_of(request.names[client], rows)
-            if shard < 0:
-                found.append(ClientRows(train[:0], held[:0]))
-            else:
-                found.append(ClientRows(train[shard_positions(rows, shard, shards)], held))
-        return found
-
-    def validation_rows(self, request: RoundRequest, number: int) -> list[ClientRows]:
-        """Return each client's validation rows, as if they were held out."""
-        validation_of, given = self.dealt(request.runs[number]).validation_of, request.assignments
-        assert validation_of
-        own = given.of_run(number)
-        pairs = zip(given.client[own].tolist(), given.rows[own].tolist(), strict=True)
-        found = (validation_of(request.names[client], rows) for client, rows in pairs)
-        return [ClientRows(rows.train[:0], rows.held) for rows in found]
 
     def _deal_bytes(self, dealt: Dealt) -> int:
         return 24 * dealt.rows.usable + (0 if self.pool else dealt.rows.x.nbytes)
@@ -116,25 +89,10 @@ class Workspace:
     def _deal(self, deal: Deal, trial: int, noise_units: Scaling | None) -> Dealt:
         if self.pool is None or self.rows is None:
             dealt = deal_regression(deal, trial)
-            reported, validation_of = dealing.halves(dealt.rows_of)
-            if deal.validation and deal.holds_out:
-                return replace(dealt, rows_of=reported, validation_of=validation_of)
-            return replace(dealt, validation_of=dealt.rows_of)
-        # Validation rows come from the training split, even where the test split is reported.
-        own = replace(deal, population="held-out") if deal.validation else deal
-        rows, deal_to = self.rows, dealing.deal_rows(self.pool, own, trial, self.known)
-        validation_of = deal_to
-        if deal.population == "test":
-            deal_to = dealing.with_test_rows(deal_to, self.pool, deal, trial)
-        elif deal.validation and deal.holds_out:
-            deal_to, validation_of = dealing.halves(deal_to)
+            return replace(dealt, rows_of=dealing.with_validation(dealt.rows_of, deal))
+        rows, deal_to = self.rows, dealing.deal_rows(self.pool, deal, trial, self.known)
         if noise_units:
-            deal_to, validation_of = (
-                dealing.with_noise(one, len(rows.y), deal, trial)
-                for one in (deal_to, validation_of)
-            )
+            deal_to = dealing.with_noise(deal_to, len(rows.y), deal, trial)
             with self._noisy_lock:
                 rows = self._noisy_copies(rows, noise_units, deal.seed, deal.input_noise)
-        return Dealt(
-            rows, cache(deal_to), validation_of=cache(validation_of) if deal.validation else None
-        )
+        return Dealt(rows, cache(deal_to))

@@ -14,6 +14,7 @@ require_ours("strategies")
 
 if TYPE_CHECKING:
     from clients.learners.base import Learner
+    from clients.learners.family import Family
     from clients.learners.neural.local import LocalRule
     from clients.protocol.algorithm import Algorithm, Round, Update
     from clients.protocol.errors import InputError, RunError
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 # Imported on first use: a site imports this package for every message, and needs few of them.
 _HOMES = {
     "clients.learners.base": ("Learner",),
+    "clients.learners.family": ("Family",),
     "clients.learners.neural.local": ("LocalRule",),
     "clients.protocol.algorithm": ("Algorithm", "Round", "Update"),
     "clients.protocol.errors": ("InputError", "RunError"),
@@ -44,9 +46,9 @@ _HOMES = {
     "fedgen_flwr.study.results": ("Results", "compare", "load"),
 }
 __all__ = [
-    "Aggregator", "Algorithm", "Array", "Arrays", "InputError", "Job", "Layout", "Learner",
-    "LocalRule", "Metric", "Results", "Round", "RunError", "Shard", "Task", "Training", "Update",
-    "__version__", "compare", "load", "make_client_app", "make_strategy", "measured",
+    "Aggregator", "Algorithm", "Array", "Arrays", "Family", "InputError", "Job", "Layout",
+    "Learner", "LocalRule", "Metric", "Results", "Round", "RunError", "Shard", "Task", "Training",
+    "Update", "__version__", "compare", "load", "make_client_app", "make_strategy", "measured",
     "measuring_mod", "resume", "rows_to_score", "run",
 ]  # fmt: skip
 

@@ -8,9 +8,7 @@ from clients.protocol.algorithm import Round
 from clients.protocol.errors import RunError
 from clients.protocol.messages import RoundReply, RoundRequest, receipt
 from clients.protocol.seeds import step_batches
-from clients.protocol.specs import Array, Arrays, Plugin
-
-_RISKS = ("train/count/rows", "train/risk", "held/count/rows", "held/risk")
+from clients.protocol.specs import BY_CLIENT, Array, Arrays, Plugin, RowSet
 
 
 def audit(request: RoundRequest, reply: object, sender: str) -> RoundReply:
@@ -20,12 +18,12 @@ def audit(request: RoundRequest, reply: object, sender: str) -> RoundReply:
         raise RunError(f"{who} did not send what round {request.round} asked for.")
     if fault := _malformed(request, reply):
         raise RunError(f"{who} sent {fault} in round {request.round}. The reply was not used.")
-    if (given.shard >= 0).any():
+    if given.trains.any():
         _check_receipts(request, reply.values["receipt"])
-    if "train/count/rows" in reply.values:
+    if scores := reply.scores.get(RowSet.TRAINED):
         sharded = np.array([not run.training.steps for run in request.runs])
         due = given.rows * given.seen // given.shards
-        wrong = (request.scored & sharded)[given.run] & (reply.values["train/count/rows"] != due)
+        wrong = (request.scored & sharded)[given.run] & (scores.rows != due)
         if wrong.any():
             raise RunError(
                 f"Client {request.names[given.client[wrong.argmax()]]} measured its empirical risk "
@@ -49,14 +47,18 @@ def checked_update(updated: object, round_: Round, algorithm: Plugin) -> tuple[A
 
 def _malformed(request: RoundRequest, reply: RoundReply) -> str:
     runs, count, stack = len(request.runs), len(request.assignments.run), request.models.shape
-    if request.scored.any() and not request.calibrate and not reply.values.keys() >= {*_RISKS}:
+    has_risks = all(s in reply.scores and "risk" in reply.scores[s].losses for s in BY_CLIENT)
+    if request.scored.any() and not request.buffers_only and not has_risks:
         return "no risks"
-    lengths = {len(values) for values in reply.values.values()} | {len(reply.states) or count}
-    if lengths != {count} or {len(reply.sent), len(reply.sums)} != {runs}:
+    arrays = list(reply.values.values())
+    for scores in reply.scores.values():
+        arrays += [scores.rows, *(array for table in scores.tables() for array in table.values())]
+    lengths = {len(reply.states) or count, *map(len, arrays)}
+    if lengths != {count} or {len(reply.sent), len(reply.evidence), len(reply.totals)} != {runs}:
         return "sums of the wrong shape"
-    trains = bool((request.assignments.shard >= 0).any())
+    trains = bool(request.assignments.trains.any())
     expected: list[tuple[bool, Array | None, tuple[int, ...]]] = [
-        (trains or request.calibrate, reply.models, stack),
+        (trains or request.buffers_only, reply.models, stack),
         (trains, reply.values.get("receipt"), (count, 2)),
         (trains, reply.values.get("diverged"), (count,)),
         (trains and request.each_model, reply.values.get("model"), (count, stack[1])),
@@ -73,7 +75,7 @@ def _malformed(request: RoundRequest, reply: RoundReply) -> str:
 def _check_receipts(request: RoundRequest, receipts: Array) -> None:
     """Compare with the schedule's positions, worked out here and not by the client's slicer."""
     given = request.assignments
-    active = np.flatnonzero(given.shard >= 0)
+    active = np.flatnonzero(given.trains)
     columns = np.stack([given.run, given.client, given.rows, given.shard, given.shards], axis=1)
     due, steps_of = [], [run.training.steps for run in request.runs]
     for number, client, rows, shard, shards in columns[active].tolist():

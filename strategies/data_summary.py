@@ -43,6 +43,11 @@ class DataSummary:
         return sum(description.rows for description in self.descriptions)
 
     @property
+    def reserves(self) -> bool:
+        """Whether each client reserves a slice of its rows to scale the inputs, as for a table."""
+        return self.descriptions[0].scaling is None
+
+    @property
     def repeats(self) -> Repeats:
         """The signs at any site that rows are not independent."""
         found = [description.repeats for description in self.descriptions]

@@ -7,8 +7,10 @@ import numpy as np
 from flwr.app import Message
 
 from clients.protocol import wire
-from clients.protocol.messages import RoundReply, RoundRequest, add_to
+from clients.protocol.messages import RoundReply, RoundRequest
+from clients.protocol.scores import Totals, add_to
 from clients.protocol.specs import Array
+from strategies import relay
 from strategies.audit import audit
 from strategies.federation import Federation
 from strategies.stack import Stack
@@ -41,8 +43,8 @@ class Delivery:
     def __init__(self, stack: Stack, request: RoundRequest, federation: Federation) -> None:
         self.request, self._federation, self._layout = request, federation, stack.layout
         self._reply, given = RoundReply.empty(request), request.assignments
-        trains = given.shard >= 0
-        needed = given.seen > 0 if request.calibrate else ~stack.dropped()
+        trains = given.trains
+        needed = given.seen > 0 if request.buffers_only else ~stack.dropped()
         self._waiting = self._destinations(
             np.flatnonzero(trains | needed & request.scored[given.run])
         )
@@ -92,19 +94,21 @@ class Delivery:
                 self._add(audit(part, content, destination.site), destination.assignments, runs)
             if self._waiting:
                 replies = exchange(self.messages())
-        self._hand_on_last_weights()
+        relay.take_last_weights(self.request, self._reply, self._layout)
         return self._reply
 
     def _add(self, part: RoundReply, index: Array, runs: Array) -> None:
         whole, count = self._reply, len(self.request.assignments.run)
         whole.notes += part.notes
         for name, values in part.values.items():
-            is_loss = name.startswith(("train/", "held/")) and "/count/" not in name
-            blank = np.nan if is_loss else values.dtype.type(0)
-            whole.slot(name, (count, *values.shape[1:]), blank)[index] = values
-        for number, sent, sums in zip(runs, part.sent, part.sums, strict=True):
-            add_to(whole.sent[number], sent)
-            add_to(whole.sums[number], sums)
+            whole.slot(name, (count, *values.shape[1:]), values.dtype.type(0))[index] = values
+        for rows, scores in part.scores.items():
+            whole.scores_of(rows, count).put(index, scores)
+        for at, number in enumerate(runs):
+            add_to(whole.sent[number], part.sent[at])
+            add_to(whole.evidence[number], part.evidence[at])
+            for rows, totals in part.totals[at].items():
+                whole.totals[number].setdefault(rows, Totals()).add(totals)
         if part.states:
             whole.states = whole.states or [{} for _ in range(count)]
             for at, state in zip(index, part.states, strict=True):
@@ -114,16 +118,4 @@ class Delivery:
                 whole.models = np.zeros(self.request.models.shape)
             for number, model in zip(runs, part.models, strict=True):
                 whole.models[number] += model
-        if part.carried is not None:
-            if whole.carried is None:
-                whole.carried = self.request.models.copy()
-            whole.carried[runs] = part.carried
-
-    def _hand_on_last_weights(self) -> None:
-        """Where clients trained in turn, all but the intercept is the last one's."""
-        reply, given = self._reply, self.request.assignments
-        if reply.carried is not None and reply.models is not None:
-            totals = np.bincount(given.run, given.weight * (given.shard >= 0))
-            intercepts = reply.models[:, self._layout.part("intercept")]
-            reply.models = reply.carried * totals[:, None]
-            reply.models[:, self._layout.part("intercept")] = intercepts
+        relay.carry_on(self.request, whole, part, runs)

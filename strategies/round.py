@@ -1,17 +1,31 @@
-"""The server's side of a round: pick clients, broadcast, exchange, audit, update, record.
+"""The server's side of a round, from top to bottom.
 
-`ShardStrategy` calls these steps in this order. `Delivery` does the exchange and the audit between
-them, and hands back one reply for the whole stack.
+`ShardStrategy.configure_train` calls `make_request`. `Delivery` exchanges and audits the messages,
+and joins the replies. `ShardStrategy.aggregate_train` then calls `settle`.
 """
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
 import numpy as np
+from flwr.app import Message
 
 from clients.protocol.algorithm import Round
-from clients.protocol.messages import RoundReply, RoundRequest
-from clients.protocol.specs import Array
-from strategies import records
+from clients.protocol.messages import Assignments, RoundReply, RoundRequest
+from clients.protocol.scores import add_to
+from clients.protocol.specs import Array, Arrays
 from strategies.audit import checked_update
-from strategies.stack import DivergedError, Stack
+from strategies.delivery import Delivery
+from strategies.federation import Federation
+from strategies.schedule import Plan
+from strategies.stack import DivergedError, RunProgress, Stack
+
+BYTES_PER_VALUE = 4
+
+Figures: TypeAlias = dict[str, float]
+Measure: TypeAlias = Callable[[Plan, RunProgress, int], Figures]
+"""Turns a run's latest scores into the figures of a round, or raises `DivergedError`."""
 
 
 def make_request(stack: Stack, round_: int, models: Array) -> RoundRequest:
@@ -34,23 +48,85 @@ def make_request(stack: Stack, round_: int, models: Array) -> RoundRequest:
         assignments=assignments,
         scored=scored,
         received=tuple(received),
-        states=records.client_states(stack, assignments, scored),
+        states=_client_states(stack, assignments, scored),
         order=stack.plans[0].order,
         each_model=stack.algorithms[0].needs_models,
     )
 
 
-def update_models(stack: Stack, request: RoundRequest, reply: RoundReply) -> None:
-    """Move every run that trained to its next model."""
+def settle(
+    stack: Stack, request: RoundRequest, reply: RoundReply, measure: Measure
+) -> list[Figures]:
+    """Record the round before's figures, and return them. Move each run to its next model."""
+    given, figures = request.assignments, []
+    trains = given.trains
     for number, run in enumerate(stack.progress.runs):
-        own = request.assignments.of_run(number)
-        trained = own.start + np.flatnonzero(request.assignments.shard[own] >= 0)
-        if len(trained) and not run.failure:
-            records.record_clients(stack, number, trained, request, reply)
-            try:
+        own = given.of_run(number)
+        trained = own.start + np.flatnonzero(trains[own])
+        try:
+            if request.scored[number]:
+                figures.append(_record_scores(stack, number, request, reply, measure))
+            if len(trained) and not run.failure:
+                _keep_states(stack, number, trained, request, reply)
+                _count_traffic(stack, number, len(trained), request, reply)
                 _update_model(stack, number, trained, request, reply)
-            except DivergedError as error:
-                run.failure = f"{error} in round {request.round}"
+        except DivergedError as error:
+            run.failure = str(error)
+    return figures
+
+
+def _client_states(stack: Stack, assignments: Assignments, scored: Array) -> tuple[Arrays, ...]:
+    """Return the state to send along with each assignment. Nodes keep none themselves."""
+    runs = stack.progress.runs
+    if not any(run.client_states for run in runs):
+        return ()
+    personalised = scored & [plan.run.personaliser is not None for plan in stack.plans]
+    needed = assignments.trains | personalised[assignments.run]
+    return tuple(
+        runs[number].client_states.get(stack.names[client], {}) if is_needed else {}
+        for number, client, is_needed in zip(
+            assignments.run, assignments.client, needed, strict=True
+        )
+    )
+
+
+def _record_scores(
+    stack: Stack, number: int, request: RoundRequest, reply: RoundReply, measure: Measure
+) -> Figures:
+    plan, run, round_ = stack.plans[number], stack.progress.runs[number], request.round - 1
+    own = request.assignments.of_run(number)
+    run.scores = {rows: scores.take(own) for rows, scores in reply.scores.items()}
+    run.totals = reply.totals[number]
+    run.evidence |= {name: v for name, v in reply.evidence[number].items() if name != "noise"}
+    run.lost = tuple(name for name in stack.progress.dropped if name in plan.clients + plan.unseen)
+    figures = {"round": round_, **measure(plan, run, round_), "bytes_sent": run.bytes_sent}
+    run.history += (figures,)
+    return figures
+
+
+def _keep_states(
+    stack: Stack, number: int, clients: Array, request: RoundRequest, reply: RoundReply
+) -> None:
+    """Keep the next state of the assignments that trained."""
+    run = stack.progress.runs[number]
+    if reply.states or run.client_states:
+        for at in clients:
+            name = stack.names[request.assignments.client[at]]
+            run.client_states[name] = reply.states[at] if reply.states else {}
+    run.sends_more |= bool(reply.sent[number]) or any(run.client_states.values())
+
+
+def _count_traffic(
+    stack: Stack, number: int, clients: int, request: RoundRequest, reply: RoundReply
+) -> None:
+    """Count what real clients would get and send. They would keep their state themselves."""
+    model = stack.layout.size - stack.layout.frozen
+    down = model + sum(map(np.size, request.received[number].values()))
+    sent = sum(map(np.size, reply.sent[number].values()))
+    up = sent + (model if stack.algorithms[number].trains else 0)
+    if not stack.setup.data.edition.counts_traffic_each_way and not request.received[number]:
+        down = up = stack.layout.size + sent
+    stack.progress.runs[number].bytes_sent += clients * (down + up) * BYTES_PER_VALUE
 
 
 def _update_model(
@@ -60,7 +136,7 @@ def _update_model(
     plan, run, layout = stack.plans[number], stack.progress.runs[number], stack.layout
     if (diverged := reply.values["diverged"][clients]).any():
         name = stack.names[request.assignments.client[clients[diverged.argmax()]]]
-        raise DivergedError(f"the model of client {name} is not finite")
+        raise DivergedError(f"the model of client {name} is not finite in round {request.round}")
 
     assert reply.models is not None
     weights = request.assignments.weight[clients]
@@ -78,8 +154,53 @@ def _update_model(
         share=float(total / plan.weights.sum()),
         layout=layout,
     )
-    records.record_noise(stack, number, clients, round_, reply)
+    if plan.run.wanted.divergences:
+        kl, log_ratio = reply.values["divergences"][clients].sum(axis=0)
+        add_to(run.evidence, {"kl": kl, "log_ratio": log_ratio})
+    if plan.run.wanted.noise:
+        ratio = _log_ratio_of_the_mean(plan, round_, reply.evidence[number]["noise"] / total)
+        add_to(run.evidence, {"mean_log_ratio": ratio})
 
     updated = stack.algorithms[number].update(run.server_state, round_)
     model[layout.trained], run.server_state = checked_update(updated, round_, plan.algorithm)
-    records.record_model(stack, number, request.round, model)
+    _record_model(stack, number, request.round, model)
+
+
+def _log_ratio_of_the_mean(plan: Plan, round_: Round, mean_noise: Array) -> Array:
+    """Return how far the mean of the noisy updates is from pure noise."""
+    moved = round_.mean - round_.model
+    update = moved - mean_noise
+    variance = plan.run.training.update_noise**2 * (round_.weights @ round_.weights)
+    return (2 * moved - update) @ update / (2 * variance)
+
+
+def _record_model(stack: Stack, number: int, round_: int, model: Array) -> None:
+    training, layout = stack.plans[number].run.training, stack.layout
+    model[layout.part("counters")] = model[layout.part("counters")].round()
+    if training.update_noise and training.radius:  # the clients' noise came after their projection
+        for vector in model[layout.part("weights")].reshape(layout.vectors, -1):
+            vector /= max(1, float(np.linalg.norm(vector)) / training.radius)
+    if not np.abs(model).max() < np.finfo(np.float32).max:
+        raise DivergedError(f"the server's model is not finite in round {round_}")
+    stack.progress.models[number] = model
+    stack.keep_model(number, round_)
+
+
+def estimate_buffers(
+    stack: Stack, federation: Federation, exchange: Callable[[Sequence[Message]], list[Message]]
+) -> None:
+    """Before a round: have the clients estimate anew the buffers of runs that it will score."""
+    done = stack.progress.exchanges
+    if not (due := stack.scored(done) & [plan.estimates_buffers for plan in stack.plans]).any():
+        return
+    request = make_request(stack, done + 1, stack.progress.models)
+    given = replace(request.assignments, shard=np.full_like(request.assignments.shard, -1))
+    request = replace(request, assignments=given, scored=due, states=(), buffers_only=True)
+    delivery = Delivery(stack, request, federation)
+    sums = delivery.collect(exchange(delivery.messages()), exchange).models
+    assert sums is not None
+    weights = np.bincount(given.run, given.weight * (given.seen > 0))
+    buffers = stack.layout.part("buffers")
+    stack.progress.models[due, buffers] = sums[due, buffers] / weights[due, None]
+    for number in np.flatnonzero(due).tolist():
+        stack.keep_model(number, done)

@@ -23,7 +23,7 @@ class Plan:
         per_round: How many train in a round; 0 for all.
         balanced: Whether a round takes those that have trained least, or draws from all alike.
         evaluate_at: The rounds, beside the last, whose model is scored.
-        calibrate: Whether buffers are estimated anew before an evaluation.
+        estimates_buffers: Whether buffers are estimated anew before an evaluation.
     """
 
     run: Run
@@ -36,7 +36,7 @@ class Plan:
     unseen: tuple[str, ...] = ()
     per_round: int = 0
     evaluate_at: frozenset[int] = frozenset()
-    calibrate: bool = False
+    estimates_buffers: bool = False
     balanced: bool = True
 
     @property

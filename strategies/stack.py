@@ -8,6 +8,7 @@ import numpy as np
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.messages import Assignments, Setup
 from clients.protocol.plugins import build
+from clients.protocol.scores import ScoresBySet, TotalsBySet
 from clients.protocol.specs import Array, Arrays, Layout
 from strategies.schedule import Plan
 
@@ -24,8 +25,9 @@ class RunProgress:
         server_state: The algorithm's own.
         client_states: What the algorithm remembers about each client, by name.
         history: A row of figures for each evaluated round.
-        client_sums: The latest evaluation's sums, each [clients, then unseen clients].
+        scores, totals: Of the latest evaluation. The unseen clients follow those that train.
         evidence: What the run `wanted` collected, and the latest evaluation's other sums.
+        kept_models: The models that it `wanted`, each under its round as text.
         sends_more: Whether a client has sent, or kept, anything but its model.
         lost: The dropped clients that its latest evaluation lacks.
         failure: Where the run diverged, if it did.
@@ -35,8 +37,10 @@ class RunProgress:
     server_state: Arrays
     client_states: dict[str, Arrays] = field(default_factory=dict)
     history: tuple[dict[str, float], ...] = ()
-    client_sums: Arrays = field(default_factory=dict)
+    scores: ScoresBySet = field(default_factory=dict)
+    totals: TotalsBySet = field(default_factory=dict)
     evidence: Arrays = field(default_factory=dict)
+    kept_models: Arrays = field(default_factory=dict)
     bytes_sent: int = 0
     sends_more: bool = False
     lost: tuple[str, ...] = ()
@@ -93,7 +97,7 @@ class Stack:
         """Keep a run's model as evidence, if that is wanted after this round."""
         if round_ in self.plans[number].run.wanted.models:
             model = self.progress.models[number].copy()
-            self.progress.runs[number].evidence[f"model/{round_}"] = model
+            self.progress.runs[number].kept_models[str(round_)] = model
 
     def assignments(self, round_: int) -> Assignments:
         """Return what every client is to do in a round. Those with no part have seen nothing."""

@@ -9,13 +9,10 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from clients.protocol.errors import InputError, Note, warning
-from clients.protocol.messages import RoundReply
 from clients.protocol.specs import Arrays
-from strategies.buffers import calibrate
 from strategies.delivery import Delivery
 from strategies.federation import Federation, Patience, SitesAwayError
-from strategies.records import record_scores
-from strategies.round import make_request, update_models
+from strategies.round import estimate_buffers, make_request, settle
 from strategies.schedule import Plan
 from strategies.stack import RunProgress, Stack
 
@@ -38,7 +35,7 @@ class Study(Protocol):
         """Yield the stacks that are still to run, each begun or restored from its checkpoint."""
 
     def measure(self, plan: Plan, run: RunProgress, round_: int) -> dict[str, float]:
-        """Turn a run's latest sums into the figures of a round, or raise `DivergedError`."""
+        """Turn a run's latest scores into the figures of a round, or raise `DivergedError`."""
 
     def on_round(self, stack: Stack) -> None:
         """Take note of a finished exchange."""
@@ -83,9 +80,7 @@ class ShardStrategy(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord | None]:
         """Audit the replies, and return the next models and the metrics of the round before."""
-        reply = self._delivery.collect(replies, self._exchange)
-        metrics = self._record_scores(reply)
-        update_models(self._stack, self._delivery.request, reply)
+        metrics = self._settle(replies)
         return _arrays(self._stack), metrics
 
     def configure_evaluate(
@@ -98,7 +93,7 @@ class ShardStrategy(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         """Audit the replies, and return the metrics of the last models."""
-        return self._record_scores(self._delivery.collect(replies, self._exchange))
+        return self._settle(replies)
 
     def start(
         self,
@@ -148,7 +143,7 @@ class ShardStrategy(Strategy):
     def _play(self, round_: int, grid: Grid) -> MetricRecord | None:
         """Play a round, or after the last one the evaluation. Return the round before's metrics."""
         stack = self._stack
-        calibrate(stack, self._federation, self._exchange)
+        estimate_buffers(stack, self._federation, self._exchange)
         if round_ <= stack.rounds:
             messages = self.configure_train(round_, _arrays(stack), ConfigRecord(), grid)
             _, metrics = self.aggregate_train(round_, self._exchange(list(messages)))
@@ -167,10 +162,11 @@ class ShardStrategy(Strategy):
             self.study.checkpoint(self._stack)
             raise
 
-    def _record_scores(self, reply: RoundReply) -> MetricRecord | None:
+    def _settle(self, replies: Iterable[Message]) -> MetricRecord | None:
+        reply = self._delivery.collect(replies, self._exchange)
         for note in reply.notes:
             self.study.tell(note)
-        rows = record_scores(self._stack, self._delivery.request, reply, self.study.measure)
+        rows = settle(self._stack, self._delivery.request, reply, self.study.measure)
         shared = [name for name in rows[0] if all(name in row for row in rows)] if rows else []
         return MetricRecord({name: [float(row[name]) for row in rows] for name in shared}) or None
 

@@ -9,6 +9,7 @@ from itertools import groupby
 import numpy as np
 
 from clients.learners.encoders import Encoder
+from clients.learners.family import Family
 from clients.protocol.errors import InputError, Note, listing
 from clients.protocol.job import Job, Shard
 from clients.protocol.messages import TensorInfo
@@ -112,6 +113,7 @@ class Learner(ABC):
     """Makes, trains and scores flat models. It keeps no state between calls.
 
     Attributes:
+        family: On the class: what kind of model it is, with its title and its defaults.
         layout: The sizes of a flat model's parts.
         honours: The keys that it acts on, such as 'momentum', and the fields of `Job` that an
             algorithm may set: 'lr', 'proximal', 'gradient-offset' and 'sharpness'. Any other is
@@ -131,6 +133,7 @@ class Learner(ABC):
         batch_bytes: How much to hand over at a time.
     """
 
+    family = Family()
     layout: Layout
     honours: Collection[str] | None = None
     encoder: Encoder | None = None
@@ -151,9 +154,12 @@ class Learner(ABC):
     def initial(self, rng: np.random.Generator) -> Array:
         """Return a first model, [parameters]."""
 
-    @abstractmethod
     def train(self, jobs: Iterable[Job]) -> Iterator[Array]:
         """Yield each job's trained model, [parameters], in the order of the jobs."""
+        raise InputError(
+            f"{type(self).__name__} has no method `train`. Write one, or give its family an "
+            "algorithm and has_sgd=False."
+        )
 
     @abstractmethod
     def predict(self, models: Array, x: Array) -> Array:

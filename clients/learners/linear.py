@@ -5,8 +5,22 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from clients.learners.base import SGD_KEYS, Learner, sphere_point
+from clients.learners.family import DataFacts, Family, Keys, rounded
 from clients.protocol.job import Job
 from clients.protocol.specs import Array, Layout, Scaling, Task, Training
+
+
+def _defaults_for(keys: Keys, data: DataFacts) -> dict[str, object]:
+    values: dict[str, object] = {"intercept": data.is_own}
+    if data.gets_table_defaults:
+        values |= {"epochs": 50, "lr": rounded(0.5 / (data.squared_length + 1)), "anneal": 0.1}
+    return values
+
+
+def _refusal(keys: Keys, data: DataFacts) -> str:
+    if keys["solver"] == "exact" and len(data.shape) > 1:
+        return "solver='exact' is for tables, and these are images. Set solver=sgd."
+    return ""
 
 
 class LinearRegression(Learner):
@@ -16,6 +30,18 @@ class LinearRegression(Learner):
     solver is an algorithm, whose coefficients are in the label's own unit.
     """
 
+    family = Family(
+        "a linear regression",
+        predicts=("number",),
+        defaults={"epochs": 10, "batch-size": 10, "lr": 0.01, "init": "zeros"},
+        defaults_for=_defaults_for,
+        refusal=_refusal,
+        algorithm="least-squares",
+        is_light=True,
+        gets_baselines=True,
+        is_affine=True,
+        has_coefficients=True,
+    )
     survives_fork = True
     honours = SGD_KEYS | {"anneal", "intercept", "radius", "contraction", "solver"}
     scores_stacks = True
@@ -45,11 +71,8 @@ class LinearRegression(Learner):
         return np.column_stack([inputs, np.ones(len(x))]) if self.layout.intercept else inputs
 
     def _descend(self, job: Job) -> Array:
-        t, x, y = (
-            self._training,
-            self._design(job.shard.x),
-            (job.shard.y - self._centre) / self._unit,
-        )
+        t, x = self._training, self._design(job.shard.x)
+        y = (job.shard.y - self._centre) / self._unit
         model = job.model.astype(np.float64)
         weights = self.layout.part("weights")
         batches = job.batches(t.epochs, t.batch_size)

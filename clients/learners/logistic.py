@@ -1,5 +1,6 @@
 """Logistic regression, for two classes or more."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -12,8 +13,36 @@ from clients.learners.base import (
     sphere_point,
     with_first_class,
 )
+from clients.learners.family import DataFacts, Family, Keys, rounded
 from clients.protocol.job import Job
 from clients.protocol.specs import Array, Layout, Task, Training, read_only
+
+_NEWTON_BY_DEFAULT = 500
+_MOST_FOR_NEWTON = 2000
+
+
+def _coefficients(data: DataFacts) -> int:
+    return (math.prod(data.shape) + 1) * (1 if data.classes == 2 else data.classes)
+
+
+def _defaults_for(keys: Keys, data: DataFacts) -> dict[str, object]:
+    needs_shards = keys["time-column"] or keys["held-out"] == "checkpoint"
+    is_small_table = data.squared_length and _coefficients(data) <= _NEWTON_BY_DEFAULT
+    values: dict[str, object] = {
+        "solver": "exact" if is_small_table and not needs_shards else "sgd"
+    }
+    if data.gets_table_defaults:
+        values |= {"lr": rounded(8 / (data.squared_length + 1)), "anneal": 0.1}
+    return values
+
+
+def _refusal(keys: Keys, data: DataFacts) -> str:
+    if keys["solver"] != "exact" or _coefficients(data) <= _MOST_FOR_NEWTON:
+        return ""
+    return (
+        f"solver='exact' takes up to {_MOST_FOR_NEWTON:,} coefficients, and this model has "
+        f"{_coefficients(data):,}. Set solver=sgd."
+    )
 
 
 class LogisticRegression(Learner):
@@ -22,6 +51,21 @@ class LogisticRegression(Learner):
     Two classes have one output, the log odds of the second.
     """
 
+    family = Family(
+        "a logistic regression",
+        predicts=("classes",),
+        defaults={
+            "epochs": 20, "batch-size": 10, "lr": 0.1, "weight-decay": 1e-4, "init": "zeros",
+            "intercept": True,
+        },
+        defaults_for=_defaults_for,
+        refusal=_refusal,
+        algorithm="newton",
+        is_light=True,
+        gets_baselines=True,
+        is_affine=True,
+        has_coefficients=True,
+    )  # fmt: skip
     survives_fork = True
     honours = SGD_KEYS | {"anneal", "intercept", "solver", "class-weight"}
     gives_log_odds = True

@@ -1,25 +1,27 @@
-"""From the key `model` to a learner."""
+"""From the key `model` to a family and a learner."""
 
 import inspect
 import sys
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from importlib.util import find_spec
 from typing import Any
 
 from clients.learners.base import Learner
 from clients.learners.encoders import Encoder, Standardise
+from clients.learners.family import Family
+from clients.learners.linear import LinearRegression
+from clients.learners.logistic import LogisticRegression
+from clients.learners.neural import families as neural
+from clients.learners.svm import SVM
 from clients.protocol.errors import InputError
 from clients.protocol.plugins import arguments_for, load_factory
 from clients.protocol.specs import NODES_LEARNER, Task, Training
 
-RESNETS = ("resnet8", "resnet20", "resnet56")
-NETWORKS = ("mlp", "cnn", *RESNETS)
-BUILT_IN = {
-    "svm": "clients.learners.svm:SVM",
-    "logistic": "clients.learners.logistic:LogisticRegression",
-    "linear": "clients.learners.linear:LinearRegression",
-    **{name: f"clients.learners.neural.networks:{name}" for name in NETWORKS},
+_LEARNERS = {"svm": SVM, "logistic": LogisticRegression, "linear": LinearRegression}
+FAMILIES = {name: learner.family for name, learner in _LEARNERS.items()} | neural.FAMILIES
+BUILT_IN = {name: f"{kind.__module__}:{kind.__name__}" for name, kind in _LEARNERS.items()} | {
+    name: f"clients.learners.neural.networks:{name}" for name in neural.FAMILIES
 }
 Factory = Callable[..., Any]
 """Takes nothing, a `Task`, or a `Task` and a `Training`; returns a `Learner` or an `nn.Module`."""
@@ -29,7 +31,24 @@ _unforkable: set[str] = set()
 def forget_learners() -> None:
     """Start a study afresh, since a notebook may have redefined the user's factory."""
     make_learner.cache_clear()
+    family_of.cache_clear()
     _unforkable.clear()
+
+
+@cache
+def family_of(model: str) -> Family:
+    """Return the family that a model declares, or else that of any network.
+
+    A server need not be able to import the user's model. The planner notices it if the nodes'
+    learner then has a family that the server lacks.
+    """
+    if model in FAMILIES or model == NODES_LEARNER:
+        return FAMILIES.get(model, Family())
+    try:
+        declared = getattr(load_factory("model", model), "family", None)
+    except InputError:
+        return Family()
+    return declared if isinstance(declared, Family) else Family()
 
 
 def learners_survive_fork() -> bool:
@@ -53,7 +72,7 @@ def _build(task: Task, training: Training, factory: Factory | None) -> Learner:
                 "This model was trained by the nodes' own learner, whose name it does not have. "
                 "Load it in Python with results.estimator(model='module:factory')."
             )
-        if training.model in NETWORKS and find_spec("torch") is None:
+        if family_of(training.model).needs_torch and find_spec("torch") is None:
             raise InputError(
                 f"model={training.model!r} needs PyTorch. In FedGen's folder, run: pip install "
                 "'.[torch]'. For a site's container, set FEDGEN_TARGET=site in its site.env."
@@ -74,9 +93,10 @@ def _build(task: Task, training: Training, factory: Factory | None) -> Learner:
     if (torch := sys.modules.get("torch")) and isinstance(made, torch.nn.Module):
         from clients.learners.neural.learner import NetworkLearner
 
-        reads_training = wanted == 2 and training.model not in NETWORKS
+        reads_training = wanted == 2 and training.model not in BUILT_IN
         # A user's module predicts in the label's own units, as its author expects.
-        scaling = task.label_scaling if training.model == "mlp" and not task.classes else None
+        is_scaled = family_of(training.model).scales_label and not task.classes
+        scaling = task.label_scaling if is_scaled else None
         return NetworkLearner(
             build, task, training, reads_training=reads_training, label_scaling=scaling
         )

@@ -15,6 +15,7 @@ from clients.learners.base import (
     with_first_class,
 )
 from clients.learners.encoders import FourierFeatures, MixedFeatures
+from clients.learners.family import DataFacts, Family, Keys, rounded
 from clients.protocol.errors import InputError
 from clients.protocol.job import Job
 from clients.protocol.specs import SHARED_GRAM_ROWS, Array, Layout, Task, Training, read_only
@@ -24,9 +25,40 @@ _MOST_GRAM_ROWS = 4096
 _ROUNDING = 4e-6
 
 
+def _defaults_for(keys: Keys, data: DataFacts) -> dict[str, object]:
+    values: dict[str, object] = {"intercept": data.is_own and data.edition.table_defaults}
+    if not data.gets_table_defaults:
+        return values
+    values |= {"epochs": 10, "anneal": 0.1, "gamma": rounded(1.5 / data.squared_length)}
+    if not keys["features"]:
+        return values | {"lr": rounded(2 / data.squared_length)}
+    return values | ({"lr": 1.0} if keys["kernel"] == "rbf" else {"kernel": "mixed", "lr": 0.3})
+
+
+def _refusal(keys: Keys, data: DataFacts) -> str:
+    if (shrinkage := keys["lr"] * (keys["weight-decay"] + keys["proximal"])) < 1:
+        return ""
+    return (
+        f"lr × (weight-decay + proximal) is {shrinkage:g}, so a step would overshoot. Bring it "
+        "below 1."
+    )
+
+
 class SVM(Learner):
     """Hinge-loss SGD. The flat model is [machines, features] weights, then the intercepts."""
 
+    family = Family(
+        "a support vector machine",
+        predicts=("classes",),
+        defaults={"epochs": 40, "batch-size": 1, "lr": 0.01, "weight-decay": 1e-4, "init": "zeros"},
+        defaults_for=_defaults_for,
+        refusal=_refusal,
+        is_light=True,
+        gets_baselines=True,
+        is_affine=True,
+        input_keys=("features", "gamma", "kernel", "seed"),
+        usual_classes={"mnist": "1 vs 6", "digits": "0,1,2,3,4 vs 5,6,7,8,9"},
+    )
     survives_fork = True
     honours = SGD_KEYS | {
         "anneal", "intercept", "radius", "contraction", "features", "gamma", "kernel", "margin",

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from clients.protocol import errors, messages, specs
+from clients.protocol import errors, messages, scores, specs
 from clients.protocol.specs import Array
 
 _HEADER = "header"
 _SHARED_TYPES = {
     value.__name__: value
-    for module in (errors, specs, messages)
+    for module in (errors, specs, scores, messages)
     for value in vars(module).values()
     if isinstance(value, type) and is_dataclass(value)
 }

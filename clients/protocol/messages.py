@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from clients.protocol.errors import Note
+from clients.protocol.scores import ClientScores, ScoresBySet, TotalsBySet
 from clients.protocol.specs import (
     Array,
     Arrays,
@@ -16,6 +17,7 @@ from clients.protocol.specs import (
     Layout,
     Plugin,
     Repeats,
+    RowSet,
     Run,
     Scaling,
     Schema,
@@ -57,7 +59,8 @@ class ClientInfo:
 class Description:
     """A node's data. `site` is empty for a simulated node, which can host any client.
 
-    Where there are at most two classes, `class_rows` says how many rows each has.
+    `rows` can be dealt, of the `rows_read`. Where there are at most two classes, `class_rows` says
+    how many rows each has.
     """
 
     site: str
@@ -73,6 +76,7 @@ class Description:
     min_rows: int = 0
     class_rows: tuple[int, ...] = ()
     repeats: Repeats = field(default_factory=Repeats)
+    rows_read: int = 0
 
 
 @dataclass(frozen=True)
@@ -165,6 +169,7 @@ class ModelInfo:
         gives_log_odds: Whether a softmax turns its outputs into probabilities.
         factory: Where the node brings its own learner, the `module:factory` that made it.
         trainer: How a network is trained; see the key `trainer`.
+        family_title: That of its learner's class.
         takes_plain_steps: See `Learner`.
         feature_bytes: What a node needs to keep all rows encoded for it.
     """
@@ -182,6 +187,7 @@ class ModelInfo:
     gives_log_odds: bool = False
     factory: str = ""
     takes_plain_steps: bool = True
+    family_title: str = ""
     feature_bytes: int = 0
 
 
@@ -215,6 +221,16 @@ class Assignments:
     shard: Array
     seen: Array
 
+    @property
+    def trains(self) -> Array:
+        """Marks the clients that have a shard in this round."""
+        return self.shard >= 0
+
+    @property
+    def is_unseen(self) -> Array:
+        """Marks the clients that only evaluate."""
+        return self.rows == 0
+
     def take(self, index: Array | slice) -> "Assignments":
         """Select some assignments."""
         return Assignments(*(column[index] for column in vars(self).values()))
@@ -235,7 +251,7 @@ class RoundRequest:
         states: For each assignment, its client's state; or nothing if no client has one.
         each_model: Whether the reply has every client's model beside their sum.
         carried: [runs, parameters]: where clients that train in turn have got to on other nodes.
-        calibrate: As `statistics`: only estimate the models' buffers anew on the rows seen so far.
+        buffers_only: As `statistics`: only estimate the buffers anew, on the rows seen so far.
     """
 
     setup: Setup
@@ -250,7 +266,7 @@ class RoundRequest:
     order: Order = "side by side"
     each_model: bool = False
     carried: Array | None = None
-    calibrate: bool = False
+    buffers_only: bool = False
 
     def part(self, index: Array) -> "tuple[RoundRequest, Array]":
         """Return the request for some of the assignments, and which of the runs it has."""
@@ -276,14 +292,18 @@ class RoundReply:
     Attributes:
         models: [runs, parameters], float64: the weighted sums of the trained models, if any.
         sent: For each run, the weighted sums of what its clients' `Update`s send.
-        sums: For each run, other weighted sums over its clients, by name.
-        values: Arrays [assignments, ...] by name, such as 'receipt' and 'held/risk'.
+        evidence: For each run, other weighted sums over its clients, such as what it `wanted`.
+        totals: For each run that was scored, the totals of each set of rows.
+        scores: Each assignment's own, on the sets in `BY_CLIENT`.
+        values: Other arrays [assignments, ...] by name, such as 'receipt'.
         states: For each assignment, its client's next state; or nothing if no client has one.
         carried: [runs, parameters]: the last model of clients that trained in turn.
     """
 
     sent: Sequence[Arrays]
-    sums: Sequence[Arrays]
+    evidence: Sequence[Arrays]
+    totals: Sequence[TotalsBySet]
+    scores: ScoresBySet = field(default_factory=dict)
     values: Arrays = field(default_factory=dict)
     models: Array | None = None
     states: Sequence[Arrays] = ()
@@ -293,7 +313,14 @@ class RoundReply:
     @classmethod
     def empty(cls, request: RoundRequest) -> "RoundReply":
         """Return a reply to which nothing has been added."""
-        return cls([{} for _ in request.runs], [{} for _ in request.runs])
+        runs = request.runs
+        return cls([{} for _ in runs], [{} for _ in runs], [{} for _ in runs])
+
+    def scores_of(self, rows: RowSet, assignments: int) -> ClientScores:
+        """Return the scores on a set of rows, making them first if need be."""
+        if rows not in self.scores:
+            self.scores[rows] = ClientScores(np.zeros(assignments))
+        return self.scores[rows]
 
     def slot(self, name: str, shape: tuple[int, ...], fill: float | np.generic = 0.0) -> Array:
         """Return the array of `values` under a name, making it first if need be."""
@@ -302,13 +329,15 @@ class RoundReply:
         return self.values[name]
 
 
+@dataclass(frozen=True)
+class Failure:
+    """What a node sends in place of a reply. Asking again would only repeat it."""
+
+    reason: str
+    is_bad_input: bool
+
+
 Request: TypeAlias = Describe | SumColumns | CountRows | Inspect | Initialise | RoundRequest
-
-
-def add_to(totals: Arrays, arrays: Arrays, weight: float = 1.0) -> None:
-    """Add named arrays to their running sums."""
-    for name, array in arrays.items():
-        totals[name] = totals.get(name, 0.0) + weight * np.asarray(array, np.float64)
 
 
 def receipt(positions: Array) -> tuple[int, int]:

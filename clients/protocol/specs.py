@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clients.protocol.rules import EDITIONS, Rules
+from clients.protocol.targets import CLASSES, NUMBER, Target
 
 Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
@@ -30,6 +32,25 @@ MADE_CLIENTS = "fedgen_client"
 
 SHARED_GRAM_ROWS = 512
 """Up to this n, one Gram matrix of a client's rows is kept, and serves the shards of every R."""
+
+
+class RowSet(StrEnum):
+    """The sets of a client's rows that a model can be scored on.
+
+    `clients/data/split/row_sets.py` makes them. An unseen client has only held-out rows, whose
+    totals go under `UNSEEN`.
+    """
+
+    TRAINED = "trained on so far"
+    HELD_OUT = "held out"
+    VALIDATION = "validation"
+    NEXT = "the next shard"
+    LATEST = "held out, at the clients that train next"
+    UNSEEN = "held out, at unseen clients"
+
+
+BY_CLIENT = (RowSet.TRAINED, RowSet.HELD_OUT)
+"""Every run is scored on these, for each client. Of the other sets, only totals leave a node."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +160,11 @@ class Task:
         """The number of values in a row."""
         return math.prod(self.shape)
 
+    @property
+    def target(self) -> Target:
+        """Whether classes or a number are predicted."""
+        return CLASSES if self.classes else NUMBER
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -205,6 +231,11 @@ class Training:
     hidden: str = "200-200"
     trainer: str = "auto"
     lr_decay: float = 1.0
+
+    @property
+    def draws_start(self) -> bool:
+        """Whether the learner makes the first model, which is then neither zeros nor a file."""
+        return self.init in ("auto", "sphere")
 
 
 @dataclass(frozen=True)
@@ -313,7 +344,7 @@ class Run:
         by_size: Whether clients count by their rows, in the mean model and in the risks.
         checkpoint: If set, the round whose model is the run's result. Later ones are not scored.
         tolerance: If set, a regression also counts the rows whose error is above it.
-        looks_ahead: Whether a model is also scored on the shards that train it next.
+        row_sets: What its models are scored on.
         counts_undrawn: Whether the population risk also covers clients that have not trained.
         metrics: Whether the study's metrics are measured: over all clients, or for each as well.
     """
@@ -330,7 +361,7 @@ class Run:
     personaliser: Plugin | None = None
     checkpoint: int = 0
     tolerance: float = 0.0
-    looks_ahead: bool = False
+    row_sets: tuple[RowSet, ...] = BY_CLIENT
     metrics: Literal["none", "overall", "by client"] = "overall"
     counts_undrawn: bool = False
 

@@ -6,7 +6,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from clients.protocol.codec import pack, unpack
 from clients.protocol.errors import InputError, RunError
-from clients.protocol.messages import Request, RoundRequest, SumColumns
+from clients.protocol.messages import Failure, Request, RoundRequest, SumColumns
 
 VERSION = 3
 """Changes whenever a server and a node of different releases would misread each other."""
@@ -16,8 +16,8 @@ _INLINE_BYTES = 1 << 20
 
 def message_type(request: Request) -> str:
     """Return the Flower message type of a request."""
-    if isinstance(request, RoundRequest) and not request.calibrate:
-        return "train" if (request.assignments.shard >= 0).any() else "evaluate"
+    if isinstance(request, RoundRequest) and not request.buffers_only:
+        return "train" if request.assignments.trains.any() else "evaluate"
     return (
         "query.statistics" if isinstance(request, SumColumns | RoundRequest) else "query.describe"
     )
@@ -40,11 +40,12 @@ def to_content(value: object) -> RecordDict:
     )
 
 
-def failure_content(reason: str, site: str, *, bad_input: bool) -> RecordDict:
-    """Wrap a node's refusal or failure. Asking again would only repeat it."""
-    return RecordDict(
-        {"fedgen": ConfigRecord({"failure": reason, "site": site, "bad-input": bad_input})}
-    )
+def reply_content(reply: object, site: str) -> RecordDict:
+    """Wrap a node's reply. A failure goes as plain fields, which every release can read."""
+    if not isinstance(reply, Failure):
+        return to_content(reply)
+    record = ConfigRecord({"failure": reply.reason, "site": site, "bad-input": reply.is_bad_input})
+    return RecordDict({"fedgen": record})
 
 
 def _header(content: RecordDict) -> ConfigRecord:

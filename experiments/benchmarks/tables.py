@@ -9,7 +9,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import fedgen_flwr
 from clients.data.read import sources
-from clients.data.split.dealing import deal_rows, halves
+from clients.data.split.dealing import deal_rows
 from clients.data.split.pool import Pool
 from clients.learners.encoders import Standardise
 from clients.protocol.errors import InputError
@@ -29,9 +29,8 @@ def pooled_risk(results: fedgen_flwr.Results, model: Any = None) -> float:
         rows = pool.rows(card.schema)
         x = Standardise(card.task.scaling)(rows.x).astype(float)
         deal = deal_rows(pool, dealt.deal, dealt.trial)
-        deal = halves(deal)[0] if dealt.deal.validation else deal
         clients = [deal(name, n) for name, n in zip(dealt.clients, dealt.rows, strict=True)]
-        train, held = (np.concatenate(part) for part in zip(*clients, strict=True))
+        train, held, _ = (np.concatenate(part) for part in zip(*clients, strict=True))
         predicted = np.zeros_like(rows.y)
         predicted[held] = model.fit(x[train], rows.y[train]).predict(x[held])
         losses = predicted != rows.y if card.task.classes else (predicted - rows.y) ** 2

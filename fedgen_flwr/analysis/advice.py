@@ -1,6 +1,5 @@
 """How few rounds are enough? docs/results.md explains the rule."""
 
-import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,17 +8,17 @@ import pandas as pd
 
 from clients.protocol.errors import InputError
 from clients.protocol.specs import Array
-from fedgen_flwr.analysis.statistics import Sweep, label, number, t_quantile
+from clients.protocol.targets import CLASSES
+from fedgen_flwr.analysis.statistics import Sweep, t_quantile
 
 ROUND_KEYS = ("R", "passes")
 ERROR_RATE = 0.05
 FEWEST_TRIALS = 3
-_TRUSTED_TRIALS = 20
 _MOST_TRIALS = 100_000
 
 
 @dataclass(frozen=True)
-class Advice:
+class FewestRounds:
     """The fewest rounds whose population risk, with any price, is within `tolerance` of the best.
 
     Attributes:
@@ -27,7 +26,8 @@ class Advice:
         choice: R, and `passes` if it was swept. Unless `decided`, only what the means suggest.
         trials_needed: If undecided, about how many trials would decide; None if none would
             were the means and spreads so far the true ones.
-        megabytes_saved: A run's traffic at the most rounds tried, less that at the choice.
+        megabytes_saved: A run's traffic at the `most_rounds` tried, less that at the choice.
+        unstable: How many values were not considered, because some of their runs diverged.
     """
 
     setting: dict[str, Any]
@@ -39,7 +39,9 @@ class Advice:
     megabytes_saved: float
     trials: int
     trials_needed: int | None
-    text: str
+    most_rounds: dict[str, int]
+    is_priced: bool
+    unstable: int
 
 
 def choose(costs: Array, tolerance: float, overlap: float = 0.0) -> tuple[int, bool, int | None]:
@@ -78,14 +80,12 @@ def choose(costs: Array, tolerance: float, overlap: float = 0.0) -> tuple[int, b
     return choice, False, needed if needed <= _MOST_TRIALS else None
 
 
-def advise_rounds(
+def fewest_rounds(
     sweep: Sweep,
-    *,
-    folder: str,
     tolerance: float | None = None,
     price_per_round: float = 0.0,
     price_per_megabyte: float = 0.0,
-) -> list[Advice]:
+) -> list[FewestRounds]:
     """Return advice for each combination of the other swept keys. Prices are in units of risk."""
     for name, value in (
         ("tolerance", tolerance or 0),
@@ -95,7 +95,7 @@ def advise_rounds(
         if not 0 <= value < np.inf:
             raise InputError(f"A {name} of {value} is not allowed. Give a number from 0.")
     keys = [key for key in ROUND_KEYS if key in sweep.keys]
-    advice = []
+    found = []
     for setting, group in sweep.holding_all_but(*keys) if keys else ():
         tried = sorted(group.split(keys), key=lambda pair: pair[1].runs["rounds"].iloc[0])
         stable = [(c, runs) for c, runs in tried if runs.runs["population_risk"].notna().all()]
@@ -107,57 +107,25 @@ def advise_rounds(
         rounds = np.array([runs.runs["rounds"].iloc[0] for _, runs in stable])
         traffic = np.array([runs.runs["bytes_sent"].mean() / 1e6 for _, runs in stable])
         means = risks.mean().to_numpy()
-        default = 0.05 * means.min() if sweep.regression else 0.005
+        default = 0.005 if sweep.target is CLASSES else 0.05 * means.min()
         allowed = default if tolerance is None else tolerance
         prices = price_per_round * rounds + price_per_megabyte * traffic
         at, decided, needed = choose(risks.to_numpy() + prices, allowed, group.overlap)
 
-        choice, saved = label(stable[at][0]), traffic[-1] - traffic[at]
-        measure = "population risk plus price" if prices.any() else "population risk"
-        within = f"within {allowed:.3g} of the best {measure}"
-        if decided:
-            text = f"Use {choice}, the fewest rounds that come {within} (risk {number(means[at])})."
-        else:
-            text = (
-                f"{len(risks)} trial{'s' * (len(risks) > 1)} cannot show how few rounds "
-                f"come {within}. The means suggest {choice}."
-            )
-        if saved > 0:
-            text += (
-                f" It sends {traffic[at]:.3g} MB a run, and saves {saved / traffic[-1]:.0%} of "
-                f"the traffic of {label(stable[-1][0])}."
-            )
-        if not decided:
-            text += " " + _remedy(len(risks), needed, folder)
-        if len(stable) < len(tried):
-            text += f" {len(tried) - len(stable)} value(s) with diverged runs were not considered."
-        text = f"At {label(setting)}: {text}" if setting else text
-        advice.append(
-            Advice(
+        found.append(
+            FewestRounds(
                 setting=setting,
                 choice=stable[at][0],
                 decided=decided,
                 tolerance=float(allowed),
                 population_risk=float(means[at]),
                 megabytes=float(traffic[at]),
-                megabytes_saved=float(saved),
+                megabytes_saved=float(traffic[-1] - traffic[at]),
                 trials=len(risks),
                 trials_needed=needed,
-                text=text,
+                most_rounds=stable[-1][0],
+                is_priced=bool(prices.any()),
+                unstable=len(tried) - len(stable),
             )
         )
-    return advice
-
-
-def _remedy(trials: int, needed: int | None, folder: str) -> str:
-    resume = f"fedgen resume {shlex.quote(folder)} trials={needed or _TRUSTED_TRIALS}"
-    if needed:
-        return (
-            f"If these means and spreads hold, about {needed} trials would decide it: `{resume}`."
-        )
-    if trials < _TRUSTED_TRIALS:
-        return f"Add trials to learn how many are needed: `{resume}`."
-    return (
-        "If these means and spreads hold, more trials would not decide it: allow a wider "
-        "tolerance, or get more data."
-    )
+    return found

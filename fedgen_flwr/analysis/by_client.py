@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedgen_flwr.analysis.statistics import Estimate, estimate, in_setting, number
+from clients.protocol.targets import CLASSES
+from fedgen_flwr.analysis.statistics import Estimate, estimate, in_setting
 from fedgen_flwr.analysis.stored_study import StoredStudy
 
 MOST_LISTED_CLIENTS = 30
@@ -36,33 +37,17 @@ def client_table(results: StoredStudy, labels: dict[str, Any]) -> pd.DataFrame:
     return table.dropna(axis=1, how="all").reset_index()
 
 
-def gains(results: StoredStudy, labels: dict[str, Any]) -> str:
-    """Say which clients have a lower risk in the federation than alone."""
+def gains(results: StoredStudy, labels: dict[str, Any]) -> dict[str, Estimate]:
+    """Return by how much each client's risk is lower in the federation than alone, most first."""
     baselines = in_setting(results.baselines, labels) if len(results.baselines) else None
     if baselines is None or not len(alone := baselines[baselines["baseline"] == "alone"]):
-        return ""
+        return {}
     trained = _clients(results, labels).query("role == 'participant'")
     by_itself, federated = (t.groupby(["client", "trial"])["risk"].mean() for t in (alone, trained))
     saved = (by_itself - federated).groupby("client")
     found = {str(n): estimate(v.to_numpy(), results.sweep.overlap, len(saved)) for n, v in saved}
     names = sorted((name for name in found if found[name].trials), key=lambda n: -found[n].mean)
-
-    def listed(chosen: list[str]) -> str:
-        return ", ".join(f"{name} (by {number(abs(found[name].mean))})" for name in chosen)
-
-    better, worse = ([n for n in names if sign * found[n].mean > 0] for sign in (1, -1))
-    parts = [
-        f"{word} for {listed(some)}"
-        for word, some in (("lower", better), ("higher", worse))
-        if some
-    ]
-    if not parts:
-        return "Every client has the same risk in the federation as alone."
-    clear = [name for name in names if found[name].sign]
-    verdict = f"That is beyond chance for {', '.join(clear)}." if clear else "That may be chance."
-    if max(found[name].trials for name in names) < 2:
-        verdict = "One trial does not test that against chance."
-    return f"Against training alone, the federation's risk is {', and '.join(parts)}. {verdict}"
+    return {name: found[name] for name in names}
 
 
 def over_trials(results: StoredStudy, rows: pd.DataFrame, column: str) -> Estimate:
@@ -74,7 +59,7 @@ def _uncut(results: StoredStudy, rows: pd.DataFrame, column: str) -> Estimate:
     found = estimate(rows.groupby("trial")[column].mean().to_numpy(float), results.sweep.overlap)
     if not results.sweep.corrected or rows["role"].iloc[0] != "unseen":
         return found
-    if column == "risk" and not results.sweep.regression:
+    if column == "risk" and results.sweep.target is CLASSES:
         count = rows["held_out_rows"].mean()
         risk = (found.mean * count + 1) / (count + 2)
         return found.widened(risk * (1 - risk) / count)

@@ -16,7 +16,7 @@ LEVEL = 0.05
 
 
 def of_round(next_: Array, latest: Array) -> dict[str, float]:
-    """Return both risks and their standard errors, from the sums of `clients.evidence.moments`."""
+    """Return both risks and their standard errors, from the sets' `Totals.moments`."""
     both = {"next": next_, "latest": latest}
     risks = {name: float(sums[0, 1] / sums[0, 0]) for name, sums in both.items()}
     centre, figures = sum(risks.values()) / 2, {}

@@ -1,4 +1,4 @@
-"""Power laws in K and n: their slopes, and what they say of more clients or more rows."""
+"""Power laws in K and n, and their slopes."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from clients.protocol.errors import InputError
 from clients.protocol.specs import Array
 from fedgen_flwr.analysis.statistics import FIGURES, Estimate, Sweep, estimate, label
 
@@ -17,8 +16,6 @@ PREDICTED_SLOPES = {
     "generalization_error": {"K": -0.5, "n": -0.5},
     "participation_gap": {"K": -0.5, "n": 0.0},
 }
-_GAPS = ("excess_risk", "participation_gap", "generalization_error")
-_RISKS = ("excess_risk", "unseen_risk", "population_risk")
 
 
 @dataclass(frozen=True)
@@ -59,7 +56,7 @@ def fit(group: Sweep, key: str, figure: str) -> PowerLaw | None:
     return PowerLaw(sizes, solver @ np.log(means), influence, group.overlap)
 
 
-def _splits_same_rows(group: Sweep, key: str) -> bool:
+def splits_same_rows(group: Sweep, key: str) -> bool:
     """Whether n falls as K grows, as it does when n=0 deals out all the rows."""
     if key != "K" or "n" not in group.runs:
         return False
@@ -76,91 +73,10 @@ def slopes(sweep: Sweep) -> pd.DataFrame:
             for figure in sweep.figures:
                 if figure in FIGURES[1:] and (law := fit(group, key, figure)):
                     found, predicted = law.slope, PREDICTED_SLOPES.get(figure, {}).get(key, np.nan)
-                    if _splits_same_rows(group, key):
+                    if splits_same_rows(group, key):
                         predicted = np.nan
                     rows.append(
                         {"figure": figure, "in": key, "at": label(others), "slope": found.mean}
                         | {"low": found.low, "high": found.high, "predicted": predicted}
                     )
     return pd.DataFrame(rows)
-
-
-def advise_growth(sweep: Sweep, gap: float | None = None) -> list[str]:
-    """Answer 'more clients, or more rows from each?' and 'how many clients for this gap?'."""
-    if gap is not None and not (0 < gap < np.inf and "K" in sweep.keys):
-        raise InputError(f"A gap of {gap} needs to be above 0, and a study that swept K.")
-    answers = []
-    for others, group in sweep.holding_all_but("K", "n") if {"K", "n"} & set(sweep.keys) else ():
-        # Along each key with the other at its largest, since growth would start from there.
-        edges = {
-            key: _at_largest(group, other)
-            for key, other in (("K", "n"), ("n", "K"))
-            if key in sweep.keys
-        }
-        texts = [_compare(edges, next(f for f in _RISKS if f in sweep.figures))]
-        if gap is not None:
-            texts.append(
-                _clients_for(edges["K"], next(f for f in _GAPS if f in sweep.figures), gap)
-            )
-        answers += [f"At {label(others)}: {text}" if others else text for text in texts]
-    return answers
-
-
-def _at_largest(group: Sweep, key: str) -> Sweep:
-    if key not in group.keys:
-        return group
-    return max(group.split([key]), key=lambda pair: pair[0][key])[1]
-
-
-def _compare(edges: dict[str, Sweep], figure: str) -> str:
-    name = figure.replace("_", " ")
-    laws = {key: law for key, group in edges.items() if (law := fit(group, key, figure))}
-    if not laws:
-        return (
-            f"No power law can be fitted to the {name}. That needs two sizes other than n=0 with "
-            "a finished trial in common, and means above 0."
-        )
-
-    def factor(slope: Estimate) -> str:
-        ends = f" ({2**slope.low:.2f} to {2**slope.high:.2f})" if slope.trials > 1 else ""
-        return f"{2**slope.mean:.2f}{ends}"
-
-    def change(key: str) -> str:
-        if _splits_same_rows(edges[key], key):
-            return "splitting the same rows among twice the clients"
-        return f"doubling {key}"
-
-    effects = " and ".join(
-        f"{change(key)} multiplies it by {factor(law.slope)}" for key, law in laws.items()
-    )
-    text = f"For the {name}, {effects}; beyond the sizes tried this is extrapolated."
-    if len(laws) < 2:
-        return f"{text} Sweep K and two values of n above 0 to compare more clients with more rows."
-    K, n = laws["K"], laws["n"]
-    pulls = (K.influence["slope"] - n.influence["slope"]).to_numpy()
-    sign = estimate(K.line[1] - n.line[1] + pulls, max(K.overlap, n.overlap)).sign
-    verdicts = {-1: "More clients help more.", 1: "More rows from each help more."}
-    verdicts[0] = "These trials cannot tell whether more clients or more rows help more."
-    return f"{verdicts[sign]} {text}"
-
-
-def _clients_for(group: Sweep, figure: str, gap: float) -> str:
-    name = figure.replace("_", " ")
-    if _splits_same_rows(group, "K"):
-        return "n falls as K grows in this study, so no K can be named for a gap. Set n."
-    law = fit(group, "K", figure)
-    if law is None or law.slope.sign != -1:
-        return (
-            f"The {name} is not shown to fall with K as a power law, so no K can be named for "
-            f"{gap:g}."
-        )
-    size = law.log_size_for(gap)
-    K, low, high = (
-        math.ceil(math.exp(min(value, 40))) for value in (size.mean, size.low, size.high)
-    )
-    tried = f"K={law.sizes.min():.0f} to {law.sizes.max():.0f}"
-    reach = "within" if law.sizes.min() <= K <= law.sizes.max() else "extrapolated from"
-    return (
-        f"About K={K:,} clients ({low:,} to {high:,}) bring the {name} to {gap:g}; {reach} the "
-        f"{tried} tried."
-    )

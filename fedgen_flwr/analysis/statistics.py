@@ -12,6 +12,7 @@ from scipy import special
 
 from clients.protocol.errors import InputError, listing, suggest
 from clients.protocol.specs import Array
+from clients.protocol.targets import CLASSES, Target
 
 FIGURES = (
     "empirical_risk", "population_risk", "generalization_error", "unseen_risk", "participation_gap",
@@ -120,7 +121,7 @@ class Sweep:
     runs: pd.DataFrame
     keys: tuple[str, ...]
     corrected: bool = False
-    regression: bool = False
+    target: Target = CLASSES
     built_in_losses: bool = True
     limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
@@ -231,7 +232,7 @@ class Sweep:
 
         Trials cannot show it, and so neither can Nadeau and Bengio's correction.
         """
-        if (column := f"{group}_fixed_rows") not in self.runs or self.regression:
+        if (column := f"{group}_fixed_rows") not in self.runs or self.target is not CLASSES:
             return 0.0
         runs = self.runs.dropna(subset=column)
         rows = runs[column]

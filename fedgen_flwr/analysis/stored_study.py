@@ -12,21 +12,21 @@ from clients.protocol.errors import InputError
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build
 from clients.protocol.specs import MADE_CLIENTS, Array, Plugin, is_split
+from clients.protocol.targets import CLASSES, NUMBER, Target
 from fedgen_flwr.analysis import methods, rates
-from fedgen_flwr.analysis.advice import Advice, advise_rounds
 from fedgen_flwr.analysis.statistics import Sweep
 from fedgen_flwr.config.catalogue import BUILT_IN, reference
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.folder import Folder
+from fedgen_flwr.results.summary import Summary
 
-_RISK_LIMITS = {"squared error": (0, math.inf), "loss": (-math.inf, math.inf)}
 _SHARES = ("sensitivity_at_threshold", "specificity_at_threshold", "beyond_tolerance")
 
 
 class StoredStudy:
     """What the headline and the report read. Users get it as `Results`, which adds those two."""
 
-    def __init__(self, path: Path, summary: dict[str, Any] | None = None) -> None:
+    def __init__(self, path: Path, summary: Summary | None = None) -> None:
         self.path, self._folder = path, Folder(path)
         self._models: dict[int, tuple[Array, ModelCard]] = {}
         self.summary = summary or self._folder.read_summary()
@@ -113,9 +113,12 @@ class StoredStudy:
     @property
     def risk_kind(self) -> str:
         """'error rate' or 'squared error'; for another app also 'loss', or '1 − ' and a metric."""
-        return self.foreign.get(
-            "risk", "error rate" if self.summary["classes"] else "squared error"
-        )
+        return self.foreign.get("risk", self.target.risk)
+
+    @property
+    def target(self) -> Target:
+        """Whether classes or a number are predicted. Not part of the public interface."""
+        return CLASSES if self.summary["classes"] or self.foreign else NUMBER
 
     @property
     def tuned(self) -> list[str]:
@@ -136,7 +139,7 @@ class StoredStudy:
             self.runs[counted],
             tuple(self.summary["swept"]),
             corrected=self.summary["intervals"] == "corrected",
-            regression=self.risk_kind == "squared error",
+            target=self.target,
             built_in_losses=":" not in self.config.get("model", ""),
             limits=self._limits(),
         )
@@ -151,7 +154,10 @@ class StoredStudy:
         }
         for name, (lowest, highest) in self.summary.get("limits", {}).items():
             limits[name] = float(lowest), float(highest)
-        return limits | {"risk": _RISK_LIMITS.get(self.risk_kind, (0, 1))}
+        is_any_loss = self.risk_kind == "loss"
+        return limits | {
+            "risk": (-math.inf, math.inf) if is_any_loss else (0, self.target.highest_risk)
+        }
 
     def means(self, *figures: str) -> pd.DataFrame:
         """Return each setting's means with 95% intervals, of its figures or of these columns."""
@@ -204,23 +210,3 @@ class StoredStudy:
         if len(slopes) and (made or any(map(is_split, self.config["partition"].split(",")))):
             slopes["predicted"] = np.nan  # the theorems are about independently drawn clients
         return slopes
-
-    def advise(
-        self,
-        tolerance: float | None = None,
-        *,
-        price_per_round: float = 0.0,
-        price_per_megabyte: float = 0.0,
-    ) -> list[Advice]:
-        """Return the fewest rounds within `tolerance` of the best; nothing if none were swept.
-
-        The default tolerance is 0.005, or for a regression 5% of the best risk. Prices are in
-        units of risk.
-        """
-        return advise_rounds(
-            self.sweep,
-            folder=str(self.path),
-            tolerance=tolerance,
-            price_per_round=price_per_round,
-            price_per_megabyte=price_per_megabyte,
-        )

@@ -1,14 +1,15 @@
 """What a certificate is: its conditions, the evidence that it needs, and its value."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.messages import ModelInfo
-from clients.protocol.specs import MADE_CLIENTS, Array, Repeats, Wanted, is_split
+from clients.protocol.specs import MADE_CLIENTS, Array, Repeats, RowSet, Wanted, is_split
 from fedgen_flwr.bounds.risk import FEWEST_SAMPLES
+from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.evidence import Evidence
-from fedgen_flwr.config.keys import Config
+from fedgen_flwr.config.keys import Resolved
 from strategies.schedule import Plan
 from strategies.stack import RunProgress
 
@@ -58,7 +59,7 @@ class Conditions:
         repeats: The signs that the rows are not independent.
     """
 
-    config: Config
+    config: Resolved
     model: ModelInfo
     algorithm: Algorithm
     history: History
@@ -71,21 +72,19 @@ class Conditions:
         """False where one division of all rows made the clients."""
         return not (is_split(self.config.partition) or self.config.client_column == MADE_CLIENTS)
 
-    def at_mix_of(self, rows: str) -> str:
-        """Return the clause that a bound needs if a split fixed each client's count of classes.
+    def about(self, rows: RowSet) -> About:
+        """Return what a bound on the risk is about, if it comes from this set of rows.
 
-        Rows are then independent only given their labels, so the bound is for those labels.
+        A split by class leaves rows independent only given their labels, so it is for those labels.
         """
-        by_class = not self.has_independent_clients and self.config.partition != "unequal"
-        return f", at the mix of classes of each client's {rows} rows" if by_class else ""
-
-    @property
-    def training_rows_risk(self) -> str:
-        """What a bound from the training rows is about."""
+        is_held_out = rows == RowSet.HELD_OUT
+        about = About(tolerance=self.config.error_tolerance)
         if self.config.population == "test":
-            risk = "risk on new rows like the training split's, not the test split's"
-            return risk + self.at_mix_of("training")
-        return f"population risk{self.at_mix_of('training')}"
+            about = replace(about, rows="test split" if is_held_out else "training split")
+        by_class = not self.has_independent_clients and self.config.partition != "unequal"
+        if by_class and about.rows != "test split":
+            about = replace(about, class_mix="held-out" if is_held_out else "training")
+        return about
 
 
 @dataclass(frozen=True)
@@ -98,39 +97,31 @@ class FinishedRun:
     model: Array
     repeats: Sequence[RunProgress]
 
-    def rows(self, split: str) -> Array:
-        """Return how many 'train' or 'held' rows each client of that risk was scored on."""
-        rows = self.progress.client_sums[f"{split}/count/rows"][: len(self.plan.clients)]
-        return rows[self.clients(split)]
+    def clients(self, rows: RowSet) -> Array:
+        """Mark the clients that the risk on a set of rows is about."""
+        return self.plan.counted if rows == RowSet.HELD_OUT else self.plan.visits > 0
 
-    def clients(self, split: str) -> Array:
-        """Mark the clients that the risk on the 'train' or 'held' rows is about."""
-        return self.plan.counted if split == "held" else self.plan.visits > 0
+    def sizes(self, rows: RowSet) -> Array:
+        """Return how many rows of that set each of those clients was scored on."""
+        return self.progress.scores[rows].rows[: len(self.plan.clients)][self.clients(rows)]
+
+    def weights(self, rows: RowSet) -> Array:
+        """Return the weights of the same clients."""
+        return self.plan.weights[self.clients(rows)]
 
     @property
     def loss(self) -> str:
         """The name of the loss between 0 and 1 that the bounds are about."""
         return "risk" if self.plan.run.task.classes else "beyond_tolerance"
 
-    @property
-    def risk(self) -> str:
-        """Its mean, in words."""
-        tolerance = self.plan.run.tolerance
-        return f"share of errors above {tolerance:g}" if tolerance else "risk"
-
-    def weights(self, split: str) -> Array:
-        """Return the weights of the clients that `rows` has."""
-        return self.plan.weights[self.clients(split)]
-
 
 @dataclass(frozen=True)
 class Granted:
-    """A bound that holds with probability 1 - delta, unless it holds only `in_expectation`."""
+    """A bound that holds with probability 1 - delta, unless it is about an expected gap."""
 
     name: str
     evidence: Evidence
-    certifies: str
-    in_expectation: bool = False
+    about: About
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,18 @@
 import math
 from dataclasses import replace
 
-from clients.protocol.specs import Array
-from fedgen_flwr.certificates.base import Certificate, FinishedRun, Granted, Verdicts, Withheld
+import numpy as np
+
+from clients.protocol.errors import InputError
+from clients.protocol.specs import Array, RowSet
+from fedgen_flwr.certificates.base import (
+    Certificate,
+    Conditions,
+    FinishedRun,
+    Granted,
+    Verdicts,
+    Withheld,
+)
 from fedgen_flwr.certificates.evidence import Evidence, effective_samples
 from strategies.schedule import Plan
 
@@ -31,13 +41,12 @@ class Holdout(Certificate):
             yield Withheld(self.name, reason)
             return
         risk = run.progress.history[-1][f"population_{run.loss}"]
-        evidence = held_out_evidence(risk, run.rows("held"), run.weights("held"), config.delta)
+        evidence = held_out_evidence(
+            risk, run.sizes(RowSet.HELD_OUT), run.weights(RowSet.HELD_OUT), config.delta
+        )
         # A first model that was picked on these rows needs a bound that holds for each candidate.
         evidence = replace(evidence, complexity=math.log(history.candidates))
-        what = f"population {run.risk}{run.conditions.at_mix_of('held-out')}"
-        if config.population == "test":
-            what = f"{run.risk} on the test split's distribution"
-        yield Granted(self.name, evidence, what)
+        yield Granted(self.name, evidence, run.conditions.about(RowSet.HELD_OUT))
 
 
 class Checkpoint(Holdout):
@@ -48,3 +57,18 @@ class Checkpoint(Holdout):
 
     def applies(self, plan: Plan) -> bool:
         return bool(plan.run.checkpoint)
+
+
+def require_later_shards(plan: Plan, conditions: Conditions) -> None:
+    """Refuse a checkpoint that some client could not score on rows that are new to it."""
+    if conditions.history.same_data:
+        raise InputError(
+            "held-out=checkpoint would score the first model on rows that it has trained on. Set "
+            "held-out=plan."
+        )
+    shards, _, seen = plan.shards_in(plan.run.checkpoint + 1)
+    if not np.all((np.array(seen) > 0) & (np.array(seen) < shards)):
+        raise InputError(
+            f"held-out=checkpoint needs every client to train both before and after round "
+            f"{plan.run.checkpoint}. Raise per-round or R, or set held-out=plan."
+        )

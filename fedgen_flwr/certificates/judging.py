@@ -1,16 +1,18 @@
 """Asking every certificate what it wants of a run, and what it makes of it."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from clients.protocol.rules import Rules
-from clients.protocol.specs import Repeats, Wanted
+from clients.protocol.specs import Repeats, RowSet, Wanted
+from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.base import (
     UNKNOWN_HISTORY,
+    Certificate,
     Conditions,
     FinishedRun,
     Granted,
@@ -35,7 +37,9 @@ def evidence_wanted(conditions: Conditions, plan: Plan) -> Wanted:
     return wanted
 
 
-def certify(runs: Mapping[int, FinishedRun], delta: float) -> tuple[pd.DataFrame, pd.DataFrame]:
+def certify(
+    runs: Mapping[int, FinishedRun], delta: float, describe: Callable[[About], str]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the certificates of these numbered runs, and those withheld."""
     verdicts: dict[int, list[Granted | Withheld]] = {}
     for number, run in runs.items():
@@ -44,10 +48,9 @@ def certify(runs: Mapping[int, FinishedRun], delta: float) -> tuple[pd.DataFrame
     for certificate in CERTIFICATES:
         own = {number: run for number, run in eligible.items() if certificate.applies(run.plan)}
         for number, found in zip(own, certificate.judge_all([*own.values()]), strict=True):
-            run, split = own[number], "train" if certificate.uses_training_rows else "held"
-            candidates = run.conditions.candidates if certificate.uses_training_rows else 1
-            verdicts[number] += [_scoped(_for_any_of(candidates, v), run, split) for v in found]
-    return as_tables(verdicts, delta, {number: _guessing(run) for number, run in runs.items()})
+            verdicts[number] += [_in_its_study(one, own[number], certificate) for one in found]
+    guessing = {number: _guessing(run) for number, run in runs.items()}
+    return as_tables(verdicts, delta, guessing, describe)
 
 
 def _guessing(run: FinishedRun) -> float:
@@ -60,6 +63,7 @@ def as_tables(
     verdicts: Mapping[int, Iterable[Granted | Withheld]],
     delta: float,
     guessing: Mapping[int, float],
+    describe: Callable[[About], str],
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the bounds of these numbered runs, and those withheld.
 
@@ -71,9 +75,9 @@ def as_tables(
         if isinstance(verdict, Withheld):
             withheld.append(row | {"reason": verdict.reason})
         else:
-            confidence = np.nan if verdict.in_expectation else 1 - delta
-            row |= {"confidence": confidence, "certifies": verdict.certifies}
-            granted.append(row | vars(verdict.evidence))
+            confidence = np.nan if verdict.about.quantity == "expected gap" else 1 - delta
+            row |= {"confidence": confidence, "certifies": describe(verdict.about)}
+            granted.append(row | vars(verdict.evidence) | verdict.about.columns())
     table = pd.DataFrame(granted)
     if granted:
         table.insert(2, "value", values(table, delta))
@@ -91,24 +95,26 @@ def _for_any_of(candidates: int, verdict: Granted | Withheld) -> Granted | Withh
     return replace(verdict, evidence=replace(verdict.evidence, complexity=complexity))
 
 
-def _scoped(verdict: Granted | Withheld, run: FinishedRun, split: str) -> Granted | Withheld:
-    """Say where a bound is about fewer clients, or other rows, than the study has."""
-    if isinstance(verdict, Withheld):
+def with_repeats(
+    verdict: Granted | Withheld, repeats: Repeats, edition: Rules
+) -> Granted | Withheld:
+    """Say of a bound what follows from the signs that rows are not independent."""
+    if isinstance(verdict, Withheld) or repeats == Repeats():
         return verdict
-    repeats = run.conditions.repeats
-    what = with_repeats(verdict.certifies, repeats, run.conditions.config.edition)
-    if not run.clients(split).all():
-        what = f"for the clients that were drawn: {what}"
-    return replace(verdict, certifies=what)
+    guards = edition.guards_against_repeats
+    return replace(verdict, about=replace(verdict.about, distinct=guards, rows_in_doubt=not guards))
 
 
-def with_repeats(certifies: str, repeats: Repeats, edition: Rules) -> str:
-    """Return what a bound is about, given the signs that rows are not independent."""
-    if repeats == Repeats():
-        return certifies
-    if edition.guards_against_repeats:
-        return f"on distinct rows: {certifies}"
-    return f"{certifies}, if the rows are independent, which a warning puts in doubt"
+def _in_its_study(
+    verdict: Granted | Withheld, run: FinishedRun, certificate: Certificate
+) -> Granted | Withheld:
+    """Allow for the pick of `tune`, for clients that were never drawn, and for repeated rows."""
+    conditions, rows = run.conditions, RowSet.HELD_OUT
+    if certificate.uses_training_rows:
+        verdict, rows = _for_any_of(conditions.candidates, verdict), RowSet.TRAINED
+    if isinstance(verdict, Granted) and not run.clients(rows).all():
+        verdict = replace(verdict, about=replace(verdict.about, drawn_only=True))
+    return with_repeats(verdict, conditions.repeats, conditions.config.edition)
 
 
 def shared_identifier(repeats: Repeats, edition: Rules) -> str:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy import special
 
-from clients.protocol.specs import Array, MarginProbe, Wanted
+from clients.protocol.specs import Array, MarginProbe, RowSet, Wanted
 from fedgen_flwr.bounds.risk import FEWEST_SAMPLES, invert_kl
 from fedgen_flwr.certificates.base import (
     TOO_FEW_ROWS,
@@ -46,7 +47,7 @@ class LinearPacBayes(Certificate):
         if not probed:
             return [iter(()) for _ in runs]
         empirical = np.array(
-            [run.progress.evidence["margins"] / run.weights("train").sum() for run in probed]
+            [run.progress.evidence["margins"] / run.weights(RowSet.TRAINED).sum() for run in probed]
         )
         samples, complexity = map(np.array, zip(*map(_grids, probed), strict=True))
         budget = (complexity - math.log(runs[0].conditions.config.delta)) / samples[..., None]
@@ -71,11 +72,10 @@ def _verdicts(
     if samples[0] < FEWEST_SAMPLES:
         yield Withheld("pac-bayes-linear", TOO_FEW_ROWS)
         return
-    risk = run.conditions.training_rows_risk
-    noisy = f"{risk}, if noise is added to the weights for each prediction"
+    risk = run.conditions.about(RowSet.TRAINED)
     for name, divisors, what in (
         ("pac-bayes-linear", special.ndtr(PROBE.shifts), risk),
-        ("pac-bayes-linear-randomised", np.ones(1), noisy),
+        ("pac-bayes-linear-randomised", np.ones(1), replace(risk, quantity="noisy")),
     ):
         choices = bounds[..., : len(divisors)] / divisors
         cut, scale, shift = map(int, np.unravel_index(choices.argmin(), choices.shape))
@@ -87,7 +87,7 @@ def _verdicts(
 
 def _grids(run: FinishedRun) -> tuple[Array, Array]:
     """Return N [cuts], and the complexity: all of the numerator but delta [cuts, scales]."""
-    plan, rows, scales = run.plan, run.rows("train"), np.array(PROBE.scales)
+    plan, rows, scales = run.plan, run.sizes(RowSet.TRAINED), np.array(PROBE.scales)
     priors = plan.run.wanted.models
     samples = np.ones(len(PROBE.cuts))
     complexity = np.full((len(PROBE.cuts), len(scales)), np.inf)
@@ -97,12 +97,12 @@ def _grids(run: FinishedRun) -> tuple[Array, Array]:
         early = int(cut * plan.R)
         if index and early not in priors:
             continue
-        count = effective_samples(rows - rows * early // plan.R, run.weights("train"))
+        count = effective_samples(rows - rows * early // plan.R, run.weights(RowSet.TRAINED))
         if count < FEWEST_SAMPLES:
             continue
         kl = scales**2 / 2
         if index:
-            cos = _cosine(run.model, run.progress.evidence[f"model/{early}"])
+            cos = _cosine(run.model, run.progress.kept_models[str(early)])
             distances = (scales[:, None] ** 2 + PRIOR_SCALES**2) / 2 - cos * np.outer(
                 scales, PRIOR_SCALES
             )

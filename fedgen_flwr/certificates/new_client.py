@@ -1,11 +1,13 @@
 """Bounds for a client that never trained, from the unseen clients' risks."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from clients.protocol.specs import Array
+from clients.protocol.specs import Array, RowSet
 from fedgen_flwr import bounds
+from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.base import Certificate, FinishedRun, Granted, Verdicts, Withheld
 from fedgen_flwr.certificates.evidence import Evidence
 from strategies.schedule import Plan
@@ -29,25 +31,21 @@ class NewClient(Certificate):
         if reason:
             yield Withheld("new-client-mean, new-client-quantile", reason)
             return
-        sums, floor = run.progress.client_sums, run.conditions.floor
-        risks = sums[f"held/{run.loss}"][-count:] / sums["held/count/rows"][-count:]
-        among = f", among clients with over {floor} rows" if floor else ""
-        yield from new_client_bounds(risks, config.delta, among, history.candidates, run.risk)
+        risks = run.progress.scores[RowSet.HELD_OUT].means(run.loss)[-count:]
+        about = About(tolerance=config.error_tolerance, larger_than=run.conditions.floor)
+        yield from new_client_bounds(risks, config.delta, about, history.candidates)
 
 
-def new_client_bounds(
-    risks: Array, delta: float, condition: str, candidates: int = 1, risk: str = "risk"
-) -> Verdicts:
+def new_client_bounds(risks: Array, delta: float, about: About, candidates: int = 1) -> Verdicts:
     """Yield both bounds from the risks of clients that were drawn at random."""
     count = len(risks)
     evidence = Evidence("kl", risks.mean(), count, math.log(candidates))
-    yield Granted("new-client-mean", evidence, f"a new client's expected {risk}{condition}")
+    yield Granted("new-client-mean", evidence, replace(about, quantity="mean"))
 
     rank = bounds.quantile_rank(count, QUANTILE, delta / candidates)
     if rank.value > count:
         needed = f"it needs {rank.terms['clients needed']:.0f} unseen clients"
         yield Withheld("new-client-quantile", f"{needed}, and there are {count}")
     else:
-        what = f"the {risk} that {QUANTILE:.0%} of new clients measure on their own rows{condition}"
-        limit = np.sort(risks)[int(rank.value) - 1]
-        yield Granted("new-client-quantile", Evidence("fixed", limit), what)
+        evidence = Evidence("fixed", np.sort(risks)[int(rank.value) - 1])
+        yield Granted("new-client-quantile", evidence, replace(about, quantity="quantile"))

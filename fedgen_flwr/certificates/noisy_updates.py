@@ -1,14 +1,16 @@
 """The bounds that rest on Gaussian noise on every update. docs/derivations.md has the formulas."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from clients.protocol.algorithm import HOOKS
 from clients.protocol.plugins import declared
-from clients.protocol.specs import Wanted
+from clients.protocol.specs import RowSet, Wanted
 from fedgen_flwr import bounds
 from fedgen_flwr.bounds.risk import FEWEST_SAMPLES
+from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.base import (
     TOO_FEW_ROWS,
     Certificate,
@@ -78,13 +80,13 @@ def _outside_the_paper(run: FinishedRun) -> str:
 
 
 def _trajectory(run: FinishedRun) -> Granted | Withheld:
-    samples = effective_samples(run.rows("train"), run.weights("train"))
+    samples = effective_samples(run.sizes(RowSet.TRAINED), run.weights(RowSet.TRAINED))
     if samples < FEWEST_SAMPLES:
         return Withheld("pac-bayes-trajectory", TOO_FEW_ROWS)
     ratio = run.progress.evidence["mean_log_ratio" if run.plan.run.wanted.noise else "log_ratio"]
     complexity = float(ratio) + math.log(2 * math.sqrt(samples))
     evidence = Evidence("kl", run.progress.history[-1]["empirical_risk"], samples, complexity)
-    return Granted("pac-bayes-trajectory", evidence, run.conditions.training_rows_risk)
+    return Granted("pac-bayes-trajectory", evidence, run.conditions.about(RowSet.TRAINED))
 
 
 def _theorems(run: FinishedRun) -> Verdicts:
@@ -92,17 +94,15 @@ def _theorems(run: FinishedRun) -> Verdicts:
     complexity = float(run.progress.evidence["log_ratio"]) / (K * R) + math.log(2 * n / R) / 2
     empirical = run.progress.history[-1]["empirical_risk"]
     evidence = Evidence("root", empirical, 2 * n / R - 1, complexity)
-    yield Granted("pac-bayes-rounds", evidence, run.conditions.training_rows_risk)
+    yield Granted("pac-bayes-rounds", evidence, run.conditions.about(RowSet.TRAINED))
     if not config.clip:
         yield Withheld("rate-distortion", "it needs clip, to bound the size of an update")
         return
     size = run.conditions.model.layout.trained.stop
     rate = bounds.gaussian_rate(config.clip**2, size, config.update_noise).value
-    what = "generalization error in expectation over data and training, not in this run"
-    if config.population == "test":
-        what += "; on new rows like the training split's, not the test split's"
+    about = About("expected gap", run.conditions.about(RowSet.TRAINED).rows)
     gap = bounds.rate_distortion(K * R * rate, n, K).value
-    yield Granted("rate-distortion", Evidence("fixed", gap), what, in_expectation=True)
+    yield Granted("rate-distortion", Evidence("fixed", gap), about)
     if len(run.repeats) > 1:
         yield _mean_over_repeats(run)
 
@@ -120,5 +120,5 @@ def _mean_over_repeats(run: FinishedRun) -> Granted | Withheld:
     empirical = float(np.mean([repeat.history[-1]["empirical_risk"] for repeat in run.repeats]))
     gap = bounds.pac_bayes_rounds(kl, plan.rows[0], plan.R, config.delta / 2).value
     value = bounds.kl_inverse(min(empirical, 1), slack).value + gap
-    what = f"{run.conditions.training_rows_risk}, averaged over the update noise"
-    return Granted(name, Evidence("fixed", value), what)
+    about = replace(run.conditions.about(RowSet.TRAINED), quantity="over noise")
+    return Granted(name, Evidence("fixed", value), about)

@@ -54,13 +54,14 @@ def _call(name: str, function: Callable[..., Any], arguments: Mapping[str, Any])
 def keys(as_json: Json = False) -> None:
     """List the configuration keys."""
     from fedgen_flwr.config.catalogue import DOCUMENTED
+    from fedgen_flwr.config.reference import meaning
     from fedgen_flwr.config.sweeps import spell
 
     records = [
         {
             "key": key,
             "default": field.default if as_json else spell(field.default),
-            "meaning": field.meaning,
+            "meaning": meaning(key),
         }
         for key, field in DOCUMENTED.items()
     ]

@@ -70,7 +70,7 @@ def export(
 
 def example(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = Path()) -> None:
     """Write the tutorial's tables of made-up patients: patients.csv and new-site.csv."""
-    from fedgen_flwr.example_tables import example_tables
+    from fedgen_flwr.deploy.example_tables import example_tables
     from fedgen_flwr.results.files import to_csv, write_atomically
 
     tables = {folder / name: table for name, table in example_tables().items()}

@@ -1,5 +1,6 @@
 """Commands that read the results of studies."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Annotated, Any, cast
 
@@ -21,7 +22,7 @@ def list_studies(output_dir: OutputDir = "", as_json: Json = False) -> None:
     records: list[dict[str, Any]] = []
     for folder in list_folders(output_dir):
         try:
-            summary = Results(folder.path).summary
+            summary: Mapping[str, object] = Results(folder.path).summary
         except InputError:
             summary = {"status": "cannot be read; see `fedgen show`"}
         fields = ("status", "started", "runs_finished", "runs_planned", "swept")
@@ -133,7 +134,7 @@ def advise(
     as_json: Json = False,
 ) -> None:
     """Say how few rounds are enough, and whether more clients or more rows help more."""
-    from fedgen_flwr.analysis.rates import advise_growth
+    from fedgen_flwr.report.advice import advise_growth
     from fedgen_flwr.report.blocks import Block, records_block
     from fedgen_flwr.report.caveats import cautions, coverage
     from fedgen_flwr.report.terminal import make_console, print_block

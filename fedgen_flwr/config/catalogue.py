@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from pydantic import ConfigDict, TypeAdapter
 
 from clients.learners import registry
+from clients.learners.family import Family
 from clients.protocol.plugins import load_factory, own_fields
 from fedgen_flwr.config.keys import GROUPS, Auto
 
@@ -49,8 +50,12 @@ def _found_in(package: str) -> dict[str, str]:
 
 
 _ALGORITHMS = _found_in("fedgen_flwr.algorithms")
-EXACT_SOLVERS = {"linear": _ALGORITHMS.pop("least-squares"), "logistic": _ALGORITHMS.pop("newton")}
-"""By model. Each fits one model only, so `solver=exact` chooses it and `strategy` cannot."""
+_SOLVERS = {
+    f.algorithm: _ALGORITHMS.pop(str(f.algorithm))
+    for f in registry.FAMILIES.values()
+    if f.algorithm
+}
+"""Each fits one model only, so `solver=exact` chooses it and `strategy` cannot."""
 
 BUILT_IN = {
     "personalise": {"finetune": _ALGORITHMS.pop("finetune")},
@@ -65,6 +70,12 @@ BUILT_IN = {
 def reference(key: str, name: str) -> str:
     """Return the `module:factory` that a name stands for."""
     return BUILT_IN[key].get(name, name)
+
+
+def solver_of(family: Family) -> str:
+    """Return the `module:factory` of a family's own algorithm."""
+    own = family.algorithm
+    return _SOLVERS[own] if isinstance(own, str) else f"{own.__module__}:{own.__qualname__}"
 
 
 def keys_of(key: str, name: str) -> dict[str, Key]:

@@ -1,99 +1,182 @@
-"""What `auto` becomes for a model and its data.
+"""What `auto` becomes: one table, from which the reference page takes its words too.
 
 Stored configurations can hold `auto`, so a value here never changes. A better default goes into a
 new edition of the key `rules`.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
-from clients.learners.registry import RESNETS
-from clients.protocol.specs import NAMED_DATASETS, Schema, is_split
+from clients.learners.family import DataFacts
+from clients.learners.registry import FAMILIES
+from clients.protocol.specs import NAMED_DATASETS, DataSpec, is_split
+from fedgen_flwr.config.catalogue import Value
 from fedgen_flwr.config.keys import Config
+from fedgen_flwr.config.membership import Membership
+from fedgen_flwr.config.sweeps import spell
 from strategies.data_summary import DataSummary
 
 _MOST_BASELINE_CLIENTS = 20
-_MANY_INPUTS = 1000
-_NEWTON_BY_DEFAULT = 500
-_LOCAL_TRAINING: dict[str, dict[str, Any]] = {
-    "svm": {"epochs": 40, "batch-size": 1, "lr": 0.01, "weight-decay": 1e-4, "init": "zeros"},
-    "logistic": {"epochs": 20, "batch-size": 10, "lr": 0.1, "weight-decay": 1e-4, "init": "zeros"},
-    "linear": {"epochs": 10, "batch-size": 10, "lr": 0.01, "weight-decay": 0.0, "init": "zeros"},
-    "mlp": {"epochs": 20, "batch-size": 10, "lr": 0.1, "weight-decay": 0.0},
-    "resnet": {"epochs": 1, "batch-size": 128, "lr": 0.1, "weight-decay": 5e-4},
-    "other": {"epochs": 1, "batch-size": 20, "lr": 0.03, "weight-decay": 0.0},
-}
 
 
-def auto_values(config: Config, data_summary: DataSummary, *, sgd: bool) -> dict[str, Any]:
-    """Return what each key would become in this setting, were it `auto`."""
-    own_data = config.dataset not in NAMED_DATASETS or not data_summary.simulated
-    family = "resnet" if config.model in RESNETS else config.model
-    few_clients = config.partition == "natural" and 1 < int(config.K) <= _MOST_BASELINE_CLIENTS
-    is_quick = config.is_linear or config.model == "mlp"
-    sizes_differ = is_split(config.partition) and config.partition != "classes" and not config.n
-    if config.partition == "natural" and own_data and config.edition.rows_count_the_same:
-        sizes_differ = not config.n
-    values = {
-        **_LOCAL_TRAINING.get(family, _LOCAL_TRAINING["other"]),
-        "anneal": 1.0,
-        "weights": "size" if sizes_differ else "uniform",
-        "kernel": "rbf",
-        "trainer": "auto" if config.edition.fast_trainers or config.is_linear else "plain",
-        "gamma": 1 / math.prod(data_summary.schema.shape or (config.dimension,)),
-        "solver": "exact" if not sgd and _has_exact_solver(config, data_summary.schema) else "sgd",
-        "intercept": config.model == "logistic" or (own_data and config.model == "linear"),
-        "augment": config.dataset == "cifar10" and not config.is_linear,
-        "baselines": own_data and few_clients and is_quick and config.unseen != "each",
-        "intervals": "corrected" if own_data else "pool",
-    }
-    if config.model == "mlp" and math.prod(data_summary.schema.shape) > _MANY_INPUTS:
-        values["lr"] = 0.01
-    if config.edition.table_defaults and own_data and config.is_linear:
-        values["intercept"] = True
-        if data_summary.schema.columns:
-            values |= _for_a_table(config, data_summary.schema)
-    if config.schedule == "epochs":  # each row comes back in every round
-        values["epochs"] = 1
-    return values
+@dataclass(frozen=True)
+class Facts:
+    """All that a setting depends on beside its own keys.
 
-
-def _has_exact_solver(config: Config, schema: Schema) -> bool:
-    if config.model == "logistic":
-        needs_shards = config.time_column or config.held_out == "checkpoint"
-        return (
-            bool(schema.columns) and not needs_shards and coefficients(schema) <= _NEWTON_BY_DEFAULT
-        )
-    return config.model == "linear"
-
-
-def coefficients(schema: Schema) -> int:
-    """Return the size of a logistic regression with intercepts."""
-    return (math.prod(schema.shape) + 1) * (1 if len(schema.classes) == 2 else len(schema.classes))
-
-
-def _for_a_table(config: Config, schema: Schema) -> dict[str, Any]:
-    """Scale the kernel and the steps to a row's squared length. docs/data.md has the reasons.
-
-    They follow from the table's form alone, so nothing is fitted on any row, and they are the
-    same for every K, n and R, so that a sweep of those compares like with like.
+    Attributes:
+        clients: Who can take part, which follows from the study's largest n.
+        asks_for_sgd: Whether some setting has a key that only SGD acts on.
     """
-    variances = (
-        1 - 1 / c.value_width if c.kind == "category" else c.kind == "number"
-        for c in schema.columns
+
+    spec: DataSpec
+    data: DataSummary
+    clients: Membership
+    asks_for_sgd: bool
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the data are the user's, and none of the named data sets."""
+        return self.spec.dataset not in NAMED_DATASETS or not self.data.simulated
+
+    @cached_property
+    def _squared_length(self) -> float:
+        columns = self.data.schema.columns
+        variances = (1 - 1 / c.value_width if c.categories else c.kind == "number" for c in columns)
+        return max(sum(variances), 1) if columns else 0
+
+    def form(self, config: Config) -> DataFacts:
+        """Return what a model's family may know of the data."""
+        shape, classes = self.data.schema.shape or (config.dimension,), self.data.schema.classes
+        return DataFacts(shape, len(classes), self.is_own, self._squared_length, config.edition)
+
+
+class Default(NamedTuple):
+    """A key, what its `auto` is in words, and the same as a function."""
+
+    key: str
+    words: str
+    value: Callable[[Config, Facts], Value]
+
+
+def _of_family(key: str, otherwise: Value, config: Config, facts: Facts) -> Value:
+    family = config.family
+    return {**family.defaults, **family.defaults_for(config, facts.form(config))}.get(
+        key, otherwise
     )
-    squared_length = max(sum(variances), 1)
-    if config.model == "linear":
-        return {"epochs": 50, "lr": _rounded(0.5 / (squared_length + 1)), "anneal": 0.1}
-    if config.model == "logistic":
-        return {"lr": _rounded(8 / (squared_length + 1)), "anneal": 0.1}
-    values = {"epochs": 10, "anneal": 0.1, "gamma": _rounded(1.5 / squared_length)}
-    if not config.features:
-        return values | {"lr": _rounded(2 / squared_length)}
-    if config.kernel == "rbf":
-        return values | {"lr": 1.0}
-    return values | {"kernel": "mixed", "lr": 0.3}
 
 
-def _rounded(value: float) -> float:
-    return float(f"{value:.3g}")
+def _by_family(key: str, otherwise: Value, exceptions: str = "") -> Default:
+    """Return the row of a key that each family has its own default for."""
+    models: dict[Value, list[str]] = {}
+    for name, family in FAMILIES.items():
+        if key in family.defaults:
+            models.setdefault(family.defaults[key], []).append(f"`{name}`")
+    listed = [f"{spell(value)} for {', '.join(names)}" for value, names in models.items()]
+    last = "the model's own start" if otherwise == "auto" else spell(otherwise)
+    words = "; ".join([*listed, f"otherwise {last}" if listed else last]) + exceptions
+    return Default(key, words, lambda config, facts: _of_family(key, otherwise, config, facts))
+
+
+def _weights(config: Config, facts: Facts) -> str:
+    is_own_sites = facts.is_own and config.edition.rows_count_the_same
+    is_unequal = is_split(config.partition) and config.partition != "classes"
+    by_size = is_own_sites if config.partition == "natural" else is_unequal
+    return "size" if by_size and not config.n else "uniform"
+
+
+def _solver(config: Config, facts: Facts) -> Value:
+    if not config.family.algorithm or (facts.asks_for_sgd and config.family.has_sgd):
+        return "sgd"
+    return _of_family("solver", "exact", config, facts)
+
+
+def _baselines(config: Config, facts: Facts) -> bool:
+    are_few = config.partition == "natural" and 1 < int(config.K) <= _MOST_BASELINE_CLIENTS
+    return facts.is_own and are_few and config.family.gets_baselines and config.unseen != "each"
+
+
+_ON_A_TABLE = ". Your own table has [its own](data.md#defaults-for-your-table)"
+_EPOCHS = _by_family("epochs", 1, ". It is 1 under `schedule=epochs`" + _ON_A_TABLE)
+
+TABLE = (
+    Default(
+        "classes",
+        "`none` for a model that predicts a number; for the SVM, `1 vs 6` on MNIST and 0 to 4 "
+        "against 5 to 9 on digits; otherwise `all`",
+        lambda _, facts: facts.spec.classes,
+    ),
+    Default(
+        "partition",
+        "`natural` where the data name clients, and otherwise `iid`",
+        lambda _, facts: "natural" if facts.data.clients else "iid",
+    ),
+    Default(
+        "n",
+        "0 for your own data and for partitions that divide all rows, and otherwise 100",
+        lambda config, facts: facts.clients.usual_n(config),
+    ),
+    Default(
+        "K",
+        "every client that your own data name, and otherwise 10",
+        lambda config, facts: facts.clients.usual_K(config),
+    ),
+    Default(
+        "weights",
+        "`size`, so that rows count the same, but `uniform` for the named data sets' own clients",
+        _weights,
+    ),
+    Default(
+        "solver",
+        "`exact`, unless a key asks for something that only SGD does. For `logistic` it also "
+        "needs a table, and at most 500 coefficients",
+        _solver,
+    ),
+    # Under that schedule each row comes back in every round.
+    _EPOCHS._replace(value=lambda c, f: 1 if c.schedule == "epochs" else _EPOCHS.value(c, f)),
+    _by_family("batch-size", 20),
+    _by_family("lr", 0.03, ". For `mlp` it is 0.01 above 1,000 inputs" + _ON_A_TABLE),
+    _by_family("anneal", 1.0, _ON_A_TABLE),
+    _by_family("weight-decay", 0.0),
+    _by_family("intercept", False, ". On your own data it is true"),
+    _by_family("init", "auto"),
+    _by_family("kernel", "rbf", _ON_A_TABLE),
+    Default(
+        "gamma",
+        "1 / inputs" + _ON_A_TABLE,
+        lambda c, facts: _of_family("gamma", 1 / math.prod(facts.form(c).shape), c, facts),
+    ),
+    Default(
+        "trainer",
+        "the fastest way that fits the module",
+        lambda c, _: "auto" if c.edition.fast_trainers or c.family.is_light else "plain",
+    ),
+    Default(
+        "augment",
+        "true on `cifar10`",
+        lambda config, _: config.dataset == "cifar10" and not config.family.is_light,
+    ),
+    Default(
+        "baselines",
+        "true for linear models and `mlp` on your own data with up to 20 clients",
+        _baselines,
+    ),
+    Default(
+        "intervals",
+        "`pool` for the named data sets, and otherwise `corrected`",
+        lambda _, facts: "corrected" if facts.is_own else "pool",
+    ),
+)
+"""In the order in which they are filled in, so a row may read the keys above it."""
+
+
+def with_defaults(config: Config, facts: Facts) -> tuple[Config, dict[str, Value]]:
+    """Return a setting with its defaults filled in, and what each key's default is."""
+    defaults = {}
+    for key, _, value in TABLE:
+        defaults[key] = value(config, facts)
+        if config[key] in ("auto", "scale"):
+            config = config.model_copy(update={key.replace("-", "_"): defaults[key]})
+    return config, defaults

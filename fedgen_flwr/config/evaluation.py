@@ -1,7 +1,7 @@
 """After which rounds a run is scored, beside its last."""
 
 from clients.protocol.specs import NAMED_DATASETS
-from fedgen_flwr.config.keys import Config
+from fedgen_flwr.config.keys import Resolved
 from fedgen_flwr.config.membership import Members
 from strategies.data_summary import DataSummary
 
@@ -13,22 +13,22 @@ _MANY_FEATURES = 300_000_000
 
 
 def evaluated_rounds(
-    config: Config, members: Members, data: DataSummary, trial: int, *, in_sweep: bool
+    config: Resolved, members: Members, data: DataSummary, trial: int, *, in_sweep: bool
 ) -> frozenset[int]:
     """Resolve the key `evaluate-every` for one run."""
     rounds = config.R * config.passes
     if config.evaluate_every != "auto":
         return frozenset(range(0, rounds, config.evaluate_every or rounds)[1:])
     own_data = config.dataset not in NAMED_DATASETS and config.edition.table_defaults
-    own_svm = own_data and config.model == "svm"
+    has_features = own_data and "features" in config.family.input_keys
     untraced = trial >= _TRACED_TRIALS and config.schedule != "epochs"
     if config.time_column or config.drift:  # the test for drift uses every round
         count = rounds
-    elif not config.is_linear:
+    elif not config.family.is_light:
         # Scoring a row costs about a third of training on it, and may take a fifth of the time.
         scored = sum(members.rows) + _held_out_rows(config, members, data)
         count = 3 * trained_rows(config, members.rows) // (4 * scored)
-    elif untraced or (own_svm and data.rows * config.features > _MANY_FEATURES):
+    elif untraced or (has_features and data.rows * config.features > _MANY_FEATURES):
         count = 1
     else:
         count = _MOST_TRACED_ROUNDS if in_sweep else rounds
@@ -38,17 +38,17 @@ def evaluated_rounds(
     return frozenset(rounds * point // count for point in range(1, count))
 
 
-def trained_rows(config: Config, rows: tuple[int, ...]) -> int:
+def trained_rows(config: Resolved, rows: tuple[int, ...]) -> int:
     """Return how many rows a run's clients step through in all."""
     if config.schedule == "steps":
-        return config.steps * sum(min(int(config.batch_size), n) for n in rows)
+        return config.steps * sum(min(config.batch_size, n) for n in rows)
     if config.schedule == "epochs":
         drawn = config.per_round or len(rows)
-        return sum(rows) * int(config.epochs) * config.R * min(drawn, len(rows)) // len(rows)
-    return sum(rows) * int(config.epochs) * config.passes
+        return sum(rows) * config.epochs * config.R * min(drawn, len(rows)) // len(rows)
+    return sum(rows) * config.epochs * config.passes
 
 
-def _held_out_rows(config: Config, members: Members, data: DataSummary) -> int:
+def _held_out_rows(config: Resolved, members: Members, data: DataSummary) -> int:
     if config.population == "test":
         return data.descriptions[0].test_rows
     total = data.rows

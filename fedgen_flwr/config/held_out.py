@@ -2,13 +2,9 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from clients.protocol.errors import InputError
 from fedgen_flwr.bounds.planning import planned_share
-from fedgen_flwr.certificates.base import Conditions
 from fedgen_flwr.config.keys import Config
-from strategies.schedule import Plan
 
 _VALIDATION_SHARE = 0.2
 
@@ -51,41 +47,6 @@ def _planned(sizes: Sequence[int], uses: int, *, by_size: bool) -> list[int]:
     return [max(1, each)] * len(sizes)
 
 
-def refuse_misfit(config: Config, *, all_rows: bool) -> None:
-    """Refuse a way of holding out rows that the other keys rule out."""
-    if n_is_a_budget(config) and config.population == "test":
-        raise InputError(
-            f"held-out={config.held_out} certifies on the clients' own rows. Leave population out."
-        )
-    if config.time_column and config.partition == "dirichlet":
-        raise InputError("time-column does not go with partition=dirichlet. Use dirichlet-split.")
-    disjoint = config.schedule == "shards" and config.passes == 1 and not all_rows
-    if config.held_out == "checkpoint" and not (disjoint and config.R > 1):
-        raise InputError(
-            "held-out=checkpoint needs two or more rounds on disjoint shards that are used once. "
-            "Leave out schedule, passes and solver, or set held-out=plan."
-        )
-    if config.held_out == "checkpoint" and (config.time_column or config.drift):
-        raise InputError(
-            "held-out=checkpoint cannot certify rows that follow time. Leave one of the two out."
-        )
-
-
 def checkpoint_round(R: int, rows: Sequence[int]) -> int:
     """Return the round after which about as many rows are left as `plan` would hold out."""
     return max(1, R - max(1, round(R * planned_share(sum(rows)))))
-
-
-def require_later_shards(plan: Plan, conditions: Conditions) -> None:
-    """Refuse a checkpoint that some client could not score on rows that are new to it."""
-    if conditions.history.same_data:
-        raise InputError(
-            "held-out=checkpoint would score the first model on rows that it has trained on. Set "
-            "held-out=plan."
-        )
-    shards, _, seen = plan.shards_in(plan.run.checkpoint + 1)
-    if not np.all((np.array(seen) > 0) & (np.array(seen) < shards)):
-        raise InputError(
-            f"held-out=checkpoint needs every client to train both before and after round "
-            f"{plan.run.checkpoint}. Raise per-round or R, or set held-out=plan."
-        )

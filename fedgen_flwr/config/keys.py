@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from clients.learners.family import Family
+from clients.learners.registry import family_of
 from clients.protocol.ranges import Amount, Inside, Momentum, Positive, Share
 from clients.protocol.rules import EDITIONS, LATEST_RULES, Rules
 
@@ -37,10 +39,9 @@ class _Group(BaseModel):
 
 class _Study(_Group):
     K: Count | Auto = "auto"
-    """Clients that train. Auto is every client where the data name clients, and otherwise 10."""
+    """Clients that train."""
     n: Whole | Auto = "auto"
-    """Training rows per client; 0 is all but the held-out share. Auto is 0 for your own
-    data and for partitions that divide all rows, and otherwise 100."""
+    """Training rows per client; 0 is all but the held-out share."""
     R: Rounds = 10
     """Rounds. Under the `shards` schedule also the number of shards, so at most n."""
     shard_size: Whole = 0
@@ -67,9 +68,8 @@ class _Data(_Group):
     data_dir: Practical[str] = ""
     """A folder that is searched for the data set's name before the hub; also `FEDGEN_DATA_DIR`."""
     classes: Single[str] = "auto"
-    """`1 vs 6`, `0,1 vs 2,3`, a list such as `0,1,2`, `all`, or `none` to predict a number. For the
-    SVM auto is `1 vs 6` on MNIST and 0 to 4 against 5 to 9 on digits; for `linear` it is `none`;
-    otherwise `all`. Of two classes that you name, the second is the positive one."""
+    """`1 vs 6`, `0,1 vs 2,3`, a list such as `0,1,2`, `all`, or `none` to predict a number. Of two
+    classes that you name, the second is the positive one."""
     label_column: Single[str] = ""
     """The column to predict. By default the one named label, target, class, character or y."""
     client_column: Single[str] = ""
@@ -109,8 +109,7 @@ class _Clients(_Group):
     partition: Partition | PartitionFile = "auto"
     """How rows go to clients: `iid`; `dirichlet`, where each client draws its mix of classes;
     `dirichlet-split`, where each class is divided among the clients; `classes`, from shards of the
-    sorted rows; `unequal`, like `iid` but in sizes that differ; or `natural`. Auto is `natural`
-    where the data name clients, else `iid`."""
+    sorted rows; `unequal`, like `iid` but in sizes that differ; or `natural`."""
     alpha: Positive = 0.5
     """The concentration under `dirichlet`, `dirichlet-split` and `unequal`. The smaller it is, the
     more the clients differ."""
@@ -128,8 +127,7 @@ class _Clients(_Group):
     unseen_clients: Single[str] = ""
     """Named clients to keep out of training, separated by commas."""
     weights: Literal["auto", "uniform", "size"] = "auto"
-    """How much each client counts, in the mean model and in the risks. Auto is `size`, so that rows
-    count the same; for the named data sets' own clients it is `uniform`. Clients with the same n
+    """How much each client counts, in the mean model and in the risks. Clients with the same n
     count the same under either value."""
     noisy_clients: Share = 0.0
     """The share of clients whose inputs get Gaussian noise."""
@@ -144,26 +142,20 @@ class _Model(_Group):
     hidden: str = "200-200"
     """`mlp`: the widths of its hidden layers, joined by hyphens."""
     trainer: Literal["auto", "plain", "fused", "side-by-side", "captured"] = "auto"
-    """Networks: how the steps are computed, which changes results only by rounding. Auto is the
-    fastest way that fits the module."""
+    """Networks: how the steps are computed, which changes results only by rounding."""
     epochs: Annotated[int, Field(ge=1, le=100_000)] | Auto = "auto"
-    """Passes over a client's rows of the round. Auto is 1 under `schedule=epochs`. On shards it is
-    40 for the SVM, 10 for `linear`, 20 for `logistic` and `mlp`, else 1; on your own table, 10
-    for the SVM and 50 for `linear`."""
+    """Passes over a client's rows of the round."""
     batch_size: Count | Auto = "auto"
-    """Auto is 1 for the SVM, 10 for `logistic`, `linear` and `mlp`, 128 for a ResNet, else 20."""
+    """Rows in a local step."""
     lr: Positive | Auto = "auto"
-    """The local step size. Auto is 0.01 for the SVM and `linear`, 0.1 for `logistic`, a ResNet and
-    `mlp` (0.01 above 1,000 inputs), else 0.03. For linear models on your own table it follows the
-    size of the inputs."""
+    """The local step size."""
     lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The factor by which the local step size is multiplied after each round."""
     anneal: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
-    """Linear models: the step size falls smoothly over the whole training, whatever R is, to
-    this share of `lr`. Auto is 0.1 on your own table, and otherwise 1."""
+    """Linear models: the step size falls smoothly over the whole training, whatever R is, to this
+    share of `lr`."""
     weight_decay: Amount | Auto = "auto"
-    """Spares intercepts, biases and normalisation. Auto is 0.0001 for the SVM and `logistic`,
-    0.0005 for a ResNet, else 0."""
+    """The penalty on the weights. It spares intercepts, biases and normalisation."""
     class_weight: Literal["none", "balanced"] = "none"
     """On a table, `balanced` makes every class count the same in the training."""
     momentum: Momentum = 0.0
@@ -173,32 +165,28 @@ class _Model(_Group):
     local: str = ""
     """Networks: `module:factory` for your own local loss, optimizer or step."""
     augment: bool | Auto = "auto"
-    """Networks: random crops and flips. Auto is true on `cifar10`."""
+    """Networks: random crops and flips."""
     normalisation: Literal["average", "estimate"] = "average"
     """Networks: average the normalisation statistics, or have the clients estimate them anew before
     each evaluation."""
     features: Annotated[int, Field(ge=0, le=100000)] = 4000
     """SVM: random Fourier features of the standardised inputs; 0 for none."""
     gamma: Positive | Literal["scale"] = "scale"
-    """SVM: the RBF kernel is exp(−gamma ‖x − x′‖²). `scale` is 1 / inputs, or on your own table
-    about 1.5 / columns."""
+    """SVM: the RBF kernel is exp(−gamma ‖x − x′‖²)."""
     kernel: Literal["auto", "rbf", "mixed"] = "auto"
-    """SVM: the RBF kernel, or its sum with a linear one. Auto is `mixed` on your own table, and
-    otherwise `rbf`."""
+    """SVM: the RBF kernel, or its sum with a linear one."""
     intercept: bool | Auto = "auto"
-    """Linear models: a bias term. Auto is true for `logistic`, and on your own data."""
+    """Linear models: a bias term."""
     radius: Amount = 0.0
     """SVM and `linear`: project the weights onto this ball after every step; 0 for none."""
     margin: Amount = 0.2
     """SVM: the θ of the margin loss."""
     solver: Literal["auto", "exact", "sgd"] = "auto"
-    """`linear` and `logistic`: the exact minimiser from the clients' sums, or SGD. Auto is exact
-    unless a key asks for something that only SGD does; for `logistic`, only on a table and up to
-    500 coefficients."""
+    """`exact` is the model's own algorithm: for `linear` and `logistic`, the exact minimiser from
+    the clients' sums."""
     init: Single[str] = "auto"
     """The first model: `zeros`, `sphere`, a saved model or results folder, or plain weights in a
-    safetensors or `.pt` file. Auto is zeros for the SVM and `linear`, and otherwise the model's own
-    start."""
+    safetensors or `.pt` file."""
     independent_init: Single[bool] = False
     """Your statement that a pretrained first model was made without any of these rows or unseen
     clients. Without it, certificates that depend on that are withheld."""
@@ -244,15 +232,13 @@ class _Measurement(_Group):
     certificates: Single[bool] = True
     """Whether to compute certificates."""
     baselines: Single[bool | Auto] = "auto"
-    """Also train each named client alone and, in a simulation, all pooled. Auto is true for linear
-    models and `mlp` on your own data with up to 20 clients."""
+    """Also train each named client alone and, in a simulation, all pooled."""
     contraction: Single[bool] = False
     """SVM and `linear`: estimate the contraction coefficient q of Theorem 4.1, from two more runs
     with random starts in each of the first 10 trials."""
     intervals: Single[Literal["auto", "pool", "corrected"]] = "auto"
     """`pool` intervals show how much results vary when the same rows are split again. `corrected`
-    ones also allow for the rows being a sample. Auto is `pool` for the named data sets, else
-    `corrected`."""
+    ones also allow for the rows being a sample."""
     evaluate_every: Single[Whole | Auto] = "auto"
     """Rounds between evaluations; 0 for the last only. Auto evaluates the SVM and `linear` in every
     round of the first 3 trials (in a sweep, in up to 50 rounds; on a very large table, in the
@@ -293,14 +279,29 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
     """One setting: a value for every key. Plug-ins' own keys are its extra fields."""
 
     @property
-    def is_linear(self) -> bool:
-        """Whether the model is one of the built-in ones that need no PyTorch."""
-        return self.model in ("svm", "logistic", "linear")
+    def family(self) -> Family:
+        """What kind of model it trains."""
+        return family_of(self.model)
+
+    @property
+    def rules_number(self) -> int:
+        """Its edition of the rules. Where a first model brings its own, that is given by now."""
+        return LATEST_RULES if self.rules == "auto" else self.rules
+
+    @property
+    def names_a_first_model(self) -> bool:
+        """Whether `init` is a file or a folder, and no word."""
+        return self.init not in ("auto", "zeros", "sphere")
+
+    @property
+    def may_use_gpu(self) -> bool:
+        """Whether a GPU can train its model, and is allowed to."""
+        return not self.family.is_light and self.device != "cpu"
 
     @property
     def edition(self) -> Rules:
         """What its edition of the rules does."""
-        return EDITIONS[LATEST_RULES if self.rules == "auto" else self.rules]
+        return EDITIONS[self.rules_number]
 
     @property
     def validates(self) -> bool:
@@ -310,6 +311,34 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
     def __getitem__(self, key: str) -> Any:
         """Return the value of a key that is spelt with hyphens; None if the setting lacks it."""
         return getattr(self, key.replace("-", "_"), (self.model_extra or {}).get(key))
+
+
+class Resolved(Config):
+    """A setting whose defaults are filled in.
+
+    Where `auto` is left, it is a value in its own right that a node acts on: `init`, `trainer`,
+    `device`, `header` and `decimal`. `named_metrics.py` and `evaluation.py` resolve
+    `metrics` and `evaluate-every`, for the whole study and for each run.
+    """
+
+    K: int
+    n: int
+    unseen: int | Literal["each"]
+    rules: int
+    partition: str
+    weights: Literal["uniform", "size"]
+    epochs: int
+    batch_size: int
+    lr: float
+    anneal: float
+    weight_decay: float
+    gamma: float
+    kernel: Literal["rbf", "mixed"]
+    intercept: bool
+    augment: bool
+    solver: Literal["exact", "sgd"]
+    baselines: bool
+    intervals: Literal["pool", "corrected"]
 
 
 GROUPS: dict[str, type[BaseModel]] = {

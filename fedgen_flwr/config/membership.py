@@ -1,7 +1,7 @@
 """Who takes part in a run and with how many rows, and whether the data allow it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from clients.protocol.errors import InputError, Note, listing, suggest
 from clients.protocol.seeds import Purpose, stream
@@ -30,14 +30,14 @@ class Members(NamedTuple):
 
 
 class Membership:
-    """Resolves `K`, `n`, `unseen` and `partition`. All settings draw from the same clients."""
+    """Counts and draws the clients. All settings of a study draw from the same ones."""
 
     def __init__(self, configs: Sequence[Config], data_summary: DataSummary) -> None:
         self._data = data_summary
         self._named_data = configs[0].dataset in NAMED_DATASETS and data_summary.simulated
         self._synthetic = self._named_data and configs[0].dataset == SYNTHETIC
         self._largest_K = max(10 if c.K == "auto" else c.K for c in configs)
-        self._largest_n = max(map(self._n, configs))
+        self._largest_n = max(self.usual_n(c) if c.n == "auto" else c.n for c in configs)
         if len({c.unseen == "each" for c in configs}) > 1:
             raise InputError("unseen='each' cannot be swept with other values. Give it alone.")
         named = data_summary.clients
@@ -67,47 +67,55 @@ class Membership:
         some = config.partition == "natural" and len(self._eligible) < len(self._candidates)
         return self._floor if some else 0
 
-    def _n(self, config: Config) -> int:
+    def usual_n(self, config: Config) -> int:
+        """Return what `n=auto` means."""
         if config.shard_size:
-            if config.n not in ("auto", n := config.R * config.shard_size):
-                raise InputError(
-                    f"n={config.n} and shard-size={config.shard_size} both set n. Give one."
-                )
-            return n
-        if config.n == "auto":
-            return 100 if self._named_data and not is_split(config.partition) else 0
-        return config.n
+            return config.R * config.shard_size
+        return 100 if self._named_data and not is_split(config.partition) else 0
 
-    def resolve(self, config: Config) -> Config:
-        """Return the setting with these keys resolved, or refuse it."""
-        partition = config.partition
-        if partition == "auto":
-            partition = "natural" if self._data.clients else "iid"
-        config = config.model_copy(update={"partition": partition, "n": self._n(config)})
-        if partition == "natural":
-            return self._resolve_natural(config)
-        return self._resolve_dealt(config)
+    def usual_K(self, config: Config) -> int:
+        """Return what `K=auto` means."""
+        return 10 if self._named_data or config.partition != "natural" else self._available(config)
 
-    def _resolve_natural(self, config: Config) -> Config:
-        data_summary, available = self._data, len(self._eligible)
-        if not data_summary.clients:
-            raise InputError("partition='natural' needs data that name clients. Set client-column.")
-        if config.population == "test":
+    def _unseen(self, config: Config) -> int | Literal["each"]:
+        """Turn a share of unseen clients into a count."""
+        if not isinstance(share := config.unseen, float):
+            return share
+        if config.partition == "natural":
+            return max(1, round(share * len(self._eligible)))
+        # Of the largest K, so that a sweep shares its unseen clients.
+        return max(1, round(share / (1 - share) * self._largest_K))
+
+    def _available(self, config: Config) -> int:
+        unseen = self._unseen(config)
+        return len(self._eligible) - (1 if unseen == "each" else unseen)
+
+    def counted(self, config: Config, *, takes_all: bool) -> dict[str, object]:
+        """Return `unseen` and `n` as counts, or refuse them if the data have too few for that.
+
+        A setting `takes_all` of the named clients unless it was given K.
+        """
+        K, n, unseen = int(config.K), int(config.n), self._unseen(config)
+        if config.partition == "natural":
+            self._require_named_clients(config, takes_all=takes_all and not self._named_data)
+        elif max(K, int(unseen)) > _MOST_CLIENTS:
             raise InputError(
-                "population='test' would measure named clients on rows that are not theirs. "
-                "Leave it out, or set partition=iid."
+                f"K={K}, unseen={unseen}: the limit is {_MOST_CLIENTS:,} clients. Lower it."
             )
-        unseen = config.unseen
-        if isinstance(unseen, float):
-            unseen = max(1, round(unseen * available))
-        if unseen and self.fixed_unseen:
+        elif not is_split(config.partition):
+            n = self._dealt_rows(config, K, int(unseen))
+        return {"n": n, "unseen": unseen}
+
+    def _require_named_clients(self, config: Config, *, takes_all: bool) -> None:
+        available = len(self._eligible)
+        if config.unseen and self.fixed_unseen:
             raise InputError(
                 f"unseen={config.unseen}: {listing(self.fixed_unseen)} are unseen already. Use "
                 "one way."
             )
-        if config.K == "auto" and available < len(self._candidates) and not self._named_data:
+        if takes_all and available < len(self._candidates):
             name = next(name for name in self._candidates if name not in self._eligible)
-            rows = data_summary.clients[name].rows
+            rows = self._data.clients[name].rows
             fault, remedy = f"{rows} rows: too few to train on {self._largest_n}", "Lower n"
             if rows == 1:
                 fault = "one row: too few to train"
@@ -116,60 +124,11 @@ class Membership:
                 f"Client {name!r} has {fault} and hold some out. {remedy}, or set K (at most "
                 f"{available}) to draw from the larger clients only."
             )
-        spare = available - (1 if unseen == "each" else unseen)
-        K = (10 if self._named_data else spare) if config.K == "auto" else config.K
-        if not 1 <= K <= spare:
+        if not 1 <= int(config.K) <= self._available(config):
             raise InputError(
-                f"K={config.K} and unseen={config.unseen} need more than the {available} clients "
-                f"that have over {self._largest_n} rows. Lower K, unseen or n."
+                f"K={max(int(config.K), 1)} and unseen={config.unseen} need more than the "
+                f"{available} clients that have over {self._largest_n} rows. Lower K, unseen or n."
             )
-        return config.model_copy(update={"K": K, "unseen": unseen})
-
-    def _resolve_dealt(self, config: Config) -> Config:
-        data_summary, n, unseen = self._data, int(config.n), config.unseen
-        if not data_summary.simulated:
-            raise InputError(
-                f"partition={config.partition!r} would move rows between sites. Leave it out."
-            )
-        if unseen == "each" or self.fixed_unseen:
-            raise InputError(
-                "Leaving out named clients needs partition=natural. Set client-column."
-            )
-        if isinstance(unseen, float):  # of the largest K, so that a sweep shares its unseen clients
-            unseen = max(1, round(unseen / (1 - unseen) * self._largest_K))
-        K = 10 if config.K == "auto" else config.K
-        if max(K, unseen) > _MOST_CLIENTS:
-            raise InputError(
-                f"K={K}, unseen={unseen}: the limit is {_MOST_CLIENTS:,} clients. Lower it."
-            )
-        if config.partition == "dirichlet" and not (n and data_summary.schema.classes):
-            raise InputError("partition='dirichlet' needs classes, and an n above 0. Set n.")
-        by_class = config.partition in ("dirichlet-split", "classes")
-        if (by_class and not data_summary.schema.classes) or (
-            is_split(config.partition) and self._synthetic
-        ):
-            raise InputError(
-                f"partition={config.partition!r} needs data with classes. Leave it out."
-            )
-        if config.noisy_clients and K * (config.noisy_clients + 1e-12) < 1:
-            raise InputError(
-                f"noisy-clients={config.noisy_clients:g} of K={K} clients is less than one client. "
-                "Raise one of them."
-            )
-        if config.population == "test" and unseen:
-            raise InputError(
-                "population='test' with unseen clients would report the difference between two "
-                "splits as a participation gap. Leave one of them out."
-            )
-        test_rows = data_summary.descriptions[0].test_rows
-        if config.population == "test" and test_rows < K:
-            raise InputError(
-                f"population='test' needs a test row for each of K={K} clients, and the test split "
-                f"has {test_rows}. Leave population out."
-            )
-        if not is_split(config.partition):
-            n = self._dealt_rows(config, K, unseen)
-        return config.model_copy(update={"K": K, "n": n, "unseen": unseen})
 
     def _dealt_rows(self, config: Config, K: int, unseen: int) -> int:
         """Return each dealt client's n, if the data have that many rows."""
@@ -199,16 +158,8 @@ class Membership:
         return n
 
     def check_shards(self, config: Config, *, all_rows: bool) -> None:
-        """Refuse a schedule that leaves a client out, or its shards too small."""
-        K, visits = int(config.K), _shards(config, all_rows=all_rows)
-        if config.per_round > K:
-            raise InputError(f"per-round={config.per_round} is more than K={K}. Lower it.")
-        if config.schedule != "epochs" and 0 < config.per_round * config.R < K:
-            raise InputError(
-                f"With per-round={config.per_round} and R={config.R}, some of K={K} clients would "
-                "never train. Raise one of them, or set schedule=epochs for rounds in which the "
-                "drawn clients train on all their rows."
-            )
+        """Refuse a schedule whose shards would be too small."""
+        visits = _shards(config, all_rows=all_rows)
         if n_is_a_budget(config) or (is_split(config.partition) and not config.n):
             return  # `check_rows` sees each trial's clients
         if config.partition != "natural":

@@ -6,8 +6,15 @@ from pathlib import Path
 
 import tomli_w
 
+from fedgen_flwr.config import defaults
 from fedgen_flwr.config.catalogue import DOCUMENTED
 from fedgen_flwr.config.sweeps import spell
+
+
+def meaning(name: str) -> str:
+    """Return what a key does, and what the table of defaults makes of it."""
+    key, words = DOCUMENTED[name], [row.words for row in defaults.TABLE if row.key == name]
+    return f"{key.meaning} `{key.default}` is {words[0]}." if words else key.meaning
 
 
 def markdown() -> str:
@@ -18,7 +25,7 @@ def markdown() -> str:
         for name, key in keys:
             default = f"`{spell(key.default)}`" if key.default != "" else ""
             lines.append(
-                f"| `{name}` | {default} | {'yes' if key.sweeps else ''} | {key.meaning} |"
+                f"| `{name}` | {default} | {'yes' if key.sweeps else ''} | {meaning(name)} |"
             )
         lines.append("")
     return "\n".join(lines)
@@ -26,9 +33,9 @@ def markdown() -> str:
 
 def generated_files(root: Path) -> dict[Path, str]:
     """Return what pyproject.toml and the reference page should hold. Each ends with the keys."""
-    defaults = {name: key.default for name, key in DOCUMENTED.items()}
+    values = {name: key.default for name, key in DOCUMENTED.items()}
     endings = {
-        root / "pyproject.toml": ("[tool.flwr.app.config]\n", tomli_w.dumps(defaults)),
+        root / "pyproject.toml": ("[tool.flwr.app.config]\n", tomli_w.dumps(values)),
         root / "docs/configuration.md": (
             "<!-- `make reference` writes the rest. -->\n\n",
             markdown(),

@@ -1,121 +1,151 @@
-"""Refusing a key that nothing would act on, since the user expects that something does."""
+"""Keys that do not go with each other, or with the data: one table, checked in its order.
 
-from collections.abc import Callable, Mapping, Sequence
+`idle_keys.py` has the keys that would have no effect, and `membership.py` what depends on counts.
+"""
 
-from clients.learners.base import SGD_KEYS
-from clients.protocol.errors import InputError, Note, listing, warning
-from clients.protocol.messages import ModelInfo
-from clients.protocol.specs import NAMED_DATASETS, SYNTHETIC, is_split
-from fedgen_flwr.config.catalogue import (
-    ALGORITHM_KEYS,
-    BUILT_IN,
-    DEFAULTS,
-    KEYS,
-    keys_of,
-    owners_of,
-)
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from clients.protocol.errors import InputError
+from clients.protocol.specs import SYNTHETIC, is_split
+from fedgen_flwr.config.defaults import Facts
 from fedgen_flwr.config.held_out import n_is_a_budget
-from fedgen_flwr.config.keys import Config
-from fedgen_flwr.config.sweeps import spell
+from fedgen_flwr.config.keys import MOST_ROUNDS, Config
 
-SGD_ONLY = (
-    "epochs", "batch-size", "lr", "weight-decay", "proximal", "radius", "schedule", "strategy",
-    "per-round", "update-noise", "clip", "init", "passes", "anneal", "lr-decay", "personalise",
-)  # fmt: skip
-"""The keys that mean nothing to an exact solver."""
 
-_NEWER_KEYS = {"anneal", "kernel", "trainer", "lr-decay", "class-weight"}
-"""No learner that declares nothing can know these."""
-_LEARNER_KEYS = _NEWER_KEYS | SGD_KEYS & KEYS.keys() | {
-    "momentum", "local", "augment", "normalisation", "features", "gamma", "margin", "intercept",
-    "radius", "solver", "contraction",
-}  # fmt: skip
-_NEEDS: list[tuple[tuple[str, ...], str, Callable[[Config], bool]]] = [
-    (
-        ("dimension", "spread", "drift", "label-noise", "tail"),
-        f"dataset={SYNTHETIC}",
-        lambda c: c.dataset == SYNTHETIC,
+class Refusal(NamedTuple):
+    """When a setting with its defaults is refused, and the message. That can name any key."""
+
+    applies: Callable[[Any, Facts], object]
+    message: str
+
+
+def _is_named(config: Config) -> bool:
+    return config.partition == "natural"
+
+
+def _classes(facts: Facts) -> int:
+    return len(facts.data.schema.classes)
+
+
+TABLE = (
+    Refusal(
+        lambda c, _: c.shard_size and c.n != c.R * c.shard_size,
+        "n={c.n} and shard-size={c.shard_size} both set n. Give one.",
     ),
-    (("input-noise",), "noisy-clients above 0", lambda c: c.noisy_clients > 0),
-    (
-        ("held-out",),
-        "n=0",
-        lambda c: (
-            c.n == 0
-            or n_is_a_budget(c)
-            or (c.n == "auto" and (c.dataset not in NAMED_DATASETS or is_split(c.partition)))
+    Refusal(
+        lambda c, facts: _is_named(c) and not facts.data.clients,
+        "partition='natural' needs data that name clients. Set client-column.",
+    ),
+    Refusal(
+        lambda c, _: _is_named(c) and c.population == "test",
+        "population='test' would measure named clients on rows that are not theirs. Leave it out, "
+        "or set partition=iid.",
+    ),
+    Refusal(
+        lambda c, facts: not _is_named(c) and not facts.data.simulated,
+        "partition={c.partition!r} would move rows between sites. Leave it out.",
+    ),
+    Refusal(
+        lambda c, facts: not _is_named(c) and (c.unseen == "each" or facts.clients.fixed_unseen),
+        "Leaving out named clients needs partition=natural. Set client-column.",
+    ),
+    Refusal(
+        lambda c, facts: c.partition == "dirichlet" and not (c.n and _classes(facts)),
+        "partition='dirichlet' needs classes, and an n above 0. Set n.",
+    ),
+    Refusal(
+        lambda c, facts: (
+            (c.partition in ("dirichlet-split", "classes") and not _classes(facts))
+            or (is_split(c.partition) and c.dataset == SYNTHETIC)
         ),
+        "partition={c.partition!r} needs data with classes. Leave it out.",
     ),
-    (
-        ("alpha",),
-        "partition=dirichlet, dirichlet-split or unequal",
-        lambda c: c.partition in ("dirichlet", "dirichlet-split", "unequal"),
+    Refusal(
+        lambda c, _: not _is_named(c) and c.noisy_clients and c.K * (c.noisy_clients + 1e-12) < 1,
+        "noisy-clients={c.noisy_clients:g} of K={c.K} clients is less than one client. Raise one "
+        "of them.",
     ),
-    (("classes-per-client",), "partition=classes", lambda c: c.partition == "classes"),
-    (("hidden",), "model=mlp", lambda c: c.model == "mlp"),
-    (("kernel",), "features above 0", lambda c: c.features > 0),
-    (("steps",), "schedule=steps", lambda c: c.schedule == "steps"),
-    (("epochs",), "schedule=shards or epochs", lambda c: c.schedule != "steps"),
-    (("passes",), "schedule=shards", lambda c: c.schedule == "shards"),
-]
+    Refusal(
+        lambda c, _: c.population == "test" and c.unseen,
+        "population='test' with unseen clients would report the difference between two splits as "
+        "a participation gap. Leave one of them out.",
+    ),
+    Refusal(
+        lambda c, facts: c.population == "test" and facts.data.descriptions[0].test_rows < c.K,
+        "population='test' needs a test row for each of K={c.K} clients, and the test split has "
+        "{data.descriptions[0].test_rows}. Leave population out.",
+    ),
+    Refusal(
+        lambda c, _: c.R * c.passes > MOST_ROUNDS,
+        f"R={{c.R}} and passes={{c.passes}} make too many rounds; the limit is {MOST_ROUNDS:,}. "
+        "Lower one of them.",
+    ),
+    Refusal(
+        lambda c, _: c.schedule == "steps" and c.steps < c.R,
+        "steps={c.steps} cannot be cut into R={c.R} rounds. Raise steps, or lower R.",
+    ),
+    Refusal(
+        lambda c, _: c.schedule == "steps" and c.passes > 1,
+        "passes={c.passes} needs schedule=shards. Raise steps instead.",
+    ),
+    Refusal(
+        lambda c, _: c.schedule == "epochs" and c.passes > 1,
+        "passes={c.passes} needs schedule=shards. Raise R instead.",
+    ),
+    Refusal(
+        lambda c, _: c.per_round > c.K > 0,
+        "per-round={c.per_round} is more than K={c.K}. Lower it.",
+    ),
+    Refusal(
+        lambda c, _: c.schedule != "epochs" and 0 < c.per_round * c.R < c.K,
+        "With per-round={c.per_round} and R={c.R}, some of K={c.K} clients would never train. "
+        "Raise one of them, or set schedule=epochs for rounds in which the drawn clients train on "
+        "all their rows.",
+    ),
+    Refusal(
+        lambda c, facts: c.error_tolerance and _classes(facts),
+        "error-tolerance is for a regression. Leave it out, or set model=linear.",
+    ),
+    Refusal(
+        lambda c, facts: c.target_sensitivity and _classes(facts) != 2,
+        "target-sensitivity needs two classes. Leave it out, or set classes.",
+    ),
+    Refusal(
+        lambda c, facts: c.class_weight != "none" and not (_classes(facts) and facts.data.reserves),
+        "class-weight is for a table with classes. Leave it out.",
+    ),
+    Refusal(
+        lambda c, _: c.init == "sphere" and c.family.needs_torch,
+        "init='sphere' is for the SVM and `linear`. Leave init out for a network.",
+    ),
+    Refusal(
+        lambda c, _: c.device.startswith("cuda") and c.family.is_light,
+        "device={c.device!r}: model={c.model!r} runs on the CPU. Leave device out.",
+    ),
+    Refusal(
+        lambda c, _: c.solver == "sgd" and not c.family.has_sgd,
+        "model={c.model!r} is fitted by its own algorithm alone. Leave solver out.",
+    ),
+    Refusal(
+        lambda c, _: n_is_a_budget(c) and c.population == "test",
+        "held-out={c.held_out} certifies on the clients' own rows. Leave population out.",
+    ),
+    Refusal(
+        lambda c, _: c.time_column and c.partition == "dirichlet",
+        "time-column does not go with partition=dirichlet. Use dirichlet-split.",
+    ),
+    Refusal(
+        lambda c, _: c.held_out == "checkpoint" and (c.time_column or c.drift),
+        "held-out=checkpoint cannot certify rows that follow time. Leave one of the two out.",
+    ),
+)
 
 
-def _lacking(configs: Sequence[Config]) -> dict[str, str]:
-    """Return the keys of the data, the schedule and the algorithms that are idle, and why."""
-    lacking = {
-        key: needed
-        for keys, needed, applies in _NEEDS
-        if not any(map(applies, configs))
-        for key in keys
-    }
-    for key in ALGORITHM_KEYS:
-        built_in = {config.strategy for config in configs} & BUILT_IN["strategy"].keys()
-        if not any(key in keys_of("strategy", name) for name in built_in):
-            lacking[key] = owners_of(key)
-    return lacking
-
-
-def refuse_idle_keys(configs: Sequence[Config]) -> None:
-    """Refuse what can be told before any node is asked."""
-    for key, needed in _lacking(configs).items():
-        if given := [config[key] for config in configs if config[key] != DEFAULTS[key]]:
-            raise InputError(
-                f"{key}={spell(given[0])} would have no effect: it needs {needed}. "
-                "Set that, or leave the key out."
-            )
-
-
-def check_learner_keys(
-    configs: Sequence[Config], chosen: Sequence[frozenset[str]], infos: Mapping[str, ModelInfo]
-) -> list[Note]:
-    """Refuse a `chosen` key that no model honours, and warn where a user's model does not say."""
-    honoured: set[str] = set()
-    doubtful: dict[str, set[str]] = {}
-    for config, keys in zip(configs, chosen, strict=True):
-        info = infos[config.model]
-        honoured |= set(info.honours or ())
-        # A user's module declares nothing either, and its factory may read any key.
-        if info.honours is None or (info.tensors and ":" in config.model):
-            unsure = (keys & _LEARNER_KEYS) - _NEWER_KEYS - set(info.honours or ())
-            doubtful.setdefault(config.model, set()).update(unsure)
-    for config, keys in zip(configs, chosen, strict=True):
-        for key in sorted((keys & _LEARNER_KEYS).difference(honoured, *doubtful.values())):
-            raise InputError(
-                f"{key}={spell(config[key])} would have no effect: model={config.model} does not "
-                f"use it. Leave the key out, or choose a model that does. {KEYS[key].meaning}"
-            )
-    return [
-        warning(
-            f"model={model} may be ignoring {listing(sorted(keys))}. A Learner lists the keys that "
-            "it uses in `honours`, and a module gets them only through its factory's `training`."
-        )
-        for model, keys in doubtful.items()
-        if keys
-    ]
-
-
-def idle_keys(configs: Sequence[Config], infos: Mapping[str, ModelInfo]) -> set[str]:
-    """Return the keys that nothing is known to act on."""
-    idle = _LEARNER_KEYS.difference(*(info.honours or SGD_KEYS for info in infos.values()))
-    exact = any(config.solver == "exact" for config in configs)
-    return idle.union(_lacking(configs), SGD_ONLY if exact else ())
+def check_requirements(config: Config, facts: Facts) -> None:
+    """Refuse a setting, whose defaults are filled in, at the first row that applies to it."""
+    for applies, message in TABLE:
+        if applies(config, facts):
+            raise InputError(message.format(c=config, data=facts.data))
+    if reason := config.family.refusal(config, facts.form(config)):
+        raise InputError(reason)

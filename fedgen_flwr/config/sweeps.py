@@ -114,6 +114,10 @@ class Keys:
         values = (value for key in keys or BUILT_IN for value in self.given.get(key, ()))
         return [name for value in values for name in _names(value) if ":" in name]
 
+    def under_rules(self, edition: int) -> "Keys":
+        """Return these keys with this edition of the rules, unless they name one."""
+        return self.updated({"rules": edition}) if self.first.rules == "auto" else self
+
     def updated(self, raw: Mapping[str, object]) -> "Keys":
         """Return these keys with some replaced."""
         replaced = set(map(canonical, raw))

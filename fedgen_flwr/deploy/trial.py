@@ -8,8 +8,8 @@ from pathlib import Path
 from unittest import mock
 
 from clients.protocol.errors import InputError, RunError
+from fedgen_flwr.deploy.example_tables import example_tables
 from fedgen_flwr.deploy.layout import Deployment
-from fedgen_flwr.example_tables import example_tables
 from fedgen_flwr.flower.engines.processes import free_port
 from fedgen_flwr.flower.engines.submit import flower_environment
 

@@ -11,6 +11,7 @@ from clients.protocol.errors import InputError, RunError
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.report.terminal import TerminalWatcher, make_console, print_summary
 from fedgen_flwr.report.watcher import EventWatcher, Watcher
+from fedgen_flwr.results.summary import Summary
 from fedgen_flwr.study.recorder import RecordedStudy
 from strategies.strategy import ShardStrategy
 
@@ -21,7 +22,7 @@ class LogWatcher(TerminalWatcher):
     def __init__(self) -> None:
         super().__init__(make_console())
 
-    def finished(self, folder: Path, summary: dict[str, Any]) -> None:
+    def finished(self, folder: Path, summary: Summary) -> None:
         self.close()
         print_summary(self._console, folder, summary)
 

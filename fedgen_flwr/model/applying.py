@@ -18,6 +18,9 @@ from clients.data.read.new_rows import NewRows
 from clients.data.read.sheets import fold
 from clients.learners.base import class_margins
 from clients.protocol.errors import InputError, listing
+from clients.protocol.scores import ClientScores
+from clients.protocol.targets import CLASSES
+from fedgen_flwr.analysis.risks import detection
 from fedgen_flwr.analysis.statistics import estimate
 from fedgen_flwr.model.estimator import Estimator
 from fedgen_flwr.model.saved import SavedModel
@@ -176,9 +179,11 @@ def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> 
     low, high = exact_interval(int(wrong.sum()), len(y))
     width = width or (high - low) / 2
     figures = {"risk": float(wrong.mean()), "low": low, "high": high, "exact": True}
-    figures["commonest_class_risk"] = float(1 - np.bincount(y).max() / len(y))
-    for name, label in (("sensitivity", 1), ("specificity", 0)) if len(classes) == 2 else ():
-        figures[name] = float(1 - wrong[y == label].mean()) if (y == label).any() else np.nan
+    figures["commonest_class_risk"] = CLASSES.risk_of_guessing(np.bincount(y))
+    scores = ClientScores.of(
+        np.array([len(y)]), {"risk": wrong}, y == 1 if len(classes) == 2 else None
+    )
+    figures |= {name: float(rate[0]) for name, rate in detection(scores).items()}
     return {
         "rows": len(y),
         **figures,

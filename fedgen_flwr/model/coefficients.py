@@ -36,7 +36,7 @@ def coefficients(parameters: Array, card: ModelCard) -> pd.DataFrame:
     A category's row is its difference from the `reference` one. The intercept is for a row with
     every reference category, and every number at 0.
     """
-    if card.training.model not in ("logistic", "linear") or not card.schema.columns:
+    if not card.family.has_coefficients or not card.schema.columns:
         return pd.DataFrame()
     columns, places = card.schema.columns, _places(card.schema)
     mean, deviation = np.array([card.task.scaling.mean, card.task.scaling.deviation])

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import safetensors.numpy
 from pydantic import TypeAdapter, ValidationError
@@ -13,7 +12,7 @@ from clients.protocol.specs import NODES_LEARNER, Array, Layout, Schema, Trainin
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.files import write_atomically
 from fedgen_flwr.results.folder import Folder, find_folder
-from fedgen_flwr.results.summary import FORMAT_VERSION
+from fedgen_flwr.results.summary import FORMAT_VERSION, Headline
 
 MODEL_FILE = "model.safetensors"
 LAST_MODEL_FILE = "last-model.safetensors"
@@ -47,11 +46,8 @@ class SavedModel:
         pairs["inputs"] = tuple(
             (s.shape, [(c.name, c.categories) for c in s.columns]) for s in (own.schema, schema)
         )  # type: ignore[assignment]
-        if training.model == "svm" and training.features:
-            pairs |= {
-                key: (getattr(own.training, key), getattr(training, key))
-                for key in ("features", "gamma", "kernel", "seed")
-            }
+        for key in own.family.input_keys if training.features else ():  # 0 leaves them unused
+            pairs[key] = getattr(own.training, key), getattr(training, key)
         if not schema.classes and own.training.solver == "exact":  # SGD scales the label
             raise InputError(
                 f"init={training.init!r} is an exact regression, which cannot be trained further. "
@@ -72,7 +68,7 @@ def picked(card: ModelCard, candidates: int) -> ModelCard:
     return replace(card, picked_from=inherited * candidates)
 
 
-def candidates_of(headline: dict[str, Any]) -> int:
+def candidates_of(headline: Headline) -> int:
     """Among how many runs a study chose its model. With one setting, it takes the first."""
     return int(headline["model"]["among"]) if len(headline["settings"]) > 1 else 1
 

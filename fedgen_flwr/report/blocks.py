@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedgen_flwr.analysis.statistics import FIGURES, Estimate, label, number
+from fedgen_flwr.results.summary import Headline
 
 Record = dict[str, Any]
 _ROWS = {"empirical_": "training rows", "population_": "held-out rows", "unseen_": "unseen clients"}
@@ -51,7 +52,7 @@ def interval(record: Record, name: str) -> str:
     return str(Estimate(mean, low, high, 0))
 
 
-def settings_block(headline: Record, swept: Sequence[str]) -> Block:
+def settings_block(headline: Headline, swept: Sequence[str]) -> Block:
     """Risks and traffic for each setting."""
     records = headline["settings"]
     keys = list(dict.fromkeys(["K", "n", "R", *swept]))
@@ -89,7 +90,7 @@ def settings_block(headline: Record, swept: Sequence[str]) -> Block:
     )
 
 
-def measures_block(headline: Record, swept: Sequence[str]) -> Block:
+def measures_block(headline: Headline, swept: Sequence[str]) -> Block:
     """The metrics and further losses of each setting, with a column for each kind of rows."""
     records = headline["settings"]
     named = (name.removesuffix("_high") for name in records[0] if name.endswith("_high"))
@@ -144,7 +145,7 @@ def differences_block(records: Sequence[Record]) -> Block:
     )
 
 
-def model_block(headline: Record) -> Block:
+def model_block(headline: Headline) -> Block:
     """Which run's model is saved, where there was a choice."""
     model = headline["model"]
     if model["among"] == 1 and not headline.get("picked"):
@@ -161,7 +162,7 @@ def model_block(headline: Record) -> Block:
     return Block(f"The model to use: run {model['run']}{where}", lines=[text])
 
 
-def certificates_block(headline: Record, *, with_vacuous: bool) -> Block:
+def certificates_block(headline: Headline, *, with_vacuous: bool) -> Block:
     """All that is certified of the saved model, and what is withheld."""
     among, records = headline["model"]["among"], headline["certificates"]
     limits = {"value": "at most"}
@@ -195,7 +196,7 @@ def certificates_block(headline: Record, *, with_vacuous: bool) -> Block:
     )
 
 
-def clients_block(headline: Record, classes: Sequence[str]) -> Block:
+def clients_block(headline: Headline, classes: Sequence[str]) -> Block:
     """Each named client's risk beside its baselines, or else the worst served."""
     if worst := headline["worst_served"]:
         named = ", ".join(f"{item['client']} ({cell(item['risk'])})" for item in worst)

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from clients.learners.registry import FAMILIES
 from clients.protocol.errors import listing
 from clients.protocol.specs import SYNTHETIC
+from clients.protocol.targets import CLASSES
 from fedgen_flwr.analysis.statistics import Sweep, number
 from fedgen_flwr.analysis.stored_study import StoredStudy
 
@@ -40,7 +42,8 @@ def coverage(results: StoredStudy) -> str:
             " It shows how much the result varies when these same rows are split again, and not "
             "what other data would give."
         )
-    if "svm" in config["model"].split(",") and config["features"]:
+    families = [FAMILIES[model] for model in config["model"].split(",") if model in FAMILIES]
+    if any("features" in family.input_keys for family in families) and config["features"]:
         text += " All trials use the same random features; sweep seed to see what others do."
     fixed = [group for group in ("population", "unseen") if f"{group}_fixed_rows" in sweep.runs]
     if fixed and sweep.corrected:
@@ -69,7 +72,7 @@ def warnings(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> lis
         )
     if unsettled := results.card(row["run"]).unsettled:
         what, causes = "coefficients", "columns that repeat each other, or one that never varies"
-        if not setting.regression:
+        if setting.target is CLASSES:
             what = "odds ratios"
             causes = (
                 "separation (all rows of some category, or beyond some values, have one class), "
@@ -106,10 +109,9 @@ def _against_guessing(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]
             f"is {number(risk)}, against {number(guess)} for always guessing the commonest class. "
             f"{remedy}"
         ]
-    guessing = "predicting the mean" if setting.regression else "guessing the commonest class"
     return [
         f"Warning: the model is {'no' if risk >= guess - 1e-9 else 'hardly'} better than always "
-        f"{guessing}: its risk is {number(risk)}, against {number(guess)}. A small "
+        f"{setting.target.guess}: its risk is {number(risk)}, against {number(guess)}. A small "
         f"generalization error then says nothing. Try {', '.join(_remedies(results, row, guess))}, "
         "and check that the inputs can predict the label."
     ]

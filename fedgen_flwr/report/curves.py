@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
+from fedgen_flwr.analysis.claims import chosen_setting
 from fedgen_flwr.analysis.methods import method_key
 from fedgen_flwr.analysis.statistics import Estimate, Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.blocks import words
 from fedgen_flwr.report.drawing import COLOURS, Picture, add_legend, draw_series, make_panels
-from fedgen_flwr.report.headline import chosen_setting
 
 _MOST_COURSES = 4
 _COURSE = ("empirical_risk", "population_risk", "generalization_error")

@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from clients.protocol.specs import Array
 from fedgen_flwr import bounds
+from fedgen_flwr.analysis.claims import chosen_setting
 from fedgen_flwr.analysis.rates import PREDICTED_SLOPES
 from fedgen_flwr.analysis.statistics import Estimate, Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
@@ -27,7 +28,6 @@ from fedgen_flwr.report.drawing import (
 )
 from fedgen_flwr.report.finding import main_key
 from fedgen_flwr.report.fonts import drawable
-from fedgen_flwr.report.headline import chosen_setting
 from fedgen_flwr.report.text import printable
 
 _MOST_PANELS = 6
@@ -58,9 +58,11 @@ def pictures(results: StoredStudy) -> Iterator[Picture]:
 
 def _within_theorem_4_1(results: StoredStudy) -> bool:
     """Whether all clients train a two-class SVM on n rows each, in disjoint shards used once."""
-    needed = {"model": "svm", "schedule": "shards", "passes": 1, "per-round": 0}
+    needed = {"schedule": "shards", "passes": 1, "per-round": 0}
     return (
         needed.items() <= results.config.items()
+        and "margin_generalization_error" in results.runs
+        and "model" not in results.sweep.keys
         and len(results.summary["classes"]) == 2
         and results.config["held-out"] not in ("plan", "checkpoint")
         and bool((results.runs["n"] > 0).all())

@@ -1,5 +1,11 @@
 """What a study found, in a plain sentence or two."""
 
+from typing import Any
+
+import pandas as pd
+
+from clients.protocol.targets import NUMBER
+from fedgen_flwr.analysis.drift import LEVEL
 from fedgen_flwr.analysis.methods import compare_methods, method_key
 from fedgen_flwr.analysis.statistics import Estimate, Sweep, label, number
 
@@ -19,7 +25,7 @@ def finding(sweep: Sweep) -> str:
         text = _ranking(sweep, key)
     else:
         text = _change(sweep, key)
-    if sweep.regression:
+    if sweep.target is NUMBER:
         text += " Risks are mean squared errors."
     if diverged := sweep.runs["population_risk"].isna().sum():
         text += f" That leaves out {diverged} of {len(sweep.runs)} runs, which diverged."
@@ -36,8 +42,8 @@ def _level(sweep: Sweep) -> str:
         )
     text += "."
     if "guess_risk" in sweep.runs:
-        guess = "predicting the mean" if sweep.regression else "guessing the commonest class"
-        text += f" Always {guess} has a risk of {number(sweep.runs['guess_risk'].mean())}."
+        guess = number(sweep.runs["guess_risk"].mean())
+        text += f" Always {sweep.target.guess} has a risk of {guess}."
     if "unseen_risk" in risks:
         text += f" On clients that never trained, the model's risk is {risks['unseen_risk']}."
     return text
@@ -101,3 +107,38 @@ def _moves(change: Estimate) -> str:
     if not change.sign:
         return f"shows no clear change ({change})"
     return f"rises by {change}" if change.sign > 0 else f"falls by {-change}"
+
+
+def on_drift(row: "pd.Series[Any]", setting: Sweep) -> list[str]:
+    """Say whether a run's risk worsens with time, if that was tested."""
+    if pd.isna(row.get("drift_p")):
+        return []
+    verdict = "The data drift" if row["drift_p"] < LEVEL else "No drift is shown"
+    text = (
+        f"{verdict}: each round's model has a risk on the latest rows that is "
+        f"{number(abs(row['drift_rise']))} {'above' if row['drift_rise'] > 0 else 'below'} that on "
+        f"the period right after its training (one-sided p = {row['drift_p']:.2g})."
+    )
+    if len(tests := setting.runs["drift_p"].dropna()) > 1:
+        text += (
+            f" {(tests < LEVEL).sum()} of {len(tests)} runs show a drift at the {LEVEL:.0%} level."
+        )
+    return [text]
+
+
+def on_gains(gains: dict[str, Estimate]) -> str:
+    """Say which clients have a lower risk in the federation than alone."""
+    better, worse = ([name for name in gains if sign * gains[name].mean > 0] for sign in (1, -1))
+    parts = [
+        f"{word} for " + ", ".join(f"{name} (by {number(abs(gains[name].mean))})" for name in some)
+        for word, some in (("lower", better), ("higher", worse))
+        if some
+    ]
+    if not parts:
+        return "Every client has the same risk in the federation as alone." if gains else ""
+    verdict = "That may be chance."
+    if clear := [name for name in gains if gains[name].sign]:
+        verdict = f"That is beyond chance for {', '.join(clear)}."
+    elif max(gain.trials for gain in gains.values()) < 2:
+        verdict = "One trial does not test that against chance."
+    return f"Against training alone, the federation's risk is {', and '.join(parts)}. {verdict}"

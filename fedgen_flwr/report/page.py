@@ -19,12 +19,13 @@ from fedgen_flwr.model.coefficients import coefficients
 from fedgen_flwr.report import blocks, comparisons, drawing, figures, template
 from fedgen_flwr.report.blocks import Block
 from fedgen_flwr.results.files import to_csv, write_atomically
+from fedgen_flwr.results.summary import Headline
 
 _MOST_ROWS = 2000
 _templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
 
 
-def write_report(results: StoredStudy, headline: dict[str, Any], target: float | None) -> Path:
+def write_report(results: StoredStudy, headline: Headline, target: float | None) -> Path:
     """Write report.html, figures/ and the table of methods into the results folder."""
     summary, methods = results.summary, results.methods(target)
     headline = headline | {"methods": methods.to_dict("records")}
@@ -57,12 +58,12 @@ def _how_to_repeat(results: StoredStudy) -> dict[str, str]:
     }
 
 
-def notebook_html(results: StoredStudy, headline: dict[str, Any]) -> str:
+def notebook_html(results: StoredStudy, headline: Headline) -> str:
     """Return the report's figures and tables, without writing a file."""
     return _templates.from_string(template.BODY).render(**_content(results, headline, None))
 
 
-def _content(results: StoredStudy, headline: dict[str, Any], folder: Path | None) -> dict[str, Any]:
+def _content(results: StoredStudy, headline: Headline, folder: Path | None) -> dict[str, Any]:
     summary = results.summary
     notes = [note for note in summary["notes"] if note not in summary["warnings"]]
     warnings = [*headline.get("warnings", ()), *summary["warnings"]]

@@ -7,11 +7,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS, over_trials
+from fedgen_flwr.analysis.claims import chosen_setting
 from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.drawing import COLOURS, Picture
 from fedgen_flwr.report.fonts import drawable
-from fedgen_flwr.report.headline import chosen_setting
 from fedgen_flwr.report.text import printable
 
 _CURVES = {

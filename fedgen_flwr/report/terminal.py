@@ -16,7 +16,7 @@ from fedgen_flwr.report import blocks, comparisons
 from fedgen_flwr.report.blocks import Block
 from fedgen_flwr.report.text import escape_unprintable, printable
 from fedgen_flwr.report.watcher import Watcher, round_line
-from fedgen_flwr.results.summary import duration
+from fedgen_flwr.results.summary import Summary, duration
 
 _MOST_ROWS = 40
 _UNWRAPPED_WIDTH = 150
@@ -67,7 +67,7 @@ def print_block(console: Console, block: Block, most_rows: int = _MOST_ROWS) -> 
 
 
 def print_summary(
-    console: Console, folder: Path, summary: dict[str, Any], *, certificates: bool = False
+    console: Console, folder: Path, summary: Summary, *, certificates: bool = False
 ) -> None:
     """Print the closing tables of a study, finished or not."""
     if headline := summary.get("headline"):

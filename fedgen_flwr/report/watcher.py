@@ -4,9 +4,9 @@ import json
 import logging
 import time
 from pathlib import Path
-from typing import Any
 
 from clients.protocol.errors import Note
+from fedgen_flwr.results.summary import Summary
 
 EVENT_PREFIX = "FEDGEN-EVENT "
 _log = logging.getLogger("fedgen")
@@ -16,7 +16,7 @@ class Watcher:
     """Is told what happens. This one passes notes to the logger 'fedgen' and ignores the rest."""
 
     folder: Path | None = None
-    outcome: tuple[Path, dict[str, Any]]
+    outcome: tuple[Path, Summary]
 
     def started(self, folder: Path) -> None:
         """The results folder exists."""
@@ -32,7 +32,7 @@ class Watcher:
     def progress(self, share: float) -> None:
         """How much of the work that was left at the start is done."""
 
-    def finished(self, folder: Path, summary: dict[str, Any]) -> None:
+    def finished(self, folder: Path, summary: Summary) -> None:
         """The study is complete."""
         self.outcome = folder, summary
 
@@ -72,5 +72,5 @@ class EventWatcher(Watcher):
             self._last_progress = time.monotonic()
             self.emit("progress", share)
 
-    def finished(self, folder: Path, summary: dict[str, Any]) -> None:
+    def finished(self, folder: Path, summary: Summary) -> None:
         self.emit("finished", str(folder), summary)

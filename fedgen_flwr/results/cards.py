@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from clients.learners.family import Family
+from clients.learners.registry import FAMILIES, family_of
 from clients.protocol.specs import (
     DataSpec,
     Layout,
@@ -23,6 +25,7 @@ class ModelCard:
             the models that it descends from; 0 if that was not recorded.
         code: The fingerprint of the user's code that it needs.
         threshold: The score from which a row is flagged, under `target-sensitivity`.
+        title: That of its family.
         unsettled: The columns whose coefficients the data leave open, as under separation.
     """
 
@@ -36,7 +39,14 @@ class ModelCard:
     picked_from: int = 0
     code: dict[str, str] = field(default_factory=dict)
     threshold: float | None = None
+    title: str = ""
     unsettled: tuple[str, ...] = ()
+
+    @property
+    def family(self) -> Family:
+        """What kind of model it is. The user's code is imported only if it declared one."""
+        model = self.training.model
+        return family_of(model) if self.title else FAMILIES.get(model, Family())
 
     @property
     def label_numbers(self) -> dict[str, int]:

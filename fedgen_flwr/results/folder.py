@@ -28,12 +28,13 @@ from clients.protocol.specs import Array
 from fedgen_flwr.config.catalogue import shapes
 from fedgen_flwr.config.recipes import read_toml
 from fedgen_flwr.config.sweeps import Keys, output_directory
-from fedgen_flwr.results import format_1
+from fedgen_flwr.results import old_formats
 from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.files import to_csv, write_atomically
 from fedgen_flwr.results.picks import with_picks
-from strategies.stack import RunProgress, StackProgress
+from fedgen_flwr.results.summary import Summary
+from strategies.stack import StackProgress
 
 CSV_TABLES = ("runs", "rounds", "certificates", "clients", "baselines", "contraction", "candidates")
 _NOT_REPEATED = ("name", "resume", "accept-edits")
@@ -161,13 +162,13 @@ class Folder:
                 "has the original); to add trials, use `fedgen resume RESULTS trials=N`."
             )
 
-    def write_summary(self, summary: dict[str, Any], *, with_copy: bool = False) -> None:
+    def write_summary(self, summary: Summary, *, with_copy: bool = False) -> None:
         """Store the summary, with null for what is not a number. `resume` can use the copy."""
         text = to_json(summary, indent=2, inf_nan_mode="null") + b"\n"
         for name in ("parts/summary.json", "summary.json") if with_copy else ("summary.json",):
             write_atomically(self.path / name, text)
 
-    def summary_to_resume(self) -> dict[str, Any]:
+    def summary_to_resume(self) -> Summary:
         """Return the summary, or if it is damaged, enough of one to go on."""
         if _read_json(self.path / "summary.json"):
             return self.read_summary()
@@ -180,7 +181,7 @@ class Folder:
                 rebuilt["data"] = list(cards[0].trained_on[-1].fingerprints) if cards else []
         return rebuilt
 
-    def read_summary(self) -> dict[str, Any]:
+    def read_summary(self) -> Summary:
         """Return the summary, if this release can read the folder."""
         if not (summary := _read_json(self.path / "summary.json")):
             raise InputError(
@@ -201,17 +202,12 @@ class Folder:
     def read_checkpoint(self) -> tuple[tuple[int, ...], Any] | None:
         """Return the run numbers and the state of the stack that was under way, if any.
 
-        The state is a `StackProgress`, or else for `format_1.checkpoint` to convert.
+        The state is a `StackProgress`, or else for `old_formats.first_checkpoint` to convert.
         """
         if not (path := self.path / "checkpoint.safetensors").exists():
             return None
         with _damage_explained(path):
-            runs, state = unpack(
-                path.read_bytes(),
-                StackProgress=StackProgress,
-                RunProgress=RunProgress,
-                **format_1.CHECKPOINT_TYPES,
-            )
+            runs, state = unpack(path.read_bytes(), **old_formats.CHECKPOINT_TYPES)
         return runs, state
 
     def add_part(self, part: Part) -> None:
@@ -261,7 +257,7 @@ class Folder:
                 if f"table/{name}" in set(file.keys()):
                     piece = pd.read_parquet(io.BytesIO(file.get_tensor(f"table/{name}").tobytes()))
                     is_old = name == "runs" and "lost_clients" not in piece
-                    pieces.append(format_1.runs_table(piece) if is_old else piece)
+                    pieces.append(old_formats.runs_table(piece) if is_old else piece)
         if not pieces:
             return pd.DataFrame(columns=_NO_CERTIFICATES if name == "certificates" else [])
         if not (path := self.path / "parts/labels.parquet").exists():
@@ -305,14 +301,14 @@ def _stored_keys(path: Path) -> Keys:
     return Keys.parse({"rules": 1} | read_toml(path))  # the first release did not store `rules`
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> Summary:
     """Return a summary, or nothing if it is missing or damaged."""
     try:
         summary = json.loads(path.read_bytes())
     except (OSError, ValueError):
         return {}
     is_ours = isinstance(summary, dict) and "format_version" in summary
-    return format_1.summary(summary) if is_ours else {}
+    return old_formats.summary(summary) if is_ours else {}
 
 
 @contextmanager

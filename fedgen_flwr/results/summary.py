@@ -4,15 +4,83 @@ import platform
 from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from clients.protocol.errors import Note
 from fedgen_flwr.version import __version__
 
 FORMAT_VERSION = 3
 
+Records: TypeAlias = list[dict[str, Any]]
 
-def new() -> dict[str, Any]:
+
+class ChosenModel(TypedDict):
+    """The saved model's run and its swept keys, and among how many runs it was chosen."""
+
+    run: int
+    setting: dict[str, Any]
+    among: int
+
+
+class Headline(TypedDict, total=False):
+    """A study's conclusions. It also has the chosen setting's mean of each figure, by its name."""
+
+    description: str
+    guarantee: list[str]
+    finding: str
+    warnings: list[str]
+    cautions: list[str]
+    intervals: str
+    advice: list[str]
+    gains: str
+    model: ChosenModel
+    settings: Records
+    differences: Records
+    methods: Records
+    rounds_to: Records
+    picked: Records
+    certificates: Records
+    withheld: Records
+    clients: Records
+    measures_by_client: Records
+    worst_served: Records
+
+
+class Summary(TypedDict, total=False):
+    """`new` gives the first fields, the plan the next, and the study's end its `headline`."""
+
+    format_version: int
+    status: Literal["running", "finished", "interrupted", "failed"]
+    error: str
+    started: str
+    seconds: float
+    progress: float
+    exchanges: int
+    runs_planned: int
+    runs_finished: int
+    versions: dict[str, str]
+    notes: list[str]
+    warnings: list[str]
+    device: str
+    trainer: str
+    fingerprint: dict[str, str]
+    data: list[str]
+    code: dict[str, str]
+    classes: list[str]
+    class_counts: list[list[int]]
+    swept: list[str]
+    tuned: list[str]
+    metrics: list[str]
+    limits: dict[str, list[str]]
+    repeats: dict[str, Any]
+    resolved_by_setting: Records
+    intervals: str
+    unknown_history: bool
+    foreign: dict[str, str]
+    headline: Headline | None
+
+
+def new() -> Summary:
     """Return the summary of a study that has only just started."""
     versions = {"fedgen": __version__, "python": platform.python_version()}
     for package in ("flwr", "numpy", "numba", "torch"):
@@ -35,7 +103,7 @@ def new() -> dict[str, Any]:
     }
 
 
-def tell(summary: dict[str, Any], note: Note, show: Callable[[Note], None]) -> None:
+def tell(summary: Summary, note: Note, show: Callable[[Note], None]) -> None:
     """Show a note that the summary does not have yet, and keep it there unless it is passing."""
     if str(note) in summary["notes"]:
         return

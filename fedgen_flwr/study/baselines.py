@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from clients.protocol.specs import Array, Layout, Plugin, Wanted
+from clients.protocol.specs import Array, Layout, Plugin, RowSet, Wanted
 from fedgen_flwr.config.catalogue import reference
 from fedgen_flwr.config.keys import Config
 from strategies.schedule import Plan
@@ -31,12 +31,9 @@ def _baselines(plan: Plan, *, simulated: bool) -> Iterator[tuple[str, Plan | Non
     """
     training = replace(plan.run.training, update_noise=0.0, clip=0.0)
     plain = replace(plan, unseen=(), per_round=0, evaluate_at=frozenset(), order="side by side")
-    plain = replace(
-        plain,
-        run=replace(
-            plan.run, training=training, personaliser=None, looks_ahead=False, metrics="none"
-        ),
-    )
+    sets = tuple(rows for rows in plan.run.row_sets if rows not in (RowSet.NEXT, RowSet.LATEST))
+    run = replace(plan.run, training=training, personaliser=None, row_sets=sets, metrics="none")
+    plain = replace(plain, run=run)
     if plan.algorithm.key == "strategy":  # an exact solver stays, as it is the training itself
         averaging = Plugin("strategy", reference("strategy", "fedavg"))
         plain = replace(plain, algorithm=averaging, run=replace(plain.run, algorithm=None))
@@ -58,10 +55,8 @@ def _contraction_pair(plan: Plan) -> Iterator[Plan]:
 
 def contractions(first: RunProgress, second: RunProgress, layout: Layout) -> Array:
     """Return, round by round, the factor by which the distance between such a pair shrank."""
-    kept = [
-        name for name in first.evidence if name.startswith("model/") and name in second.evidence
-    ]
-    gaps = np.array([first.evidence[name].astype(float) - second.evidence[name] for name in kept])
+    kept = [round_ for round_ in first.kept_models if round_ in second.kept_models]
+    gaps = np.array([first.kept_models[at].astype(float) - second.kept_models[at] for at in kept])
     distances = np.linalg.norm(gaps[:, layout.part("weights")], axis=1)
     apart = distances[:-1] > 0
     earlier = second.evidence.get("contractions", ())  # from a checkpoint of format 1

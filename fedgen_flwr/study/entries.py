@@ -14,7 +14,7 @@ class Entry:
     Attributes:
         extra: The kind of a run that only serves for comparison. Its number is negative.
         candidates: Under `tune`, the numbers of the runs among which one is picked, with its own.
-        heat: Those of them that are compared as they train, and so must ride in one stack.
+        compared_with: Those of them that are compared as they train, and so must ride in one stack.
     """
 
     number: int
@@ -23,7 +23,12 @@ class Entry:
     plan: Plan
     extra: str = ""
     candidates: tuple[int, ...] = ()
-    heat: tuple[int, ...] = ()
+    compared_with: tuple[int, ...] = ()
+
+    @property
+    def stands_for_a_row(self) -> bool:
+        """Whether runs.csv will have a row for it, or for the candidate picked in its place."""
+        return not self.extra and (not self.candidates or self.candidates[0] == self.number)
 
     def kind(self, *, by_features: bool) -> object:
         """Return what runs must have in common to ride in one stack."""

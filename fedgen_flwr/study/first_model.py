@@ -71,7 +71,7 @@ class FirstModel:
         self._config = config
         self.source: SavedModel | PlainWeights | None = None
         self.card: ModelCard | None = None
-        if config.init in ("auto", "zeros", "sphere"):
+        if not config.names_a_first_model:
             return
         if (path := Path(config.init).expanduser()).is_file() and not has_card(path):
             self.source = PlainWeights.read(path)
@@ -119,12 +119,21 @@ class FirstModel:
         content = b"".join(named[name].tobytes() for name in sorted(named))
         return {"first model": sha256(content).hexdigest()[:16]}
 
-    def parameters(self, setup: Setup, training: Training, info: ModelInfo) -> Array | None:
-        """Return it as a flat model of this learner, or refuse it if it does not fit."""
+    def require_fit(self, setup: Setup, training: Training, info: ModelInfo) -> None:
+        """Refuse it if its parameters would mean something else to this learner."""
         if isinstance(self.source, SavedModel):
             self.source.require_fit(setup.schema, training, info.layout)
-            return self.source.parameters
-        return self.source.flat(info) if self.source else None
+        elif self.source:
+            self.source.flat(info)
+
+    def parameters(self, info: ModelInfo) -> Array:
+        """Return it as a flat model of this learner."""
+        assert self.source
+        return (
+            self.source.parameters
+            if isinstance(self.source, SavedModel)
+            else self.source.flat(info)
+        )
 
     def history(self, setup: Setup, info: ModelInfo) -> History:
         """Return what it may have learned from the rows of this study."""

@@ -8,7 +8,7 @@ from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.notes import opening_notes
 from fedgen_flwr.study.planner import Planner
 from fedgen_flwr.study.stacking import cut_into_stacks, expected_seconds, run_bytes
-from strategies.records import BYTES_PER_VALUE
+from strategies.round import BYTES_PER_VALUE
 
 _RESOLVED = ("model", "lr", "epochs", "batch_size")
 

@@ -22,14 +22,9 @@ def gpu_count() -> int:
     return count
 
 
-def may_use_gpu(configs: Sequence[Config]) -> bool:
-    """Whether some setting has a model that a GPU can train, and allows it."""
-    return any(not c.is_linear and c.device != "cpu" for c in configs)
-
-
 def idle_gpu_warning(configs: Sequence[Config]) -> list[Note]:
     """Return a warning, for a study that trains on the CPU, if this machine has a GPU for it."""
-    if not (may_use_gpu(configs) and (count := gpu_count())):
+    if not (any(config.may_use_gpu for config in configs) and (count := gpu_count())):
         return []
     config = f"num-supernodes={count} client-resources-num-gpus=1"
     advice = f'and under `flwr run` add --federation-config "{config}"'

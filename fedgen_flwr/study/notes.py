@@ -21,13 +21,13 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
     yield from _shared_by_the_sweep(planner)
     if any(config.partition == "natural" for config in configs):
         yield from planner.membership.notes()
-    if data.descriptions[0].scaling is None:
+    if data.reserves:
         yield Note(
             "A tenth of each client's rows (10 to 1,000) is set aside to scale the columns, and "
             "counts in no risk."
         )
     infos = [conditions.model for conditions in planner.conditions]
-    if data.simulated and configs[0].device == "auto" and all(i.device == "cpu" for i in infos):
+    if data.simulated and all(i.device == "cpu" for i in infos):
         yield from idle_gpu_warning(configs)
     yield from (note for info in infos for note in info.notes)
     for conditions in planner.conditions:

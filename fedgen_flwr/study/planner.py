@@ -31,18 +31,19 @@ from clients.protocol.specs import (
 )
 from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS
 from fedgen_flwr.certificates.base import Conditions
+from fedgen_flwr.certificates.holdout import require_later_shards
 from fedgen_flwr.certificates.judging import evidence_wanted
 from fedgen_flwr.config import held_out
 from fedgen_flwr.config.evaluation import evaluated_rounds, trained_rows
-from fedgen_flwr.config.keys import Config
+from fedgen_flwr.config.keys import Resolved
 from fedgen_flwr.config.membership import Members, Membership, split_members
+from fedgen_flwr.config.named_metrics import named_metrics, require_probabilities
 from fedgen_flwr.config.resolve import Setting, data_spec, plugin, resolve
 from fedgen_flwr.config.sweeps import Keys, refuse_if_large
 from fedgen_flwr.study import baselines, growth, tuning
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.first_model import FirstModel
 from fedgen_flwr.study.fitted_task import Tasks
-from fedgen_flwr.study.named_metrics import named_metrics, require_probabilities
 from strategies.federation import Federation
 from strategies.schedule import Plan
 
@@ -71,8 +72,8 @@ class Planner:
     ) -> None:
         self.tuned = tuning.tuned_keys(keys)
         self.first_model = first = FirstModel(keys.first)
-        if keys.first.rules == "auto":  # a saved model's parameters mean what its own rules say
-            keys = keys.updated({"rules": first.card.data.rules if first.card else LATEST_RULES})
+        # A saved model's parameters mean what its own rules say.
+        keys = keys.under_rules(first.card.data.rules if first.card else LATEST_RULES)
         configs = keys.settings()
         self.config, data = configs[0], data_spec(configs)
         models = tuple(dict.fromkeys(config.model for config in configs))
@@ -89,13 +90,13 @@ class Planner:
             int(self.config.memory * 1e9 * CACHE_SHARE),
             tuple(metrics.items()),
         )
-        self.settings = resolve(keys, data, self.data)
+        self.settings = resolve(keys, self.data)
         self.membership = Membership(configs, self.data)
         self._met = first.clients_met(self.setup, self.data.clients)
         self._tasks = Tasks(federation, self.setup, first.card)
         self.class_counts = cache(self._count_rows)
         self._refuse_many_runs()
-        stages = [resolve(old, data_spec(old.settings()), self.data) for old in earlier]
+        stages = [resolve(old, self.data) for old in earlier]
         order = list(growth.in_order_of_numbers([*stages, self.settings]))
         self.conditions = self._inspect(timed=timed)
         self.entries = list(self._entries(order))
@@ -117,7 +118,7 @@ class Planner:
                 f"This study has {rounds:,} rounds over all its runs, counted for each client "
                 f"under per-round, and the limit is {MOST_ROUNDS_HELD:,}. Lower R or trials."
             )
-        clients = copies * sum(int(setting.config.K) for setting in self.settings)
+        clients = copies * sum(setting.config.K for setting in self.settings)
         if clients > MOST_ASSIGNMENTS:
             raise InputError(
                 f"This study has {clients:,} clients over all its runs, and the limit is "
@@ -145,7 +146,6 @@ class Planner:
                 "unseen. Lower unseen, or name clients that it never met with unseen-clients."
             )
         task = self._tasks.of(config, members.clients if named else ())
-        new_shards = config.schedule == "shards" and config.passes == 1 and not setting.all_rows
         # Every client's share of the test split is alike, so there the drawn ones speak for all.
         is_sampled = config.schedule == "epochs" and config.per_round > 0
         may_go_undrawn = is_sampled and config.population != "test"
@@ -157,7 +157,7 @@ class Planner:
             rounds=config.R * config.passes,
             by_size=config.weights == "size",
             tolerance=config.error_tolerance,
-            looks_ahead=setting.deal.in_time and new_shards,
+            row_sets=setting.row_sets,
             metrics="by client"
             if 0 < len(self.data.clients) <= MOST_LISTED_CLIENTS and named
             else "overall",
@@ -173,7 +173,7 @@ class Planner:
         slow_rows = self.config.trials * sum(
             trained_rows(setting.config, drawn.rows)
             for setting, drawn in zip(self.settings, members, strict=True)
-            if not setting.config.is_linear
+            if not setting.config.family.is_light
         )
         request = Inspect(self.setup, runs, self.config.trials, timed or slow_rows > _TIMED_ROWS)
         infos: Sequence[ModelInfo] = self._federation.ask(request)[0]
@@ -181,7 +181,12 @@ class Planner:
         conditions = []
         rivals = Counter(tuning.untuned(setting, self.tuned) for setting in self.settings)
         for setting, info in zip(self.settings, infos, strict=True):
-            self.first_model.parameters(self.setup, setting.training, info)  # refuses a misfit
+            if info.family_title not in ("", setting.config.family.title):
+                raise InputError(
+                    f"The nodes' model is {info.family_title}, and the server does not know its "
+                    "family. Name it with model=module:factory, and install it on the server too."
+                )
+            self.first_model.require_fit(self.setup, setting.training, info)
             algorithm = build(setting.algorithm, Algorithm)
             history = self.first_model.history(self.setup, info)
             candidates = rivals[tuning.untuned(setting, self.tuned)]
@@ -212,7 +217,7 @@ class Planner:
             unseen=members.unseen,
             per_round=config.per_round,
             evaluate_at=frozenset(round_ for round_ in scored if round_ < run.last_scored),
-            calibrate=config.normalisation == "estimate" and not config.is_linear,
+            estimates_buffers=config.normalisation == "estimate" and not config.family.is_light,
         )
 
     def _entries(self, order: Sequence[tuple[int, int]]) -> Iterator[Entry]:
@@ -224,7 +229,7 @@ class Planner:
             plan = self._plan(setting, conditions.algorithm, trial)
             wanted = evidence_wanted(conditions, plan)
             if plan.run.checkpoint:
-                held_out.require_later_shards(plan, conditions)
+                require_later_shards(plan, conditions)
                 wanted = Wanted(models=(plan.run.checkpoint,))
             wanted = distinct.setdefault(wanted, wanted)
             for repeat in range(self.config.repeats):
@@ -257,17 +262,15 @@ class Planner:
         drawn = {}
         for at, entry in enumerate(entries):
             run = entry.plan.run
-            if run.training.init in ("auto", "sphere"):
+            if run.training.draws_start:
                 drawn[at] = run
             elif self.first_model.source:
-                models[at] = self.first_model.parameters(
-                    self.setup, run.training, entry.conditions.model
-                )
+                models[at] = self.first_model.parameters(entry.conditions.model)
         if drawn:
             models[[*drawn]] = self._federation.ask(Initialise(self.setup, (*drawn.values(),)))[0]
         return models
 
 
-def _rounds_held(config: Config) -> int:
+def _rounds_held(config: Resolved) -> int:
     """Count what a run's schedule keeps in memory: each round, or each client's part in it."""
-    return config.R * max(config.passes, int(config.K) if config.per_round else 1)
+    return config.R * max(config.passes, config.K if config.per_round else 1)

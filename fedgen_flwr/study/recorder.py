@@ -9,16 +9,17 @@ from typing import Any
 from clients.protocol.errors import InputError, Note, RunError, listing
 from clients.protocol.specs import NAMED_DATASETS, Arrays, split_names
 from fedgen_flwr.config.evaluation import trained_rows
-from fedgen_flwr.config.requirements import check_learner_keys, idle_keys, refuse_idle_keys
+from fedgen_flwr.config.idle_keys import check_learner_keys, idle_keys, refuse_idle_keys
 from fedgen_flwr.config.resolve import data_spec, resolved_keys
 from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.model.saved import LAST_MODEL_FILE, MODEL_FILE
 from fedgen_flwr.report.watcher import Watcher
-from fedgen_flwr.results import format_1
+from fedgen_flwr.results import old_formats
 from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.fingerprints import code_fingerprints, edited, require_same_code
 from fedgen_flwr.results.folder import Folder, find_folder
-from fedgen_flwr.study import in_memory, risks, tuning
+from fedgen_flwr.results.summary import Summary
+from fedgen_flwr.study import figures, in_memory, tuning
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.notes import opening_notes
 from fedgen_flwr.study.planner import Planner
@@ -69,7 +70,7 @@ class RecordedStudy:
             split_names(self._config.sites), self._config.wait, self._config.timeout
         )
         self.may_drop_sites = self._config.on_missing == "continue"
-        self._summary: dict[str, Any] = {}
+        self._summary: Summary = {}
         self._entries: Sequence[Entry] = ()
         self._reported: Sequence[Entry] = ()
         self._begun = False
@@ -156,7 +157,7 @@ class RecordedStudy:
         if saved and pending.keys() >= set(saved[0]):
             stack = self._stack([pending.pop(number) for number in saved[0]])
             is_old = not isinstance(saved[1], StackProgress)
-            stack.progress = format_1.checkpoint(saved[1], stack) if is_old else saved[1]
+            stack.progress = old_formats.first_checkpoint(saved[1], stack) if is_old else saved[1]
             saved = None  # or its models would stay in memory for the whole study
             self._work_total -= self._work(1, stack.progress.exchanges)
             yield stack
@@ -191,9 +192,7 @@ class RecordedStudy:
             k for k in keys.given if k not in keys.swept and len({c[k] for c in configs}) > 1
         ]
         by_setting = [s.labels | {key: s.config[key] for key in varying} for s in settings]
-        self._reported = [  # one for each row that runs.csv will have
-            e for e in planner.entries if not e.extra and e.candidates[:1] in ((), (e.number,))
-        ]
+        self._reported = [entry for entry in planner.entries if entry.stands_for_a_row]
         columns = [key.replace("-", "_") for key in keys.swept]
         self._summary |= {
             "format_version": summaries.FORMAT_VERSION,
@@ -235,7 +234,7 @@ class RecordedStudy:
         )
 
     def measure(self, plan: Plan, run: RunProgress, round_: int) -> dict[str, float]:
-        return risks.measure(plan, run, round_, self._planner.metrics)
+        return figures.measure(plan, run, round_, self._planner.metrics)
 
     def on_round(self, stack: Stack) -> None:
         round_, history = stack.progress.exchanges, stack.progress.runs[0].history

@@ -2,18 +2,21 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from clients.protocol.errors import InputError
 from fedgen_flwr.analysis import comparison
+from fedgen_flwr.analysis.advice import fewest_rounds
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients
 from fedgen_flwr.model.saved import NOT_TRAINED_HERE, SavedModel, candidates_of, picked
 from fedgen_flwr.report import headline
+from fedgen_flwr.report.advice import Advice, on_rounds
 from fedgen_flwr.results.fingerprints import require_same_code
 from fedgen_flwr.results.folder import find_folder
+from fedgen_flwr.results.summary import Headline
 
 if TYPE_CHECKING:
     from fedgen_flwr.model.estimator import Estimator
@@ -27,12 +30,11 @@ class Results(StoredStudy):
         summary: The content of summary.json.
     """
 
-    def headline(self) -> dict[str, Any]:
+    def headline(self) -> Headline:
         """Return what summary.json has under 'headline', for the runs finished so far."""
-        stored: dict[str, Any] | None = self.summary.get("headline")
-        return stored or headline.headline(self)
+        return self.summary.get("headline") or headline.headline(self)
 
-    def headline_to_print(self) -> dict[str, Any]:
+    def headline_to_print(self) -> Headline:
         """Return the headline in today's words. Not part of the public interface.
 
         Format 2 stored sentences that did not say how clients count, or which were never drawn.
@@ -42,6 +44,21 @@ class Results(StoredStudy):
             return stored
         anew = headline.headline(self)
         return anew if anew["model"]["run"] == stored["model"]["run"] else stored
+
+    def advise(
+        self,
+        tolerance: float | None = None,
+        *,
+        price_per_round: float = 0.0,
+        price_per_megabyte: float = 0.0,
+    ) -> list[Advice]:
+        """Return the fewest rounds within `tolerance` of the best; nothing if none were swept.
+
+        The default tolerance is 0.005, or for a regression 5% of the best risk. Prices are in
+        units of risk.
+        """
+        found = fewest_rounds(self.sweep, tolerance, price_per_round, price_per_megabyte)
+        return [on_rounds(one, self.path) for one in found]
 
     def model(self, run: int | None = None, *, last: bool = False) -> SavedModel:
         """Return a run's model; by default the one that the study names.

@@ -52,9 +52,11 @@ def _by_scaling(entries: list[Entry], simulated: bool) -> list[list[Entry]]:
     for entry in entries:
         by_task[entry.plan.run.task].append(entry)
     room, each = _cache_bytes(entries[0]), entries[0].conditions.model.feature_bytes
-    # A heat of candidates must stay in one stack, even if they differ in class-weight.
-    splits_heat = any(len({e.plan.run.task for e in runs}) > 1 for runs in inseparable(entries))
-    if simulated and each <= room < each * len(by_task) and not splits_heat:
+    # Candidates that are compared must stay in one stack, even if they differ in class-weight.
+    splits_candidates = any(
+        len({e.plan.run.task for e in runs}) > 1 for runs in inseparable(entries)
+    )
+    if simulated and each <= room < each * len(by_task) and not splits_candidates:
         return list(by_task.values())
     return [entries]
 
@@ -70,7 +72,7 @@ def expected_seconds(entries: Sequence[Entry]) -> float:
         plan, info = entry.plan, entry.conditions.model
         if not info.speed:
             continue
-        share = len(plan.clients) / int(entry.setting.config.K)
+        share = len(plan.clients) / entry.setting.config.K
         scorings = share * (len(plan.evaluate_at) + 1)
         seconds += trained_rows(entry.setting.config, plan.rows) / info.speed.rows_per_second
         seconds += scorings * info.speed.scoring
@@ -83,13 +85,13 @@ def expected_seconds(entries: Sequence[Entry]) -> float:
 
 
 def inseparable(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
-    """Group the runs that must share a stack: a run's repeats, a pair, or a heat of candidates."""
+    """Group the runs that must share a stack: a run's repeats, a pair, or compared candidates."""
     for _, group in groupby(entries, _what_binds):
         yield list(group)
 
 
 def _what_binds(entry: Entry) -> object:
-    return entry.heat or (id(entry.setting), entry.plan.run.trial, entry.extra)
+    return entry.compared_with or (id(entry.setting), entry.plan.run.trial, entry.extra)
 
 
 def run_bytes(entry: Entry, cuts: int = 1) -> int:

@@ -8,18 +8,19 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.metric import Metric
-from clients.protocol.specs import SYNTHETIC, Array, Arrays, TrainedRows
-from fedgen_flwr.analysis import drift
+from clients.protocol.scores import ClientScores
+from clients.protocol.specs import SYNTHETIC, Array, RowSet, TrainedRows
+from fedgen_flwr.analysis import drift, risks
 from fedgen_flwr.certificates.base import FinishedRun
 from fedgen_flwr.certificates.judging import certify
 from fedgen_flwr.model.coefficients import unsettled_columns
+from fedgen_flwr.report.claims import what_it_bounds
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.folder import Part, labelled
-from fedgen_flwr.study import risks
 from fedgen_flwr.study.baselines import CONTRACTION, contractions
-from fedgen_flwr.study.client_tables import client_rows, curve_rows, detection
+from fedgen_flwr.study.client_tables import client_rows, curve_rows
 from fedgen_flwr.study.entries import Entry
-from fedgen_flwr.study.threshold import at_sensitivity
+from fedgen_flwr.study.figures import client_sizes
 from strategies.data_summary import DataSummary
 from strategies.stack import RunProgress, Stack
 
@@ -36,7 +37,8 @@ def to_part(
     keys = labels_of(entries)
     config = entries[0].setting.config
     finished = {entries[at].number: _finished(entries[at], stack, at) for at in kept}
-    certificates, withheld = certify(finished if config.certificates else {}, config.delta)
+    certified = finished if config.certificates else {}
+    certificates, withheld = certify(certified, config.delta, what_it_bounds)
     tables = {
         "runs": pd.DataFrame([_run_row(entry, run) for entry, run in main]),
         "rounds": pd.DataFrame(
@@ -61,9 +63,7 @@ def to_part(
     if checkpoints := [at for at in kept if entries[at].plan.run.checkpoint]:
         models = models.copy()
         for at in checkpoints:
-            models[at] = stack.progress.runs[at].evidence[
-                f"model/{entries[at].plan.run.checkpoint}"
-            ]
+            models[at] = stack.progress.runs[at].kept_models[str(entries[at].plan.run.checkpoint)]
     return Part(
         runs=tuple(entry.number for entry in entries),
         tables=joined,
@@ -113,32 +113,26 @@ def _keys(entry: Entry) -> dict[str, Any]:
 
 
 def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
-    plan, config, sums = entry.plan, entry.setting.config, run.client_sums
+    plan, config = entry.plan, entry.setting.config
     row: dict[str, Any] = {"run": entry.number, **dict.fromkeys(RISKS, np.nan)}
     if not run.failure:
+        sizes, held = client_sizes(plan, run), run.scores[RowSet.HELD_OUT]
+        counted = sizes.population > 0
         row |= {name: value for name, value in run.history[-1].items() if name != "round"}
-        counted = risks.in_population(plan, sums)
-        row |= {
-            "train_rows": int(sums["train/count/rows"].sum()),
-            "held_out_rows": int(sums["held/count/rows"][counted].sum()),
-        }
-        row |= _fixed_rows(entry, sums["held/count/rows"]) | drift.of_run(run.history)
-        row |= at_sensitivity(run.evidence, config.target_sensitivity)
+        row["train_rows"] = int(sizes.empirical.sum())
+        row["held_out_rows"] = int(held.rows[counted].sum())
+        row |= _fixed_rows(entry, held.rows) | drift.of_run(run.history)
+        row |= risks.at_sensitivity(run.totals, config.target_sensitivity)
         if "unseen_fixed_rows" in row:
-            row |= _unseen_errors(sums, len(plan.clients))
+            row |= _unseen_errors(held, len(plan.clients))
         if plan.run.checkpoint:
             row |= {"checkpoint_round": plan.run.checkpoint, "bytes_sent": run.bytes_sent}
         if plan.unseen or config.partition == "natural":
-            sizes = risks.population_sizes(plan, sums)
-            row |= risks.spread_over_clients(
-                sums, np.arange(len(sizes)) >= len(plan.clients), sizes
-            )
+            row |= risks.spread_over_clients(run.scores, sizes)
         own_rows_differ = config.partition != "iid" and config.population != "test"
         if own_rows_differ and plan.run.task.classes and len(plan.clients) >= 10:
-            row["worst_tenth_risk"] = risks.worst_tenth(sums, counted)
-        if "held/count/positives" in sums:
-            totals = {name: values[counted].sum(keepdims=True) for name, values in sums.items()}
-            row |= {name: float(value[0]) for name, value in detection(totals).items()}
+            row["worst_tenth_risk"] = risks.worst_tenth(held, counted)
+        row |= {name: float(rate) for name, rate in risks.detection(held, counted).items()}
     return row | {
         "rounds": plan.run.rounds,
         "local_steps": _local_steps(entry),
@@ -155,23 +149,24 @@ def _fixed_rows(entry: Entry, held: Array) -> dict[str, float]:
     if config.population == "test":
         fixed["population_fixed_rows"] = float(held[:K][plan.counted].sum())
     elif config.time_column and config.dataset != SYNTHETIC:
-        fixed["population_fixed_rows"] = _worth(held[:K], plan.weights)
+        fixed["population_fixed_rows"] = _effective_rows(held[:K], plan.weights)
     if config.unseen in (0, "each") and len(rows := held[K:][held[K:] > 0]):
-        fixed["unseen_fixed_rows"] = _worth(rows, rows if plan.run.by_size else np.ones(len(rows)))
+        fixed["unseen_fixed_rows"] = _effective_rows(
+            rows, rows if plan.run.by_size else np.ones(len(rows))
+        )
     return fixed
 
 
-def _unseen_errors(sums: Arrays, K: int) -> dict[str, float]:
+def _unseen_errors(held: ClientScores, K: int) -> dict[str, float]:
     """Return each metric's standard error on the unseen rows, as if it were a mean over clients."""
-    errors = {key: values[K:] for key, values in sums.items() if key.startswith("held/error/")}
     return {
-        f"unseen_{key.rpartition('/')[2]}_se": float(np.sqrt(np.nanmean(own**2) / len(own)))
-        for key, own in errors.items()
-        if not np.isnan(own).all()
+        f"unseen_{name}_se": float(np.sqrt(np.nanmean(errors[K:] ** 2) / len(errors[K:])))
+        for name, errors in held.errors.items()
+        if not np.isnan(errors[K:]).all()
     }
 
 
-def _worth(rows: Array, weights: Array) -> float:
+def _effective_rows(rows: Array, weights: Array) -> float:
     shares = weights[rows > 0] / weights[rows > 0].sum()
     return float(1 / (shares**2 / rows[rows > 0]).sum())
 
@@ -193,6 +188,7 @@ def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:
     plan, setup = entry.plan, stack.setup
     model, progress = stack.progress.models[at], stack.progress.runs[at]
     run = plan.run
+    at_target = risks.at_sensitivity(progress.totals, entry.setting.config.target_sensitivity)
     rows = TrainedRows(
         setup.fingerprints, setup.data.classes, run.deal, run.trial, plan.clients, plan.rows
     )
@@ -203,11 +199,10 @@ def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:
         replace(run.training, model=entry.conditions.model.factory or run.training.model),
         stack.layout,
         (*setup.known, rows),
-        threshold=at_sensitivity(progress.evidence, entry.setting.config.target_sensitivity).get(
-            "threshold"
-        ),
+        threshold=at_target.get("threshold"),
         pretrained=entry.conditions.history.pretrained,
         # One trial's validation rows are another's held-out rows, so tuning counts as picking.
         picked_from=entry.conditions.history.candidates * entry.conditions.candidates,
+        title=entry.setting.config.family.title,
         unsettled=unsettled_columns(model, progress.server_state, setup.schema),
     )

@@ -19,7 +19,7 @@ from strategies.stack import Stack
 
 _FINALISTS = 2
 _EARLIEST_ROUND = 3
-_LARGEST_HEAT = 16
+_LARGEST_GROUP = 16
 """Fixed, and not from the key `memory`, which must not change a result."""
 
 
@@ -60,21 +60,21 @@ def as_candidates(entries: Sequence[Entry], tuned: Sequence[str]) -> Iterator[En
         places[untuned(entry.setting, tuned), who].append(entry)
     for rivals in places.values():
         numbers = tuple(entry.number for entry in rivals)
-        for heat in _heats(rivals):
-            own = tuple(entry.number for entry in heat)
-            for entry in heat:
-                scored = entry.plan.evaluate_at | _cuts(entry.plan.run.rounds, len(heat)).keys()
+        for group in _comparable(rivals):
+            own = tuple(entry.number for entry in group)
+            for entry in group:
+                scored = entry.plan.evaluate_at | _cuts(entry.plan.run.rounds, len(group)).keys()
                 plan = replace(entry.plan, evaluate_at=frozenset(scored))
-                yield replace(entry, plan=plan, candidates=numbers, heat=own)
+                yield replace(entry, plan=plan, candidates=numbers, compared_with=own)
 
 
-def _heats(rivals: Sequence[Entry]) -> Iterator[list[Entry]]:
+def _comparable(rivals: Sequence[Entry]) -> Iterator[list[Entry]]:
     """Group the rivals that are equally far after a round, and fit in one stack."""
     alike: dict[object, list[Entry]] = defaultdict(list)
     for entry in rivals:
         alike[entry.kind(by_features=True), entry.plan.R, entry.plan.run.rounds].append(entry)
     for entries in alike.values():
-        count = math.ceil(len(entries) / _LARGEST_HEAT)
+        count = math.ceil(len(entries) / _LARGEST_GROUP)
         yield from (entries[first::count] for first in range(count))
 
 
@@ -88,12 +88,12 @@ def _cuts(rounds: int, candidates: int) -> dict[int, int]:
 
 
 def give_up_poor_candidates(entries: Sequence[Entry], stack: Stack) -> None:
-    """Stop the worse half of each heat whose latest scores are due for a cut."""
+    """Stop the worse half of each group whose latest scores are due for a cut."""
     runs = dict(zip((entry.number for entry in entries), stack.progress.runs, strict=True))
     scored = stack.progress.exchanges - 1
-    for heat, rounds in {entry.heat: entry.plan.run.rounds for entry in entries}.items():
-        if going_on := _cuts(rounds, len(heat)).get(scored):
-            running = [runs[number] for number in heat if not runs[number].is_stopped]
+    for group, rounds in {entry.compared_with: entry.plan.run.rounds for entry in entries}.items():
+        if going_on := _cuts(rounds, len(group)).get(scored):
+            running = [runs[number] for number in group if not runs[number].is_stopped]
             running.sort(key=lambda run: run.history[-1]["validation_risk"])
             for run in running[going_on:]:
                 run.given_up = True

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import fedgen_flwr
+from fedgen_flwr.deploy.example_tables import example_tables
 from fedgen_flwr.deploy.trial import compose_command
-from fedgen_flwr.example_tables import example_tables
 from fedgen_flwr.flower.engines.processes import free_port
 from fedgen_flwr.flower.engines.submit import flower_environment
 from tests.deployment.harness import until

@@ -6,9 +6,11 @@ import pytest
 from sklearn.linear_model import LogisticRegression, SGDClassifier
 
 from experiments.benchmarks.tables import pooled_risk
-from tests.fedgen_flwr import test_metrics
-from tests.fedgen_flwr.test_methods import dealt
+from tests.fedgen_flwr.algorithms.test_methods import dealt
+from tests.fedgen_flwr.metrics import test_metrics
 from tests.support import run
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ def images(folder, side):
 
 
 @pytest.mark.parametrize("name", built_in_recipes())
+@pytest.mark.slow
 def test_every_recipe_runs_at_a_small_size(name, tmp_path):
     recipe = read_recipe(name)
     given, first = recipe.keys.given, recipe.keys.first

@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import Strategy
 
 import fedgen_flwr
 from clients import node
-from clients.data.split import shards
+from clients.data.split import row_sets
 from fedgen_flwr import InputError, RunError, client_app
 from fedgen_flwr.flower.engines.local import LocalGrid
 from fedgen_flwr.study import recorder
@@ -128,7 +128,7 @@ def test_flowers_evaluate_fn_is_called_and_a_train_config_is_refused():
     ids=["all rows", "always the first shard", "the right count of other rows"],
 )
 def test_a_broken_shard_slicer_stops_the_run(monkeypatch, slicer):
-    monkeypatch.setattr(shards, "shard_positions", slicer)
+    monkeypatch.setattr(row_sets, "shard_positions", slicer)
     with pytest.raises(RunError, match="broke the shard limit"):
         small()
     assert fedgen_flwr.load().status == "failed"

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +16,11 @@ from clients.protocol.specs import Array, Deal, Scaling, TrainedRows, dealt_name
 
 
 class ClientRows(NamedTuple):
-    """A client's training rows, in the order of its shards, and its held-out rows."""
+    """A client's training rows, in the order of its shards, and the rows that it keeps aside."""
 
     train: Array
     held: Array
+    validation: Array = np.zeros(0, np.int64)
 
 
 RowsOf = Callable[[str, int], ClientRows]
@@ -29,17 +29,11 @@ RowsOf = Callable[[str, int], ClientRows]
 
 @dataclass(frozen=True)
 class Dealt:
-    """One trial's rows and whose they are.
-
-    Attributes:
-        optima: Each client's best model, if that is known.
-        validation_of: Like `rows_of`, with the validation rows in place of the held-out ones.
-    """
+    """One trial's rows and whose they are. `optima` has each client's best model, if known."""
 
     rows: Rows
     rows_of: RowsOf
     optima: dict[str, Array] = field(default_factory=dict)
-    validation_of: RowsOf | None = None
 
 
 _FIRST_TRIALS_DRAWS = 20
@@ -52,6 +46,13 @@ class _OutOfRowsError(InputError):
 
 def deal_rows(pool: Pool, deal: Deal, trial: int, known: Array | None = None) -> RowsOf:
     """Deal a pool. Rows marked in `known` [rows] may train again, but are never held out."""
+    # Validation rows come from the training split, even where the test split is reported.
+    own = replace(deal, population="held-out") if deal.validation else deal
+    deal_to = with_validation(_deal_training_split(pool, own, trial, known), deal)
+    return _with_test_rows(deal_to, pool, deal, trial) if deal.population == "test" else deal_to
+
+
+def _deal_training_split(pool: Pool, deal: Deal, trial: int, known: Array | None) -> RowsOf:
     fresh = np.ones(len(pool.y), bool) if known is None else ~known
     dealer = {"iid": _iid, "dirichlet": _dirichlet, "natural": _natural}.get(deal.partition, _split)
     deal_to = dealer(pool, deal, trial, fresh)
@@ -59,7 +60,7 @@ def deal_rows(pool: Pool, deal: Deal, trial: int, known: Array | None = None) ->
     def rows_of(name: str, n: int) -> ClientRows:
         dealt = deal_to(name, n)
         if n and deal.in_time:  # a table's rows are sorted by time when it is read
-            earliest, latest = np.split(np.sort(np.concatenate(dealt)), [n])
+            earliest, latest = np.split(np.sort(np.append(dealt.train, dealt.held)), [n])
             dealt = ClientRows(earliest, latest[fresh[latest]])
         if n:
             dealt = ClientRows(dealt.train, dealt.held[: deal.spare])
@@ -82,7 +83,7 @@ def known_rows(dataset: Dataset, records: Sequence[TrainedRows]) -> Array | None
         pool = Pool(dataset, record.classes, partial=True)
         # Dealt as if for the test split, which asks for no held-out rows.
         deal = replace(record.deal, population="test")
-        deal_to = deal_rows(pool, deal, record.trial, known)
+        deal_to = _deal_training_split(pool, deal, record.trial, known)
         known = np.zeros(len(pool.y), bool) if known is None else known.copy()
         for name, n in zip(record.clients, record.rows, strict=True):
             if deal.partition != "natural" or name in pool.clients:
@@ -206,25 +207,26 @@ def _draw_dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array, attempt: i
     return lambda name, _: dealt[name]
 
 
-def halves(deal_to: RowsOf) -> tuple[RowsOf, RowsOf]:
-    """Divide a training client's held-out rows into those to report, and those to validate."""
+def with_validation(deal_to: RowsOf, deal: Deal) -> RowsOf:
+    """Let half of the rows that a client keeps aside validate; all, if other rows are reported."""
 
-    def half(name: str, n: int, *, reported: bool) -> ClientRows:
-        train, held = deal_to(name, n)
-        cut = len(held) // 2 if n else 0
-        return ClientRows(train, held[cut:] if reported else held[:cut])
+    def rows_of(name: str, n: int) -> ClientRows:
+        train, aside, _ = deal_to(name, n)
+        is_reported = deal.holds_out and deal.population != "test"
+        cut = len(aside) // 2 if is_reported else len(aside)
+        return ClientRows(train, aside[cut:], aside[:cut]) if n else ClientRows(train, aside)
 
-    return partial(half, reported=True), partial(half, reported=False)
+    return rows_of if deal.validation else deal_to
 
 
-def with_test_rows(deal_to: RowsOf, pool: Pool, deal: Deal, trial: int) -> RowsOf:
+def _with_test_rows(deal_to: RowsOf, pool: Pool, deal: Deal, trial: int) -> RowsOf:
     """Replace the held-out rows by equal shares of the test split."""
     order = stream(deal.seed, Purpose.TEST_DEAL, trial).permutation(pool.test)
     share = len(order) // deal.K
 
     def rows_of(name: str, n: int) -> ClientRows:
         k = _number(name)
-        return ClientRows(deal_to(name, n).train, order[k * share : (k + 1) * share])
+        return deal_to(name, n)._replace(held=order[k * share : (k + 1) * share])
 
     return rows_of
 
@@ -248,8 +250,7 @@ def with_noise(deal_to: RowsOf, clean_rows: int, deal: Deal, trial: int) -> Rows
         return int((k + 1) * share) > int(k * share)
 
     def rows_of(name: str, n: int) -> ClientRows:
-        train, held = deal_to(name, n)
         offset = clean_rows * is_noisy(name, n)
-        return ClientRows(train + offset, held + offset)
+        return ClientRows(*(rows + offset for rows in deal_to(name, n)))
 
     return rows_of

@@ -16,7 +16,7 @@ from fedgen_flwr.flower.server import study_app
 from fedgen_flwr.model.saved import MODEL_FILE
 from fedgen_flwr.report.watcher import Watcher
 from fedgen_flwr.results.folder import find_folder
-from fedgen_flwr.study.gpus import gpu_count, may_use_gpu
+from fedgen_flwr.study.gpus import gpu_count
 from fedgen_flwr.study.recorder import RecordedStudy
 from fedgen_flwr.study.results import Results
 
@@ -28,6 +28,7 @@ def launch(
     recipe: Recipe, engine: str, nodes: int | None, watcher: Watcher, label: str = ""
 ) -> Results:
     """Run a study to its end, after training its first model if the recipe asks for that."""
+    forget_learners()
     simulated = engine in ("local", "ray")
     if nodes is not None and not (simulated and 1 <= nodes <= _MOST_NODES):
         raise InputError(
@@ -57,7 +58,6 @@ def _run(keys: Keys, engine: str, nodes: int | None, watcher: Watcher, label: st
                 f"sites={whole.first.sites!r} are real machines. Name their SuperLink with "
                 "--engine."
             )
-        forget_learners()
         _local_grid(whole, nodes).serve(study_app(keys, watcher, label))
     elif engine == "ray":
         from fedgen_flwr.flower.engines.ray import federation_config, run_on_ray
@@ -78,7 +78,7 @@ def _run(keys: Keys, engine: str, nodes: int | None, watcher: Watcher, label: st
 def _local_grid(keys: Keys, nodes: int | None) -> LocalGrid:
     """Give each core a node: a thread for our compiled learners, and a fork for networks."""
     app, configs = build_app(configured_node), keys.settings()
-    if all(config.is_linear for config in configs):
+    if all(config.family.is_light for config in configs):
         # The user's code may draw from a global generator, so its nodes take turns.
         threads = not keys.references()
         return LocalGrid.simulating(app, nodes or (cores() if threads else 1), threads=threads)
@@ -86,7 +86,7 @@ def _local_grid(keys: Keys, nodes: int | None) -> LocalGrid:
         not nodes and can_fork() and not keys.references("local")
     ):  # a rule may keep a log in a global
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        on_gpu = may_use_gpu(configs) and gpu_count()
+        on_gpu = any(config.may_use_gpu for config in configs) and gpu_count()
         nodes = 1 if on_gpu else min(cores(), int(memory // _BYTES_PER_FORK))
     return LocalGrid.simulating(app, nodes or 1, forks=True)
 

@@ -20,7 +20,7 @@ from fedgen_flwr.flower.engines import cores
 from fedgen_flwr.flower.engines.processes import free_port, owning, wait_for_port
 from fedgen_flwr.flower.engines.submit import Submission, flower_environment
 from fedgen_flwr.report.watcher import Watcher
-from fedgen_flwr.study.gpus import gpu_count, may_use_gpu
+from fedgen_flwr.study.gpus import gpu_count
 
 _LIST_MACHINES = """
 import json, ray
@@ -35,7 +35,10 @@ def federation_config(keys: Keys, nodes: int | None) -> str:
         raise InputError(
             "--engine ray needs Ray. Run: pip install 'flwr[simulation]', or use --engine local."
         )
-    on_cluster, wants_gpu = "RAY_ADDRESS" in os.environ, may_use_gpu(keys.settings())
+    on_cluster, wants_gpu = (
+        "RAY_ADDRESS" in os.environ,
+        any(config.may_use_gpu for config in keys.settings()),
+    )
     machines = _cluster() if on_cluster else [(cores(), gpu_count() if wants_gpu else 0)]
     gpus = sum(count for _, count in machines) if wants_gpu else 0
     if gpus and keys.first.device.startswith("cuda:"):

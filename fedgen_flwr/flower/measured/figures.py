@@ -7,18 +7,19 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from clients.protocol.scores import ClientScores, ScoresBySet
+from clients.protocol.specs import RowSet
+from fedgen_flwr.analysis.risks import Weights, mean_losses, spread_over_clients
 from fedgen_flwr.analysis.statistics import estimate
+from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.base import Granted, Verdicts, Withheld
 from fedgen_flwr.certificates.holdout import held_out_evidence
 from fedgen_flwr.certificates.new_client import new_client_bounds
 from fedgen_flwr.flower.measured.replies import Score
-from fedgen_flwr.study.risks import spread_over_clients
-
-_UNCHECKED = ", if those rows played no part in its training, which FedGen cannot check"
 
 
 @dataclass(frozen=True)
-class ClientScores:
+class ClientAnswer:
     """One client's score on rows that did not train, and if it gave one, on those that did.
 
     It is `personal` if the model that it scores has parts that the client keeps.
@@ -31,36 +32,40 @@ class ClientScores:
     personal: bool = False
 
 
-def risks(clients: Sequence[ClientScores]) -> dict[str, float]:
-    """Return the risks and gaps, each with the `_margin` of its 95% interval, and their spread."""
-    trained = [client for client in clients if not client.unseen]
-    own, new = [c.held for c in trained], [c.held for c in clients if c.unseen]
-    figures = {"population_risk": _mean(own), "population_risk_margin": _margin(own, of_rows=True)}
-    if all(client.training for client in trained):
-        figures["empirical_risk"] = _mean([c.training for c in trained if c.training])
-        figures["generalization_error"] = figures["population_risk"] - figures["empirical_risk"]
-        figures["generalization_error_margin"] = figures["population_risk_margin"]
-    if new:
-        figures["unseen_risk"] = _mean(new)
+def _as_scores(clients: Sequence[ClientAnswer]) -> tuple[ScoresBySet, Weights]:
+    """Return the answers as a study's scores, with each client's size in each risk."""
+
+    def on(answers: Sequence[Score]) -> ClientScores:
+        risks, rows = np.array([(answer.risk, answer.rows) for answer in answers]).T
+        return ClientScores(rows, {"risk": risks * rows})
+
+    trained = on([client.training or Score(np.nan, 0) for client in clients])
+    held, is_unseen = on([c.held for c in clients]), np.array([c.unseen for c in clients])
+    has_gap = (trained.rows > 0)[~is_unseen].all()
+    sizes = np.where(trained.rows > 0, trained.rows, held.rows) * ~is_unseen
+    scores = {RowSet.TRAINED: trained, RowSet.HELD_OUT: held}
+    return scores, Weights(trained.rows * has_gap, sizes, held.rows * is_unseen)
+
+
+def risks(clients: Sequence[ClientAnswer]) -> dict[str, float]:
+    """Return the risks and gaps, each with the `_margin` of its 95% interval."""
+    scores, sizes = _as_scores(clients)
+    figures = mean_losses(scores, sizes.equal())
+    margin = _margin([client.held for client in clients if not client.unseen], of_rows=True)
+    figures["population_risk_margin"] = margin
+    if "generalization_error" in figures:
+        figures["generalization_error_margin"] = margin
+    if new := [client.held for client in clients if client.unseen]:
         # A few clients can agree by luck, so their own rows set a floor.
-        margins = _margin(new, of_rows=False), _margin(new, of_rows=True)
-        figures["unseen_risk_margin"] = margin = float(np.max(margins))
-        figures["participation_gap"] = figures["unseen_risk"] - figures["population_risk"]
-        figures["participation_gap_margin"] = math.hypot(margin, figures["population_risk_margin"])
+        of_new = float(np.max([_margin(new, of_rows=False), _margin(new, of_rows=True)]))
+        figures["unseen_risk_margin"] = of_new
+        figures["participation_gap_margin"] = math.hypot(of_new, margin)
     return figures
 
 
-def spread(clients: Sequence[ClientScores]) -> dict[str, float]:
+def spread(clients: Sequence[ClientAnswer]) -> dict[str, float]:
     """Return the percentiles over clients, and the means that are weighted by their rows."""
-    training = [c.training or Score(np.nan, 0 if c.unseen else c.held.rows) for c in clients]
-    sums = {}
-    for split, scores in (("train", training), ("held", [client.held for client in clients])):
-        sums[f"{split}/count/rows"] = np.array([score.rows for score in scores])
-        sums[f"{split}/risk"] = np.array([score.risk * score.rows for score in scores])
-    figures = spread_over_clients(
-        sums, np.array([client.unseen for client in clients]), sums["train/count/rows"]
-    )
-    return {name: value for name, value in figures.items() if not np.isnan(value)}
+    return spread_over_clients(*_as_scores(clients))
 
 
 def _mean(scores: Sequence[Score]) -> float:
@@ -78,14 +83,16 @@ def _margin(scores: Sequence[Score], *, of_rows: bool) -> float:
     return found.high - found.mean
 
 
-def certificates(own: Sequence[Score], new: Sequence[Score], delta: float, new_if: str) -> Verdicts:
-    """Yield the bounds for these clients, and under the condition `new_if` for a new one."""
+def certificates(
+    own: Sequence[Score], new: Sequence[Score], delta: float, new_if: About
+) -> Verdicts:
+    """Yield the bounds for these clients, and for a new one on the conditions of `new_if`."""
     if reason := next(_obstacles([*own, *new]), ""):
         yield Withheld("all", reason)
         return
     rows = np.array([score.rows for score in own])
     evidence = held_out_evidence(_mean(own), rows, np.ones(len(own)), delta)
-    yield Granted("holdout", evidence, f"population risk{_UNCHECKED}")
+    yield Granted("holdout", evidence, About(assumes="new rows"))
     if new:
         yield from new_client_bounds(np.array([score.risk for score in new]), delta, new_if)
 

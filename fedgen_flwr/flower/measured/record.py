@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,20 +11,20 @@ import pandas as pd
 from clients.protocol.errors import Note, warning
 from clients.protocol.rules import LATEST_RULES
 from clients.protocol.specs import Repeats
-from fedgen_flwr.certificates.base import Granted, Verdicts, Withheld
+from fedgen_flwr.certificates.about import About
+from fedgen_flwr.certificates.base import Verdicts, Withheld
 from fedgen_flwr.certificates.judging import as_tables, shared_identifier, with_repeats
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.measured import figures
-from fedgen_flwr.flower.measured.figures import ClientScores
+from fedgen_flwr.flower.measured.figures import ClientAnswer
+from fedgen_flwr.report.claims import what_it_bounds
 from fedgen_flwr.report.watcher import Watcher
 from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.folder import Folder, Part, labelled
+from fedgen_flwr.results.summary import Summary
 from fedgen_flwr.study.results import Results
 
-_NEW_IF = {
-    "app": ", if these nodes are a random sample of such clients",
-    "weights": ", if these clients are a random sample and none took part in its training",
-}
+_NEW_IF = {"app": About(assumes="random nodes"), "weights": About(assumes="random new clients")}
 _NO_ROUND = "No round was measured. Unless a note says why, no client was sent a model to train."
 _PERSONAL = (
     "the clients score models with parts that they keep, such as a local head. So the risks are "
@@ -51,7 +50,7 @@ class Record:
     ) -> None:
         self._keys, self._watcher, self._source = keys, watcher, source
         self._repeats, self._guess_risk = repeats or Repeats(), guess_risk
-        self._summary: dict[str, Any] = summaries.new() | {
+        self._summary: Summary = summaries.new() | {
             "runs_planned": 1,
             "foreign": {"source": source},
             "swept": [],
@@ -60,7 +59,7 @@ class Record:
             "repeats": vars(self._repeats),
         }
         self._rounds: list[dict[str, float]] = []
-        self._clients: Sequence[ClientScores] = ()
+        self._clients: Sequence[ClientAnswer] = ()
         self._lost = 0
 
     def tell(self, note: Note) -> None:
@@ -68,7 +67,7 @@ class Record:
         summaries.tell(self._summary, note, self._watcher.note)
 
     def add_round(
-        self, round_: int, clients: Sequence[ClientScores], bytes_sent: int, lost: int = 0
+        self, round_: int, clients: Sequence[ClientAnswer], bytes_sent: int, lost: int = 0
     ) -> None:
         """Take the scores of a round's model, which `lost` further clients failed to give."""
         if all(client.unseen for client in clients):
@@ -95,11 +94,10 @@ class Record:
         """Span the measurement."""
         config, began = self._keys.first, time.monotonic()
         folder = Folder.create(config.output_dir, config.name, self._source)
-        rules = LATEST_RULES if config.rules == "auto" else config.rules
         with folder.locked():
-            folder.write_config(self._keys.updated({"rules": rules}))
+            folder.write_config(self._keys.under_rules(LATEST_RULES))
             folder.write_summary(self._summary)
-            ending = {"status": "failed", "error": _NO_ROUND}
+            ending: Summary = {"status": "failed", "error": _NO_ROUND}
             try:
                 yield
                 ending = {"status": "finished"} if self._rounds else ending
@@ -107,7 +105,8 @@ class Record:
                 ending["error"] = str(error) or type(error).__name__
                 raise
             finally:
-                self._summary |= ending | {"seconds": time.monotonic() - began}
+                ending["seconds"] = time.monotonic() - began
+                self._summary |= ending
                 self._store(folder)
         self._watcher.finished(folder.path, self._summary)
 
@@ -133,7 +132,9 @@ class Record:
         }
         state |= {} if np.isnan(self._guess_risk) else {"guess_risk": self._guess_risk}
         guessing = {0: np.nan_to_num(self._guess_risk, nan=1.0)}
-        certificates, withheld = as_tables({0: self._verdicts()}, self._keys.first.delta, guessing)
+        certificates, withheld = as_tables(
+            {0: self._verdicts()}, self._keys.first.delta, guessing, what_it_bounds
+        )
         tables = {
             "runs": pd.DataFrame([last | figures.spread(clients) | state]).assign(run=0),
             "rounds": pd.DataFrame(self._rounds).assign(run=0),
@@ -157,14 +158,10 @@ class Record:
         if self._source == "weights" and len(own) > 1:
             new = own
         for found in figures.certificates(own, new, self._keys.first.delta, _NEW_IF[self._source]):
-            if isinstance(found, Granted):
-                found = replace(
-                    found, certifies=with_repeats(found.certifies, self._repeats, edition)
-                )
-            yield found
+            yield with_repeats(found, self._repeats, edition)
 
 
-def _client_row(client: ClientScores) -> dict[str, Any]:
+def _client_row(client: ClientAnswer) -> dict[str, Any]:
     return {
         "client": client.name,
         "role": "unseen" if client.unseen else "participant",

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from clients.protocol.errors import Note, warning
 from fedgen_flwr.flower.measured.client import HELD_OUT, TRAINING
-from fedgen_flwr.flower.measured.figures import ClientScores
+from fedgen_flwr.flower.measured.figures import ClientAnswer
 from fedgen_flwr.flower.measured.replies import Score, UnusableError, from_mod, read_score
 
 _ADD_THE_HOOK = "Give its ClientApp fedgen_flwr.measuring_mod, and call rows_to_score in evaluate."
@@ -29,7 +29,7 @@ class Scorer:
 
     def score(
         self, content: RecordDict, kind: str, trained: Collection[int], unseen: Collection[int]
-    ) -> list[ClientScores]:
+    ) -> list[ClientAnswer]:
         """Send an evaluation's `content`, and return the scores of the clients that gave one."""
         replies = self._ask(content, kind, [*trained, *unseen], HELD_OUT)
         for node, reply in replies.items():
@@ -50,7 +50,7 @@ class Scorer:
                 self.tell(warning(f"{text} {_ADD_THE_HOOK}"))
         training = self._usable(self._ask(content, kind, [] if lacking else hooked, TRAINING))
         return [
-            ClientScores(
+            ClientAnswer(
                 self._name(node),
                 node in unseen,
                 score,

@@ -15,7 +15,7 @@ from clients.protocol.specs import Array, DataSpec, Scaling, Task, Training
 from fedgen_flwr.config.catalogue import KEYS
 from fedgen_flwr.config.resolve import data_spec, own_options
 from fedgen_flwr.config.sweeps import Keys
-from fedgen_flwr.flower.measured.figures import ClientScores
+from fedgen_flwr.flower.measured.figures import ClientAnswer
 from fedgen_flwr.flower.measured.record import Record
 from fedgen_flwr.flower.measured.replies import ERROR_RATE, Score
 from fedgen_flwr.report.watcher import Watcher
@@ -61,7 +61,7 @@ def evaluate_weights(weights: Path, data: Path, keys: Keys, watcher: Watcher) ->
             )
         return Score(risk, len(index), ERROR_RATE if task.classes else "loss")
 
-    scores = [ClientScores(name or "all", False, score(own)) for name, own in pool.clients.items()]
+    scores = [ClientAnswer(name or "all", False, score(own)) for name, own in pool.clients.items()]
     guess = _risk_of_guessing([rows.y[own] for own in pool.clients.values()], task.classes)
     record = Record(keys, watcher, "weights", dataset.repeats, guess)
     with record.recording():

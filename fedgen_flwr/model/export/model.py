@@ -1,6 +1,7 @@
 """From standardised inputs to predictions. PyTorch's own converter takes a network."""
 
 import logging
+import math
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -11,12 +12,14 @@ from onnx import TensorProto
 
 from clients.learners.base import Learner
 from clients.learners.encoders import FourierFeatures, MixedFeatures
-from clients.learners.registry import BUILT_IN, NETWORKS, make_learner
+from clients.learners.registry import make_learner
 from clients.protocol.errors import InputError, listing
 from fedgen_flwr.model.export.graph import OPSET, Graph
 from fedgen_flwr.model.export.inputs import standardised
 from fedgen_flwr.model.saved import SavedModel
 from fedgen_flwr.results.cards import ModelCard
+
+_BLOCK_ROWS = 256
 
 
 def to_onnx(model: SavedModel) -> onnx.ModelProto:
@@ -24,8 +27,7 @@ def to_onnx(model: SavedModel) -> onnx.ModelProto:
     card, graph = model.card, Graph()
     learner = make_learner(card.task, replace(card.training, device="cpu", trainer="plain"))
     x = standardised(graph, card)
-    is_linear = card.training.model in BUILT_IN.keys() - set(NETWORKS)
-    scores = (_linear if is_linear else _network)(graph, x, model, learner)
+    scores = (_affine if card.family.is_affine else _network)(graph, x, model, learner)
     if not (classes := card.schema.classes):
         graph.output("output_value", graph("Squeeze", scores, [1]), TensorProto.DOUBLE)
         return graph.model(_description(card, ["output_value"]))
@@ -47,17 +49,26 @@ def to_onnx(model: SavedModel) -> onnx.ModelProto:
     return graph.model(_description(card, list(outputs)))
 
 
-def _linear(graph: Graph, x: str, model: SavedModel, learner: Learner) -> str:
-    x, width = graph("Flatten", x), model.card.task.inputs
+def _affine(graph: Graph, x: str, model: SavedModel, learner: Learner) -> str:
+    """Find the weights from what the learner predicts for the origin and the unit vectors."""
+    x, shape = graph("Flatten", x), model.card.task.shape
     if isinstance(learner.encoder, FourierFeatures):
-        x, width = _features(graph, x, width, learner.encoder)
-    weights = model.parameters[learner.layout.part("weights")].astype(float).reshape(-1, width).T
-    at_zero = learner.predict(model.parameters[None], np.zeros((1, width), np.float32))[0, 0]
-    if model.card.task.classes == 2:
-        weights = np.column_stack([np.zeros(width), weights])
-    if not model.card.task.classes and model.card.training.solver == "sgd":
-        weights *= model.card.task.label_scaling.deviation[0]
-    return graph("Add", graph("MatMul", graph("Cast", x, to=TensorProto.DOUBLE), weights), at_zero)
+        x, width = _features(graph, x, model.card.task.inputs, learner.encoder)
+        shape = (width,)
+    elif learner.encoder:
+        raise InputError("The learner has an encoder of its own, which FedGen cannot convert.")
+    width = math.prod(shape)
+    blocks = (
+        np.eye(min(_BLOCK_ROWS, width + 1 - first), width, first - 1, np.float32).reshape(
+            -1, *shape
+        )
+        for first in range(0, width + 1, _BLOCK_ROWS)
+    )
+    outputs = np.vstack(
+        [learner.predict(model.parameters[None], rows)[0] for rows in blocks], dtype=float
+    )
+    products = graph("MatMul", graph("Cast", x, to=TensorProto.DOUBLE), outputs[1:] - outputs[0])
+    return graph("Add", products, outputs[0])
 
 
 def _features(graph: Graph, x: str, inputs: int, encoder: FourierFeatures) -> tuple[str, int]:

@@ -1,0 +1,81 @@
+"""What FedGen must know of a kind of model before any is built, and after it is stored."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from clients.protocol.algorithm import Algorithm
+from clients.protocol.rules import Rules
+
+
+class Keys(Protocol):
+    """A setting's values by key, as in `keys['batch-size']`."""
+
+    def __getitem__(self, key: str) -> Any: ...
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    """The form of a study's data. Nothing in it is fitted on a row, or depends on K, n or R.
+
+    Attributes:
+        shape, classes: As in `Task`.
+        is_own: Whether they are the user's, and none of the named data sets.
+        squared_length: A standardised row's, on average; 0 unless the data are a table.
+        edition: The rules in force. A stored study keeps its figures only if its defaults stay.
+    """
+
+    shape: tuple[int, ...]
+    classes: int
+    is_own: bool
+    squared_length: float
+    edition: Rules
+
+    @property
+    def gets_table_defaults(self) -> bool:
+        """Whether step sizes are to follow `squared_length`. docs/data.md has the reasons."""
+        return bool(self.is_own and self.squared_length and self.edition.table_defaults)
+
+
+@dataclass(frozen=True)
+class Family:
+    """A kind of model. A learner's class, or a factory, has it as its attribute `family`.
+
+    Attributes:
+        title: How a report names it, such as 'a support vector machine'.
+        predicts: Its targets: 'classes', 'number' or both.
+        defaults: What these keys become when they are `auto`.
+        defaults_for: Returns further defaults, for a setting and its data.
+        refusal: Returns why it cannot take a setting and its data, with the remedy; or ''.
+        algorithm: Its own way of fitting, which `solver=exact` means; a class or a built-in name.
+        has_sgd: Whether its learner can `train`. If not, its algorithm is the only way.
+        needs_torch: Whether it is refused where PyTorch is not installed.
+        is_light: Whether it runs on the CPU alone, and is cheap enough to score in every round.
+        gets_baselines: Whether it is quick enough to be trained by each client alone, too.
+        is_affine: Whether its outputs are affine in its encoded inputs. It can then be exported.
+        has_coefficients: Whether it is affine in the inputs, and predicts a number or log odds.
+        scales_label: Whether a module of it predicts a regression's standardised label.
+        input_keys: The keys that decide what its parameters mean, beside their number.
+        usual_classes: What the key `classes` becomes on some named data sets.
+    """
+
+    title: str = ""
+    predicts: tuple[str, ...] = ("classes", "number")
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    defaults_for: Callable[[Keys, DataFacts], Mapping[str, Any]] = lambda keys, data: {}
+    refusal: Callable[[Keys, DataFacts], str] = lambda keys, data: ""
+    algorithm: type[Algorithm] | str = ""
+    has_sgd: bool = True
+    needs_torch: bool = False
+    is_light: bool = False
+    gets_baselines: bool = False
+    is_affine: bool = False
+    has_coefficients: bool = False
+    scales_label: bool = False
+    input_keys: tuple[str, ...] = ()
+    usual_classes: Mapping[str, str] = field(default_factory=dict)
+
+
+def rounded(value: float) -> float:
+    """Keep three digits of a default, so that a stored configuration is easy to read."""
+    return float(f"{value:.3g}")

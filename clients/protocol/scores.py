@@ -1,0 +1,105 @@
+"""What a model's evaluation comes to: for each client, and in total over the clients.
+
+Studies, measured apps and `evaluate` all make these, and `analysis/risks.py` reads them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from clients.protocol.specs import Array, Arrays, RowSet
+
+
+def add_to(totals: Arrays, arrays: Arrays, weight: float = 1.0) -> None:
+    """Add named arrays to their running sums."""
+    for name, array in arrays.items():
+        totals[name] = totals.get(name, 0.0) + weight * np.asarray(array, np.float64)
+
+
+@dataclass
+class ClientScores:
+    """One model's scores on one set of rows, by client. Every array is [clients, ...].
+
+    Attributes:
+        rows: How many were scored.
+        losses: The sum of each loss over them. That of 'risk' is always there.
+        counts: With two classes, the 'positives' among them, and how many of those were 'missed'.
+        figures, errors, curves: By metric: its value, its standard error and its curve.
+    """
+
+    rows: Array
+    losses: Arrays = field(default_factory=dict)
+    counts: Arrays = field(default_factory=dict)
+    figures: Arrays = field(default_factory=dict)
+    errors: Arrays = field(default_factory=dict)
+    curves: Arrays = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, rows: Array, losses: Arrays, positives: Array | None = None) -> "ClientScores":
+        """Sum losses [all rows], in which each client's `rows` follow those of the one before."""
+        starts, has_rows = (np.cumsum(rows) - rows)[rows > 0], rows > 0
+
+        def by_client(values: Array) -> Array:
+            sums = np.zeros(len(rows))
+            sums[has_rows] = np.add.reduceat(values, starts, dtype=np.float64)
+            return sums
+
+        scores = cls(rows.astype(float), {name: by_client(loss) for name, loss in losses.items()})
+        if positives is not None:
+            scores.counts["positives"] = by_client(positives)
+            scores.counts["missed"] = by_client(positives * losses["risk"])
+        return scores
+
+    def tables(self) -> Iterator[Arrays]:
+        """Yield all that it has by name, in the order of the fields."""
+        yield from (self.losses, self.counts, self.figures, self.errors, self.curves)
+
+    def take(self, clients: slice) -> "ClientScores":
+        """Return a copy of some clients' scores."""
+        tables = ({name: v[clients].copy() for name, v in table.items()} for table in self.tables())
+        return ClientScores(self.rows[clients].copy(), *tables)
+
+    def put(self, clients: Array | slice, scores: "ClientScores") -> None:
+        """Enter some clients' scores. The others have NaN under a name that is new."""
+        self.rows[clients] = scores.rows
+        for whole, part in zip(self.tables(), scores.tables(), strict=True):
+            for name, values in part.items():
+                if name not in whole:
+                    whole[name] = np.full((len(self.rows), *values.shape[1:]), np.nan)
+                whole[name][clients] = values
+
+    def means(self, loss: str = "risk") -> Array:
+        """Return each client's mean loss; NaN if it has no rows."""
+        return self.losses[loss] / np.where(self.rows > 0, self.rows, np.nan)
+
+
+@dataclass
+class Totals:
+    """One model's scores on one set of rows, summed over the clients with their weights.
+
+    Attributes:
+        weight: That of the clients in `metrics`.
+        metrics: By metric, its own sums.
+        moments: [2, 3], for a set that no client reports by itself: the sums of each row's weight
+            and of its square, times its risk's powers 0, 1 and 2.
+    """
+
+    weight: float = 0.0
+    metrics: dict[str, Arrays] = field(default_factory=dict)
+    moments: Array = field(default_factory=lambda: np.zeros((2, 3)))
+
+    def add(self, other: "Totals", weight: float = 1.0) -> None:
+        """Add further clients' totals."""
+        self.weight += weight * other.weight
+        self.moments = self.moments + weight * other.moments
+        for name, sums in other.metrics.items():
+            add_to(self.metrics.setdefault(name, {}), sums, weight)
+
+    def of_metric(self, name: str) -> Arrays:
+        """Return a metric's sums over rows that weigh 1 in all; nothing if there are none."""
+        return {key: sums / self.weight for key, sums in self.metrics.get(name, {}).items()}
+
+
+ScoresBySet = dict[RowSet, ClientScores]
+TotalsBySet = dict[RowSet, Totals]

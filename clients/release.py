@@ -1,0 +1,115 @@
+"""The one way out of a node. Whatever is to protect a site's rows goes into one of two lists.
+
+`UPDATE_STEPS` change each client's trained model before it is added to the others. `REPLY_STEPS`
+see every reply, those of the set-up and the failures too, just before it is sent.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from clients.protocol.errors import InputError, as_typed
+from clients.protocol.messages import ColumnSums, Description, Failure, RoundReply
+from clients.protocol.scores import add_to
+from clients.protocol.seeds import Purpose, stream
+from clients.protocol.specs import Array, Run
+from clients.workspace import Site
+
+
+@dataclass(frozen=True)
+class Sender:
+    """Whose update it is, and the `reply` in which a step can leave evidence."""
+
+    run: Run
+    run_number: int
+    assignment: int
+    client: str
+    weight: float
+    round: int
+    scale: float
+    reply: RoundReply
+
+
+def clip(update: Array, sender: Sender) -> Array:
+    """Shorten an update [trained parameters] to the key `clip`."""
+    longest, norm = sender.run.training.clip, np.linalg.norm(update)
+    return update * (longest / norm) if 0 < longest < norm else update
+
+
+def add_noise(update: Array, sender: Sender) -> Array:
+    """Add the key `update-noise`. It follows from the seed, so it gives no privacy."""
+    run, reply = sender.run, sender.reply
+    if not (deviation := run.training.update_noise):
+        return update
+    key = (run.trial, run.repeat, sender.client, sender.round)
+    noise = deviation * stream(run.training.seed, Purpose.UPDATE_NOISE, *key).standard_normal(
+        len(update)
+    )
+    if run.wanted.divergences:
+        kl = update @ update / (2 * deviation**2)
+        divergences = reply.slot("divergences", (len(reply.values["receipt"]), 2))
+        divergences[sender.assignment] = kl, kl + update @ noise / deviation**2
+    if run.wanted.noise:
+        add_to(reply.evidence[sender.run_number], {"noise": noise}, sender.weight)
+    return update + noise
+
+
+def scale(update: Array, sender: Sender) -> Array:
+    """Apply the algorithm's `Update.scale`."""
+    return sender.scale * update
+
+
+UPDATE_STEPS: tuple[Callable[[Array, Sender], Array], ...] = (clip, add_noise, scale)
+
+
+def release_update(model: Array, start: Array, sender: Sender) -> None:
+    """Pass a model's step from `start` through the steps, in place."""
+    update = model - start
+    if np.abs(update).max() < np.finfo(np.float32).max:  # clipping must not hide a divergence
+        for step in UPDATE_STEPS:
+            update = step(update, sender)
+        model[:] = start + update
+
+
+def refuse_categories_that_name_rows(reply: object, site: Site) -> object:
+    """Refuse a list of categories that is nearly a list of the rows."""
+    if isinstance(reply, Description) and site.min_rows:
+        for column in reply.schema.columns:
+            if len(column.categories) > max(reply.rows_read // 2, 2):
+                raise InputError(
+                    f"Column {column.name!r} has another text in most rows, so its list of "
+                    "categories would name them. Leave it out with "
+                    f"{as_typed('drop-columns', column.name)}."
+                )
+    return reply
+
+
+def guard_column_sums(reply: object, site: Site) -> object:
+    """Refuse sums over too few rows. An unseen site's would not be used, so they do not leave."""
+    if not isinstance(reply, ColumnSums):
+        return reply
+    if site.unseen:
+        return replace(reply, sums=np.zeros_like(reply.sums), classes=np.zeros_like(reply.classes))
+    if (rows := int(reply.sums[:, 0, -1].min())) < site.min_rows:  # every row has a label
+        raise InputError(
+            f"The slice reserved for scaling has {rows} rows, below this site's min-rows="
+            f"{site.min_rows}. The site needs more rows, or a lower min-rows."
+        )
+    return reply
+
+
+REPLY_STEPS: tuple[Callable[[object, Site], object], ...] = (
+    refuse_categories_that_name_rows,
+    guard_column_sums,
+)
+
+
+def release_reply(reply: object, site: Site) -> object:
+    """Return a reply as it may leave. If a step refuses it, that refusal leaves in its place."""
+    for step in REPLY_STEPS:
+        try:
+            reply = step(reply, site)
+        except InputError as refusal:
+            reply = Failure(str(refusal), is_bad_input=True)
+    return reply

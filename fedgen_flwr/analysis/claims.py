@@ -1,0 +1,151 @@
+"""What a study claims of its saved model, as records. `report/claims.py` words them.
+
+Which bound leads follows from the keys alone. Taking the smallest would cost a share of delta.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from clients.protocol.rules import EDITIONS
+from clients.protocol.specs import Repeats
+from fedgen_flwr.analysis.advice import fewest_rounds
+from fedgen_flwr.analysis.statistics import Sweep
+from fedgen_flwr.analysis.stored_study import StoredStudy
+from fedgen_flwr.certificates.about import About
+from fedgen_flwr.certificates.evidence import values
+
+_LEADING = ("holdout", "checkpoint")
+_PROBLEM_KEYS = (
+    "seed", "dimension", "spread", "label_noise", "tail", "partition", "alpha", "population",
+    "weights", "noisy_clients", "input_noise", "classes_per_client", "drift",
+)  # fmt: skip
+"""These change the data or the measure, so a lower risk under one value is no better model."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a run's risks are about: whose model, on which rows of which clients, weighted how.
+
+    Attributes:
+        clients, trained: How many the run has, and how many of them were ever drawn.
+        covers_all: Whether those that were never drawn are in the population risk.
+        weighting: 'equal' or 'size'; '' where the clients are alike in size or there is one.
+        personal: Whether each client scores a model of its own.
+        repeats: The signs that the rows are not independent.
+        distinct: Whether copies of a row count once.
+    """
+
+    clients: int
+    trained: int
+    covers_all: bool
+    weighting: Literal["", "equal", "size"]
+    personal: bool
+    repeats: Repeats
+    distinct: bool
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A leading bound on the saved model.
+
+    Attributes:
+        value: It holds with `confidence`, although the model was picked among so many runs.
+        stored_words: All that an earlier format says of its conditions, if it has any.
+        guess_risk: The constant guess's error rate on the same rows; NaN if there is none.
+    """
+
+    value: float
+    confidence: float
+    about: About
+    scope: Scope
+    picked_among: int
+    guess_risk: float
+    stored_words: str = ""
+
+
+def chosen_setting(results: StoredStudy) -> tuple[dict[str, Any], Sweep]:
+    """Return the advised rounds, under the other keys' values with the lowest population risk."""
+    sweep = results.sweep
+    settings = [s for s in sweep.split(sweep.keys) if s[1].runs["population_risk"].notna().any()]
+    problem = {key: settings[0][0][key] for key in sweep.keys if key in _PROBLEM_KEYS}
+    settings = [setting for setting in settings if problem.items() <= setting[0].items()]
+    advised = [found.setting | found.choice for found in fewest_rounds(sweep)]
+    candidates = [setting for setting in settings if setting[0] in advised] or settings
+
+    def merit(setting: tuple[dict[str, Any], Sweep]) -> tuple[int, float]:
+        risks = setting[1].runs["population_risk"]
+        return risks.isna().sum(), risks.mean()  # those that survive a divergence look too good
+
+    return min(candidates, key=merit)
+
+
+def chosen_run(setting: Sweep) -> "pd.Series[Any]":
+    """Return a setting's first finished run: not its luckiest, whose risk would flatter it."""
+    return setting.runs.dropna(subset="population_risk").iloc[0]
+
+
+def scope_of(results: StoredStudy, row: "pd.Series[Any]") -> Scope:
+    """Work out a run's scope from what it did, and not from what its keys say."""
+    own = results.clients[results.clients["run"] == row["run"]].query("role == 'participant'")
+    repeats = Repeats(**results.summary.get("repeats", {}))
+    weighting: Literal["", "equal", "size"] = "equal" if len(own) > 1 else ""
+    trained, covers_all, distinct = len(own), True, False
+    if not results.foreign:
+        edition = EDITIONS[results.config["rules"]]
+        distinct = bool(repeats.copies) and edition.guards_against_repeats
+        deal = results.card(row["run"]).trained_on[-1].deal
+        if deal.partition in ("iid", "dirichlet"):
+            weighting = ""
+        elif weighting and results.value_in(row, "weights") == "size" and not deal.n:
+            weighting = "size"
+        trained = min(int((own["train_rows"] > 0).sum() + row["lost_clients"]), len(own))
+        counts_undrawn = edition.counts_undrawn_clients and deal.population != "test"
+        covers_all = counts_undrawn or trained == len(own)
+    personal = bool(results.foreign.get("personal"))
+    return Scope(len(own), trained, covers_all, weighting, personal, repeats, distinct)
+
+
+def certificates_of(results: StoredStudy, run: int) -> pd.DataFrame:
+    """Return a run's certificates, with `if_picked`: the bound at delta / the number of runs."""
+    table = results.certificates
+    if (table := table[table["run"] == run]).empty:
+        return pd.DataFrame()
+    corrected = values(table, results.config["delta"] / len(results.runs))
+    return table.assign(if_picked=np.where(table["method"] == "fixed", np.nan, corrected))
+
+
+def leading_claims(results: StoredStudy, row: "pd.Series[Any]", scope: Scope) -> list[Claim]:
+    """Return what is certified of a run's model for its own clients, and for a new one."""
+    is_picked = len(list(results.sweep.split(results.sweep.keys))) > 1
+    among, claims = len(results.runs) if is_picked else 1, []
+    for bound in certificates_of(results, row["run"]).to_dict("records"):
+        if bound["name"] not in (*_LEADING, "new-client-mean"):
+            continue
+        about, words = About.in_row(bound), ""
+        if about is None:
+            about, words = _about_an_old_bound(results, row, bound)
+        guess = np.nan if about.tolerance else row.get("guess_risk", np.nan)
+        value = bound["if_picked" if is_picked else "value"]
+        claims.append(Claim(value, bound["confidence"], about, scope, among, guess, words))
+    return claims
+
+
+def _about_an_old_bound(
+    results: StoredStudy, row: "pd.Series[Any]", bound: dict[Any, Any]
+) -> tuple[About, str]:
+    about = About(
+        "risk" if bound["name"] in _LEADING else "mean",
+        "test split" if results.value_in(row, "population") == "test" else "own",
+        results.config.get("error-tolerance", 0.0),
+    )
+    is_plain = bound["certifies"] in ("population risk", "a new client's expected risk")
+    return about, "" if is_plain else bound["certifies"]
+
+
+def why_none(results: StoredStudy, run: int) -> str:
+    """Return the reason for which a run's leading bound is withheld, if it is."""
+    rows = (row for row in results.withheld.to_dict("records") if row["run"] == run)
+    return next((row["reason"] for row in rows if row["name"] in ("all", *_LEADING)), "")

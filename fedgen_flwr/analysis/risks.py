@@ -1,0 +1,113 @@
+"""From scores to risks, gaps and rates: for a study, a measured app and `evaluate` alike."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from clients.protocol.scores import ClientScores, ScoresBySet, Totals, TotalsBySet
+from clients.protocol.specs import Array, Arrays, RowSet
+from fedgen_flwr.analysis.statistics import GROUPS, PERCENTILES
+from fedgen_flwr.metrics.auc import LOWER_EDGES
+
+SET_OF_GROUP = dict(zip(GROUPS, (RowSet.TRAINED, RowSet.HELD_OUT, RowSet.UNSEEN), strict=True))
+_GAPS = (
+    ("generalization_error", "population_risk", "empirical_risk"),
+    ("margin_generalization_error", "population_risk", "empirical_margin_loss"),
+    ("participation_gap", "unseen_risk", "population_risk"),
+    ("personalisation_gain", "population_risk", "population_personal_risk"),
+)
+
+
+class Weights(NamedTuple):
+    """How much each client counts in each of the three risks, [clients]; 0 if it is not in it."""
+
+    empirical: Array
+    population: Array
+    unseen: Array
+
+    def equal(self) -> "Weights":
+        """Return the weights with which the same clients count the same."""
+        return Weights(*((weights > 0).astype(float) for weights in self))
+
+
+def _by_group(scores: ScoresBySet, weights: Weights) -> dict[str, tuple[ClientScores, Array]]:
+    sets = (scores[RowSet.TRAINED], scores[RowSet.HELD_OUT], scores[RowSet.HELD_OUT])
+    groups = zip(GROUPS, sets, weights, strict=True)
+    return {group: (own, weight) for group, own, weight in groups if weight.any()}
+
+
+def mean_losses(scores: ScoresBySet, weights: Weights) -> dict[str, float]:
+    """Return each loss's mean over the clients of each group, and the gaps between them."""
+    groups = _by_group(scores, weights)
+    figures = {
+        f"{group}_{loss}": float(own.means(loss)[weight > 0] @ weight[weight > 0] / weight.sum())
+        for loss in scores[RowSet.HELD_OUT].losses
+        for group, (own, weight) in groups.items()
+    }
+    gaps = ((gap, a, b) for gap, a, b in _GAPS if a in figures and b in figures)
+    return figures | {gap: figures[left] - figures[right] for gap, left, right in gaps}
+
+
+def spread_over_clients(scores: ScoresBySet, sizes: Weights) -> dict[str, float]:
+    """Return the three risks and both gaps weighted by size and not, and their percentiles."""
+    risks = {
+        name: ClientScores(own.rows, {"risk": own.losses["risk"]}) for name, own in scores.items()
+    }
+    figures = {
+        f"{name}_{form}": value
+        for form, weights in (("unweighted", sizes.equal()), ("weighted", sizes))
+        for name, value in mean_losses(risks, weights).items()
+    }
+    for group, (own, size) in _by_group(scores, sizes).items():
+        values = np.percentile(own.means()[size > 0], PERCENTILES)
+        for level, value in zip(PERCENTILES, values, strict=True):
+            figures[f"{group}_risk_p{level:02d}"] = float(value)
+    return figures
+
+
+def worst_tenth(held: ClientScores, clients: Array) -> float:
+    """Return the mean risk of the tenth of the marked clients where it is highest."""
+    risks = np.sort(held.means()[clients])
+    return float(risks[-math.ceil(len(risks) / 10) :].mean())
+
+
+def detection(held: ClientScores, together: Array | None = None) -> Arrays:
+    """Return sensitivity and specificity: of each client, or of those marked `together`."""
+    if not held.counts:
+        return {}
+    columns = np.array(
+        [held.rows, held.losses["risk"], *map(held.counts.get, ("positives", "missed"))]
+    )
+    rows, errors, positives, missed = columns if together is None else columns[:, together].sum(1)
+    negatives = rows - positives
+    return {
+        "sensitivity": 1 - missed / np.where(positives > 0, positives, np.nan),
+        "specificity": 1 - (errors - missed) / np.where(negatives > 0, negatives, np.nan),
+    }
+
+
+def metric_sums(totals: TotalsBySet, rows: RowSet, metric: str) -> Arrays:
+    """Return a metric's sums over a set of rows that weigh 1 in all, if there are any."""
+    return totals.get(rows, Totals()).of_metric(metric)
+
+
+def at_sensitivity(totals: TotalsBySet, target: float) -> dict[str, float]:
+    """Return the highest score that flags `target` of the positive validation rows, and its rates.
+
+    It is an edge of the histograms that the clients have sent, so the rates are exact.
+    """
+    if not target or not (sums := metric_sums(totals, RowSet.VALIDATION, "auc")):
+        return {}
+    found = sums["counts"][1, ::-1].cumsum()[::-1]
+    if not found[0]:
+        return {}
+    edge = np.flatnonzero(found >= (target - 1e-12) * found[0])[-1]
+    figures = {"threshold": float(LOWER_EDGES[edge])}
+    for group, rows in SET_OF_GROUP.items():
+        if sums := metric_sums(totals, rows, "auc"):
+            classes = sums["counts"].sum(axis=1)
+            flagged = sums["counts"][:, edge:].sum(axis=1) / np.where(classes > 0, classes, np.nan)
+            figures[f"{group}_sensitivity_at_threshold"] = float(flagged[1])
+            figures[f"{group}_specificity_at_threshold"] = float(1 - flagged[0])
+    return figures

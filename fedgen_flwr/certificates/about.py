@@ -1,0 +1,44 @@
+"""What a bound is about. `report/claims.py` puts it into words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class About:
+    """The quantity that a bound limits, and the conditions under which it does.
+
+    Attributes:
+        quantity: A risk: of the model, of a noisy copy of it, or averaged over the update noise.
+            Or else the expected generalization error, or a new client's mean or quantile.
+        rows: Whether the new rows are like the clients' own, or like one split's where they differ.
+        tolerance: If set, the risk is a regression's share of errors above it.
+        class_mix: The rows whose labels it takes as given, where a split by class fixed them.
+        larger_than: If set, it covers only clients with more rows.
+        drawn_only: It leaves out clients that were never drawn.
+        distinct: Copies of a row count once.
+        rows_in_doubt: It needs independent rows, and there are signs against that.
+        assumes: What FedGen cannot check of a model that it did not train.
+    """
+
+    quantity: Literal["risk", "noisy", "over noise", "expected gap", "mean", "quantile"] = "risk"
+    rows: Literal["own", "test split", "training split"] = "own"
+    tolerance: float = 0.0
+    class_mix: Literal["", "held-out", "training"] = ""
+    larger_than: int = 0
+    drawn_only: bool = False
+    distinct: bool = False
+    rows_in_doubt: bool = False
+    assumes: Literal["", "new rows", "random nodes", "random new clients"] = ""
+
+    def columns(self) -> dict[str, Any]:
+        """Return it as a part of a row of certificates.csv."""
+        return {f"about_{name}": value for name, value in vars(self).items()}
+
+    @classmethod
+    def in_row(cls, row: Mapping[str, Any]) -> "About | None":
+        """Read it back. Formats 1 and 2 stored only its words."""
+        if not isinstance(row.get("about_quantity"), str):
+            return None
+        return cls(**{field.name: row[f"about_{field.name}"] for field in fields(cls)})

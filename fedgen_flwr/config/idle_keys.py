@@ -1,0 +1,121 @@
+"""Refusing a key that nothing would act on, since the user expects that something does."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from clients.learners.base import SGD_KEYS
+from clients.protocol.errors import InputError, Note, listing, warning
+from clients.protocol.messages import ModelInfo
+from clients.protocol.specs import NAMED_DATASETS, SYNTHETIC, is_split
+from fedgen_flwr.config.catalogue import (
+    ALGORITHM_KEYS,
+    BUILT_IN,
+    DEFAULTS,
+    KEYS,
+    keys_of,
+    owners_of,
+)
+from fedgen_flwr.config.held_out import n_is_a_budget
+from fedgen_flwr.config.keys import Config
+from fedgen_flwr.config.sweeps import spell
+
+SGD_ONLY = (
+    "epochs", "batch-size", "lr", "weight-decay", "proximal", "radius", "schedule", "strategy",
+    "per-round", "update-noise", "clip", "init", "passes", "anneal", "lr-decay", "personalise",
+)  # fmt: skip
+"""The keys that mean nothing to an exact solver."""
+
+_NEWER_KEYS = {"anneal", "kernel", "trainer", "lr-decay", "class-weight"}
+"""No learner that declares nothing can know these."""
+_LEARNER_KEYS = _NEWER_KEYS | SGD_KEYS & KEYS.keys() | {
+    "momentum", "local", "augment", "normalisation", "features", "gamma", "margin", "intercept",
+    "radius", "solver", "contraction",
+}  # fmt: skip
+_NEEDS: list[tuple[tuple[str, ...], str, Callable[[Config], bool]]] = [
+    (
+        ("dimension", "spread", "drift", "label-noise", "tail"),
+        f"dataset={SYNTHETIC}",
+        lambda c: c.dataset == SYNTHETIC,
+    ),
+    (("input-noise",), "noisy-clients above 0", lambda c: c.noisy_clients > 0),
+    (
+        ("held-out",),
+        "n=0",
+        lambda c: (
+            c.n == 0
+            or n_is_a_budget(c)
+            or (c.n == "auto" and (c.dataset not in NAMED_DATASETS or is_split(c.partition)))
+        ),
+    ),
+    (
+        ("alpha",),
+        "partition=dirichlet, dirichlet-split or unequal",
+        lambda c: c.partition in ("dirichlet", "dirichlet-split", "unequal"),
+    ),
+    (("classes-per-client",), "partition=classes", lambda c: c.partition == "classes"),
+    (("hidden",), "model=mlp", lambda c: "hidden" in c.family.input_keys),
+    (("kernel",), "features above 0", lambda c: c.features > 0),
+    (("steps",), "schedule=steps", lambda c: c.schedule == "steps"),
+    (("epochs",), "schedule=shards or epochs", lambda c: c.schedule != "steps"),
+    (("passes",), "schedule=shards", lambda c: c.schedule == "shards"),
+]
+
+
+def _lacking(configs: Sequence[Config]) -> dict[str, str]:
+    """Return the keys of the data, the schedule and the algorithms that are idle, and why."""
+    lacking = {
+        key: needed
+        for keys, needed, applies in _NEEDS
+        if not any(map(applies, configs))
+        for key in keys
+    }
+    for key in ALGORITHM_KEYS:
+        built_in = {config.strategy for config in configs} & BUILT_IN["strategy"].keys()
+        if not any(key in keys_of("strategy", name) for name in built_in):
+            lacking[key] = owners_of(key)
+    return lacking
+
+
+def refuse_idle_keys(configs: Sequence[Config]) -> None:
+    """Refuse what can be told before any node is asked."""
+    for key, needed in _lacking(configs).items():
+        if given := [config[key] for config in configs if config[key] != DEFAULTS[key]]:
+            raise InputError(
+                f"{key}={spell(given[0])} would have no effect: it needs {needed}. "
+                "Set that, or leave the key out."
+            )
+
+
+def check_learner_keys(
+    configs: Sequence[Config], chosen: Sequence[frozenset[str]], infos: Mapping[str, ModelInfo]
+) -> list[Note]:
+    """Refuse a `chosen` key that no model honours, and warn where a user's model does not say."""
+    honoured: set[str] = set()
+    doubtful: dict[str, set[str]] = {}
+    for config, keys in zip(configs, chosen, strict=True):
+        info = infos[config.model]
+        honoured |= set(info.honours or ())
+        # A user's module declares nothing either, and its factory may read any key.
+        if info.honours is None or (info.tensors and ":" in config.model):
+            unsure = (keys & _LEARNER_KEYS) - _NEWER_KEYS - set(info.honours or ())
+            doubtful.setdefault(config.model, set()).update(unsure)
+    for config, keys in zip(configs, chosen, strict=True):
+        for key in sorted((keys & _LEARNER_KEYS).difference(honoured, *doubtful.values())):
+            raise InputError(
+                f"{key}={spell(config[key])} would have no effect: model={config.model} does not "
+                f"use it. Leave the key out, or choose a model that does. {KEYS[key].meaning}"
+            )
+    return [
+        warning(
+            f"model={model} may be ignoring {listing(sorted(keys))}. A Learner lists the keys that "
+            "it uses in `honours`, and a module gets them only through its factory's `training`."
+        )
+        for model, keys in doubtful.items()
+        if keys
+    ]
+
+
+def idle_keys(configs: Sequence[Config], infos: Mapping[str, ModelInfo]) -> set[str]:
+    """Return the keys that nothing is known to act on."""
+    idle = _LEARNER_KEYS.difference(*(info.honours or SGD_KEYS for info in infos.values()))
+    exact = any(config.solver == "exact" for config in configs)
+    return idle.union(_lacking(configs), SGD_ONLY if exact else ())

@@ -1,0 +1,144 @@
+"""Advice in words: how few rounds are enough, and whether more clients or more rows help."""
+
+import math
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from clients.protocol.errors import InputError
+from fedgen_flwr.analysis.advice import FewestRounds
+from fedgen_flwr.analysis.rates import fit, splits_same_rows
+from fedgen_flwr.analysis.statistics import Estimate, Sweep, estimate, label, number
+
+_TRUSTED_TRIALS = 20
+_GAPS = ("excess_risk", "participation_gap", "generalization_error")
+_RISKS = ("excess_risk", "unseen_risk", "population_risk")
+
+
+@dataclass(frozen=True)
+class Advice(FewestRounds):
+    """The fewest rounds that are enough, with the `text` that says so."""
+
+    text: str
+
+
+def on_rounds(found: FewestRounds, folder: Path) -> Advice:
+    """Word what was found for one combination of the other swept keys."""
+    choice, measure = label(found.choice), "population risk" + " plus price" * found.is_priced
+    within = f"within {found.tolerance:.3g} of the best {measure}"
+    risk = number(found.population_risk)
+    text = f"Use {choice}, the fewest rounds that come {within} (risk {risk})."
+    if not found.decided:
+        text = (
+            f"{found.trials} trial{'s' * (found.trials > 1)} cannot show how few rounds come "
+            f"{within}. The means suggest {choice}."
+        )
+    if (saved := found.megabytes_saved) > 0:
+        text += (
+            f" It sends {found.megabytes:.3g} MB a run, and saves "
+            f"{saved / (saved + found.megabytes):.0%} of the traffic of {label(found.most_rounds)}."
+        )
+    if not found.decided:
+        text += " " + _remedy(found.trials, found.trials_needed, folder)
+    if found.unstable:
+        text += f" {found.unstable} value(s) with diverged runs were not considered."
+    return Advice(
+        **vars(found), text=f"At {label(found.setting)}: {text}" if found.setting else text
+    )
+
+
+def _remedy(trials: int, needed: int | None, folder: Path) -> str:
+    resume = f"fedgen resume {shlex.quote(str(folder))} trials={needed or _TRUSTED_TRIALS}"
+    if needed:
+        return (
+            f"If these means and spreads hold, about {needed} trials would decide it: `{resume}`."
+        )
+    if trials < _TRUSTED_TRIALS:
+        return f"Add trials to learn how many are needed: `{resume}`."
+    return (
+        "If these means and spreads hold, more trials would not decide it: allow a wider "
+        "tolerance, or get more data."
+    )
+
+
+def advise_growth(sweep: Sweep, gap: float | None = None) -> list[str]:
+    """Answer 'more clients, or more rows from each?' and 'how many clients for this gap?'."""
+    if gap is not None and not (0 < gap < np.inf and "K" in sweep.keys):
+        raise InputError(f"A gap of {gap} needs to be above 0, and a study that swept K.")
+    answers = []
+    for others, group in sweep.holding_all_but("K", "n") if {"K", "n"} & set(sweep.keys) else ():
+        # Along each key with the other at its largest, since growth would start from there.
+        edges = {
+            key: _at_largest(group, other)
+            for key, other in (("K", "n"), ("n", "K"))
+            if key in sweep.keys
+        }
+        texts = [_compare(edges, next(f for f in _RISKS if f in sweep.figures))]
+        if gap is not None:
+            texts.append(
+                _clients_for(edges["K"], next(f for f in _GAPS if f in sweep.figures), gap)
+            )
+        answers += [f"At {label(others)}: {text}" if others else text for text in texts]
+    return answers
+
+
+def _at_largest(group: Sweep, key: str) -> Sweep:
+    if key not in group.keys:
+        return group
+    return max(group.split([key]), key=lambda pair: pair[0][key])[1]
+
+
+def _compare(edges: dict[str, Sweep], figure: str) -> str:
+    name = figure.replace("_", " ")
+    laws = {key: law for key, group in edges.items() if (law := fit(group, key, figure))}
+    if not laws:
+        return (
+            f"No power law can be fitted to the {name}. That needs two sizes other than n=0 with "
+            "a finished trial in common, and means above 0."
+        )
+
+    def factor(slope: Estimate) -> str:
+        ends = f" ({2**slope.low:.2f} to {2**slope.high:.2f})" if slope.trials > 1 else ""
+        return f"{2**slope.mean:.2f}{ends}"
+
+    def change(key: str) -> str:
+        if splits_same_rows(edges[key], key):
+            return "splitting the same rows among twice the clients"
+        return f"doubling {key}"
+
+    effects = " and ".join(
+        f"{change(key)} multiplies it by {factor(law.slope)}" for key, law in laws.items()
+    )
+    text = f"For the {name}, {effects}; beyond the sizes tried this is extrapolated."
+    if len(laws) < 2:
+        return f"{text} Sweep K and two values of n above 0 to compare more clients with more rows."
+    K, n = laws["K"], laws["n"]
+    pulls = (K.influence["slope"] - n.influence["slope"]).to_numpy()
+    sign = estimate(K.line[1] - n.line[1] + pulls, max(K.overlap, n.overlap)).sign
+    verdicts = {-1: "More clients help more.", 1: "More rows from each help more."}
+    verdicts[0] = "These trials cannot tell whether more clients or more rows help more."
+    return f"{verdicts[sign]} {text}"
+
+
+def _clients_for(group: Sweep, figure: str, gap: float) -> str:
+    name = figure.replace("_", " ")
+    if splits_same_rows(group, "K"):
+        return "n falls as K grows in this study, so no K can be named for a gap. Set n."
+    law = fit(group, "K", figure)
+    if law is None or law.slope.sign != -1:
+        return (
+            f"The {name} is not shown to fall with K as a power law, so no K can be named for "
+            f"{gap:g}."
+        )
+    size = law.log_size_for(gap)
+    K, low, high = (
+        math.ceil(math.exp(min(value, 40))) for value in (size.mean, size.low, size.high)
+    )
+    tried = f"K={law.sizes.min():.0f} to {law.sizes.max():.0f}"
+    reach = "within" if law.sizes.min() <= K <= law.sizes.max() else "extrapolated from"
+    return (
+        f"About K={K:,} clients ({low:,} to {high:,}) bring the {name} to {gap:g}; {reach} the "
+        f"{tried} tried."
+    )

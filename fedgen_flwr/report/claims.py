@@ -1,0 +1,117 @@
+"""Claims in words: the sentence that a user can quote, and what each other bound is about."""
+
+import math
+
+from fedgen_flwr.analysis.claims import Claim, Scope
+from fedgen_flwr.certificates.about import About
+from fedgen_flwr.certificates.new_client import QUANTILE
+
+_WEIGHTINGS = {
+    "": "",
+    "equal": ", when every client counts the same whatever its size",
+    "size": ", when each client counts by its number of training rows",
+}
+_ASSUMPTIONS = {
+    "": "",
+    "new rows": ", if those rows played no part in its training, which FedGen cannot check",
+    "random nodes": ", if these nodes are a random sample of such clients",
+    "random new clients": (
+        ", if these clients are a random sample and none took part in its training"
+    ),
+}
+_UNLIKE_THE_TEST_SPLIT = "on new rows like the training split's, not the test split's"
+
+
+def guarantee(claim: Claim) -> str:
+    """Word a leading claim so that it is true as quoted."""
+    about, scope = claim.about, claim.scope
+    model = "a client's own model" if scope.personal else "this model"
+    errs = f"is off by more than {about.tolerance:g}" if about.tolerance else "errs"
+    stored = f" ({claim.stored_words})" if claim.stored_words else ""
+    text = (
+        f"With {100 * claim.confidence:.12g}% confidence, {model} {errs} on at most "
+        f"{_percent(claim.value)} of {_rows(about, scope)}{_conditions(about)}{stored}."
+    )
+    if claim.value >= claim.guess_risk:
+        return (
+            f"{text} That bound is no better than always guessing the commonest class, which errs "
+            f"on {claim.guess_risk:.1%} of the held-out rows."
+        )
+    return f"{text} Any model meets that bound." if claim.value >= 1 else text
+
+
+def _percent(share: float) -> str:
+    """Write an upper bound as a percentage, rounded up."""
+    decimals = 1 if share >= 0.01 else 2
+    return f"{math.ceil(100 * share * 10**decimals - 1e-9) / 10**decimals:.{decimals}f}%"
+
+
+def _rows(about: About, scope: Scope) -> str:
+    rows = "distinct rows" if about.distinct else "rows"
+    if about.quantity == "mean":
+        return f"a new client's {rows}, on average"
+    if about.rows == "test split":
+        return f"new {rows} like the test split's"
+    clients = "these clients" if scope.trained == scope.clients else f"all {scope.clients} clients"
+    if not scope.covers_all:
+        clients = f"the clients that were drawn ({scope.trained} of {scope.clients})"
+    return f"new {rows} from {clients}{_WEIGHTINGS[scope.weighting]}"
+
+
+def _conditions(about: About) -> str:
+    clauses = (
+        (about.class_mix, f", at the mix of classes of each client's {about.class_mix} rows"),
+        (about.larger_than, f", among clients with over {about.larger_than:.0f} rows"),
+        (about.quantity == "noisy", ", if noise is added to the weights for each prediction"),
+        (about.quantity == "over noise", ", averaged over the update noise"),
+        (about.assumes, _ASSUMPTIONS[about.assumes]),
+        (about.rows_in_doubt, ", if the rows are independent, which a warning puts in doubt"),
+    )
+    return "".join(clause for applies, clause in clauses if applies)
+
+
+def what_it_bounds(about: About) -> str:
+    """Return the column `certifies` of certificates.csv."""
+    risk = f"share of errors above {about.tolerance:g}" if about.tolerance else "risk"
+    what = {
+        "own": f"population {risk}",
+        "test split": f"{risk} on the test split's distribution",
+        "training split": f"{risk} {_UNLIKE_THE_TEST_SPLIT}",
+    }[about.rows]
+    if about.quantity == "mean":
+        what = f"a new client's expected {risk}"
+    elif about.quantity == "quantile":
+        what = f"the {risk} that {QUANTILE:.0%} of new clients measure on their own rows"
+    elif about.quantity == "expected gap":
+        what = "generalization error in expectation over data and training, not in this run"
+        what += "" if about.rows == "own" else f"; {_UNLIKE_THE_TEST_SPLIT}"
+    drawn = "for the clients that were drawn: " * about.drawn_only
+    return f"{drawn}{'on distinct rows: ' * about.distinct}{what}{_conditions(about)}"
+
+
+def on_clients(scope: Scope) -> list[str]:
+    """Say what a reader would not expect of the clients in the risks."""
+    found = []
+    if scope.weighting == "equal":
+        found.append("Every client counts the same in these risks, whatever its size.")
+    if undrawn := scope.clients - scope.trained:
+        fate = "They are in no risk."
+        if scope.covers_all:
+            fate = "They count in the risk on new data, and so in the generalization error."
+        found.append(
+            f"In the saved model's run, {undrawn} of the {scope.clients} clients were never drawn. "
+            f"{fate}"
+        )
+    return found
+
+
+def on_rows(scope: Scope) -> list[str]:
+    """Say what the risks are about where the rows are not independent."""
+    if name := scope.repeats.identifier:
+        return [
+            f"Several rows share each value of {name!r}, so the risk for a new {name!r} may be far "
+            "higher."
+        ]
+    if scope.distinct:
+        return ["Copies of a row count once in these risks."]
+    return ["Copies of a row count separately in these risks."] if scope.repeats.copies else []

@@ -1,0 +1,116 @@
+"""The tables of defaults and requirements, on described data and without a federation."""
+
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from clients.protocol.errors import InputError
+from clients.protocol.messages import ClientInfo, Description
+from clients.protocol.specs import Column, Scaling, Schema
+from fedgen_flwr.config import defaults, requirements
+from fedgen_flwr.config.recipes import split_pairs
+from fedgen_flwr.config.resolve import resolve
+from fedgen_flwr.config.sweeps import Keys
+from strategies.data_summary import DataSummary
+
+COLUMNS = tuple(Column(name) for name in "abcd")
+CLIENTS = (ClientInfo("north", 500, 0.5), ClientInfo("south", 300, 0.5))
+IMAGES = Description("", 1, Schema((8, 8, 1), ("0", "1", "2")), Scaling(), (), 5000, 0, "")
+TABLE = Description("", 1, Schema((4,), ("no", "yes"), COLUMNS), None, CLIENTS, 800, 0, "")
+NUMBERS = replace(TABLE, schema=Schema((4,), (), COLUMNS))
+DATA = {
+    "images": ("classes=all", IMAGES),
+    "split": ("classes=all", replace(IMAGES, test_rows=1000)),
+    "table": ("dataset=t.csv", TABLE),
+    "numbers": ("dataset=t.csv model=linear", NUMBERS),
+    "site": ("sites=north,south", replace(TABLE, site="north")),
+}
+
+
+def resolved(data, words):
+    usual, description = DATA[data]
+    keys = Keys.parse(split_pairs(usual.split()) | split_pairs(shlex.split(words)))
+    summary = DataSummary((description,), description.schema)
+    return resolve(keys.under_rules(3), summary)[0].config
+
+
+DEFAULTS = [
+    ("numbers", "", "classes", "none"),
+    ("images", "", "partition", "iid"),
+    ("table", "", "partition", "natural"),
+    ("images", "", "n", 100),
+    ("table", "", "n", 0),
+    ("images", "", "K", 10),
+    ("table", "", "K", 2),
+    ("table", "", "weights", "size"),
+    ("table", "rules=2", "weights", "uniform"),
+    ("table", "n=50", "weights", "uniform"),
+    ("table", "model=logistic", "solver", "exact"),
+    ("table", "model=logistic lr=0.1", "solver", "sgd"),
+    ("images", "model=logistic", "solver", "sgd"),
+    ("numbers", "solver=sgd", "epochs", 50),
+    ("numbers", "schedule=epochs", "epochs", 1),
+    ("numbers", "solver=sgd", "batch-size", 10),
+    ("numbers", "solver=sgd", "lr", 0.5 / (len(COLUMNS) + 1)),
+    ("numbers", "solver=sgd rules=1", "lr", 0.01),
+    ("numbers", "solver=sgd", "anneal", 0.1),
+    ("images", "", "weight-decay", 0.0001),
+    ("images", "", "intercept", False),
+    ("table", "", "intercept", True),
+    ("numbers", "", "init", "zeros"),
+    ("images", "", "kernel", "rbf"),
+    ("images", "", "gamma", 1 / 64),
+    ("images", "model=cnn rules=1", "trainer", "plain"),
+    ("images", "model=cnn dataset=cifar10", "augment", True),
+    ("images", "dataset=cifar10", "augment", False),
+    ("table", "", "baselines", True),
+    ("images", "", "baselines", False),
+    ("table", "", "intervals", "corrected"),
+    ("images", "", "intervals", "pool"),
+]
+
+REFUSALS = [
+    ("images", "n=50 shard-size=2", "both set n"),
+    ("images", "partition=natural", "needs data that name clients"),
+    ("table", "population=test", "rows that are not theirs"),
+    ("site", "partition=iid", "would move rows between sites"),
+    ("images", "unseen=each", "needs partition=natural"),
+    ("numbers", "partition=dirichlet n=20", "needs classes, and an n"),
+    ("numbers", "partition=classes", "needs data with classes"),
+    ("images", "noisy-clients=0.01", "less than one client"),
+    ("split", "population=test unseen=2", "difference between two splits"),
+    ("images", "population=test", "needs a test row for each"),
+    ("images", "passes=500000", "too many rounds"),
+    ("images", "schedule=steps steps=5", "cannot be cut into"),
+    ("images", "schedule=steps steps=50 passes=2", "Raise steps instead"),
+    ("images", "schedule=epochs passes=2", "Raise R instead"),
+    ("images", "per-round=11", "is more than K"),
+    ("images", "per-round=2 R=3", "would never train"),
+    ("images", "error-tolerance=1", "is for a regression"),
+    ("images", "target-sensitivity=0.9", "needs two classes"),
+    ("images", "class-weight=balanced", "is for a table with classes"),
+    ("images", "model=cnn init=sphere", "Leave init out for a network"),
+    ("images", "device=cuda", "runs on the CPU"),
+    ("table", "model=examples.naive_bayes:NaiveBayes solver=sgd", "its own algorithm alone"),
+    ("split", "held-out=plan population=test", "certifies on the clients' own rows"),
+    ("table", "time-column=t partition=dirichlet n=20", "does not go with partition"),
+    ("table", "time-column=t held-out=checkpoint", "rows that follow time"),
+]
+
+
+@pytest.mark.parametrize(("data", "words", "key", "value"), DEFAULTS)
+def test_auto_becomes_what_the_manual_says(data, words, key, value):
+    assert resolved(data, words)[key] == value
+
+
+@pytest.mark.parametrize(("data", "words", "message"), REFUSALS)
+def test_keys_that_do_not_go_together_are_refused(data, words, message):
+    with pytest.raises(InputError, match=message):
+        resolved(data, words)
+
+
+def test_every_row_of_both_tables_has_a_case():
+    assert {row.key for row in defaults.TABLE} == {key for _, _, key, _ in DEFAULTS}
+    for row in requirements.TABLE:
+        assert any(message in row.message for *_, message in REFUSALS), row.message

@@ -1,0 +1,196 @@
+"""Real Flower and Ray processes."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import fedgen_flwr
+from fedgen_flwr.flower.engines.processes import end_process_tree, free_port
+from fedgen_flwr.flower.engines.submit import flower_environment
+from tests.fedgen_flwr.flower.test_measured import direct_risks
+from tests.support import RISKS, ROOT, SMALL, command, hear_ctrl_c, models, run
+
+pytestmark = pytest.mark.engines
+
+RULE = """
+import fedgen_flwr
+
+class rule(fedgen_flwr.Aggregator):
+    def update(self, state, round):
+        return (round.model + round.mean) / 2, state
+"""
+
+
+def watch(process, seen):
+    """Add a process's descendants to `seen`; return whether it still runs."""
+    if process.poll() is None:
+        try:
+            seen.update(psutil.Process(process.pid).children(recursive=True))
+        except psutil.Error:
+            return False
+        time.sleep(0.1)
+    return process.poll() is None
+
+
+def survivors(processes):
+    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_ray_agrees_with_local_with_a_users_rule_beside_ours(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "mine.py").write_text(RULE)
+    for example in ("scaffold.py", "balanced.py"):
+        shutil.copy(ROOT / "examples" / example, tmp_path)
+    keys = SMALL | {"K": 6, "intercept": True, "trials": 2, "per_round": 4, "global_lr": 0.8}
+    keys |= {"strategy": "fedavg,relay,mine:rule,scaffold:Scaffold"}
+    keys |= {"metrics": "balanced:BalancedError"}
+    ray, local = run(**keys, engine="ray", nodes=5), run(**keys)
+    np.testing.assert_allclose(models(ray), models(local), atol=1e-6)
+    figures = [*RISKS, "population_balancederror"]
+    np.testing.assert_allclose(ray.runs[figures], local.runs[figures], atol=1e-9)
+    assert set(ray.differences("strategy")["strategy"]) == set(keys["strategy"].split(",")[1:])
+
+
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [("dataset=synthetic-regression model=linear lr=1e9", 1), ("R=100 passes=1000", 130)],
+)
+def test_ray_exits_with_the_truth_and_leaves_no_process(words, code, out):
+    seen = set()
+    with subprocess.Popen(
+        [sys.executable, "-m", "fedgen_flwr", "run", *words.split(), "--engine", "ray"],
+        stderr=subprocess.PIPE,
+        preexec_fn=hear_ctrl_c,
+        text=True,
+    ) as process:
+        while watch(process, seen):
+            if (
+                code == 130
+                and list(out.glob("*/summary.json"))
+                and fedgen_flwr.load().summary["runs_planned"]
+            ):
+                process.send_signal(signal.SIGINT)
+                process.wait(60)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == code
+    assert len(seen) > 5
+    assert survivors(seen) == []
+    assert fedgen_flwr.load().status == ("failed" if code == 1 else "interrupted")
+
+
+def test_ray_leaves_no_process_after_kill_9(out):
+    seen, words = set(), ["run", "R=100", "passes=1000", "--engine", "ray"]
+    with subprocess.Popen([sys.executable, "-m", "fedgen_flwr", *words]) as process:
+        while watch(process, seen):
+            if list(out.glob("*/summary.json")) and fedgen_flwr.load().summary["runs_planned"]:
+                process.kill()
+    assert len(seen) > 5
+    deadline = time.monotonic() + 60
+    while survivors(seen) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert survivors(seen) == []
+    assert fedgen_flwr.load().status == "interrupted"
+
+
+def test_an_unknown_connection_is_bad_input():
+    outcome = command("run", "--engine", "nowhere")
+    assert outcome.code == 2
+    assert "Give local, ray, or a running SuperLink" in outcome.err
+
+
+@pytest.fixture
+def flwr(tmp_path):
+    """Flower's own command, whose detached SuperLink is ended afterwards."""
+    ports = {
+        name: str(free_port())
+        for name in ("FLWR_LOCAL_SUPERLINK_HTTP_API_PORT", "FLWR_LOCAL_CONTROL_API_PORT")
+    }
+    environment, seen = flower_environment() | ports | {"FLWR_HOME": str(tmp_path / "flwr")}, set()
+
+    def call(*words):
+        with (tmp_path / "log").open("w+") as log:
+            process = subprocess.Popen(
+                ["flwr", *words], cwd=tmp_path, env=environment, stdout=log, stderr=log
+            )
+            while watch(process, seen):
+                pass
+            log.seek(0)
+            return log.read()
+
+    yield call
+    for process in survivors(seen):
+        if process.is_running() and os.getsid(process.pid) == process.pid:
+            end_process_tree(process)
+
+
+def test_flwr_run_trains_refuses_bad_input_and_runs_another_app(flwr):
+    log = flwr("run", str(ROOT), "--run-config", "R=5 features=0", "--stream")
+    assert len(re.findall(r"round +\d: +empirical risk", log)) == 5
+    results = fedgen_flwr.load()
+    assert f"Results: {results.path}" in log
+    np.testing.assert_allclose(models(results), models(run(R=5, features=0)), atol=1e-6)
+
+    log = flwr("run", str(ROOT), "--run-config", "R=500", "--stream")
+    assert log.count("a client has only n=100") == 1
+    assert 'File "' not in log
+    assert "only n=100" in command("show").out
+    assert "finished:failed" in flwr("ls", "--format", "json")
+
+    flwr("run", str(ROOT / "examples/own_app"), "--stream")
+    results = fedgen_flwr.load()
+    assert results.clients["client"].tolist() == ["shop-0", "shop-1"]
+    assert results.runs["population_risk"][0] < 0.25
+
+
+def test_flwr_run_measures_an_ordinary_app_with_flowers_own_strategies(flwr, tmp_path):
+    for strategy in ("FedAvg", "FedAdam"):
+        config = f"strategy='{strategy}' rounds=2 model-file='{tmp_path / 'model.pt'}'"
+        log = flwr("run", str(ROOT / "examples/measure_app"), "--run-config", config, "--stream")
+        results, risks = fedgen_flwr.load(), direct_risks(torch.load(tmp_path / "model.pt"), 2)
+        assert f"Results: {results.path}" in log
+        assert list(results.runs[RISKS[:2]].iloc[0]) == pytest.approx(risks.mean(axis=0))
+
+
+def test_the_built_wheel_runs_a_recipe_on_both_engines_outside_the_checkout(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
+        cwd=ROOT,
+        check=True,
+        capture_output=True,
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site := tmp_path / "site")
+    shutil.move(
+        site / "experiments/recipes/rounds-effect.toml",
+        site / "experiments/recipes/from-the-wheel.toml",
+    )
+    for engine in ("local", "ray"):
+        words = [
+            "run",
+            "from-the-wheel",
+            "dataset=digits",
+            "trials=1",
+            "R=2",
+            "features=0",
+            "report=false",
+            "--engine",
+            engine,
+        ]
+        subprocess.run(
+            [sys.executable, "-m", "fedgen_flwr", *words],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": str(site)},
+            check=True,
+        )
+    assert [study["status"] for study in command("list", "--json").json] == ["finished"] * 2
