@@ -43,8 +43,11 @@ class Facts:
 
     @cached_property
     def _squared_length(self) -> float:
+        """A scaled row's: 1 for each number, and a little less for each column of categories."""
         columns = self.data.schema.columns
-        variances = (1 - 1 / c.value_width if c.categories else c.kind == "number" for c in columns)
+        variances = (
+            1 - 1 / c.value_width if c.categories else float(c.kind == "number") for c in columns
+        )
         return max(sum(variances), 1) if columns else 0
 
     def form(self, config: Config) -> DataFacts:

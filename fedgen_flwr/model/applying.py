@@ -54,7 +54,8 @@ def predict_file(model: SavedModel, path: Path) -> tuple[pd.DataFrame, tuple[str
         table["unusual_inputs"] = unusual = unusual_inputs(card, rows.x)
         notes += unusual_notes(unusual, rows.numbers)
     if rows.others is not None:
-        table = table.join(_as_text(rows.others), rsuffix="_given")
+        clashes = {name: f"{name}_given" for name in table}
+        table = table.join(_as_text(rows.others).rename(columns=clashes))
     return table, notes
 
 

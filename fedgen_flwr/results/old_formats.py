@@ -115,3 +115,4 @@ CHECKPOINT_TYPES: dict[str, Any] = {
     "StackProgress": StackProgress,
     "RunProgress": partial(_run_progress, client_sums=None),
 }
+"""What a checkpoint's objects are built with, by the names of their classes when it was written."""

@@ -10,13 +10,18 @@ from tests.support import ROOT, command
 NUMBER = re.compile(r"\d+\.(\d+)")
 
 
+def is_same(shown, printed):
+    """Compare two words. Another processor may move a figure's last digit."""
+    a, b = NUMBER.search(shown), NUMBER.search(printed)
+    if not (a and b) or NUMBER.sub("#", shown) != NUMBER.sub("#", printed):
+        return shown == printed
+    return abs(float(a[0]) - float(b[0])) < 2.5 * 0.1 ** len(a[1])
+
+
 def reads_as(shown, printed):
-    """Whether two lines are equal, but for the last digits, which another processor may move."""
-    shown, printed = (" ".join(line.split()) for line in (shown, printed))
-    if NUMBER.sub("#", shown) != NUMBER.sub("#", printed):
-        return False
-    pairs = zip(NUMBER.finditer(shown), NUMBER.finditer(printed), strict=True)
-    return all(abs(float(a[0]) - float(b[0])) < 2.5 * 0.1 ** len(a[1]) for a, b in pairs)
+    """Whether a line is the printed one, of which a page may leave out columns or wrap the rest."""
+    rest = iter(printed.split())
+    return all(any(is_same(word, other) for other in rest) for word in shown.split())
 
 
 @pytest.mark.parametrize("name", ["tutorial", "methods"])

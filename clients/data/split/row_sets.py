@@ -17,7 +17,10 @@ Count = TypeVar("Count", int, Array)
 def row_sets(
     run: Run, client: str, dealt: ClientRows, shards: int, shard: int, seen: int
 ) -> dict[RowSet, Array]:
-    """Return a client's rows in each set that the run is scored on; see `Assignments`."""
+    """Return a client's rows in each set that the run is scored on.
+
+    Of its `shards`, it has trained on `seen`, and now trains on `shard` (-1: on none).
+    """
     n = len(dealt.train)
     trained = dealt.train[_seen_positions(run, client, n, seen, shards)]
     # A checkpoint is scored on the shards that come after it.
