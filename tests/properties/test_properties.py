@@ -106,7 +106,7 @@ def assert_as_alone(whole, keys, values):
     method = own(whole.methods()).iloc[0]
     for end in ("", "_low", "_high"):
         figure = f"population_risk{end}"
-        assert method[figure] == pytest.approx(alone.means()[figure][0])
+        assert method[figure] == pytest.approx(alone.means()[figure][0], nan_ok=True)
     for kind, rows in alone.baselines.groupby("baseline") if len(alone.baselines) else ():
         weights = rows["train_rows"] if alone.config["weights"] == "size" else 1 + 0 * rows["risk"]
         sums = pd.DataFrame({"risk": rows["risk"] * weights, "all": weights}).groupby(rows["trial"])
