@@ -1,10 +1,9 @@
 """A node as a Flower ClientApp."""
 
-import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from flwr.app import Context, Message
@@ -15,15 +14,15 @@ from clients.data.dataset import Dataset
 from clients.data.read import sources
 from clients.data.split.pool import owned_by
 from clients.node import Node
+from clients.protection.policy import read_policy
+from clients.protection.requests import check_request
+from clients.protection.site import Site
 from clients.protocol import wire
-from clients.protocol.errors import InputError
-from clients.protocol.messages import Failure
+from clients.protocol.errors import ColumnError, InputError, ReadingError
 from clients.protocol.specs import DataSpec
-from clients.release import release_reply
-from clients.workspace import Site
+from clients.release import failure, release_reply
 
 DEFAULT_MIN_ROWS = 10
-_log = logging.getLogger("fedgen")
 
 
 _thread_pools = cache(ThreadpoolController)
@@ -39,17 +38,15 @@ def build_app(make_node: Callable[[Context], Node]) -> ClientApp:
     """Return a ClientApp that hands all four kinds of message to a node."""
 
     def handle(message: Message, context: Context) -> Message:
-        site = Site(site_name(context))
+        site, request = Site(site_name(context)), None
         try:
             site = (node := make_node(context)).site
+            check_request(request := wire.request_from(message.content), site)
             with one_blas_thread():
-                reply = node.answer(wire.from_content(message.content))
-        except InputError as error:
-            reply = Failure(str(error), is_bad_input=True)
+                reply = node.answer(request)
         except Exception as error:
-            _log.exception("A node failed to answer")
-            reply = Failure(f"{type(error).__name__}: {error}", is_bad_input=False)
-        content = wire.reply_content(release_reply(reply, site), site_name(context))
+            reply = failure(error)
+        content = wire.reply_content(release_reply(reply, request, site), site_name(context))
         return Message(content, reply_to=message)
 
     app = ClientApp()
@@ -85,9 +82,26 @@ def configured_node(context: Context) -> Node:
             "'train' or 'unseen', and min-rows to a whole number."
         )
     site = Site(site_name(context), 0, role == "unseen", min_rows)
+    if "policy" in config:  # it is read for every message, so that an edit holds at once
+        policy = read_policy(file := Path(str(config["policy"])))
+        site = replace(
+            site,
+            min_rows=max(policy.min_rows, min_rows if "min-rows" in config else 0),
+            policy=policy,
+            records_folder=Path(str(config.get("records", file.parent / "records"))),
+        )
+    return Node(site, partial(read_at_site, site, path))
 
-    def read(spec: DataSpec) -> Dataset:
-        # Where the server says that the data are is ignored.
-        return owned_by(sources.load(replace(spec, dataset=str(path), data_dir="")), site.name)
 
-    return Node(site, read)
+def read_at_site(site: Site, path: Path, spec: DataSpec) -> Dataset:
+    """Read a site's own file, wherever the server says that the data are."""
+    spec = replace(spec, dataset=str(path), data_dir="")
+    if site.policy:
+        spec = site.policy.applied_to(spec, site.name)
+    try:
+        return owned_by(sources.load(spec), site.name)
+    except ColumnError as error:
+        rest = " The site's policy lets no column be read that it does not list."
+        raise ColumnError(f"{error}{rest * (spec.only_columns is not None)}") from None
+    except InputError as error:
+        raise ReadingError(str(error)) from None

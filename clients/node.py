@@ -5,13 +5,16 @@ from collections.abc import Callable
 
 import numpy as np
 
+from clients.data.cell_rule import rare_classes
 from clients.data.dataset import Dataset
 from clients.data.read.vetting import unvetted, vetting_notes
 from clients.data.recent import Recent
 from clients.data.split.pool import Pool
 from clients.devices import GPU_NEEDS, has_gpu_device
+from clients.exact_sums import column_sums
 from clients.inspection import count_rows, inspect_runs, learner_notes
 from clients.learners.registry import takes_task
+from clients.protection.site import Site
 from clients.protocol.errors import InputError, RunError, warning
 from clients.protocol.labels import refuse_mixed_spellings
 from clients.protocol.messages import (
@@ -29,7 +32,7 @@ from clients.protocol.messages import (
 from clients.protocol.seeds import Purpose, stream
 from clients.protocol.specs import SYNTHETIC, Array, DataSpec, Scaling, Schema
 from clients.round import estimate_buffers, play_round
-from clients.workspace import Site, Workspace
+from clients.workspace import Workspace
 
 _MOST_WORKSPACES = 4
 _FEW_CLASSES = 10
@@ -50,9 +53,7 @@ class Node:
         workspace = self._workspace(request.setup)
         match request:
             case SumColumns():
-                assert workspace.pool
-                assert workspace.rows
-                return workspace.pool.column_sums(workspace.rows, len(request.setup.schema.classes))
+                return column_sums(workspace, request)
             case CountRows():
                 return count_rows(workspace, request)
             case Inspect():
@@ -79,11 +80,14 @@ class Node:
         data, site, dataset = request.data, self.site, self._dataset(request.data)
         if dataset is None:
             return Description("", site.nodes, Schema((), ()), Scaling(), (), 0, 0, SYNTHETIC)
-        if dataset.vetted and (request.has_weights or self._has_fixed_inputs(request.models)):
+        data = site.policy.applied_to(data, site.name) if site.policy else data
+        may_list_all = dataset.vetted and not data.min_count
+        if may_list_all and (request.has_weights or self._has_fixed_inputs(request.models)):
             dataset = unvetted(dataset)
         pool = Pool(dataset, data.classes, partial=bool(site.name))
         classes = pool.schema.classes
-        if data.classes == "all" and data.edition.vets_inputs and len(classes) <= _FEW_CLASSES:
+        are_few = data.classes == "all" and len(classes) <= _FEW_CLASSES
+        if are_few and data.edition.vets_inputs and not site.policy:  # which names no rare class
             refuse_mixed_spellings(pool.labels_by_client())
         counted = range(len(classes)) if len(classes) <= 2 else ()
         return Description(
@@ -95,12 +99,13 @@ class Node:
             rows=len(pool.train),
             test_rows=len(pool.test),
             fingerprint=dataset.fingerprint,
-            notes=(*dataset.notes, *vetting_notes(dataset)),
+            notes=(*dataset.notes, *vetting_notes(dataset, data.min_count)),
             unseen=site.unseen,
             min_rows=site.min_rows,
             class_rows=tuple(int((pool.y == label).sum()) for label in counted),
             repeats=dataset.repeats,
             rows_read=len(dataset.x),
+            rare_classes=rare_classes(dataset, data.min_count),
         )
 
     def _has_fixed_inputs(self, models: tuple[str, ...]) -> bool:

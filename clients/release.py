@@ -1,20 +1,32 @@
 """The one way out of a node. Whatever is to protect a site's rows goes into one of two lists.
 
 `UPDATE_STEPS` change each client's trained model before it is added to the others. `REPLY_STEPS`
-see every reply, those of the set-up and the failures too, just before it is sent.
+see every reply, those of the set-up and the failures too, just before it is sent. Exact sums need
+the rows themselves, so `exact_sums.py` applies the cell rule while it makes them.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from clients.protocol.errors import InputError, as_typed
-from clients.protocol.messages import ColumnSums, Description, Failure, RoundReply
+from clients.protection import description, log, masks
+from clients.protection.site import Site
+from clients.protocol.errors import InputError, ReadingError, RunError, as_typed
+from clients.protocol.messages import (
+    ColumnSums,
+    Describe,
+    Description,
+    Failure,
+    Request,
+    RoundReply,
+    RoundRequest,
+    SumColumns,
+)
 from clients.protocol.scores import add_to
 from clients.protocol.seeds import Purpose, stream
 from clients.protocol.specs import Array, Run
-from clients.workspace import Site
 
 
 @dataclass(frozen=True)
@@ -23,7 +35,6 @@ class Sender:
 
     run: Run
     run_number: int
-    assignment: int
     client: str
     weight: float
     round: int
@@ -48,8 +59,8 @@ def add_noise(update: Array, sender: Sender) -> Array:
     )
     if run.wanted.divergences:
         kl = update @ update / (2 * deviation**2)
-        divergences = reply.slot("divergences", (len(reply.values["receipt"]), 2))
-        divergences[sender.assignment] = kl, kl + update @ noise / deviation**2
+        divergences = np.array([kl, kl + update @ noise / deviation**2])
+        add_to(reply.evidence[sender.run_number], {"divergences": divergences})
     if run.wanted.noise:
         add_to(reply.evidence[sender.run_number], {"noise": noise}, sender.weight)
     return update + noise
@@ -72,7 +83,7 @@ def release_update(model: Array, start: Array, sender: Sender) -> None:
         model[:] = start + update
 
 
-def refuse_categories_that_name_rows(reply: object, site: Site) -> object:
+def refuse_categories_that_name_rows(reply: object, request: Request | None, site: Site) -> object:
     """Refuse a list of categories that is nearly a list of the rows."""
     if isinstance(reply, Description) and site.min_rows:
         for column in reply.schema.columns:
@@ -85,7 +96,7 @@ def refuse_categories_that_name_rows(reply: object, site: Site) -> object:
     return reply
 
 
-def guard_column_sums(reply: object, site: Site) -> object:
+def guard_column_sums(reply: object, request: Request | None, site: Site) -> object:
     """Refuse sums over too few rows. An unseen site's would not be used, so they do not leave."""
     if not isinstance(reply, ColumnSums):
         return reply
@@ -99,17 +110,70 @@ def guard_column_sums(reply: object, site: Site) -> object:
     return reply
 
 
-REPLY_STEPS: tuple[Callable[[object, Site], object], ...] = (
+def limit_description(reply: object, request: Request | None, site: Site) -> object:
+    """Apply a policy to what a site says of its data."""
+    if isinstance(reply, Description) and isinstance(request, Describe):
+        return description.as_it_may_leave(reply, request, site)
+    return reply
+
+
+def mask(reply: object, request: Request | None, site: Site) -> object:
+    """Under secure sums, mask all that the server needs only as a total."""
+    if isinstance(reply, ColumnSums) and isinstance(request, SumColumns) and request.masking:
+        return masks.mask_column_sums(reply, request, site)
+    if isinstance(reply, RoundReply) and isinstance(request, RoundRequest) and request.masking:
+        return masks.mask_round(reply, request, site)
+    return reply
+
+
+def keep_cells_out_of_failures(reply: object, request: Request | None, site: Site) -> object:
+    """Under a policy, leave a reason that may quote a cell in the site's log."""
+    if not (site.policy and isinstance(reply, Failure) and reply.may_quote_cells):
+        return reply
+    what = "Its file cannot be read with these keys" if reply.is_bad_input else "It failed"
+    reason = (
+        f"{what}. The reason may quote a cell, so it stays at the site. Ask the site's owner to "
+        "run `fedgen deploy log`."
+    )
+    return Failure(reason, reply.is_bad_input, kept_back=reply.reason)
+
+
+def write_to_log(reply: object, request: Request | None, site: Site) -> object:
+    """Under a policy, nothing leaves that is not in the log."""
+    if not site.policy:
+        return reply
+    try:
+        site.records.append(log.entry(reply, request))
+    except Exception:
+        logging.getLogger("fedgen").exception("The log cannot be written")
+        return Failure("Its log cannot be written, so it sends nothing. Tell its owner.", False)
+    return reply
+
+
+REPLY_STEPS: tuple[Callable[[object, Request | None, Site], object], ...] = (
     refuse_categories_that_name_rows,
     guard_column_sums,
+    limit_description,
+    mask,
+    keep_cells_out_of_failures,
+    write_to_log,
 )
 
 
-def release_reply(reply: object, site: Site) -> object:
-    """Return a reply as it may leave. If a step refuses it, that refusal leaves in its place."""
+def failure(error: Exception) -> Failure:
+    """Return what a node says in place of a reply."""
+    if isinstance(error, InputError):
+        return Failure(str(error), True, may_quote_cells=isinstance(error, ReadingError))
+    logging.getLogger("fedgen").error("A node failed to answer", exc_info=error)
+    reason = f"{type(error).__name__}: {error}"
+    return Failure(reason, False, may_quote_cells=not isinstance(error, RunError))
+
+
+def release_reply(reply: object, request: Request | None, site: Site) -> object:
+    """Return a reply as it may leave. If a step refuses it or fails, that leaves in its place."""
     for step in REPLY_STEPS:
         try:
-            reply = step(reply, site)
-        except InputError as refusal:
-            reply = Failure(str(refusal), is_bad_input=True)
+            reply = step(reply, request, site)
+        except Exception as error:
+            reply = failure(error)
     return reply

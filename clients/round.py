@@ -8,6 +8,7 @@ from scipy.linalg.blas import daxpy
 
 from clients import hooks, relay
 from clients.batching import alike_jobs, pack
+from clients.exact_sums import shard_to_sum
 from clients.jobs import Visit, cut_shards, job_on
 from clients.learners.base import Batch, Learner
 from clients.protocol.algorithm import Algorithm, Update
@@ -38,6 +39,10 @@ def play_round(workspace: Workspace, request: RoundRequest) -> RoundReply:
                 if algorithm is None:  # it has no hooks here, so no job is ever unpacked
                     models = learner.train_batch(batch)
                 else:
+                    batch.prepared = list(batch.jobs())
+                    if workspace.min_count and not algorithm.trains:
+                        for visit, job in zip(batch_visits, batch.prepared, strict=True):
+                            job.shard = shard_to_sum(workspace, request, visit)
                     models, updates = _train_with_hooks(algorithm, learner, batch)
                 trained = learner.layout.trained
                 _release(
@@ -53,7 +58,7 @@ def _train_with_hooks(
     algorithm: Algorithm, learner: Learner, batch: Batch
 ) -> tuple[Array, list[Update]]:
     """Return the clients' models, [jobs, parameters], and what else they send and remember."""
-    jobs = batch.prepared = list(batch.jobs())
+    jobs = list(batch.jobs())
     for job in jobs:
         with hooks.honoured(job, learner):
             algorithm.prepare(job)
@@ -86,7 +91,7 @@ def _release(
     if not (training.clip or training.update_noise or set(scales) != {1}):
         return
     for visit, model, scale in zip(visits, models, scales, strict=True):
-        who = request.runs[visit.run], visit.run, visit.assignment, visit.client, visit.weight
+        who = request.runs[visit.run], visit.run, visit.client, visit.weight
         release_update(model, starts[visit.run], Sender(*who, request.round, scale, reply))
 
 

@@ -223,6 +223,7 @@ def _personal_risks(
         at, tuned_on = given.of_run(rows.number).start + client, sets[RowSet.TRAINED]
         if given.is_unseen[at]:
             held, tuned_on = np.array_split(sets[RowSet.HELD_OUT], 2)
+            workspace.site.check_scored(len(tuned_on))
             sets = sets | {RowSet.HELD_OUT: held}
         model = None
         if len(tuned_on):

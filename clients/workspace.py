@@ -1,7 +1,7 @@
 """What a node holds: its data, dealt and encoded on demand, and its learners."""
 
 import threading
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, lru_cache
 
 from clients.data.dataset import Dataset
@@ -13,29 +13,10 @@ from clients.data.split.pool import Pool
 from clients.data.split.row_sets import row_sets
 from clients.data.split.synthetic import deal_regression
 from clients.learners.base import Learner
-from clients.learners.registry import Factory, encoder_of, make_learner
-from clients.protocol.errors import InputError
+from clients.learners.registry import encoder_of, make_learner
+from clients.protection.site import Site
 from clients.protocol.messages import RoundRequest, Setup
 from clients.protocol.specs import Array, Deal, RowSet, Run, Scaling
-
-
-@dataclass(frozen=True)
-class Site:
-    """What a node's owner has decided, and the server cannot change. No name: a simulation."""
-
-    name: str = ""
-    nodes: int = 0
-    unseen: bool = False
-    min_rows: int = 0
-    learner: Factory | None = None
-
-    def check_shard(self, rows: int) -> None:
-        """Refuse to compute on so few rows that the result would give them away."""
-        if rows < self.min_rows:
-            raise InputError(
-                f"A shard of {rows} rows is below this site's min-rows={self.min_rows}. "
-                "Lower R, or raise n."
-            )
 
 
 class Workspace:
@@ -44,6 +25,7 @@ class Workspace:
     def __init__(self, site: Site, dataset: Dataset | None, setup: Setup) -> None:
         """`dataset` is None for the synthetic regression, whose rows are drawn when dealt."""
         self.site, self.setup = site, setup
+        self.min_count = max(setup.data.min_count, site.policy.min_count if site.policy else 0)
         self.pool = Pool(dataset, setup.data.classes, partial=bool(site.name)) if dataset else None
         self.rows = self.pool.rows(setup.schema) if self.pool else None
         self.known = dealing.known_rows(dataset, setup.known) if dataset else None
@@ -76,6 +58,9 @@ class Workspace:
         for client, n, *progress in zip(*(column[own].tolist() for column in columns), strict=True):
             name = request.names[client]
             found.append(row_sets(run, name, rows_of(name, n), *progress))
+        if self.site.policy:
+            for rows in (rows for sets in found for rows in sets.values()):
+                self.site.check_scored(len(rows))
         return found
 
     def _deal_bytes(self, dealt: Dealt) -> int:

@@ -16,7 +16,7 @@ ENV PATH=/opt/fedgen/bin:$PATH \
 # Compose runs a container as whoever owns its secrets, so these folders are open to any user.
 # Without ray_bootstrap_config.yaml, Ray asks cloud metadata addresses when it starts.
 RUN useradd --uid 1000 --create-home fedgen \
-    && install -d -m 1777 /home/fedgen /cache \
+    && install -d -m 1777 /home/fedgen /cache /records \
     && echo '{}' > /home/fedgen/ray_bootstrap_config.yaml \
     && python -m venv /opt/fedgen
 WORKDIR /home/fedgen

@@ -23,6 +23,7 @@ services:
       FEDGEN_SERVER: ${FEDGEN_SERVER:?}
       FEDGEN_ROLE: ${FEDGEN_ROLE:-train}
       FEDGEN_MIN_ROWS: ${FEDGEN_MIN_ROWS:-10}
+      FEDGEN_RECORDS: /records
       FEDGEN_HEALTH_PORT: ${FEDGEN_RUNTIME_PORT:-9094}
     # Compose takes a relative path to start in docker/, and must not make an empty folder there.
     volumes:
@@ -37,6 +38,9 @@ services:
         read_only: true
         bind: { create_host_path: false }
       - cache:/cache
+      - records:/records
 
 volumes:
   cache:
+  # The site's log and its key for secure sums. `down --volumes` deletes them.
+  records:

@@ -22,42 +22,27 @@ x-site: &site
 services:
   site-1:
     <<: *site
-    command:
-      - flower-supernode
-      - --superlink=127.0.0.1:${FEDGEN_PORT:?}
-      - --root-certificates=/secrets/ca.crt
-      - --auth-supernode-private-key=/secrets/site.key
-      - --port=9101
-      - --node-config=name='${FEDGEN_SITE_1:?}' data='/data/rows'
-    environment: { FEDGEN_HEALTH_PORT: "9101" }
+    command: [fedgen, deploy, site, --folder=/secrets, --data=/data/rows, --port=9101]
+    environment: { FEDGEN_HEALTH_PORT: "9101", FEDGEN_RECORDS: /records }
     volumes:
       - ${FEDGEN_FOLDER:?}/sites/${FEDGEN_SITE_1:?}:/secrets:ro
+      - ${FEDGEN_FOLDER:?}/sites/${FEDGEN_SITE_1:?}/records:/records
       - ${FEDGEN_DATA:?}/${FEDGEN_SITE_1:?}.csv:/data/rows:ro
 
   site-2:
     <<: *site
-    command:
-      - flower-supernode
-      - --superlink=127.0.0.1:${FEDGEN_PORT:?}
-      - --root-certificates=/secrets/ca.crt
-      - --auth-supernode-private-key=/secrets/site.key
-      - --port=9102
-      - --node-config=name='${FEDGEN_SITE_2:?}' data='/data/rows'
-    environment: { FEDGEN_HEALTH_PORT: "9102" }
+    command: [fedgen, deploy, site, --folder=/secrets, --data=/data/rows, --port=9102]
+    environment: { FEDGEN_HEALTH_PORT: "9102", FEDGEN_RECORDS: /records }
     volumes:
       - ${FEDGEN_FOLDER:?}/sites/${FEDGEN_SITE_2:?}:/secrets:ro
+      - ${FEDGEN_FOLDER:?}/sites/${FEDGEN_SITE_2:?}/records:/records
       - ${FEDGEN_DATA:?}/${FEDGEN_SITE_2:?}.csv:/data/rows:ro
 
   site-3:
     <<: *site
-    command:
-      - flower-supernode
-      - --superlink=127.0.0.1:${FEDGEN_PORT:?}
-      - --root-certificates=/secrets/ca.crt
-      - --auth-supernode-private-key=/secrets/site.key
-      - --port=9103
-      - --node-config=name='${FEDGEN_SITE_3:?}' data='/data/rows'
-    environment: { FEDGEN_HEALTH_PORT: "9103" }
+    command: [fedgen, deploy, site, --folder=/secrets, --data=/data/rows, --port=9103]
+    environment: { FEDGEN_HEALTH_PORT: "9103", FEDGEN_RECORDS: /records }
     volumes:
       - ${FEDGEN_FOLDER:?}/sites/${FEDGEN_SITE_3:?}:/secrets:ro
+      - ${FEDGEN_FOLDER:?}/sites/${FEDGEN_SITE_3:?}/records:/records
       - ${FEDGEN_DATA:?}/${FEDGEN_SITE_3:?}.csv:/data/rows:ro

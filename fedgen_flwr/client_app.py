@@ -1,4 +1,4 @@
-"""The ClientApp that Flower starts. Keep its imports light: a site starts anew for each message."""
+"""The ClientApp that Flower starts. A stock SuperNode imports it anew for each message."""
 
 from flwr.app import Context
 

@@ -8,6 +8,7 @@ from flwr.serverapp import Grid, ServerApp
 from clients.protocol.errors import InputError, RunError
 from fedgen_flwr.config.catalogue import DOCUMENTED
 from fedgen_flwr.config.sweeps import Keys
+from fedgen_flwr.flower.fleet import shorten_back_off
 from fedgen_flwr.flower.server import LogWatcher, study_app
 from fedgen_flwr.report.terminal import make_console, say
 from fedgen_flwr.study.recorder import record_refusal
@@ -22,6 +23,7 @@ def main(grid: Grid, context: Context) -> None:
     defaults = {name: repr(key.default) for name, key in DOCUMENTED.items()}
     raw = {k: v for k, v in context.run_config.items() if repr(v) != defaults.get(k)}
     watcher = LogWatcher()
+    shorten_back_off()
     try:
         study_app(Keys.parse(raw), watcher, keep_refusal=True)(grid, context)
     except (InputError, RunError) as error:

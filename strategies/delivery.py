@@ -7,22 +7,26 @@ import numpy as np
 from flwr.app import Message
 
 from clients.protocol import wire
-from clients.protocol.messages import RoundReply, RoundRequest
+from clients.protocol.errors import RunError
+from clients.protocol.messages import Masking, MaskIsUsed, RoundReply, RoundRequest
 from clients.protocol.scores import Totals, add_to
 from clients.protocol.specs import Array
-from strategies import relay
+from strategies import relay, secure_sums
 from strategies.audit import audit
 from strategies.federation import Federation
 from strategies.stack import Stack
 
+_MOST_REPEATS = 3
+
 
 @dataclass(frozen=True)
 class _Destination:
-    """A node, and the positions of the assignments that it gets."""
+    """A node, and the positions of the assignments that it gets, as `party` to any secure sums."""
 
     site: str
     node: int
     assignments: Array
+    party: str = ""
 
 
 def balance(loads: Array, nodes: int) -> Array:
@@ -55,13 +59,22 @@ class Delivery:
     def _destinations(self, index: Array) -> list[_Destination]:
         federation, request = self._federation, self.request
         run, client = request.assignments.run[index], request.assignments.client[index]
+        parties = dict(request.setup.mask_keys)
         if not federation.data_summary.simulated:
             site_of = federation.data_summary.site_of
             sites = np.array([site_of[name].site for name in request.names])[client]
             in_order = dict.fromkeys(sites[np.argsort(client)].tolist())
-            return [_Destination(s, federation.node_of(s), index[sites == s]) for s in in_order]
-        # The runs of a trial share shards, so they stay together if that keeps all nodes busy.
+            return [
+                _Destination(s, federation.node_of(s), index[sites == s], s * (s in parties))
+                for s in in_order
+            ]
         nodes = federation.simulated_nodes()
+        if parties:  # each client masks its own sums, as a site would
+            return [
+                _Destination("", nodes[at % len(nodes)], index[client == at], request.names[at])
+                for at in np.unique(client)
+            ]
+        # The runs of a trial share shards, so they stay together if that keeps all nodes busy.
         key = np.array([one.trial for one in request.runs])[run]
         trials = len(np.unique(key))
         if trials % len(nodes) and trials < 4 * len(nodes):
@@ -76,8 +89,11 @@ class Delivery:
         count = 1 if self._one_by_one else len(self._waiting)
         now, self._waiting = self._waiting[:count], self._waiting[count:]
         request, messages = replace(self.request, carried=self._reply.carried), []
+        identifier = secure_sums.new_identifier()
         for index, destination in enumerate(now):
             part, runs = request.part(destination.assignments)
+            if destination.party:
+                part = replace(part, masking=Masking(identifier, destination.party))
             self._sent[tag := f"{request.round}.{index}"] = destination, part, runs
             messages.append(self._federation.message(destination.node, part, tag))
         return messages
@@ -86,12 +102,21 @@ class Delivery:
         self, replies: Iterable[Message], exchange: Callable[[Sequence[Message]], list[Message]]
     ) -> RoundReply:
         """Add up the replies in the order of the messages. `exchange` asks any further sites."""
+        repeats = 0
         while self._sent:
+            sent, self._sent = self._sent, {}
             by_tag = {reply.metadata.group_id: reply for reply in replies}
-            for tag in list(self._sent):
-                destination, part, runs = self._sent.pop(tag)
-                content = wire.from_content(by_tag.pop(tag).content)
-                self._add(audit(part, content, destination.site), destination.assignments, runs)
+            answers = {tag: wire.from_content(by_tag.pop(tag).content) for tag in sent}
+            if any(isinstance(answer, MaskIsUsed) for answer in answers.values()):
+                if (repeats := repeats + 1) > _MOST_REPEATS:
+                    raise RunError("A site keeps refusing new masks. Check its records' folder.")
+                self._waiting, sent = [destination for destination, _, _ in sent.values()], {}
+            if masked := {tag: part for tag, (_, part, _) in sent.items() if part.masking}:
+                found = secure_sums.unmask_round([*masked.values()], [*map(answers.get, masked)])
+                answers |= zip(masked, found, strict=True)
+            for tag, (destination, part, runs) in sent.items():
+                reply = audit(part, answers.pop(tag), destination.site)
+                self._add(reply, destination.assignments, runs)
             if self._waiting:
                 replies = exchange(self.messages())
         relay.take_last_weights(self.request, self._reply, self._layout)

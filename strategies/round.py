@@ -12,6 +12,7 @@ import numpy as np
 from flwr.app import Message
 
 from clients.protocol.algorithm import Round
+from clients.protocol.fixed_point import ROUND_WORDS
 from clients.protocol.messages import Assignments, RoundReply, RoundRequest
 from clients.protocol.scores import add_to
 from clients.protocol.specs import Array, Arrays
@@ -22,6 +23,7 @@ from strategies.schedule import Plan
 from strategies.stack import DivergedError, RunProgress, Stack
 
 BYTES_PER_VALUE = 4
+_OF_THE_UPDATES = ("noise", "divergences")
 
 Figures: TypeAlias = dict[str, float]
 Measure: TypeAlias = Callable[[Plan, RunProgress, int], Figures]
@@ -64,6 +66,11 @@ def settle(
         own = given.of_run(number)
         trained = own.start + np.flatnonzero(trains[own])
         try:
+            if "overflowed" in reply.values and reply.values["overflowed"][own].any():
+                raise DivergedError(
+                    f"a client's sums are not finite, or too large for secure sums, in round "
+                    f"{request.round}"
+                )
             if request.scored[number]:
                 figures.append(_record_scores(stack, number, request, reply, measure))
             if len(trained) and not run.failure:
@@ -97,7 +104,7 @@ def _record_scores(
     own = request.assignments.of_run(number)
     run.scores = {rows: scores.take(own) for rows, scores in reply.scores.items()}
     run.totals = reply.totals[number]
-    run.evidence |= {name: v for name, v in reply.evidence[number].items() if name != "noise"}
+    run.evidence |= {k: v for k, v in reply.evidence[number].items() if k not in _OF_THE_UPDATES}
     run.lost = tuple(name for name in stack.progress.dropped if name in plan.clients + plan.unseen)
     figures = {"round": round_, **measure(plan, run, round_), "bytes_sent": run.bytes_sent}
     run.history += (figures,)
@@ -126,6 +133,8 @@ def _count_traffic(
     up = sent + (model if stack.algorithms[number].trains else 0)
     if not stack.setup.data.edition.counts_traffic_each_way and not request.received[number]:
         down = up = stack.layout.size + sent
+    if stack.setup.mask_keys:
+        up *= 8 * ROUND_WORDS // BYTES_PER_VALUE
     stack.progress.runs[number].bytes_sent += clients * (down + up) * BYTES_PER_VALUE
 
 
@@ -155,7 +164,7 @@ def _update_model(
         layout=layout,
     )
     if plan.run.wanted.divergences:
-        kl, log_ratio = reply.values["divergences"][clients].sum(axis=0)
+        kl, log_ratio = reply.evidence[number]["divergences"]
         add_to(run.evidence, {"kl": kl, "log_ratio": log_ratio})
     if plan.run.wanted.noise:
         ratio = _log_ratio_of_the_mean(plan, round_, reply.evidence[number]["noise"] / total)

@@ -43,6 +43,7 @@ class Dataset:
         scaling: Fixed constants, or None where scaling comes from a reserved slice.
         notes: What was read, for the user.
         vetted: The columns as a model should get them, if not as they are.
+        people: [rows]: whose row each is, where a column looks like a repeated identifier.
     """
 
     x: Array
@@ -55,6 +56,7 @@ class Dataset:
     fingerprint: str = ""
     vetted: tuple[Column, ...] = ()
     repeats: Repeats = field(default_factory=Repeats)
+    people: Array | None = None
 
     @property
     def targets(self) -> Array:
@@ -68,6 +70,7 @@ class Dataset:
             x=self.x[kept],
             y=self.y.keeping(kept) if isinstance(self.y, Labels) else self.y[kept],
             owners=self.owners and self.owners.keeping(kept),
+            people=None if self.people is None else self.people[kept],
             test_rows=int(kept[len(kept) - self.test_rows :].sum()),
         )
 

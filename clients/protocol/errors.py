@@ -11,24 +11,36 @@ class InputError(ValueError):
     """The user's input cannot work. The message names the cause and the remedy."""
 
 
+class ColumnError(InputError):
+    """A key names a column that is not there. The message has columns' names, and no cell."""
+
+
+class ReadingError(InputError):
+    """A site's file cannot be read as asked. The message may quote a cell."""
+
+
 class RunError(RuntimeError):
     """A study that was under way could not go on."""
 
 
 @dataclass(frozen=True)
 class Note:
-    """Something to tell the user. A note on `progress` is shown, but not kept in the results."""
+    """Something to tell the user. A note on `progress` is shown, but not kept in the results.
+
+    Under a site's policy, a note on its data leaves only if it `quotes_no_cell`.
+    """
 
     text: str
     level: Literal["progress", "info", "warning"] = "info"
+    quotes_no_cell: bool = False
 
     def __str__(self) -> str:
         return f"Warning: {self.text}" if self.level == "warning" else self.text
 
 
-def warning(text: str) -> Note:
+def warning(text: str, *, quotes_no_cell: bool = False) -> Note:
     """Return a note that puts a result in doubt."""
-    return Note(text, "warning")
+    return Note(text, "warning", quotes_no_cell)
 
 
 def as_typed(key: str, value: object) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -39,11 +39,15 @@ class Describe:
     Attributes:
         models: The study's. One that is built without a `Task` cannot follow a vetted table.
         has_weights: Whether the first model was trained elsewhere, on the table as it is.
+        for_secure_sums: Whether the study asks for them, whatever the sites require.
+        study: Its name, for a site's log.
     """
 
     data: DataSpec
     models: tuple[str, ...] = ()
     has_weights: bool = False
+    for_secure_sums: bool = False
+    study: str = ""
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,12 @@ class ClientInfo:
 class Description:
     """A node's data. `site` is empty for a simulated node, which can host any client.
 
-    `rows` can be dealt, of the `rows_read`. Where there are at most two classes, `class_rows` says
-    how many rows each has.
+    Attributes:
+        rows: How many of the `rows_read` can be dealt.
+        class_rows: Where there are at most two classes, how many rows each has.
+        rare_classes: Those that the cell rule keeps at a site.
+        secure_sums: The sites with which its policy requires them.
+        mask_key: The public key with which it takes part in secure sums.
     """
 
     site: str
@@ -77,6 +85,10 @@ class Description:
     class_rows: tuple[int, ...] = ()
     repeats: Repeats = field(default_factory=Repeats)
     rows_read: int = 0
+    rare_classes: tuple[str, ...] = ()
+    has_policy: bool = False
+    secure_sums: tuple[str, ...] = ()
+    mask_key: str = ""
 
 
 @dataclass(frozen=True)
@@ -85,7 +97,8 @@ class Setup:
 
     `schema` and `fingerprints` are what the nodes described, `known` the rows that the first
     model was trained on, and `cache_bytes` what a node may spend on encoded rows.
-    `metrics` has each metric's name and plug-in.
+    `metrics` has each metric's name and plug-in. Under secure sums, `mask_keys` has the name and
+    the public key of each party, sorted by name; a simulated client's key is empty.
     """
 
     data: DataSpec
@@ -94,13 +107,25 @@ class Setup:
     known: tuple[TrainedRows, ...] = ()
     cache_bytes: int = 1 << 30
     metrics: tuple[tuple[str, Plugin], ...] = ()
+    mask_keys: tuple[tuple[str, str], ...] = ()
+    study: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Masking:
+    """Asks one party to mask its sums. All parties of an exchange get the same new `identifier`."""
+
+    identifier: str
+    party: str
 
 
 @dataclass(frozen=True)
 class SumColumns:
-    """`statistics`: sum the inputs over each client's reserved slice."""
+    """`statistics`: sum the inputs over each client's reserved slice, and count its classes."""
 
     setup: Setup
+    counts_classes: bool = False
+    masking: Masking | None = None
 
 
 @dataclass(frozen=True)
@@ -108,7 +133,7 @@ class ColumnSums:
     """`sums` is [clients, 3, inputs + 1], where the last column is a regression's label.
 
     The three are the values' count, their sum, and their squared distances from their own mean.
-    `classes` is [clients, classes], the count of each.
+    `classes` is [clients, classes]: the count of each, if that was asked for.
     """
 
     clients: tuple[str, ...]
@@ -267,6 +292,7 @@ class RoundRequest:
     each_model: bool = False
     carried: Array | None = None
     buffers_only: bool = False
+    masking: Masking | None = None
 
     def part(self, index: Array) -> "tuple[RoundRequest, Array]":
         """Return the request for some of the assignments, and which of the runs it has."""
@@ -330,11 +356,45 @@ class RoundReply:
 
 
 @dataclass(frozen=True)
+class Shape:
+    """Stands for an array whose values are masked."""
+
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class MaskedReply:
+    """A reply under secure sums.
+
+    Attributes:
+        outline: The sums that are masked, each as its `Shape`.
+        words: Their values, one after another, as `fixed_point.py` writes them, plus the masks.
+        by_site: The rest of a round's reply, which is not masked.
+    """
+
+    outline: Any
+    words: Array
+    by_site: RoundReply | None = None
+
+
+@dataclass(frozen=True)
+class MaskIsUsed:
+    """A party has masked other values under this identifier. Everyone needs a new one."""
+
+
+@dataclass(frozen=True)
 class Failure:
-    """What a node sends in place of a reply. Asking again would only repeat it."""
+    """What a node sends in place of a reply. Asking again would only repeat it.
+
+    Attributes:
+        may_quote_cells: Whether the reason might, so that a site's policy keeps it back.
+        kept_back: Such a reason, for the site's log. It is never sent.
+    """
 
     reason: str
     is_bad_input: bool
+    may_quote_cells: bool = False
+    kept_back: str = ""
 
 
 Request: TypeAlias = Describe | SumColumns | CountRows | Inspect | Initialise | RoundRequest

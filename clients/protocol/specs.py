@@ -24,6 +24,9 @@ NAMED_DATASETS = ("digits", "mnist", "cifar10", "femnist", SYNTHETIC)
 REGRESSION = "none"
 """The value of the key `classes` under which the label is a number to predict."""
 
+AT_SITES = "sites"
+"""The key `dataset` where real sites bring their own."""
+
 NODES_LEARNER = "nodes:learner"
 """The key `model` where the nodes of another app bring their own."""
 
@@ -72,6 +75,11 @@ class DataSpec:
     time_column: str = ""
     subset: str = ""
     independent_rows: bool = False
+    min_count: int = 0
+    site: str = ""
+    """Set by a site that has a policy. All rows are then one client's."""
+    only_columns: tuple[str, ...] | None = None
+    """Set by a site whose policy lists the columns that may be read."""
 
     @property
     def edition(self) -> Rules:

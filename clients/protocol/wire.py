@@ -45,6 +45,7 @@ def reply_content(reply: object, site: str) -> RecordDict:
     if not isinstance(reply, Failure):
         return to_content(reply)
     record = ConfigRecord({"failure": reply.reason, "site": site, "bad-input": reply.is_bad_input})
+    record["version"] = VERSION
     return RecordDict({"fedgen": record})
 
 
@@ -60,16 +61,25 @@ def failed_site(content: RecordDict) -> str:
     return str(_header(content).get("site", ""))
 
 
+def request_from(content: RecordDict) -> Request:
+    """At a node: unwrap a request, or refuse it if this release cannot serve its sender's."""
+    if not isinstance(version := _header(content).get("version"), int):
+        raise InputError("The message is not FedGen's, and this node answers no other app.")
+    if version != VERSION:
+        raise InputError(
+            f"The server speaks version {version} of FedGen's protocol, and this node {VERSION}. "
+            f"Upgrade FedGen {'on the server' if version < VERSION else 'at this site'}."
+        )
+    return cast("Request", from_content(content))
+
+
 def from_content(content: RecordDict) -> Any:
     """Unwrap a request or a reply, raising the failure that it may hold."""
     record = _header(content)
     prefix = f"Site {site}: " if (site := failed_site(content)) else ""
+    if "version" not in record:  # the first two releases sent none with a failure
+        raise InputError(f"{prefix}A node has an earlier release of FedGen. Upgrade it there.")
     if "failure" in record:
         raise (InputError if record["bad-input"] else RunError)(f"{prefix}{record['failure']!s}")
-    if record.get("version") != VERSION:
-        raise InputError(
-            f"The other side does not speak version {VERSION} of FedGen's protocol. "
-            "Install the same release on the server and at every site."
-        )
     inline = cast("bytes | None", record.get("blob"))
     return unpack(inline or cast("ArrayRecord", content["blob"])["blob"].data)

@@ -1,18 +1,22 @@
 """Commands for a federation of real machines."""
 
 import os
+import shlex
 from pathlib import Path
-from typing import Annotated, TypeAlias
+from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
 
 from fedgen_flwr.cli.options import Command, Json, emit
 from fedgen_flwr.report.text import printable
 
+if TYPE_CHECKING:
+    from fedgen_flwr.deploy.site import SiteFolder
+
 app = typer.Typer(no_args_is_help=True, help="Set up a federation of real machines.")
 
 # The checks say why one of these cannot be read, so Typer must not refuse it first.
-SiteFolder: TypeAlias = Annotated[
+Folder: TypeAlias = Annotated[
     Path,
     typer.Option(
         envvar="FEDGEN_FOLDER", readable=False, help="The folder that this site was handed."
@@ -21,6 +25,14 @@ SiteFolder: TypeAlias = Annotated[
 Data: TypeAlias = Annotated[
     Path,
     typer.Option(envvar="FEDGEN_DATA", readable=False, help="This site's file or folder of data."),
+]
+RecordsFolder: TypeAlias = Annotated[
+    Path | None,
+    typer.Option(
+        envvar="FEDGEN_RECORDS",
+        help="Where the site keeps its log and its key for secure sums.",
+        show_default="records, in the site's folder",
+    ),
 ]
 
 
@@ -43,14 +55,27 @@ def init(
         typer.Option(help="The port on the server's loopback for the operator.", min=1, max=65535),
     ] = 9093,
     connection: Annotated[str, typer.Option(help="The name to give to --engine.")] = "fedgen",
+    columns: Annotated[
+        str,
+        typer.Option(
+            help="The columns that the sites' policies let be read, separated by commas.",
+            show_default="all",
+        ),
+    ] = "",
     as_json: Json = False,
 ) -> None:
-    """Write certificates, a key and a folder for each site, and the Flower connection."""
+    """Write certificates, a key, a policy and a folder for each site, and the Flower connection."""
     from clients.protocol.specs import split_names
     from fedgen_flwr.deploy.layout import Deployment
 
     deployment = Deployment(
-        folder.absolute(), server, split_names(sites), port, control_port, connection
+        folder.absolute(),
+        server,
+        split_names(sites),
+        port,
+        control_port,
+        connection,
+        split_names(columns),
     )
     deployment.write()
     if as_json:
@@ -63,23 +88,35 @@ def init(
 
 @app.command(cls=Command)
 def check(
-    folder: SiteFolder,
+    folder: Folder,
     data: Data,
     pairs: Annotated[
         list[str] | None,
         typer.Argument(
             metavar="[KEY=VALUE ...]",
-            help="The study's keys for reading the data.",
+            help="A study's keys, to see what it would take from this site.",
             show_default=False,
         ),
     ] = None,
+    records: RecordsFolder = None,
     as_json: Json = False,
 ) -> None:
-    """At a site, say whether its data, the server, its key, its clock and its GPU are ready."""
+    """At a site, say whether it is ready. With a study's keys, also show what would leave it."""
     from fedgen_flwr.config.recipes import split_pairs
-    from fedgen_flwr.deploy.readiness import findings
+    from fedgen_flwr.deploy.readiness import Finding, findings
+    from fedgen_flwr.deploy.rehearsal import rehearse
+    from fedgen_flwr.report import site_log
 
-    found = list(findings(folder, _with_file(data), split_pairs(pairs or ())))
+    site, keys = _site(folder, data, records), split_pairs(pairs or ())
+    found = list(findings(site, keys))
+    can_read = any(finding.subject == "data" and finding.ready for finding in found)
+    if keys and site.has_policy and can_read:
+        entries, refusal = rehearse(site, keys)
+        account = site_log.account(entries)
+        account["fingerprints"].clear()  # they are the stand-ins'
+        verdict = refusal or "The policy allows it. It was rehearsed here, and nothing was sent."
+        lines = [verdict, *site_log.lines(account, "would leave")]
+        found.append(Finding("study", not refusal, "\n".join(lines)))
     if as_json:
         emit(found)
     else:
@@ -87,38 +124,49 @@ def check(
     raise typer.Exit(0 if all(finding.ready for finding in found) else 1)
 
 
-def _with_file(data: Path) -> Path:
-    return data / os.environ.get("FEDGEN_FILE", "") if data.is_dir() else data
+def _site(folder: Path, data: Path, records: Path | None) -> "SiteFolder":
+    from fedgen_flwr.deploy.site import SiteFolder
+
+    data = data / os.environ.get("FEDGEN_FILE", "") if data.is_dir() else data
+    return SiteFolder(
+        folder.absolute(), data.absolute(), (records or folder / "records").absolute()
+    )
 
 
 @app.command(cls=Command)
 def site(
-    folder: SiteFolder,
+    folder: Folder,
     data: Data,
     port: Annotated[int, typer.Option(help="A free port on this machine's loopback.")] = 9094,
+    records: RecordsFolder = None,
 ) -> None:
-    """Print those checks, and become this site's SuperNode. The site's container runs this."""
-    from fedgen_flwr.deploy.readiness import findings, site_settings
-    from fedgen_flwr.flower.engines.submit import flower_environment
+    """Print those checks, and answer the server from now on. The site's container runs this."""
+    from fedgen_flwr.deploy.readiness import findings
+    from fedgen_flwr.deploy.site import run_site
 
-    data, settings = _with_file(data).absolute(), site_settings(folder)
-    for finding in findings(folder, data, {}):  # Flower's own refusals do not say why
+    own = _site(folder, data, records)
+    for finding in findings(own, {}):  # Flower's own refusals do not say why
         print(printable(str(finding)), flush=True)
-    node = {
-        "name": settings["FEDGEN_SITE"],
-        "data": data,
-        "role": settings.get("FEDGEN_ROLE", "train"),
-    }
-    config = " ".join(f'{key}="{value}"' for key, value in node.items())
-    command = [
-        "flower-supernode",
-        f"--superlink={settings['FEDGEN_SERVER']}",
-        f"--root-certificates={folder / 'ca.crt'}",
-        f"--auth-supernode-private-key={folder / 'site.key'}",
-        f"--port={port}",
-        f"--node-config={config} min-rows={settings.get('FEDGEN_MIN_ROWS', 10)}",
-    ]
-    os.execvpe(command[0], command, flower_environment())
+    run_site(own, port)
+
+
+@app.command(cls=Command)
+def log(folder: Folder, records: RecordsFolder = None, as_json: Json = False) -> None:
+    """At a site, say for each study what left it, and what it refused."""
+    from clients.protection.records import Records
+    from fedgen_flwr.report import site_log
+
+    kept = Records(records or folder / "records")
+    studies = site_log.by_study(kept.entries())
+    accounts = {study: site_log.account(entries) for study, entries in studies.items()}
+    if as_json:
+        emit(accounts)
+        return
+    for study, found in accounts.items():
+        lines = [*site_log.heading(study, found), *site_log.lines(found, "left"), ""]
+        print(printable("\n".join(lines)))
+    last = f"{kept.log_file} has every request." if accounts else "No request has come yet."
+    print(printable(last))
 
 
 @app.command(cls=Command)
@@ -133,3 +181,5 @@ def trial(
 
     results = run_trial(folder.absolute(), build=build)
     print(printable(f"The containers are stopped. On this machine the results are in {results}."))
+    first = shlex.quote(str(min(folder.glob("sites/*"))))
+    print(printable(f"To see what left a site, run: fedgen deploy log --folder {first}"))

@@ -98,7 +98,8 @@ def _solver(config: Config, facts: Facts) -> Value:
 
 def _baselines(config: Config, facts: Facts) -> bool:
     are_few = config.partition == "natural" and 1 < int(config.K) <= _MOST_BASELINE_CLIENTS
-    return facts.is_own and are_few and config.family.gets_baselines and config.unseen != "each"
+    are_possible = config.unseen != "each" and not config.secure_sums
+    return facts.is_own and are_few and config.family.gets_baselines and are_possible
 
 
 _ON_A_TABLE = ". Your own table has [its own](data.md#defaults-for-your-table)"
@@ -162,8 +163,14 @@ TABLE = (
         lambda config, _: config.dataset == "cifar10" and not config.family.is_light,
     ),
     Default(
+        "secure-sums",
+        "true if a site's policy requires them",
+        lambda _, facts: any(site.secure_sums for site in facts.data.descriptions),
+    ),
+    Default(
         "baselines",
-        "true for linear models and `mlp` on your own data with up to 20 clients",
+        "true for linear models and `mlp` on your own data with up to 20 clients, without secure "
+        "sums",
         _baselines,
     ),
     Default(

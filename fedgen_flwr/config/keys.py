@@ -91,6 +91,9 @@ class _Data(_Group):
     independent_rows: Single[bool] = False
     """Your statement that every row is a separate case, although rows repeat each other or a column
     looks like a repeated identifier. All rows are then used, and certificates are given."""
+    min_count: Single[Whole] = 0
+    """Apply the cell rule of a site's policy with this count, so that a simulation predicts the
+    deployment. A site's own `min-count` holds if it is higher."""
     dimension: Annotated[int, Field(ge=1, le=500)] = 10
     """Synthetic regression: the number of inputs."""
     spread: Amount = 0.5
@@ -210,6 +213,8 @@ class _Schedule(_Group):
     per_round: Whole = 0
     """Clients per round; 0 for all. Under `epochs` they are drawn anew in each round. Otherwise
     they are drawn in balanced cycles, and each has as many shards as visits."""
+    secure_sums: Single[bool | Auto] = "auto"
+    """Whether the sites mask their sums, so that the server sees only totals."""
 
 
 class _Measurement(_Group):
@@ -338,6 +343,7 @@ class Resolved(Config):
     augment: bool
     solver: Literal["exact", "sgd"]
     baselines: bool
+    secure_sums: bool
     intervals: Literal["pool", "corrected"]
 
 

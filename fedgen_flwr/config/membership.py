@@ -187,6 +187,13 @@ class Membership:
                     f"shards below {limit}. Lower R; for more rounds on the same rows, "
                     "set passes or schedule=epochs."
                 )
+            if named and self._data.site_of[name].has_policy and other_uses(config):
+                aside = (self._data.clients[name].rows - rows) // other_uses(config)
+                if aside < least:
+                    raise InputError(
+                        f"Client {name!r} would hold out {aside} rows, which is below its site's "
+                        f"min-rows={least}. Raise held-out, or lower n."
+                    )
 
     def _rows(self, config: Config, names: Sequence[str]) -> tuple[int, ...]:
         return training_rows([self._data.clients[name].rows for name in names], config)

@@ -6,6 +6,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from clients.protection.policy import FEWEST_PARTIES
 from clients.protocol.errors import InputError
 from clients.protocol.specs import SYNTHETIC, is_split
 from fedgen_flwr.config.defaults import Facts
@@ -27,6 +28,16 @@ def _is_named(config: Config) -> bool:
 def _classes(facts: Facts) -> int:
     return len(facts.data.schema.classes)
 
+
+def _leaves_out_some(config: Config, facts: Facts) -> bool:
+    training = len(facts.data.clients) - len(facts.clients.fixed_unseen)
+    return _is_named(config) and training != config.K
+
+
+_MOST_PARTIES = 100
+_EVERY_TOTAL = (
+    "Secure sums need every site in every total, since two totals give away their difference."
+)
 
 TABLE = (
     Refusal(
@@ -138,6 +149,28 @@ TABLE = (
     Refusal(
         lambda c, _: c.held_out == "checkpoint" and (c.time_column or c.drift),
         "held-out=checkpoint cannot certify rows that follow time. Leave one of the two out.",
+    ),
+    Refusal(
+        lambda c, _: c.min_count and not c.edition.vets_inputs,
+        "min-count does not go with the rules of an earlier release. Leave one of the two out.",
+    ),
+    Refusal(
+        lambda c, _: c.secure_sums and (c.unseen or c.unseen_clients),
+        f"{_EVERY_TOTAL} Leave out unseen and unseen-clients; a site that only evaluates has "
+        "FEDGEN_ROLE=unseen.",
+    ),
+    Refusal(
+        lambda c, _: c.secure_sums and not FEWEST_PARTIES <= c.K <= _MOST_PARTIES,
+        f"Secure sums need {FEWEST_PARTIES} to {_MOST_PARTIES} clients that train, and K={{c.K}}. "
+        "Change K or sites.",
+    ),
+    Refusal(
+        lambda c, facts: c.secure_sums and (0 < c.per_round < c.K or _leaves_out_some(c, facts)),
+        f"{_EVERY_TOTAL} Leave out per-round and K.",
+    ),
+    Refusal(
+        lambda c, _: c.secure_sums and (c.baselines or c.on_missing == "continue"),
+        f"{_EVERY_TOTAL} Leave out baselines and on-missing.",
     ),
 )
 

@@ -29,6 +29,7 @@ from fedgen_flwr.config.sweeps import Keys
 from strategies.data_summary import DataSummary
 
 T = TypeVar("T")
+_SITES_OWN = {"site": "", "only_columns": None}
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,12 @@ def _setting(given: Config, keys: Keys, facts: Facts) -> Setting:
             "held-out=checkpoint needs two or more rounds on disjoint shards that are used once. "
             "Leave out schedule, passes and solver, or set held-out=plan."
         )
+    traits = build(algorithm, Algorithm)
+    if config.secure_sums and (traits.needs_models or traits.in_turn):
+        raise InputError(
+            f"strategy={config.strategy} needs each client's own model, and secure sums give only "
+            "totals. Choose another strategy."
+        )
     facts.clients.check_shards(config, all_rows=setting.all_rows)
     return setting
 
@@ -200,7 +207,7 @@ def data_spec(configs: Sequence[Config]) -> DataSpec:
         )
     if classes != REGRESSION and config.dataset == SYNTHETIC:
         raise InputError(f"classes={classes!r} does not go with a regression. Leave classes out.")
-    return pick(DataSpec, config, classes=classes, rules=config.rules_number)
+    return pick(DataSpec, config, classes=classes, rules=config.rules_number, **_SITES_OWN)
 
 
 def pick(kind: type[T], config: Config, **replaced: object) -> T:

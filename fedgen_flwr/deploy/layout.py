@@ -1,6 +1,7 @@
 """The folder that `fedgen deploy init` writes, and the Flower connection to go with it."""
 
 import io
+import json
 import os
 import re
 import shlex
@@ -13,11 +14,35 @@ import tomli_w
 from flwr.cli.flower_config import init_flwr_config
 from flwr.supercore.utils import get_flwr_home
 
+from clients.protection.policy import FEWEST_PARTIES
 from clients.protocol.errors import InputError
 from fedgen_flwr.deploy.credentials import server_credentials, site_keys
 from fedgen_flwr.deploy.proxy import NGINX_CONF
+from fedgen_flwr.deploy.site import POLICY_FILE
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
+_POLICY = """\
+# What may leave this site. Only the site's owner edits this file, and no study can loosen it.
+# An edit holds from the next request. docs/protection.md says what each entry protects against.
+
+# The columns that may be read, with the label: for example ["age", "smoker", "disease"].
+# With "all", a study can use any column of the file, so it is safer to list them.
+columns = {columns}
+
+# Code beside FedGen's own that a study may use, each as "module:factory". Put the module into this
+# folder after you have read it: it can do whatever it likes with the data.
+plug-ins = []
+
+# The fewest rows that are trained on or scored together.
+min-rows = 10
+
+# The fewest patients that must share a category before its name leaves, or before it is summed.
+min-count = 5
+
+# The sites that mask their sums together, so that the server reads only their total. It takes three
+# or more, and all of them then train in every study. With [], the server sees this site's own sums.
+secure-sums = {parties}
+"""
 
 
 @dataclass(frozen=True)
@@ -30,6 +55,7 @@ class Deployment:
     port: int
     control_port: int
     connection: str
+    columns: tuple[str, ...] = ()
 
     def write(self) -> None:
         """Write everything, readable by its owner alone. Nothing that exists is replaced."""
@@ -55,6 +81,7 @@ class Deployment:
                 f"sites/{site}/ca.crt": credentials.authority,
                 f"sites/{site}/site.key": private,
                 f"sites/{site}/site.env": self._site_environment(site).encode(),
+                f"sites/{site}/{POLICY_FILE}": self._policy().encode(),
             }
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         for name in (
@@ -127,10 +154,16 @@ class Deployment:
         return (
             f"FEDGEN_SITE={site}\nFEDGEN_SERVER={self.server}:{self.port}\n"
             "# 'unseen' makes this site evaluate only.\nFEDGEN_ROLE=train\n"
-            "# The smallest shard that this site will train on.\nFEDGEN_MIN_ROWS=10\n"
+            "# What may leave this site. It does not start without this file.\n"
+            f"FEDGEN_POLICY={POLICY_FILE}\n"
             "# The image. For networks set it to 'site', which has PyTorch.\n"
             "FEDGEN_TARGET=site-small\n"
         )
+
+    def _policy(self) -> str:
+        parties = self.sites if len(self.sites) >= FEWEST_PARTIES else ()
+        columns = json.dumps(self.columns or "all", ensure_ascii=False)
+        return _POLICY.format(columns=columns, parties=json.dumps(parties))
 
     def next_steps(self) -> str:
         """Return the commands that come next."""
@@ -151,7 +184,8 @@ Wrote {self.folder}. Run the Docker commands in FedGen's folder, as a user other
        --env-file {folder}/server/server.env up -d --build --wait
 {registrations}
 
-2. Hand each site its own folder from {folder}/sites, by a private channel. There:
+2. Hand each site its own folder from {folder}/sites, by a private channel. There, read
+   policy.toml in that folder, and then:
      export FEDGEN_USER=$(id -u):$(id -g)
      export FEDGEN_FOLDER=$(realpath THAT_FOLDER) FEDGEN_DATA=$(realpath DATA_FOLDER)
      export FEDGEN_FILE=rows.csv COMPOSE_FILE=docker/compose.site.yaml

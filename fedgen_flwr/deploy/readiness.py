@@ -1,4 +1,4 @@
-"""Is a site ready? The checks of `fedgen deploy check`, none of which changes anything."""
+"""Is a site ready? The checks of `fedgen deploy check`."""
 
 import os
 import ssl
@@ -11,18 +11,22 @@ from pathlib import Path
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import load_ssh_private_key
+from flwr.app import Context, RecordDict
 from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
 from flwr.proto.fleet_pb2 import ActivateNodeRequest
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from clients.data.read import arrays, files, sources
+from clients.app import configured_node, read_at_site
+from clients.data.read import arrays, files
 from clients.devices import GPU_NEEDS, has_gpu_device
+from clients.protection.masks import fingerprint, public_key
+from clients.protection.site import Site
 from clients.protocol.errors import InputError, listing
 from fedgen_flwr.config.resolve import data_spec
 from fedgen_flwr.config.sweeps import Keys
+from fedgen_flwr.deploy.site import SiteFolder
 
 _SECONDS = 5
 
@@ -39,33 +43,47 @@ class Finding:
         return f"{'ok' if self.ready else 'FAILED':<7}{self.subject:<8}{self.text}"
 
 
-def site_settings(folder: Path) -> dict[str, str]:
-    """Return the variables of a site's site.env. The environment overrides them, as in Compose."""
+def findings(site: SiteFolder, keys: Mapping[str, str]) -> Iterator[Finding]:
+    """Check the policy and the data, then the way to the server as far as it leads, and the GPU."""
+    address = site.settings["FEDGEN_SERVER"]
     try:
-        lines = (folder / "site.env").read_text("utf-8-sig").splitlines()
-    except OSError as error:
-        raise InputError(
-            f"{folder / 'site.env'} cannot be read ({error.strerror}). Name the folder that this "
-            "site was handed, and in a container set FEDGEN_USER to its owner."
-        ) from None
-    pairs = (line.strip().partition("=") for line in lines if line.startswith("FEDGEN_"))
-    return {name: os.environ.get(name, value.strip("\"'")) for name, _, value in pairs}
-
-
-def findings(folder: Path, data: Path, keys: Mapping[str, str]) -> Iterator[Finding]:
-    """Check the data, then the way to the server as far as it leads, and the GPU."""
-    address = site_settings(folder)["FEDGEN_SERVER"]
-    yield _data(data, keys)
-    yield from _server(folder, address)
+        node = configured_node(Context(0, 0, dict(site.node_config), RecordDict(), {}))
+        yield _policy(node.site)
+    except (InputError, OSError) as error:
+        yield Finding("policy", False, str(error))
+    else:
+        yield _data(node.site, site.data, keys)
+    yield from _server(site, address)
     yield _gpu()
 
 
-def _data(path: Path, keys: Mapping[str, str]) -> Finding:
+def _policy(site: Site) -> Finding:
+    if not (policy := site.policy):
+        text = (
+            "Warning: this folder is from an earlier release, and has no policy. The site runs any "
+            "code that the server's operator sends, and keeps no log. docs/protection.md has a "
+            "policy.toml to copy into the folder."
+        )
+        return Finding("policy", True, text)
+    columns = "Every column may be read; list them to allow fewer"
+    if policy.columns != "all":
+        columns = f"Only these columns may be read: {listing(policy.columns, 200)}"
+    own = fingerprint(public_key(site))
+    sums = "Secure sums are not required"
+    if policy.secure_sums and not site.unseen:
+        sums = f"Secure sums are required, among {listing(policy.secure_sums, 100)}"
+        if site.name not in policy.secure_sums:
+            return Finding("policy", False, f"Add this site, {site.name}, to secure-sums.")
+    return Finding("policy", True, f"{columns}. {sums}. This site's fingerprint is {own}.")
+
+
+def _data(site: Site, path: Path, keys: Mapping[str, str]) -> Finding:
     """Read a table's cells; with the study's keys, read the data as the study will."""
     spec = data_spec(Keys.parse({**keys, "dataset": path.absolute()}).settings())
     try:
         if keys or (path.is_file() and (arrays.is_npz(path) or files.holds_images(path))):
-            text = f"{len(sources.load(spec).x):,} rows can be used."
+            dataset = read_at_site(site, path.absolute(), spec)
+            text = " ".join([f"{len(dataset.x):,} rows can be used.", *map(str, dataset.notes)])
         elif path.is_dir():
             count = sum(os.access(file, os.R_OK) for file in path.rglob("*") if file.is_file())
             if not count:
@@ -82,14 +100,14 @@ def _data(path: Path, keys: Mapping[str, str]) -> Finding:
     return Finding("data", True, text)
 
 
-def _server(folder: Path, address: str) -> Iterator[Finding]:
+def _server(site: SiteFolder, address: str) -> Iterator[Finding]:
+    folder = site.folder
     try:
-        key = load_ssh_private_key((folder / "site.key").read_bytes(), None)
+        key = site.key()
         trust = ssl.create_default_context(cafile=folder / "ca.crt")
     except (OSError, ValueError) as error:
         yield Finding("key", False, f"{folder} is not whole ({error}). Ask for it again.")
         return
-    assert isinstance(key, ec.EllipticCurvePrivateKey)
     try:
         response = _ask_about(key, address, trust)
     except httpx.TransportError as error:

@@ -41,6 +41,7 @@ def run_trial(folder: Path, *, build: bool) -> Path:
     (data := folder / "data").mkdir()
     for site, table in tables.items():
         table.drop(columns="site").to_csv(data / f"{site}.csv", index=False)
+        (folder / "sites" / str(site) / "records").mkdir(mode=0o700)
     environment = flower_environment() | home
     environment |= {"FEDGEN_USER": f"{os.getuid()}:{os.getgid()}", "FEDGEN_DATA": str(data)}
 

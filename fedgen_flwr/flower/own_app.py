@@ -14,9 +14,9 @@ from clients.data.dataset import Dataset, Labels
 from clients.data.read.copies import counted_once, find_copies
 from clients.learners.registry import Factory
 from clients.node import Node
+from clients.protection.site import Site
 from clients.protocol.errors import InputError
 from clients.protocol.specs import NODES_LEARNER, REGRESSION, DataSpec, Scaling
-from clients.workspace import Site
 
 if TYPE_CHECKING:
     from strategies.strategy import ShardStrategy

@@ -44,6 +44,9 @@ def study_app(
 
 def submitted_app(raw: Mapping[str, Any], label: str) -> ServerApp:
     """Return the ServerApp of a bundle that `fedgen run` submits, which reports back in events."""
+    from fedgen_flwr.flower.fleet import shorten_back_off  # the local engine need not load it
+
+    shorten_back_off()
     server = ServerApp()
 
     @server.main()

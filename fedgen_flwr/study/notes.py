@@ -17,6 +17,15 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
     for node in data.descriptions:
         for note in node.notes:
             yield replace(note, text=f"{node.site}: {note.text}") if node.site else note
+    if parties := [party for party, _ in planner.setup.mask_keys]:
+        text = f"Secure sums: {listing(parties)} mask their sums, and only totals are read."
+        yield Note(text + " In a simulation the masks' keys are no secret." * data.simulated)
+    has_cell_rule = configs[0].min_count or any(node.has_policy for node in data.descriptions)
+    if has_cell_rule and any(config.solver == "exact" for config in configs):
+        yield Note(
+            "The cell rule applies: at each site, a value that too few rows share is summed as its "
+            "column's commonest. So the coefficients can differ from those of the pooled rows."
+        )
     yield from _inputs_that_init_lacks(planner)
     yield from _shared_by_the_sweep(planner)
     if any(config.partition == "natural" for config in configs):

@@ -40,7 +40,7 @@ from fedgen_flwr.config.membership import Members, Membership, split_members
 from fedgen_flwr.config.named_metrics import named_metrics, require_probabilities
 from fedgen_flwr.config.resolve import Setting, data_spec, plugin, resolve
 from fedgen_flwr.config.sweeps import Keys, refuse_if_large
-from fedgen_flwr.study import baselines, growth, tuning
+from fedgen_flwr.study import baselines, growth, parties, tuning
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.first_model import FirstModel
 from fedgen_flwr.study.fitted_task import Tasks
@@ -60,6 +60,7 @@ class Planner:
     Args:
         earlier: The keys that the study had before each time that it was extended.
         timed: Whether to time every model, and not only networks that will take long.
+        study: The name under which sites log it.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class Planner:
         earlier: Sequence[Keys] = (),
         *,
         timed: bool = False,
+        study: str = "",
     ) -> None:
         self.tuned = tuning.tuned_keys(keys)
         self.first_model = first = FirstModel(keys.first)
@@ -77,11 +79,13 @@ class Planner:
         configs = keys.settings()
         self.config, data = configs[0], data_spec(configs)
         models = tuple(dict.fromkeys(config.model for config in configs))
-        found = federation.discover(Describe(data, models, first.is_plain))
+        is_masked = self.config.secure_sums is True
+        found = federation.discover(Describe(data, models, first.is_plain, is_masked, study))
         self._federation = federation
         self.data = replace(found, schema=first.in_its_terms(found.schema, data))
         metrics = named_metrics(configs, self.data.schema)
         self.metrics = {name: build(metric, Metric) for name, metric in metrics.items()}
+        self.settings = resolve(keys, self.data)
         self.setup = Setup(
             data,
             self.data.schema,
@@ -89,17 +93,20 @@ class Planner:
             first.known_rows,
             int(self.config.memory * 1e9 * CACHE_SHARE),
             tuple(metrics.items()),
+            parties.mask_keys(self.settings, self.data),
+            study,
         )
-        self.settings = resolve(keys, self.data)
         self.membership = Membership(configs, self.data)
         self._met = first.clients_met(self.setup, self.data.clients)
-        self._tasks = Tasks(federation, self.setup, first.card)
+        self._tasks = Tasks(federation, self.setup, first.card, configs)
         self.class_counts = cache(self._count_rows)
         self._refuse_many_runs()
         stages = [resolve(old, self.data) for old in earlier]
         order = list(growth.in_order_of_numbers([*stages, self.settings]))
         self.conditions = self._inspect(timed=timed)
         self.entries = list(self._entries(order))
+        if self.setup.mask_keys:
+            parties.require_one_federation([entry.plan for entry in self.entries])
         if self.tuned:
             self.entries = list(tuning.as_candidates(self.entries, self.tuned))
         size = sum(4 * entry.conditions.model.layout.size for entry in self.entries)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from clients.protocol.errors import InputError, Note, RunError, listing
-from clients.protocol.specs import NAMED_DATASETS, Arrays, split_names
+from clients.protocol.specs import AT_SITES, NAMED_DATASETS, Arrays, split_names
 from fedgen_flwr.config.evaluation import trained_rows
 from fedgen_flwr.config.idle_keys import check_learner_keys, idle_keys, refuse_idle_keys
 from fedgen_flwr.config.resolve import data_spec, resolved_keys
@@ -59,7 +59,7 @@ class RecordedStudy:
             keys, self._stages = keys_to_resume(self._resumed, keys)
         else:
             if keys.first.sites and "dataset" not in keys.given:
-                keys = keys.updated({"dataset": "sites"})
+                keys = keys.updated({"dataset": AT_SITES})
             self._stages = [keys]
         self._keys, self._config = keys, keys.first
         refuse_idle_keys(configs := keys.settings())
@@ -141,7 +141,8 @@ class RecordedStudy:
             self.folder.publish()
 
     def stacks(self, federation: Federation) -> Iterator[Stack]:
-        planner = self._planner = Planner(self._keys, federation, self._stages[:-1])
+        study = f"{self.folder.path.name}, begun {self._summary['started'][:19]}"
+        planner = self._planner = Planner(self._keys, federation, self._stages[:-1], study=study)
         fingerprint = planner.data.fingerprints
         if (data := self._summary.pop("data", None)) and data != list(fingerprint.values()):
             require_same_data({"data": ""}, {})

@@ -13,11 +13,11 @@ from clients.data.split.dealing import deal_rows
 from clients.data.split.pool import Pool
 from clients.learners.encoders import Standardise
 from clients.node import Node
+from clients.protection.site import Site
 from clients.protocol import codec
 from clients.protocol.errors import InputError
 from clients.protocol.messages import Assignments, RoundRequest, Setup
 from clients.protocol.specs import DataSpec, Deal, Run, Scaling, Schema, Task, Training, dealt_names
-from clients.workspace import Site
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(200, 5)).astype(np.float32), Labels.of(RNG.integers(2, size=200))

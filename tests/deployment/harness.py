@@ -6,17 +6,21 @@ replaced by its source, which is the only change.
 
 import json
 import os
+import pickle
 import re
 import shutil
 import subprocess
+import tempfile
 import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from fedgen_flwr.deploy.trial import compose_command
 from fedgen_flwr.flower.engines.processes import end_process_tree, free_port
 from fedgen_flwr.flower.engines.submit import flower_environment
-from tests.support import ROOT
+from tests.support import ROOT, command, site_configs
+from tests.wards import Heard, write_policy
 
 
 def succeeds(*command):
@@ -140,15 +144,26 @@ class Service:
         with self._lock:
             end_process_tree(self.process)
 
+    @contextmanager
+    def stopped(self):
+        """End the process as `docker stop` does, and start it again afterwards."""
+        with self._lock:
+            self.process.terminate()
+            yield
+
     def stop(self):
         self._restart = False
         self.kill()
 
 
 class Federation:
-    """`fedgen deploy init` and the commands that it prints, for sites that have these files."""
+    """`fedgen deploy init` and the commands that it prints, for sites that have these files.
 
-    def __init__(self, folder: Path, files: dict[str, Path]):
+    Without `policies`, the sites' folders are as an earlier release wrote them.
+    """
+
+    def __init__(self, folder: Path, files: dict[str, Path], *, policies=True):
+        self._policies = policies
         self.folder, self.files, self.services = folder / "deployment", files, {}
         self._homes, self.network = folder / "homes", Network(["server", *files])
         self.port, self.control_port = free_port(), free_port()
@@ -180,7 +195,42 @@ class Federation:
             self.operate(
                 "flwr", "supernode", "register", self.folder / f"server/{site}.pub", "fedgen"
             )
-            self.start_site(site, site, self.folder / "sites" / site)
+            own = self.folder / "sites" / site
+            if not self._policies:
+                (own / "policy.toml").unlink()
+                settings = (own / "site.env").read_text()
+                (own / "site.env").write_text(re.sub("FEDGEN_POLICY.*", "", settings))
+            self.start_site(site, site, own)
+
+    @contextmanager
+    def sites_with(self, table=None, **policy):
+        """Change the sites' files and policies for a while. Running sites read both anew."""
+        policies = [self.folder / "sites" / site / "policy.toml" for site in self.files]
+        before = {path: path.read_bytes() for path in (*policies, *map(Path, self.files.values()))}
+        try:
+            for path in policies if policy else ():
+                write_policy(path, **policy)
+            if table is not None:
+                site_configs(table, Path(self.files["north"]).parent)
+            yield
+        finally:
+            for path, content in before.items():
+                path.write_bytes(content)
+
+    def overhear(self, *studies):
+        """Run studies from the bundle `curious_app`, and return what its server got in each."""
+        app = Path(tempfile.mkdtemp(dir=self.folder.parent), "app")
+        shutil.copytree(ROOT / "tests/deployment/curious_app", app)
+        shutil.copy(ROOT / "tests/wards.py", app)
+        (app / "plan.json").write_text(json.dumps({"folder": str(app.parent), "studies": studies}))
+        output = self.operate("flwr", "run", app, "fedgen", "--stream")
+        assert (app.parent / "heard").exists(), output
+        assert [path.name for path in app.parent.glob("ran at*")] == ["ran at studies"]
+        return [Heard(**one) for one in pickle.loads((app.parent / "heard").read_bytes())]
+
+    def log(self, site):
+        words = ["--folder", self.folder / "sites" / site, "--records", self._homes / site]
+        return command("deploy", "log", *words).out
 
     def start_site(self, name, machine, folder, **options):
         variables = {

@@ -129,9 +129,11 @@ def test_a_change_to_the_code_reinstalls_no_dependency(images, tmp_path):
 def test_one_command_tries_the_deployment(tmp_path):
     call("fedgen", "deploy", "trial", tmp_path / "trial", "--no-build")
     table = example_tables()["patients.csv"].query("site != 'synthetic-west'")
-    local = run(dataset=table, label_column="disease", client_column="site", R=3)
+    local = run(dataset=table, label_column="disease", client_column="site", R=3, min_count=5)
     real = fedgen_flwr.load(tmp_path / "trial/results/trial")
     np.testing.assert_allclose(models(real), models(local), atol=1e-5)
+    log = call("fedgen", "deploy", "log", "--folder", tmp_path / "trial/sites/synthetic-east")
+    assert "left masked" in log
     assert "fedgen-trial" not in call(ENGINE, "ps", "--all")
 
 
@@ -196,7 +198,7 @@ def test_the_manuals_steps_survive_a_killed_site_and_give_the_local_models(tmp_p
     )
     draft.replace(tmp_path / "north/rows.csv")
 
-    keys = {"R": 4, "trials": 2, "baselines": False}
+    keys = {"R": 4, "passes": 25, "trials": 2, "baselines": False}
     words = [
         f"sites={','.join(sites)}",
         "label-column=ill",
@@ -217,7 +219,8 @@ def test_the_manuals_steps_survive_a_killed_site_and_give_the_local_models(tmp_p
             study.kill()
     real = fedgen_flwr.load(folder / "results/study")
     np.testing.assert_allclose(
-        models(real), models(run(dataset=table, **HOSPITALS, **keys)), atol=1e-5
+        models(real), models(run(dataset=table, **HOSPITALS, **keys, min_count=5)), atol=1e-5
     )
+    assert "left masked" in at("south", "run", "--no-TTY", "site", "fedgen", "deploy", "log")
     assert (real.path / "report.html").stat().st_uid == int(USER.partition(":")[0])
     assert inspect("fedgen-server-proxy-1")["State"]["Health"]["Status"] == "healthy"

@@ -9,9 +9,19 @@ import pytest
 import fedgen_flwr
 from fedgen_flwr.deploy.credentials import server_credentials, site_keys
 from tests.deployment.harness import compose, until
-from tests.support import HOSPITALS, RISKS, command, models, patients, run
+from tests.support import HOSPITALS, RISKS, ROOT, command, models, patients, run
+from tests.wards import (
+    ALONE,
+    AT_SITES,
+    CELLS,
+    first_sums_of_north,
+    recover,
+    with_names_and_notes,
+    with_one_alone,
+)
 
 pytestmark = pytest.mark.deployment
+EXACT = {"model": "logistic", "R": 2, "baselines": False}
 SHIFTED_CLOCK = """
 import datetime
 from flwr.supernode import node_auth_http_interceptor
@@ -62,18 +72,60 @@ def test_compose_reads_back_a_folder_with_quotes_in_its_name(tools, tmp_path, mo
 
 def test_three_sites_over_tls_get_the_local_engines_models_in_the_exchanges_of_one_run(federation):
     keys = {"R": 3, "trials": 3, "baselines": False, "per-round": 2}
-    keys["strategy"] = "fedavg,examples.scaffold:Scaffold"  # it travels in the bundle
-    output = federation.finish(federation.study("svm", label_column="ill", **keys))
+    keys["strategy"] = "fedavg,examples.scaffold:Scaffold"
+    for site in federation.files:
+        (examples := federation.folder / "sites" / site / "examples").mkdir()
+        shutil.copy(ROOT / "examples/scaffold.py", examples)
+    with federation.sites_with(secure_sums=[], plug_ins=["examples.scaffold:Scaffold"]):
+        output = federation.finish(federation.study("svm", label_column="ill", **keys))
     assert f"Results: {federation.results('svm')}" in output
     real, local = (
         fedgen_flwr.load(federation.results("svm")),
-        run(dataset=patients(), **HOSPITALS, **keys),
+        run(dataset=patients(), **HOSPITALS, **keys, min_count=5),
     )
     np.testing.assert_allclose(models(real), models(local), atol=1e-5)
     np.testing.assert_allclose(real.runs[RISKS], local.runs[RISKS], atol=1e-9)
     # Two more for the set-up, and up to one for each site to describe itself as it connects.
     assert real.summary["exchanges"] <= (3 + 1) + 2 + 3
     assert (real.path / "report.html").exists()
+
+
+def test_forbidden_requests_are_refused_and_logged_and_the_bundle_never_runs(federation):
+    forbidden = {
+        "there is no column 'pain'": {"label_column": "pain"},
+        "does not list the plug-in 'curious:learner'": {"model": "curious:learner"},
+        "no other file": {"dataset": federation.files["south"]},
+        "rows is below this site's min-rows=10": {"R": 20},
+        "requires secure sums": {"secure_sums": False},
+    }
+    with federation.sites_with(columns=["age", "marker", "ill"]):
+        outcomes = federation.overhear(*(AT_SITES | keys for keys in forbidden.values()))
+    refused = "".join(re.findall(r"Refused.*\n(?:    - .*\n)+", federation.log("north")))
+    for message, heard in zip(forbidden, outcomes, strict=True):
+        assert message in heard.error
+        assert message in refused
+
+
+def test_the_server_receives_no_name_and_no_note(federation):
+    table, secrets = with_names_and_notes(3)
+    tries = ({}, {"independent_rows": True}, {"label_column": "name"}, {"time_column": "note"})
+    with federation.sites_with(table):
+        outcomes = federation.overhear(*(AT_SITES | EXACT | keys for keys in tries))
+    assert [bool(heard.error) for heard in outcomes] == [False, False, True, True]
+    everything = b"".join(heard.bytes for heard in outcomes).lower()
+    assert b"cholesterol" in everything
+    assert [secret for secret in secrets if secret.encode() in everything] == []
+
+
+def test_no_patient_is_recovered_from_a_sites_own_sums(federation):
+    table = with_one_alone()
+    for row, (column, value, _) in enumerate(CELLS.values(), 3):
+        table.loc[row, [*ALONE, column]] = [*ALONE.values(), value]
+    for least, expected in ((1, ALONE), (5, None)):
+        with federation.sites_with(table, secure_sums=[], min_count=least):
+            (heard,) = federation.overhear(AT_SITES | EXACT)
+        for *_, name in CELLS.values():
+            assert recover(*first_sums_of_north(heard), name) == expected
 
 
 def test_bad_input_at_the_sites_exits_2(federation):

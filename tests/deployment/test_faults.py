@@ -1,19 +1,18 @@
 """The slow checks with real processes: `make test-faults`."""
 
 import re
-import statistics
 import subprocess
 import time
 
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 
 import fedgen_flwr
 from fedgen_flwr.flower.engines.ray import short_scratch
 from tests.deployment.harness import Federation, Network, Service, compose, until
 from tests.support import HOSPITALS, SMALL, models, patients, run
+from tests.wards import AT_SITES, totals_by_round
 
 pytestmark = pytest.mark.faults
 
@@ -43,6 +42,8 @@ def train(message, context):
 
 @server.main()
 def main(grid, context):
+    while len(list(grid.get_node_ids())) < 3:
+        time.sleep(1)
     for _ in range(6):
         began = time.monotonic()
         grid.send_and_receive([Message(RecordDict(), n, "train") for n in grid.get_node_ids()])
@@ -59,16 +60,6 @@ def rounds_of(process):
 
 
 def kill_a_site(federation):
-    site = psutil.Process(federation.services["south"].process.pid)
-    until(
-        lambda: any(
-            "flwr-clientapp" in " ".join(p.cmdline())
-            for p in site.children(True)
-            if p.status() != "zombie"
-        ),
-        60,
-        "a ClientApp",
-    )
     federation.services["south"].kill()
 
 
@@ -84,43 +75,104 @@ def restart_the_superlink(federation):
     federation.services["superlink"].kill()
 
 
-@pytest.mark.parametrize("disturb", [kill_a_site, cut_a_link, restart_the_superlink])
-def test_a_disturbed_run_ends_in_the_undisturbed_model(federation, disturb):
-    keys = {"R": 3, "baselines": False, "report": False}
-    process = federation.study(disturb.__name__, label_column="ill", **keys)
+LONG = {"R": 3, "passes": 5, "baselines": False, "report": False}
+MODELS = {
+    "logistic": {"model": "logistic", "R": 15, "passes": 1},
+    "svm": {"features": 200},
+    "mlp": {"model": "mlp", "hidden": "16", "device": "cpu", "evaluate_every": 1},
+}
+
+
+def assert_as_the_plain_simulation(real, keys):
+    plain = run(dataset=patients(), **HOSPITALS, **keys, min_count=5)
+    assert real.config["secure-sums"]
+    np.testing.assert_allclose(models(real), models(plain), rtol=0, atol=1e-6)
+    figures = [name for name in plain.rounds if name.endswith(("risk", "loss"))]
+    np.testing.assert_allclose(real.rounds[figures], plain.rounds[figures], rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("disturb", "model"),
+    [
+        *((kill_a_site, model) for model in MODELS),
+        (cut_a_link, "svm"),
+        (restart_the_superlink, "svm"),
+    ],
+)
+def test_a_disturbed_run_ends_in_the_undisturbed_model(federation, disturb, model):
+    name, keys = f"{disturb.__name__}-{model}", LONG | MODELS[model]
+    process = federation.study(name, label_column="ill", **keys)
     assert next(rounds_of(process)) == 1
     disturb(federation)
-    print(federation.finish(process)[-600:])
-    real = fedgen_flwr.load(federation.results(disturb.__name__))
-    np.testing.assert_allclose(
-        models(real), models(run(dataset=patients(), **HOSPITALS, **keys)), atol=1e-5
-    )
-
-
-def test_benchmark_a_round_beside_an_empty_flower_app(federation, tmp_path):
-    """Prints the ratio. It asserts only that both were measured: speed is no matter for a test."""
-    process = federation.study("timed", label_column="ill", R=7, baselines=False, report=False)
-    ours = np.diff([time.monotonic() for _ in rounds_of(process)])[:-1]
+    assert process.poll() is None
     federation.finish(process)
+    assert_as_the_plain_simulation(fedgen_flwr.load(federation.results(name)), keys)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_study_that_lost_a_site_resumes_to_the_same_model(federation, model):
+    name, keys = f"resumed-{model}", LONG | MODELS[model]
+    process = federation.study(name, label_column="ill", wait=5, **keys)
+    assert next(rounds_of(process)) == 1
+    with federation.services["west"].stopped():
+        assert "stayed away" in federation.finish(process, code=1)
+    federation.operate("fedgen", "resume", name, "wait=120", "--engine", "fedgen")
+    assert_as_the_plain_simulation(fedgen_flwr.load(federation.results(name)), keys)
+
+
+def test_with_secure_sums_each_rounds_total_is_the_plain_one(federation):
+    studies = [AT_SITES | keys | {"R": 2, "baselines": False} for keys in MODELS.values()]
+    masked = federation.overhear(*studies)
+    with federation.sites_with(secure_sums=[]):
+        plain = federation.overhear(*studies)
+    for one, other in zip(masked, plain, strict=True):
+        assert all(hasattr(reply, "words") for _, reply in one.pairs()[-9:])
+        assert len(totals := totals_by_round(one)) == 2
+        np.testing.assert_allclose(totals, totals_by_round(other), rtol=0, atol=1e-6)
+
+
+def seconds_per_exchange(federation, name, **keys):
+    process = federation.study(name, label_column="ill", **LONG, **keys)
+    seconds = np.diff([time.monotonic() for _ in rounds_of(process)])
+    federation.finish(process)
+    return seconds.mean(), fedgen_flwr.load(federation.results(name)).summary["seconds"]
+
+
+def test_benchmark_an_exchange_beside_an_empty_flower_app(federation, tmp_path):
+    """Prints the ratios. Speed is no matter for a test, so it checks only that all were run."""
+    seconds_per_exchange(federation, "warm")
+    masked, plain = [], []
+    for turn in range(3):
+        masked.append(seconds_per_exchange(federation, f"masked-{turn}"))
+        with federation.sites_with(secure_sums=[]):
+            plain.append(seconds_per_exchange(federation, f"plain-{turn}"))
     (app := tmp_path / "empty").mkdir()
     for name, text in EMPTY_APP.items():
         (app / name).write_text(text)
-    empty = [
-        float(x)
-        for x in re.findall(
-            r"took (\S+)", federation.operate("flwr", "run", app, "fedgen", "--stream")
-        )
-    ][1:]
-    assert len(ours) == len(empty) == 5
-    ours, empty = statistics.mean(ours), statistics.mean(empty)
-    print(f"\nA round: FedGen {ours:.1f} s, an empty app {empty:.1f} s, ratio {ours / empty:.2f}")
+    with Federation(tmp_path, federation.files, policies=False) as stock:
+        output = stock.operate("flwr", "run", app, "fedgen", "--stream")
+        # Folders without a policy go on as they did, and run the plug-in in the bundle.
+        keys = {"R": 1, "baselines": False, "strategy": "examples.scaffold:Scaffold"}
+        stock.finish(stock.study("old", label_column="ill", **keys))
+        old = fedgen_flwr.load(stock.results("old"))
+    np.testing.assert_allclose(
+        models(old), models(run(dataset=patients(), **HOSPITALS, **keys)), atol=1e-5
+    )
+    empty = [float(seconds) for seconds in re.findall(r"took (\S+)", output)][1:]
+    assert len(empty) == 5
+    (ours, study), (_, plain_study) = np.mean(masked, axis=0), np.mean(plain, axis=0)
+    print(
+        f"\nAn exchange: FedGen {ours:.2f} s, an empty app {np.mean(empty):.1f} s, ratio "
+        f"{ours / np.mean(empty):.2f}. A study: {study:.1f} s with secure sums, {plain_study:.1f} s "
+        f"without, ratio {study / plain_study:.2f}"
+    )
 
 
 def test_a_resnet_finishes_a_round(tools, tmp_path):
     from PIL import Image
 
     rng = np.random.default_rng(0)
-    for site, label, number in np.ndindex(2, 2, 10):
+    for site, label, number in np.ndindex(2, 2, 40):
         (folder := tmp_path / f"site{site}/{label}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(rng.integers(0, 256, (32, 32, 3), np.uint8)).save(folder / f"{number}.png")
     with Federation(tmp_path, {name: tmp_path / name for name in ("site0", "site1")}) as sites:
@@ -139,7 +191,7 @@ def test_four_hospitals_as_supernodes_equal_the_simulation(tools, real_data, tmp
         "label_column": "disease",
         "drop_columns": "num",
         "missing": "chol=0",
-        "R": 2,
+        "model": "logistic",
         "baselines": False,
         "report": False,
     }
@@ -147,7 +199,9 @@ def test_four_hospitals_as_supernodes_equal_the_simulation(tools, real_data, tmp
         hospitals.finish(hospitals.study("heart", **keys))
         real = fedgen_flwr.load(hospitals.results("heart"))
     np.testing.assert_allclose(
-        models(real), models(run(dataset=table, client_column="site", **keys)), atol=1e-5
+        models(real),
+        models(run(dataset=table, client_column="site", min_count=5, **keys)),
+        atol=1e-5,
     )
 
 

@@ -108,6 +108,7 @@ def random_keys(rng, *models):
         pick(rng, {}, {}, {}, {"unseen": 1}),
         pick(rng, {}, {}, {}, {"class_weight": "balanced"}, {"target_sensitivity": 0.8}),
         pick(rng, {}, {}, {}, {"update_noise": 0.02, "clip": 2.0}),
+        pick(rng, {}, {}, {}, {"secure_sums": True}, {"min_count": 5}),
     )
     return {key: value for choice in choices for key, value in choice.items()}
 

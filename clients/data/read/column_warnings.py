@@ -32,7 +32,8 @@ def suspect_columns(dataset: Dataset, spec: DataSpec) -> Iterator[Note]:
 
     for name, reason in reasons.items():
         advice = _adding(name, "drop-columns", spec.drop_columns, len(reasons))
-        yield warning(f"column {name!r} {reason}. Unless it is a real input, {advice}.")
+        text = f"column {name!r} {reason}. Unless it is a real input, {advice}."
+        yield warning(text, quotes_no_cell=True)
     for name, code in codes.items():
         text = (
             f"{name!r} has the value {code}, far from all its others. If that stands for a missing "

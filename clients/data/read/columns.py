@@ -10,15 +10,16 @@ from clients.data.dataset import Dataset, Labels
 from clients.data.read import cells, limits
 from clients.data.read.column_warnings import suspect_columns
 from clients.data.read.copies import counted_once, find_copies
-from clients.data.read.identifiers import identifier_warning, repeated_identifier
+from clients.data.read.identifiers import identifier_warning, people, repeated_identifier
 from clients.data.read.sheets import Sheet, find_column, find_columns, find_label
 from clients.data.read.table import Table
-from clients.data.read.vetting import vetted
+from clients.data.read.vetting import under_cell_rule, vetted
 from clients.protocol.errors import InputError, Note, listing, warning
 from clients.protocol.specs import REGRESSION, Array, Column, DataSpec, Repeats
 
 _FINEST_DETAIL = 1e-4
 """Single precision serves while it rounds a column by less than this share of its deviation."""
+_UNLISTED = "(unlisted)"
 _ROW_NAMES = ("unnamed_1", "unnamed:_0", "rownames")
 """What the first column is called where R or pandas has saved its rows' names."""
 
@@ -66,6 +67,7 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
     owners = table.labels(client) if client else None
     if sheets[0].owner:
         owners = Labels.of(np.array([sheet.owner for sheet in sheets])[table.sheet_numbers()])
+    owners = None if spec.site else owners
     notes = (
         Note(_account(sheets, x, columns, roles, mark)),
         *_names_read(y, owners, table),
@@ -105,17 +107,23 @@ def _checked(
 ) -> Dataset:
     """Look for what would make a result misleading, and settle what the model gets."""
     copied, identifier = find_copies(dataset, spec, times), ""
-    if not spec.independent_rows:
+    if spec.min_count or not spec.independent_rows:  # the cell rule counts people all the same
         values = {c.name: x[~copied] for c, x in zip(dataset.columns, dataset.x.T, strict=True)}
         values[roles.label] = dataset.targets[~copied]
         owners = dataset.owners.codes if dataset.owners else np.zeros(len(copied), int)
-        candidates = {n: table.columns[n].filter(~copied) for n in (*roles.dropped, *roles.inputs)}
-        identifier = repeated_identifier(candidates, values, owners[~copied])
-    if identifier:
+        columns = {name: table.columns[name] for name in (*roles.dropped, *roles.inputs)}
+        columns |= {name: cells.take(table.rows) for name, cells in table.unlisted.items()}
+        distinct = {name: cells.filter(~copied) for name, cells in columns.items()}
+        if identifier := repeated_identifier(distinct, values, owners[~copied]):
+            dataset = replace(dataset, people=people(columns[identifier]))
+    if identifier and not spec.independent_rows:
+        identifier = _UNLISTED if identifier in table.unlisted else identifier
         notes = (*dataset.notes, identifier_warning(identifier, spec))
         dataset = replace(dataset, notes=notes, repeats=Repeats(identifier=identifier))
     dataset = counted_once(dataset, copied, spec)
-    if spec.edition.vets_inputs:
+    if spec.min_count:
+        dataset = under_cell_rule(dataset, spec.min_count)
+    elif spec.edition.vets_inputs:
         dataset = vetted(dataset)
     limits.check_inputs(len(dataset.x), dataset.vetted or dataset.columns)
     return replace(dataset, notes=(*dataset.notes, *suspect_columns(dataset, spec)))

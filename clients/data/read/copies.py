@@ -49,7 +49,8 @@ def counted_once(dataset: Dataset, copied: Array, spec: DataSpec) -> Dataset:
     note = warning(
         f"{copied.sum():,} of the {len(copied):,} rows are copies of earlier ones, which is more "
         f"than chance explains. {fate} If equal rows are separate cases after all, set "
-        "independent-rows=true."
+        "independent-rows=true.",
+        quotes_no_cell=True,
     )
     repeats = replace(dataset.repeats, copies=int(copied.sum()))
     dataset = replace(dataset, notes=(*dataset.notes, note), repeats=repeats)

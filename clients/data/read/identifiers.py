@@ -57,6 +57,12 @@ def repeated_identifier(columns: dict[str, Cells], values: dict[str, Array], own
     return max(by_rows, default=(0, ""))[1]
 
 
+def people(identifiers: Cells) -> Array:
+    """Number the people that a column names. A row without a name is one by itself."""
+    codes = pd.factorize(identifiers.to_pandas())[0]
+    return np.where(codes < 0, len(codes) + np.arange(len(codes)), codes)
+
+
 def _codes(cells: Cells) -> Array | None:
     """Return each cell's rank among the column's values (-1: missing); None for fractions."""
     numbers, is_text = as_numbers(cells.slice(0, 1000), ".")
@@ -94,5 +100,6 @@ def identifier_warning(name: str, spec: DataSpec) -> Note:
         f"column {name!r} looks like an identifier that several rows share, such as one patient's "
         "visits. Such rows land among both the training and the held-out rows, whether or not the "
         f"column is dropped. So the risks may be far too low for a new {name!r}, and {fate}. Keep "
-        "one row for each, or if the rows are independent after all, set independent-rows=true."
+        "one row for each, or if the rows are independent after all, set independent-rows=true.",
+        quotes_no_cell=True,
     )

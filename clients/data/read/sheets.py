@@ -9,7 +9,7 @@ from itertools import pairwise, zip_longest
 import pyarrow as pa
 
 from clients.data.read.cells import MISSING
-from clients.protocol.errors import InputError, listing, suggest
+from clients.protocol.errors import ColumnError, InputError, listing, suggest
 from clients.protocol.specs import DataSpec
 
 SAMPLED_LINES = 200
@@ -54,7 +54,7 @@ def find_column(key: str, wanted: str, names: Sequence[str]) -> str:
     for name in names:
         if fold(name) == fold(wanted):
             return name
-    raise InputError(
+    raise ColumnError(
         f"{key}: there is no column {wanted!r}.{suggest(wanted, names)} "
         f"The columns are {listing(names, 20)}."
     )
@@ -85,7 +85,7 @@ def find_label(names: Sequence[str], wanted: str) -> str:
     """Return the label's header: the one asked for, or else the one with a usual name."""
     usual = [name for name in names if fold(name) in _USUAL_LABELS]
     if not wanted and len(usual) != 1:
-        raise InputError(
+        raise ColumnError(
             f"Which column is to be predicted? Set label-column to one of {listing(names, 20)}."
         )
     return find_column("label-column", wanted or usual[0], names)
@@ -103,7 +103,8 @@ def find_header(rows: list[list[str]], spec: DataSpec, name: str) -> tuple[list[
     full = [index for index, count in enumerate(filled) if count > max(filled) / 2]
     if spec.header is False:
         return [f"column_{number + 1}" for number in range(len(rows[full[0]]))], full[0]
-    label = fold(spec.label_column)
+    # Under a site's policy the server must not make a patient's row the header, by naming a cell.
+    label = "" if spec.site else fold(spec.label_column)
     start = next((at for at in full if label and label in map(fold, rows[at])), full[0])
     if (
         spec.header == "auto"

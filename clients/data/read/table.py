@@ -12,7 +12,7 @@ from clients.data.read import cells as read
 from clients.data.read import limits, quantities
 from clients.data.read.cells import Cells
 from clients.data.read.sheets import Sheet, find_column, fold, missing_codes
-from clients.protocol.errors import InputError, Note, listing
+from clients.protocol.errors import ColumnError, InputError, Note, listing
 from clients.protocol.specs import Array, Column, DataSpec
 
 _MOST_FAULTS = 20
@@ -29,6 +29,13 @@ class Table:
         rows = int(self._starts[-1])
         limits.check_shape(sheets[0].name, rows)
         self.columns = _join([_named_columns(sheet, spec) for sheet in sheets], sheets)
+        self.unlisted: dict[str, Cells] = {}
+        """The columns that a site's policy keeps back, with all rows of all sheets."""
+        if spec.only_columns is not None:
+            for name in sorted(self.columns.keys() - set(map(fold, spec.only_columns))):
+                self.unlisted[name] = self.columns.pop(name)
+            if not self.columns:
+                raise ColumnError("No column of the file may be read.")
         self.units: dict[str, str] = {}
         self.date_forms: dict[str, str] = {}
         self.rows: Array = np.arange(rows)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from clients.data.cell_rule import common_cells, count
 from clients.data.dataset import Dataset
 from clients.data.read import limits
 from clients.protocol.errors import Note, listing
@@ -21,6 +22,32 @@ def vetted(dataset: Dataset) -> Dataset:
         for column, values in zip(dataset.columns, dataset.x.T, strict=True)
     )
     return replace(dataset, vetted=columns)
+
+
+def under_cell_rule(dataset: Dataset, least: int) -> Dataset:
+    """Vet a table as its clients would, each by itself, under a policy's `min-count`."""
+    x, columns, kept = dataset.x.copy(), [], []
+    owners = dataset.owners.codes if dataset.owners else np.zeros(len(x), int)
+    clients = [np.flatnonzero(owners == owner) for owner in np.unique(owners)]
+    for column, values in zip(dataset.columns, x.T, strict=True):
+        listed, marks_gaps = set[str](), False
+        for rows in clients:
+            is_known = ~np.isnan(values[rows])
+            known = rows[is_known]
+            if count(dataset.people, known) < least:  # even their unit would come from too few
+                values[rows] = np.nan
+                known, is_known = rows[:0], np.zeros_like(is_known)
+            marks_gaps |= count(dataset.people, rows[~is_known]) >= least
+            if column.kind == "category" and column.name != dataset.repeats.identifier:
+                codes = values[known].astype(int)
+                common = common_cells(codes, dataset.people, known, least, len(rows))
+                listed |= {column.categories[code] for code in common}
+        column = Column(column.name, "empty") if np.isnan(values).all() else column
+        columns.append(column)
+        categories = tuple(name for name in column.categories if name in listed)
+        marks_gaps &= column.kind != "category" or bool(categories)
+        kept.append(replace(column, categories=categories, marks_gaps=marks_gaps))
+    return replace(dataset, x=x, columns=tuple(columns), vetted=tuple(kept))
 
 
 def unvetted(dataset: Dataset) -> Dataset:
@@ -46,22 +73,24 @@ def _vet(column: Column, values: Array, *, is_identifier: bool) -> Column:
     return replace(column, marks_gaps=bool(missing.sum() >= FEWEST_ROWS))
 
 
-def vetting_notes(dataset: Dataset) -> Iterator[Note]:
+def vetting_notes(dataset: Dataset, min_count: int) -> Iterator[Note]:
     """Say how the inputs differ from the columns that were read."""
-    columns = dataset.vetted
-    if unused := [column.name for column in columns if not column.width]:
-        yield Note(
-            "These columns are no inputs, because they are identifiers or none of their texts has "
-            f"{FEWEST_ROWS} rows: {listing(unused, 20)}."
-        )
+    columns, least = dataset.vetted, min_count or FEWEST_ROWS
+    unused = [column.name for column in columns if not column.width]
     rare = [
-        f"{count:,} of {column.name}"
+        f"{number:,} of {column.name}"
         for whole, column in zip(dataset.columns, columns, strict=False)
-        if column.width and (count := whole.value_width - column.value_width)
+        if column.width and (number := whole.value_width - column.value_width)
     ]
-    if rare:
-        yield Note(
-            f"Categories with fewer than {FEWEST_ROWS} rows are no inputs: {listing(rare, 20)}."
-        )
-    if marked := [column.name for column in columns if column.marks_gaps]:
-        yield Note(f"Whether the value is missing is an input too, for {listing(marked, 20)}.")
+    many = ", have too many texts to list," if min_count else ""
+    lists = {
+        f"These columns are no inputs, because they are identifiers{many} or none of their texts "
+        f"has {least} rows:": unused,
+        f"Categories with fewer than {least} rows are no inputs:": rare,
+        "Whether the value is missing is an input too, for": [
+            column.name for column in columns if column.marks_gaps
+        ],
+    }
+    for words, names in lists.items():
+        if names:
+            yield Note(f"{words} {listing(names, 20)}.", quotes_no_cell=True)

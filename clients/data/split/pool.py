@@ -8,7 +8,7 @@ import numpy as np
 
 from clients.data.dataset import Dataset, Labels
 from clients.protocol.errors import InputError, listing
-from clients.protocol.messages import ClientInfo, ColumnSums
+from clients.protocol.messages import ClientInfo
 from clients.protocol.seeds import Purpose, stream
 from clients.protocol.specs import REGRESSION, Array, Column, Schema
 
@@ -139,29 +139,15 @@ class Pool:
     def rows(self, schema: Schema) -> Rows:
         """Return all rows in the terms that the whole federation agreed on."""
         y = self.y
+        if set(self.schema.classes) - set(schema.classes):
+            raise InputError(
+                "A class is too rare here to be named, and no other site names it. Correct it, or "
+                "name the classes with the key classes."
+            )
         if schema.classes:
             y = np.array([*map(schema.classes.index, self.schema.classes), -1])[y]
         x = expand(self.dataset.x, self.dataset.columns, schema.columns)
         return Rows((self.dataset.fingerprint, self.classes, schema.columns), x, y)
-
-    def column_sums(self, rows: Rows, classes: int) -> ColumnSums:
-        """Sum the inputs, and last the label, over each client's reserved slice."""
-        sums = []
-        for reserved in self.reserved.values():
-            inputs = rows.x[reserved].reshape(-1, rows.x.shape[-1])  # images: by channel
-            label = rows.y[reserved, None] * (not self.schema.classes)
-            sums.append(np.hstack([_moments(inputs), _moments(label)]))
-        counts = [
-            (rows.y[own, None] == np.arange(classes)).sum(0) for own in self.reserved.values()
-        ]
-        return ColumnSums(tuple(self.reserved), np.array(sums, np.float64), np.array(counts))
-
-
-def _moments(x: Array) -> Array:
-    """Return [3, columns]: the values' count, their sum, and their scatter about their mean."""
-    x = x.astype(np.float64)
-    count, total = (~np.isnan(x)).sum(axis=0), np.nansum(x, axis=0)
-    return np.array([count, total, np.nansum((x - total / np.maximum(count, 1)) ** 2, axis=0)])
 
 
 def expand(x: Array, own: tuple[Column, ...], agreed: tuple[Column, ...]) -> Array:

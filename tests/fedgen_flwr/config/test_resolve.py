@@ -16,6 +16,7 @@ from strategies.data_summary import DataSummary
 
 COLUMNS = tuple(Column(name) for name in "abcd")
 CLIENTS = (ClientInfo("north", 500, 0.5), ClientInfo("south", 300, 0.5))
+THREE = (*CLIENTS, ClientInfo("west", 200, 0.5))
 IMAGES = Description("", 1, Schema((8, 8, 1), ("0", "1", "2")), Scaling(), (), 5000, 0, "")
 TABLE = Description("", 1, Schema((4,), ("no", "yes"), COLUMNS), None, CLIENTS, 800, 0, "")
 NUMBERS = replace(TABLE, schema=Schema((4,), (), COLUMNS))
@@ -25,6 +26,7 @@ DATA = {
     "table": ("dataset=t.csv", TABLE),
     "numbers": ("dataset=t.csv model=linear", NUMBERS),
     "site": ("sites=north,south", replace(TABLE, site="north")),
+    "three sites": ("dataset=t.csv", replace(TABLE, clients=THREE, secure_sums=("a", "b", "c"))),
 }
 
 
@@ -64,6 +66,9 @@ DEFAULTS = [
     ("images", "model=cnn rules=1", "trainer", "plain"),
     ("images", "model=cnn dataset=cifar10", "augment", True),
     ("images", "dataset=cifar10", "augment", False),
+    ("table", "", "secure-sums", False),
+    ("three sites", "", "secure-sums", True),
+    ("three sites", "", "baselines", False),
     ("table", "", "baselines", True),
     ("images", "", "baselines", False),
     ("table", "", "intervals", "corrected"),
@@ -96,6 +101,11 @@ REFUSALS = [
     ("split", "held-out=plan population=test", "certifies on the clients' own rows"),
     ("table", "time-column=t partition=dirichlet n=20", "does not go with partition"),
     ("table", "time-column=t held-out=checkpoint", "rows that follow time"),
+    ("table", "min-count=5 rules=2", "min-count does not go with"),
+    ("images", "secure-sums=true unseen=2", "Leave out unseen and"),
+    ("table", "secure-sums=true", "need 3 to 100 clients"),
+    ("three sites", "per-round=2", "Leave out per-round and K"),
+    ("three sites", "baselines=true", "Leave out baselines and"),
 ]
 
 

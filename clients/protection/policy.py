@@ -1,0 +1,67 @@
+"""A site's policy: one small file that its owner edits, and that no request can loosen."""
+
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from clients.data.read.decoding import decode
+from clients.protocol.errors import InputError
+from clients.protocol.specs import DataSpec
+
+FEWEST_PARTIES = 3
+"""Of two sites, each could subtract its own part from the total."""
+
+_Count = Annotated[int, Field(ge=1, strict=True)]
+_ENTRIES = {
+    "columns": 'a list such as ["age", "disease"], or "all"',
+    "plug-ins": 'a list such as ["module:factory"], or []',
+    "min-rows": "a whole number from 1",
+    "min-count": "a whole number from 1",
+    "secure-sums": f"a list of {FEWEST_PARTIES} or more sites, or []",
+}
+
+
+class Policy(BaseModel):
+    """docs/protection.md explains each entry. None has a default, so a lost line is noticed."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", alias_generator=lambda name: name.replace("_", "-")
+    )
+
+    columns: tuple[str, ...] | Literal["all"]
+    plug_ins: tuple[str, ...]
+    min_rows: _Count
+    min_count: _Count
+    secure_sums: tuple[()] | Annotated[tuple[str, ...], Field(min_length=FEWEST_PARTIES)]
+
+    def applied_to(self, spec: DataSpec, site: str) -> DataSpec:
+        """Return how this site reads its data. A study can raise `min-count`, but not lower it."""
+        return replace(
+            spec,
+            site=site,
+            only_columns=None if self.columns == "all" else self.columns,
+            min_count=max(spec.min_count, self.min_count),
+        )
+
+
+def read_policy(path: Path) -> Policy:
+    """Read a policy. A site answers nothing while that fails."""
+    try:
+        return Policy.model_validate(tomllib.loads(decode(path.read_bytes(), path.name)[0]))
+    except OSError as error:
+        raise InputError(f"{path.name} cannot be read ({error.strerror}). Put it back.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path.name} is not valid TOML: {error}. Correct it; text needs straight quotes."
+        ) from None
+    except ValidationError as error:
+        entries = [str(fault["loc"][0]) for fault in error.errors()]
+        if unknown := [entry for entry in entries if entry not in _ENTRIES]:
+            raise InputError(
+                f"{path.name} has the unknown entry {unknown[0]!r}. Its entries are "
+                f"{', '.join(_ENTRIES)}."
+            ) from None
+        raise InputError(f"{path.name}: set {entries[0]} to {_ENTRIES[entries[0]]}.") from None

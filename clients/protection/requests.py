@@ -1,0 +1,116 @@
+"""The requests that a site's policy forbids. They are refused before anything is loaded."""
+
+import re
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+import numpy as np
+
+from clients.learners.registry import BUILT_IN
+from clients.protection.policy import Policy
+from clients.protection.site import Site
+from clients.protocol.errors import InputError, listing
+from clients.protocol.messages import Describe, Request, RoundRequest, SumColumns
+from clients.protocol.specs import AT_SITES, NAMED_DATASETS, DataSpec, Run
+
+_BUILT_IN_PLUGIN = re.compile(r"(fedgen_flwr\.(?:algorithms|metrics)\.(\w+)):(\w+)")
+
+
+def check_request(request: Request, site: Site) -> None:
+    """Refuse a request for other files, other code, or sums that are not masked as required."""
+    if not (policy := site.policy):
+        return
+    _check_data(request.data if isinstance(request, Describe) else request.setup.data, policy)
+    for reference in _references(request):
+        _check_plugin(reference, policy)
+    if isinstance(request, Describe):
+        return
+    stored_deals = any(record.deal.partition.endswith(".npy") for record in request.setup.known)
+    if stored_deals or any(run.deal.partition != "natural" for run in _runs(request)):
+        raise InputError("The policy allows no partition of the site's rows. Leave partition out.")
+    if policy.secure_sums and not site.unseen and isinstance(request, SumColumns | RoundRequest):
+        _check_masking(request, site.name, policy)
+        if isinstance(request, RoundRequest):
+            _check_own_part(request, site)
+
+
+def _check_data(data: DataSpec, policy: Policy) -> None:
+    if data.dataset not in (AT_SITES, *NAMED_DATASETS) or data.data_dir or data.subset:
+        raise InputError(
+            "The policy allows no other file or sheet than the site's own. Leave out dataset, "
+            "data-dir and subset."
+        )
+    if not data.edition.vets_inputs:
+        raise InputError(
+            f"The policy does not allow rules={data.rules}, under which every category is listed. "
+            "Start a new study, without rules or an init from an earlier release."
+        )
+    if data.header not in ("auto", False) and policy.columns == "all":
+        raise InputError(
+            "header=true could send a patient's row as the columns' names. Leave it out, or have "
+            "the site list its columns in its policy."
+        )
+
+
+def _runs(request: Request) -> tuple[Run, ...]:
+    return getattr(request, "runs", ())
+
+
+def _references(request: Request) -> Iterator[str]:
+    """Yield all that a request can make a node import."""
+    if isinstance(request, Describe):
+        yield from request.models
+        return
+    yield from (plugin.reference for _, plugin in request.setup.metrics)
+    for run in _runs(request):
+        yield from filter(None, (run.training.model, run.training.local))
+        yield from (plugin.reference for plugin in (run.algorithm, run.personaliser) if plugin)
+
+
+def _check_plugin(reference: str, policy: Policy) -> None:
+    if reference in BUILT_IN or reference in policy.plug_ins:
+        return
+    # A built-in plug-in is the class that is named like its file, and nothing else in there.
+    found = _BUILT_IN_PLUGIN.fullmatch(reference)
+    if found and found[3].lower() == found[2].replace("_", "") and find_spec(found[1]):
+        return
+    if ":" not in reference or (found and not find_spec(found[1])):
+        raise InputError(f"This site's FedGen does not have {reference!r}. Upgrade it at the site.")
+    raise InputError(
+        f"The policy does not list the plug-in {reference!r}. The site's owner can put its module "
+        "into the site's folder, and add that name to plug-ins."
+    )
+
+
+def _check_masking(request: SumColumns | RoundRequest, name: str, policy: Policy) -> None:
+    required = sorted(set(policy.secure_sums))
+    if request.masking is None:
+        raise InputError(
+            f"The policy requires secure sums among {listing(required)}. Leave secure-sums out."
+        )
+    if [party for party, _ in request.setup.mask_keys] != required or name not in required:
+        raise InputError(
+            f"The policy requires secure sums among exactly {listing(required)}. Train with those "
+            "sites, or have every site change secure-sums in its policy."
+        )
+
+
+def _check_own_part(request: RoundRequest, site: Site) -> None:
+    """Two totals give away their difference, so a site is in every one, with the same weight."""
+    given, runs = request.assignments, request.runs
+    trains = [request.round <= run.rounds and not request.buffers_only for run in runs]
+    takes_part = (
+        np.array_equal(given.run, np.arange(len(runs)))
+        and np.array_equal(given.trains, trains)
+        and np.array_equal(given.weight, np.where([run.by_size for run in runs], given.rows, 1))
+        and (given.rows > 0).all()
+        and (request.round == 1 or (given.seen > 0).all())
+    )
+    if not takes_part:
+        raise InputError("The policy requires that this site counts in every total.")
+    for weight in map(str, np.unique(given.weight)):
+        if site.records.first(f"weight in {request.setup.study}", weight) != weight:
+            raise InputError(
+                "The policy requires that this site has the same weight throughout a study. Start "
+                "a new study for the other weights."
+            )

@@ -1,0 +1,46 @@
+"""What a node's owner has decided, and the server cannot change."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from clients.data.read.cache import cache_directory
+from clients.learners.registry import Factory
+from clients.protection.policy import Policy
+from clients.protection.records import Records
+from clients.protocol.errors import InputError
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node's own settings. One without a name belongs to a simulation."""
+
+    name: str = ""
+    nodes: int = 0
+    unseen: bool = False
+    min_rows: int = 0
+    learner: Factory | None = None
+    policy: Policy | None = None
+    records_folder: Path | None = None
+
+    @property
+    def records(self) -> Records:
+        """Its log and its ledger. Without a policy it needs them only for secure sums."""
+        return Records(
+            self.records_folder or cache_directory() / "sites" / self.name.encode().hex()
+        )
+
+    def check_shard(self, rows: int) -> None:
+        """Refuse to compute on so few rows that the result would give them away."""
+        if rows < self.min_rows:
+            raise InputError(
+                f"A shard of {rows} rows is below this site's min-rows={self.min_rows}. "
+                "Lower R, or raise n."
+            )
+
+    def check_scored(self, rows: int) -> None:
+        """Under a policy, refuse the same for a set of rows that is scored."""
+        if self.policy and 0 < rows < self.min_rows:
+            raise InputError(
+                f"A set of {rows} rows to be scored is below this site's min-rows={self.min_rows}. "
+                "Raise held-out."
+            )

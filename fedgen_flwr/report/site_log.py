@@ -1,0 +1,148 @@
+"""A site's log in words, for a reader who is no programmer."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatch
+from typing import Any
+
+Entry = Mapping[str, Any]
+
+_TEXTS = {
+    "Describe.site": "The site's name",
+    "Describe.clients.name": "The site's name",
+    "Describe.schema.columns.name": "Names of columns",
+    "Describe.schema.columns.categories": "Names of categories",
+    "Describe.schema.classes": "Names of classes",
+    "Describe.schema.columns.*": "Kinds and units of columns",
+    "Describe.repeats.identifier": "The column that looks like an identifier",
+    "Describe.fingerprint": "A hash of the data",
+    "Describe.secure_sums": "The sites that the policy lists for secure sums",
+    "Describe.mask_key": "The site's public key",
+    "SumColumns.clients": "The site's name",
+    "*.notes.text": "Remark",
+    "*.notes.level": "Kinds of remark",
+    "Inspect.*": "Words that describe the model and the device",
+}
+_NUMBERS = {
+    "Describe.class_rows": "which class is the commoner, or without secure sums the rounded counts",
+    "Describe.clients.commonest_share": "the commonest class's share of the rows",
+    "Describe.repeats.copies": "how many rows are copies",
+    "Describe.*rows*": "numbers of rows, and the policy's min-rows",
+    "Describe.*": "the form of a row, and the site's settings",
+    "Inspect.*": "the model's size, and how fast the site trains it",
+    "Initialise": "a first model, which is made from no row",
+    "SumColumns.sums": "each input's count, sum and spread, over the rows reserved for scaling",
+    "SumColumns.classes": "each class's count among the rows reserved for scaling",
+    "RoundRequest.models": "the model as trained on this site's rows",
+    "RoundRequest.values.model": "the model as trained on this site's rows",
+    "RoundRequest.carried": "the model as trained on this site's rows",
+    "RoundRequest.sent.*": "the algorithm's sums over the rows, such as a gradient and a Hessian",
+    "RoundRequest.states.*": "what the algorithm remembers about this site",
+    "RoundRequest.values.receipt": "how many rows each round used, and a hash of their positions",
+    "RoundRequest.values.*": "whether the training diverged",
+    "RoundRequest.scores.*.rows": "how many rows were scored",
+    "RoundRequest.scores.*.losses.risk": "the count of errors, or the sum of their squares",
+    "RoundRequest.scores.*.losses.beyond_tolerance": "the count of large errors",
+    "RoundRequest.scores.*.counts.*": "the counts of positive rows, and of those that were missed",
+    "RoundRequest.*losses.*": "sums of other losses",
+    "RoundRequest.scores.*": "the site's own metrics and their curves",
+    "RoundRequest.totals.*.auc.*": "a fine histogram of the model's scores, for each class",
+    "RoundRequest.totals.*": "the sums that metrics are made from",
+    "RoundRequest.evidence.labels": "the labels' counts, or their sum and sum of squares",
+    "RoundRequest.evidence.*": "sums that certificates need, of margins or of update noise",
+    "*.notes.*": "the form of a row, and the site's settings",
+}
+
+
+def by_study(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """Sort a log's entries by their study, in the order of the first of each."""
+    studies: dict[str, list[Entry]] = {}
+    for entry in entries:
+        studies.setdefault(entry.get("study", ""), []).append(entry)
+    return studies
+
+
+def account(entries: Sequence[Entry]) -> dict[str, Any]:
+    """Merge a study's entries. What has no words here appears under its place in the reply."""
+    texts: dict[str, dict[str, None]] = {}
+    for place, found in (pair for entry in entries for pair in entry.get("texts", {}).items()):
+        texts.setdefault(_words(place, _TEXTS), {}).update(dict.fromkeys(found))
+    whole = [entry for entry in entries if entry]
+    asked = [entry["asked"] for entry in whole]
+    refusals = (entry["refused"] + _kept_back(entry) for entry in whole if "refused" in entry)
+    sizes = [rows for entry in whole for rows in entry.get("rows", ())]
+    return {
+        "first": whole[0]["time"] if whole else "",
+        "last": whole[-1]["time"] if whole else "",
+        "requests": len(whole),
+        "damaged_lines": len(entries) - len(whole),
+        "labels": _distinct(one.get("label") for one in asked),
+        "models": _distinct(model for one in asked for model in one.get("models", ())),
+        "texts": {kind: list(found) for kind, found in texts.items()},
+        "numbers": _kinds(whole, "numbers"),
+        "masked": _kinds(whole, "masked"),
+        "fewest_rows": min(sizes, default=None),
+        "fingerprints": _distinct(
+            f"{site}: {key}"
+            for entry in whole
+            for site, key in entry.get("fingerprints", {}).items()
+        ),
+        "refused": _distinct(refusals),
+    }
+
+
+def _words(place: str, table: Mapping[str, str]) -> str:
+    return next((words for pattern, words in table.items() if fnmatch(place, pattern)), place)
+
+
+def _kinds(entries: Sequence[Entry], field: str) -> list[str]:
+    places = _distinct(place for entry in entries for place in entry.get(field, ()))
+    return _distinct(_words(place, _NUMBERS) for place in places)
+
+
+def _distinct(items: Iterable[Any]) -> list[Any]:
+    return list(dict.fromkeys(filter(None, items)))
+
+
+def _kept_back(entry: Entry) -> str:
+    return f" The reason, which was not sent: {entry['kept_back']}" if entry["kept_back"] else ""
+
+
+def heading(study: str, found: Mapping[str, Any]) -> Iterator[str]:
+    """Say which study it was, and what it asked for."""
+    yield f"Study {study}" if study else "Messages that named no study"
+    if found["requests"]:
+        first, last = (found[end][:16].replace("T", " ") for end in ("first", "last"))
+        yield f"  The server sent {found['requests']:,} requests from {first} to {last} (UTC)."
+    if found["models"]:
+        label = f", to predict {_quoted(found['labels'])}" if found["labels"] else ""
+        yield f"  It asked for the model {_quoted(found['models'])}{label}."
+    if found["damaged_lines"]:
+        yield f"  {found['damaged_lines']:,} lines of the log are damaged, and cannot be read."
+
+
+def lines(found: Mapping[str, Any], verb: str) -> Iterator[str]:
+    """Word an `account`. `verb` is 'left' or 'would leave'."""
+    sections = {
+        f"Texts that {verb}, in full": [
+            f"{kind}: {_quoted(texts)}"
+            for kind, all_texts in found["texts"].items()
+            for texts in ([[text] for text in all_texts] if kind == "Remark" else [all_texts])
+        ],
+        f"Numbers that {verb} as they are": found["numbers"],
+        f"Numbers that {verb} masked, so that the server can read only the sites' total": found[
+            "masked"
+        ],
+        "Fingerprints of the sites' keys. Compare them with the other sites, not through the "
+        "server": found["fingerprints"],
+        "Refused, with this message to the server": found["refused"],
+    }
+    for title, items in sections.items():
+        if items:
+            yield f"  {title}:"
+            yield from (f"    - {item}" for item in items)
+    if fewest := found["fewest_rows"]:
+        yield f"  The smallest set that was trained on or scored had {fewest} rows."
+
+
+def _quoted(texts: Iterable[str]) -> str:
+    return ", ".join(map(repr, texts))

@@ -1,0 +1,225 @@
+"""What a site with a policy refuses, and what it lets out."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from flwr.app import RecordDict
+
+from clients.protection.policy import read_policy
+from clients.protection.records import Records
+from clients.protocol import wire
+from fedgen_flwr import InputError, RunError
+from fedgen_flwr.config.membership import Membership
+from tests.support import HOSPITALS, ROOT, models, patients, run
+from tests.wards import (
+    ALONE,
+    CELLS,
+    first_sums_of_north,
+    recover,
+    with_names_and_notes,
+    with_one_alone,
+    write_policy,
+)
+
+LISTED = {"columns": ["Age", "marker", "ill"]}
+UNMASKED = {"secure_sums": []}
+EXACT = {"model": "logistic", "R": 2, "baselines": False}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"label_column": "pain"}, "no column 'pain'. The columns are age, marker, ill. The site"),
+        ({"missing": "pain=mild"}, "no column 'pain'"),
+        ({"time_column": "pain"}, "no column 'pain'"),
+        ({"model": "tests.plugins:perceptron"}, "does not list the plug-in"),
+        ({"strategy": "examples.scaffold:Scaffold"}, "does not list the plug-in"),
+        ({"metrics": "fedgen_flwr.metrics.specificity:Sensitivity"}, "does not list the plug-in"),
+        ({"model": "mlp", "local": "tests.plugins:perceptron"}, "does not list the plug-in"),
+        ({"dataset": "other.csv"}, "no other file"),
+        ({"subset": "second"}, "no other file or sheet"),
+        ({"rules": 2}, "does not allow rules=2"),
+        ({"R": 20}, "shard of . rows is below this site's min-rows=10"),
+        ({"held_out": 0.02}, "rows to be scored is below"),
+        ({"secure_sums": False}, "requires secure sums among north, south, west"),
+        ({"strategy": "scaffold"}, "own model or state"),
+    ],
+)
+def test_a_forbidden_request_is_refused_by_the_site_and_logged(sites, monkeypatch, keys, message):
+    monkeypatch.setattr(Membership, "check_rows", lambda *_, **__: None)  # a careless server
+    with pytest.raises(InputError, match=f"Site north: .*{message}") as refusal:
+        sites.hold(patients(), LISTED).study(**{"R": 2, "features": 20} | keys)
+    assert f"Site north: {sites.log()[-1]['refused']}" == str(refusal.value)
+
+
+def test_a_listed_plug_in_is_loaded_and_an_unlisted_column_is_not_named(sites):
+    policy = LISTED | UNMASKED | {"plug_ins": ["examples.scaffold:Scaffold"]}
+    results = sites.hold(patients(), policy).study(R=2, strategy="examples.scaffold:Scaffold")
+    assert [column.name for column in results.model().card.schema.columns] == ["age", "marker"]
+    assert b"pain" not in sites.heard.bytes
+
+
+@pytest.mark.parametrize("visits", [3, 6])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"independent_rows": True},
+        {"categorical_columns": "name,code,note"},
+        {"label_column": "name"},
+        {"label_column": "zebedee-4"},
+        {"label_column": "yes"},
+        {"label_column": "note", "model": "linear"},
+        {"client_column": "name"},
+        {"time_column": "note"},
+        {"header": True},
+        {"header": False, "label_column": "column_8"},
+    ],
+    ids=str,
+)
+def test_no_name_or_note_leaves_whatever_the_keys(sites, visits, keys):
+    table, secrets = with_names_and_notes(visits)
+    try:
+        sites.hold(table).study(**EXACT | keys)
+    except InputError:
+        assert keys
+    heard = sites.heard.bytes.lower().replace(b"'zebedee-4'", b"")  # which the server said itself
+    assert b"north" in heard
+    assert [secret for secret in secrets if secret.encode() in heard] == []
+
+
+def test_without_a_policy_the_same_search_finds_them(sites):
+    sites.hold(with_names_and_notes(6)[0], None).study(**EXACT, independent_rows=True)
+    assert b"zebedee" in sites.heard.bytes
+
+
+def test_an_identifier_that_may_not_be_read_still_withholds_the_guarantee(sites):
+    policy = {"columns": ["age", "pressure", "ill"]}
+    table = with_names_and_notes(3)[0].rename(columns={"code": "patient_id"})
+    results = sites.hold(table, policy).study(**EXACT)
+    assert results.certificates.empty
+    assert b"patient_id" not in sites.heard.bytes
+
+
+@pytest.mark.parametrize("cell", ["a category", "a single 1"])
+def test_the_second_releases_first_message_gave_a_patient_away(cell):
+    stored = json.loads((ROOT / "tests/fixtures/first-sums-of-format-2.json").read_text())[cell]
+    assert recover(stored[0], *map(np.array, stored[1:]), CELLS[cell][2]) == ALONE
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_patient_who_is_alone_in_a_cell_is_recovered_only_without_a_policy(sites, cell):
+    sites.hold(with_one_alone(cell), None).study(**EXACT)
+    assert recover(*first_sums_of_north(sites.heard), CELLS[cell][2]) == ALONE
+    sites.hold(with_one_alone(cell), UNMASKED).study(**EXACT)
+    assert recover(*(sums := first_sums_of_north(sites.heard)), CELLS[cell][2]) is None
+    # Nothing else can be read off either: the sums are those of a patient in the commonest cell.
+    sites.hold(with_one_alone(), UNMASKED).study(**EXACT)
+    np.testing.assert_equal(sums, first_sums_of_north(sites.heard))
+
+
+def test_two_laboratory_values_are_in_no_sum_for_scaling(sites):
+    table = patients().assign(load=np.nan)
+    table.loc[::9, "load"] = np.arange(47) + 1000.5
+    for policy, counts in ((None, {1, 2, 3, 4}), (UNMASKED, set())):
+        sites.hold(table, policy).study(**EXACT)
+        found = {r.sums[0, 0, 1] for _, r in sites.heard.pairs() if hasattr(r, "sums")} - {0}
+        assert found <= counts
+        assert bool(found) == bool(counts)
+
+
+def test_a_small_class_is_summed_only_under_masks_and_its_name_stays(sites):
+    table = patients()
+    table.loc[table.query("site == 'north' and ill == 'yes'").index[3:], "ill"] = "no"
+    with pytest.raises(InputError, match="Site north: .* a class has fewer than min-count=5"):
+        sites.hold(table, UNMASKED).study(**EXACT)
+    assert sites.hold(table).study(**EXACT).summary["classes"] == ["no", "yes"]
+    assert sites.log()[0]["texts"]["Describe.schema.classes"] == ["no"]
+
+
+@pytest.mark.parametrize(
+    "keys", [{"model": "logistic"}, {"model": "linear", "label_column": "age"}]
+)
+def test_a_simulation_with_the_cell_rule_predicts_the_deployment(sites, keys):
+    table = with_one_alone("a category")
+    real = sites.hold(table).study(R=5, trials=2, **keys)
+    same = {"dataset": table, "R": 5, "trials": 2, "baselines": False} | HOSPITALS | keys
+    np.testing.assert_allclose(models(real), models(run(**same, min_count=5)), atol=1e-6)
+    assert np.abs(models(real) - models(run(**same))).max() > 1e-3
+
+
+def test_a_reason_that_quotes_a_cell_stays_in_the_log(sites):
+    table = patients().astype({"age": object})
+    table.loc[5, "age"] = "ask Dr Quill"
+    with pytest.raises(InputError, match="stays at the site"):
+        sites.hold(table).study()
+    assert b"Quill" not in sites.heard.bytes
+    assert "ask Dr Quill" in sites.log()[-1]["kept_back"]
+
+
+def test_every_text_of_every_reply_is_in_the_log_and_nothing_leaves_without_it(sites, monkeypatch):
+    sites.hold(patients()).study(**EXACT)
+    assert (
+        len(sites.log()) == len(sites.heard.contents) // 3 + 1
+    )  # north alone is asked for a model
+    logged = json.dumps(sites.log(), ensure_ascii=False)
+    assert all(text in logged for text in ("sévère", "marker", "yes", "a logistic regression"))
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Records, "append", full)
+    with pytest.raises(RunError, match="log cannot be written"):
+        sites.study(**EXACT)
+    assert b"marker" not in sites.heard.bytes
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("min-count", "min_count", "unknown entry 'min_count'"),
+        ("min-rows = 10", "", "set min-rows to a whole number"),
+        ("= 5", "= 0", "set min-count to"),
+        ('"all"', '"age, ill"', "set columns to a list"),
+        ('"all"', "“all”", "straight quotes"),
+        ('"west",', "", "set secure-sums to a list of 3 or more"),
+    ],
+)
+def test_a_policy_with_a_slip_is_not_guessed_at(tmp_path, old, new, message):
+    write_policy(path := tmp_path / "policy.toml")
+    path.write_text(path.read_text().replace(old, new), "utf-8")
+    with pytest.raises(InputError, match=message):
+        read_policy(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_policy_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    write_policy(path := tmp_path / "policy.toml", columns=["âge"])
+    clean = read_policy(path)
+    path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert read_policy(path) == clean
+
+
+@pytest.mark.parametrize(("step", "who"), [(-1, "on the server"), (1, "at this site")])
+def test_a_site_says_which_side_to_upgrade(step, who):
+    content = wire.to_content(None)
+    content["fedgen"]["version"] += step
+    with pytest.raises(InputError, match=f"Upgrade FedGen {who}"):
+        wire.request_from(content)
+    with pytest.raises(InputError, match="answers no other app"):
+        wire.request_from(RecordDict())
+
+
+def test_a_site_refuses_to_be_left_out_of_a_total_or_weighed_anew(sites):
+    sites.hold(patients()).study(R=2, features=20)
+    request = next(asked for asked, _ in sites.heard.pairs() if hasattr(asked, "assignments"))
+    given, uniform = request.assignments, tuple(replace(r, by_size=False) for r in request.runs)
+    for changed, message in (
+        (replace(request, assignments=replace(given, weight=0 * given.weight)), "every total"),
+        (replace(request, assignments=replace(given, shard=given.shard - 1)), "every total"),
+        (replace(request, runs=uniform, assignments=replace(given, weight=np.ones(1))), "weight"),
+    ):
+        with pytest.raises(InputError, match=message):
+            sites.ask_north(changed)

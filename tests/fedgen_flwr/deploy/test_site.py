@@ -1,0 +1,104 @@
+"""The commands that a site's owner runs."""
+
+import inspect
+import os
+
+import pytest
+from flwr.supercore.inflatable import inflatable_utils
+
+from fedgen_flwr import client_app
+from fedgen_flwr.deploy.site import SiteFolder
+from fedgen_flwr.flower.engines.local import LocalGrid
+from fedgen_flwr.flower.engines.processes import free_port
+from fedgen_flwr.flower.fleet import shorten_back_off
+from tests.support import command, on_grid, patients, site_configs
+from tests.wards import AT_SITES, SITES
+
+
+@pytest.fixture
+def folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLWR_HOME", str(tmp_path / "flwr"))
+    options = ["--sites", ",".join(SITES), "--server", "127.0.0.1", "--port", free_port()]
+    assert (
+        command("deploy", "init", tmp_path / "d", *options, "--columns", "age,pain,ill").code == 0
+    )
+    site_configs(patients(), tmp_path)
+    own = (tmp_path / "d/sites" / name for name in SITES)
+    return [SiteFolder(at, tmp_path / f"{at.name}.csv", at / "records") for at in own]
+
+
+def check(site, *keys):
+    outcome = command(
+        "deploy", "check", "--folder", site.folder, "--data", site.data, *keys, "--json"
+    )
+    return {finding["subject"]: finding for finding in outcome.json}
+
+
+def bullets(text):
+    return {line.strip() for line in text.splitlines() if line.startswith("    - ")}
+
+
+def test_the_check_foretells_what_the_log_then_shows(folders):
+    north = folders[0]
+    found = check(north, "label-column=ill", "model=logistic")
+    assert "Only these columns may be read: age, pain, ill" in found["policy"]["text"]
+    assert "Names of categories: 'mild', 'none', 'sévère'" in found["study"]["text"]
+    assert "No request has come yet" in command("deploy", "log", "--folder", north.folder).out
+
+    grid = LocalGrid(client_app.app, [site.node_config for site in folders])
+    on_grid(grid, **AT_SITES, model="logistic", name="first")
+    log = command("deploy", "log", "--folder", north.folder).out
+    assert log.startswith("Study first, begun 20")
+    fingerprint = found["policy"]["text"].rpartition(" is ")[2].rstrip(".")
+    assert f"- north: {fingerprint}" in bullets(log)
+    before, after = (
+        {
+            line
+            for line in bullets(text)
+            if not line.startswith(("- The site's pub", "- north", "- south", "- west"))
+        }
+        for text in (found["study"]["text"], log)
+    )
+    assert before == after
+    assert not any("Describe." in line or "Request." in line for line in after)  # all have words
+
+
+def test_the_check_says_why_a_study_would_be_refused(folders):
+    found = check(folders[0], "label-column=ill", "R=50")["study"]
+    assert not found["ready"]
+    assert "min-rows=10" in found["text"]
+
+
+def test_a_damaged_line_of_the_log_hides_no_other(folders):
+    grid = LocalGrid(client_app.app, [site.node_config for site in folders])
+    folders[0].records.mkdir()
+    (folders[0].records / "log.jsonl").write_bytes(b'{"time": "\xe2')
+    on_grid(grid, **AT_SITES, model="logistic", R=1)
+    log = command("deploy", "log", "--folder", folders[0].folder).out
+    assert "1 lines of the log are damaged" in log
+    assert "The server sent 5 requests" in log
+
+
+def test_only_a_folder_of_an_earlier_release_starts_without_a_policy(folders, monkeypatch):
+    def become(program, words, environment):
+        raise SystemExit(" ".join(words))
+
+    monkeypatch.setattr(os, "execvpe", become)
+    north = folders[0]
+    words = ("deploy", "site", "--folder", north.folder, "--data", north.data)
+    (north.folder / "policy.toml").unlink()
+    assert "policy.toml cannot be read" in command(*words).err
+    settings = north.folder / "site.env"
+    settings.write_text(
+        settings.read_text().replace("FEDGEN_POLICY=policy.toml", "FEDGEN_MIN_ROWS=7")
+    )
+    outcome = command(*words)
+    assert "Warning: this folder is from an earlier release" in outcome.out
+    assert outcome.code.startswith("flower-supernode ")
+    assert outcome.code.endswith('role="train" min-rows=7')
+
+
+def test_flower_still_has_the_back_off_that_is_shortened():
+    shorten_back_off()
+    for pull in (inflatable_utils.pull_objects, inflatable_utils.pull_and_inflate_object_from_tree):
+        assert inspect.signature(pull).parameters["initial_backoff"].default < 0.1
