@@ -5,7 +5,7 @@ from string import Template
 # Certificates are found beside this file, and everything else under nginx's prefix.
 NGINX_CONF = Template("""\
 # Flower serves its fleet, control and runtime routes on one port, and authenticates only the
-# first. Whoever reaches the control routes can run code at every site, so only /v1/fleet/ passes.
+# first. Whoever reaches the control routes can start any study, so only /v1/fleet/ passes.
 daemon off;
 # This counts only if root starts the container: with no capabilities, nginx can become no other.
 user root;

@@ -119,7 +119,7 @@ def test_the_server_receives_no_name_and_no_note(federation):
 
 def test_no_patient_is_recovered_from_a_sites_own_sums(federation):
     table = with_one_alone()
-    for row, (column, value, _) in enumerate(CELLS.values(), 3):
+    for row, (column, value, _) in enumerate(CELLS.values(), 5):  # rows that north trains on
         table.loc[row, [*ALONE, column]] = [*ALONE.values(), value]
     for least, expected in ((1, ALONE), (5, None)):
         with federation.sites_with(table, secure_sums=[], min_count=least):
