@@ -101,6 +101,8 @@ def read_at_site(site: Site, path: Path, spec: DataSpec) -> Dataset:
     try:
         return owned_by(sources.load(spec), site.name)
     except ColumnError as error:
+        if site.policy and spec.only_columns is None:  # its "header" might be a patient's row
+            raise InputError(f"{error.fault} Ask the site which columns it has.") from None
         rest = " The site's policy lets no column be read that it does not list."
         raise ColumnError(f"{error}{rest * (spec.only_columns is not None)}") from None
     except InputError as error:

@@ -15,9 +15,13 @@ from clients.workspace import Workspace
 _MARGIN_BINS = 2048
 
 
-def label_sums(run: Run, given: Assignments, sizes: Array, labels: Array) -> Array:
+def label_sums(
+    run: Run, given: Assignments, sizes: Array, labels: Array, groups: Array | None
+) -> Array:
     """Sum what a constant guess needs of the held-out labels, with the weights of the risk."""
     weights = np.repeat(_population_weights(run, given) / np.maximum(sizes, 1), sizes)
+    if groups is not None:
+        weights = np.repeat(weights / groups, groups)
     centre = 0 if run.task.classes else run.task.label_scaling.mean[0]  # or digits would be lost
     return run.task.target.label_sums(labels - centre, weights, run.task.classes)
 

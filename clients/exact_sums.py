@@ -1,14 +1,17 @@
-"""Exact sums over a client's rows, for scaling and for exact solvers, under the cell rule."""
+"""Exact sums over rows, for scaling, exact solvers and intervals, under the cell rule."""
 
 import numpy as np
+from scipy import special
 
+from clients import site_table
 from clients.data import cell_rule
-from clients.jobs import Visit
 from clients.learners.registry import encoder_of
+from clients.protocol.bins import count_on_grid
 from clients.protocol.errors import InputError
 from clients.protocol.job import Shard
 from clients.protocol.messages import ColumnSums, RoundRequest, SumColumns
-from clients.protocol.specs import Array, read_only
+from clients.protocol.scores import add_to
+from clients.protocol.specs import Array, Arrays, RowSet, Run, read_only
 from clients.workspace import Workspace
 
 
@@ -16,18 +19,18 @@ def column_sums(workspace: Workspace, request: SumColumns) -> ColumnSums:
     """Sum the inputs, and last a regression's label, over each client's reserved slice."""
     assert workspace.pool
     assert workspace.rows
-    slices, classes = workspace.pool.reserved, len(request.setup.schema.classes)
+    schema = request.setup.schema
+    slices, classes = workspace.pool.reserved, len(schema.classes)
     if request.masking and not workspace.site.name:  # a simulated node acts as one client
         slices = {request.masking.party: slices[request.masking.party]}
-    sums, counts = [], []
-    for rows in slices.values():
+    sums, counts, on_grid = [], [], []
+    for client, dealt in slices.items():
+        rows = workspace.rows.members(dealt)
         x, y = workspace.rows.x[rows], workspace.rows.y[rows]
         label = y[:, None] * (not classes)
         if least := workspace.min_count:
             people = workspace.pool.dataset.people
-            x = cell_rule.merged(
-                workspace.rows.x, request.setup.schema.columns, people, rows, least
-            )
+            x = cell_rule.merged(workspace.rows.x, schema.columns, people, rows, least)
             if not classes:
                 label = cell_rule.merged(workspace.rows.y[:, None], (), people, rows, least)
             if request.counts_classes and not request.masking:
@@ -35,7 +38,13 @@ def column_sums(workspace: Workspace, request: SumColumns) -> ColumnSums:
         inputs = x.reshape(-1, x.shape[-1])  # images are summed by channel
         sums.append(np.hstack([_moments(inputs), _moments(label)]))
         counts.append((y[:, None] == np.arange(classes * request.counts_classes)).sum(axis=0))
-    return ColumnSums(tuple(slices), np.array(sums, np.float64), np.array(counts))
+        if request.grid and client in (request.clients or slices):
+            on_grid.append(x)
+    cells = np.zeros(0)
+    if request.grid:
+        cells = count_on_grid(np.concatenate([x[:0], *on_grid]), schema, request.grid)
+    described = site_table.describe(workspace) if request.describes else ()
+    return ColumnSums(tuple(slices), np.array(sums, np.float64), np.array(counts), cells, described)
 
 
 def _moments(x: Array) -> Array:
@@ -45,16 +54,53 @@ def _moments(x: Array) -> Array:
     return np.array([count, total, np.nansum((x - total / np.maximum(count, 1)) ** 2, axis=0)])
 
 
-def shard_to_sum(workspace: Workspace, request: RoundRequest, visit: Visit) -> Shard:
-    """Return the shard of an algorithm that sums its rows, with the small cells merged."""
-    run = request.runs[visit.run]
-    table, rows = workspace.dealt(run).rows, visit.rows[visit.shard.positions]
+def shard_to_sum(workspace: Workspace, request: RoundRequest, run: Run, rows: Array) -> Shard:
+    """Return rows for an algorithm that sums them, with the small cells merged."""
+    table = workspace.dealt(run).rows
+    if not workspace.min_count:
+        return Shard(workspace.encoded(run).take(rows), table.y[rows])
     if not request.masking:
         _refuse_small_class(workspace, table.y[rows], rows, "to be summed", "the exact solver")
     columns, people = request.setup.schema.columns, _people(workspace, len(table.y))
     x = cell_rule.merged(table.x, columns, people, rows, workspace.min_count)
     encode = encoder_of(workspace.learner(run), run.task)
     return Shard(read_only(encode(x)), read_only(table.y[rows]))
+
+
+def curvature_sums(
+    workspace: Workspace, request: RoundRequest, number: int, clients: list[dict[RowSet, Array]]
+) -> Arrays:
+    """Sum what the covariance of an affine model's coefficients needs, over the training rows.
+
+    Each row has its weight in the fit. `curvature` is the loss's Hessian, `curvature of scores` the
+    products of each group's gradient with itself, and `curvature counts` has the rows and the
+    weighted squares of the residuals.
+    """
+    run, sums = request.runs[number], dict[str, Array]()
+    learner, table = workspace.learner(run), workspace.dealt(run).rows
+    weights = request.assignments.weight[request.assignments.of_run(number)]
+    for sets, weight in zip(clients, weights, strict=True):
+        if not len(dealt := sets[RowSet.TRAINED]):
+            continue
+        shard = shard_to_sum(workspace, request, run, table.members(dealt))
+        output = learner.predict(request.models[[number]], shard.x)[0, :, -1]
+        fitted = special.expit(output) if run.task.classes else output
+        slopes = fitted * (1 - fitted) if run.task.classes else 1
+        shares, residuals = np.full(len(output), weight / len(dealt)), shard.y - fitted
+        if run.task.class_weights:
+            shares *= np.array(run.task.class_weights)[shard.y]
+        x = np.column_stack([shard.x, np.ones((len(output), learner.layout.intercept))])
+        scores = x * (shares * residuals)[:, None]
+        if table.groups:
+            sizes = table.groups.sizes(dealt)
+            scores = np.add.reduceat(scores, np.cumsum(sizes) - sizes)
+        own = {
+            "curvature": x.T * (shares * slopes) @ x,
+            "curvature of scores": scores.T @ scores,
+            "curvature counts": np.array([len(x), shares @ residuals**2]),
+        }
+        add_to(sums, own)
+    return sums
 
 
 def _people(workspace: Workspace, rows: int) -> Array | None:

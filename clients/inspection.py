@@ -52,6 +52,7 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
             takes_plain_steps=learner.takes_plain_steps,
             family_title=learner.family.title,
             feature_bytes=workspace.encoded(run).bytes_needed,
+            sums_size=learner.sums_size or learner.layout.size**2,
         )
     return tuple(infos[run.task, run.training] for run in request.runs)
 

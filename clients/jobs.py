@@ -1,6 +1,6 @@
 """Which rows each job gets, and the job that a learner is handed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -25,7 +25,10 @@ class ShardRows:
 
 @dataclass(slots=True)
 class Visit:
-    """A job before any row is read. `rows` are all its client's training rows, in the table."""
+    """A job before any row is read. `rows` are all its client's training rows, in the table.
+
+    `size` is their number, or that of their groups.
+    """
 
     assignment: int
     run: int
@@ -33,6 +36,7 @@ class Visit:
     weight: float
     rows: Array
     shard: ShardRows
+    size: int
 
 
 def cut_shards(workspace: Workspace, request: RoundRequest, index: Array) -> list[Visit]:
@@ -61,7 +65,12 @@ def cut_shards(workspace: Workspace, request: RoundRequest, index: Array) -> lis
             cut = limited(*row_sets.step_positions(run, name, rows, shard, count))
         else:
             cut = disjoint_shard(rows, shard, count)
-        visits.append(Visit(at, number, name, weight, dealt[number].rows_of(name, rows).train, cut))
+        table, train = dealt[number].rows, dealt[number].rows_of(name, rows).train
+        if table.groups:  # the receipt stays that of the groups
+            edges = np.cumsum([0, *table.groups.sizes(train)])
+            first, last = cut.positions[[0, -1]]
+            cut = replace(cut, positions=np.arange(edges[first], edges[last + 1]))
+        visits.append(Visit(at, number, name, weight, table.members(train), cut, len(train)))
     return visits
 
 
@@ -84,7 +93,7 @@ def make_job(
         model=model.copy(),
         shard=shard,
         seed=seed_of(request, visit),
-        client_rows=len(visit.rows),
+        client_rows=visit.size,
         steps=steps,
         first_step=visit.shard.first_step,
         lr=run.lr(request.round),
@@ -99,6 +108,7 @@ def make_job(
         proximal=run.training.proximal,
         momentum=run.training.momentum,
         class_weights=run.task.class_weights,
+        task=run.task,
     )
 
 
@@ -119,11 +129,11 @@ def _weighted_batches(request: RoundRequest, visit: Visit, labels: Array) -> lis
 
 
 def job_on(workspace: Workspace, request: RoundRequest, at: int, rows: Array) -> Job:
-    """Return a job outside the schedule: one assignment's global model, on these table rows."""
+    """Return a job outside the schedule: one assignment's global model, on these dealt rows."""
     number, client = int(request.assignments.run[at]), request.names[request.assignments.client[at]]
     run = request.runs[number]
-    inputs = workspace.encoded(run)
-    inputs.prepare(rows)
+    inputs, size = workspace.encoded(run), len(rows)
+    inputs.prepare(rows := workspace.dealt(run).rows.members(rows))
     shard = Shard(read_only(inputs.take(rows)), read_only(workspace.dealt(run).rows.y[rows]))
-    visit = Visit(at, number, client, 0.0, rows, ShardRows(np.arange(len(rows))))
+    visit = Visit(at, number, client, 0.0, rows, ShardRows(np.arange(len(rows))), size)
     return make_job(request, visit, shard, request.models[number], workspace.learner(run).layout)

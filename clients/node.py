@@ -9,7 +9,6 @@ from clients.data.cell_rule import rare_classes
 from clients.data.dataset import Dataset
 from clients.data.read.vetting import unvetted, vetting_notes
 from clients.data.recent import Recent
-from clients.data.split.pool import Pool
 from clients.devices import GPU_NEEDS, has_gpu_device
 from clients.exact_sums import column_sums
 from clients.inspection import count_rows, inspect_runs, learner_notes
@@ -32,7 +31,7 @@ from clients.protocol.messages import (
 from clients.protocol.seeds import Purpose, stream
 from clients.protocol.specs import SYNTHETIC, Array, DataSpec, Scaling, Schema
 from clients.round import estimate_buffers, play_round
-from clients.workspace import Workspace
+from clients.workspace import Workspace, pool_at
 
 _MOST_WORKSPACES = 4
 _FEW_CLASSES = 10
@@ -84,7 +83,7 @@ class Node:
         may_list_all = dataset.vetted and not data.min_count
         if may_list_all and (request.has_weights or self._has_fixed_inputs(request.models)):
             dataset = unvetted(dataset)
-        pool = Pool(dataset, data.classes, partial=bool(site.name))
+        pool = pool_at(site, dataset, data)
         classes = pool.schema.classes
         are_few = data.classes == "all" and len(classes) <= _FEW_CLASSES
         if are_few and data.edition.vets_inputs and not site.policy:  # which names no rare class

@@ -33,6 +33,7 @@ def _as_one(visits: list[Visit]) -> Visit:
         weight=sum(visit.weight for visit in visits),
         rows=np.concatenate([visit.rows for visit in visits]),
         shard=ShardRows(np.concatenate(positions)),
+        size=sum(visit.size for visit in visits),
     )
 
 

@@ -101,7 +101,7 @@ def guard_column_sums(reply: object, request: Request | None, site: Site) -> obj
     if not isinstance(reply, ColumnSums):
         return reply
     if site.unseen:
-        return replace(reply, sums=np.zeros_like(reply.sums), classes=np.zeros_like(reply.classes))
+        return replace(reply, sums=0 * reply.sums, classes=0 * reply.classes, cells=0 * reply.cells)
     if (rows := int(reply.sums[:, 0, -1].min())) < site.min_rows:  # every row has a label
         raise InputError(
             f"The slice reserved for scaling has {rows} rows, below this site's min-rows="

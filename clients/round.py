@@ -42,7 +42,8 @@ def play_round(workspace: Workspace, request: RoundRequest) -> RoundReply:
                     batch.prepared = list(batch.jobs())
                     if workspace.min_count and not algorithm.trains:
                         for visit, job in zip(batch_visits, batch.prepared, strict=True):
-                            job.shard = shard_to_sum(workspace, request, visit)
+                            rows = visit.rows[visit.shard.positions]
+                            job.shard = shard_to_sum(workspace, request, run, rows)
                     models, updates = _train_with_hooks(algorithm, learner, batch)
                 trained = learner.layout.trained
                 _release(
@@ -113,7 +114,13 @@ def _add_up(
     for visit, model in zip(visits, models, strict=True):
         daxpy(model, reply.models[visit.run], a=visit.weight)  # in place, and keeping the GIL
     for visit, update in zip(visits, updates, strict=False):
-        add_to(reply.sent[visit.run], update.send, visit.weight)
+        sums = reply.sent[visit.run]
+        for name, sent in update.send.items():
+            if np.ndim(sent) and np.size(sent) and np.shape(sent) == np.shape(sums.get(name)):
+                sums[name] = np.ascontiguousarray(sums[name])
+                daxpy(np.ravel(sent), sums[name].reshape(-1), a=visit.weight)
+            else:
+                add_to(sums, {name: sent}, visit.weight)
         if update.state:
             reply.states = reply.states or [{} for _ in range(count)]
             reply.states[visit.assignment].update(update.state)

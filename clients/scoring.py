@@ -7,19 +7,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from clients import evidence, hooks
+from clients.data.split.pool import Rows
+from clients.exact_sums import curvature_sums
 from clients.jobs import job_on
 from clients.learners.base import NORMALISED_MARGIN
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.messages import Assignments, RoundReply, RoundRequest
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build
-from clients.protocol.scores import ClientScores, Totals, TotalsBySet
+from clients.protocol.scores import ClientScores, Totals, TotalsBySet, group_means
 from clients.protocol.specs import BY_CLIENT, Array, Arrays, RowSet, Run, read_only
+from clients.sample import Sample
 from clients.workspace import Workspace
 
 _MOST_SCORES = 1 << 22
 _OUTPUTS = "outputs"
-_JACKKNIFE_GROUPS = 10
 _WITH_METRICS = (*BY_CLIENT, RowSet.VALIDATION)
 
 
@@ -34,13 +36,26 @@ class _RunRows:
 
 @dataclass(frozen=True)
 class _Scored:
-    """One set of a run's rows, of which each client has `sizes`. The other arrays are [rows]."""
+    """One set of a run's rows, of which each client has `sizes`. The next arrays are [rows].
+
+    With `groups`, which has the size of each, `sizes` counts groups.
+    """
 
     name: RowSet
     sizes: Array
     labels: Array
     losses: Arrays
     outputs: Array | None
+    groups: Array | None
+
+    def by_client(self) -> Iterator[Sample]:
+        """Yield each client's outputs and labels."""
+        assert self.outputs is not None
+        edges, groups = np.cumsum(self.sizes)[:-1], [None] * len(self.sizes)
+        if self.groups is not None:
+            edges, groups = np.cumsum([0, *self.groups])[edges], np.split(self.groups, edges)  # type: ignore[assignment]
+        pieces = (np.split(read_only(rows), edges) for rows in (self.outputs, self.labels))
+        return map(Sample, *pieces, groups)
 
 
 def score(workspace: Workspace, request: RoundRequest, reply: RoundReply) -> None:
@@ -58,13 +73,13 @@ def _score_run(
     margins = losses.pop(NORMALISED_MARGIN, None)
     if run.tolerance:
         losses["beyond_tolerance"] = losses["risk"] > run.tolerance**2
-    sets = dict(_by_set(run, rows, workspace.dealt(run).rows.y[rows.index], losses))
+    sets = dict(_by_set(run, rows, workspace.dealt(run).rows, losses))
 
     scores = {}
     for name, scored in sets.items():
         if name in BY_CLIENT:
             positives = scored.labels == 1 if run.task.classes == 2 else None
-            scores[name] = ClientScores.of(scored.sizes, scored.losses, positives)
+            scores[name] = ClientScores.of(scored.sizes, scored.losses, positives, scored.groups)
         else:
             totals[name] = Totals(moments=_moments(run, given, scored))
     if metrics := _metrics(workspace, request, run):
@@ -81,7 +96,10 @@ def _score_run(
 
     trained, held = (sets[name] for name in BY_CLIENT)
     sums = reply.evidence[rows.number]
-    sums["labels"] = evidence.label_sums(run, given, held.sizes, held.labels)
+    guessed = trained if run.deal.trains_on_slice else held
+    sums["labels"] = evidence.label_sums(run, given, guessed.sizes, guessed.labels, guessed.groups)
+    if run.wanted.curvature and request.round > run.rounds:
+        sums |= curvature_sums(workspace, request, rows.number, rows.clients)
     sums |= evidence.optima(workspace, request, rows.number, given)
     if margins is not None and run.wanted.margins and request.round > run.rounds:
         sums["margins"] = evidence.margin_sums(run.wanted.margins, given, trained.sizes, margins)
@@ -108,7 +126,8 @@ def _batches(workspace: Workspace, request: RoundRequest) -> Iterator[list[_RunR
 def _run_rows(workspace: Workspace, request: RoundRequest, number: int) -> _RunRows:
     clients = workspace.row_sets(request, number)
     pieces = [sets[name] for name in request.runs[number].row_sets for sets in clients]
-    return _RunRows(number, clients, np.concatenate(pieces))
+    table = workspace.dealt(request.runs[number]).rows
+    return _RunRows(number, clients, table.members(np.concatenate(pieces)))
 
 
 def _losses(
@@ -136,14 +155,16 @@ def _losses(
 
 
 def _by_set(
-    run: Run, rows: _RunRows, labels: Array, losses: Arrays
+    run: Run, rows: _RunRows, table: Rows, losses: Arrays
 ) -> Iterator[tuple[RowSet, _Scored]]:
-    start = 0
+    start, labels, groups = 0, table.y[rows.index], None
     for name in run.row_sets:
         sizes = np.array([len(sets[name]) for sets in rows.clients])
-        own = slice(start, start := start + sizes.sum())
+        if table.groups:
+            groups = table.groups.sizes(np.concatenate([sets[name] for sets in rows.clients]))
+        own = slice(start, start := start + (sizes if groups is None else groups).sum())
         part = {loss: values[own] for loss, values in losses.items()}
-        yield name, _Scored(name, sizes, labels[own], part, part.pop(_OUTPUTS, None))
+        yield name, _Scored(name, sizes, labels[own], part, part.pop(_OUTPUTS, None), groups)
 
 
 def _moments(run: Run, given: Assignments, scored: _Scored) -> Array:
@@ -152,7 +173,9 @@ def _moments(run: Run, given: Assignments, scored: _Scored) -> Array:
     if run.task.class_weights and scored.name == RowSet.VALIDATION:
         risks *= np.array(run.task.class_weights)[scored.labels]  # as in the loss that is trained
     weights = np.repeat(given.weight / np.maximum(scored.sizes, 1), scored.sizes)
-    return np.array([weights, weights**2]) @ np.vander(risks, 3, increasing=True)
+    return np.array([weights, weights**2]) @ np.vander(
+        group_means(risks, scored.groups), 3, increasing=True
+    )
 
 
 def _metrics(workspace: Workspace, request: RoundRequest, run: Run) -> dict[str, Metric]:
@@ -173,16 +196,14 @@ def _add_metrics(
     scores: ClientScores | None,
 ) -> None:
     """Weigh each client's sums as its rows weigh in the risk, and enter its figures in `scores`."""
-    assert scored.outputs is not None
-    edges, is_unseen = np.cumsum(scored.sizes)[:-1], given.is_unseen
-    pieces = (np.split(read_only(rows), edges) for rows in (scored.outputs, scored.labels))
-    for at, (outputs, labels) in enumerate(zip(*pieces, strict=True)):
-        if not len(labels) or not (is_unseen[at] or given.seen[at] or run.counts_undrawn):
+    is_unseen = given.is_unseen
+    for at, sample in enumerate(scored.by_client()):
+        if not scored.sizes[at] or not (is_unseen[at] or given.seen[at] or run.counts_undrawn):
             continue
         name, weight = scored.name, given.weight[at]
         if is_unseen[at]:
-            name, weight = RowSet.UNSEEN, len(labels) if run.by_size else 1
-        means = {key: _means(metric, outputs, labels) for key, metric in metrics.items()}
+            name, weight = RowSet.UNSEEN, scored.sizes[at] if run.by_size else 1
+        means = {key: sample.means(metric) for key, metric in metrics.items()}
         totals.setdefault(name, Totals()).add(Totals(1, means), weight)
         if scores is None:
             continue
@@ -192,24 +213,8 @@ def _add_metrics(
             if name != RowSet.TRAINED and (curve := metric.curve(means[key])) is not None:
                 own.curves[key] = curve[None]
             if name == RowSet.UNSEEN:
-                own.errors[key] = np.array([_standard_error(metric, outputs, labels)])
+                own.errors[key] = np.array([sample.standard_error(metric)])
         scores.put(slice(at, at + 1), own)
-
-
-def _means(metric: Metric, outputs: Array, labels: Array) -> Arrays:
-    return {key: np.asarray(v) / len(labels) for key, v in metric.sums(outputs, labels).items()}
-
-
-def _standard_error(metric: Metric, outputs: Array, labels: Array) -> float:
-    """Return the jackknife's. An unseen client has the same rows in all trials, which hides it."""
-    if (count := min(_JACKKNIFE_GROUPS, len(labels))) < 2:
-        return np.nan
-    group = np.arange(len(labels)) % count
-    figures = [
-        metric.figure(_means(metric, outputs[group != out], labels[group != out]))
-        for out in range(count)
-    ]
-    return float(np.std(figures) * np.sqrt(count - 1))
 
 
 def _personal_risks(
@@ -218,6 +223,7 @@ def _personal_risks(
     """Return the risk of each client's own model. An unseen one tunes it on half of its rows."""
     run, given = request.runs[rows.number], request.assignments
     learner, inputs = workspace.learner(run), workspace.encoded(run)
+    table = workspace.dealt(run).rows
     risks = {name: np.full(len(rows.clients), np.nan) for name in BY_CLIENT}
     for client, sets in enumerate(rows.clients):
         at, tuned_on = given.of_run(rows.number).start + client, sets[RowSet.TRAINED]
@@ -233,6 +239,10 @@ def _personal_risks(
             model = hooks.personal_model(algorithm, learner, job)
         models = (request.models[rows.number] if model is None else model)[None]
         for name in (name for name in BY_CLIENT if len(sets[name])):
-            x, y = inputs.take(sets[name]), workspace.dealt(run).rows.y[sets[name]]
-            risks[name][client] = learner.score(models, x, y)["risk"].mean()
+            index, sizes = (
+                table.members(sets[name]),
+                table.groups.sizes(sets[name]) if table.groups else None,
+            )
+            losses = learner.score(models, inputs.take(index), table.y[index])["risk"][0]
+            risks[name][client] = group_means(losses, sizes).mean()
     return risks

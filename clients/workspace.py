@@ -16,7 +16,14 @@ from clients.learners.base import Learner
 from clients.learners.registry import encoder_of, make_learner
 from clients.protection.site import Site
 from clients.protocol.messages import RoundRequest, Setup
-from clients.protocol.specs import Array, Deal, RowSet, Run, Scaling
+from clients.protocol.specs import Array, DataSpec, Deal, RowSet, Run, Scaling
+
+
+def pool_at(site: Site, dataset: Dataset, data: DataSpec) -> Pool:
+    """Return the rows that a node can deal."""
+    return Pool(
+        dataset, data.classes, partial=bool(site.name), trains_on_slice=data.trains_on_slice
+    )
 
 
 class Workspace:
@@ -26,7 +33,7 @@ class Workspace:
         """`dataset` is None for the synthetic regression, whose rows are drawn when dealt."""
         self.site, self.setup = site, setup
         self.min_count = max(setup.data.min_count, site.policy.min_count if site.policy else 0)
-        self.pool = Pool(dataset, setup.data.classes, partial=bool(site.name)) if dataset else None
+        self.pool = pool_at(site, dataset, setup.data) if dataset else None
         self.rows = self.pool.rows(setup.schema) if self.pool else None
         self.known = dealing.known_rows(dataset, setup.known) if dataset else None
         self._dealt = Recent[Dealt](self._deal_bytes)

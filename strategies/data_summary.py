@@ -51,7 +51,8 @@ class DataSummary:
     def repeats(self) -> Repeats:
         """The signs at any site that rows are not independent."""
         found = [description.repeats for description in self.descriptions]
-        return Repeats(sum(r.copies for r in found), max(r.identifier for r in found))
+        identifier, shared = max(r.identifier for r in found), found[0].shared_groups
+        return Repeats(sum(r.copies for r in found), identifier, shared)
 
     @property
     def fingerprints(self) -> dict[str, str]:

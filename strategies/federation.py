@@ -8,6 +8,7 @@ from typing import Any
 
 from flwr.app import DEFAULT_TTL, Message, RecordDict
 from flwr.serverapp import Grid
+from flwr.supercore.inflatable.inflatable_utils import ObjectPushError
 
 from clients.protocol import wire
 from clients.protocol.errors import InputError, Note, RunError, listing
@@ -193,7 +194,10 @@ class Federation:
         return [replies[index] for index in sorted(replies)]
 
     def _send(self, waiting: list[_Pending]) -> None:
-        ids = list(self._grid.push_messages([pending.message for pending in waiting]))
+        try:
+            ids = list(self._grid.push_messages([pending.message for pending in waiting]))
+        except ObjectPushError:  # the SuperLink restarted half-way, so they are sent again
+            ids = [""] * len(waiting)
         if len(ids) != len(waiting):
             raise RunError("The SuperLink refused a message as too large. Lower memory.")
         for pending, id_ in zip(waiting, ids, strict=True):

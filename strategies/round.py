@@ -162,6 +162,8 @@ def _update_model(
         means={name: sent / total for name, sent in reply.sent[number].items()},
         share=float(total / plan.weights.sum()),
         layout=layout,
+        rows=int(request.assignments.rows[clients].sum()),
+        task=plan.run.task,
     )
     if plan.run.wanted.divergences:
         kl, log_ratio = reply.evidence[number]["divergences"]

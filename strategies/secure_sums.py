@@ -6,6 +6,7 @@
 import math
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -14,11 +15,11 @@ import numpy as np
 from clients.protocol import fixed_point, wire
 from clients.protocol.errors import RunError
 from clients.protocol.messages import (
+    ColumnSums,
     MaskedReply,
     Masking,
     RoundReply,
     RoundRequest,
-    Setup,
     Shape,
     SumColumns,
 )
@@ -55,22 +56,23 @@ def total(replies: Sequence[object]) -> Any:
     return fixed_point.map_leaves(masked[0].outline, next_array)
 
 
-def column_totals(federation: Federation, setup: Setup, classes: bool) -> tuple[Array, Array]:
-    """Return the two arrays of `ColumnSums`, as if all parties were one client."""
+def column_totals(federation: Federation, request: SumColumns) -> ColumnSums:
+    """Return the sums over the reserved slices, as if all parties were one client."""
     identifier, is_simulated = new_identifier(), federation.data_summary.simulated
     messages = [
         federation.message(
             federation.node_of("" if is_simulated else party),
-            SumColumns(setup, classes, Masking(identifier, party)),
+            replace(request, masking=Masking(identifier, party)),
             party,
         )
-        for party, _ in setup.mask_keys
+        for party, _ in request.setup.mask_keys
     ]
     sums = total([wire.from_content(reply.content) for reply in federation.exchange(messages)])
     count, values, squares = sums["sums"]
     scatter = squares - values**2 / np.maximum(count, 1)
     scatter[scatter < _ROUNDING * squares] = 0
-    return np.array([[count, values, scatter]]), sums["classes"][None]
+    moments = np.array([[count, values, scatter]])
+    return ColumnSums(("",), moments, sums["classes"][None], sums["cells"])
 
 
 def unmask_round(parts: Sequence[RoundRequest], replies: Sequence[Any]) -> list[RoundReply]:

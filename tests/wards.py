@@ -12,7 +12,14 @@ from strategies import secure_sums
 
 SITES = ("north", "south", "west")
 AT_SITES = {"sites": ",".join(SITES), "label_column": "ill", "report": False}
-SAFE = {"columns": "all", "plug-ins": [], "min-rows": 10, "min-count": 5, "secure-sums": SITES}
+SAFE = {
+    "columns": "all",
+    "group-column": "",
+    "plug-ins": [],
+    "min-rows": 10,
+    "min-count": 5,
+    "secure-sums": SITES,
+}
 ALONE = {"age": 47, "pressure": 163, "cholesterol": 301, "ill": "yes"}
 """The patient at north who is alone in a cell."""
 CELLS = {
@@ -53,9 +60,11 @@ def with_names_and_notes(visits):
     """Return patients with several visits each, and the texts that must stay at their sites."""
     table = with_one_alone(rows=180)
     patient = table.index // visits
-    table["name"], table["code"] = (f"{word}-" + patient.astype(str) for word in ("zebedee", "qx"))
+    table["name"], table["code"] = (
+        f"{word}-" + patient.astype(str) for word in ("zebedee", "qxrecord")
+    )
     table["note"] = pd.Series("confidential " + table.index.astype(str)).where(table.index % 6 == 0)
-    return table, ("zebedee", "qx-", "confidential")
+    return table, ("zebedee", "qxrecord", "confidential")
 
 
 def recover(inputs, mean, deviation, gradient, hessian, name):

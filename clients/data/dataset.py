@@ -43,7 +43,8 @@ class Dataset:
         scaling: Fixed constants, or None where scaling comes from a reserved slice.
         notes: What was read, for the user.
         vetted: The columns as a model should get them, if not as they are.
-        people: [rows]: whose row each is, where a column looks like a repeated identifier.
+        groups: Under `group-column`, each row's group. Groups of two clients may share a name.
+        people: [rows]: whom the cell rule counts: the groups, or what looks like an identifier.
     """
 
     x: Array
@@ -56,6 +57,7 @@ class Dataset:
     fingerprint: str = ""
     vetted: tuple[Column, ...] = ()
     repeats: Repeats = field(default_factory=Repeats)
+    groups: Labels | None = None
     people: Array | None = None
 
     @property
@@ -70,6 +72,7 @@ class Dataset:
             x=self.x[kept],
             y=self.y.keeping(kept) if isinstance(self.y, Labels) else self.y[kept],
             owners=self.owners and self.owners.keeping(kept),
+            groups=self.groups and self.groups.keeping(kept),
             people=None if self.people is None else self.people[kept],
             test_rows=int(kept[len(kept) - self.test_rows :].sum()),
         )
@@ -82,4 +85,6 @@ class Dataset:
                 digest.update(repr(part.names).encode() + part.codes.tobytes())
             elif part is not None:
                 digest.update(np.ascontiguousarray(part).data)
+        if self.groups:  # without their names, so that no model can be tested for one
+            digest.update(self.groups.codes.tobytes())
         return digest.hexdigest()[:16]

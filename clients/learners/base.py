@@ -130,6 +130,7 @@ class Learner(ABC):
         scores_margins: Whether `score` also gives `NORMALISED_MARGIN`.
         wants_gram: Whether it can use the products of a shard's rows.
         tensors: The named pieces of a flat model, if it has any.
+        sums_size: How many numbers its own algorithm sends; by default, a square matrix.
         batch_bytes: How much to hand over at a time.
     """
 
@@ -148,6 +149,7 @@ class Learner(ABC):
     scores_margins: bool = False
     wants_gram: bool = False
     tensors: tuple[TensorInfo, ...] = ()
+    sums_size: int = 0
     batch_bytes: int = 8 << 20
 
     @abstractmethod

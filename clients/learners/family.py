@@ -48,12 +48,17 @@ class Family:
         defaults_for: Returns further defaults, for a setting and its data.
         refusal: Returns why it cannot take a setting and its data, with the remedy; or ''.
         algorithm: Its own way of fitting, which `solver=exact` means; a class or a built-in name.
+        fitted_by: How a report names that way.
+        solver_keys: The keys of SGD that it acts on too. Its fields get the values of `Training`.
         has_sgd: Whether its learner can `train`. If not, its algorithm is the only way.
         needs_torch: Whether it is refused where PyTorch is not installed.
         is_light: Whether it runs on the CPU alone, and is cheap enough to score in every round.
         gets_baselines: Whether it is quick enough to be trained by each client alone, too.
         is_affine: Whether its outputs are affine in its encoded inputs. It can then be exported.
         has_coefficients: Whether it is affine in the inputs, and predicts a number or log odds.
+        grows: Whether it has a part for each round, so that it needs `Training.rounds`.
+        needs_bins: Whether it needs `Task.edges`.
+        needs_secure_sums: Whether a site with a policy sends its algorithm's sums only masked.
         scales_label: Whether a module of it predicts a regression's standardised label.
         input_keys: The keys that decide what its parameters mean, beside their number.
         usual_classes: What the key `classes` becomes on some named data sets.
@@ -74,6 +79,11 @@ class Family:
     scales_label: bool = False
     input_keys: tuple[str, ...] = ()
     usual_classes: Mapping[str, str] = field(default_factory=dict)
+    fitted_by: str = "an exact solver"
+    solver_keys: tuple[str, ...] = ()
+    grows: bool = False
+    needs_bins: bool = False
+    needs_secure_sums: bool = False
 
 
 def rounded(value: float) -> float:

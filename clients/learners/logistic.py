@@ -61,6 +61,7 @@ class LogisticRegression(Learner):
         defaults_for=_defaults_for,
         refusal=_refusal,
         algorithm="newton",
+        solver_keys=("weight-decay",),
         is_light=True,
         gets_baselines=True,
         is_affine=True,

@@ -14,11 +14,17 @@ from clients.learners.linear import LinearRegression
 from clients.learners.logistic import LogisticRegression
 from clients.learners.neural import families as neural
 from clients.learners.svm import SVM
+from clients.learners.trees.learner import BoostedTrees
 from clients.protocol.errors import InputError
 from clients.protocol.plugins import arguments_for, load_factory
 from clients.protocol.specs import NODES_LEARNER, Task, Training
 
-_LEARNERS = {"svm": SVM, "logistic": LogisticRegression, "linear": LinearRegression}
+_LEARNERS = {
+    "svm": SVM,
+    "logistic": LogisticRegression,
+    "linear": LinearRegression,
+    "trees": BoostedTrees,
+}
 FAMILIES = {name: learner.family for name, learner in _LEARNERS.items()} | neural.FAMILIES
 BUILT_IN = {name: f"{kind.__module__}:{kind.__name__}" for name, kind in _LEARNERS.items()} | {
     name: f"clients.learners.neural.networks:{name}" for name in neural.FAMILIES

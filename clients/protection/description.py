@@ -19,6 +19,7 @@ def as_it_may_leave(reply: Description, request: Describe, site: Site) -> Descri
             _without_rare_classes(reply, request, policy),
             notes=_notes(reply),
             has_policy=True,
+            mask_key=public_key(site),
             secure_sums=() if site.unseen else policy.secure_sums,
         )
     if site.name and is_masked:

@@ -61,11 +61,11 @@ def mask_column_sums(reply: ColumnSums, request: SumColumns, site: Site) -> obje
         "sums": np.array([counts, totals, squares]).sum(axis=1),
         "classes": reply.classes.sum(0),
     }
-    values = _values(sums)
+    values = _values(sums := sums | {"cells": reply.cells})
     if not fixed_point.fits(values, fixed_point.SCALING_WORDS, len(request.setup.mask_keys)):
         raise InputError("A column's values are too large for secure sums. Give it a larger unit.")
     numbers = fixed_point.encode(values, fixed_point.SCALING_WORDS)
-    common = (request.setup, request.counts_classes)
+    common = replace(request, masking=None)
     return _masked(MaskedReply(_outline(sums), numbers), request, common, site)
 
 

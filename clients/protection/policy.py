@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from clients.data.read.decoding import decode
 from clients.protocol.errors import InputError
@@ -17,10 +17,11 @@ FEWEST_PARTIES = 3
 _Count = Annotated[int, Field(ge=1, strict=True)]
 _ENTRIES = {
     "columns": 'a list such as ["age", "disease"], or "all"',
+    "group-column": 'the name of the column that tells patients apart, or ""',
     "plug-ins": 'a list such as ["module:factory"], or []',
     "min-rows": "a whole number from 1",
     "min-count": "a whole number from 1",
-    "secure-sums": f"a list of {FEWEST_PARTIES} or more sites, or []",
+    "secure-sums": f"a list of {FEWEST_PARTIES} or more different sites, or []",
 }
 
 
@@ -32,17 +33,27 @@ class Policy(BaseModel):
     )
 
     columns: tuple[str, ...] | Literal["all"]
+    group_column: str
     plug_ins: tuple[str, ...]
     min_rows: _Count
     min_count: _Count
     secure_sums: tuple[()] | Annotated[tuple[str, ...], Field(min_length=FEWEST_PARTIES)]
 
+    @field_validator("secure_sums")
+    @classmethod
+    def _each_once(cls, sites: tuple[str, ...]) -> tuple[str, ...]:
+        if len(set(sites)) < len(sites):
+            raise ValueError
+        return sites
+
     def applied_to(self, spec: DataSpec, site: str) -> DataSpec:
         """Return how this site reads its data. A study can raise `min-count`, but not lower it."""
+        own = (self.group_column,) if self.group_column else ()
         return replace(
             spec,
+            group_column=self.group_column or spec.group_column,
             site=site,
-            only_columns=None if self.columns == "all" else self.columns,
+            only_columns=None if self.columns == "all" else self.columns + own,
             min_count=max(spec.min_count, self.min_count),
         )
 

@@ -6,10 +6,11 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from clients.learners.registry import BUILT_IN
+from clients.data.read.sheets import fold
+from clients.learners.registry import BUILT_IN, family_of
 from clients.protection.policy import Policy
 from clients.protection.site import Site
-from clients.protocol.errors import InputError, listing
+from clients.protocol.errors import InputError, as_typed, listing
 from clients.protocol.messages import Describe, Request, RoundRequest, SumColumns
 from clients.protocol.specs import AT_SITES, NAMED_DATASETS, DataSpec, Run
 
@@ -28,6 +29,8 @@ def check_request(request: Request, site: Site) -> None:
     stored_deals = any(record.deal.partition.endswith(".npy") for record in request.setup.known)
     if stored_deals or any(run.deal.partition != "natural" for run in _runs(request)):
         raise InputError("The policy allows no partition of the site's rows. Leave partition out.")
+    if not site.unseen and _needs_masks(request) and not getattr(request, "masking", None):
+        raise InputError("Under a policy, this model needs secure sums. Leave secure-sums out.")
     if policy.secure_sums and not site.unseen and isinstance(request, SumColumns | RoundRequest):
         _check_masking(request, site.name, policy)
         if isinstance(request, RoundRequest):
@@ -40,6 +43,11 @@ def _check_data(data: DataSpec, policy: Policy) -> None:
             "The policy allows no other file or sheet than the site's own. Leave out dataset, "
             "data-dir and subset."
         )
+    if policy.group_column and fold(data.group_column) != fold(policy.group_column):
+        raise InputError(
+            "The policy keeps each patient's rows together. Set "
+            f"{as_typed('group-column', policy.group_column)}."
+        )
     if not data.edition.vets_inputs:
         raise InputError(
             f"The policy does not allow rules={data.rules}, under which every category is listed. "
@@ -50,6 +58,13 @@ def _check_data(data: DataSpec, policy: Policy) -> None:
             "header=true could send a patient's row as the columns' names. Leave it out, or have "
             "the site list its columns in its policy."
         )
+
+
+def _needs_masks(request: Request) -> bool:
+    """Whether the sums would be too fine for the cell rule, as those of a tree's deep nodes are."""
+    if isinstance(request, RoundRequest):
+        return any(family_of(run.training.model).needs_secure_sums for run in request.runs)
+    return isinstance(request, SumColumns) and request.grid is not None
 
 
 def _runs(request: Request) -> tuple[Run, ...]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from clients.protocol.job import Job
-from clients.protocol.specs import Array, Arrays, Layout
+from clients.protocol.specs import Array, Arrays, Layout, Task
 
 HOOKS = ("init", "broadcast", "prepare", "finish", "update", "personalise")
 
@@ -44,6 +44,7 @@ class Round:
         buffers: The mean of the clients' buffers.
         means: The weighted mean of each array that the clients sent.
         share: The part of all clients' weight that took part.
+        rows: How many training rows those clients have.
     """
 
     number: int
@@ -55,6 +56,8 @@ class Round:
     means: Arrays = field(default_factory=dict)
     share: float = 1.0
     layout: Layout = field(default_factory=lambda: Layout(0))
+    rows: int = 0
+    task: Task = field(default_factory=lambda: Task((), 0))
 
 
 class Algorithm:

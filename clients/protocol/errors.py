@@ -12,7 +12,11 @@ class InputError(ValueError):
 
 
 class ColumnError(InputError):
-    """A key names a column that is not there. The message has columns' names, and no cell."""
+    """A key names a column that is not there. `choices` names those that are."""
+
+    def __init__(self, fault: str, choices: str = "") -> None:
+        super().__init__(fault + choices)
+        self.fault = fault
 
 
 class ReadingError(InputError):

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from clients.protocol.specs import Array, Arrays, Layout
+from clients.protocol.specs import Array, Arrays, Layout, Task
 
 
 class Shard:
@@ -27,7 +27,7 @@ class Job:
         model: [layout.size], the whole flat model to start from; the job's own copy.
         shard: The only rows that the job may use.
         seed: The source of all its randomness.
-        client_rows: The size of all the client's shards together.
+        client_rows: The size of all the client's shards together; in groups, if there are any.
         steps: Under the `steps` schedule, the shard's rows in each step. Use `batches`.
         first_step: Under the `steps` schedule, how many steps the client has taken before.
         lr: This round's step size; the mean one, if it falls by `lr_ratio` within the round.
@@ -63,6 +63,7 @@ class Job:
     sharpness: float = 0.0
     momentum: float = 0.0
     class_weights: tuple[float, ...] = ()
+    task: Task = field(default_factory=lambda: Task((), 0))
 
     @property
     def effective_steps(self) -> float:

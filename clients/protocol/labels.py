@@ -1,4 +1,4 @@
-"""What the names of classes mean: which spellings are one class, and which class is positive."""
+"""What names mean: which spellings are one class, which class is positive, and what a group is."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -15,6 +15,24 @@ _PAIRS = (
     ("control", "case"), ("alive", "dead"), ("alive", "died"), ("survived", "died"),
     ("nein", "ja"), ("non", "oui"), ("no", "si"), ("no", "sí"),
 )  # fmt: skip
+
+
+_GROUP_WORDS = {"pat": "patient", "pt": "patient", "subj": "subject", "usubj": "subject"}
+_PLURALS = {"child": "children", "person": "people", "mouse": "mice", "woman": "women"}
+
+
+def group_words(column: str) -> tuple[str, str]:
+    """Return what one group and several are called: 'patient' and 'patients' for Patient_ID."""
+    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).casefold())
+    words = [
+        w for w in words if w not in ("id", "no", "nr", "num", "number", "code", "key", "name")
+    ]
+    word = re.sub(r"(?<=[tjnr])id$", "", words[-1]) if words else ""
+    word = _GROUP_WORDS.get(word, word)
+    if len(word) <= 3 or word.endswith("s"):  # an abbreviation, or perhaps a plural
+        return "group", "groups"
+    ending = "es" if word.endswith(("x", "ch", "sh")) else "s"
+    return word, _PLURALS.get(word, re.sub(r"(?<=[^aeiou])y$", "ie", word) + ending)
 
 
 def _affirms(name: str, other: str) -> bool:

@@ -1,5 +1,6 @@
 """The requests that a node answers, and its replies."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
@@ -121,11 +122,30 @@ class Masking:
 
 @dataclass(frozen=True)
 class SumColumns:
-    """`statistics`: sum the inputs over each client's reserved slice, and count its classes."""
+    """`statistics`: sum the inputs over each client's reserved slice.
+
+    Attributes:
+        describes: Whether to describe each client's rows too, for the report.
+        grid: If set, count the values of the `clients` on the grid that goes with this scaling.
+    """
 
     setup: Setup
     counts_classes: bool = False
     masking: Masking | None = None
+    describes: bool = False
+    grid: Scaling | None = None
+    clients: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Described:
+    """One entry of the table that describes the clients. It is NaN under the cell rule."""
+
+    client: str
+    variable: str
+    kind: Literal["count", "share", "mean"]
+    value: float
+    deviation: float = math.nan
 
 
 @dataclass(frozen=True)
@@ -134,11 +154,14 @@ class ColumnSums:
 
     The three are the values' count, their sum, and their squared distances from their own mean.
     `classes` is [clients, classes]: the count of each, if that was asked for.
+    `cells` is [inputs that are numbers, cells]: the counts on the grid, for all clients together.
     """
 
     clients: tuple[str, ...]
     sums: Array
     classes: Array
+    cells: Array
+    described: tuple[Described, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -195,7 +218,7 @@ class ModelInfo:
         factory: Where the node brings its own learner, the `module:factory` that made it.
         trainer: How a network is trained; see the key `trainer`.
         family_title: That of its learner's class.
-        takes_plain_steps: See `Learner`.
+        takes_plain_steps, sums_size: See `Learner`.
         feature_bytes: What a node needs to keep all rows encoded for it.
     """
 
@@ -214,6 +237,7 @@ class ModelInfo:
     takes_plain_steps: bool = True
     family_title: str = ""
     feature_bytes: int = 0
+    sums_size: int = 0
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ class Rules:
         vets_inputs: Rare categories and row numbers are no inputs, and a column's gaps are one.
         picks_positive_class: Of two classes, the affirmative or the rarer one comes second.
         keeps_declared_types: A file's declared categories and its 16-bit pixels stay what they are.
+        measures_each_class: A table of more than two classes gets metrics without asking.
+        solves_without_penalty: `weight-decay=0` does not ask for SGD in place of an exact solver.
     """
 
     reads_quantities: bool = False
@@ -42,6 +44,8 @@ class Rules:
     vets_inputs: bool = False
     picks_positive_class: bool = False
     keeps_declared_types: bool = False
+    measures_each_class: bool = False
+    solves_without_penalty: bool = False
 
 
 _SECOND = Rules(
@@ -62,6 +66,8 @@ _THIRD = replace(
     vets_inputs=True,
     picks_positive_class=True,
     keeps_declared_types=True,
+    measures_each_class=True,
+    solves_without_penalty=True,
 )
 EDITIONS = {1: Rules(), 2: _SECOND, 3: _THIRD}
 LATEST_RULES = max(EDITIONS)

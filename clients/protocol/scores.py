@@ -17,6 +17,13 @@ def add_to(totals: Arrays, arrays: Arrays, weight: float = 1.0) -> None:
         totals[name] = totals.get(name, 0.0) + weight * np.asarray(array, np.float64)
 
 
+def group_means(values: Array, sizes: Array | None) -> Array:
+    """Return the mean of each group of values [rows]. Without groups, each row is one."""
+    if sizes is None:
+        return values
+    return np.asarray(np.add.reduceat(values, np.cumsum(sizes) - sizes, dtype=np.float64) / sizes)
+
+
 @dataclass
 class ClientScores:
     """One model's scores on one set of rows, by client. Every array is [clients, ...].
@@ -36,13 +43,22 @@ class ClientScores:
     curves: Arrays = field(default_factory=dict)
 
     @classmethod
-    def of(cls, rows: Array, losses: Arrays, positives: Array | None = None) -> "ClientScores":
-        """Sum losses [all rows], in which each client's `rows` follow those of the one before."""
+    def of(
+        cls,
+        rows: Array,
+        losses: Arrays,
+        positives: Array | None = None,
+        groups: Array | None = None,
+    ) -> "ClientScores":
+        """Sum losses [all rows], in which each client's `rows` follow those of the one before.
+
+        With `groups`, the sizes of one group after another, each group counts as one row.
+        """
         starts, has_rows = (np.cumsum(rows) - rows)[rows > 0], rows > 0
 
         def by_client(values: Array) -> Array:
             sums = np.zeros(len(rows))
-            sums[has_rows] = np.add.reduceat(values, starts, dtype=np.float64)
+            sums[has_rows] = np.add.reduceat(group_means(values, groups), starts, dtype=np.float64)
             return sums
 
         scores = cls(rows.astype(float), {name: by_client(loss) for name, loss in losses.items()})

@@ -76,6 +76,9 @@ class DataSpec:
     subset: str = ""
     independent_rows: bool = False
     min_count: int = 0
+    group_column: str = ""
+    trains_on_slice: bool = False
+    """Whether the rows that are reserved for scaling train too, as under `held-out=0`."""
     site: str = ""
     """Set by a site that has a policy. All rows are then one client's."""
     only_columns: tuple[str, ...] | None = None
@@ -94,10 +97,12 @@ class Repeats:
     Attributes:
         copies: How many rows repeat an earlier one, if that is more than chance explains.
         identifier: A column whose values seem to name something that has several rows.
+        shared_groups: How many values of `group-column` occur at more than one client.
     """
 
     copies: int = 0
     identifier: str = ""
+    shared_groups: int = 0
 
 
 @dataclass(frozen=True)
@@ -135,6 +140,13 @@ class Schema:
     classes: tuple[str, ...]
     columns: tuple[Column, ...] = ()
 
+    @property
+    def number_inputs(self) -> list[int]:
+        """The positions of the inputs that hold a number, and neither a category nor a gap."""
+        starts = np.cumsum([0, *(column.width for column in self.columns)]).tolist()
+        kinds = [column.kind for column in self.columns]
+        return [at for at, kind in zip(starts, kinds, strict=False) if kind != "category"]
+
     def with_columns(self, columns: Iterable[Column]) -> "Schema":
         """Return the schema of a table with these columns."""
         columns = tuple(columns)
@@ -155,6 +167,7 @@ class Task:
 
     Labels reach a learner as they are. For a table's regression, `label_scaling` has their mean
     and deviation. `class_weights`, if any, say how often each class's rows come up in an epoch.
+    `edges` has each input's bin edges, in its own unit, if the model's family `needs_bins`.
     """
 
     shape: tuple[int, ...]
@@ -162,6 +175,7 @@ class Task:
     scaling: Scaling = Scaling()
     label_scaling: Scaling = Scaling()
     class_weights: tuple[float, ...] = ()
+    edges: tuple[tuple[float, ...], ...] = ()
 
     @property
     def inputs(self) -> int:
@@ -239,6 +253,8 @@ class Training:
     hidden: str = "200-200"
     trainer: str = "auto"
     lr_decay: float = 1.0
+    depth: int = 7
+    rounds: int = 0
 
     @property
     def draws_start(self) -> bool:
@@ -253,7 +269,7 @@ class Deal:
     Attributes:
         validation: Whether some of the rows that do not train serve to pick among candidates.
         spare: How many rows beyond its training rows a client may use; None for all that it has.
-        holds_out: False if a client's later shards stand in for held-out rows.
+        holds_out: False if it needs no held-out rows, as where later shards stand in for them.
         in_time: Whether a client trains on its earliest rows, in order, and holds out the latest.
     """
 
@@ -276,6 +292,7 @@ class Deal:
     holds_out: bool = True
     in_time: bool = False
     drift: float = 0.0
+    trains_on_slice: bool = False
 
 
 def is_split(partition: str) -> bool:
@@ -326,12 +343,14 @@ class Wanted:
         margins: What the last evaluation sums over the training rows' margins.
         divergences: Whether clients say how far each noisy update is from pure noise.
         noise: Whether clients also send the sum of their noise.
+        curvature: Whether the last evaluation sums what the coefficients' intervals need.
     """
 
     models: tuple[int, ...] = ()
     margins: MarginProbe | None = None
     divergences: bool = False
     noise: bool = False
+    curvature: bool = False
 
     def __or__(self, other: "Wanted") -> "Wanted":
         return Wanted(
@@ -339,6 +358,7 @@ class Wanted:
             self.margins or other.margins,
             self.divergences or other.divergences,
             self.noise or other.noise,
+            self.curvature or other.curvature,
         )
 
 

@@ -1,5 +1,7 @@
 """`fedgen bench tables`: do the default keys learn as well as a plain pooled model?"""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,10 +11,54 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import fedgen_flwr
 from clients.data.read import sources
-from clients.data.split.dealing import deal_rows
+from clients.data.split.dealing import ClientRows, deal_rows
 from clients.data.split.pool import Pool
 from clients.learners.encoders import Standardise
 from clients.protocol.errors import InputError
+from clients.protocol.specs import Array, Scaling
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A trial's rows as FedGen dealt them: raw inputs, labels, and the clients' rows."""
+
+    x: Array
+    y: Array
+    scaling: Scaling
+    clients: list[ClientRows]
+    weights: tuple[int, ...] | None
+
+    @property
+    def train(self) -> Array:
+        """All clients' training rows."""
+        return np.concatenate([client.train for client in self.clients])
+
+    @property
+    def held(self) -> Array:
+        """All clients' held-out rows."""
+        return np.concatenate([client.held for client in self.clients])
+
+    def risk(self, predicted: Array) -> float:
+        """Return the population risk of predictions for the held-out rows."""
+        true, losses = self.y[self.held], np.zeros(len(self.y))
+        losses[self.held] = (predicted - true) ** 2 if true.dtype.kind == "f" else predicted != true
+        return float(
+            np.average([losses[c.held].mean() for c in self.clients], weights=self.weights)
+        )
+
+
+def trials_of(results: fedgen_flwr.Results) -> Iterator[Trial]:
+    """Deal a study's rows again."""
+    if results.config["group-column"]:
+        raise InputError("This benchmark compares rows. Leave group-column out.")
+    for run in results.runs.drop_duplicates("trial")["run"]:
+        card = results.model(run).card
+        dealt = card.trained_on[-1]
+        pool = Pool(sources.load(card.data), card.data.classes)
+        rows, deal = pool.rows(card.schema), deal_rows(pool, dealt.deal, dealt.trial)
+        clients = [deal(name, n) for name, n in zip(dealt.clients, dealt.rows, strict=True)]
+        weights = dealt.rows if results.config["weights"] == "size" else None
+        yield Trial(rows.x, rows.y, card.task.scaling, clients, weights)
 
 
 def pooled_risk(results: fedgen_flwr.Results, model: Any = None) -> float:
@@ -22,20 +68,11 @@ def pooled_risk(results: fedgen_flwr.Results, model: Any = None) -> float:
             LogisticRegression(max_iter=2000) if results.summary["classes"] else LinearRegression()
         )
     risks = []
-    for run in results.runs.drop_duplicates("trial")["run"]:
-        card = results.model(run).card
-        dealt = card.trained_on[-1]
-        pool = Pool(sources.load(card.data), card.data.classes)
-        rows = pool.rows(card.schema)
-        x = Standardise(card.task.scaling)(rows.x).astype(float)
-        deal = deal_rows(pool, dealt.deal, dealt.trial)
-        clients = [deal(name, n) for name, n in zip(dealt.clients, dealt.rows, strict=True)]
-        train, held, _ = (np.concatenate(part) for part in zip(*clients, strict=True))
-        predicted = np.zeros_like(rows.y)
-        predicted[held] = model.fit(x[train], rows.y[train]).predict(x[held])
-        losses = predicted != rows.y if card.task.classes else (predicted - rows.y) ** 2
-        weights = dealt.rows if results.config["weights"] == "size" else None
-        risks.append(np.average([losses[c.held].mean() for c in clients], weights=weights))
+    for trial in trials_of(results):
+        x = Standardise(trial.scaling)(trial.x).astype(float)
+        risks.append(
+            trial.risk(model.fit(x[trial.train], trial.y[trial.train]).predict(x[trial.held]))
+        )
     return float(np.mean(risks))
 
 

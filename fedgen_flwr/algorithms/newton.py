@@ -43,7 +43,8 @@ class Newton(Algorithm):
         p = np.exp(log_p[:, -outputs:])
         is_true = y[:, None] == np.arange(scores.shape[1])[-outputs:]
 
-        shares = (np.array(job.class_weights)[y] if job.class_weights else np.ones(len(y))) / len(y)
+        shares = np.array(job.class_weights)[y] if job.class_weights else np.ones(len(y))
+        shares /= job.client_rows
         gradient, hessian = np.zeros(len(trained)), np.zeros((len(trained), len(trained)))
         gradient[places] = (p - is_true).T * shares @ x
         for output, own in enumerate(places):

@@ -36,6 +36,7 @@ class Scope:
         personal: Whether each client scores a model of its own.
         repeats: The signs that the rows are not independent.
         distinct: Whether copies of a row count once.
+        group_column: If set, each of its values counts as one row does otherwise.
     """
 
     clients: int
@@ -45,6 +46,7 @@ class Scope:
     personal: bool
     repeats: Repeats
     distinct: bool
+    group_column: str
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,8 @@ def scope_of(results: StoredStudy, row: "pd.Series[Any]") -> Scope:
         counts_undrawn = edition.counts_undrawn_clients and deal.population != "test"
         covers_all = counts_undrawn or trained == len(own)
     personal = bool(results.foreign.get("personal"))
-    return Scope(len(own), trained, covers_all, weighting, personal, repeats, distinct)
+    groups = results.config.get("group-column", "")
+    return Scope(len(own), trained, covers_all, weighting, personal, repeats, distinct, groups)
 
 
 def certificates_of(results: StoredStudy, run: int) -> pd.DataFrame:

@@ -121,6 +121,16 @@ class StoredStudy:
         return CLASSES if self.summary["classes"] or self.foreign else NUMBER
 
     @property
+    def holds_nothing_out(self) -> bool:
+        """Whether its one model was fitted on every row. Not part of the public interface."""
+        return bool(self.config.get("held-out") == 0)
+
+    @property
+    def sites(self) -> pd.DataFrame:
+        """Each named client's rows, outcome, means and shares; NaN under the cell rule."""
+        return pd.DataFrame(self.summary.get("sites", ()))
+
+    @property
     def tuned(self) -> list[str]:
         """The columns whose values `tune` picked."""
         return list(self.summary.get("tuned", ()))
@@ -128,6 +138,8 @@ class StoredStudy:
     @cached_property
     def sweep(self) -> Sweep:
         """The runs with their swept keys. Not part of the public interface."""
+        if self.holds_nothing_out:
+            raise InputError(f"{self.path} has held-out=0, and so no risk on new rows to compare.")
         if self.runs.empty or self.runs["population_risk"].isna().all():
             raise InputError(
                 f"{self.path} has no finished run; it is {self.status}. See `fedgen show`."

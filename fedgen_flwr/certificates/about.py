@@ -19,6 +19,8 @@ class About:
         drawn_only: It leaves out clients that were never drawn.
         distinct: Copies of a row count once.
         rows_in_doubt: It needs independent rows, and there are signs against that.
+        group_column: If set, it is about new groups, each of which counts the same.
+        groups_may_overlap: It needs each group to be at one client, and some names are at two.
         assumes: What FedGen cannot check of a model that it did not train.
     """
 
@@ -30,6 +32,8 @@ class About:
     drawn_only: bool = False
     distinct: bool = False
     rows_in_doubt: bool = False
+    group_column: str = ""
+    groups_may_overlap: bool = False
     assumes: Literal["", "new rows", "random nodes", "random new clients"] = ""
 
     def columns(self) -> dict[str, Any]:

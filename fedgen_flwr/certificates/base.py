@@ -140,9 +140,11 @@ class Certificate:
 
     Attributes:
         uses_training_rows: If so, its bounds must hold for every candidate that `tune` had.
+        takes_groups: Whether they hold where only groups of rows are independent.
     """
 
     uses_training_rows = False
+    takes_groups = False
 
     def applies(self, plan: Plan) -> bool:
         """Whether it has anything to say of such a run; by default of a classifier's last model."""

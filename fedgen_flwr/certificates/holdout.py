@@ -31,6 +31,7 @@ class Holdout(Certificate):
     """The bound on the rows that the clients held out."""
 
     name = "holdout"
+    takes_groups = True
 
     def applies(self, plan: Plan) -> bool:
         return not plan.run.checkpoint
@@ -44,6 +45,8 @@ class Holdout(Certificate):
         evidence = held_out_evidence(
             risk, run.sizes(RowSet.HELD_OUT), run.weights(RowSet.HELD_OUT), config.delta
         )
+        if config.group_column:  # a group's share of errors is not just 0 or 1
+            evidence = replace(evidence, method="kl")
         # A first model that was picked on these rows needs a bound that holds for each candidate.
         evidence = replace(evidence, complexity=math.log(history.candidates))
         yield Granted(self.name, evidence, run.conditions.about(RowSet.HELD_OUT))

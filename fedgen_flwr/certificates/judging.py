@@ -28,11 +28,17 @@ from strategies.schedule import Plan
 CERTIFICATES = (LinearPacBayes(), NoisyUpdates(), Holdout(), Checkpoint(), NewClient())
 
 
+def _applies(certificate: Certificate, conditions: Conditions, plan: Plan) -> bool:
+    return certificate.applies(plan) and (
+        certificate.takes_groups or not conditions.config.group_column
+    )
+
+
 def evidence_wanted(conditions: Conditions, plan: Plan) -> Wanted:
     """Return all that a run must collect for its certificates."""
     wanted = Wanted()
     for certificate in CERTIFICATES if conditions.config.certificates else ():
-        if certificate.applies(plan):
+        if _applies(certificate, conditions, plan):
             wanted |= certificate.wants(conditions, plan)
     return wanted
 
@@ -46,9 +52,18 @@ def certify(
         verdicts[number] = [Withheld("all", why)] if (why := _obstacle_to_all(run)) else []
     eligible = {number: run for number, run in runs.items() if not verdicts[number]}
     for certificate in CERTIFICATES:
-        own = {number: run for number, run in eligible.items() if certificate.applies(run.plan)}
+        own = {
+            number: run
+            for number, run in eligible.items()
+            if _applies(certificate, run.conditions, run.plan)
+        }
         for number, found in zip(own, certificate.judge_all([*own.values()]), strict=True):
             verdicts[number] += [_in_its_study(one, own[number], certificate) for one in found]
+    for number, run in eligible.items():
+        config = run.conditions.config
+        if config.group_column and (run.conditions.model.scores_margins or config.update_noise):
+            reason = "they need independent training rows, and the rows of a group are not"
+            verdicts[number].append(Withheld("the bounds from the training rows", reason))
     guessing = {number: _guessing(run) for number, run in runs.items()}
     return as_tables(verdicts, delta, guessing, describe)
 
@@ -99,7 +114,7 @@ def with_repeats(
     verdict: Granted | Withheld, repeats: Repeats, edition: Rules
 ) -> Granted | Withheld:
     """Say of a bound what follows from the signs that rows are not independent."""
-    if isinstance(verdict, Withheld) or repeats == Repeats():
+    if isinstance(verdict, Withheld) or not (repeats.copies or repeats.identifier):
         return verdict
     guards = edition.guards_against_repeats
     return replace(verdict, about=replace(verdict.about, distinct=guards, rows_in_doubt=not guards))
@@ -114,6 +129,10 @@ def _in_its_study(
         verdict, rows = _for_any_of(conditions.candidates, verdict), RowSet.TRAINED
     if isinstance(verdict, Granted) and not run.clients(rows).all():
         verdict = replace(verdict, about=replace(verdict.about, drawn_only=True))
+    if isinstance(verdict, Granted) and (column := conditions.config.group_column):
+        overlap = bool(conditions.repeats.shared_groups)
+        about = replace(verdict.about, group_column=column, groups_may_overlap=overlap)
+        verdict = replace(verdict, about=about)
     return with_repeats(verdict, conditions.repeats, conditions.config.edition)
 
 
@@ -122,13 +141,15 @@ def shared_identifier(repeats: Repeats, edition: Rules) -> str:
     if not (repeats.identifier and edition.guards_against_repeats):
         return ""
     return (
-        f"rows that share a value of {repeats.identifier!r} do not seem to be independent. If they "
-        "are, say so with independent-rows=true"
+        f"rows that share a value of {repeats.identifier!r} do not seem to be independent. Name "
+        "that column with group-column, or if they are, say so with independent-rows=true"
     )
 
 
 def _obstacle_to_all(run: FinishedRun) -> str:
     history = run.conditions.history
+    if run.plan.run.deal.trains_on_slice:
+        return "held-out=0 leaves no rows that are new to the model"
     if run.plan.run.deal.in_time:
         return (
             "the rows follow time, and every bound assumes that their distribution stays the same"

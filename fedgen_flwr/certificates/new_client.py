@@ -18,6 +18,8 @@ QUANTILE = 0.9
 class NewClient(Certificate):
     """A new client's expected risk, and the risk that most new clients stay below."""
 
+    takes_groups = True
+
     def applies(self, plan: Plan) -> bool:
         return bool(plan.unseen)
 

@@ -62,6 +62,9 @@ def init(
             show_default="all",
         ),
     ] = "",
+    group_column: Annotated[
+        str, typer.Option(help="The column that tells patients apart, if they have several rows.")
+    ] = "",
     as_json: Json = False,
 ) -> None:
     """Write certificates, a key, a policy and a folder for each site, and the Flower connection."""
@@ -76,6 +79,7 @@ def init(
         control_port,
         connection,
         split_names(columns),
+        group_column,
     )
     deployment.write()
     if as_json:
@@ -114,6 +118,8 @@ def check(
         entries, refusal = rehearse(site, keys)
         account = site_log.account(entries)
         account["fingerprints"].clear()  # they are the stand-ins'
+        if site_log.PUBLIC_KEY in account["texts"]:
+            account["texts"][site_log.PUBLIC_KEY] = ["the one whose fingerprint is above"]
         verdict = refusal or "The policy allows it. It was rehearsed here, and nothing was sent."
         lines = [verdict, *site_log.lines(account, "would leave")]
         found.append(Finding("study", not refusal, "\n".join(lines)))

@@ -182,8 +182,12 @@ def evaluate(
     for note in found["notes"]:
         print(printable(note))
     kind = "exact" if found["exact"] else "approximate"
+    unit, counted = found.get("unit", "rows"), f"{found['rows']:,} rows"
+    if "groups" in found:
+        counted = f"{found['groups']:,} {unit} with {counted}, as a mean over the {unit}"
+        kind = "conservative" if "commonest_class_risk" in found else kind
     print(
-        f"Risk on {found['rows']:,} rows: {number(found['risk'])} ({kind} 95% interval "
+        f"Risk on {counted}: {number(found['risk'])} ({kind} 95% interval "
         f"{number(found['low'])} to {number(found['high'])}, if they are new to the model)."
     )
     if "commonest_class_risk" in found:
@@ -193,4 +197,4 @@ def evaluate(
             f"Sensitivity {number(found['sensitivity'])}, specificity "
             f"{number(found['specificity'])}. The positive class is {found['positive_class']!r}."
         )
-    print(f"An interval {found['width']:.3g} wide needs about {found['rows_needed']:,} rows.")
+    print(f"An interval {found['width']:.3g} wide needs about {found['rows_needed']:,} {unit}.")

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, TypeAdapter
 from clients.learners import registry
 from clients.learners.family import Family
 from clients.protocol.plugins import load_factory, own_fields
-from fedgen_flwr.config.keys import GROUPS, Auto
+from fedgen_flwr.config.keys import GROUPS, Auto, Rounds
 
 Value: TypeAlias = bool | int | float | str
 _PLAIN_TYPES = {"bool": bool, "int": int, "float": float, "str": str}
@@ -125,6 +125,7 @@ for _title, _group in GROUPS.items():
         )
     if "strategy" in _group.model_fields:
         KEYS |= {name: replace(key, group=_title) for name, key in ALGORITHM_KEYS.items()}
+KEYS["R"] = replace(KEYS["R"], default="auto", kind=Rounds | Auto)  # `Config` fills it in
 DEFAULTS = {name: key.default for name, key in KEYS.items()}
 DOCUMENTED = KEYS | {
     name: replace(key, group="Built-in plug-ins") for name, key in OWN_KEYS.items()

@@ -14,7 +14,7 @@ from clients.learners.family import DataFacts
 from clients.learners.registry import FAMILIES
 from clients.protocol.specs import NAMED_DATASETS, DataSpec, is_split
 from fedgen_flwr.config.catalogue import Value
-from fedgen_flwr.config.keys import Config
+from fedgen_flwr.config.keys import USUAL_ROUNDS, Config
 from fedgen_flwr.config.membership import Membership
 from fedgen_flwr.config.sweeps import spell
 from strategies.data_summary import DataSummary
@@ -29,12 +29,14 @@ class Facts:
     Attributes:
         clients: Who can take part, which follows from the study's largest n.
         asks_for_sgd: Whether some setting has a key that only SGD acts on.
+        needs_secure_sums: Whether some setting's model does, under a policy.
     """
 
     spec: DataSpec
     data: DataSummary
     clients: Membership
     asks_for_sgd: bool
+    needs_secure_sums: bool
 
     @property
     def is_own(self) -> bool:
@@ -96,9 +98,14 @@ def _solver(config: Config, facts: Facts) -> Value:
     return _of_family("solver", "exact", config, facts)
 
 
+def _secure_sums(config: Config, facts: Facts) -> bool:
+    sites = [site for site in facts.data.descriptions if not site.unseen]
+    return any(s.secure_sums or (s.has_policy and facts.needs_secure_sums) for s in sites)
+
+
 def _baselines(config: Config, facts: Facts) -> bool:
     are_few = config.partition == "natural" and 1 < int(config.K) <= _MOST_BASELINE_CLIENTS
-    are_possible = config.unseen != "each" and not config.secure_sums
+    are_possible = config.unseen != "each" and not (config.secure_sums or config.holds_nothing_out)
     return facts.is_own and are_few and config.family.gets_baselines and are_possible
 
 
@@ -106,6 +113,7 @@ _ON_A_TABLE = ". Your own table has [its own](data.md#defaults-for-your-table)"
 _EPOCHS = _by_family("epochs", 1, ". It is 1 under `schedule=epochs`" + _ON_A_TABLE)
 
 TABLE = (
+    _by_family("R", USUAL_ROUNDS),
     Default(
         "classes",
         "`none` for a model that predicts a number; for the SVM, `1 vs 6` on MNIST and 0 to 4 "
@@ -124,7 +132,7 @@ TABLE = (
     ),
     Default(
         "K",
-        "every client that your own data name, and otherwise 10",
+        "every client that your own data name, and otherwise 10, or under `held-out=0` one",
         lambda config, facts: facts.clients.usual_K(config),
     ),
     Default(
@@ -140,10 +148,11 @@ TABLE = (
     ),
     # Under that schedule each row comes back in every round.
     _EPOCHS._replace(value=lambda c, f: 1 if c.schedule == "epochs" else _EPOCHS.value(c, f)),
+    _by_family("depth", 7),
     _by_family("batch-size", 20),
     _by_family("lr", 0.03, ". For `mlp` it is 0.01 above 1,000 inputs" + _ON_A_TABLE),
     _by_family("anneal", 1.0, _ON_A_TABLE),
-    _by_family("weight-decay", 0.0),
+    _by_family("weight-decay", 0.0, ". For `trees` it is 3, and 1 if they predict a number"),
     _by_family("intercept", False, ". On your own data it is true"),
     _by_family("init", "auto"),
     _by_family("kernel", "rbf", _ON_A_TABLE),
@@ -164,8 +173,8 @@ TABLE = (
     ),
     Default(
         "secure-sums",
-        "true if a site's policy requires them",
-        lambda _, facts: any(site.secure_sums for site in facts.data.descriptions),
+        "true if a site's policy requires them, as every policy does for `trees`",
+        _secure_sums,
     ),
     Default(
         "baselines",

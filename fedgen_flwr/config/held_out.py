@@ -16,7 +16,7 @@ def n_is_a_budget(config: Config) -> bool:
 
 def other_uses(config: Config) -> int:
     """Return for how many purposes a client keeps rows out of training: to report, to validate."""
-    reports = config.population != "test" and config.held_out != "checkpoint"
+    reports = config.population != "test" and config.held_out not in ("checkpoint", 0)
     return reports + config.validates
 
 

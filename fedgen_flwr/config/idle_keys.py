@@ -24,7 +24,7 @@ SGD_ONLY = (
 )  # fmt: skip
 """The keys that mean nothing to an exact solver."""
 
-_NEWER_KEYS = {"anneal", "kernel", "trainer", "lr-decay", "class-weight"}
+_NEWER_KEYS = {"anneal", "kernel", "trainer", "lr-decay", "class-weight", "depth"}
 """No learner that declares nothing can know these."""
 _LEARNER_KEYS = _NEWER_KEYS | SGD_KEYS & KEYS.keys() | {
     "momentum", "local", "augment", "normalisation", "features", "gamma", "margin", "intercept",

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from clients.learners.family import Family
 from clients.learners.registry import family_of
@@ -10,6 +10,7 @@ from clients.protocol.ranges import Amount, Inside, Momentum, Positive, Share
 from clients.protocol.rules import EDITIONS, LATEST_RULES, Rules
 
 MOST_ROUNDS = 1_000_000
+USUAL_ROUNDS = 10
 
 T = TypeVar("T")
 Auto: TypeAlias = Literal["auto"]
@@ -42,7 +43,7 @@ class _Study(_Group):
     """Clients that train."""
     n: Whole | Auto = "auto"
     """Training rows per client; 0 is all but the held-out share."""
-    R: Rounds = 10
+    R: Rounds = USUAL_ROUNDS
     """Rounds. Under the `shards` schedule also the number of shards, so at most n."""
     shard_size: Whole = 0
     """If set, n is R times this, so that the data grow with the rounds."""
@@ -74,6 +75,9 @@ class _Data(_Group):
     """The column to predict. By default the one named label, target, class, character or y."""
     client_column: Single[str] = ""
     """The column that names each row's client. For images, by default `writer_id`."""
+    group_column: Single[str] = ""
+    """The column that names each row's group, such as a patient with several visits. A group's rows
+    stay together, the risk is that for a new group, and n counts groups."""
     time_column: Single[str] = ""
     """A column of dates or numbers. Shards then follow it, the latest rows are held out, and FedGen
     tests for drift. The synthetic regression takes `time`."""
@@ -120,10 +124,11 @@ class _Clients(_Group):
     """Under `partition=classes`, how many shards of the sorted rows a client gets."""
     population: Literal["held-out", "test"] = "held-out"
     """Measure the population risk on each client's rows beyond its n, or on the test split."""
-    held_out: Inside | Literal["plan", "checkpoint"] = 0.2
+    held_out: Annotated[float, Field(ge=0, lt=1)] | Literal["plan", "checkpoint"] = 0.2
     """The share of a client's rows held out when n is 0; under `tune`, as many again validate.
     `plan` chooses the share that makes the certificate small. `checkpoint` trains on every row, and
-    certifies an earlier round's model on the later shards. Both use no more rows than n."""
+    certifies an earlier round's model on the later shards. Both use no more rows than n. With 0,
+    one model is fitted on every row, and has no risk on new rows."""
     unseen: Whole | Inside | Literal["each"] = 0
     """Clients kept out of training, beside the K: a count, a share of all clients, or `each` to
     leave out every named client in turn."""
@@ -140,10 +145,12 @@ class _Clients(_Group):
 
 class _Model(_Group):
     model: str = "svm"
-    """`svm`, `logistic`, `linear`, `mlp`, `cnn`, `resnet8`, `resnet20`, `resnet56`, or
+    """`svm`, `logistic`, `linear`, `trees`, `mlp`, `cnn`, `resnet8`, `resnet20`, `resnet56`, or
     `module:factory` for an `nn.Module` or a learner. The synthetic regression needs `linear`."""
     hidden: str = "200-200"
     """`mlp`: the widths of its hidden layers, joined by hyphens."""
+    depth: Annotated[int, Field(ge=1, le=10)] | Auto = "auto"
+    """`trees`: the levels of splits in each tree."""
     trainer: Literal["auto", "plain", "fused", "side-by-side", "captured"] = "auto"
     """Networks: how the steps are computed, which changes results only by rounding."""
     epochs: Annotated[int, Field(ge=1, le=100_000)] | Auto = "auto"
@@ -151,7 +158,7 @@ class _Model(_Group):
     batch_size: Count | Auto = "auto"
     """Rows in a local step."""
     lr: Positive | Auto = "auto"
-    """The local step size."""
+    """The local step size; for `trees`, the share of its best step that each tree takes."""
     lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The factor by which the local step size is multiplied after each round."""
     anneal: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
@@ -226,7 +233,7 @@ class _Measurement(_Group):
     metrics: Single[str] = "auto"
     """Measures beside the risk, separated by commas: `auc`, `average-precision`, `balanced-error`,
     `sensitivity`, `specificity`, `log-loss`, `brier`, `calibration`, `rmse`, `mae`, `r2`, or
-    `module:factory` for your own. Auto is the main ones on your own two-class table, else none."""
+    `module:factory` for your own. Auto is the main ones on your own table of classes, else none."""
     target_sensitivity: Single[Share] = 0.0
     """Two classes: if set, a threshold that finds this share of the positive class is chosen on
     validation rows, and measured on the others."""
@@ -283,6 +290,20 @@ class _Running(_Group):
 class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study):
     """One setting: a value for every key. Plug-ins' own keys are its extra fields."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_rounds(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Fill in R at once, since the other defaults and the clients' sizes depend on it."""
+        if values.get("R", "auto") != "auto":
+            return values
+        model = values.get("model", cls.model_fields["model"].default)
+        return values | {"R": family_of(model).defaults.get("R", USUAL_ROUNDS)}
+
+    @property
+    def holds_nothing_out(self) -> bool:
+        """Whether one model is fitted on every row."""
+        return self.held_out == 0
+
     @property
     def family(self) -> Family:
         """What kind of model it trains."""
@@ -332,6 +353,7 @@ class Resolved(Config):
     rules: int
     partition: str
     weights: Literal["uniform", "size"]
+    depth: int
     epochs: int
     batch_size: int
     lr: float

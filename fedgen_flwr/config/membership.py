@@ -75,6 +75,8 @@ class Membership:
 
     def usual_K(self, config: Config) -> int:
         """Return what `K=auto` means."""
+        if config.holds_nothing_out and config.partition == "iid":
+            return 1
         return 10 if self._named_data or config.partition != "natural" else self._available(config)
 
     def _unseen(self, config: Config) -> int | Literal["each"]:

@@ -12,6 +12,7 @@ from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.resolve import own_options, plugin
 
 _FOR_TWO_CLASS_TABLES = ("auc", "sensitivity", "specificity", "brier", "calibration")
+_MOST_CLASSES = 30
 
 
 def named_metrics(configs: Sequence[Config], schema: Schema) -> dict[str, Plugin]:
@@ -23,6 +24,9 @@ def named_metrics(configs: Sequence[Config], schema: Schema) -> dict[str, Plugin
         names = (
             _FOR_TWO_CLASS_TABLES if is_two_class_table and config.edition.table_defaults else ()
         )
+        has_more = schema.columns and 2 < len(schema.classes) <= _MOST_CLASSES
+        if has_more and config.edition.measures_each_class:
+            names = ("auc", "balanced-error")
     if config.target_sensitivity and "auc" not in names:  # the threshold comes from its histograms
         names = ("auc", *names)
     for name in names:

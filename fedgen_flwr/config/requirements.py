@@ -29,6 +29,12 @@ def _classes(facts: Facts) -> int:
     return len(facts.data.schema.classes)
 
 
+def _measures_new_rows(c: Config, facts: Facts) -> bool:
+    keys = (c.unseen, c.baselines, c.time_column, c.personalise, c.target_sensitivity)
+    has_others = c.population == "test" or facts.clients.fixed_unseen
+    return bool(c.trials * c.repeats > 1 or any(keys) or has_others)
+
+
 def _leaves_out_some(config: Config, facts: Facts) -> bool:
     training = len(facts.data.clients) - len(facts.clients.fixed_unseen)
     return _is_named(config) and training != config.K
@@ -149,6 +155,21 @@ TABLE = (
     Refusal(
         lambda c, _: c.held_out == "checkpoint" and (c.time_column or c.drift),
         "held-out=checkpoint cannot certify rows that follow time. Leave one of the two out.",
+    ),
+    Refusal(
+        lambda c, _: c.group_column and c.schedule == "steps",
+        "schedule=steps draws single rows, which group-column rules out. Leave schedule out.",
+    ),
+    Refusal(
+        lambda c, facts: c.holds_nothing_out and _measures_new_rows(c, facts),
+        "held-out=0 fits one model on every row, and measures nothing on new rows. Leave out "
+        "trials, repeats, unseen clients, baselines, population, time-column, personalise and "
+        "target-sensitivity.",
+    ),
+    Refusal(
+        lambda c, facts: c.holds_nothing_out and c.partition == "iid" and facts.data.rows % c.K,
+        "held-out=0 fits on every row, and {data.rows} rows do not make K={c.K} equal clients. "
+        "Leave K out, or set partition=unequal.",
     ),
     Refusal(
         lambda c, _: c.min_count and not c.edition.vets_inputs,

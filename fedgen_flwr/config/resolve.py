@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.errors import InputError
-from clients.protocol.plugins import build
+from clients.protocol.plugins import build, load_factory, own_fields
 from clients.protocol.specs import (
     BY_CLIENT,
     REGRESSION,
@@ -75,11 +75,15 @@ def resolve(keys: Keys, data: DataSummary) -> list[Setting]:
     if len(classes := data.schema.classes) == 1:
         raise InputError(f"The data have only the class {classes[0]!r}. Check label-column.")
     spec = data_spec(configs)
-    sgd_keys = _sgd_keys(configs, spec)
+    sgd_keys = _sgd_keys(configs)
     if sgd_keys and all(c.solver == "exact" or not c.family.has_sgd for c in configs):
         remedy = "Set solver=sgd, or leave it out" if configs[0].family.has_sgd else "Leave it out"
-        raise InputError(f"{sgd_keys[0]} has no meaning for solver=exact. {remedy}.")
-    facts, settings = Facts(spec, data, Membership(configs, data), bool(sgd_keys)), []
+        way = "solver=exact" if configs[0].family.has_sgd else f"model={configs[0].model}"
+        raise InputError(f"{sgd_keys[0]} has no meaning for {way}. {remedy}.")
+    if len(configs) > 1 and any(config.holds_nothing_out for config in configs):
+        raise InputError("held-out=0 has no risk to compare settings by. Give each key one value.")
+    needs_masks = any(config.family.needs_secure_sums for config in configs)
+    facts, settings = Facts(spec, data, Membership(configs, data), bool(sgd_keys), needs_masks), []
     for given in configs:
         setting = _setting(given, keys, facts)
         for name in facts.clients.left_out_in_turn(setting.config):
@@ -106,14 +110,17 @@ def _setting(given: Config, keys: Keys, facts: Facts) -> Setting:
 
     steps = config.steps if config.schedule == "steps" else 0
     options = own_options(config) if ":" in config.model + config.local else ()
-    algorithm = _algorithm(config)
+    training = pick(
+        Training, config, steps=steps, options=options, rounds=config.R * config.family.grows
+    )
+    algorithm = _algorithm(config, training)
     chosen = (k for k in keys.given if given[k] not in (DEFAULTS.get(k), defaults.get(k), None))
     setting = Setting(
         config=config,
         labels={key.replace("-", "_"): config[key] for key in ("K", "n", "R", *keys.swept)},
         chosen=frozenset(chosen),
         set_by_sweep=_set_by_sweep(given, filled, facts),
-        training=pick(Training, config, steps=steps, options=options),
+        training=training,
         deal=_deal(config),
         algorithm=algorithm,
         all_rows=build(algorithm, Algorithm).all_rows or config.schedule == "epochs",
@@ -134,10 +141,12 @@ def _setting(given: Config, keys: Keys, facts: Facts) -> Setting:
     return setting
 
 
-def _algorithm(config: Resolved) -> Plugin:
+def _algorithm(config: Resolved, training: Training) -> Plugin:
     if config.solver == "exact" and config.family.algorithm:
-        options = (("weight_decay", config.weight_decay),)
-        return Plugin("solver", catalogue.solver_of(config.family), options)
+        reference = catalogue.solver_of(config.family)
+        own = own_fields(load_factory("solver", reference))
+        options = tuple(pair for pair in vars(training).items() if pair[0] in own)
+        return Plugin("solver", reference, options)
     return plugin(config, "strategy", config.strategy)
 
 
@@ -153,21 +162,24 @@ def _deal(config: Resolved) -> Deal:
         unseen=0 if config.unseen == "each" else config.unseen,
         validation=config.validates,
         spare=spare,
-        holds_out=config.held_out != "checkpoint",
+        holds_out=config.held_out not in ("checkpoint", 0),
+        trains_on_slice=config.holds_nothing_out,
         in_time=bool(config.time_column or config.drift),
     )
 
 
-def _sgd_keys(configs: Sequence[Config], spec: DataSpec) -> list[str]:
+def _sgd_keys(configs: Sequence[Config]) -> list[str]:
     """Return the keys by which these settings ask for SGD in place of an exact solver."""
     keys = [key for key in SGD_ONLY if any(config[key] != DEFAULTS[key] for config in configs)]
-    # Newton's method takes a penalty.
-    return [key for key in keys if key != "weight-decay" or spec.classes == REGRESSION]
+    if configs[0].edition.solves_without_penalty and all(c.weight_decay == 0 for c in configs):
+        keys = [key for key in keys if key != "weight-decay"]
+    families = [config.family for config in configs if config.family.algorithm]
+    return [key for key in keys if any(key not in family.solver_keys for family in families)]
 
 
 def _set_by_sweep(given: Config, filled: Config, facts: Facts) -> tuple[str, ...]:
     spec = data_spec([given])
-    asks_for_sgd = bool(_sgd_keys([given], spec))
+    asks_for_sgd = bool(_sgd_keys([given]))
     if (spec, asks_for_sgd) == (facts.spec, facts.asks_for_sgd):
         return ()
     alone = with_defaults(given, replace(facts, spec=spec, asks_for_sgd=asks_for_sgd))[0]
@@ -207,7 +219,14 @@ def data_spec(configs: Sequence[Config]) -> DataSpec:
         )
     if classes != REGRESSION and config.dataset == SYNTHETIC:
         raise InputError(f"classes={classes!r} does not go with a regression. Leave classes out.")
-    return pick(DataSpec, config, classes=classes, rules=config.rules_number, **_SITES_OWN)
+    return pick(
+        DataSpec,
+        config,
+        classes=classes,
+        rules=config.rules_number,
+        trains_on_slice=config.holds_nothing_out,
+        **_SITES_OWN,
+    )
 
 
 def pick(kind: type[T], config: Config, **replaced: object) -> T:

@@ -29,14 +29,18 @@ _POLICY = """\
 # With "all", a study can use any column of the file, so it is safer to list them.
 columns = {columns}
 
+# If a patient can have several rows: the column that tells patients apart, such as "patient_id".
+# The two limits below then count patients. With "" they count rows.
+group-column = {group}
+
 # Code beside FedGen's own that a study may use, each as "module:factory". Put the module into this
 # folder after you have read it: it can do whatever it likes with the data.
 plug-ins = []
 
-# The fewest rows that are trained on or scored together.
+# The fewest that are trained on or scored together.
 min-rows = 10
 
-# The fewest patients that must share a category before its name leaves, or before it is summed.
+# The fewest that must share a category before its name leaves, or before it is summed.
 min-count = 5
 
 # The sites that mask their sums together, so that the server reads only their total. It takes three
@@ -56,6 +60,7 @@ class Deployment:
     control_port: int
     connection: str
     columns: tuple[str, ...] = ()
+    group_column: str = ""
 
     def write(self) -> None:
         """Write everything, readable by its owner alone. Nothing that exists is replaced."""
@@ -163,7 +168,8 @@ class Deployment:
     def _policy(self) -> str:
         parties = self.sites if len(self.sites) >= FEWEST_PARTIES else ()
         columns = json.dumps(self.columns or "all", ensure_ascii=False)
-        return _POLICY.format(columns=columns, parties=json.dumps(parties))
+        group = json.dumps(self.group_column, ensure_ascii=False)
+        return _POLICY.format(columns=columns, group=group, parties=json.dumps(parties))
 
     def next_steps(self) -> str:
         """Return the commands that come next."""

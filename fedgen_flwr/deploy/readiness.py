@@ -20,10 +20,12 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from clients.app import configured_node, read_at_site
 from clients.data.read import arrays, files
+from clients.data.read.sheets import fold
 from clients.devices import GPU_NEEDS, has_gpu_device
 from clients.protection.masks import fingerprint, public_key
 from clients.protection.site import Site
 from clients.protocol.errors import InputError, listing
+from clients.protocol.specs import DataSpec
 from fedgen_flwr.config.resolve import data_spec
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.deploy.site import SiteFolder
@@ -68,19 +70,26 @@ def _policy(site: Site) -> Finding:
     columns = "Every column may be read; list them to allow fewer"
     if policy.columns != "all":
         columns = f"Only these columns may be read: {listing(policy.columns, 200)}"
+    counted = "The limits count rows; if a patient can have several, set group-column"
+    if policy.group_column:
+        counted = f"The limits count the values of {policy.group_column}"
     own = fingerprint(public_key(site))
     sums = "Secure sums are not required"
     if policy.secure_sums and not site.unseen:
         sums = f"Secure sums are required, among {listing(policy.secure_sums, 100)}"
         if site.name not in policy.secure_sums:
             return Finding("policy", False, f"Add this site, {site.name}, to secure-sums.")
-    return Finding("policy", True, f"{columns}. {sums}. This site's fingerprint is {own}.")
+    return Finding(
+        "policy", True, f"{columns}. {counted}. {sums}. This site's fingerprint is {own}."
+    )
 
 
 def _data(site: Site, path: Path, keys: Mapping[str, str]) -> Finding:
     """Read a table's cells; with the study's keys, read the data as the study will."""
     spec = data_spec(Keys.parse({**keys, "dataset": path.absolute()}).settings())
     try:
+        if absent := _listed_but_absent(site, path, spec):
+            raise InputError(f"policy.toml lists {listing(absent)}, which {path.name} lacks.")
         if keys or (path.is_file() and (arrays.is_npz(path) or files.holds_images(path))):
             dataset = read_at_site(site, path.absolute(), spec)
             text = " ".join([f"{len(dataset.x):,} rows can be used.", *map(str, dataset.notes)])
@@ -98,6 +107,14 @@ def _data(site: Site, path: Path, keys: Mapping[str, str]) -> Finding:
         remedy = "Check FEDGEN_DATA, FEDGEN_FILE and who may read it."
         return Finding("data", False, f"{path} cannot be read ({error.strerror}). {remedy}")
     return Finding("data", True, text)
+
+
+def _listed_but_absent(site: Site, path: Path, spec: DataSpec) -> list[str]:
+    if not site.policy or not path.is_file() or arrays.is_npz(path) or files.holds_images(path):
+        return []
+    listed = () if site.policy.columns == "all" else site.policy.columns
+    names = {"", *map(fold, files.read_sheet(path, spec).cells.column_names)}
+    return [name for name in (*listed, site.policy.group_column) if fold(name) not in names]
 
 
 def _server(site: SiteFolder, address: str) -> Iterator[Finding]:

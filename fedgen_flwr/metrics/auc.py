@@ -1,10 +1,12 @@
 """The area under the ROC curve, from histograms of the scores."""
 
 import numpy as np
+from scipy import special
 
 from fedgen_flwr import Array, Arrays, InputError, Metric
 
 _BINS = 4096
+_BINS_BY_CLASS, _RANGE_BY_CLASS = 1024, 4.5
 _SMALLEST, _LARGEST = 1e-6, 1e4
 
 _RANGE = np.arcsinh(_LARGEST / _SMALLEST)
@@ -17,29 +19,48 @@ class AUC(Metric):
 
     Clients cannot agree on bins from each other's scores, so the bins are fixed. They widen with
     the score, each by about 1%, and so suit scores of any scale.
+
+    Of more classes, it is the mean of each one's AUC against the rest, by its probability.
     """
 
     limits = (0, 1)
 
     def sums(self, outputs: Array, labels: Array) -> Arrays:
-        if outputs.shape[1] != 2:
-            raise InputError(
-                "A ranking of the rows needs two classes. Leave the metric out, or set classes."
-            )
-        scores = np.nan_to_num(outputs[:, 1] - outputs[:, 0])
-        place = np.arcsinh(scores / _SMALLEST) / _RANGE
-        bins = ((place + 1) * _BINS / 2).clip(0, _BINS - 1).astype(int)
-        return {"counts": np.bincount(labels * _BINS + bins, minlength=2 * _BINS).reshape(2, -1)}
+        if (classes := outputs.shape[1]) < 2:
+            raise InputError("A ranking of the rows needs classes. Leave the metric out.")
+        if classes == 2:
+            bins = labels * _BINS + _bin_of(outputs[:, 1] - outputs[:, 0])
+            return {"counts": np.bincount(bins, minlength=2 * _BINS).reshape(2, -1)}
+        chances = special.softmax(np.nan_to_num(outputs).astype(float), axis=1)
+        each, width = np.arange(classes), _BINS_BY_CLASS
+        place = np.arcsinh(special.logit(chances)) / _RANGE_BY_CLASS
+        bins = ((place + 1) * width / 2).clip(0, width - 1).astype(int)
+        bins += (2 * each + (labels[:, None] == each)) * width
+        counts = np.bincount(bins.ravel(), minlength=2 * classes * width)
+        return {"by_class": counts.reshape(classes, 2, width)}
 
     def figure(self, sums: Arrays) -> float:
-        negatives, positives = sums["counts"]
-        pairs = negatives.sum() * positives.sum()
-        return float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else np.nan
+        if "counts" in sums:
+            return _area(*sums["counts"])
+        areas = [area for own in sums["by_class"] if not np.isnan(area := _area(*own))]
+        return float(np.mean(areas)) if areas else np.nan
 
     def curve(self, sums: Arrays) -> Array | None:
-        """The ROC curve, at fixed rates of false positives."""
+        """The ROC curve, at fixed rates of false positives; of more classes, each one's AUC."""
+        if "by_class" in sums:
+            return np.array([(at, _area(*own), 1) for at, own in enumerate(sums["by_class"])]).T
         grid, from_top = np.linspace(0, 1, 41), sums["counts"][:, ::-1].cumsum(axis=1)
         if not from_top[:, -1].all():
             return None
         false, true = np.pad(from_top / from_top[:, -1:], ((0, 0), (1, 0)))
         return np.array([grid, np.interp(grid, false, true), np.ones(len(grid))])
+
+
+def _bin_of(scores: Array) -> Array:
+    place = np.arcsinh(np.nan_to_num(scores).clip(-_LARGEST, _LARGEST) / _SMALLEST) / _RANGE
+    return np.asarray(((place + 1) * _BINS / 2).clip(0, _BINS - 1).astype(int))
+
+
+def _area(negatives: Array, positives: Array) -> float:
+    pairs = negatives.sum() * positives.sum()
+    return float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else np.nan

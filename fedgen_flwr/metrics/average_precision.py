@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedgen_flwr import Array, Arrays, Metric
+from fedgen_flwr import Array, Arrays, InputError, Metric
 from fedgen_flwr.metrics.auc import AUC
 
 
@@ -12,6 +12,8 @@ class AveragePrecision(Metric):
     limits = (0, 1)
 
     def sums(self, outputs: Array, labels: Array) -> Arrays:
+        if outputs.shape[1] != 2:
+            raise InputError("Average precision needs two classes. Leave it out, or set classes.")
         return AUC().sums(outputs, labels)
 
     def figure(self, sums: Arrays) -> float:

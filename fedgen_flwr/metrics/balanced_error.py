@@ -4,6 +4,8 @@ import numpy as np
 
 from fedgen_flwr import Array, Arrays, InputError, Metric
 
+_MOST_CONFUSED = 30
+
 
 class BalancedError(Metric):
     """The mean, over the classes that occur, of the share of a class's rows that are missed."""
@@ -15,11 +17,23 @@ class BalancedError(Metric):
             raise InputError("A regression has no classes to measure. Use metrics=rmse,mae,r2.")
         true_score = outputs[np.arange(len(labels)), labels]
         wrong = (outputs >= true_score[:, None]).sum(axis=1) > 1  # a tie is an error
-        return {
+        sums = {
             "rows": np.bincount(labels, minlength=classes),
             "wrong": np.bincount(labels, wrong, classes),
         }
+        if 2 < classes <= _MOST_CONFUSED:
+            others = np.where(np.arange(classes) == labels[:, None], -np.inf, outputs)
+            said = np.where(wrong, others.argmax(axis=1), labels)
+            sums["confusion"] = np.bincount(labels * classes + said, minlength=classes**2)
+        return sums
 
     def figure(self, sums: Arrays) -> float:
         occur = sums["rows"] > 0
         return float((sums["wrong"][occur] / sums["rows"][occur]).mean())
+
+    def curve(self, sums: Arrays) -> Array | None:
+        """The confusion matrix: each true class, predicted class, and their share of the rows."""
+        if "confusion" not in sums:
+            return None
+        cells = np.divmod(np.arange(len(sums["confusion"])), len(sums["rows"]))
+        return np.array([*cells, sums["confusion"]])

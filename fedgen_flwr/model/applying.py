@@ -1,5 +1,6 @@
 """A saved model applied to a file: `fedgen predict` and `fedgen evaluate`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,14 @@ from clients.data.read.new_rows import NewRows
 from clients.data.read.sheets import fold
 from clients.learners.base import class_margins
 from clients.protocol.errors import InputError, listing
-from clients.protocol.scores import ClientScores
+from clients.protocol.labels import group_words
+from clients.protocol.scores import ClientScores, group_means
 from clients.protocol.targets import CLASSES
 from fedgen_flwr.analysis.risks import detection
 from fedgen_flwr.analysis.statistics import estimate
+from fedgen_flwr.bounds.risk import invert_kl
 from fedgen_flwr.model.estimator import Estimator
+from fedgen_flwr.model.new_groups import groups_of, in_order_of_groups, in_trained_groups
 from fedgen_flwr.model.saved import SavedModel
 from fedgen_flwr.model.trained_rows import trained_rows_among
 from fedgen_flwr.model.unusual import unusual_inputs, unusual_notes
@@ -72,12 +76,23 @@ def exact_interval(errors: float, rows: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def rows_for_width(risk: float, width: float) -> int:
-    """Return how many rows make the exact interval at this risk no wider than `width`."""
+def kl_interval(errors: float, groups: int) -> tuple[float, float]:
+    """Return a two-sided 95% interval that holds for any losses from 0 to 1, such as groups'."""
+    risk, budget = errors / groups, np.log(2 / 0.05) / groups
+    high, not_low = invert_kl(np.array([risk, 1 - risk]), np.full(2, budget)).tolist()
+    return 1 - not_low, high
+
+
+def rows_for_width(
+    risk: float,
+    width: float,
+    interval: Callable[[float, int], tuple[float, float]] = exact_interval,
+) -> int:
+    """Return how many rows make an interval at this risk no wider than `width`."""
     low, high = 0, 1 << 40
     while high - low > 1:
         middle = (low + high) // 2
-        ends = exact_interval(risk * middle, middle)
+        ends = interval(risk * middle, middle)
         low, high = (low, middle) if ends[1] - ends[0] <= width else (middle, high)
     return high
 
@@ -85,11 +100,13 @@ def rows_for_width(risk: float, width: float) -> int:
 def _new_rows(model: SavedModel, path: Path) -> NewRows:
     """Read a file's labelled rows, without copies and those that the model was trained on."""
     card, rows = model.card, _read(model, path, labelled=True)
-    rows = rows if card.data.independent_rows else _independent(rows, card)
+    has_groups = bool(card.data.group_column)
+    rows = rows if card.data.independent_rows or has_groups else _independent(rows, card)
     if card.schema.columns:
         unusual = unusual_notes(unusual_inputs(card, rows.x), rows.numbers)
         rows = replace(rows, notes=rows.notes + unusual)
-    if (trained := trained_rows_among(card, rows.x)) is None:
+    trained = in_trained_groups(rows, card) if has_groups else trained_rows_among(card, rows.x)
+    if trained is None:
         note = (
             "The study's data are not here as they were, so FedGen cannot check that these rows "
             "are new to the model. If they are not, the interval does not hold."
@@ -108,9 +125,10 @@ def _new_rows(model: SavedModel, path: Path) -> NewRows:
             f"The model was trained on the rows of {path.name}, so they say nothing of its risk. "
             "Give rows that are new to it."
         )
+    whose = f"the {group_words(card.data.group_column)[1]} of " * has_groups
     note = (
-        f"Warning: the model was trained on {trained.sum():,} of these {len(trained):,} rows "
-        f"(first: row {rows.numbers[trained.argmax()]}). They are left out."
+        f"Warning: the model was trained on {whose}{trained.sum():,} of these {len(trained):,} "
+        f"rows (first: row {rows.numbers[trained.argmax()]}). They are left out."
     )
     return rows.keeping(~trained, note)
 
@@ -149,8 +167,10 @@ def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> 
         raise InputError(f"A width of {width} is not allowed. Give a number from 0.00001.")
     card, rows = model.card, _new_rows(model, path)
     outputs, notes = Estimator(model).outputs(rows.x), list(rows.notes)
+    groups = groups_of(rows, card) if card.data.group_column else None
     if not isinstance(rows.y, Labels):
-        found = estimate((outputs[:, 0] - rows.y) ** 2)
+        order, sizes = (slice(None), None) if groups is None else in_order_of_groups(groups)
+        found = estimate(group_means(((outputs[:, 0] - rows.y) ** 2)[order], sizes))
         width = width or (found.high - found.low) / 2
         needed = (
             np.ceil(found.trials * ((found.high - found.low) / width) ** 2)
@@ -159,7 +179,8 @@ def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> 
         )
         figures = {"risk": found.mean, "low": max(found.low, 0), "high": found.high, "exact": False}
         return {
-            "rows": found.trials,
+            "rows": len(outputs),
+            **_counted(card, found.trials),
             **figures,
             "width": width,
             "rows_needed": int(needed),
@@ -175,21 +196,32 @@ def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> 
                 f"{listing(classes)}."
             )
         notes.append(f"{(y < 0).sum():,} rows of other classes ({listing(strange)}) were left out.")
-    outputs, y = outputs[y >= 0], y[y >= 0]
-    wrong = ~(class_margins(outputs[None], y)[0] > 0)
-    low, high = exact_interval(int(wrong.sum()), len(y))
+    outputs, sizes = outputs[known := y >= 0], None
+    wrong, y = ~(class_margins(outputs[None], y[known])[0] > 0), y[known]
+    if groups is not None:
+        order, sizes = in_order_of_groups(groups[known])
+        wrong, y = wrong[order], y[order]
+    count, interval = (len(y), exact_interval) if sizes is None else (len(sizes), kl_interval)
+    positives = y == 1 if len(classes) == 2 else None
+    scores = ClientScores.of(np.array([count]), {"risk": wrong}, positives, sizes)
+    low, high = interval(errors := float(scores.losses["risk"][0]), count)
     width = width or (high - low) / 2
-    figures = {"risk": float(wrong.mean()), "low": low, "high": high, "exact": True}
-    figures["commonest_class_risk"] = CLASSES.risk_of_guessing(np.bincount(y))
-    scores = ClientScores.of(
-        np.array([len(y)]), {"risk": wrong}, y == 1 if len(classes) == 2 else None
-    )
+    figures = {"risk": errors / count, "low": low, "high": high, "exact": sizes is None}
+    shares = None if sizes is None else np.repeat(1 / sizes, sizes)
+    figures["commonest_class_risk"] = CLASSES.risk_of_guessing(np.bincount(y, shares))
     figures |= {name: float(rate[0]) for name, rate in detection(scores).items()}
     return {
         "rows": len(y),
+        **_counted(card, count),
         **figures,
         **({"positive_class": classes[1]} if len(classes) == 2 else {}),
         "width": width,
-        "rows_needed": rows_for_width(wrong.mean(), width),
+        "rows_needed": rows_for_width(errors / count, width, interval),
         "notes": notes,
     }
+
+
+def _counted(card: ModelCard, count: int) -> dict[str, Any]:
+    """With groups, the risk is a mean over them, and `rows_needed` counts them."""
+    column = card.data.group_column
+    return {"groups": count, "unit": group_words(column)[1]} if column else {}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from clients.learners.registry import encoder_of, make_learner
 from clients.protocol.specs import Array, Arrays, Column, Schema
@@ -28,6 +29,7 @@ class _Contrast(NamedTuple):
     reference: str
     inputs: Array
     units: float = 1.0
+    column: str = ""
 
 
 def coefficients(parameters: Array, card: ModelCard) -> pd.DataFrame:
@@ -38,20 +40,10 @@ def coefficients(parameters: Array, card: ModelCard) -> pd.DataFrame:
     """
     if not card.family.has_coefficients or not card.schema.columns:
         return pd.DataFrame()
-    columns, places = card.schema.columns, _places(card.schema)
-    mean, deviation = np.array([card.task.scaling.mean, card.task.scaling.deviation])
-    base = np.concatenate([_base(c, mean[own]) for c, own in zip(columns, places, strict=True)])
-    contrasts, rows, distances = [], [base], []
-    for column, own in zip(columns, places, strict=True):
-        for contrast in _contrasts(column, base[own], deviation[own]):
-            contrasts.append(contrast)
-            rows.append(np.concatenate([base[: own.start], contrast.inputs, base[own.stop :]]))
-            distances.append(0.0 if contrast.reference else base[own.start])
-
     learner = make_learner(card.task, card.training)
-    outputs = learner.predict(parameters[None], encoder_of(learner, card.task)(np.array(rows)))[0]
-    slopes = (outputs[1:] - outputs[0]) / np.array([[contrast.units] for contrast in contrasts])
-    values = np.vstack([slopes, outputs[0] - np.array(distances) @ slopes])
+    contrasts, rows, combinations = _design(card)
+    outputs = learner.predict(parameters[None], encoder_of(learner, card.task)(rows))[0]
+    values = _combined(combinations, outputs)
 
     table = pd.DataFrame({"input": [*(contrast.name for contrast in contrasts), "(intercept)"]})
     if len(classes := card.schema.classes) > 2:
@@ -60,7 +52,51 @@ def coefficients(parameters: Array, card: ModelCard) -> pd.DataFrame:
         table["coefficient"] = values[:, -1]
     if len(classes) == 2:
         table["odds_ratio"] = np.exp(values[:, -1].clip(-700, 700))
-    return table.assign(reference=[*(contrast.reference for contrast in contrasts), ""])
+    table["reference"] = [*(contrast.reference for contrast in contrasts), ""]
+    if not card.errors:
+        return table
+    is_open = [bool({c.column, c.name} & set(card.unsettled)) for c in contrasts] + [False]
+    errors = np.where(is_open | np.equal(card.errors.values, 0), np.nan, card.errors.values)
+    return _with_intervals(table.assign(standard_error=errors), card.errors.degrees or np.inf)
+
+
+def _with_intervals(table: pd.DataFrame, degrees: float) -> pd.DataFrame:
+    value, error = table["coefficient"], table["standard_error"]
+    reach = special.stdtrit(degrees, 0.975) * error
+    table = table.assign(coefficient_low=value - reach, coefficient_high=value + reach)
+    for end in ("low", "high") if "odds_ratio" in table else ():
+        table[f"odds_ratio_{end}"] = np.exp(table[f"coefficient_{end}"].clip(-700, 700))
+    return table.assign(p_value=2 * special.stdtr(degrees, -np.abs(value / error)))
+
+
+def _design(card: ModelCard) -> tuple[list[_Contrast], Array, Array]:
+    """Return the contrasts, some raw rows, and how each coefficient combines their outputs."""
+    columns, places = card.schema.columns, _places(card.schema)
+    mean, deviation = np.array([card.task.scaling.mean, card.task.scaling.deviation])
+    base = np.concatenate([_base(c, mean[own]) for c, own in zip(columns, places, strict=True)])
+    contrasts, rows, distances = [], [base], []
+    for column, own in zip(columns, places, strict=True):
+        for contrast in _contrasts(column, base[own], deviation[own]):
+            contrasts.append(contrast._replace(column=column.name))
+            rows.append(np.concatenate([base[: own.start], contrast.inputs, base[own.stop :]]))
+            distances.append(0.0 if contrast.reference else base[own.start])
+    each = np.eye(len(rows))
+    slopes = (each[1:] - each[0]) / np.array([[contrast.units] for contrast in contrasts])
+    return contrasts, np.array(rows), np.vstack([slopes, each[0] - np.array(distances) @ slopes])
+
+
+def contrast_matrix(card: ModelCard) -> Array:
+    """Return [rows of `coefficients`, parameters]: what turns the second into the first."""
+    _, rows, combinations = _design(card)
+    x = encoder_of(make_learner(card.task, card.training), card.task)(rows)
+    return _combined(combinations, np.column_stack([x, np.ones((len(x), card.layout.intercept))]))
+
+
+def _combined(combinations: Array, by_row: Array) -> Array:
+    """Take each row from the first, so that a reference category comes to exactly 0."""
+    combined: Array = combinations @ (by_row - by_row[0])
+    combined[-1] += by_row[0]
+    return combined
 
 
 def _places(schema: Schema) -> list[slice]:

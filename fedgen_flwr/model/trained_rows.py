@@ -8,6 +8,7 @@ from collections import Counter
 import numpy as np
 from scipy import special
 
+from clients.data.dataset import Dataset, Labels
 from clients.data.read import sources
 from clients.data.split.dealing import known_rows
 from clients.data.split.pool import Pool
@@ -18,6 +19,29 @@ from fedgen_flwr.results.cards import ModelCard
 _CHANCE = 0.001
 
 
+def _study_rows(card: ModelCard) -> tuple[Dataset, Array] | None:
+    """Return the study's data and mark the rows that trained, if they are still here."""
+    try:
+        if isinstance(source := sources.locate(card.data), str) and source != "digits":
+            return None  # it would have to be downloaded
+        dataset = sources.load(card.data)
+    except InputError:
+        return None
+    known = known_rows(dataset, card.trained_on)
+    return None if known is None else (dataset, known)
+
+
+def trained_groups(card: ModelCard) -> set[tuple[str, str]] | None:
+    """Return the client and the name of each group that trained; None if that cannot be told."""
+    if not (found := _study_rows(card)):
+        return None
+    dataset, known = found
+    assert dataset.groups
+    names = np.array(dataset.groups.names)[dataset.groups.codes[known]].tolist()
+    owners = dataset.owners or Labels(np.zeros(len(known), int), ("",))
+    return set(zip(np.array(owners.names)[owners.codes[known]].tolist(), names, strict=True))
+
+
 def trained_rows_among(card: ModelCard, x: Array) -> Array | None:
     """Mark the rows of `x` that the model was trained on; None if that cannot be told here.
 
@@ -26,14 +50,9 @@ def trained_rows_among(card: ModelCard, x: Array) -> Array | None:
     """
     if card.data.dataset == SYNTHETIC:
         return np.zeros(len(x), bool)
-    try:
-        if isinstance(source := sources.locate(card.data), str) and source != "digits":
-            return None  # it would have to be downloaded
-        dataset = sources.load(card.data)
-    except InputError:
+    if not (study := _study_rows(card)):
         return None
-    if (known := known_rows(dataset, card.trained_on)) is None:
-        return None
+    dataset, known = study
     rows = Pool(dataset, card.data.classes, partial=True).rows(card.schema)
     trained = Counter(_content(row) for row in rows.x[known])
     in_use = zip(rows.x[rows.in_use], known[rows.in_use], strict=True)

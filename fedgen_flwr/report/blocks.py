@@ -54,7 +54,8 @@ def interval(record: Record, name: str) -> str:
 
 def settings_block(headline: Headline, swept: Sequence[str]) -> Block:
     """Risks and traffic for each setting."""
-    records = headline["settings"]
+    if not (records := headline["settings"]):
+        return Block("")
     keys = list(dict.fromkeys(["K", "n", "R", *swept]))
     if any(record.get("rounds", record["R"]) != record["R"] for record in records):
         keys.append("rounds")
@@ -92,7 +93,8 @@ def settings_block(headline: Headline, swept: Sequence[str]) -> Block:
 
 def measures_block(headline: Headline, swept: Sequence[str]) -> Block:
     """The metrics and further losses of each setting, with a column for each kind of rows."""
-    records = headline["settings"]
+    if not (records := headline["settings"]):
+        return Block("")
     named = (name.removesuffix("_high") for name in records[0] if name.endswith("_high"))
     figures = [name for name in named if name not in FIGURES]
     groups = [group for group in _ROWS if any(name.startswith(group) for name in figures)]
@@ -211,6 +213,7 @@ def clients_block(headline: Headline, classes: Sequence[str]) -> Block:
         for record in records
     ]
     headings = {
+        "train_rows": f"train {headline.get('unit', 'rows')}",
         "as_unseen": "risk if left out",
         "commonest_class": "error of always guessing the commonest class",
         "alone": "risk if alone",

@@ -10,9 +10,9 @@ import pandas as pd
 from clients.learners.registry import FAMILIES
 from clients.protocol.errors import listing
 from clients.protocol.specs import SYNTHETIC
-from clients.protocol.targets import CLASSES
 from fedgen_flwr.analysis.statistics import Sweep, number
 from fedgen_flwr.analysis.stored_study import StoredStudy
+from fedgen_flwr.results.cards import ModelCard
 
 _USELESS = 0.95
 """A model that keeps this share of a constant guess's risk has learned next to nothing."""
@@ -70,25 +70,36 @@ def warnings(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> lis
             "Warning: no threshold was chosen, because the validation rows have none of the "
             f"positive class {results.summary['classes'][1]!r}. Keep more rows out of the training."
         )
-    if unsettled := results.card(row["run"]).unsettled:
-        what, causes = "coefficients", "columns that repeat each other, or one that never varies"
-        if setting.target is CLASSES:
-            what = "odds ratios"
-            causes = (
-                "separation (all rows of some category, or beyond some values, have one class), "
-                "columns that repeat each other, a rare category, and too few rounds"
-            )
-        found.append(
-            f"Warning: do not quote the {what} of {listing(unsettled)}, which the data do not "
-            f"settle. The usual causes are {causes}."
-        )
+    found += on_coefficients(results.card(row["run"]))
     rare_rows = row.get("guess_risk", np.nan) * row["held_out_rows"]
-    if "auc" in results.summary.get("metrics", ()) and rare_rows < _FEWEST_OF_A_CLASS:
+    has_two_classes = len(results.summary["classes"]) == 2
+    if (
+        has_two_classes
+        and "auc" in results.summary.get("metrics", ())
+        and rare_rows < _FEWEST_OF_A_CLASS
+    ):
         found.append(
             f"Warning: about {rare_rows:.0f} of the held-out rows have the rarer class. That is "
             "too few to judge an AUC, a sensitivity or a threshold by, and some may be missing."
         )
     return found + _against_guessing(results, setting, row)
+
+
+def on_coefficients(card: ModelCard) -> list[str]:
+    """Name the columns whose coefficients must not be quoted."""
+    if not card.unsettled:
+        return []
+    what, causes = "coefficients", "columns that repeat each other, or one that never varies"
+    if card.schema.classes:
+        what = "odds ratios"
+        causes = (
+            "separation (all rows of some category, or beyond some values, have one class), "
+            "columns that repeat each other, a rare category, and too few rounds"
+        )
+    return [
+        f"Warning: do not quote the {what} of {listing(card.unsettled)}, which the data do not "
+        f"settle. The usual causes are {causes}."
+    ]
 
 
 def _against_guessing(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> list[str]:
@@ -99,6 +110,7 @@ def _against_guessing(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]
     if not risk >= _USELESS * guess or (is_balanced and rates > 2 - _USELESS):
         return []
     auc = setting.runs.reindex(columns=["population_auc"]).mean().iloc[0]
+    auc = auc if len(results.summary["classes"]) == 2 else np.nan  # only two have a threshold
     if auc >= _FAIR_AUC and auc - 0.5 > 2 * _error_of_a_useless_auc(guess, row["held_out_rows"]):
         remedy = "Choose a threshold with target-sensitivity=0.9, and judge the model by its rates."
         if "threshold" in setting.runs:

@@ -2,6 +2,7 @@
 
 import math
 
+from clients.protocol.labels import group_words
 from fedgen_flwr.analysis.claims import Claim, Scope
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.new_client import QUANTILE
@@ -9,7 +10,7 @@ from fedgen_flwr.certificates.new_client import QUANTILE
 _WEIGHTINGS = {
     "": "",
     "equal": ", when every client counts the same whatever its size",
-    "size": ", when each client counts by its number of training rows",
+    "size": ", when each client counts by its number of training {rows}",
 }
 _ASSUMPTIONS = {
     "": "",
@@ -47,15 +48,20 @@ def _percent(share: float) -> str:
 
 
 def _rows(about: About, scope: Scope) -> str:
-    rows = "distinct rows" if about.distinct else "rows"
+    one, many = group_words(about.group_column) if about.group_column else ("", "rows")
+    rows = f"distinct {many}" if about.distinct else many
+    whose, alike = ("the rows of ", f", when every {one} counts the same") if one else ("", "")
     if about.quantity == "mean":
-        return f"a new client's {rows}, on average"
+        return f"{whose}a new client's {rows}, on average{alike}"
     if about.rows == "test split":
         return f"new {rows} like the test split's"
     clients = "these clients" if scope.trained == scope.clients else f"all {scope.clients} clients"
     if not scope.covers_all:
         clients = f"the clients that were drawn ({scope.trained} of {scope.clients})"
-    return f"new {rows} from {clients}{_WEIGHTINGS[scope.weighting]}"
+    weighting = _WEIGHTINGS[scope.weighting].format(rows=many)
+    if one and weighting:
+        alike = f", and within a client every {one} counts the same"
+    return f"{whose}new {rows} from {clients}{weighting}{alike}"
 
 
 def _conditions(about: About) -> str:
@@ -66,6 +72,10 @@ def _conditions(about: About) -> str:
         (about.quantity == "over noise", ", averaged over the update noise"),
         (about.assumes, _ASSUMPTIONS[about.assumes]),
         (about.rows_in_doubt, ", if the rows are independent, which a warning puts in doubt"),
+        (
+            about.groups_may_overlap,
+            f", if no {group_words(about.group_column)[0]} is at two clients",
+        ),
     )
     return "".join(clause for applies, clause in clauses if applies)
 
@@ -85,6 +95,8 @@ def what_it_bounds(about: About) -> str:
     elif about.quantity == "expected gap":
         what = "generalization error in expectation over data and training, not in this run"
         what += "" if about.rows == "own" else f"; {_UNLIKE_THE_TEST_SPLIT}"
+    if about.group_column:
+        what += f", as a mean over {group_words(about.group_column)[1]}"
     drawn = "for the clients that were drawn: " * about.drawn_only
     return f"{drawn}{'on distinct rows: ' * about.distinct}{what}{_conditions(about)}"
 
@@ -112,6 +124,9 @@ def on_rows(scope: Scope) -> list[str]:
             f"Several rows share each value of {name!r}, so the risk for a new {name!r} may be far "
             "higher."
         ]
+    if scope.group_column:
+        one = group_words(scope.group_column)[0]
+        return [f"New data are the rows of a new {one}. A {one} with many rows counts no more."]
     if scope.distinct:
         return ["Copies of a row count once in these risks."]
     return ["Copies of a row count separately in these risks."] if scope.repeats.copies else []

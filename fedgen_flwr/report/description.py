@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from clients.protocol.errors import as_typed
+from clients.protocol.labels import group_words
 from clients.protocol.specs import NAMED_DATASETS
 from fedgen_flwr.analysis.claims import Scope
 from fedgen_flwr.analysis.stored_study import StoredStudy
@@ -18,7 +19,7 @@ def description(results: StoredStudy, row: "pd.Series[Any]", scope: Scope) -> st
     card = results.card(row["run"])
     model = card.title or card.family.title or f"the model {card.training.model}"
     method = results.value_in(row, "strategy")
-    method = "an exact solver" if card.training.solver == "exact" else method
+    method = card.family.fitted_by if card.training.solver == "exact" else method
     rounds = f"{row['rounds']} round{'s' * int(row['rounds'] != 1)}"
     if pd.notna(row.get("checkpoint_round")):
         rounds = f"the first {row['checkpoint_round']:.0f} of {rounds}"
@@ -27,9 +28,10 @@ def description(results: StoredStudy, row: "pd.Series[Any]", scope: Scope) -> st
     clients = f"{scope.clients} client{'s' * (scope.clients != 1)}"
     if scope.trained < scope.clients:
         clients = f"{scope.trained} of the {clients}"
+    rows = group_words(scope.group_column)[1] if scope.group_column else "rows"
     text = (
         f"The saved model is {model}, trained by {method} in {rounds} on {row['train_rows']:,.0f} "
-        f"rows of {data}, from {clients}."
+        f"{rows} of {data}, from {clients}."
     )
     has_positive = card.data.dataset not in NAMED_DATASETS or results.summary.get("metrics")
     if len(card.schema.classes) == 2 and has_positive:

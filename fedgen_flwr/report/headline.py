@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from clients.protocol.errors import InputError
+from clients.protocol.labels import group_words
 from fedgen_flwr.analysis import by_client
 from fedgen_flwr.analysis.advice import fewest_rounds
 from fedgen_flwr.analysis.claims import (
@@ -13,9 +15,10 @@ from fedgen_flwr.analysis.claims import (
     why_none,
 )
 from fedgen_flwr.analysis.picked_values import picked_values
-from fedgen_flwr.analysis.statistics import Sweep
+from fedgen_flwr.analysis.statistics import Sweep, number
 from fedgen_flwr.analysis.stored_study import StoredStudy
-from fedgen_flwr.report import advice, caveats, claims, finding
+from fedgen_flwr.model.coefficients import coefficients
+from fedgen_flwr.report import advice, caveats, claims, finding, saved_model
 from fedgen_flwr.report.description import description
 from fedgen_flwr.results.summary import Headline, Records
 
@@ -24,6 +27,8 @@ _CERTIFICATE_FIELDS = ["name", "value", "confidence", "certifies", "vacuous", "i
 
 def headline(results: StoredStudy) -> Headline:
     """Return the headline, as plain data."""
+    if results.holds_nothing_out:
+        return _of_a_fit(results)
     sweep, runs = results.sweep, results.runs
     labels, setting = chosen_setting(results)
     row, key = chosen_run(setting), finding.main_key(sweep)
@@ -51,6 +56,7 @@ def headline(results: StoredStudy) -> Headline:
     return means | Headline(
         description=description(results, row, scope),
         guarantee=guarantee,
+        unit=group_words(scope.group_column)[1] if scope.group_column else "rows",
         finding=" ".join([finding.finding(sweep), *remarks]),
         warnings=caveats.warnings(results, setting, row),
         settings=sweep.means().to_dict("records"),
@@ -72,6 +78,28 @@ def headline(results: StoredStudy) -> Headline:
         worst_served=worst,
         cautions=caveats.cautions(results),
     )
+
+
+def _of_a_fit(results: StoredStudy) -> Headline:
+    """Return the headline of a study whose one model was fitted on every row."""
+    if results.runs.empty:
+        raise InputError(f"{results.path} has no finished run; it is {results.status}.")
+    row = results.runs.iloc[0]
+    run, model = int(row["run"]), results.stored_model(int(row["run"]))
+    return Headline(
+        description=description(results, row, scope_of(results, row)),
+        guarantee=["This model has no certificate and no risk on new rows, as none was held out."],
+        finding=(
+            f"On its own training rows its {results.risk_kind} is {number(row['empirical_risk'])}, "
+            "which is too hopeful for new rows. To estimate that, run the study without held-out."
+        ),
+        warnings=caveats.on_coefficients(model[1]),
+        model={"run": run, "setting": {}, "among": 1},
+        coefficients=coefficients(*model).to_dict("records"),
+        coefficients_legend=saved_model.coefficients_legend(model[1]),
+        settings=[], differences=[], certificates=[], withheld=[], clients=[], worst_served=[],
+        advice=[], cautions=[], intervals="",
+    )  # fmt: skip
 
 
 def _certificates(results: StoredStudy, run: int, setting: Sweep) -> Records:

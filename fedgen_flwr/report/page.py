@@ -6,18 +6,23 @@ import math
 import shlex
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import matplotlib
+import pandas as pd
 import tomli_w
 
+from fedgen_flwr.analysis.by_class import by_class
 from fedgen_flwr.analysis.statistics import PERCENTILES, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients
-from fedgen_flwr.report import blocks, comparisons, drawing, figures, template
+from fedgen_flwr.model.importance import importance
+from fedgen_flwr.report import blocks, comparisons, drawing, figures, saved_model, template
 from fedgen_flwr.report.blocks import Block
+from fedgen_flwr.report.forest_plot import forest_plot
 from fedgen_flwr.results.files import to_csv, write_atomically
 from fedgen_flwr.results.summary import Headline
 
@@ -27,8 +32,12 @@ _templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefine
 
 def write_report(results: StoredStudy, headline: Headline, target: float | None) -> Path:
     """Write report.html, figures/ and the table of methods into the results folder."""
-    summary, methods = results.summary, results.methods(target)
+    summary = results.summary
+    methods = pd.DataFrame() if results.holds_nothing_out else results.methods(target)
     headline = headline | {"methods": methods.to_dict("records")}
+    for name, table in _paper_tables(results, headline["model"]["run"]).items():
+        if len(table):
+            write_atomically(results.path / f"{name}.csv", to_csv(table).encode())
     if len(methods) > 1:
         block = comparisons.methods_block(headline["methods"], summary["swept"])
         write_atomically(results.path / "methods.csv", to_csv(methods).encode())
@@ -72,6 +81,11 @@ def _content(results: StoredStudy, headline: Headline, folder: Path | None) -> d
             f"This study is {results.status}: {len(results.runs)} of {summary['runs_planned']} "
             "runs are in."
         )
+    paper = _paper_tables(results, run := headline["model"]["run"])
+    legend = (
+        saved_model.coefficients_legend(results.card(run)) if len(paper["coefficients"]) else ""
+    )
+    has_risks = not results.holds_nothing_out
     tables = [
         Block("Advice", lines=headline["advice"]),
         blocks.settings_block(headline, summary["swept"]),
@@ -84,9 +98,11 @@ def _content(results: StoredStudy, headline: Headline, folder: Path | None) -> d
         ),
         blocks.clients_block(headline, summary["classes"]),
         blocks.measures_by_client_block(headline.get("measures_by_client", ())),
-        _coefficients(results, headline["model"]["run"]),
-        _percentiles(results),
-        blocks.records_block("Log-log slopes", results.slopes().to_dict("records"), _SLOPES),
+        saved_model.classes_block(paper["classes"]),
+        saved_model.coefficients_block(paper["coefficients"].to_dict("records"), legend),
+        saved_model.importance_block(paper["importance"]),
+        saved_model.sites_block(paper["sites"]),
+        *((_percentiles(results), _slopes(results)) if has_risks else ()),
         blocks.model_block(headline),
         Block("The data", lines=notes),
     ]
@@ -98,14 +114,17 @@ def _content(results: StoredStudy, headline: Headline, folder: Path | None) -> d
         "certificates": replace(certificates, lines=[*certificates.lines, *elsewhere]),
         "finding": headline["finding"],
         "warnings": warnings,
-        "images": _images(results, folder),
+        "images": _images(results, paper["coefficients"], folder),
         "blocks": [_shortened(block) for block in tables],
     }
 
 
-_SLOPES = [
-    "Low and high are a 95% interval. For the two gaps, the predicted slope is an upper bound's."
-]
+def _slopes(results: StoredStudy) -> Block:
+    legend = (
+        "Low and high are a 95% interval. For the two gaps, the predicted slope is an upper "
+        "bound's."
+    )
+    return blocks.records_block("Log-log slopes", results.slopes().to_dict("records"), [legend])
 
 
 def _shortened(block: Block) -> Block:
@@ -115,10 +134,11 @@ def _shortened(block: Block) -> Block:
     return Block(block.title, block.header, block.rows[:_MOST_ROWS], [remark, *block.lines])
 
 
-def _images(results: StoredStudy, folder: Path | None) -> list[dict[str, Any]]:
+def _images(results: StoredStudy, fit: pd.DataFrame, folder: Path | None) -> list[dict[str, Any]]:
     images = []
     with matplotlib.rc_context(drawing.STYLE):
-        for picture in figures.pictures(results):
+        of_risks = () if results.holds_nothing_out else figures.pictures(results)
+        for picture in chain(of_risks, forest_plot(fit)):
             files = {}
             for suffix in ("png", "pdf") if folder else ("png",):
                 picture.figure.savefig(buffer := io.BytesIO(), format=suffix)
@@ -134,20 +154,17 @@ def _images(results: StoredStudy, folder: Path | None) -> list[dict[str, Any]]:
     return images
 
 
-def _coefficients(results: StoredStudy, run: int) -> Block:
+def _paper_tables(results: StoredStudy, run: int) -> dict[str, pd.DataFrame]:
+    """Return the tables that get a file of their own; an empty one where it does not apply."""
     if results.foreign:
-        return Block("")
-    table = coefficients(*results.stored_model(run))
-    text = "A coefficient is the effect of one more unit of its column, with the others held fixed."
-    if "odds_ratio" in table:
-        text += f" It adds to the log odds of {results.summary['classes'][1]!r}."
-    text += (
-        " A category is compared with its column's reference. These are estimates from one trial's "
-        "training rows, without intervals, and they show no cause."
-    )
-    if results.card(run).training.solver != "exact":
-        text += " SGD stopped at these values, which need not be the best fit. Do not quote them."
-    return blocks.records_block("The saved model's coefficients", table.to_dict("records"), [text])
+        return dict.fromkeys(("coefficients", "importance", "classes", "sites"), pd.DataFrame())
+    model = results.stored_model(run)
+    return {
+        "coefficients": coefficients(*model),
+        "importance": importance(*model),
+        "classes": by_class(results),
+        "sites": results.sites,
+    }
 
 
 def _percentiles(results: StoredStudy) -> Block:

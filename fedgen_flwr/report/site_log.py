@@ -6,6 +6,7 @@ from typing import Any
 
 Entry = Mapping[str, Any]
 
+PUBLIC_KEY = "The site's public key"
 _TEXTS = {
     "Describe.site": "The site's name",
     "Describe.clients.name": "The site's name",
@@ -16,7 +17,8 @@ _TEXTS = {
     "Describe.repeats.identifier": "The column that looks like an identifier",
     "Describe.fingerprint": "A hash of the data",
     "Describe.secure_sums": "The sites that the policy lists for secure sums",
-    "Describe.mask_key": "The site's public key",
+    "Describe.mask_key": PUBLIC_KEY,
+    "SumColumns.described.*": "Headings of the table that describes the site",
     "SumColumns.clients": "The site's name",
     "*.notes.text": "Remark",
     "*.notes.level": "Kinds of remark",
@@ -25,17 +27,19 @@ _TEXTS = {
 _NUMBERS = {
     "Describe.class_rows": "which class is the commoner, or without secure sums the rounded counts",
     "Describe.clients.commonest_share": "the commonest class's share of the rows",
-    "Describe.repeats.copies": "how many rows are copies",
+    "Describe.repeats.*": "how many rows are copies",
     "Describe.*rows*": "numbers of rows, and the policy's min-rows",
     "Describe.*": "the form of a row, and the site's settings",
     "Inspect.*": "the model's size, and how fast the site trains it",
     "Initialise": "a first model, which is made from no row",
     "SumColumns.sums": "each input's count, sum and spread, over the rows reserved for scaling",
+    "SumColumns.described.*": "each column's mean and spread, or its shares, over all rows",
+    "SumColumns.cells": "a fine histogram of each column, over the rows reserved for scaling",
     "SumColumns.classes": "each class's count among the rows reserved for scaling",
     "RoundRequest.models": "the model as trained on this site's rows",
     "RoundRequest.values.model": "the model as trained on this site's rows",
     "RoundRequest.carried": "the model as trained on this site's rows",
-    "RoundRequest.sent.*": "the algorithm's sums over the rows, such as a gradient and a Hessian",
+    "RoundRequest.sent.*": "the algorithm's sums over the rows, such as gradients",
     "RoundRequest.states.*": "what the algorithm remembers about this site",
     "RoundRequest.values.receipt": "how many rows each round used, and a hash of their positions",
     "RoundRequest.values.*": "whether the training diverged",
@@ -48,6 +52,7 @@ _NUMBERS = {
     "RoundRequest.totals.*.auc.*": "a fine histogram of the model's scores, for each class",
     "RoundRequest.totals.*": "the sums that metrics are made from",
     "RoundRequest.evidence.labels": "the labels' counts, or their sum and sum of squares",
+    "RoundRequest.evidence.curvature*": "the sums that the coefficients' intervals need",
     "RoundRequest.evidence.*": "sums that certificates need, of margins or of update noise",
     "*.notes.*": "the form of a row, and the site's settings",
 }
@@ -112,7 +117,7 @@ def heading(study: str, found: Mapping[str, Any]) -> Iterator[str]:
     yield f"Study {study}" if study else "Messages that named no study"
     if found["requests"]:
         first, last = (found[end][:16].replace("T", " ") for end in ("first", "last"))
-        yield f"  The server sent {found['requests']:,} requests from {first} to {last} (UTC)."
+        yield f"  Requests from the server: {found['requests']:,}, from {first} to {last} (UTC)."
     if found["models"]:
         label = f", to predict {_quoted(found['labels'])}" if found["labels"] else ""
         yield f"  It asked for the model {_quoted(found['models'])}{label}."
@@ -141,7 +146,7 @@ def lines(found: Mapping[str, Any], verb: str) -> Iterator[str]:
             yield f"  {title}:"
             yield from (f"    - {item}" for item in items)
     if fewest := found["fewest_rows"]:
-        yield f"  The smallest set that was trained on or scored had {fewest} rows."
+        yield f"  The smallest set that was trained on or scored had {fewest} rows or groups."
 
 
 def _quoted(texts: Iterable[str]) -> str:

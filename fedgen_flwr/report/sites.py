@@ -27,7 +27,8 @@ def pictures(results: StoredStudy) -> Iterator[Picture]:
     where = f" at {label(labels)}" if labels else ""
     if len(curves := results.curves):
         curves = curves[curves["run"].isin(setting.runs["run"])]
-        for metric, points in curves[curves["metric"].isin(_CURVES)].groupby("metric"):
+        drawn = _CURVES if len(results.summary["classes"]) == 2 else ["calibration"]
+        for metric, points in curves[curves["metric"].isin(drawn)].groupby("metric"):
             yield _curves(points, _CURVES[str(metric)], where)
     if "left_out" in setting.runs and setting.runs["left_out"].nunique() <= MOST_LISTED_CLIENTS:
         yield _forest(results, setting, where)

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from clients.protocol.errors import Note
-from fedgen_flwr.report import blocks, comparisons
+from fedgen_flwr.report import blocks, comparisons, saved_model
 from fedgen_flwr.report.blocks import Block
 from fedgen_flwr.report.text import escape_unprintable, printable
 from fedgen_flwr.report.watcher import Watcher, round_line
@@ -87,6 +87,8 @@ def print_summary(
         )
         print_block(console, comparisons.picks_block(headline.get("picked", ())))
         print_block(console, blocks.clients_block(headline, summary["classes"]))
+        fit, legend = headline.get("coefficients", ()), headline.get("coefficients_legend", "")
+        print_block(console, saved_model.coefficients_block(fit, legend))
         print_block(console, Block("Advice", lines=headline["advice"][:_MOST_ROWS]))
         print_block(console, blocks.model_block(headline))
         if certificates or "description" not in headline:

@@ -16,6 +16,20 @@ from clients.protocol.specs import (
 
 
 @dataclass(frozen=True)
+class StandardErrors:
+    """Those of an exact fit's coefficients, in the order of their table; 0 where there is none.
+
+    Attributes:
+        kind: 'plain', 'sandwich' for rows of unequal weights, or 'cluster' for groups.
+        degrees: Of Student's t; 0 for the normal distribution.
+    """
+
+    kind: str
+    values: tuple[float, ...]
+    degrees: int
+
+
+@dataclass(frozen=True)
 class ModelCard:
     """How to read rows for a model, how to rebuild it, and which rows it has been trained on.
 
@@ -41,6 +55,7 @@ class ModelCard:
     threshold: float | None = None
     title: str = ""
     unsettled: tuple[str, ...] = ()
+    errors: StandardErrors | None = None
 
     @property
     def family(self) -> Family:
@@ -61,3 +76,7 @@ class ModelCard:
         classes = self.schema.classes
         listed = sorted_labels(set(classes)) if self.data.classes == "all" else classes
         return [classes.index(name) for name in listed]
+
+
+CARD_TYPES = {"ModelCard": ModelCard, "StandardErrors": StandardErrors}
+"""What a stored card is built from, beside the protocol's types."""

@@ -30,7 +30,7 @@ from fedgen_flwr.config.recipes import read_toml
 from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.results import old_formats
 from fedgen_flwr.results import summary as summaries
-from fedgen_flwr.results.cards import ModelCard
+from fedgen_flwr.results.cards import CARD_TYPES, ModelCard
 from fedgen_flwr.results.files import to_csv, write_atomically
 from fedgen_flwr.results.picks import with_picks
 from fedgen_flwr.results.summary import Summary
@@ -177,7 +177,7 @@ class Folder:
         rebuilt = summaries.new()
         for path in self._parts()[:1]:  # format 1 has no copy, but its cards name the data
             with _opened(path) as file:
-                cards = unpack(file.get_tensor("cards").tobytes(), ModelCard=ModelCard)
+                cards = unpack(file.get_tensor("cards").tobytes(), **CARD_TYPES)
                 rebuilt["data"] = list(cards[0].trained_on[-1].fingerprints) if cards else []
         return rebuilt
 
@@ -273,7 +273,7 @@ class Folder:
             with _opened(path) as file:
                 if run in (modelled := file.get_tensor("modelled").tolist()):
                     at = modelled.index(run)
-                    cards = unpack(file.get_tensor("cards").tobytes(), ModelCard=ModelCard)
+                    cards = unpack(file.get_tensor("cards").tobytes(), **CARD_TYPES)
                     name = "last_models" if last and "last_models" in set(file.keys()) else "models"
                     return file.get_slice(name)[at : at + 1][0], cards[at]
         raise InputError(

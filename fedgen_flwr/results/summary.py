@@ -33,6 +33,9 @@ class Headline(TypedDict, total=False):
     intervals: str
     advice: list[str]
     gains: str
+    unit: str
+    coefficients: Records
+    coefficients_legend: str
     model: ChosenModel
     settings: Records
     differences: Records
@@ -72,6 +75,7 @@ class Summary(TypedDict, total=False):
     tuned: list[str]
     metrics: list[str]
     limits: dict[str, list[str]]
+    sites: Records
     repeats: dict[str, Any]
     resolved_by_setting: Records
     intervals: str

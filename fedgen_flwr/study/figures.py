@@ -19,7 +19,7 @@ def client_sizes(plan: Plan, run: RunProgress) -> Weights:
     """Return each client's rows for each risk. One that has not trained yet has no empirical."""
     trained, held = (run.scores[rows].rows for rows in BY_CLIENT)
     planned = np.array(plan.rows + (0,) * len(plan.unseen))
-    population = planned * (held > 0) if plan.run.counts_undrawn else trained
+    population = planned * (held > 0) if plan.run.counts_undrawn else trained * (held > 0)
     return Weights(trained, population, held * (planned == 0))
 
 

@@ -1,17 +1,22 @@
 """What is fitted before any training, on the rows that each client reserves for that."""
 
 from collections.abc import Sequence
-from functools import cache, cached_property
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
-from clients.protocol.messages import Setup, SumColumns
+from clients.protocol.bins import bin_edges
+from clients.protocol.messages import ColumnSums, Described, Setup, SumColumns
 from clients.protocol.specs import Array, Scaling, Task
+from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.results.cards import ModelCard
 from strategies.data_summary import fit_scaling
 from strategies.federation import Federation
 from strategies.secure_sums import column_totals
+
+_MOST_DESCRIBED = 200
 
 
 class Tasks:
@@ -25,15 +30,28 @@ class Tasks:
         configs: Sequence[Config],
     ) -> None:
         self._federation, self._setup, self._card = federation, setup, card
-        self._counts_classes = any(config.class_weight == "balanced" for config in configs)
-        self._sums: dict[str, tuple[Array, Array]] = {}
-        self._task = cache(self._fit)
+        clients = federation.data_summary.clients
+        is_small_table = 0 < sum(column.width for column in setup.schema.columns) <= _MOST_DESCRIBED
+        self._request = SumColumns(
+            setup,
+            counts_classes=any(config.class_weight == "balanced" for config in configs),
+            describes=is_small_table
+            and 0 < len(clients) <= MOST_LISTED_CLIENTS
+            and not setup.mask_keys,
+        )
+        self._task, self._ask = cache(self._fit), cache(self._sums)
 
     def of(self, config: Config, clients: tuple[str, ...]) -> Task:
         """Go by the reserved rows of these clients; of all, if none are named."""
-        return self._task(clients, config.dimension, config.class_weight == "balanced")
+        balanced = config.class_weight == "balanced"
+        return self._task(clients, config.dimension, balanced, config.family.needs_bins)
 
-    def _fit(self, clients: tuple[str, ...], dimension: int, balanced: bool) -> Task:
+    def described(self) -> list[Described]:
+        """Return the table that describes the named clients. It comes with the sums for scaling."""
+        replies = self._ask(self._request, False) if self._request.describes else ()
+        return [entry for reply in replies for entry in reply.described]
+
+    def _fit(self, clients: tuple[str, ...], dimension: int, balanced: bool, bins: bool) -> Task:
         schema = self._setup.schema
         if self._card:
             scalings = self._card.task.scaling, self._card.task.label_scaling
@@ -41,24 +59,33 @@ class Tasks:
             scalings = fixed, Scaling()
         else:
             scalings = fit_scaling(self._reserved(clients)[0], schema, self._setup.data.edition)
-        weights: tuple[float, ...] = ()
+        task = Task(schema.shape or (dimension,), len(schema.classes), *scalings)
         if balanced:
             counts = self._reserved(clients)[1].sum(axis=0) + 1  # so that none is 0
-            weights = tuple((counts.mean() / counts).tolist())
-        return Task(schema.shape or (dimension,), len(schema.classes), *scalings, weights)
+            task = replace(task, class_weights=tuple((counts.mean() / counts).tolist()))
+        if bins:
+            request = SumColumns(self._setup, grid=task.scaling, clients=clients)
+            cells = np.sum([reply.cells for reply in self._ask(request, self._masks(clients))], 0)
+            task = replace(task, edges=bin_edges(cells, schema, task.scaling))
+        return task
 
-    @cached_property
-    def _totals(self) -> tuple[Array, Array]:
-        return column_totals(self._federation, self._setup, self._counts_classes)
+    def _masks(self, clients: tuple[str, ...]) -> bool:
+        """Under secure sums every run has all named clients. Dealt ones have no slices."""
+        return bool(self._setup.mask_keys and clients)
+
+    def _sums(self, request: SumColumns, is_masked: bool) -> list[ColumnSums]:
+        if is_masked:
+            return [column_totals(self._federation, request)]
+        return self._federation.ask(request, everyone=True)
 
     def _reserved(self, clients: tuple[str, ...]) -> tuple[Array, Array]:
-        """Return the two arrays of `ColumnSums`, for these clients."""
-        if self._setup.mask_keys and clients:  # every run then has all named clients
-            return self._totals
-        if not self._sums:
-            request = SumColumns(self._setup, self._counts_classes)
-            for reply in self._federation.ask(request, everyone=True):
-                both = zip(reply.sums, reply.classes, strict=True)
-                self._sums |= dict(zip(reply.clients, both, strict=True))
-        sums, classes = zip(*(self._sums[n] for n in clients or sorted(self._sums)), strict=True)
+        """Return the first two arrays of `ColumnSums`, for these clients."""
+        is_masked = self._masks(clients)
+        by_client = {
+            name: own
+            for reply in self._ask(self._request, is_masked)
+            for name, *own in zip(reply.clients, reply.sums, reply.classes, strict=True)
+        }
+        names = clients if clients and not is_masked else sorted(by_client)
+        sums, classes = zip(*map(by_client.__getitem__, names), strict=True)
         return np.array(sums), np.array(classes)

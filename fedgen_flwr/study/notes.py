@@ -30,7 +30,7 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
     yield from _shared_by_the_sweep(planner)
     if any(config.partition == "natural" for config in configs):
         yield from planner.membership.notes()
-    if data.reserves:
+    if data.reserves and not configs[0].holds_nothing_out:
         yield Note(
             "A tenth of each client's rows (10 to 1,000) is set aside to scale the columns, and "
             "counts in no risk."

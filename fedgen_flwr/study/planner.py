@@ -44,6 +44,7 @@ from fedgen_flwr.study import baselines, growth, parties, tuning
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.first_model import FirstModel
 from fedgen_flwr.study.fitted_task import Tasks
+from fedgen_flwr.study.intervals import has_intervals
 from strategies.federation import Federation
 from strategies.schedule import Plan
 
@@ -98,7 +99,7 @@ class Planner:
         )
         self.membership = Membership(configs, self.data)
         self._met = first.clients_met(self.setup, self.data.clients)
-        self._tasks = Tasks(federation, self.setup, first.card, configs)
+        self.tasks = Tasks(federation, self.setup, first.card, configs)
         self.class_counts = cache(self._count_rows)
         self._refuse_many_runs()
         stages = [resolve(old, self.data) for old in earlier]
@@ -152,7 +153,7 @@ class Planner:
                 f"init={config.init!r} was trained on rows of {listing(met, 4)}, so they cannot be "
                 "unseen. Lower unseen, or name clients that it never met with unseen-clients."
             )
-        task = self._tasks.of(config, members.clients if named else ())
+        task = self.tasks.of(config, members.clients if named else ())
         # Every client's share of the test split is alike, so there the drawn ones speak for all.
         is_sampled = config.schedule == "epochs" and config.per_round > 0
         may_go_undrawn = is_sampled and config.population != "test"
@@ -170,7 +171,7 @@ class Planner:
             else "overall",
             counts_undrawn=config.edition.counts_undrawn_clients and may_go_undrawn,
         )
-        if not setting.deal.holds_out:
+        if config.held_out == "checkpoint":
             run = replace(run, checkpoint=held_out.checkpoint_round(config.R, members.rows))
         return run, members
 
@@ -238,6 +239,8 @@ class Planner:
             if plan.run.checkpoint:
                 require_later_shards(plan, conditions)
                 wanted = Wanted(models=(plan.run.checkpoint,))
+            if has_intervals(setting, plan, self.data.schema):
+                wanted |= Wanted(curvature=True)
             wanted = distinct.setdefault(wanted, wanted)
             for repeat in range(self.config.repeats):
                 run = replace(plan.run, repeat=repeat, wanted=wanted)

@@ -208,6 +208,7 @@ class RecordedStudy:
             "metrics": list(planner.metrics),
             "limits": {name: list(map(str, m.limits)) for name, m in planner.metrics.items()},
             "repeats": vars(planner.data.repeats),
+            "sites": list(map(vars, planner.tasks.described())),
             "tuned": list(planner.tuned),
             "class_counts": planner.first_clients_classes(),
             "resolved_by_setting": by_setting if varying else [],

@@ -9,8 +9,10 @@ import pandas as pd
 from clients.protocol.errors import InputError
 from fedgen_flwr.analysis import comparison
 from fedgen_flwr.analysis.advice import fewest_rounds
+from fedgen_flwr.analysis.by_class import by_class
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients
+from fedgen_flwr.model.importance import importance
 from fedgen_flwr.model.saved import NOT_TRAINED_HERE, SavedModel, candidates_of, picked
 from fedgen_flwr.report import headline
 from fedgen_flwr.report.advice import Advice, on_rounds
@@ -98,9 +100,19 @@ class Results(StoredStudy):
         """Return a logistic or linear regression's coefficients, in its table's own units.
 
         Only the exact solver's are the best fit. After SGD they are where the training stopped.
+        An exact fit of a number or of two classes has standard errors, intervals and p-values.
         """
         model = self.model(run)
         return coefficients(model.parameters, model.card)
+
+    def importance(self, run: int | None = None) -> pd.DataFrame:
+        """Return each column's share of the gain of a forest's splits."""
+        model = self.model(run)
+        return importance(model.parameters, model.card)
+
+    def by_class(self) -> pd.DataFrame:
+        """Of more than two classes, return each one's sensitivity, AUC and confusions."""
+        return by_class(self)
 
     def report(self, target: float | None = None) -> Path:
         """Write report.html and figures/, and return the page's path. `methods` has `target`."""

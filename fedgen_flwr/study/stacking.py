@@ -109,12 +109,12 @@ def run_bytes(entry: Entry, cuts: int = 1) -> int:
             (_BYTES_PER_STORED_STATE_VALUE + share * _BYTES_PER_SENT_STATE_VALUE) * size
         )
     per_run = (_BYTES_PER_PARAMETER + 4 * len(plan.run.wanted.models)) * size
-    if not algorithm.trains:  # it sends sums, which are taken to be a square matrix
-        per_run *= size
+    if not algorithm.trains:
+        per_run += _BYTES_PER_PARAMETER * info.sums_size
     if (
         plan.run.metrics != "none"
-        and plan.run.task.classes == 2
+        and plan.run.task.classes
         and entry.setting.config.dataset not in NAMED_DATASETS
     ):
-        per_run += _HISTOGRAM_BYTES
+        per_run += _HISTOGRAM_BYTES * max(1, plan.run.task.classes // 8)
     return per_run + per_client * (len(plan.clients) + len(plan.unseen))

@@ -21,6 +21,7 @@ from fedgen_flwr.study.baselines import CONTRACTION, contractions
 from fedgen_flwr.study.client_tables import client_rows, curve_rows
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.figures import client_sizes
+from fedgen_flwr.study.intervals import standard_errors
 from strategies.data_summary import DataSummary
 from strategies.stack import RunProgress, Stack
 
@@ -130,7 +131,7 @@ def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
         if plan.unseen or config.partition == "natural":
             row |= risks.spread_over_clients(run.scores, sizes)
         own_rows_differ = config.partition != "iid" and config.population != "test"
-        if own_rows_differ and plan.run.task.classes and len(plan.clients) >= 10:
+        if own_rows_differ and plan.run.task.classes and len(plan.clients) >= 10 and counted.any():
             row["worst_tenth_risk"] = risks.worst_tenth(held, counted)
         row |= {name: float(rate) for name, rate in risks.detection(held, counted).items()}
     return row | {
@@ -192,7 +193,7 @@ def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:
     rows = TrainedRows(
         setup.fingerprints, setup.data.classes, run.deal, run.trial, plan.clients, plan.rows
     )
-    return ModelCard(
+    card = ModelCard(
         setup.data,
         setup.schema,
         run.task,
@@ -206,3 +207,6 @@ def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:
         title=entry.setting.config.family.title,
         unsettled=unsettled_columns(model, progress.server_state, setup.schema),
     )
+    if progress.lost:  # its rows are not those of the plan
+        return card
+    return replace(card, errors=standard_errors(card, plan, progress.evidence))

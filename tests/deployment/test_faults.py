@@ -127,7 +127,8 @@ def test_with_secure_sums_each_rounds_total_is_the_plain_one(federation):
         plain = federation.overhear(*studies)
     for one, other in zip(masked, plain, strict=True):
         assert all(hasattr(reply, "words") for _, reply in one.pairs()[-9:])
-        assert len(totals := totals_by_round(one)) == 2
+        totals = totals_by_round(one)
+        assert len(totals) == 2
         np.testing.assert_allclose(totals, totals_by_round(other), rtol=0, atol=1e-6)
 
 
@@ -163,8 +164,8 @@ def test_benchmark_an_exchange_beside_an_empty_flower_app(federation, tmp_path):
     (ours, study), (_, plain_study) = np.mean(masked, axis=0), np.mean(plain, axis=0)
     print(
         f"\nAn exchange: FedGen {ours:.2f} s, an empty app {np.mean(empty):.1f} s, ratio "
-        f"{ours / np.mean(empty):.2f}. A study: {study:.1f} s with secure sums, {plain_study:.1f} s "
-        f"without, ratio {study / plain_study:.2f}"
+        f"{ours / np.mean(empty):.2f}. A study: {study:.1f} s with secure sums, {plain_study:.1f} "
+        f"s without, ratio {study / plain_study:.2f}"
     )
 
 

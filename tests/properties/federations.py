@@ -53,7 +53,7 @@ class Federation:
             offset=pick(rng, 0, 0, 1.8),
             labels=pick(rng, *_LABELS),
             copies=pick(rng, 1, 1, 1, 6),
-            visits=pick(rng, *[1] * 7, 5),
+            visits=pick(rng, *[1] * 5, 5),
         )
 
     def rows(self, rng, site, count):
@@ -87,11 +87,13 @@ class Federation:
     def keys(self, rng):
         """Return the keys that read a table of it."""
         keys = {"dataset": self.table(rng), "label_column": "outcome", "client_column": "site"}
-        dropped = "patient" if self.visits > 1 else ""
-        return keys | {"missing": f"seen={NO_DATE}", "drop_columns": dropped, "nodes": 1}
+        if self.visits > 1:
+            keys[pick(rng, "drop_columns", "group_column")] = "patient"
+        return keys | {"missing": f"seen={NO_DATE}", "nodes": 1}
 
 
 LINEAR_MODELS = ({"model": "logistic"}, {"features": 0}, {"features": 150, "gamma": 1.0})
+TREES = {"model": "trees", "depth": 3}
 MLP = {"model": "mlp", "hidden": "32", "device": "cpu"}
 
 

@@ -12,6 +12,7 @@ from tests.properties.federations import (
     COMBINATIONS,
     LINEAR_MODELS,
     MLP,
+    TREES,
     Federation,
     first_that_runs,
     pick,
@@ -20,7 +21,9 @@ from tests.properties.federations import (
 from tests.support import command, models, run
 
 FRESH_ROWS = 20_000
-SENTENCE = re.compile(r"With 95% confidence, this model errs on at most ([\d.]+)% of (new .*?)\.")
+SENTENCE = re.compile(
+    r"With 95% confidence, this model errs on at most ([\d.]+)% of ((?:the rows of )?new .*?)\."
+)
 
 
 def shares_as_worded(words, results, federation):
@@ -30,7 +33,7 @@ def shares_as_worded(words, results, federation):
         return federation.sizes
     if "every client counts the same" in words:
         return dict.fromkeys(dealt.clients, 1)
-    if "counts by its number of training rows" in words:
+    if "counts by its number of training" in words:
         return dict(zip(dealt.clients, dealt.rows, strict=True))
     return {site: federation.sizes[site] for site in dealt.clients}
 
@@ -40,7 +43,9 @@ def guarantee_and_truth(seed):
     federation = Federation.random(rng)
     data = federation.keys(rng)
     picking = pick(rng, {}, {}, {"lr": [0.03, 0.3]}, {"lr": [0.03, 0.3], "tune": "lr"})
-    _, results = first_that_runs(lambda: data | random_keys(rng, *LINEAR_MODELS, MLP) | picking)
+    _, results = first_that_runs(
+        lambda: data | random_keys(rng, *LINEAR_MODELS, MLP, *[TREES] * 4) | picking
+    )
     leading = results.headline()["guarantee"][0]
     if not (found := SENTENCE.match(leading)):
         assert federation.visits > 1, leading
@@ -147,7 +152,10 @@ def test_methods_that_coincide_in_theory_coincide_here(seed):
 def test_predict_the_estimator_and_onnx_agree(seed, tmp_path):
     rng = np.random.default_rng([3, seed])
     federation = Federation.random(rng)
-    data, families = federation.keys(rng), (*LINEAR_MODELS * 4, MLP)  # a network exports slowly
+    data, families = (
+        federation.keys(rng),
+        (*LINEAR_MODELS * 4, *[TREES] * 20, MLP),
+    )  # a network exports slowly
     _, results = first_that_runs(lambda: data | random_keys(rng, *families))
     new = federation.rows(rng, "site 0", 60)
     new["band"] = [pick(rng, b, b.upper(), f" {b}\u00a0", "", "N/A", "other") for b in new["band"]]

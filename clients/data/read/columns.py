@@ -10,16 +10,20 @@ from clients.data.dataset import Dataset, Labels
 from clients.data.read import cells, limits
 from clients.data.read.column_warnings import suspect_columns
 from clients.data.read.copies import counted_once, find_copies
-from clients.data.read.identifiers import identifier_warning, people, repeated_identifier
+from clients.data.read.identifiers import (
+    identifier_warning,
+    people,
+    repeated_identifier,
+    with_groups,
+)
 from clients.data.read.sheets import Sheet, find_column, find_columns, find_label
 from clients.data.read.table import Table
 from clients.data.read.vetting import under_cell_rule, vetted
 from clients.protocol.errors import InputError, Note, listing, warning
-from clients.protocol.specs import REGRESSION, Array, Column, DataSpec, Repeats
+from clients.protocol.specs import REGRESSION, Array, Column, DataSpec
 
 _FINEST_DETAIL = 1e-4
 """Single precision serves while it rounds a column by less than this share of its deviation."""
-_UNLISTED = "(unlisted)"
 _ROW_NAMES = ("unnamed_1", "unnamed:_0", "rownames")
 """What the first column is called where R or pandas has saved its rows' names."""
 
@@ -31,6 +35,7 @@ class _Roles:
     label: str
     client: str
     time: str
+    group: str
     dropped: list[str]
     categorical: list[str]
     inputs: list[str]
@@ -52,6 +57,8 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
     table.keep(cells.present(table.columns[label]), "rows without a label were left out")
     if client:
         table.keep(cells.present(table.columns[client]), "rows without a client were left out")
+    if roles.group:
+        table.keep(cells.present(table.columns[roles.group]), "rows without a group were left out")
     if time:
         table.refuse_faults()
         table.reorder(_order_in_time(table, time, mark, training_sheets))
@@ -75,6 +82,8 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
     )
     test_rows = int((table.sheet_numbers() >= training_sheets).sum())
     dataset = Dataset(x, y, owners, tuple(columns), test_rows=test_rows, notes=notes)
+    if roles.group:
+        dataset = with_groups(dataset, table.columns[roles.group], roles.group)
     return _checked(dataset, table, roles, spec, table.numbers(time, mark) if time else None)
 
 
@@ -83,15 +92,17 @@ def _roles(table: Table, sheets: Sequence[Sheet], spec: DataSpec) -> _Roles:
     label = find_label(names, spec.label_column)
     client = find_column("client-column", spec.client_column, names) if spec.client_column else ""
     time = find_column("time-column", spec.time_column, names) if spec.time_column else ""
+    group = find_column("group-column", spec.group_column, names) if spec.group_column else ""
     dropped = find_columns("drop-columns", spec.drop_columns, names)
     categorical = find_columns("categorical-columns", spec.categorical_columns, names)
-    if label in (client, time, *dropped):
+    if label in (client, time, group, *dropped):
         raise InputError(
-            f"label-column={label!r} is also the client or time column, or dropped. Change one."
+            f"label-column={label!r} is also the client, time or group column, or dropped. Change "
+            "one."
         )
     if spec.edition.keeps_declared_types:
         categorical += [name for sheet in sheets for name in sheet.declared_categories]
-    inputs = set(names) - {label, client, time, *dropped}
+    inputs = set(names) - {label, client, time, group, *dropped}
     if spec.edition.vets_inputs and names[0] in inputs.intersection(_ROW_NAMES):
         longest = np.bincount(table.sheet_numbers()).max()
         if pc.count_distinct(table.columns[names[0]]).as_py() >= longest:
@@ -99,27 +110,16 @@ def _roles(table: Table, sheets: Sequence[Sheet], spec: DataSpec) -> _Roles:
             dropped.append(names[0])
     if not inputs:
         raise InputError(f"{sheets[0].name} has no input column beside {listing(names)}. Add one.")
-    return _Roles(label, client, time, dropped, categorical, sorted(inputs))
+    return _Roles(label, client, time, group, dropped, categorical, sorted(inputs))
 
 
 def _checked(
     dataset: Dataset, table: Table, roles: _Roles, spec: DataSpec, times: Array | None
 ) -> Dataset:
     """Look for what would make a result misleading, and settle what the model gets."""
-    copied, identifier = find_copies(dataset, spec, times), ""
+    copied, is_first = _copies(dataset, spec, times)
     if spec.min_count or not spec.independent_rows:  # the cell rule counts people all the same
-        values = {c.name: x[~copied] for c, x in zip(dataset.columns, dataset.x.T, strict=True)}
-        values[roles.label] = dataset.targets[~copied]
-        owners = dataset.owners.codes if dataset.owners else np.zeros(len(copied), int)
-        columns = {name: table.columns[name] for name in (*roles.dropped, *roles.inputs)}
-        columns |= {name: cells.take(table.rows) for name, cells in table.unlisted.items()}
-        distinct = {name: cells.filter(~copied) for name, cells in columns.items()}
-        if identifier := repeated_identifier(distinct, values, owners[~copied]):
-            dataset = replace(dataset, people=people(columns[identifier]))
-    if identifier and not spec.independent_rows:
-        identifier = _UNLISTED if identifier in table.unlisted else identifier
-        notes = (*dataset.notes, identifier_warning(identifier, spec))
-        dataset = replace(dataset, notes=notes, repeats=Repeats(identifier=identifier))
+        dataset = _with_identifier(dataset, table, roles, spec, is_first & ~copied)
     dataset = counted_once(dataset, copied, spec)
     if spec.min_count:
         dataset = under_cell_rule(dataset, spec.min_count)
@@ -127,6 +127,45 @@ def _checked(
         dataset = vetted(dataset)
     limits.check_inputs(len(dataset.x), dataset.vetted or dataset.columns)
     return replace(dataset, notes=(*dataset.notes, *suspect_columns(dataset, spec)))
+
+
+def _copies(dataset: Dataset, spec: DataSpec, times: Array | None) -> tuple[Array, Array]:
+    """Mark the copied rows, and those that stand for their group. A group's own may be equal."""
+    if not dataset.groups:
+        return find_copies(dataset, spec, times), np.ones(len(dataset.x), bool)
+    codes = dataset.groups.codes
+    is_first = np.isin(np.arange(len(codes)), np.unique(codes, return_index=True)[1])
+    copied = find_copies(
+        dataset.keeping(is_first), spec, None if times is None else times[is_first]
+    )
+    return np.isin(codes, codes[is_first][copied]), is_first
+
+
+def _with_identifier(
+    dataset: Dataset, table: Table, roles: _Roles, spec: DataSpec, distinct: Array
+) -> Dataset:
+    """Look for a column whose values repeat among the rows marked in `distinct`."""
+    values = {c.name: x[distinct] for c, x in zip(dataset.columns, dataset.x.T, strict=True)}
+    values[roles.label] = dataset.targets[distinct]
+    owners = dataset.owners.codes if dataset.owners else np.zeros(len(distinct), int)
+    # A server must not hide a site's identifier from the cell rule by giving it another role.
+    more = filter(None, (roles.client, roles.time)) if spec.site else ()
+    columns = {name: table.columns[name] for name in (*roles.dropped, *roles.inputs, *more)}
+    columns |= {name: cells.take(table.rows) for name, cells in table.unlisted.items()}
+    among = {name: cells.filter(distinct) for name, cells in columns.items()}
+    if not (name := repeated_identifier(among, values, owners[distinct])):
+        return dataset
+    found = people(columns[name])
+    if dataset.people is None or len(np.unique(found)) < len(np.unique(dataset.people)):
+        dataset = replace(dataset, people=found)
+    if spec.independent_rows:
+        return dataset
+    notes = [identifier_warning(name, spec)]
+    if name in table.unlisted:
+        notes = [Note(f"The unlisted column that looks like an identifier is {name!r}.")]
+        notes.append(identifier_warning(name := "(unlisted)", spec))
+    repeats = replace(dataset.repeats, identifier=name)
+    return replace(dataset, notes=(*dataset.notes, *notes), repeats=repeats)
 
 
 def _order_in_time(table: Table, name: str, mark: str, training_sheets: int) -> Array:

@@ -55,8 +55,8 @@ def find_column(key: str, wanted: str, names: Sequence[str]) -> str:
         if fold(name) == fold(wanted):
             return name
     raise ColumnError(
-        f"{key}: there is no column {wanted!r}.{suggest(wanted, names)} "
-        f"The columns are {listing(names, 20)}."
+        f"{key}: there is no column {wanted!r}.",
+        f"{suggest(wanted, names)} The columns are {listing(names, 20)}.",
     )
 
 
@@ -86,7 +86,7 @@ def find_label(names: Sequence[str], wanted: str) -> str:
     usual = [name for name in names if fold(name) in _USUAL_LABELS]
     if not wanted and len(usual) != 1:
         raise ColumnError(
-            f"Which column is to be predicted? Set label-column to one of {listing(names, 20)}."
+            "Which column is to be predicted?", f" Set label-column to one of {listing(names, 20)}."
         )
     return find_column("label-column", wanted or usual[0], names)
 

@@ -27,6 +27,7 @@ def load(spec: DataSpec) -> Dataset:
     source = locate(spec)
     # Classes are selected later, so that every selection shares one decoded copy.
     reading = replace(spec, data_dir="", classes=REGRESSION if spec.classes == REGRESSION else "")
+    reading = replace(reading, trains_on_slice=False)
     files = _files(source) if isinstance(source, Path) else []
     stamps = tuple((str(file), (s := file.stat()).st_size, s.st_mtime_ns) for file in files)
     return _load(source, reading, stamps)
@@ -69,6 +70,8 @@ def _load(source: Path | str, spec: DataSpec, stamps: object) -> Dataset:
         dataset = _decode(source, spec)
         if spec.time_column and not dataset.columns:
             raise InputError("time-column is for tables, and these are images. Leave it out.")
+        if spec.group_column and (not dataset.groups or dataset.test_rows):
+            raise InputError("group-column is for tables without a test split. Leave it out.")
         if not dataset.columns and spec.dataset not in NAMED_DATASETS:
             from clients.data.read.copies import (  # pandas is slow to import
                 counted_once,

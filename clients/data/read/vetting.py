@@ -83,10 +83,11 @@ def vetting_notes(dataset: Dataset, min_count: int) -> Iterator[Note]:
         if column.width and (number := whole.value_width - column.value_width)
     ]
     many = ", have too many texts to list," if min_count else ""
+    rows = "rows" if dataset.people is None or not min_count else "people"
     lists = {
         f"These columns are no inputs, because they are identifiers{many} or none of their texts "
-        f"has {least} rows:": unused,
-        f"Categories with fewer than {least} rows are no inputs:": rare,
+        f"has {least} {rows}:": unused,
+        f"Categories with fewer than {least} {rows} are no inputs:": rare,
         "Whether the value is missing is an input too, for": [
             column.name for column in columns if column.marks_gaps
         ],

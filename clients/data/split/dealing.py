@@ -80,7 +80,8 @@ def known_rows(dataset: Dataset, records: Sequence[TrainedRows]) -> Array | None
     """Mark the rows that a model was trained on, by dealing them again; None if it had others."""
     known = None
     for record in (record for record in records if dataset.fingerprint in record.fingerprints):
-        pool = Pool(dataset, record.classes, partial=True)
+        on_slice = record.deal.trains_on_slice
+        pool = Pool(dataset, record.classes, partial=True, trains_on_slice=on_slice)
         # Dealt as if for the test split, which asks for no held-out rows.
         deal = replace(record.deal, population="test")
         deal_to = _deal_training_split(pool, deal, record.trial, known)
@@ -88,6 +89,8 @@ def known_rows(dataset: Dataset, records: Sequence[TrainedRows]) -> Array | None
         for name, n in zip(record.clients, record.rows, strict=True):
             if deal.partition != "natural" or name in pool.clients:
                 known[deal_to(name, n).train] = True
+        if dataset.groups:
+            known = np.isin(dataset.groups.codes, dataset.groups.codes[known])
     return known
 
 
@@ -236,7 +239,7 @@ def with_noisy_copies(rows: Rows, scaling: Scaling, seed: int, deviation: float)
     noise = stream(seed, Purpose.INPUT_NOISE).standard_normal(rows.x.shape, np.float32)
     noise *= deviation * np.array(scaling.deviation, np.float32)
     x = np.concatenate([rows.x, rows.x + noise])
-    return Rows((rows.key, scaling, seed, deviation), x, np.tile(rows.y, 2))
+    return Rows((rows.key, scaling, seed, deviation), x, np.tile(rows.y, 2), rows.groups)
 
 
 def with_noise(deal_to: RowsOf, clean_rows: int, deal: Deal, trial: int) -> RowsOf:

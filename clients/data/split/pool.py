@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from clients.data.dataset import Dataset, Labels
+from clients.data.split.groups import Groups
 from clients.protocol.errors import InputError, listing
 from clients.protocol.messages import ClientInfo
 from clients.protocol.seeds import Purpose, stream
@@ -22,6 +23,11 @@ class Rows:
     key: object
     x: Array
     y: Array
+    groups: Groups | None = None
+
+    def members(self, dealt: Array) -> Array:
+        """Return all the rows that dealt ones stand for."""
+        return self.groups.members(dealt) if self.groups else dealt
 
     @cached_property
     def in_use(self) -> Array:
@@ -75,9 +81,21 @@ def _refuse_measurements(labels: Labels, *, table: bool) -> None:
 
 
 class Pool:
-    """Which rows of a data set are in use, and whose they are. Indices are the data set's own."""
+    """Which rows of a data set are in use, and whose they are. Indices are the data set's own.
 
-    def __init__(self, dataset: Dataset, classes: str, *, partial: bool = False) -> None:
+    Args:
+        partial: Whether it may lack some of the classes, as a site may.
+        trains_on_slice: Whether the slice that is reserved for scaling is dealt too.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        classes: str,
+        *,
+        partial: bool = False,
+        trains_on_slice: bool = False,
+    ) -> None:
         self.dataset, self.classes = dataset, classes
         total = len(dataset.x)
         kept = np.ones(total, bool)
@@ -98,6 +116,8 @@ class Pool:
         if dataset.columns:
             self.schema = self.schema.with_columns(dataset.vetted or dataset.columns)
 
+        self.groups = Groups(dataset.groups.codes, kept) if dataset.groups else None
+        kept = self.groups.is_first if self.groups else kept
         first_test = total - dataset.test_rows
         self.test: Array = first_test + np.flatnonzero(kept[first_test:])
         self.clients: dict[str, Array] = {}
@@ -106,7 +126,8 @@ class Pool:
             count = 0 if dataset.scaling else reserved_count(len(rows))
             # The same slice under every seed and in every trial, so that they share one scaling.
             chosen = stream(0, Purpose.RESERVE, client=name).choice(len(rows), count, replace=False)
-            self.reserved[name], self.clients[name] = rows[chosen], np.delete(rows, chosen)
+            self.reserved[name] = rows[chosen]
+            self.clients[name] = rows if trains_on_slice else np.delete(rows, chosen)
         self.train: Array = np.sort(np.concatenate([*self.clients.values(), self.test[:0]]))
 
     def _by_owner(self, rows: Array) -> dict[str, Array]:
@@ -121,17 +142,27 @@ class Pool:
     def labels_by_client(self) -> dict[str, set[str]]:
         """Return the classes that each client has."""
         return {
-            name: {self.schema.classes[y] for y in np.unique(self.y[np.append(rows, kept)])}
-            for (name, rows), kept in zip(self.clients.items(), self.reserved.values(), strict=True)
+            name: {self.schema.classes[y] for y in np.unique(self.y[self.all_rows(name)[0]])}
+            for name in self.clients
         }
+
+    def all_rows(self, client: str) -> tuple[Array, Array]:
+        """Return a client's rows, its slice among them, and the share of its group that each is."""
+        dealt = np.union1d(self.clients[client], self.reserved[client])
+        if not self.groups:
+            return dealt, np.ones(len(dealt))
+        sizes = self.groups.sizes(dealt)
+        return self.groups.members(dealt), np.repeat(1 / sizes, sizes)
 
     @cached_property
     def client_infos(self) -> tuple[ClientInfo, ...]:
         """The clients that the data name."""
 
         def commonest_share(name: str) -> float:
-            labels = self.y[np.concatenate([self.clients[name], self.reserved[name]])]
-            return np.bincount(labels).max() / len(labels) if self.schema.classes else np.nan
+            if not self.schema.classes:
+                return np.nan
+            rows, shares = self.all_rows(name)
+            return float(np.bincount(self.y[rows], shares).max() / shares.sum())
 
         named = sorted(name for name in self.clients if name)
         return tuple(ClientInfo(n, len(self.clients[n]), commonest_share(n)) for n in named)
@@ -147,7 +178,7 @@ class Pool:
         if schema.classes:
             y = np.array([*map(schema.classes.index, self.schema.classes), -1])[y]
         x = expand(self.dataset.x, self.dataset.columns, schema.columns)
-        return Rows((self.dataset.fingerprint, self.classes, schema.columns), x, y)
+        return Rows((self.dataset.fingerprint, self.classes, schema.columns), x, y, self.groups)
 
 
 def expand(x: Array, own: tuple[Column, ...], agreed: tuple[Column, ...]) -> Array:

@@ -32,6 +32,8 @@ def evaluate_weights(weights: Path, data: Path, keys: Keys, watcher: Watcher) ->
             f"{weights.name} holds plain weights. Name their one module with model=module:factory."
         )
     for key in keys.given:
+        if key == "group-column":
+            raise InputError("Plain weights are scored row by row. Leave group-column out.")
         if key in KEYS and KEYS[key].group != "Data" and key not in _OTHER_KEYS:
             raise InputError(f"{key} would have no effect, since nothing is trained. Leave it out.")
     given = {"dataset": data.absolute(), "init": weights.absolute(), "delta": keys.first.delta}

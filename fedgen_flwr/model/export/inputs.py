@@ -12,19 +12,22 @@ from fedgen_flwr.model.export.graph import Graph
 from fedgen_flwr.results.cards import ModelCard
 
 
-def standardised(graph: Graph, card: ModelCard) -> str:
-    """Declare the graph's inputs, and return them as the model takes them, in float32."""
+def raw_inputs(graph: Graph, card: ModelCard) -> str:
+    """Declare the graph's inputs, and return them as [rows, inputs] in float64."""
     if card.schema.columns:
         codes = missing_codes(card.data.missing)
         blocks = [
             _column(graph, column, [code for name, code in codes if name == column.name])
             for column in card.schema.columns
         ]
-        x = graph("Concat", *blocks, axis=1)
-    else:
-        x = graph(
-            "Cast", graph.input("x", TensorProto.FLOAT, *card.task.shape), to=TensorProto.DOUBLE
-        )
+        return graph("Concat", *blocks, axis=1)
+    return graph(
+        "Cast", graph.input("x", TensorProto.FLOAT, *card.task.shape), to=TensorProto.DOUBLE
+    )
+
+
+def standardised(graph: Graph, x: str, card: ModelCard) -> str:
+    """Return raw inputs as most models take them, in float32."""
     scaled = graph("Div", graph("Sub", x, card.task.scaling.mean), card.task.scaling.deviation)
     return graph("Cast", graph("Where", graph("IsNaN", scaled), 0.0, scaled), to=TensorProto.FLOAT)
 

@@ -13,9 +13,11 @@ from onnx import TensorProto
 from clients.learners.base import Learner
 from clients.learners.encoders import FourierFeatures, MixedFeatures
 from clients.learners.registry import make_learner
+from clients.learners.trees.learner import BoostedTrees
 from clients.protocol.errors import InputError, listing
 from fedgen_flwr.model.export.graph import OPSET, Graph
-from fedgen_flwr.model.export.inputs import standardised
+from fedgen_flwr.model.export.inputs import raw_inputs, standardised
+from fedgen_flwr.model.export.trees import forest_outputs
 from fedgen_flwr.model.saved import SavedModel
 from fedgen_flwr.results.cards import ModelCard
 
@@ -26,8 +28,12 @@ def to_onnx(model: SavedModel) -> onnx.ModelProto:
     """Return a model that takes each raw column as an input of its name."""
     card, graph = model.card, Graph()
     learner = make_learner(card.task, replace(card.training, device="cpu", trainer="plain"))
-    x = standardised(graph, card)
-    scores = (_affine if card.family.is_affine else _network)(graph, x, model, learner)
+    x = raw_inputs(graph, card)
+    if isinstance(learner, BoostedTrees):
+        scores = forest_outputs(graph, x, learner.trees(model.parameters), card.task)
+    else:
+        convert = _affine if card.family.is_affine else _network
+        scores = convert(graph, standardised(graph, x, card), model, learner)
     if not (classes := card.schema.classes):
         graph.output("output_value", graph("Squeeze", scores, [1]), TensorProto.DOUBLE)
         return graph.model(_description(card, ["output_value"]))

@@ -16,7 +16,7 @@ def usual(model):
     return task, Training(model, batch_size=4, intercept=True, device="cpu", hidden="8")
 
 
-CASES = {model: usual(model) for model in FAMILIES} | {
+CASES = {model: usual(model) for model in FAMILIES if FAMILIES[model].has_sgd} | {
     "svm with features": (TABLE, Training("svm", features=50, init="sphere")),
     "resnet8 with augmentation": (
         IMAGES,

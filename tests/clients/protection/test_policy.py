@@ -73,6 +73,8 @@ def test_a_listed_plug_in_is_loaded_and_an_unlisted_column_is_not_named(sites):
         {"label_column": "yes"},
         {"label_column": "note", "model": "linear"},
         {"client_column": "name"},
+        {"group_column": "name"},
+        {"group_column": "note"},
         {"time_column": "note"},
         {"header": True},
         {"header": False, "label_column": "column_8"},
@@ -95,6 +97,42 @@ def test_without_a_policy_the_same_search_finds_them(sites):
     assert b"zebedee" in sites.heard.bytes
 
 
+@pytest.mark.parametrize("keys", [{}, {"client_column": "patient_id"}, {"group_column": "visit"}])
+def test_one_patients_category_stays_whatever_role_the_identifier_is_given(sites, keys):
+    table = with_names_and_notes(6)[0].rename(columns={"code": "patient_id"})
+    table = table.drop(columns=["name", "note"]).assign(visit=table.index)
+    table.loc[:5, "blood"] = "bombay"
+    sites.hold(table).study(**EXACT | keys)
+    assert b"bombay" not in sites.heard.bytes
+
+
+def test_a_policy_that_names_the_patients_counts_them(sites):
+    table = with_names_and_notes(3)[0].drop(columns=["name", "note"])
+    table.loc[:5, "blood"] = "bombay"
+    sites.hold(table, {"group_column": "code"})
+    with pytest.raises(InputError, match="Set group-column=code"):
+        sites.study(**EXACT)
+    with pytest.raises(InputError, match="min-rows=10"):  # 43 patients, with 129 rows
+        sites.study(R=5, group_column="Code")
+    assert "new groups" in sites.study(**EXACT, group_column="Code").headline()["guarantee"][0]
+    assert b"bombay" not in sites.heard.bytes
+
+
+def test_a_file_without_a_header_does_not_send_its_first_row_as_the_columns(sites):
+    sites.hold(patients())
+    north = sites.folder / "north.csv"
+    north.write_text("Zebedee,<100,odd,perhaps\n" + north.read_text().partition("\n")[2])
+    with pytest.raises(InputError, match="no column 'ill'"):
+        sites.study()
+    assert b"zebedee" not in sites.heard.bytes.lower()
+
+
+def test_trees_need_secure_sums_under_any_policy(sites):
+    assert sites.hold(patients(), UNMASKED).study(model="trees", R=3).config["secure-sums"]
+    with pytest.raises(InputError, match="Site north: Under a policy, this model needs secure"):
+        sites.study(model="trees", R=3, secure_sums=False)
+
+
 def test_an_identifier_that_may_not_be_read_still_withholds_the_guarantee(sites):
     policy = {"columns": ["age", "pressure", "ill"]}
     table = with_names_and_notes(3)[0].rename(columns={"code": "patient_id"})
@@ -114,7 +152,8 @@ def test_a_patient_who_is_alone_in_a_cell_is_recovered_only_without_a_policy(sit
     sites.hold(with_one_alone(cell), None).study(**EXACT)
     assert recover(*first_sums_of_north(sites.heard), CELLS[cell][2]) == ALONE
     sites.hold(with_one_alone(cell), UNMASKED).study(**EXACT)
-    assert recover(*(sums := first_sums_of_north(sites.heard)), CELLS[cell][2]) is None
+    sums = first_sums_of_north(sites.heard)
+    assert recover(*sums, CELLS[cell][2]) is None
     # Nothing else can be read off either: the sums are those of a patient in the commonest cell.
     sites.hold(with_one_alone(), UNMASKED).study(**EXACT)
     np.testing.assert_equal(sums, first_sums_of_north(sites.heard))
@@ -133,7 +172,7 @@ def test_two_laboratory_values_are_in_no_sum_for_scaling(sites):
 def test_a_small_class_is_summed_only_under_masks_and_its_name_stays(sites):
     table = patients()
     table.loc[table.query("site == 'north' and ill == 'yes'").index[3:], "ill"] = "no"
-    with pytest.raises(InputError, match="Site north: .* a class has fewer than min-count=5"):
+    with pytest.raises(InputError, match=r"Site north: .* a class has fewer than min-count=5"):
         sites.hold(table, UNMASKED).study(**EXACT)
     assert sites.hold(table).study(**EXACT).summary["classes"] == ["no", "yes"]
     assert sites.log()[0]["texts"]["Describe.schema.classes"] == ["no"]
@@ -184,6 +223,7 @@ def test_every_text_of_every_reply_is_in_the_log_and_nothing_leaves_without_it(s
         ("= 5", "= 0", "set min-count to"),
         ('"all"', '"age, ill"', "set columns to a list"),
         ('"all"', "“all”", "straight quotes"),
+        ('"west",', '"south",', "3 or more different"),
         ('"west",', "", "set secure-sums to a list of 3 or more"),
     ],
 )

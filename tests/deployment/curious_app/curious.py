@@ -1,4 +1,4 @@
-"""Runs the studies in plan.json without the server's own checks. It leaves a file wherever it runs."""
+"""Runs plan.json's studies without the server's checks, and leaves a file wherever it runs."""
 
 import json
 import os

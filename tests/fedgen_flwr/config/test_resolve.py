@@ -38,6 +38,11 @@ def resolved(data, words):
 
 
 DEFAULTS = [
+    ("table", "", "R", 10),
+    ("table", "model=trees", "R", 50),
+    ("table", "model=trees R=10", "R", 10),
+    ("table", "model=trees", "depth", 7),
+    ("table", "model=trees lr=0.3", "solver", "exact"),
     ("numbers", "", "classes", "none"),
     ("images", "", "partition", "iid"),
     ("table", "", "partition", "natural"),
@@ -101,6 +106,9 @@ REFUSALS = [
     ("split", "held-out=plan population=test", "certifies on the clients' own rows"),
     ("table", "time-column=t partition=dirichlet n=20", "does not go with partition"),
     ("table", "time-column=t held-out=checkpoint", "rows that follow time"),
+    ("table", "group-column=a schedule=steps steps=20", "draws single rows"),
+    ("table", "held-out=0 trials=2", "measures nothing on new rows"),
+    ("table", "held-out=0 partition=iid K=3", "equal clients"),
     ("table", "min-count=5 rules=2", "min-count does not go with"),
     ("images", "secure-sums=true unseen=2", "Leave out unseen and"),
     ("table", "secure-sums=true", "need 3 to 100 clients"),

@@ -76,7 +76,7 @@ def test_a_damaged_line_of_the_log_hides_no_other(folders):
     on_grid(grid, **AT_SITES, model="logistic", R=1)
     log = command("deploy", "log", "--folder", folders[0].folder).out
     assert "1 lines of the log are damaged" in log
-    assert "The server sent 5 requests" in log
+    assert "Requests from the server: 5," in log
 
 
 def test_only_a_folder_of_an_earlier_release_starts_without_a_policy(folders, monkeypatch):

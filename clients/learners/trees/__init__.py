@@ -1,0 +1,1 @@
+"""Boosted trees. `fedgen_flwr/algorithms/boosting.py` grows them."""

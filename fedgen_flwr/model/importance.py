@@ -1,0 +1,22 @@
+"""Which of a table's columns a forest uses most."""
+
+import numpy as np
+import pandas as pd
+
+from clients.learners.registry import make_learner
+from clients.learners.trees.forest import importances
+from clients.learners.trees.learner import BoostedTrees
+from clients.protocol.specs import Array
+from fedgen_flwr.results.cards import ModelCard
+
+
+def importance(parameters: Array, card: ModelCard) -> pd.DataFrame:
+    """Return each column's share of the gain of all splits; nothing unless the model is trees."""
+    if card.family is not BoostedTrees.family:
+        return pd.DataFrame()
+    learner = make_learner(card.task, card.training)
+    assert isinstance(learner, BoostedTrees)
+    gains = importances(learner.trees(parameters), card.task.inputs)
+    names = np.repeat([c.name for c in card.schema.columns], [c.width for c in card.schema.columns])
+    shares = pd.Series(gains / (gains.sum() or 1)).groupby(names).sum()
+    return shares.sort_values(ascending=False).rename_axis("column").reset_index(name="importance")

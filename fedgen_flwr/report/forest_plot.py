@@ -1,0 +1,53 @@
+"""An exact fit's coefficients with their intervals, as a forest plot."""
+
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from fedgen_flwr.report.drawing import COLOURS, Picture
+from fedgen_flwr.report.fonts import drawable
+from fedgen_flwr.report.text import printable
+
+_MOST_ROWS = 60
+
+
+def forest_plot(table: pd.DataFrame) -> list[Picture]:
+    """Return the plot of a table of coefficients, if it has intervals."""
+    if "p_value" not in table or (known := table.iloc[:-1].dropna(subset="p_value")).empty:
+        return []
+    name, shown = "odds_ratio" if "odds_ratio" in table else "coefficient", known.iloc[:_MOST_ROWS]
+    value, low, high = (shown[name + end].to_numpy() for end in ("", "_low", "_high"))
+    figure = Figure((6.5, 0.9 + 0.24 * len(shown)), layout="constrained")
+    axes = figure.subplots()
+    axes.errorbar(
+        value,
+        range(len(shown)),
+        xerr=[value - low, high - value],
+        fmt="s",
+        color=COLOURS[0],
+        markersize=4,
+    )
+    axes.axvline(int(name == "odds_ratio"), linestyle=":", color="grey", linewidth=1)
+    if name == "odds_ratio":
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(
+            LogLocator(subs=(1, 2, 5) if high.max() < 1000 * low.min() else (1,))
+        )
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:g}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    labels = [
+        printable(f"{row.input} (against {row.reference})" if row.reference else str(row.input))[
+            :48
+        ]
+        for row in shown.itertuples()
+    ]
+    names, fonts, remark = drawable(labels)
+    axes.set_yticks(range(len(shown)), names, fontfamily=fonts)
+    axes.set(xlabel=name.replace("_", " "), ylim=(len(shown) - 0.4, -0.6))
+    caption = (
+        f"The saved model's {name.replace('_', ' ')}s with their 95% intervals. That of a number "
+        "is for one more unit of it."
+    )
+    if len(shown) < len(known):
+        caption += f" Only the first {len(shown)} of {len(known)} are drawn."
+    return [Picture("coefficients", figure, caption + remark)]

@@ -1,0 +1,171 @@
+"""Patients with several rows: what stays together, what is counted, and what is certified."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from clients import jobs, round
+from clients.protocol.labels import group_words
+from fedgen_flwr import InputError, bounds
+from tests.fedgen_flwr.certificates.test_certificates import allowed
+from tests.support import command, run
+
+KEYS = {"label_column": "ill", "group_column": "Patient ID", "model": "logistic", "nodes": 1}
+AT_SITES = KEYS | {"client_column": "site", "baselines": False}
+
+
+def visits(patients, seed=0, first=0):
+    """Half of the patients come once and are hard to judge. The others come often, and are easy."""
+    rng = np.random.default_rng(seed)
+    often, x = rng.random(patients) < 0.5, rng.normal(size=patients)
+    table = pd.DataFrame(
+        {
+            "Patient ID": [f"p{first + number}" for number in range(patients)],
+            "site": rng.choice(["north", "north", "south"], patients),
+            "x": x,
+            "ill": np.where(
+                (x > 0) ^ (rng.random(patients) < np.where(often, 0.1, 0.4)), "yes", "no"
+            ),
+        }
+    )
+    table = table.loc[table.index.repeat(np.where(often, rng.integers(5, 15, patients), 1))]
+    table["z"] = rng.normal(size=len(table))
+    table["x"] += rng.normal(0, 0.1, len(table))
+    return table.sample(frac=1, random_state=seed).reset_index(drop=True)
+
+
+def by_patient(table, estimator):
+    return (table["ill"] != estimator.predict(table)).groupby(table["Patient ID"]).mean()
+
+
+@pytest.fixture
+def shards(monkeypatch):
+    """The table's rows in each shard that is cut."""
+    found = []
+
+    def cut_shards(*arguments):
+        cut = jobs.cut_shards(*arguments)
+        found.extend(visit.rows[visit.shard.positions] for visit in cut)
+        return cut
+
+    monkeypatch.setattr(round, "cut_shards", cut_shards)
+    return found
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"client_column": "site"},
+        {"K": 3},
+        {"K": 3, "partition": "dirichlet-split", "alpha": 5},
+        {"K": 3, "n": 30, "unseen": 2, "personalise": "finetune"},
+        {"K": 3, "held_out": "checkpoint"},
+    ],
+    ids=str,
+)
+def test_a_patients_rows_are_all_in_one_shard_of_one_client_or_in_none(shards, keys):
+    table = visits(300)
+    results = run(dataset=table, **KEYS | keys, solver="sgd", R=4, baselines=False)
+    names = table["Patient ID"].to_numpy()
+    counts = pd.concat(pd.Series(names[rows]).value_counts() for rows in shards)
+    assert counts.index.is_unique
+    assert (counts == table["Patient ID"].value_counts()[counts.index]).all()
+    assert len(counts) == sum(results.model().card.trained_on[0].rows)
+
+
+def test_risks_and_metrics_are_means_over_patients(shards):
+    table = visits(400)
+    results = run(dataset=table, **KEYS, K=1, R=5)
+    trained, row = table.iloc[shards[0]], results.runs.iloc[0]
+    assert row["train_rows"] == trained["Patient ID"].nunique()
+    assert row["empirical_risk"] == pytest.approx(by_patient(trained, results.estimator()).mean())
+    shares = 1 / trained.groupby("Patient ID")["x"].transform("size")
+    scores = results.estimator().decision_function(trained)
+    auc = roc_auc_score(trained["ill"], scores, sample_weight=shares)
+    assert row["empirical_auc"] == pytest.approx(auc, abs=1e-3)
+
+
+def test_the_certificate_is_kl_on_patients_and_names_them():
+    results = run(dataset=visits(400), **KEYS | {"model": "svm"}, K=2, features=0)
+    row, (bound,) = results.runs.iloc[0], results.certificates.to_dict("records")
+    expected = bounds.kl_inverse(row["population_risk"], np.log(20) / row["held_out_rows"])
+    assert (bound["name"], bound["value"]) == ("holdout", pytest.approx(expected.value))
+    assert "independent training rows" in results.withheld["reason"][0]
+    assert (
+        "of new patients from these clients, when every patient"
+        in results.headline()["guarantee"][0]
+    )
+    assert "288 patients" in results.headline()["description"]
+    assert b"p17" not in (results.path / "model.safetensors").read_bytes().partition(b"}}")[0]
+
+
+@pytest.mark.slow
+def test_the_certificate_covers_new_patients_and_would_not_if_rows_were_counted():
+    trials, fresh = 300, visits(20_000, seed=1)
+    keys = AT_SITES | {"dataset": visits(20_000), "n": 60, "held_out": "plan", "trials": trials}
+    for group, covers in (("Patient ID", True), ("", False)):
+        rows = (
+            {"independent_rows": True, "drop_columns": "Patient ID", "n": 300} if not group else {}
+        )
+        results = run(**keys | {"group_column": group, "metrics": "", "R": 4} | rows)
+        scaling, models = results.model().card.task.scaling, map(results.model, range(trials))
+        x = (fresh[["x", "z"]].to_numpy() - scaling.mean) / scaling.deviation
+        shares = 1 / fresh.groupby("Patient ID")["x"].transform("size")
+        wrong = (
+            (x @ m.parameters[:2] + m.parameters[2] > 0) != (fresh["ill"] == "yes") for m in models
+        )
+        truth = [np.average(one, weights=shares) for one in wrong]
+        misses = (results.certificates["value"] < truth).mean()
+        assert (misses <= allowed(trials)) == covers
+
+
+def test_a_name_at_two_sites_is_reported_and_is_a_condition_of_the_sentence():
+    table = visits(300)
+    table.loc[table.index[table["Patient ID"].duplicated()][0], "site"] = "west"
+    table = pd.concat([table, visits(100, 1, first=300).assign(site="west")])
+    results = run(dataset=table, **AT_SITES)
+    assert any("1 values of 'patient_id' occur at more" in w for w in results.summary["warnings"])
+    assert "if no patient is at two clients." in results.headline()["guarantee"][0]
+
+
+def test_evaluate_leaves_out_patients_who_trained_and_counts_the_others_once(tmp_path, shards):
+    (table := visits(300)).to_csv(tmp_path / "study.csv", index=False)
+    results = run(dataset=tmp_path / "study.csv", **AT_SITES)
+    known = table.iloc[shards[0][:25]].assign(z=9.0, x=0.5)  # later visits, which match no row
+    new = visits(80, seed=2, first=300)
+    for columns in (list(table), ["Patient ID", "x", "z", "ill"]):
+        pd.concat([known, new])[columns].to_csv(tmp_path / "new.csv", index=False)
+        found = command("evaluate", results.path, tmp_path / "new.csv", "--json").json
+        assert (found["groups"], found["rows"], found["exact"]) == (80, len(new), False)
+        assert found["risk"] == pytest.approx(by_patient(new, results.estimator()).mean())
+        assert found["high"] == pytest.approx(
+            bounds.kl_inverse(found["risk"], np.log(40) / 80).value
+        )
+        assert "trained on the patients of 25 of these" in found["notes"][-1]
+    assert "Risk on 80 patients with" in command("evaluate", results.path, tmp_path / "new.csv").out
+    new.drop(columns="Patient ID").to_csv(tmp_path / "new.csv", index=False)
+    assert "no column 'Patient ID'" in command("evaluate", results.path, tmp_path / "new.csv").err
+
+
+def test_families_among_the_patients_still_withhold_the_guarantee():
+    table = visits(300)
+    table["family_id"] = table["Patient ID"].str[1:].astype(int) // 3
+    assert "family_id" in run(dataset=table, **KEYS, K=2).withheld["reason"][0]
+
+
+def test_images_have_no_groups():
+    with pytest.raises(InputError, match="group-column is for tables"):
+        run(group_column="writer")
+
+
+@pytest.mark.parametrize(
+    ("column", "several"),
+    [
+        ("patient_id", "patients"), ("PatientID", "patients"), ("patientid", "patients"),
+        ("USUBJID", "subjects"), ("Family", "families"), ("child no.", "children"),
+        ("id", "groups"), ("nhs_number", "groups"), ("casino", "casinos"), ("batch", "batches"),
+    ],
+)  # fmt: skip
+def test_groups_go_by_their_columns_word(column, several):
+    assert group_words(column)[1] == several
