@@ -12,7 +12,8 @@ _PAIRS = (
     ("-1", "1"), ("-1", "+1"), ("-", "+"), ("negative", "positive"), ("neg", "pos"),
     ("absent", "present"), ("absence", "presence"), ("normal", "abnormal"), ("benign", "malignant"),
     ("b", "m"), ("healthy", "ill"), ("healthy", "sick"), ("healthy", "diseased"),
-    ("control", "case"), ("alive", "dead"), ("alive", "died"), ("survived", "died"),
+    ("control", "case"), ("good", "bad"), ("good", "poor"),
+    ("alive", "dead"), ("alive", "died"), ("survived", "died"),
     ("nein", "ja"), ("non", "oui"), ("no", "si"), ("no", "sí"),
 )  # fmt: skip
 

@@ -21,10 +21,12 @@ def by_class(results: StoredStudy) -> pd.DataFrame:
     if len(areas := curves[curves["metric"] == "auc"]):
         table["auc"] = areas.groupby("point")["y"].mean()
     if len(cells := curves[curves["metric"] == "balanced_error"]):
-        shares = cells.groupby("point")["weight"].mean().to_numpy(float).reshape(len(classes), -1)
-        confusion = pd.DataFrame(shares, columns=[f"taken for {name}" for name in classes])
-        confusion = confusion.div(confusion.sum(axis=1), axis=0)
-        table.insert(1, "share", shares.sum(axis=1))
-        table.insert(2, "sensitivity", confusion.to_numpy().diagonal())
-        table = table.join(confusion)
+        cells = cells.assign(true=cells["point"] // len(classes))
+        of_class = cells.groupby(["run", "true"])["weight"].transform("sum")
+        cells = cells.assign(share=of_class, rate=cells["weight"] / of_class)
+        means = cells.groupby("point")[["share", "rate"]].mean().to_numpy(float)
+        shares, confusion = means.T.reshape(2, len(classes), -1)
+        table.insert(1, "share", shares[:, 0])
+        table.insert(2, "sensitivity", confusion.diagonal())
+        table = table.join(pd.DataFrame(confusion, columns=[f"taken for {c}" for c in classes]))
     return table if table.shape[1] > 1 else pd.DataFrame()

@@ -123,13 +123,16 @@ def _new_rows(model: SavedModel, path: Path) -> NewRows:
     if (~trained).sum() < 2:
         raise InputError(
             f"The model was trained on the rows of {path.name}, so they say nothing of its risk. "
-            "Give rows that are new to it."
+            "Give rows that are new to it"
+            + (", under group names that the study did not have." if has_groups else ".")
         )
     whose = f"the {group_words(card.data.group_column)[1]} of " * has_groups
     note = (
         f"Warning: the model was trained on {whose}{trained.sum():,} of these {len(trained):,} "
         f"rows (first: row {rows.numbers[trained.argmax()]}). They are left out."
     )
+    if has_groups:
+        note += " That goes by their names alone. If they are others, give them other names."
     return rows.keeping(~trained, note)
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 from clients.data.read.cells import as_words, blank
 from clients.data.read.identifiers import group_names
 from clients.data.read.new_rows import NewRows
-from clients.data.read.sheets import find_column, fold
+from clients.data.read.sheets import fold
 from clients.protocol.errors import InputError
 from clients.protocol.specs import Array
 from fedgen_flwr.model.trained_rows import trained_groups
@@ -19,7 +19,11 @@ def groups_of(rows: NewRows, card: ModelCard) -> pd.DataFrame:
     others = (
         {} if rows.others is None else {fold(n): rows.others[n] for n in rows.others.column_names}
     )
-    column = find_column("The model's group-column", card.data.group_column, list(others))
+    if (column := fold(card.data.group_column)) not in others:
+        raise InputError(
+            f"The file has no column {card.data.group_column!r}, by which this model's risk is "
+            "averaged. Add it; if each row is a case of its own, give each a new name there."
+        )
     codes, names = group_names(blank(others[column].cast(pa.string())))
     if (codes < 0).any():
         row = rows.numbers[np.argmax(codes < 0)]

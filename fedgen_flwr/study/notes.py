@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from clients.protocol.errors import Note, as_typed, listing, warning
+from clients.protocol.labels import group_words
 from fedgen_flwr.results.summary import duration
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.gpus import idle_gpu_warning
@@ -31,9 +32,10 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
     if any(config.partition == "natural" for config in configs):
         yield from planner.membership.notes()
     if data.reserves and not configs[0].holds_nothing_out:
+        units = group_words(configs[0].group_column)[1] if configs[0].group_column else "rows"
         yield Note(
-            "A tenth of each client's rows (10 to 1,000) is set aside to scale the columns, and "
-            "counts in no risk."
+            f"A tenth of each client's {units} (at most 1,000, and of a small client up to a "
+            "quarter) is set aside to scale the columns, and counts in no risk."
         )
     infos = [conditions.model for conditions in planner.conditions]
     if data.simulated and all(i.device == "cpu" for i in infos):
