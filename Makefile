@@ -13,9 +13,9 @@ test: .venv/dev
 test-slow: .venv/dev
 	$(BIN)/pytest -m slow -n 2 --dist worksteal
 
-# `make test` tries 10 random combinations of keys for each property, and this tries 500.
+# The two above try 10 random combinations of keys for each property, and this tries 500.
 test-properties: .venv/dev
-	FEDGEN_COMBINATIONS=500 $(BIN)/pytest tests/properties -n 2 --dist worksteal -rP --show-capture=stdout
+	FEDGEN_COMBINATIONS=500 $(BIN)/pytest tests/properties -m "" -n 2 --dist worksteal -rP --show-capture=stdout
 
 test-engines: .venv/dev
 	$(BIN)/pytest -m engines -n 2 --dist worksteal

@@ -6,11 +6,11 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from clients.data.read.sheets import fold
 from clients.learners.registry import BUILT_IN, family_of
 from clients.protection.policy import Policy
 from clients.protection.site import Site
 from clients.protocol.errors import InputError, as_typed, listing
+from clients.protocol.labels import fold
 from clients.protocol.messages import Describe, Request, RoundRequest, SumColumns
 from clients.protocol.specs import AT_SITES, NAMED_DATASETS, DataSpec, Run
 

@@ -1,6 +1,7 @@
 """What names mean: which spellings are one class, which class is positive, and what a group is."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Mapping
 
 from clients.protocol.errors import InputError, as_typed, listing
@@ -20,6 +21,11 @@ _PAIRS = (
 
 _GROUP_WORDS = {"pat": "patient", "pt": "patient", "subj": "subject", "usubj": "subject"}
 _PLURALS = {"child": "children", "person": "people", "mouse": "mice", "woman": "women"}
+
+
+def fold(name: str) -> str:
+    """Return the form in which headers are compared: blind to case, spaces and underscores."""
+    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def group_words(column: str) -> tuple[str, str]:

@@ -20,11 +20,11 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from clients.app import configured_node, read_at_site
 from clients.data.read import arrays, files
-from clients.data.read.sheets import fold
 from clients.devices import GPU_NEEDS, has_gpu_device
 from clients.protection.masks import fingerprint, public_key
 from clients.protection.site import Site
 from clients.protocol.errors import InputError, listing
+from clients.protocol.labels import fold
 from clients.protocol.specs import DataSpec
 from fedgen_flwr.config.resolve import data_spec
 from fedgen_flwr.config.sweeps import Keys
@@ -46,17 +46,18 @@ class Finding:
 
 
 def findings(site: SiteFolder, keys: Mapping[str, str]) -> Iterator[Finding]:
-    """Check the policy and the data, then the way to the server as far as it leads, and the GPU."""
+    """Check the data, the way to the server as far as it leads, the GPU and the policy."""
     address = site.settings["FEDGEN_SERVER"]
     try:
         node = configured_node(Context(0, 0, dict(site.node_config), RecordDict(), {}))
-        yield _policy(node.site)
+        policy = _policy(node.site)
     except (InputError, OSError) as error:
-        yield Finding("policy", False, str(error))
+        policy = Finding("policy", False, str(error))
     else:
         yield _data(node.site, site.data, keys)
     yield from _server(site, address)
     yield _gpu()
+    yield policy
 
 
 def _policy(site: Site) -> Finding:

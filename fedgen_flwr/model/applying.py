@@ -16,10 +16,9 @@ from clients.data.read.cells import as_words
 from clients.data.read.copies import copied_rows
 from clients.data.read.identifiers import repeated_identifier
 from clients.data.read.new_rows import NewRows
-from clients.data.read.sheets import fold
 from clients.learners.base import class_margins
 from clients.protocol.errors import InputError, listing
-from clients.protocol.labels import group_words
+from clients.protocol.labels import fold, group_words
 from clients.protocol.scores import ClientScores, group_means
 from clients.protocol.targets import CLASSES
 from fedgen_flwr.analysis.risks import detection

@@ -20,6 +20,7 @@ from tests.properties.federations import (
 )
 from tests.support import command, models, run
 
+SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 3)) for seed in COMBINATIONS]
 FRESH_ROWS = 20_000
 SENTENCE = re.compile(
     r"With 95% confidence, this model errs on at most ([\d.]+)% of ((?:the rows of )?new .*?)\."
@@ -58,6 +59,7 @@ def guarantee_and_truth(seed):
     return float(found[1]) / 100, 1 - results.estimator().score(fresh, fresh["outcome"])
 
 
+@pytest.mark.slow
 def test_the_leading_sentence_holds_on_fresh_rows_drawn_as_it_words_it():
     bounds, truths = np.array([*filter(None, map(guarantee_and_truth, COMBINATIONS))]).T
     misses, allowed = (truths > bounds).sum(), stats.binom.ppf(0.99, len(bounds), 0.05)
@@ -80,7 +82,7 @@ def numbers(table, *extra):
     return table.select_dtypes("number").reset_index(drop=True).sort_index(axis=1)
 
 
-@pytest.mark.parametrize("seed", COMBINATIONS)
+@pytest.mark.parametrize("seed", SEEDS)
 def test_each_figure_of_a_sweep_equals_that_of_its_setting_alone(seed):
     rng = np.random.default_rng([1, seed])
     data = Federation.random(rng).keys(rng) | {"trials": 2, "baselines": True}
@@ -137,7 +139,7 @@ SAME_IN_THEORY = (
 )
 
 
-@pytest.mark.parametrize("seed", COMBINATIONS)
+@pytest.mark.parametrize("seed", SEEDS)
 def test_methods_that_coincide_in_theory_coincide_here(seed):
     rng = np.random.default_rng([2, seed])
     data = Federation.random(rng).keys(rng)
@@ -148,7 +150,7 @@ def test_methods_that_coincide_in_theory_coincide_here(seed):
     np.testing.assert_allclose(models(second), models(first), atol=1e-4)
 
 
-@pytest.mark.parametrize("seed", COMBINATIONS)
+@pytest.mark.parametrize("seed", SEEDS)
 def test_predict_the_estimator_and_onnx_agree(seed, tmp_path):
     rng = np.random.default_rng([3, seed])
     federation = Federation.random(rng)

@@ -151,6 +151,7 @@ def test_a_retry_is_exact(tmp_path, fault):
 
 
 @pytest.mark.parametrize("fault", ["gone", "lost", "error"])
+@pytest.mark.slow
 def test_a_site_that_stays_away_stops_the_study_and_resume_continues_it(tmp_path, fault):
     with pytest.raises(RunError, match="Site west"):
         on_grid(faulty(tmp_path, fault, 99), **AT_SITES, wait=0.05, timeout=0.05, name="stopped")
@@ -175,6 +176,7 @@ def test_going_on_without_a_site_marks_the_results_and_certifies_nothing(tmp_pat
     assert fedgen_flwr.load().report().exists()
 
 
+@pytest.mark.slow
 def test_runs_that_lost_a_site_are_not_compared_with_runs_that_had_it(tmp_path):
     keys = AT_SITES | {"R": [1, 4], "trials": 3}
     results = on_grid(faulty(tmp_path, "gone"), **keys, wait=0.05, on_missing="continue")

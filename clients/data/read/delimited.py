@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from clients.data.read import limits
-from clients.data.read.sheets import SAMPLED_LINES, Sheet, find_header, fold
+from clients.data.read.sheets import SAMPLED_LINES, Sheet, find_header
 from clients.protocol.errors import InputError
+from clients.protocol.labels import fold
 from clients.protocol.specs import DataSpec
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}

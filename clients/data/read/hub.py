@@ -12,8 +12,9 @@ from tqdm import tqdm
 
 from clients.data.dataset import Dataset, Labels
 from clients.data.read.columns import to_dataset
-from clients.data.read.sheets import Sheet, find_column, find_label, fold
+from clients.data.read.sheets import Sheet, find_column, find_label
 from clients.protocol.errors import InputError, Note, listing
+from clients.protocol.labels import fold
 from clients.protocol.specs import REGRESSION, Array, DataSpec
 
 PATIENT_SECONDS = 5

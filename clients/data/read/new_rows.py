@@ -9,10 +9,11 @@ import pyarrow as pa
 from clients.data.dataset import Labels
 from clients.data.read import arrays, cells, files, sources
 from clients.data.read.hub import read_hub
-from clients.data.read.sheets import Sheet, find_column, find_label, fold, missing_codes
+from clients.data.read.sheets import Sheet, find_column, find_label, missing_codes
 from clients.data.read.table import Table
 from clients.data.split.pool import expand
 from clients.protocol.errors import InputError, listing, warning
+from clients.protocol.labels import fold
 from clients.protocol.specs import REGRESSION, Array, Column, DataSpec, Schema, Task
 
 

@@ -1,7 +1,6 @@
 """The cells of one file, and the names of its columns."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
@@ -10,6 +9,7 @@ import pyarrow as pa
 
 from clients.data.read.cells import MISSING
 from clients.protocol.errors import ColumnError, InputError, listing, suggest
+from clients.protocol.labels import fold
 from clients.protocol.specs import DataSpec
 
 SAMPLED_LINES = 200
@@ -42,11 +42,6 @@ class Sheet:
     def declared_categories(self) -> list[str]:
         """The columns whose type says that they hold categories, even if those are numbers."""
         return [fold(f.name) for f in self.cells.schema if pa.types.is_dictionary(f.type)]
-
-
-def fold(name: str) -> str:
-    """Return the form in which headers are compared: blind to case, spaces and underscores."""
-    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def find_column(key: str, wanted: str, names: Sequence[str]) -> str:

@@ -11,8 +11,9 @@ from clients.data.dataset import Labels
 from clients.data.read import cells as read
 from clients.data.read import limits, quantities
 from clients.data.read.cells import Cells
-from clients.data.read.sheets import Sheet, find_column, fold, missing_codes
+from clients.data.read.sheets import Sheet, find_column, missing_codes
 from clients.protocol.errors import ColumnError, InputError, Note, listing
+from clients.protocol.labels import fold
 from clients.protocol.specs import Array, Column, DataSpec
 
 _MOST_FAULTS = 20

@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from clients.data.read import limits
 from clients.data.read.cells import MISSING
-from clients.data.read.sheets import SAMPLED_LINES, Sheet, find_header, fold
+from clients.data.read.sheets import SAMPLED_LINES, Sheet, find_header
 from clients.protocol.errors import InputError, as_typed, listing
+from clients.protocol.labels import fold
 from clients.protocol.specs import DataSpec
 
 Cells = list[tuple[object, ...]]

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from clients.data.read import files, limits, sources
-from clients.data.read.sheets import fold
 from clients.data.split.pool import Pool
 from clients.learners.registry import encoder_of, make_learner
 from clients.protocol.errors import InputError, Note, listing, warning
+from clients.protocol.labels import fold
 from clients.protocol.messages import ModelInfo
 from clients.protocol.specs import Array, DataSpec, Scaling, Task, Training
 from fedgen_flwr.config.catalogue import KEYS

@@ -139,6 +139,7 @@ def test_sharpness_and_a_rule_with_a_closure_equal_a_plain_loop_with_one_mask_a_
 
 
 @pytest.mark.parametrize(("claim", "tuned"), [("", False), ("allocator.claim_process();", True)])
+@pytest.mark.slow
 def test_the_allocator_is_changed_only_in_fedgens_own_process(claim, tuned):
     script = (
         "from unittest import mock; from clients.learners import allocator;"

@@ -53,6 +53,7 @@ def totals(monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_each_rounds_total_and_every_figure_equal_the_plain_ones(sites, totals, name):
     keys = MODELS[name] | {"R": 4, "trials": 2, "baselines": False}
     masked = sites.hold(patients()).study(**keys)
@@ -173,6 +174,7 @@ def test_masks_that_do_not_cancel_are_noticed(sites):
         secure_sums.total([other, south, west])
 
 
+@pytest.mark.slow
 def test_a_site_that_only_evaluates_stands_outside_the_list(sites):
     table, keys = patients((160, 140, 120, 90)), {"model": "logistic", "R": 4}
     real = sites.hold(table, east={"role": "unseen"}).study(

@@ -81,6 +81,7 @@ def test_a_listed_plug_in_is_loaded_and_an_unlisted_column_is_not_named(sites):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_no_name_or_note_leaves_whatever_the_keys(sites, visits, keys):
     table, secrets = with_names_and_notes(visits)
     try:
@@ -148,6 +149,7 @@ def test_the_second_releases_first_message_gave_a_patient_away(cell):
 
 
 @pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.slow
 def test_a_patient_who_is_alone_in_a_cell_is_recovered_only_without_a_policy(sites, cell):
     sites.hold(with_one_alone(cell), None).study(**EXACT)
     assert recover(*first_sums_of_north(sites.heard), CELLS[cell][2]) == ALONE

@@ -101,6 +101,7 @@ def test_it_learns_as_well_as_scikit_learn_and_finds_the_columns_that_matter():
     assert results.importance()["importance"].sum() == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_more_classes_get_probabilities_and_a_report():
     results = run(dataset=load_wine(as_frame=True).frame, K=2, trials=3, report=True, **TREES)
     pooled = pooled_risk(results, HistGradientBoostingClassifier())

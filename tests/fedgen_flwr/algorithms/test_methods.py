@@ -100,6 +100,7 @@ def network(model, x, y, task):
     ],
     ids=["two classes", "three classes", "a network"],
 )
+@pytest.mark.slow
 def test_a_whole_run_of_epochs_equals_the_paper(name, gradient, keys):
     keys = HOSPITALS | keys | {"schedule": "epochs", "R": 5, "per_round": 2, "weights": "size"}
     keys |= {"epochs": 2, "batch_size": 8, "lr": LR, "weight_decay": 0, "baselines": False}

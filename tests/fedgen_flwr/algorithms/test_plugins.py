@@ -35,6 +35,7 @@ class Pull(Algorithm):
         job.proximal = self.strength
 
 
+@pytest.mark.slow
 def test_an_own_key_sweeps_for_its_plugin_alone_and_is_paired_with_the_others():
     results = small(strategy=["fedavg", Pull], strength=[0, 1], R=[1, 3], trials=3, report=True)
     first = results.runs.query("trial == 0 and R == 3")

@@ -129,6 +129,7 @@ def test_the_svm_keeps_its_compiled_batches_and_no_shard_is_copied(monkeypatch):
     assert small(strategy=Scaffold).status == "finished"
 
 
+@pytest.mark.slow
 def test_a_killed_study_resumes_with_its_clients_states(out):
     keys = {"strategy": "examples.scaffold:Scaffold", "K": 6, "R": 50, "passes": 6, "features": 600}
     keys |= {"per_round": 2, "evaluate_every": 0, "report": False, "nodes": 1}

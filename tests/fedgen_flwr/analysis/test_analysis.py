@@ -75,6 +75,7 @@ def test_corrected_intervals_stop_narrowing():
         ([3, 2, 1, 0, 1, 2, 3], 0),
     ],
 )
+@pytest.mark.slow
 def test_advice_is_wrong_in_at_most_5_percent_even_at_the_boundary(
     means, tolerance, trials, monkeypatch
 ):

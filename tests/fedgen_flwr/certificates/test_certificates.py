@@ -196,6 +196,7 @@ def test_unequal_clients_get_the_effective_sample_size_and_not_the_pooled_one():
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", "median"])
+@pytest.mark.slow
 def test_the_log_ratios_have_the_law_of_gaussian_noise(strategy):
     """With one client and one round, an update clipped to c has the log ratio N(κ, 2κ)."""
     results = small(
@@ -220,6 +221,7 @@ def test_the_log_ratios_have_the_law_of_gaussian_noise(strategy):
     )
 
 
+@pytest.mark.slow
 def test_the_mean_updates_log_ratio_allows_for_the_clients_weights():
     results = run(
         dataset=patients((300, 60)),

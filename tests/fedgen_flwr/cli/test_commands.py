@@ -95,6 +95,7 @@ def test_deploy_init_keeps_secrets_to_their_owner_and_out_of_git_and_bundles(tmp
         ".gitignore",
         "ca.crt",
         "site.key",
+        "policy.toml",
         "site.env",
     }
     connections = tomllib.loads((tmp_path / "flwr/config.toml").read_text())["superlink"]

@@ -43,6 +43,7 @@ def risk_of_an_mlp(seed):
     return run(**NETWORK, model="mlp", hidden="4", seed=seed, nodes=2).runs["population_risk"][0]
 
 
+@pytest.mark.slow
 def test_a_network_trains_inside_a_pool():
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert pool.map(risk_of_an_mlp, [1]) == [pytest.approx(risk_of_an_mlp(1), abs=0.01)]

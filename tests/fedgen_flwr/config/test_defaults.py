@@ -18,6 +18,7 @@ def rare_class_among_noise():
 
 
 @pytest.mark.parametrize("name", ["breast_cancer", "wine", "digits", "rare"])
+@pytest.mark.slow
 def test_the_default_model_is_about_as_good_as_pooled_logistic_regression(name):
     load = getattr(datasets, f"load_{name}", None)
     results = run(dataset=load(as_frame=True).frame if load else rare_class_among_noise(), trials=5)

@@ -55,6 +55,7 @@ def test_at_most_six_lines_of_the_example_are_about_fedgen_and_the_readme_has_th
 
 
 @pytest.mark.parametrize("strategy", ["FedAvg", "FedAdam"])
+@pytest.mark.slow
 def test_the_wrapped_app_ends_in_the_same_model_and_the_risks_are_that_models(strategy, tmp_path):
     states = []
     for app in (server_app.server, server_app.app):
@@ -147,6 +148,7 @@ def faulty(fault):
         ("percent", ["client 1", "from 0 to 1"]),
     ],
 )
+@pytest.mark.slow
 def test_a_faulty_client_is_named_and_the_training_goes_on(fault, words):
     serve(fedgen_flwr.measured(quiet_server(final := {})), client_with([faulty(fault)]))
     results = fedgen_flwr.load()
@@ -179,6 +181,7 @@ class OlderClient(NumPyClient):
 
 
 @pytest.mark.parametrize("fraction_evaluate", [0, 1])
+@pytest.mark.slow
 def test_an_app_of_the_older_api_is_measured_too(fraction_evaluate):
     last, first = OlderClient(0), [tensor.numpy() for tensor in task.Net().state_dict().values()]
     strategy = older.FedAvg(
@@ -286,6 +289,7 @@ def reading_the_model_from(key):
 
 
 @pytest.mark.parametrize(("key", "named"), [("arrays", ""), ("net", "net"), ("net", "")])
+@pytest.mark.slow
 def test_the_model_is_told_from_other_arrays(key, named):
     server = fedgen_flwr.measured(with_control_variates(final := {}, key), model=named)
     serve(server, reading_the_model_from(key))
@@ -354,6 +358,7 @@ def test_another_metric_is_no_error_rate_and_the_folder_claims_no_data_set():
 
 
 @pytest.mark.parametrize("uses_it", [True, False])
+@pytest.mark.slow
 def test_a_model_with_a_local_head_is_not_taken_for_the_global_one(uses_it, monkeypatch):
     def keeping_a_head(message, context, call_next):
         if message.metadata.message_type == "train":

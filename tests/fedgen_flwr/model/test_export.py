@@ -49,6 +49,7 @@ def exported(results, columns):
     ],
     ids=lambda keys: "-".join(map(str, keys.values())),
 )
+@pytest.mark.slow
 def test_onnx_runtime_predicts_the_same_from_raw_columns(keys):
     table = patients().assign(ward=lambda t: t.index % 3 + 1)
     table.loc[::9, "pain"], table.loc[::7, "marker"] = None, -9

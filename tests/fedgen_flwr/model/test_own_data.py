@@ -105,6 +105,7 @@ def test_alone_and_pooled_are_what_they_say():
     assert risks["pooled"]["b"] > federated["b"]
 
 
+@pytest.mark.slow
 def test_each_site_is_left_out_in_turn_and_that_is_no_guarantee(path):
     outcome = command(
         "run",

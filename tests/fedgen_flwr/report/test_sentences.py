@@ -164,6 +164,7 @@ def test_odds_ratios_are_those_of_reference_coding():
 
 @pytest.mark.parametrize("decay", [0, 1e-4])
 @pytest.mark.parametrize("by", ["age, marker", "pain"])
+@pytest.mark.slow
 def test_separation_is_warned_of(by, decay):
     table = patients().fillna({"marker": 5})
     if by == "pain":
@@ -184,6 +185,7 @@ def test_separation_is_warned_of(by, decay):
         ("stage 2, mild", "stage 1, severe", "stage 1, severe"),
     ],
 )
+@pytest.mark.slow
 def test_the_positive_class_is_the_affirmative_or_the_rarer_and_can_be_turned(
     common, rare, positive
 ):
@@ -228,6 +230,7 @@ def test_a_model_that_ranks_a_rare_class_well_is_not_called_useless():
         {"model": "logistic", "solver": "exact"},
     ],
 )
+@pytest.mark.slow
 def test_the_keys_that_a_warning_advises_are_taken(keys):
     keys = {"dataset": rare_class(0)[:600], "K": 2, "R": 3, "features": 0} | keys
     keys.pop("features" if "model" in keys else "", None)
@@ -238,6 +241,7 @@ def test_the_keys_that_a_warning_advises_are_taken(keys):
         assert run(**keys, **{key: value}).status == "finished"
 
 
+@pytest.mark.slow
 def test_baselines_do_not_depend_on_a_sweep_of_the_weights():
     keys = {"dataset": uneven(0), "client_column": "site", "model": "logistic,svm", "features": 0}
     swept = run(**keys, weights="uniform,size").methods().set_index(["weights", "model"])

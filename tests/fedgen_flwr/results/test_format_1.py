@@ -34,6 +34,7 @@ def test_a_stored_configuration_gives_its_figures(name):
 
 
 @pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.slow
 def test_a_checkpoint_goes_on_to_the_stored_figures_and_takes_more_trials(name):
     resumed = fedgen_flwr.resume(f"{name}-stopped", trials=2, progress=False)
     assert_as_stored(resumed, name)

@@ -69,6 +69,7 @@ def test_the_second_releases_figures_have_not_moved(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.slow
 def test_a_stored_configuration_and_a_checkpoint_give_the_stored_figures(name):
     stored = figures(fedgen_flwr.load(name))
     shutil.copy(f"{name}/config.toml", "copy.toml")

@@ -35,6 +35,7 @@ def with_noise(task):
 
 
 @pytest.mark.parametrize("model", [trained, with_a_new_head, with_noise])
+@pytest.mark.slow
 def test_a_pretrained_module_is_certified_only_on_the_users_word(model):
     results = run(model=model, **KEYS)
     assert results.certificates.empty

@@ -21,6 +21,7 @@ def assert_same_but_for_numbers(grown, whole):
     assert grown.config == whole.config
 
 
+@pytest.mark.slow
 def test_an_extended_study_equals_the_whole_one_and_its_runs_keep_their_numbers(monkeypatch):
     first = small(R=[2, 4], trials=2)
     before = first.runs.set_index("run")["population_risk"]

@@ -179,6 +179,7 @@ def test_a_later_format_and_a_damaged_part_are_explained():
         fedgen_flwr.load()
 
 
+@pytest.mark.slow
 def test_a_folder_of_format_1_opens_reports_and_resumes(tmp_path, monkeypatch):
     """Never regenerate this fixture: it stands for the folders that users have."""
     shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path, dirs_exist_ok=True)

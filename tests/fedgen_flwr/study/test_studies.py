@@ -79,6 +79,7 @@ def test_the_seed_repeats_a_run_exactly_and_so_does_its_config_file():
 
 @pytest.mark.parametrize("strategy", ["fedavg", "relay", "median"])
 @pytest.mark.parametrize("trials", [1, 5])
+@pytest.mark.slow
 def test_the_number_of_nodes_changes_nothing(strategy, trials):
     one, *others = (
         small(K=7, strategy=strategy, intercept=True, trials=trials, nodes=n) for n in (1, 2, 5)
@@ -89,6 +90,7 @@ def test_the_number_of_nodes_changes_nothing(strategy, trials):
 
 
 @pytest.mark.parametrize("memory", [2, 0.001])
+@pytest.mark.slow
 def test_a_run_in_a_stack_equals_the_same_run_alone(memory):
     extra = {"trials": 2, "noisy_clients": 0.5}
     stack = small(
@@ -121,6 +123,7 @@ def test_a_run_in_a_stack_equals_the_same_run_alone(memory):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_edge_cases_train_to_better_than_guessing(keys):
     assert small(**{"trials": 3, **keys}).runs["population_risk"].mean() < 0.45
 
@@ -215,6 +218,7 @@ def test_tensorboard_reads_the_risks_back():
     )
 
 
+@pytest.mark.slow
 def test_a_rounds_messages_are_freed_without_the_garbage_collector():
     def peak(passes):
         tracemalloc.reset_peak()

@@ -149,6 +149,7 @@ def test_advice_works_for_a_name_with_a_comma_and_a_bracket():
     ]  # fmt: skip
 
 
+@pytest.mark.slow
 def test_addresses_and_rare_texts_are_no_inputs_and_are_not_stored():
     table = TABLE.assign(
         address=[f"{row} {('Ash Road', 'Oak Way')[row % 2]}" for row in TABLE.index],
@@ -166,6 +167,7 @@ def test_a_module_of_a_fixed_width_gets_the_table_as_it_is():
     assert results.model().card.task.inputs == 5  # and 6 with the gaps of the marker
 
 
+@pytest.mark.slow
 def test_a_first_model_keeps_its_inputs_and_its_positive_class_on_other_rows():
     def named(table, rare):
         return table.assign(ill=np.where((table["age"] > 70) == rare, "a", "b"))
