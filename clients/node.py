@@ -77,6 +77,8 @@ class Node:
 
     def _describe(self, request: Describe) -> Description:
         data, site, dataset = request.data, self.site, self._dataset(request.data)
+        if data.group_column and not (dataset and dataset.groups and not dataset.test_rows):
+            raise InputError("group-column is for tables without a test split. Leave it out.")
         if dataset is None:
             return Description("", site.nodes, Schema((), ()), Scaling(), (), 0, 0, SYNTHETIC)
         data = site.policy.applied_to(data, site.name) if site.policy else data

@@ -46,7 +46,7 @@ class Boosting(Algorithm):
     all under the current gradients. Round r finishes tree r.
 
     Fifty trees must do the work of a hundred. So the early ones are shallow and take small steps,
-    which suits smooth trends, and the step rises threefold over the rounds, with `lr` in the middle.
+    which suits smooth trends. The step rises threefold over the rounds, with `lr` in the middle.
     """
 
     lr: float = 0.22

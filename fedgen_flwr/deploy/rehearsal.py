@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from clients.learners.registry import family_of
 from clients.protection.policy import read_policy
 from clients.protection.records import Records
 from clients.protocol.errors import InputError, RunError
@@ -29,10 +30,11 @@ def rehearse(site: SiteFolder, pairs: Mapping[str, str]) -> tuple[list[dict[str,
     Where a study needs other sites, stand-ins read this site's own file. Nothing is sent or kept.
     """
     own, asked = site.node_config, Keys.parse(pairs)
-    others = read_policy(Path(str(own["policy"]))).secure_sums
-    if not others and (asked.first.secure_sums is True or own["role"] == "unseen"):
-        others = _STAND_INS
     site.offer_plugins()
+    others = read_policy(Path(str(own["policy"]))).secure_sums
+    are_masked = asked.first.secure_sums is True or family_of(asked.first.model).needs_secure_sums
+    if not others and (are_masked or own["role"] == "unseen"):
+        others = _STAND_INS
     with TemporaryDirectory() as scratch:
         configs = {name: own | {"name": name, "role": "train"} for name in others}
         configs[str(own["name"])] = own

@@ -125,8 +125,8 @@ def on_rows(scope: Scope) -> list[str]:
             "higher."
         ]
     if scope.group_column:
-        one = group_words(scope.group_column)[0]
-        return [f"New data are the rows of a new {one}. A {one} with many rows counts no more."]
+        several = group_words(scope.group_column)[1]
+        return [f"New data are the rows of new {several}, and one with many rows counts no more."]
     if scope.distinct:
         return ["Copies of a row count once in these risks."]
     return ["Copies of a row count separately in these risks."] if scope.repeats.copies else []

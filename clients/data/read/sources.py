@@ -70,8 +70,6 @@ def _load(source: Path | str, spec: DataSpec, stamps: object) -> Dataset:
         dataset = _decode(source, spec)
         if spec.time_column and not dataset.columns:
             raise InputError("time-column is for tables, and these are images. Leave it out.")
-        if spec.group_column and (not dataset.groups or dataset.test_rows):
-            raise InputError("group-column is for tables without a test split. Leave it out.")
         if not dataset.columns and spec.dataset not in NAMED_DATASETS:
             from clients.data.read.copies import (  # pandas is slow to import
                 counted_once,

@@ -19,7 +19,7 @@ TREES = {"model": "trees", "baselines": False, "nodes": 1}
 
 
 def plain_tree(x, gradients, curvatures, edges, levels):
-    """Return each row's leaf, by trying every edge and both ways for gaps on the rows themselves."""
+    """Return each row's leaf, by trying every edge, and both ways for gaps, on the rows."""
 
     def worth(rows):
         return gradients[rows].sum() ** 2 / (curvatures[rows].sum() + 3)

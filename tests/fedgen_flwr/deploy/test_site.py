@@ -69,6 +69,12 @@ def test_the_check_says_why_a_study_would_be_refused(folders):
     assert "min-rows=10" in found["text"]
 
 
+def test_the_check_has_words_for_all_that_trees_send(folders):
+    found = check(folders[0], "label-column=ill", "model=trees", "R=2")["study"]
+    assert found["ready"]
+    assert not any("Request." in line or "Sums." in line for line in bullets(found["text"]))
+
+
 def test_a_damaged_line_of_the_log_hides_no_other(folders):
     grid = LocalGrid(client_app.app, [site.node_config for site in folders])
     folders[0].records.mkdir()

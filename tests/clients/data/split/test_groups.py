@@ -154,9 +154,10 @@ def test_families_among_the_patients_still_withhold_the_guarantee():
     assert "family_id" in run(dataset=table, **KEYS, K=2).withheld["reason"][0]
 
 
-def test_images_have_no_groups():
+@pytest.mark.parametrize("dataset", ["digits", "synthetic-regression"])
+def test_only_tables_have_groups(dataset):
     with pytest.raises(InputError, match="group-column is for tables"):
-        run(group_column="writer")
+        run(dataset=dataset, group_column="writer")
 
 
 @pytest.mark.parametrize(
