@@ -26,7 +26,7 @@ def alike_jobs(workspace: Workspace, request: RoundRequest) -> list[Array]:
     for number, own in zip(numbers, np.split(active, starts[1:]), strict=False):
         run = request.runs[number]
         trial = None if workspace.learner(run).joins_runs else run.trial
-        groups[workspace.kind_of(run), run.algorithm, trial].append(own)
+        groups[workspace.kind_of(run), run.algorithm, trial, run.noise is None].append(own)
     return [np.concatenate(group) for group in groups.values()]
 
 
@@ -51,7 +51,7 @@ def pack(
         firsts = [sharing[0] for sharing in by_shard]
         index = np.concatenate([visit.rows[visit.shard.positions] for visit in firsts])
         table, places = inputs.locate(index)
-        has_grams = learner.wants_gram and _is_small(firsts[0])
+        has_grams = learner.wants_gram and _is_small(firsts[0]) and not run.noise
 
         def job(at: int, shard: Shard, packed: list[Visit] = packed) -> Job:
             return make_job(request, packed[at], shard, starts[packed[at].run], learner.layout)

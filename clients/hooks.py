@@ -17,7 +17,7 @@ def algorithm_of(run: Run) -> Algorithm | None:
     """Return a run's algorithm, or None if its jobs can stay packed as they are."""
     if run.algorithm:
         return build(run.algorithm, Algorithm)
-    return Algorithm() if run.task.class_weights else None
+    return Algorithm() if run.task.class_weights or run.noise else None
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from clients.data.split.dealing import deal_rows, was_redrawn
 from clients.data.split.partitioners import split_rows
 from clients.learners.base import Learner, honoured_by
 from clients.learners.encoders import FourierFeatures, Standardise
+from clients.learners.registry import encoder_of
 from clients.protocol.errors import InputError, Note, warning
 from clients.protocol.messages import CACHE_SHARE, CountRows, Inspect, ModelInfo, Speed
 from clients.protocol.metric import Metric
@@ -27,11 +28,13 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
     infos: dict[object, ModelInfo] = {}
     speeds: dict[object, Speed] = {}
     for run in request.runs:
+        if run.noise:
+            _check_row_gradients(workspace, run)
         if (run.task, run.training) in infos:
             continue
         learner = workspace.learner(run)
         _check_predictions(workspace, run)
-        kind = (run.training.model, run.training.batch_size, run.training.features)
+        kind = (run.training.model, run.training.batch_size, run.training.features, not run.noise)
         if request.timed and kind not in speeds:
             speeds[kind] = speed_of(workspace, run)
         notes = (*deal_notes, *_kernel_warnings(workspace, run), *learner_notes(learner))
@@ -167,6 +170,19 @@ def _check_predictions(workspace: Workspace, run: Run) -> None:
         raise InputError(
             f"model={run.training.model!r}: `predict` returned shape {shape} for 1 model and 3 "
             f"rows. It must be [models, rows, outputs], here {wanted}."
+        )
+
+
+def _check_row_gradients(workspace: Workspace, run: Run) -> None:
+    """Refuse a learner that cannot train privately. It is shown blank rows."""
+    learner, rows = workspace.learner(run), workspace.dealt(run).rows
+    x = encoder_of(learner, run.task)(np.zeros((2, *rows.x.shape[1:]), rows.x.dtype))
+    model = learner.initial(np.random.default_rng(0))
+    gradients = learner.row_gradients(model, x, np.zeros(2, rows.y.dtype), 0)
+    if (size := sum(a.shape[1] * b.shape[1] for a, b in gradients)) != learner.layout.trained.stop:
+        raise InputError(
+            f"model={run.training.model!r}: `row_gradients` covers {size} parameters. It must "
+            f"cover the {learner.layout.trained.stop} that are trained."
         )
 
 

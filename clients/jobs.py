@@ -15,12 +15,16 @@ from clients.workspace import Workspace
 
 @dataclass(slots=True)
 class ShardRows:
-    """A shard as positions among its client's training rows; see `Job` for the steps."""
+    """A shard as positions among its client's training rows; see `Job` for the steps.
+
+    `groups` has the size of each of its groups, if there are any.
+    """
 
     positions: Array
     receipt: tuple[int, int] = (0, 0)
     steps: list[Array] | None = None
     first_step: int = 0
+    groups: Array | None = None
 
 
 @dataclass(slots=True)
@@ -67,9 +71,10 @@ def cut_shards(workspace: Workspace, request: RoundRequest, index: Array) -> lis
             cut = disjoint_shard(rows, shard, count)
         table, train = dealt[number].rows, dealt[number].rows_of(name, rows).train
         if table.groups:  # the receipt stays that of the groups
-            edges = np.cumsum([0, *table.groups.sizes(train)])
+            edges = np.cumsum([0, *(sizes := table.groups.sizes(train))])
             first, last = cut.positions[[0, -1]]
-            cut = replace(cut, positions=np.arange(edges[first], edges[last + 1]))
+            positions = np.arange(edges[first], edges[last + 1])
+            cut = replace(cut, positions=positions, groups=sizes[first : last + 1])
         visits.append(Visit(at, number, name, weight, table.members(train), cut, len(train)))
     return visits
 

@@ -3,6 +3,9 @@
 A request holds many runs and clients, so each step works on a batch of jobs at a time.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 from scipy.linalg.blas import daxpy
 
@@ -10,8 +13,10 @@ from clients import hooks, relay
 from clients.batching import alike_jobs, pack
 from clients.exact_sums import shard_to_sum
 from clients.jobs import Visit, cut_shards, job_on
-from clients.learners.base import Batch, Learner
+from clients.learners.base import Learner
+from clients.privacy import private_jobs
 from clients.protocol.algorithm import Algorithm, Update
+from clients.protocol.job import Job
 from clients.protocol.messages import RoundReply, RoundRequest
 from clients.protocol.scores import add_to
 from clients.protocol.specs import Array, RowSet
@@ -39,12 +44,15 @@ def play_round(workspace: Workspace, request: RoundRequest) -> RoundReply:
                 if algorithm is None:  # it has no hooks here, so no job is ever unpacked
                     models = learner.train_batch(batch)
                 else:
-                    batch.prepared = list(batch.jobs())
-                    if workspace.min_count and not algorithm.trains:
-                        for visit, job in zip(batch_visits, batch.prepared, strict=True):
+                    jobs = batch.prepared = list(batch.jobs())
+                    train: Callable[[], Array] = partial(learner.train_batch, batch)
+                    if run.noise:
+                        train = private_jobs.hide_rows(workspace, request, batch_visits, jobs)
+                    elif workspace.min_count and not algorithm.trains:
+                        for visit, job in zip(batch_visits, jobs, strict=True):
                             rows = visit.rows[visit.shard.positions]
                             job.shard = shard_to_sum(workspace, request, run, rows)
-                    models, updates = _train_with_hooks(algorithm, learner, batch)
+                    models, updates = _train_with_hooks(algorithm, learner, jobs, train)
                 trained = learner.layout.trained
                 _release(
                     request, reply, batch_visits, models[:, trained], starts[:, trained], updates
@@ -56,19 +64,14 @@ def play_round(workspace: Workspace, request: RoundRequest) -> RoundReply:
 
 
 def _train_with_hooks(
-    algorithm: Algorithm, learner: Learner, batch: Batch
+    algorithm: Algorithm, learner: Learner, jobs: list[Job], train: Callable[[], Array]
 ) -> tuple[Array, list[Update]]:
     """Return the clients' models, [jobs, parameters], and what else they send and remember."""
-    jobs = list(batch.jobs())
     for job in jobs:
         with hooks.honoured(job, learner):
             algorithm.prepare(job)
 
-    if algorithm.trains:
-        models = learner.train_batch(batch)
-    else:
-        models = np.array([job.model for job in jobs], np.float64)
-
+    models = train() if algorithm.trains else np.array([job.model for job in jobs], np.float64)
     updates = []
     for job, model in zip(jobs, models, strict=True):
         trained = model[learner.layout.trained]
@@ -116,7 +119,7 @@ def _add_up(
     for visit, update in zip(visits, updates, strict=False):
         sums = reply.sent[visit.run]
         for name, sent in update.send.items():
-            if np.ndim(sent) and np.size(sent) and np.shape(sent) == np.shape(sums.get(name)):
+            if np.ndim(sent) and np.size(sent) and np.shape(sent) == np.shape(sums.get(name, 0)):
                 sums[name] = np.ascontiguousarray(sums[name])
                 daxpy(np.ravel(sent), sums[name].reshape(-1), a=visit.weight)
             else:

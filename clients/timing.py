@@ -33,11 +33,15 @@ def speed_of(workspace: Workspace, run: Run) -> Speed:
     encoding = times_over * _seconds(lambda: encode(raw))
     if run.training.solver == "exact":  # its sums take about as long as scoring the rows
         return Speed(rows.usable * run.training.epochs / scoring, encoding, scoring)
+    if run.noise:  # clipping and adding them takes about as long again
+        x, y = x[: learner.gradient_rows], y[: learner.gradient_rows]
+        seconds = 2 * _seconds(lambda: learner.row_gradients(model, x, y, 0))
+        return Speed(len(y) / seconds, encoding, scoring)
     return Speed(_rows_per_second(workspace, run, model, x, y), encoding, scoring)
 
 
 def _rows_per_second(workspace: Workspace, run: Run, model: Array, x: Array, y: Array) -> float:
-    learner, size = workspace.learner(run), run.training.batch_size
+    learner, size = workspace.learner(run), min(run.training.batch_size, 512)
     shard = Shard(np.zeros((size, *x.shape[1:]), x.dtype), np.zeros(size, y.dtype))
     is_slow = learner.device == "cpu" and not learner.scores_stacks
     clients, steps = (1, 2) if is_slow else (min(run.deal.K, 16), 25)

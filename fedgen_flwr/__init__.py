@@ -6,8 +6,8 @@ The names in `__all__`, and those in `fedgen_flwr.bounds`, are the public interf
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from clients.protocol.version import __version__
 from fedgen_flwr.collisions import require_ours
-from fedgen_flwr.version import __version__
 
 require_ours("clients")
 require_ours("strategies")

@@ -52,7 +52,9 @@ class DataSummary:
         """The signs at any site that rows are not independent."""
         found = [description.repeats for description in self.descriptions]
         identifier, shared = max(r.identifier for r in found), found[0].shared_groups
-        return Repeats(sum(r.copies for r in found), identifier, shared)
+        return Repeats(
+            sum(r.copies for r in found), identifier, shared, any(r.are_kept for r in found)
+        )
 
     @property
     def fingerprints(self) -> dict[str, str]:

@@ -19,6 +19,7 @@ SAFE = {
     "min-rows": 10,
     "min-count": 5,
     "secure-sums": SITES,
+    "epsilon": float("inf"),
 }
 ALONE = {"age": 47, "pressure": 163, "cholesterol": 301, "ill": "yes"}
 """The patient at north who is alone in a cell."""

@@ -14,7 +14,7 @@ from clients.protocol.errors import InputError, Note, listing
 from clients.protocol.job import Job, Shard
 from clients.protocol.messages import TensorInfo
 from clients.protocol.plugins import declared
-from clients.protocol.specs import Array, Layout, read_only
+from clients.protocol.specs import Array, Layout, RowGradients, read_only
 
 NORMALISED_MARGIN = "normalised_margin"
 """The name under which a linear two-class learner scores y<w, x> / (|w| |x|)."""
@@ -132,6 +132,7 @@ class Learner(ABC):
         tensors: The named pieces of a flat model, if it has any.
         sums_size: How many numbers its own algorithm sends; by default, a square matrix.
         batch_bytes: How much to hand over at a time.
+        gradient_rows: How many rows `row_gradients` takes at a time.
     """
 
     family = Family()
@@ -151,6 +152,7 @@ class Learner(ABC):
     tensors: tuple[TensorInfo, ...] = ()
     sums_size: int = 0
     batch_bytes: int = 8 << 20
+    gradient_rows: int = 512
 
     @abstractmethod
     def initial(self, rng: np.random.Generator) -> Array:
@@ -191,6 +193,16 @@ class Learner(ABC):
         # A model that predicts NaN has diverged, and must not pass for one that is merely wrong.
         wrong = ~(class_margins(outputs, y) > 0)
         return {"risk": np.where(np.isnan(outputs).any(axis=2), np.nan, wrong)}
+
+    def row_gradients(self, model: Array, x: Array, y: Array, seed: int) -> RowGradients:
+        """Return each row's gradient of the loss, without any penalty. `epsilon` needs that.
+
+        A row's gradient must not depend on the other rows.
+        """
+        raise InputError(
+            f"epsilon needs each row's gradient, and {type(self).__name__} has no method "
+            "`row_gradients`. Write one, or leave epsilon out."
+        )
 
     def calibrate(self, job: Job) -> Array:
         """Return the job's model with its buffers estimated anew on the job's rows."""
@@ -237,6 +249,19 @@ def linear_outputs(models: Array, x: Array, layout: Layout, outputs: int) -> Arr
     if layout.intercept:
         by_row += models[:, None, layout.part("intercept")]
     return by_row
+
+
+def affine_gradients(slopes: Array, x: Array, layout: Layout) -> RowGradients:
+    """Return a linear model's, from the loss's derivatives by its outputs, [rows, outputs]."""
+    intercepts = [(slopes, np.ones((len(x), 1), np.float32))] if layout.intercept else []
+    return [(slopes, x.reshape(len(x), -1)), *intercepts]
+
+
+def quick_outputs(model: Array, x: Array, layout: Layout, outputs: int) -> Array:
+    """Return `linear_outputs` of one model, [rows, outputs], in float32."""
+    weights = model[layout.part("weights")].astype(np.float32).reshape(outputs, -1)
+    intercepts = model[layout.part("intercept")] if layout.intercept else 0.0
+    return x.reshape(len(x), -1) @ weights.T + intercepts
 
 
 def with_first_class(outputs: Array) -> Array:

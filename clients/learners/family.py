@@ -1,5 +1,6 @@
 """What FedGen must know of a kind of model before any is built, and after it is stored."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -32,9 +33,31 @@ class DataFacts:
     edition: Rules
 
     @property
+    def length(self) -> float:
+        """A standardised row's or image's typical length, with a 1 for the intercept."""
+        return math.sqrt((self.squared_length or math.prod(self.shape)) + 1)
+
+    @property
     def gets_table_defaults(self) -> bool:
         """Whether step sizes are to follow `squared_length`. docs/data.md has the reasons."""
         return bool(self.is_own and self.squared_length and self.edition.table_defaults)
+
+
+@dataclass(frozen=True)
+class PrivateSteps:
+    """What suits a model under `epsilon`. Its defaults follow from this and the counts of rows.
+
+    Attributes:
+        clip: The length to which a row's gradient is cut.
+        noise: The deviation that all the noise may add to each parameter of the final model.
+        most_lr: The largest step size at which steps on whole shards stay stable.
+        steps: In how many steps a row takes part.
+    """
+
+    clip: float = 2.0
+    noise: float = 0.07
+    most_lr: float = 1.5
+    steps: int = 40
 
 
 @dataclass(frozen=True)
@@ -46,6 +69,7 @@ class Family:
         predicts: Its targets: 'classes', 'number' or both.
         defaults: What these keys become when they are `auto`.
         defaults_for: Returns further defaults, for a setting and its data.
+        private_steps: Returns what suits private training, for a setting and its data.
         refusal: Returns why it cannot take a setting and its data, with the remedy; or ''.
         algorithm: Its own way of fitting, which `solver=exact` means; a class or a built-in name.
         fitted_by: How a report names that way.
@@ -84,6 +108,7 @@ class Family:
     grows: bool = False
     needs_bins: bool = False
     needs_secure_sums: bool = False
+    private_steps: Callable[[Keys, DataFacts], PrivateSteps] = lambda keys, data: PrivateSteps()
 
 
 def rounded(value: float) -> float:

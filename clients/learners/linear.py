@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from clients.learners.base import SGD_KEYS, Learner, sphere_point
-from clients.learners.family import DataFacts, Family, Keys, rounded
+from clients.learners.base import SGD_KEYS, Learner, affine_gradients, quick_outputs, sphere_point
+from clients.learners.family import DataFacts, Family, Keys, PrivateSteps, rounded
 from clients.protocol.job import Job
-from clients.protocol.specs import Array, Layout, Scaling, Task, Training
+from clients.protocol.specs import Array, Layout, RowGradients, Scaling, Task, Training
 
 
 def _defaults_for(keys: Keys, data: DataFacts) -> dict[str, object]:
@@ -15,6 +15,10 @@ def _defaults_for(keys: Keys, data: DataFacts) -> dict[str, object]:
     if data.gets_table_defaults:
         values |= {"epochs": 50, "lr": rounded(0.5 / (data.squared_length + 1)), "anneal": 0.1}
     return values
+
+
+def _private_steps(keys: Keys, data: DataFacts) -> PrivateSteps:
+    return PrivateSteps(data.length / 2, 0.35 / data.length, 1.5 / data.length**2, 100)
 
 
 def _refusal(keys: Keys, data: DataFacts) -> str:
@@ -35,6 +39,7 @@ class LinearRegression(Learner):
         predicts=("number",),
         defaults={"epochs": 10, "batch-size": 10, "lr": 0.01, "init": "zeros"},
         defaults_for=_defaults_for,
+        private_steps=_private_steps,
         refusal=_refusal,
         algorithm="least-squares",
         is_light=True,
@@ -65,6 +70,10 @@ class LinearRegression(Learner):
     def predict(self, models: Array, x: Array) -> Array:
         outputs: Array = models[:, self.layout.trained] @ self._design(x).T
         return (self._centre + self._unit * outputs)[..., None]
+
+    def row_gradients(self, model: Array, x: Array, y: Array, seed: int) -> RowGradients:
+        labels = (y[:, None] - self._centre) / self._unit
+        return affine_gradients(quick_outputs(model, x, self.layout, 1) - labels, x, self.layout)
 
     def _design(self, x: Array) -> Array:
         inputs = x.reshape(len(x), -1).astype(np.float64)

@@ -8,14 +8,16 @@ import numpy as np
 from clients.learners.base import (
     SGD_KEYS,
     Learner,
+    affine_gradients,
     class_scores,
     linear_outputs,
+    quick_outputs,
     sphere_point,
     with_first_class,
 )
-from clients.learners.family import DataFacts, Family, Keys, rounded
+from clients.learners.family import DataFacts, Family, Keys, PrivateSteps, rounded
 from clients.protocol.job import Job
-from clients.protocol.specs import Array, Layout, Task, Training, read_only
+from clients.protocol.specs import Array, Layout, RowGradients, Task, Training, read_only
 
 _NEWTON_BY_DEFAULT = 500
 _MOST_FOR_NEWTON = 2000
@@ -34,6 +36,11 @@ def _defaults_for(keys: Keys, data: DataFacts) -> dict[str, object]:
     if data.gets_table_defaults:
         values |= {"lr": rounded(8 / (data.squared_length + 1)), "anneal": 0.1}
     return values
+
+
+def _private_steps(keys: Keys, data: DataFacts) -> PrivateSteps:
+    room = min(data.classes / 2, 4)  # more classes need larger weights, and curve the loss less
+    return PrivateSteps(data.length / 2, 0.3 * room / data.length, 8 * room / data.length**2, 100)
 
 
 def _refusal(keys: Keys, data: DataFacts) -> str:
@@ -59,6 +66,7 @@ class LogisticRegression(Learner):
             "intercept": True,
         },
         defaults_for=_defaults_for,
+        private_steps=_private_steps,
         refusal=_refusal,
         algorithm="newton",
         solver_keys=("weight-decay",),
@@ -116,6 +124,13 @@ class LogisticRegression(Learner):
             (float(training.intercept), decay, pull, float(job.sharpness)),
         )
         return np.concatenate([weights.ravel(), intercepts[: self.layout.intercept]])
+
+    def row_gradients(self, model: Array, x: Array, y: Array, seed: int) -> RowGradients:
+        outputs = with_first_class(quick_outputs(model, x, self.layout, self._outputs)[None])[0]
+        slopes = np.exp(outputs - outputs.max(axis=1, keepdims=True))
+        slopes /= slopes.sum(axis=1, keepdims=True)
+        slopes[np.arange(len(y)), y] -= 1
+        return affine_gradients(slopes[:, -self._outputs :], x, self.layout)
 
     def predict(self, models: Array, x: Array) -> Array:
         return with_first_class(linear_outputs(models, x, self.layout, self._outputs))

@@ -9,16 +9,26 @@ from clients.learners.base import (
     SGD_KEYS,
     Batch,
     Learner,
+    affine_gradients,
     class_margins,
     linear_outputs,
+    quick_outputs,
     sphere_point,
     with_first_class,
 )
 from clients.learners.encoders import FourierFeatures, MixedFeatures
-from clients.learners.family import DataFacts, Family, Keys, rounded
+from clients.learners.family import DataFacts, Family, Keys, PrivateSteps, rounded
 from clients.protocol.errors import InputError
 from clients.protocol.job import Job
-from clients.protocol.specs import SHARED_GRAM_ROWS, Array, Layout, Task, Training, read_only
+from clients.protocol.specs import (
+    SHARED_GRAM_ROWS,
+    Array,
+    Layout,
+    RowGradients,
+    Task,
+    Training,
+    read_only,
+)
 
 _NO_GRAM = read_only(np.empty((0, 0), np.float32))
 _MOST_GRAM_ROWS = 4096
@@ -33,6 +43,11 @@ def _defaults_for(keys: Keys, data: DataFacts) -> dict[str, object]:
     if not keys["features"]:
         return values | {"lr": rounded(2 / data.squared_length)}
     return values | ({"lr": 1.0} if keys["kernel"] == "rbf" else {"kernel": "mixed", "lr": 0.3})
+
+
+def _private_steps(keys: Keys, data: DataFacts) -> PrivateSteps:
+    length = (4.0 if keys["kernel"] == "mixed" else 1.0) if keys["features"] else data.length
+    return PrivateSteps(length, 0.3 / length, 8 / length**2, 50)
 
 
 def _refusal(keys: Keys, data: DataFacts) -> str:
@@ -52,6 +67,7 @@ class SVM(Learner):
         predicts=("classes",),
         defaults={"epochs": 40, "batch-size": 1, "lr": 0.01, "weight-decay": 1e-4, "init": "zeros"},
         defaults_for=_defaults_for,
+        private_steps=_private_steps,
         refusal=_refusal,
         is_light=True,
         gets_baselines=True,
@@ -172,6 +188,13 @@ class SVM(Learner):
         steps = visits * self._machines
         dual = rows * rows * self._width / 20 + steps * rows / 6
         return rows <= _MOST_GRAM_ROWS and dual < steps * self._width / 2
+
+    def row_gradients(self, model: Array, x: Array, y: Array, seed: int) -> RowGradients:
+        signs = np.where(
+            y[:, None] == (np.arange(self._machines) if self._machines > 1 else 1), 1, -1
+        )
+        margins = signs * quick_outputs(model, x, self.layout, self._machines)
+        return affine_gradients(np.where(margins < 1, -signs, 0.0), x, self.layout)
 
     def predict(self, models: Array, x: Array) -> Array:
         return with_first_class(linear_outputs(models, x, self.layout, self._machines))

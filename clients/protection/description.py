@@ -19,6 +19,7 @@ def as_it_may_leave(reply: Description, request: Describe, site: Site) -> Descri
             _without_rare_classes(reply, request, policy),
             notes=_notes(reply),
             has_policy=True,
+            budget=_budget(site, policy, request.study),
             mask_key=public_key(site),
             secure_sums=() if site.unseen else policy.secure_sums,
         )
@@ -28,6 +29,10 @@ def as_it_may_leave(reply: Description, request: Describe, site: Site) -> Descri
         votes = tuple(reply.rows * (rows == most) for rows in reply.class_rows)
         reply = replace(_without_shares(reply), class_rows=votes, mask_key=public_key(site))
     return reply
+
+
+def _budget(site: Site, policy: Policy, study: str) -> tuple[float, float] | None:
+    return (policy.epsilon, site.records.spent(study)) if policy.has_budget else None
 
 
 def _without_rare_classes(reply: Description, request: Describe, policy: Policy) -> Description:

@@ -1,5 +1,6 @@
 """A site's policy: one small file that its owner edits, and that no request can loosen."""
 
+import math
 import tomllib
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from clients.data.read.decoding import decode
+from clients.protocol.accounting import USUAL_DELTA, mu_for
 from clients.protocol.errors import InputError
+from clients.protocol.ranges import Epsilon
 from clients.protocol.specs import DataSpec
 
 FEWEST_PARTIES = 3
@@ -22,6 +25,7 @@ _ENTRIES = {
     "min-rows": "a whole number from 1",
     "min-count": "a whole number from 1",
     "secure-sums": f"a list of {FEWEST_PARTIES} or more different sites, or []",
+    "epsilon": "a number from 0.01 to 1000, or inf",
 }
 
 
@@ -38,6 +42,17 @@ class Policy(BaseModel):
     min_rows: _Count
     min_count: _Count
     secure_sums: tuple[()] | Annotated[tuple[str, ...], Field(min_length=FEWEST_PARTIES)]
+    epsilon: Annotated[Epsilon, Field(strict=True)]
+
+    @property
+    def has_budget(self) -> bool:
+        """Whether the site trains only with noise."""
+        return self.epsilon < math.inf
+
+    @property
+    def most_mu_squared(self) -> float:
+        """Its budget as μ², with room for the rounding of sums."""
+        return mu_for(self.epsilon, USUAL_DELTA) ** 2 * (1 + 1e-9) if self.has_budget else math.inf
 
     @field_validator("secure_sums")
     @classmethod

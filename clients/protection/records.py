@@ -4,12 +4,20 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from clients.protocol.errors import InputError
+
+_SPENT = """
+SELECT total(most) FROM (
+    SELECT max(cost) AS most FROM (
+        SELECT cut, sum(cost) AS cost FROM charges WHERE study IS NOT ? GROUP BY cut, shard
+    ) GROUP BY cut
+)"""
+"""A row is in one shard of each cut, so of a cut only the dearest shard counts."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,11 @@ class Records:
         """One line of JSON for each request."""
         return self.folder / "log.jsonl"
 
+    @property
+    def ledger_file(self) -> Path:
+        """The site's secrets, its used masks, and what it has spent of its privacy budget."""
+        return self.folder / "ledger.sqlite"
+
     def _private(self, path: Path) -> Path:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.touch(mode=0o600)
@@ -34,12 +47,36 @@ class Records:
         The private key for secure sums is such an entry. So a site that loses the list of its used
         masks loses their key too, and cannot use one again.
         """
-        with closing(sqlite3.connect(self._private(self.folder / "ledger.sqlite"))) as ledger:
-            with ledger:
-                ledger.execute("CREATE TABLE IF NOT EXISTS entries (name PRIMARY KEY, value)")
-                ledger.execute("INSERT OR IGNORE INTO entries VALUES (?, ?)", (name, value))
+        with self._ledger() as ledger:
+            ledger.execute("INSERT OR IGNORE INTO entries VALUES (?, ?)", (name, value))
             found = ledger.execute("SELECT value FROM entries WHERE name = ?", (name,))
             return str(found.fetchone()[0])
+
+    def charge(self, entry: tuple[str, str, str, int, float], most: float) -> bool:
+        """Enter a job with its study, cut, shard and μ², unless the total would pass `most`."""
+        with self._ledger() as ledger:
+            added = ledger.execute("INSERT OR IGNORE INTO charges VALUES (?, ?, ?, ?, ?)", entry)
+            if added.rowcount and ledger.execute(_SPENT, (None,)).fetchone()[0] > most:
+                ledger.rollback()
+                return False
+            return True
+
+    def spent(self, without_study: str | None = None) -> float:
+        """Return an upper limit of the μ² that any one row has been charged."""
+        with self._ledger() as ledger:
+            return float(ledger.execute(_SPENT, (without_study,)).fetchone()[0])
+
+    @contextmanager
+    def _ledger(self) -> Iterator[sqlite3.Connection]:
+        """Open the ledger for one transaction, which no other process can come between."""
+        path = self._private(self.ledger_file)
+        with closing(sqlite3.connect(path, timeout=60)) as ledger, ledger:
+            ledger.execute("BEGIN IMMEDIATE")
+            ledger.execute("CREATE TABLE IF NOT EXISTS entries (name PRIMARY KEY, value)")
+            ledger.execute(
+                "CREATE TABLE IF NOT EXISTS charges (job PRIMARY KEY, study, cut, shard, cost)"
+            )
+            yield ledger
 
     def append(self, entry: Mapping[str, Any]) -> None:
         """Add an entry to the log."""

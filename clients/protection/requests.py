@@ -24,6 +24,8 @@ def check_request(request: Request, site: Site) -> None:
     _check_data(request.data if isinstance(request, Describe) else request.setup.data, policy)
     for reference in _references(request):
         _check_plugin(reference, policy)
+    if policy.has_budget and not site.unseen:
+        _check_noise(request, policy)
     if isinstance(request, Describe):
         return
     stored_deals = any(record.deal.partition.endswith(".npy") for record in request.setup.known)
@@ -58,6 +60,19 @@ def _check_data(data: DataSpec, policy: Policy) -> None:
             "header=true could send a patient's row as the columns' names. Leave it out, or have "
             "the site list its columns in its policy."
         )
+
+
+def _check_noise(request: Request, policy: Policy) -> None:
+    data = request.data if isinstance(request, Describe) else request.setup.data
+    has_other_uses = any(run.personaliser or run.wanted.curvature for run in _runs(request))
+    is_noisy = data.is_private and all(run.noise for run in _runs(request))
+    if not is_noisy or has_other_uses or getattr(request, "buffers_only", False):
+        raise InputError(
+            f"The policy allows only private training, up to epsilon={policy.epsilon:g} over all "
+            "studies. Set epsilon, and do not sweep it with inf."
+        )
+    if fold(data.group_column) != fold(policy.group_column):
+        raise InputError("The policy's budget is for single rows. Leave group-column out.")
 
 
 def _needs_masks(request: Request) -> bool:

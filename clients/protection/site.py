@@ -24,7 +24,7 @@ class Site:
 
     @property
     def records(self) -> Records:
-        """Its log and its ledger. Without a policy it needs them only for secure sums."""
+        """Its log and its ledger. Without a policy it needs them only for their secrets."""
         return Records(
             self.records_folder or cache_directory() / "sites" / self.name.encode().hex()
         )

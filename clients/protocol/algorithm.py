@@ -75,6 +75,8 @@ class Algorithm:
         assumes_plain_steps: It relies on `Job.effective_steps`, which holds for SGD alone.
         memoryless: The next model follows from this round's local models alone. Some certificates
             need that. A subclass that overrides a hook must declare it again.
+        keeps_privacy: It reaches the rows only through the local steps, so `epsilon` can be used.
+            A subclass that overrides `prepare`, `finish` or `personalise` must declare it again.
     """
 
     needs_models: bool = False
@@ -83,6 +85,7 @@ class Algorithm:
     in_turn: bool = False
     assumes_plain_steps: bool = False
     memoryless: bool = True
+    keeps_privacy: bool = True
 
     def init(self, model: Array) -> Arrays:
         """Server: return its state before the first round."""

@@ -70,6 +70,7 @@ class Description:
         rare_classes: Those that the cell rule keeps at a site.
         secure_sums: The sites with which its policy requires them.
         mask_key: The public key with which it takes part in secure sums.
+        budget: The most ε that its policy allows, and the μ² that other studies have spent.
     """
 
     site: str
@@ -90,6 +91,7 @@ class Description:
     has_policy: bool = False
     secure_sums: tuple[str, ...] = ()
     mask_key: str = ""
+    budget: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)

@@ -31,3 +31,7 @@ class Metric(ABC):
     def curve(self, sums: Arrays) -> Array | None:
         """Return [3, points] for the report to draw: x, y and a weight. Not a public interface."""
         return None
+
+    def contrast(self, trained: Arrays, held_out: Arrays) -> float:
+        """Return a figure that compares the two sets' sums. Not a public interface."""
+        return math.nan

@@ -16,6 +16,9 @@ Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
 Options: TypeAlias = tuple[tuple[str, bool | int | float | str], ...]
 """Values for plug-ins' own keys, by the names of their fields."""
+RowGradients: TypeAlias = list[tuple[Array, Array]]
+"""For each piece of the trained parameters in turn, two factors [rows, a] and [rows, b]. A row's
+gradient by that piece is their outer product."""
 PartKind: TypeAlias = Literal["weights", "intercept", "buffers", "counters"]
 PARTS: tuple[PartKind, ...] = ("weights", "intercept", "buffers", "counters")
 
@@ -79,6 +82,8 @@ class DataSpec:
     group_column: str = ""
     trains_on_slice: bool = False
     """Whether the rows that are reserved for scaling train too, as under `held-out=0`."""
+    is_private: bool = False
+    """Whether some run has `epsilon`. No row is then changed or left out because of another."""
     site: str = ""
     """Set by a site that has a policy. All rows are then one client's."""
     only_columns: tuple[str, ...] | None = None
@@ -89,6 +94,11 @@ class DataSpec:
         """What its edition of the rules does."""
         return EDITIONS[self.rules]
 
+    @property
+    def leaves_out_copies(self) -> bool:
+        """Whether a row that was copied is used once."""
+        return self.edition.guards_against_repeats and not self.is_private
+
 
 @dataclass(frozen=True)
 class Repeats:
@@ -97,12 +107,14 @@ class Repeats:
     Attributes:
         copies: How many rows repeat an earlier one, if that is more than chance explains.
         identifier: A column whose values seem to name something that has several rows.
+        are_kept: Whether private training has kept the copies.
         shared_groups: How many values of `group-column` occur at more than one client.
     """
 
     copies: int = 0
     identifier: str = ""
     shared_groups: int = 0
+    are_kept: bool = False
 
 
 @dataclass(frozen=True)
@@ -363,6 +375,15 @@ class Wanted:
 
 
 @dataclass(frozen=True)
+class Noise:
+    """Private training: each row's gradient is cut to the length `clip`, and a step's sum gets
+    Gaussian noise of `multiplier` times that length."""
+
+    clip: float
+    multiplier: float
+
+
+@dataclass(frozen=True)
 class Run:
     """One federation, as a node sees it.
 
@@ -375,6 +396,7 @@ class Run:
         row_sets: What its models are scored on.
         counts_undrawn: Whether the population risk also covers clients that have not trained.
         metrics: Whether the study's metrics are measured: over all clients, or for each as well.
+        noise: If set, clients train privately.
     """
 
     task: Task
@@ -392,6 +414,7 @@ class Run:
     row_sets: tuple[RowSet, ...] = BY_CLIENT
     metrics: Literal["none", "overall", "by client"] = "overall"
     counts_undrawn: bool = False
+    noise: Noise | None = None
 
     @property
     def last_scored(self) -> int:

@@ -52,7 +52,7 @@ def trials_of(results: fedgen_flwr.Results) -> Iterator[Trial]:
     if results.config["group-column"]:
         raise InputError("This benchmark compares rows. Leave group-column out.")
     for run in results.runs.drop_duplicates("trial")["run"]:
-        card = results.model(run).card
+        card = results.card(run)
         dealt = card.trained_on[-1]
         pool = Pool(sources.load(card.data), card.data.classes)
         rows, deal = pool.rows(card.schema), deal_rows(pool, dealt.deal, dealt.trial)

@@ -27,7 +27,8 @@ def benchmark(table: str = "", keys: str = "", trials: int = 10) -> dict[str, fl
     given |= dict(word.partition("=")[::2] for word in keys.split())
     with TemporaryDirectory() as folder, threadpool_limits(1):
         given |= {"output_dir": folder, "report": False, "progress": False, "nodes": 1}
-        fedgen_flwr.run(**given | {"R": 2})  # reads the table, and loads the compiled loops
+        short: dict[str, Any] = given | {"R": 2}
+        fedgen_flwr.run(**short)  # reads the table, and loads the compiled loops
         began = time.process_time()
         results = fedgen_flwr.run(trials=trials, **given)
         seconds, dealt = time.process_time() - began, list(trials_of(results))

@@ -14,6 +14,7 @@ class FedNova(Algorithm):
     """
 
     assumes_plain_steps = True
+    keeps_privacy = True
 
     def finish(self, job: Job, trained: Array) -> Update:
         steps = job.effective_steps

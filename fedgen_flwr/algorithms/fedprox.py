@@ -12,6 +12,7 @@ class FedProx(Algorithm):
 
     mu: Amount = field(default=0.01, metadata={"help": "the weight μ of the pull"})
     memoryless = True
+    keeps_privacy = True
 
     def prepare(self, job: Job) -> None:
         job.proximal += self.mu

@@ -19,6 +19,7 @@ class Scaffold(Algorithm):
 
     server_lr: Positive = field(default=1.0, metadata={"help": "the server's step size"})
     assumes_plain_steps = True
+    keeps_privacy = True
 
     def init(self, model: Array) -> Arrays:
         return {"c": np.zeros(len(model))}

@@ -95,9 +95,26 @@ def fewest_rounds(
         if not 0 <= value < np.inf:
             raise InputError(f"A {name} of {value} is not allowed. Give a number from 0.")
     keys = [key for key in ROUND_KEYS if key in sweep.keys]
+    return _first_good_enough(sweep, keys, "rounds", tolerance, price_per_round, price_per_megabyte)
+
+
+def smallest_epsilon(sweep: Sweep, tolerance: float | None = None) -> list[FewestRounds]:
+    """Return the same for a swept `epsilon`. `most_rounds` then has its largest value."""
+    keys = ["epsilon"] if "epsilon" in sweep.keys else []
+    return _first_good_enough(sweep, keys, "epsilon", tolerance, 0.0, 0.0)
+
+
+def _first_good_enough(
+    sweep: Sweep,
+    keys: list[str],
+    ordered_by: str,
+    tolerance: float | None,
+    price_per_round: float,
+    price_per_megabyte: float,
+) -> list[FewestRounds]:
     found = []
     for setting, group in sweep.holding_all_but(*keys) if keys else ():
-        tried = sorted(group.split(keys), key=lambda pair: pair[1].runs["rounds"].iloc[0])
+        tried = sorted(group.split(keys), key=lambda pair: pair[1].runs[ordered_by].iloc[0])
         stable = [(c, runs) for c, runs in tried if runs.runs["population_risk"].notna().all()]
         if not stable or len(tried) < 2:
             continue

@@ -72,7 +72,7 @@ def chosen_setting(results: StoredStudy) -> tuple[dict[str, Any], Sweep]:
     """Return the advised rounds, under the other keys' values with the lowest population risk."""
     sweep = results.sweep
     settings = [s for s in sweep.split(sweep.keys) if s[1].runs["population_risk"].notna().any()]
-    problem = {key: settings[0][0][key] for key in sweep.keys if key in _PROBLEM_KEYS}
+    problem = {key: settings[0][0][key] for key in _first_valued(results)}
     settings = [setting for setting in settings if problem.items() <= setting[0].items()]
     advised = [found.setting | found.choice for found in fewest_rounds(sweep)]
     candidates = [setting for setting in settings if setting[0] in advised] or settings
@@ -82,6 +82,22 @@ def chosen_setting(results: StoredStudy) -> tuple[dict[str, Any], Sweep]:
         return risks.isna().sum(), risks.mean()  # those that survive a divergence look too good
 
     return min(candidates, key=merit)
+
+
+def _first_valued(results: StoredStudy) -> list[str]:
+    """Return the swept keys of which the saved model has the first value, whatever the results."""
+    keys = (*_PROBLEM_KEYS, "epsilon") if results.is_private else _PROBLEM_KEYS
+    return [key for key in results.sweep.keys if key in keys]
+
+
+def is_picked(results: StoredStudy) -> bool:
+    """Whether a guarantee must allow for a choice among the settings."""
+    return bool(set(results.sweep.keys) - ({"epsilon"} if results.is_private else set()))
+
+
+def is_picked_without_noise(results: StoredStudy) -> bool:
+    """Whether the saved model follows from risks on rows that also train, and so has no ε."""
+    return len(_first_valued(results)) < len(results.sweep.keys)
 
 
 def chosen_run(setting: Sweep) -> "pd.Series[Any]":
@@ -97,7 +113,7 @@ def scope_of(results: StoredStudy, row: "pd.Series[Any]") -> Scope:
     trained, covers_all, distinct = len(own), True, False
     if not results.foreign:
         edition = EDITIONS[results.config["rules"]]
-        distinct = bool(repeats.copies) and edition.guards_against_repeats
+        distinct = bool(repeats.copies) and edition.guards_against_repeats and not repeats.are_kept
         deal = results.card(row["run"]).trained_on[-1].deal
         if deal.partition in ("iid", "dirichlet"):
             weighting = ""
@@ -122,8 +138,8 @@ def certificates_of(results: StoredStudy, run: int) -> pd.DataFrame:
 
 def leading_claims(results: StoredStudy, row: "pd.Series[Any]", scope: Scope) -> list[Claim]:
     """Return what is certified of a run's model for its own clients, and for a new one."""
-    is_picked = len(list(results.sweep.split(results.sweep.keys))) > 1
-    among, claims = len(results.runs) if is_picked else 1, []
+    picked = is_picked(results)
+    among, claims = len(results.runs) if picked else 1, []
     for bound in certificates_of(results, row["run"]).to_dict("records"):
         if bound["name"] not in (*_LEADING, "new-client-mean"):
             continue
@@ -131,7 +147,7 @@ def leading_claims(results: StoredStudy, row: "pd.Series[Any]", scope: Scope) ->
         if about is None:
             about, words = _about_an_old_bound(results, row, bound)
         guess = np.nan if about.tolerance else row.get("guess_risk", np.nan)
-        value = bound["if_picked" if is_picked else "value"]
+        value = bound["if_picked" if picked else "value"]
         claims.append(Claim(value, bound["confidence"], about, scope, among, guess, words))
     return claims
 

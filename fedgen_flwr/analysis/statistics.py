@@ -20,6 +20,8 @@ FIGURES = (
 )  # fmt: skip
 GROUPS = ("empirical", "population", "unseen")
 PERCENTILES = (5, 25, 50, 75, 95)
+CONTRASTS = ("personalisation_gain", "membership")
+"""Further figures that belong to no single set of rows."""
 _GAPS = ("generalization_error", "participation_gap", "personalisation_gain")
 _SCORED_ON = {
     "population_risk": ("population",),
@@ -141,7 +143,7 @@ class Sweep:
         measured = [c.removeprefix("population_") for c in self.runs if c.startswith("population_")]
         unreported = ("fixed_rows", *(("loss", "margin_loss") if self.built_in_losses else ()))
         further = [n for n in measured if n.partition("_")[0] != "risk" and n not in unreported]
-        names = [*FIGURES, *(f"{g}_{n}" for n in further for g in GROUPS), "personalisation_gain"]
+        names = [*FIGURES, *(f"{g}_{n}" for n in further for g in GROUPS), *CONTRASTS]
         return [name for name in names if name in self.runs and self.runs[name].notna().any()]
 
     @property

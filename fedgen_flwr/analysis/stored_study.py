@@ -51,7 +51,9 @@ class StoredStudy:
             return row[column]
         for setting in self.summary.get("resolved_by_setting", ()):
             swept = [name for name in self.summary["swept"] if setting[name] is not None]
-            if key in setting and all(row[name] == setting[name] for name in swept):
+            if key in setting and all(
+                setting[name] in (row[name], str(row[name])) for name in swept
+            ):
                 return setting[key]
         return self.config.get(key)
 
@@ -124,6 +126,11 @@ class StoredStudy:
     def holds_nothing_out(self) -> bool:
         """Whether its one model was fitted on every row. Not part of the public interface."""
         return bool(self.config.get("held-out") == 0)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether some of its runs have `epsilon`. Not part of the public interface."""
+        return self.summary.get("is_private", False)
 
     @property
     def sites(self) -> pd.DataFrame:

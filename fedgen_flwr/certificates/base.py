@@ -29,6 +29,7 @@ class History:
         unknown: It may have seen any row, for all that FedGen was told.
         same_data: It was trained on some of these rows, which are kept out of the held-out ones.
         brings_scaling: A table's scaling came with it.
+        mu: What it has spent of these rows' privacy, in `private_runs` runs; infinite if unknown.
     """
 
     pretrained: bool
@@ -36,6 +37,8 @@ class History:
     same_data: bool
     brings_scaling: bool
     candidates: int
+    mu: float = 0.0
+    private_runs: int = 0
 
     def spoils_held_out_rows(self) -> str:
         """Return why no bound on held-out rows can be given, or ''."""

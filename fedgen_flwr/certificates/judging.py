@@ -161,6 +161,8 @@ def _obstacle_to_all(run: FinishedRun) -> str:
         )
     if reason := shared_identifier(run.conditions.repeats, run.conditions.config.edition):
         return reason
+    if run.conditions.repeats.are_kept:
+        return "copies of a row may be both trained on and held out. Remove them from the file"
     if run.progress.lost:
         return "clients were dropped, so the risks cover another federation than was asked for"
     return UNKNOWN_HISTORY if history.unknown and history.brings_scaling else ""

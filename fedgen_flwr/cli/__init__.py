@@ -10,10 +10,10 @@ import typer
 
 from clients.learners.allocator import claim_process
 from clients.protocol.errors import InputError, RunError
+from clients.protocol.version import __version__
 from fedgen_flwr.cli import catalogue, deploy, models, reading, studies
 from fedgen_flwr.cli.options import Command, emit
 from fedgen_flwr.report.text import escape_unprintable, printable
-from fedgen_flwr.version import __version__
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -6,6 +6,8 @@ import typer
 from pydantic_core import to_json
 from typer.core import TyperArgument, TyperCommand
 
+from fedgen_flwr.results.summary import spelling_inf
+
 Json: TypeAlias = Annotated[
     bool, typer.Option("--json", help="Print one JSON document, and nothing else.")
 ]
@@ -40,7 +42,7 @@ def emit(document: object) -> None:
     """Print JSON, with null for what is not a number."""
     print(
         to_json(
-            document,
+            spelling_inf(document),
             indent=2,
             ensure_ascii=True,
             inf_nan_mode="null",

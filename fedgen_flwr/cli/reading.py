@@ -133,7 +133,7 @@ def advise(
     output_dir: OutputDir = "",
     as_json: Json = False,
 ) -> None:
-    """Say how few rounds are enough, and whether more clients or more rows help more."""
+    """Say how few rounds or how small an epsilon will do, and whether more clients help."""
     from fedgen_flwr.report.advice import advise_growth
     from fedgen_flwr.report.blocks import Block, records_block
     from fedgen_flwr.report.caveats import cautions, coverage
@@ -153,8 +153,8 @@ def advise(
         )
     if not rounds and not growth:
         raise InputError(
-            f"{found.path.name} was run at only one value of R, passes, K and n. Sweep one of them "
-            "to get advice, as in: fedgen run R=1,2,5,10 trials=20"
+            f"{found.path.name} was run at only one value of R, passes, epsilon, K and n. Sweep "
+            "one to get advice, as in: fedgen run R=1,2,5,10 trials=20"
         )
     if as_json:
         emit(
@@ -167,7 +167,7 @@ def advise(
         )
         return
     console = make_console()
-    print_block(console, Block("Rounds", lines=[advice.text for advice in rounds]))
+    print_block(console, Block("Advice", lines=[advice.text for advice in rounds]))
     print_block(console, Block("Clients and rows", lines=growth))
     print_block(console, records_block("Log-log slopes", slopes))
     print_block(console, Block("What this covers", lines=[coverage(found), *warnings]))

@@ -125,8 +125,13 @@ for _title, _group in GROUPS.items():
         )
     if "strategy" in _group.model_fields:
         KEYS |= {name: replace(key, group=_title) for name, key in ALGORITHM_KEYS.items()}
-KEYS["R"] = replace(KEYS["R"], default="auto", kind=Rounds | Auto)  # `Config` fills it in
+for _name in ("R", "passes"):  # `Config` fills them in
+    KEYS[_name] = replace(KEYS[_name], default="auto", kind=Rounds | Auto)
+LATER_KEYS = frozenset({"depth", "epsilon", "min-count"})
+"""A release left these names to plug-ins, so a user's plug-in with such a field takes the key."""
 DEFAULTS = {name: key.default for name, key in KEYS.items()}
+UNCHANGED = DEFAULTS | {"passes": 1}
+"""What a `Config` has for a key that asks for nothing."""
 DOCUMENTED = KEYS | {
     name: replace(key, group="Built-in plug-ins") for name, key in OWN_KEYS.items()
 }

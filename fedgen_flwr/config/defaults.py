@@ -16,6 +16,7 @@ from clients.protocol.specs import NAMED_DATASETS, DataSpec, is_split
 from fedgen_flwr.config.catalogue import Value
 from fedgen_flwr.config.keys import USUAL_ROUNDS, Config
 from fedgen_flwr.config.membership import Membership
+from fedgen_flwr.config.private_defaults import private_default
 from fedgen_flwr.config.sweeps import spell
 from strategies.data_summary import DataSummary
 
@@ -68,6 +69,10 @@ class Default(NamedTuple):
 
 def _of_family(key: str, otherwise: Value, config: Config, facts: Facts) -> Value:
     family = config.family
+    if config.is_private:
+        steps = family.private_steps(config, facts.form(config))
+        if (value := private_default(key, config, steps, facts.data)) is not None:
+            return value
     return {**family.defaults, **family.defaults_for(config, facts.form(config))}.get(
         key, otherwise
     )
@@ -106,14 +111,24 @@ def _secure_sums(config: Config, facts: Facts) -> bool:
 def _baselines(config: Config, facts: Facts) -> bool:
     are_few = config.partition == "natural" and 1 < int(config.K) <= _MOST_BASELINE_CLIENTS
     are_possible = config.unseen != "each" and not (config.secure_sums or config.holds_nothing_out)
+    are_possible &= not facts.spec.is_private
     return facts.is_own and are_few and config.family.gets_baselines and are_possible
 
 
 _ON_A_TABLE = ". Your own table has [its own](data.md#defaults-for-your-table)"
-_EPOCHS = _by_family("epochs", 1, ". It is 1 under `schedule=epochs`" + _ON_A_TABLE)
+_PRIVATE = ", and so has [`epsilon`](privacy.md#defaults)"
+_EPOCHS = _by_family("epochs", 1, ". It is 1 under `schedule=epochs`" + _ON_A_TABLE + _PRIVATE)
+
+
+def _epochs(config: Config, facts: Facts) -> Value:
+    """Under that schedule each row comes back in every round."""
+    is_one = config.schedule == "epochs" and not config.is_private
+    return 1 if is_one else _EPOCHS.value(config, facts)
+
 
 TABLE = (
-    _by_family("R", USUAL_ROUNDS),
+    _by_family("R", USUAL_ROUNDS, ". Under `epsilon` it is 1, unless another key needs rounds"),
+    _by_family("passes", 1, ". Where `epsilon` has set R to 1, it is 10, or 40 for a network"),
     Default(
         "classes",
         "`none` for a model that predicts a number; for the SVM, `1 vs 6` on MNIST and 0 to 4 "
@@ -146,11 +161,9 @@ TABLE = (
         "needs a table, and at most 500 coefficients",
         _solver,
     ),
-    # Under that schedule each row comes back in every round.
-    _EPOCHS._replace(value=lambda c, f: 1 if c.schedule == "epochs" else _EPOCHS.value(c, f)),
+    _EPOCHS._replace(value=_epochs),
     _by_family("depth", 7),
-    _by_family("batch-size", 20),
-    _by_family("lr", 0.03, ". For `mlp` it is 0.01 above 1,000 inputs" + _ON_A_TABLE),
+    _by_family("batch-size", 20, ". Under `epsilon` a batch is the whole shard"),
     _by_family("anneal", 1.0, _ON_A_TABLE),
     _by_family("weight-decay", 0.0, ". For `trees` it is 3, and 1 if they predict a number"),
     _by_family("intercept", False, ". On your own data it is true"),
@@ -161,6 +174,12 @@ TABLE = (
         "1 / inputs" + _ON_A_TABLE,
         lambda c, facts: _of_family("gamma", 1 / math.prod(facts.form(c).shape), c, facts),
     ),
+    Default(
+        "row-clip",
+        "[the model's own](privacy.md#defaults)",
+        lambda config, facts: _of_family("row-clip", 0.0, config, facts),
+    ),
+    _by_family("lr", 0.03, ". For `mlp` it is 0.01 above 1,000 inputs" + _ON_A_TABLE + _PRIVATE),
     Default(
         "trainer",
         "the fastest way that fits the module",
@@ -179,7 +198,7 @@ TABLE = (
     Default(
         "baselines",
         "true for linear models and `mlp` on your own data with up to 20 clients, without secure "
-        "sums",
+        "sums or `epsilon`",
         _baselines,
     ),
     Default(
@@ -196,6 +215,6 @@ def with_defaults(config: Config, facts: Facts) -> tuple[Config, dict[str, Value
     defaults = {}
     for key, _, value in TABLE:
         defaults[key] = value(config, facts)
-        if config[key] in ("auto", "scale"):
+        if getattr(config, key.replace("-", "_")) in ("auto", "scale"):
             config = config.model_copy(update={key.replace("-", "_"): defaults[key]})
     return config, defaults

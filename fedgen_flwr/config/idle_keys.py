@@ -9,8 +9,8 @@ from clients.protocol.specs import NAMED_DATASETS, SYNTHETIC, is_split
 from fedgen_flwr.config.catalogue import (
     ALGORITHM_KEYS,
     BUILT_IN,
-    DEFAULTS,
     KEYS,
+    UNCHANGED,
     keys_of,
     owners_of,
 )
@@ -54,6 +54,7 @@ _NEEDS: list[tuple[tuple[str, ...], str, Callable[[Config], bool]]] = [
     (("classes-per-client",), "partition=classes", lambda c: c.partition == "classes"),
     (("hidden",), "model=mlp", lambda c: "hidden" in c.family.input_keys),
     (("kernel",), "features above 0", lambda c: c.features > 0),
+    (("row-clip",), "epsilon", lambda c: c.is_private),
     (("steps",), "schedule=steps", lambda c: c.schedule == "steps"),
     (("epochs",), "schedule=shards or epochs", lambda c: c.schedule != "steps"),
     (("passes",), "schedule=shards", lambda c: c.schedule == "shards"),
@@ -78,7 +79,7 @@ def _lacking(configs: Sequence[Config]) -> dict[str, str]:
 def refuse_idle_keys(configs: Sequence[Config]) -> None:
     """Refuse what can be told before any node is asked."""
     for key, needed in _lacking(configs).items():
-        if given := [config[key] for config in configs if config[key] != DEFAULTS[key]]:
+        if given := [config[key] for config in configs if config[key] != UNCHANGED[key]]:
             raise InputError(
                 f"{key}={spell(given[0])} would have no effect: it needs {needed}. "
                 "Set that, or leave the key out."
@@ -118,4 +119,4 @@ def idle_keys(configs: Sequence[Config], infos: Mapping[str, ModelInfo]) -> set[
     """Return the keys that nothing is known to act on."""
     idle = _LEARNER_KEYS.difference(*(info.honours or SGD_KEYS for info in infos.values()))
     exact = any(config.solver == "exact" for config in configs)
-    return idle.union(_lacking(configs), SGD_ONLY if exact else ())
+    return idle.union(_lacking(configs), SGD_ONLY if exact else ()) - {"passes"}

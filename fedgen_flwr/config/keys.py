@@ -1,16 +1,19 @@
 """Every configuration key that belongs to no plug-in: its type, its default and its meaning."""
 
+import math
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from clients.learners.family import Family
 from clients.learners.registry import family_of
-from clients.protocol.ranges import Amount, Inside, Momentum, Positive, Share
+from clients.protocol.ranges import Amount, Epsilon, Inside, Momentum, Positive, Share
 from clients.protocol.rules import EDITIONS, LATEST_RULES, Rules
 
 MOST_ROUNDS = 1_000_000
 USUAL_ROUNDS = 10
+TAKEN = "own "
+"""Before a key's name, marks the value for a user's plug-in that has a field of that name."""
 
 T = TypeVar("T")
 Auto: TypeAlias = Literal["auto"]
@@ -222,6 +225,11 @@ class _Schedule(_Group):
     they are drawn in balanced cycles, and each has as many shards as visits."""
     secure_sums: Single[bool | Auto] = "auto"
     """Whether the sites mask their sums, so that the server sees only totals."""
+    epsilon: Epsilon = math.inf
+    """Makes the training differentially private for each training row, or each group; `inf` for no
+    noise. See [differential privacy](privacy.md)."""
+    row_clip: Annotated[float, Field(ge=1e-6, le=1e6)] | Auto = "auto"
+    """Under `epsilon`, the length to which each row's gradient is cut."""
 
 
 class _Measurement(_Group):
@@ -232,8 +240,9 @@ class _Measurement(_Group):
     """The largest norm of a client's update; 0 for any."""
     metrics: Single[str] = "auto"
     """Measures beside the risk, separated by commas: `auc`, `average-precision`, `balanced-error`,
-    `sensitivity`, `specificity`, `log-loss`, `brier`, `calibration`, `rmse`, `mae`, `r2`, or
-    `module:factory` for your own. Auto is the main ones on your own table of classes, else none."""
+    `sensitivity`, `specificity`, `log-loss`, `brier`, `calibration`, `rmse`, `mae`, `r2`,
+    `membership`, or `module:factory` for your own. Auto is the main ones on your own table of
+    classes, else none."""
     target_sensitivity: Single[Share] = 0.0
     """Two classes: if set, a threshold that finds this share of the positive class is chosen on
     validation rows, and measured on the others."""
@@ -293,16 +302,25 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
     @model_validator(mode="before")
     @classmethod
     def _with_rounds(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Fill in R at once, since the other defaults and the clients' sizes depend on it."""
-        if values.get("R", "auto") != "auto":
-            return values
-        model = values.get("model", cls.model_fields["model"].default)
-        return values | {"R": family_of(model).defaults.get("R", USUAL_ROUNDS)}
+        """Fill in R and passes at once, since the other defaults and the sizes depend on them."""
+        family = family_of(values.get("model", cls.model_fields["model"].default))
+        usual = {"R": family.defaults.get("R", USUAL_ROUNDS), "passes": 1}
+        needs_shards = values.get("held-out") == "checkpoint" or values.get("per-round")
+        is_open = values.get("R", "auto") == "auto" and values.get("schedule", "shards") == "shards"
+        if values.get("epsilon", math.inf) < math.inf and is_open and not needs_shards:
+            # The noise weighs least in one large shard, and is tamed by averaging often.
+            usual = {"R": 1, "passes": 10 if family.is_light else 40}
+        return values | {key: usual[key] for key in usual if values.get(key, "auto") == "auto"}
 
     @property
     def holds_nothing_out(self) -> bool:
         """Whether one model is fitted on every row."""
         return self.held_out == 0
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it trains with differential privacy."""
+        return self.epsilon < math.inf
 
     @property
     def family(self) -> Family:
@@ -336,7 +354,8 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
 
     def __getitem__(self, key: str) -> Any:
         """Return the value of a key that is spelt with hyphens; None if the setting lacks it."""
-        return getattr(self, key.replace("-", "_"), (self.model_extra or {}).get(key))
+        extra = self.model_extra or {}
+        return extra.get(TAKEN + key, getattr(self, key.replace("-", "_"), extra.get(key)))
 
 
 class Resolved(Config):
@@ -366,6 +385,7 @@ class Resolved(Config):
     solver: Literal["exact", "sgd"]
     baselines: bool
     secure_sums: bool
+    row_clip: float
     intervals: Literal["pool", "corrected"]
 
 

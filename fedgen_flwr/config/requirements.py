@@ -45,7 +45,35 @@ _EVERY_TOTAL = (
     "Secure sums need every site in every total, since two totals give away their difference."
 )
 
+_NOT_PRIVATE: dict[str, Callable[[Any], object]] = {
+    "model={c.model}, which is fitted from exact sums": lambda c: not c.family.has_sgd,
+    "solver=exact, whose sums have no noise": lambda c: c.solver == "exact",
+    "schedule=steps, which has no fixed number of steps for a row": lambda c: c.schedule == "steps",
+    "partition={c.partition}, where a row's client depends on other rows' labels": (
+        lambda c: c.partition not in ("iid", "natural", "unequal")
+    ),
+    "time-column, where a row's shard depends on other rows' times": (
+        lambda c: c.time_column or c.drift
+    ),
+    "class-weight, which repeats a row by its label": lambda c: c.class_weight != "none",
+    "held-out=0, where the training rows also scale the columns": lambda c: c.holds_nothing_out,
+    "local={c.local}, whose steps FedGen cannot clip row by row": lambda c: c.local,
+    "normalisation=estimate, which reads the rows without noise": (
+        lambda c: c.normalisation == "estimate"
+    ),
+    "personalise, which trains without noise": lambda c: c.personalise,
+    "baselines, which train without noise": lambda c: c.baselines,
+    "contraction, whose two runs would have to share their noise": lambda c: c.contraction,
+}
+
+
+def _not_private(what: str, applies: Callable[[Any], object]) -> Refusal:
+    message = f"epsilon does not go with {what}. Leave one of the two out."
+    return Refusal(lambda config, _: config.is_private and applies(config), message)
+
+
 TABLE = (
+    *(_not_private(*pair) for pair in _NOT_PRIVATE.items()),
     Refusal(
         lambda c, _: c.shard_size and c.n != c.R * c.shard_size,
         "n={c.n} and shard-size={c.shard_size} both set n. Give one.",

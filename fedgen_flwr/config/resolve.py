@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.errors import InputError
-from clients.protocol.plugins import build, load_factory, own_fields
+from clients.protocol.plugins import build, declared, load_factory, own_fields
 from clients.protocol.specs import (
     BY_CLIENT,
     REGRESSION,
@@ -19,10 +19,10 @@ from clients.protocol.specs import (
     Training,
 )
 from fedgen_flwr.config import catalogue, held_out
-from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, Value
+from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, UNCHANGED, Value
 from fedgen_flwr.config.defaults import Facts, with_defaults
 from fedgen_flwr.config.idle_keys import SGD_ONLY
-from fedgen_flwr.config.keys import Config, Resolved
+from fedgen_flwr.config.keys import TAKEN, Config, Resolved
 from fedgen_flwr.config.membership import Membership
 from fedgen_flwr.config.requirements import check_requirements
 from fedgen_flwr.config.sweeps import Keys
@@ -115,6 +115,7 @@ def _setting(given: Config, keys: Keys, facts: Facts) -> Setting:
     )
     algorithm = _algorithm(config, training)
     chosen = (k for k in keys.given if given[k] not in (DEFAULTS.get(k), defaults.get(k), None))
+    chosen = (key for key in chosen if key not in keys.taken)
     setting = Setting(
         config=config,
         labels={key.replace("-", "_"): config[key] for key in ("K", "n", "R", *keys.swept)},
@@ -132,6 +133,13 @@ def _setting(given: Config, keys: Keys, facts: Facts) -> Setting:
             "Leave out schedule, passes and solver, or set held-out=plan."
         )
     traits = build(algorithm, Algorithm)
+    keeps_privacy = declared(traits, "keeps_privacy", ("prepare", "finish", "personalise"))
+    if config.is_private and not (keeps_privacy and traits.trains):
+        raise InputError(
+            f"epsilon does not go with strategy={config.strategy}, which may read rows outside the "
+            "noisy steps. Choose another strategy. If yours does not, set keeps_privacy = True on "
+            "its class."
+        )
     if config.secure_sums and (traits.needs_models or traits.in_turn):
         raise InputError(
             f"strategy={config.strategy} needs each client's own model, and secure sums give only "
@@ -170,7 +178,9 @@ def _deal(config: Resolved) -> Deal:
 
 def _sgd_keys(configs: Sequence[Config]) -> list[str]:
     """Return the keys by which these settings ask for SGD in place of an exact solver."""
-    keys = [key for key in SGD_ONLY if any(config[key] != DEFAULTS[key] for config in configs)]
+    if not (configs := [config for config in configs if not config.is_private]):
+        return []
+    keys = [key for key in SGD_ONLY if any(config[key] != UNCHANGED[key] for config in configs)]
     if configs[0].edition.solves_without_penalty and all(c.weight_decay == 0 for c in configs):
         keys = [key for key in keys if key != "weight-decay"]
     families = [config.family for config in configs if config.family.algorithm]
@@ -180,6 +190,7 @@ def _sgd_keys(configs: Sequence[Config]) -> list[str]:
 def _set_by_sweep(given: Config, filled: Config, facts: Facts) -> tuple[str, ...]:
     spec = data_spec([given])
     asks_for_sgd = bool(_sgd_keys([given]))
+    spec = replace(spec, is_private=facts.spec.is_private)
     if (spec, asks_for_sgd) == (facts.spec, facts.asks_for_sgd):
         return ()
     alone = with_defaults(given, replace(facts, spec=spec, asks_for_sgd=asks_for_sgd))[0]
@@ -224,6 +235,7 @@ def data_spec(configs: Sequence[Config]) -> DataSpec:
         config,
         classes=classes,
         rules=config.rules_number,
+        is_private=any(config.is_private for config in configs),
         trains_on_slice=config.holds_nothing_out,
         **_SITES_OWN,
     )
@@ -240,7 +252,7 @@ def own_options(config: Config, *, built_in: bool = False) -> Options:
     """Return the values of plug-ins' own keys. Those in `KEYS` never fill a user's dataclass."""
     extra = (config.model_extra or {}).items()
     own = [(name, value) for name, value in extra if built_in or name not in KEYS]
-    return tuple((name.replace("-", "_"), value) for name, value in own)
+    return tuple((name.removeprefix(TAKEN).replace("-", "_"), value) for name, value in own)
 
 
 def plugin(config: Config, key: str, name: str) -> Plugin:
@@ -257,10 +269,12 @@ def resolved_keys(keys: Keys, settings: Sequence[Setting], idle: set[str]) -> Ke
     if keys.given.get("held-out", (DEFAULTS["held-out"],)) != (DEFAULTS["held-out"],):
         idle = idle | {"n"}  # with n filled in, held-out would have no effect
     given = {name: (default,) for name, default in DEFAULTS.items()} | keys.given
-    for name in DEFAULTS.keys() - idle - set(keys.swept):
+    for name in DEFAULTS.keys() - idle - set(keys.swept) - keys.taken:
         values = {setting.config[name] for setting in settings} - {None}
         if len(values) == 1 and KEYS[name].shapes:
             given[name] = tuple(values)
+    for name in keys.taken - keys.given.keys():  # or the plug-in would get FedGen's default
+        del given[name]
     if not keys.references():  # whose own keys may have the same names
         for name in catalogue.OWN_KEYS.keys() - given.keys():
             if values := {setting.config[name] for setting in settings} - {None}:

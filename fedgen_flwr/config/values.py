@@ -57,6 +57,8 @@ def checked(name: str, key: Key, value: Any) -> Value:
     allowed = " or ".join(
         _describe(kind) for kind in schema.get("anyOf", [schema]) if "pattern" not in kind
     )
+    if name == "epsilon" and key.group:
+        allowed = "a number from 0.01 to 1000, or inf"
     message = f"{name}={value!r} is not allowed. Give {allowed}."
     if key.sweeps and re.search(r"[\[\]();:]|\.\.|\d-\d", str(value)):
         message += f" A sweep lists its values with commas alone: {name}=a,b,c."

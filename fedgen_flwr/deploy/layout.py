@@ -46,6 +46,10 @@ min-count = 5
 # The sites that mask their sums together, so that the server reads only their total. It takes three
 # or more, and all of them then train in every study. With [], the server sees this site's own sums.
 secure-sums = {parties}
+
+# The most that differential privacy may spend here, over all studies together. With a number, the
+# site trains only with noise, and stops when that is used up. With inf, it needs no noise.
+epsilon = inf
 """
 
 

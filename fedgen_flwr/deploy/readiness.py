@@ -1,5 +1,6 @@
 """Is a site ready? The checks of `fedgen deploy check`."""
 
+import math
 import os
 import ssl
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,7 @@ from clients.data.read import arrays, files
 from clients.devices import GPU_NEEDS, has_gpu_device
 from clients.protection.masks import fingerprint, public_key
 from clients.protection.site import Site
+from clients.protocol.accounting import USUAL_DELTA, epsilon_of
 from clients.protocol.errors import InputError, listing
 from clients.protocol.labels import fold
 from clients.protocol.specs import DataSpec
@@ -80,8 +82,12 @@ def _policy(site: Site) -> Finding:
         sums = f"Secure sums are required, among {listing(policy.secure_sums, 100)}"
         if site.name not in policy.secure_sums:
             return Finding("policy", False, f"Add this site, {site.name}, to secure-sums.")
+    noise = "Training needs no noise"
+    if policy.has_budget:
+        spent = epsilon_of(math.sqrt(site.records.spent()), USUAL_DELTA)
+        noise = f"Training needs noise, and has spent epsilon={spent:.3g} of {policy.epsilon:g}"
     return Finding(
-        "policy", True, f"{columns}. {counted}. {sums}. This site's fingerprint is {own}."
+        "policy", True, f"{columns}. {counted}. {sums}. {noise}. This site's fingerprint is {own}."
     )
 
 

@@ -1,5 +1,6 @@
 """What would leave a site: a study that is run on its machine alone, through its own exit."""
 
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -40,10 +41,13 @@ def rehearse(site: SiteFolder, pairs: Mapping[str, str]) -> tuple[list[dict[str,
         configs[str(own["name"])] = own
         nodes = [c | {"records": f"{scratch}/{at}"} for at, c in enumerate(configs.values())]
         keys = {"sites": ",".join(configs), "trials": 1, "report": False, "output-dir": scratch}
+        records = Records(Path(str(nodes[list(configs).index(str(own["name"]))]["records"])))
+        if (ledger := Records(site.records).ledger_file).exists():  # for what the budget has left
+            records.folder.mkdir()
+            shutil.copy(ledger, records.ledger_file)
         reason = ""
         try:
             LocalGrid(app, map(dict, nodes)).serve(study_app(asked.updated(keys), _Silent()))
         except (InputError, RunError) as error:
             reason = str(error)
-        records = Records(Path(str(nodes[list(configs).index(str(own["name"]))]["records"])))
         return list(records.entries()) if records.log_file.exists() else [], reason

@@ -41,14 +41,16 @@ class AUC(Metric):
 
     def figure(self, sums: Arrays) -> float:
         if "counts" in sums:
-            return _area(*sums["counts"])
-        areas = [area for own in sums["by_class"] if not np.isnan(area := _area(*own))]
+            return area_under_curve(*sums["counts"])
+        areas = [area for own in sums["by_class"] if not np.isnan(area := area_under_curve(*own))]
         return float(np.mean(areas)) if areas else np.nan
 
     def curve(self, sums: Arrays) -> Array | None:
         """The ROC curve, at fixed rates of false positives; of more classes, each one's AUC."""
         if "by_class" in sums:
-            return np.array([(at, _area(*own), 1) for at, own in enumerate(sums["by_class"])]).T
+            return np.array(
+                [(at, area_under_curve(*own), 1) for at, own in enumerate(sums["by_class"])]
+            ).T
         grid, from_top = np.linspace(0, 1, 41), sums["counts"][:, ::-1].cumsum(axis=1)
         if not from_top[:, -1].all():
             return None
@@ -61,6 +63,7 @@ def _bin_of(scores: Array) -> Array:
     return np.asarray(((place + 1) * _BINS / 2).clip(0, _BINS - 1).astype(int))
 
 
-def _area(negatives: Array, positives: Array) -> float:
+def area_under_curve(negatives: Array, positives: Array) -> float:
+    """Return the AUC of two histograms of scores."""
     pairs = negatives.sum() * positives.sum()
     return float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else np.nan

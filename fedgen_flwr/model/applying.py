@@ -106,9 +106,11 @@ def _new_rows(model: SavedModel, path: Path) -> NewRows:
         rows = replace(rows, notes=rows.notes + unusual)
     trained = in_trained_groups(rows, card) if has_groups else trained_rows_among(card, rows.x)
     if trained is None:
+        why = "The study's data are not here as they were"
         note = (
-            "The study's data are not here as they were, so FedGen cannot check that these rows "
-            "are new to the model. If they are not, the interval does not hold."
+            f"{'A private model has no record of its data' if card.privacy else why}, so FedGen "
+            "cannot check that these rows are new to the model. If they are not, the interval does "
+            "not hold."
         )
         return replace(rows, notes=(*rows.notes, note))
     if len({record.fingerprints for record in card.trained_on}) > 1 or card.pretrained:

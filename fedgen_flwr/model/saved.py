@@ -12,7 +12,7 @@ from clients.protocol.specs import NODES_LEARNER, Array, Layout, Schema, Trainin
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.files import write_atomically
 from fedgen_flwr.results.folder import Folder, find_folder
-from fedgen_flwr.results.summary import FORMAT_VERSION, Headline
+from fedgen_flwr.results.summary import FORMAT_VERSION, Headline, is_picked
 
 MODEL_FILE = "model.safetensors"
 LAST_MODEL_FILE = "last-model.safetensors"
@@ -70,7 +70,7 @@ def picked(card: ModelCard, candidates: int) -> ModelCard:
 
 def candidates_of(headline: Headline) -> int:
     """Among how many runs a study chose its model. With one setting, it takes the first."""
-    return int(headline["model"]["among"]) if len(headline["settings"]) > 1 else 1
+    return int(headline["model"]["among"]) if is_picked(headline) else 1
 
 
 def has_card(path: Path) -> bool:

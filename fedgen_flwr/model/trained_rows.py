@@ -59,7 +59,7 @@ def trained_rows_among(card: ModelCard, x: Array) -> Array | None:
     repeats = [trained[_content(row)] > is_itself for row, is_itself in in_use]
     found = np.array([_content(row) in trained for row in x])
     # Copies among the study's own rows were no chance, and say nothing of it.
-    has_copies = dataset.repeats.copies and not card.data.edition.guards_against_repeats
+    has_copies = dataset.repeats.copies and not card.data.leaves_out_copies
     by_chance = special.bdtrc(found.sum() - 1, len(x), 0 if has_copies else np.mean(repeats))
     marked: Array = found & (by_chance < _CHANCE)
     return marked

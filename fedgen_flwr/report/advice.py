@@ -49,6 +49,24 @@ def on_rounds(found: FewestRounds, folder: Path) -> Advice:
     )
 
 
+def on_epsilon(found: FewestRounds, folder: Path) -> Advice:
+    """Word the smallest ε that is good enough."""
+    within = f"within {found.tolerance:.3g} of the best population risk"
+    choice, is_noisy = label(found.choice), found.choice["epsilon"] < math.inf
+    text = f"Use {choice}, the smallest that comes {within} (risk {number(found.population_risk)})."
+    if not is_noisy:
+        text = f"No epsilon that was tried comes {within}. Try larger ones, or a wider tolerance."
+    if not found.decided:
+        suggestion = choice if is_noisy else "that none of those tried does"
+        text = (
+            f"{found.trials} trial{'s' * (found.trials > 1)} cannot show which epsilon comes "
+            f"{within}. The means suggest {suggestion}. "
+        ) + _remedy(found.trials, found.trials_needed, folder)
+    return Advice(
+        **vars(found), text=f"At {label(found.setting)}: {text}" if found.setting else text
+    )
+
+
 def _remedy(trials: int, needed: int | None, folder: Path) -> str:
     resume = f"fedgen resume {shlex.quote(str(folder))} trials={needed or _TRUSTED_TRIALS}"
     if needed:

@@ -7,11 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from fedgen_flwr.analysis.statistics import FIGURES, Estimate, label, number
-from fedgen_flwr.results.summary import Headline
+from fedgen_flwr.analysis.statistics import CONTRASTS, FIGURES, Estimate, label, number
+from fedgen_flwr.results.summary import Headline, is_picked
 
 Record = dict[str, Any]
 _ROWS = {"empirical_": "training rows", "population_": "held-out rows", "unseen_": "unseen clients"}
+_MEMBERSHIP = (
+    "Membership is the AUC with which a row's loss tells training rows from held-out ones, where "
+    "0.5 is chance. It is one simple test, and so a lower limit of what the model gives away."
+)
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,7 @@ def measures_block(headline: Headline, swept: Sequence[str]) -> Block:
         return Block("")
     named = (name.removesuffix("_high") for name in records[0] if name.endswith("_high"))
     figures = [name for name in named if name not in FIGURES]
-    groups = [group for group in _ROWS if any(name.startswith(group) for name in figures)]
+    groups = [g for g in _ROWS if g == "population_" or any(f.startswith(g) for f in figures)]
     measures = [
         name.removeprefix("population_") for name in figures if name.startswith("population_")
     ]
@@ -107,14 +111,13 @@ def measures_block(headline: Headline, swept: Sequence[str]) -> Block:
         for measure in measures:
             cells = [interval(record, group + measure) for group in groups]
             rows += [[*keys, words(measure), *cells]] if set(cells) != {"–"} else []
-        if (name := "personalisation_gain") in record:
+        for name in (name for name in CONTRASTS if name in record):
             gain = interval(record, name)
             rows.append(
                 [*keys, words(name), *(gain if g == "population_" else "–" for g in groups)]
             )
-    return Block(
-        "Other measures", [*map(words, swept), "measure", *map(_ROWS.get, groups, groups)], rows
-    )
+    header = [*map(words, swept), "measure", *map(_ROWS.get, groups, groups)]
+    return Block("Other measures", header, rows, [_MEMBERSHIP] * ("membership" in figures))
 
 
 def measures_by_client_block(records: Sequence[Record]) -> Block:
@@ -154,7 +157,7 @@ def model_block(headline: Headline) -> Block:
         return Block("")
     where = f" at {label(model['setting'])}" if model["setting"] else ""
     text = "That is the model in model.safetensors, which is written when the study finishes."
-    if headline["certificates"] and len(headline["settings"]) > 1:
+    if headline["certificates"] and is_picked(headline):
         text += (
             " Its setting was chosen by the results, so its guarantee is widened to hold for any "
             f"of the {model['among']} runs. A key that you pick with tune=KEY needs no widening."
@@ -168,7 +171,7 @@ def certificates_block(headline: Headline, *, with_vacuous: bool) -> Block:
     """All that is certified of the saved model, and what is withheld."""
     among, records = headline["model"]["among"], headline["certificates"]
     limits = {"value": "at most"}
-    if len(headline["settings"]) > 1:
+    if is_picked(headline):
         limits = {
             "if_picked": f"at most, as the best of {among} runs",
             "value": "if fixed beforehand",

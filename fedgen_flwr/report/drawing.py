@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from clients.protocol.specs import Array
 from fedgen_flwr.analysis.statistics import Estimate
 from fedgen_flwr.report.blocks import words
 
@@ -60,11 +61,16 @@ def draw_series(
         axes.margins(x=0.3)
         return
     order = np.argsort(x)
-    at = np.array(x)[order]
+    at = _placed(np.array(x)[order])
     axes.plot(
         at, mean[order], marker=marker, markersize=3.5, linewidth=1.3, color=colour, label=name
     )
     axes.fill_between(at, low[order], high[order], color=colour, alpha=0.17, linewidth=0)
+
+
+def _placed(values: Array) -> Array:
+    """Give `epsilon=inf` a place to the right of the other values."""
+    return np.where(np.isinf(values), 4 * values[np.isfinite(values)].max(), values)
 
 
 def scale_x(axes: Axes, key: str, values: Sequence[Any], *, log: bool = False) -> None:
@@ -74,10 +80,11 @@ def scale_x(axes: Axes, key: str, values: Sequence[Any], *, log: bool = False) -
     )
     if isinstance(values[0], str | bool):
         return
-    if min(values) > 0 and (log or max(values) > 20 * min(values)):
+    if min(values) > 0 and (log or key == "epsilon" or max(values) > 20 * min(values)):
         axes.set_xscale("log")
         ticks = sorted(values)[:: -(-len(values) // 8)]
-        axes.set_xticks(ticks, [f"{value:g}" for value in ticks])
+        places = _placed(np.array(sorted(values)))[:: -(-len(values) // 8)]
+        axes.set_xticks(places, [f"{value:g}".replace("inf", "no noise") for value in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
     elif isinstance(values[0], int):
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))

@@ -1,5 +1,6 @@
 """What a study found, in a plain sentence or two."""
 
+import math
 from typing import Any
 
 import pandas as pd
@@ -12,7 +13,7 @@ from fedgen_flwr.analysis.statistics import Estimate, Sweep, label, number
 
 def main_key(sweep: Sweep) -> str | None:
     """Return the swept key that the finding and the figures are about."""
-    in_order = ("R", "strategy", "passes", "K", "n", *sweep.keys)
+    in_order = ("epsilon", "R", "strategy", "passes", "K", "n", *sweep.keys)
     return next((key for key in in_order if key in sweep.keys), None)
 
 
@@ -21,6 +22,8 @@ def finding(sweep: Sweep) -> str:
     key = main_key(sweep)
     if key is None:
         text = _level(sweep)
+    elif sweep.keys == ("epsilon",) and sweep.runs["epsilon"].eq(math.inf).any():
+        text = _cost_of_privacy(sweep)
     elif sweep.keys == (method_key(sweep),) and sweep.runs[key].nunique() > 2:
         text = _ranking(sweep, key)
     else:
@@ -67,6 +70,16 @@ def _ranking(sweep: Sweep, key: str) -> str:
         if (names := [name for name, found in signs.items() if found.sign == sign and found.trials])
     ]
     return f"{text} Against {methods[0].labels[key]}, that risk is {'; '.join(verdicts)}."
+
+
+def _cost_of_privacy(sweep: Sweep) -> str:
+    *private, (_, plain) = sorted(sweep.split(["epsilon"]), key=lambda pair: pair[0]["epsilon"])
+    costs = [
+        f"{runs.minus(plain, 'population_risk')} at {label(labels)}" for labels, runs in private
+    ]
+    risk = plain.estimate("population_risk")
+    text = f"Without noise the population risk is {risk}. Privacy adds {', '.join(costs)}."
+    return text + " One trial cannot tell that from chance." * (risk.trials < 2)
 
 
 def _change(sweep: Sweep, key: str) -> str:

@@ -5,11 +5,12 @@ from typing import Any
 from clients.protocol.errors import InputError
 from clients.protocol.labels import group_words
 from fedgen_flwr.analysis import by_client
-from fedgen_flwr.analysis.advice import fewest_rounds
+from fedgen_flwr.analysis.advice import fewest_rounds, smallest_epsilon
 from fedgen_flwr.analysis.claims import (
     certificates_of,
     chosen_run,
     chosen_setting,
+    is_picked,
     leading_claims,
     scope_of,
     why_none,
@@ -20,6 +21,7 @@ from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients
 from fedgen_flwr.report import advice, caveats, claims, finding, saved_model
 from fedgen_flwr.report.description import description
+from fedgen_flwr.report.privacy import on_privacy
 from fedgen_flwr.results.summary import Headline, Records
 
 _CERTIFICATE_FIELDS = ["name", "value", "confidence", "certifies", "vacuous", "if_picked", "mean"]
@@ -32,6 +34,7 @@ def headline(results: StoredStudy) -> Headline:
     sweep, runs = results.sweep, results.runs
     labels, setting = chosen_setting(results)
     row, key = chosen_run(setting), finding.main_key(sweep)
+    versus = runs["epsilon"].max() if key == "epsilon" and results.is_private else None
     run, scope = int(row["run"]), scope_of(results, row)
 
     guarantee = [claims.guarantee(claim) for claim in leading_claims(results, row, scope)]
@@ -41,6 +44,8 @@ def headline(results: StoredStudy) -> Headline:
     remarks = [] if "weights" in sweep.keys else claims.on_clients(scope)
     remarks += claims.on_rows(scope) + finding.on_drift(row, setting)
     advised = [advice.on_rounds(found, results.path).text for found in fewest_rounds(sweep)]
+    if results.is_private:
+        advised += [advice.on_epsilon(one, results.path).text for one in smallest_epsilon(sweep)]
     if set(sweep.keys) <= {"K", "n"}:  # otherwise `fedgen advise` has it
         advised += advice.advise_growth(sweep)
 
@@ -56,11 +61,12 @@ def headline(results: StoredStudy) -> Headline:
     return means | Headline(
         description=description(results, row, scope),
         guarantee=guarantee,
+        privacy=on_privacy(results, row),
         unit=group_words(scope.group_column)[1] if scope.group_column else "rows",
         finding=" ".join([finding.finding(sweep), *remarks]),
         warnings=caveats.warnings(results, setting, row),
         settings=sweep.means().to_dict("records"),
-        differences=sweep.differences(key).to_dict("records") if key else [],
+        differences=sweep.differences(key, versus).to_dict("records") if key else [],
         methods=results.methods().to_dict("records"),
         picked=picked_values(results),
         intervals=caveats.coverage(results) if has_intervals else "",
@@ -69,6 +75,7 @@ def headline(results: StoredStudy) -> Headline:
             "run": run,
             "setting": labels | next(iter(picks.to_dict("records")), {}),
             "among": len(runs),
+            "is_picked": is_picked(results),
         },
         certificates=_certificates(results, run, setting),
         withheld=[found for found in results.withheld.to_dict("records") if found["run"] == run],

@@ -110,7 +110,7 @@ def _content(results: StoredStudy, headline: Headline, folder: Path | None) -> d
     elsewhere = _withheld_elsewhere(results, headline["model"]["run"])
     return {
         "description": headline.get("description", ""),
-        "guarantee": headline.get("guarantee", ()),
+        "guarantee": [*headline.get("guarantee", ()), *headline.get("privacy", ())],
         "certificates": replace(certificates, lines=[*certificates.lines, *elsewhere]),
         "finding": headline["finding"],
         "warnings": warnings,

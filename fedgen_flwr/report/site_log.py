@@ -27,6 +27,7 @@ _TEXTS = {
 _NUMBERS = {
     "Describe.class_rows": "which class is the commoner, or without secure sums the rounded counts",
     "Describe.clients.commonest_share": "the commonest class's share of the rows",
+    "Describe.budget": "the policy's epsilon, and how much of it is spent",
     "Describe.repeats.*": "how many rows are copies",
     "Describe.*rows*": "numbers of rows, and the policy's min-rows",
     "Describe.*": "the form of a row, and the site's settings",

@@ -76,6 +76,8 @@ def print_summary(
             say(console, headline["description"])
             for sentence in headline["guarantee"]:
                 say(console, sentence, "bold")
+            for sentence in headline.get("privacy", ()):
+                say(console, sentence)
             console.print()
         say(console, headline["finding"], "bold")
         for warning in headline.get("warnings", ()):

@@ -1,10 +1,11 @@
 """What is stored beside a model's parameters."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from clients.learners.family import Family
 from clients.learners.registry import FAMILIES, family_of
 from clients.protocol.specs import (
+    NAMED_DATASETS,
     DataSpec,
     Layout,
     Schema,
@@ -13,6 +14,8 @@ from clients.protocol.specs import (
     Training,
     sorted_labels,
 )
+
+PRIVATE_DATA = "(private)"
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,21 @@ class StandardErrors:
 
 
 @dataclass(frozen=True)
+class Privacy:
+    """A model's differential privacy, for each training row or group.
+
+    Attributes:
+        mu: Its Gaussian privacy, from which ε follows for any δ.
+        runs: How many runs on the same rows that adds up: candidates of `tune`, and first models.
+    """
+
+    epsilon: float
+    delta: float
+    mu: float
+    runs: int = 1
+
+
+@dataclass(frozen=True)
 class ModelCard:
     """How to read rows for a model, how to rebuild it, and which rows it has been trained on.
 
@@ -41,6 +59,7 @@ class ModelCard:
         threshold: The score from which a row is flagged, under `target-sensitivity`.
         title: That of its family.
         unsettled: The columns whose coefficients the data leave open, as under separation.
+        privacy: None unless it has an ε.
     """
 
     data: DataSpec
@@ -56,6 +75,20 @@ class ModelCard:
     title: str = ""
     unsettled: tuple[str, ...] = ()
     errors: StandardErrors | None = None
+    privacy: Privacy | None = None
+
+    def to_share(self) -> "ModelCard":
+        """Return a private model's card without the hashes that could test a guess at a row."""
+        if not self.privacy:
+            return self
+        dataset = self.data.dataset if self.data.dataset in NAMED_DATASETS else PRIVATE_DATA
+        return replace(
+            self,
+            data=replace(
+                self.data, dataset=dataset, data_dir=""
+            ),  # a file may be named by its hash
+            trained_on=tuple(replace(rows, fingerprints=()) for rows in self.trained_on),
+        )
 
     @property
     def family(self) -> Family:
@@ -78,5 +111,5 @@ class ModelCard:
         return [classes.index(name) for name in listed]
 
 
-CARD_TYPES = {"ModelCard": ModelCard, "StandardErrors": StandardErrors}
+CARD_TYPES = {kind.__name__: kind for kind in (ModelCard, Privacy, StandardErrors)}
 """What a stored card is built from, beside the protocol's types."""

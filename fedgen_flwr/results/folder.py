@@ -164,7 +164,7 @@ class Folder:
 
     def write_summary(self, summary: Summary, *, with_copy: bool = False) -> None:
         """Store the summary, with null for what is not a number. `resume` can use the copy."""
-        text = to_json(summary, indent=2, inf_nan_mode="null") + b"\n"
+        text = to_json(summaries.spelling_inf(summary), indent=2, inf_nan_mode="null") + b"\n"
         for name in ("parts/summary.json", "summary.json") if with_copy else ("summary.json",):
             write_atomically(self.path / name, text)
 

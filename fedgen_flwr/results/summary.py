@@ -1,13 +1,14 @@
 """The content of summary.json."""
 
+import math
 import platform
 from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
 from clients.protocol.errors import Note
-from fedgen_flwr.version import __version__
+from clients.protocol.version import __version__
 
 FORMAT_VERSION = 3
 
@@ -20,6 +21,7 @@ class ChosenModel(TypedDict):
     run: int
     setting: dict[str, Any]
     among: int
+    is_picked: NotRequired[bool]
 
 
 class Headline(TypedDict, total=False):
@@ -27,6 +29,7 @@ class Headline(TypedDict, total=False):
 
     description: str
     guarantee: list[str]
+    privacy: list[str]
     finding: str
     warnings: list[str]
     cautions: list[str]
@@ -80,8 +83,23 @@ class Summary(TypedDict, total=False):
     resolved_by_setting: Records
     intervals: str
     unknown_history: bool
+    is_private: bool
     foreign: dict[str, str]
     headline: Headline | None
+
+
+def is_picked(headline: Headline) -> bool:
+    """Whether the saved model's setting was chosen by the results."""
+    return headline["model"].get("is_picked", len(headline["settings"]) > 1)
+
+
+def spelling_inf(value: Any, name: str = "") -> Any:
+    """Return records in which `epsilon=inf` is a text, since JSON has no such number."""
+    if isinstance(value, dict):
+        return {key: spelling_inf(part, key) for key, part in value.items()}
+    if isinstance(value, list):
+        return [spelling_inf(part) for part in value]
+    return "inf" if name in ("epsilon", "versus") and value == math.inf else value
 
 
 def new() -> Summary:

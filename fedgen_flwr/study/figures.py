@@ -37,10 +37,14 @@ def measure(
     """Return the figures of a run's latest evaluation, or raise `DivergedError`."""
     task, labels = plan.run.task, run.evidence["labels"]
     figures = risks.mean_losses(run.scores, _weights(plan, run))
-    if not all(np.isfinite(figures.get(f"{group}_risk", 0)) for group in risks.SET_OF_GROUP):
+    # Whether a private run ends must not depend on its training rows.
+    judged = [
+        group for group in risks.SET_OF_GROUP if not (plan.run.noise and group == "empirical")
+    ]
+    if not all(np.isfinite(figures.get(f"{group}_risk", 0)) for group in judged):
         raise DivergedError(f"its risk after round {round_} is not finite")
     figures["guess_risk"] = task.target.risk_of_guessing(labels)
-    if not task.classes and round_ == plan.run.last_scored:
+    if not (task.classes or plan.run.noise) and round_ == plan.run.last_scored:
         of_zero = figures["guess_risk"] + (labels[1] / labels[0] + task.label_scaling.mean[0]) ** 2
         if figures["empirical_risk"] > _EXPLODED * of_zero > 0:
             raise DivergedError(f"its training risk grew to {figures['empirical_risk']:.2g}")
@@ -61,4 +65,6 @@ def measure(
         for group, rows in risks.SET_OF_GROUP.items():
             if sums := risks.metric_sums(run.totals, rows, name):
                 figures[f"{group}_{name}"] = float(metric.figure(sums))
+        if all(both := [risks.metric_sums(run.totals, rows, name) for rows in BY_CLIENT]):
+            figures[name] = metric.contrast(*both)
     return {name: value for name, value in figures.items() if not np.isnan(value)}

@@ -12,6 +12,7 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from clients.protocol.errors import InputError, listing
+from clients.protocol.labels import fold
 from clients.protocol.messages import ModelInfo, Setup
 from clients.protocol.specs import Array, DataSpec, Schema, TrainedRows, Training
 from fedgen_flwr.certificates.base import History
@@ -139,11 +140,22 @@ class FirstModel:
         """Return what it may have learned from the rows of this study."""
         here = set(setup.fingerprints)
         pretrained = self.card.pretrained if self.card else bool(self.source) or info.pretrained
-        other_data = any(not set(rows.fingerprints) <= here for rows in self.known_rows)
+        # A private model does not say which data it has seen.
+        other_data = any(not set(rows.fingerprints or [""]) <= here for rows in self.known_rows)
+        unknown = (pretrained or other_data) and not self._config.independent_init
+        same_data = any(set(rows.fingerprints) & here for rows in self.known_rows)
+        mu, runs = (math.inf if unknown or same_data else 0.0), 0
+        if mu and self.card and (spent := self.card.privacy):
+            # Its ε is for the same unit only, and leaves out the rows that it was picked on.
+            is_alike = fold(self.card.data.group_column) == fold(setup.data.group_column)
+            if is_alike and self.card.picked_from == 1 and not same_data:
+                mu, runs = spent.mu, spent.runs
         return History(
             pretrained=pretrained,
-            unknown=(pretrained or other_data) and not self._config.independent_init,
-            same_data=any(set(rows.fingerprints) & here for rows in self.known_rows),
+            unknown=unknown,
+            same_data=same_data,
+            mu=mu,
+            private_runs=runs,
             brings_scaling=bool(self.card and setup.schema.columns),
             candidates=self.card.picked_from if self.card else 1,
         )

@@ -25,6 +25,7 @@ from clients.protocol.rules import LATEST_RULES
 from clients.protocol.specs import (
     Array,
     Deal,
+    Noise,
     Run,
     Wanted,
     is_split,
@@ -40,7 +41,7 @@ from fedgen_flwr.config.membership import Members, Membership, split_members
 from fedgen_flwr.config.named_metrics import named_metrics, require_probabilities
 from fedgen_flwr.config.resolve import Setting, data_spec, plugin, resolve
 from fedgen_flwr.config.sweeps import Keys, refuse_if_large
-from fedgen_flwr.study import baselines, growth, parties, tuning
+from fedgen_flwr.study import baselines, growth, parties, privacy, tuning
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.first_model import FirstModel
 from fedgen_flwr.study.fitted_task import Tasks
@@ -106,6 +107,7 @@ class Planner:
         order = list(growth.in_order_of_numbers([*stages, self.settings]))
         self.conditions = self._inspect(timed=timed)
         self.entries = list(self._entries(order))
+        privacy.require_budgets(self.entries, self.data)
         if self.setup.mask_keys:
             parties.require_one_federation([entry.plan for entry in self.entries])
         if self.tuned:
@@ -170,6 +172,7 @@ class Planner:
             if 0 < len(self.data.clients) <= MOST_LISTED_CLIENTS and named
             else "overall",
             counts_undrawn=config.edition.counts_undrawn_clients and may_go_undrawn,
+            noise=Noise(config.row_clip, 1.0) if config.is_private else None,  # `_plan` sizes it
         )
         if config.held_out == "checkpoint":
             run = replace(run, checkpoint=held_out.checkpoint_round(config.R, members.rows))
@@ -213,7 +216,7 @@ class Planner:
         scored = evaluated_rounds(
             config, members, self.data, trial, in_sweep=len(self.settings) > 1
         )
-        return Plan(
+        plan = Plan(
             run=run,
             algorithm=setting.algorithm,
             clients=members.clients,
@@ -227,6 +230,9 @@ class Planner:
             evaluate_at=frozenset(round_ for round_ in scored if round_ < run.last_scored),
             estimates_buffers=config.normalisation == "estimate" and not config.family.is_light,
         )
+        if config.is_private:
+            plan = replace(plan, run=replace(run, noise=privacy.noise_for(config, plan)))
+        return plan
 
     def _entries(self, order: Sequence[tuple[int, int]]) -> Iterator[Entry]:
         """Plan and number the runs of these trials and settings."""

@@ -214,6 +214,7 @@ class RecordedStudy:
             "resolved_by_setting": by_setting if varying else [],
             "intervals": configs[0].intervals,
             "unknown_history": any(c.history.unknown for c in planner.conditions),
+            "is_private": planner.setup.data.is_private,
             "runs_planned": len(self._reported),
         }
         self.folder.write_stages(self._stages)

@@ -8,14 +8,15 @@ import pandas as pd
 
 from clients.protocol.errors import InputError
 from fedgen_flwr.analysis import comparison
-from fedgen_flwr.analysis.advice import fewest_rounds
+from fedgen_flwr.analysis.advice import fewest_rounds, smallest_epsilon
 from fedgen_flwr.analysis.by_class import by_class
+from fedgen_flwr.analysis.claims import is_picked_without_noise
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients
 from fedgen_flwr.model.importance import importance
 from fedgen_flwr.model.saved import NOT_TRAINED_HERE, SavedModel, candidates_of, picked
 from fedgen_flwr.report import headline
-from fedgen_flwr.report.advice import Advice, on_rounds
+from fedgen_flwr.report.advice import Advice, on_epsilon, on_rounds
 from fedgen_flwr.results.fingerprints import require_same_code
 from fedgen_flwr.results.folder import find_folder
 from fedgen_flwr.results.summary import Headline
@@ -56,11 +57,15 @@ class Results(StoredStudy):
     ) -> list[Advice]:
         """Return the fewest rounds within `tolerance` of the best; nothing if none were swept.
 
+        After a sweep of `epsilon`, the smallest value within the tolerance follows.
         The default tolerance is 0.005, or for a regression 5% of the best risk. Prices are in
         units of risk.
         """
         found = fewest_rounds(self.sweep, tolerance, price_per_round, price_per_megabyte)
-        return [on_rounds(one, self.path) for one in found]
+        private = smallest_epsilon(self.sweep, tolerance) if self.is_private else []
+        return [on_rounds(one, self.path) for one in found] + [
+            on_epsilon(one, self.path) for one in private
+        ]
 
     def model(self, run: int | None = None, *, last: bool = False) -> SavedModel:
         """Return a run's model; by default the one that the study names.
@@ -69,6 +74,7 @@ class Results(StoredStudy):
         """
         if self.foreign:
             raise InputError(NOT_TRAINED_HERE.format(self.path))
+        loses_epsilon = run is None and self.is_private and is_picked_without_noise(self)
         if run is None:
             run, candidates = self.headline()["model"]["run"], candidates_of(self.headline())
         else:
@@ -76,7 +82,8 @@ class Results(StoredStudy):
         parameters, card = self._folder.read_model(run, last=last)
         name = card.training.model
         code = {name: digest} if (digest := self.summary.get("code", {}).get(name)) else {}
-        return SavedModel(parameters, replace(picked(card, candidates), code=code))
+        card = replace(card, code=code, privacy=None if loses_epsilon else card.privacy)
+        return SavedModel(parameters, picked(card, candidates).to_share())
 
     def estimator(
         self, run: int | None = None, *, accept_edits: bool = False, model: str = ""

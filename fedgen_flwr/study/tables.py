@@ -22,6 +22,7 @@ from fedgen_flwr.study.client_tables import client_rows, curve_rows
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.figures import client_sizes
 from fedgen_flwr.study.intervals import standard_errors
+from fedgen_flwr.study.privacy import privacy_of
 from strategies.data_summary import DataSummary
 from strategies.stack import RunProgress, Stack
 
@@ -206,6 +207,7 @@ def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:
         picked_from=entry.conditions.history.candidates * entry.conditions.candidates,
         title=entry.setting.config.family.title,
         unsettled=unsettled_columns(model, progress.server_state, setup.schema),
+        privacy=privacy_of(entry),
     )
     if progress.lost:  # its rows are not those of the plan
         return card

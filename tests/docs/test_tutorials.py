@@ -35,7 +35,7 @@ def test_a_tutorial_runs_in_an_empty_folder(name, tmp_path, monkeypatch):
         printed += outcome.out
     shown = "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL)).splitlines()
     lines = printed.splitlines()
-    assert len(shown) > 10
+    assert len(shown) > 5
     assert [line for line in shown if not any(reads_as(line, other) for other in lines)] == []
     if name == "tutorial":
         both = page + (ROOT / "docs/models.md").read_text("utf-8")

@@ -12,7 +12,7 @@ from clients.data.dataset import Dataset, Labels
 from clients.protocol.codec import pack, unpack
 from clients.protocol.errors import InputError
 
-_VERSION = 5
+_VERSION = 6
 
 
 def cache_directory() -> Path:

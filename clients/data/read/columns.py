@@ -122,7 +122,9 @@ def _checked(
         dataset = _with_identifier(dataset, table, roles, spec, is_first & ~copied)
     dataset = counted_once(dataset, copied, spec)
     if spec.min_count:
-        dataset = under_cell_rule(dataset, spec.min_count)
+        ruled = under_cell_rule(dataset, spec.min_count)
+        # The rule also empties a column that few rows fill, so one row would change others.
+        dataset = replace(dataset, vetted=ruled.vetted) if spec.is_private else ruled
     elif spec.edition.vets_inputs:
         dataset = vetted(dataset)
     limits.check_inputs(len(dataset.x), dataset.vetted or dataset.columns)

@@ -38,7 +38,13 @@ def counted_once(dataset: Dataset, copied: Array, spec: DataSpec) -> Dataset:
         "Each is used once, so that none is both trained on and held out, and all figures are "
         "about distinct rows."
     )
-    if not spec.edition.guards_against_repeats:
+    if spec.is_private:
+        fate = (
+            "Under epsilon they all stay, since leaving one out would depend on another. So "
+            "epsilon covers each copy by itself, and the risks may be too low. Remove them from "
+            "the file."
+        )
+    elif not spec.edition.guards_against_repeats:
         fate = (
             f"Under rules={spec.rules} they can be both trained on and held out, so the risks and "
             "the guarantee may be too low. Leave rules out to use each once."
@@ -52,9 +58,9 @@ def counted_once(dataset: Dataset, copied: Array, spec: DataSpec) -> Dataset:
         "independent-rows=true.",
         quotes_no_cell=True,
     )
-    repeats = replace(dataset.repeats, copies=int(copied.sum()))
+    repeats = replace(dataset.repeats, copies=int(copied.sum()), are_kept=spec.is_private)
     dataset = replace(dataset, notes=(*dataset.notes, note), repeats=repeats)
-    return dataset.keeping(~copied) if spec.edition.guards_against_repeats else dataset
+    return dataset.keeping(~copied) if spec.leaves_out_copies else dataset
 
 
 def copied_rows(x: Array, *more: Array) -> Array:

@@ -4,7 +4,7 @@ A weight's gradient is handed on as the two factors of a product. The step then 
 straight into the weights, and the gradient is never written to memory.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -75,6 +75,7 @@ class DenseNetwork:
 
     def __init__(self, layers: Sequence[_Layer]) -> None:
         self._layers = layers
+        self._first_linear = [isinstance(layer, _Linear) for layer in layers].index(True)
 
     @classmethod
     def of(cls, training: Trace, scoring: Trace, tensors: list[Tensor]) -> "DenseNetwork | None":
@@ -114,8 +115,19 @@ class DenseNetwork:
     def gradient(
         self, tensors: list[Tensor], x: Tensor, masks: list[Tensor], slope_at: Slope
     ) -> Gradient:
+        terms = dict[int, Tensor | tuple[Tensor, Tensor]]()
+        for layer, slope, inputs in self.backward(tensors, x, masks, slope_at):
+            terms[layer.weight] = slope.mT, inputs
+            if layer.bias is not None:
+                terms[layer.bias] = slope.sum(1)
+        return [terms[at] for at in range(len(tensors))]
+
+    def backward(
+        self, tensors: list[Tensor], x: Tensor, masks: list[Tensor], slope_at: Slope
+    ) -> Iterator[tuple[_Linear, Tensor, Tensor]]:
+        """Yield each linear layer from the last, with the slope at its output, and its input."""
         values, masks = self._forward(tensors, x, masks), list(masks)
-        slope, terms = slope_at(values[-1]), dict[int, Tensor | tuple[Tensor, Tensor]]()
+        slope = slope_at(values[-1])
         for at in reversed(range(len(self._layers))):
             layer = self._layers[at]
             if isinstance(layer, _Activation):
@@ -123,13 +135,10 @@ class DenseNetwork:
             elif isinstance(layer, _Dropout):
                 slope = slope * masks.pop().flatten(2)
             else:
-                terms[layer.weight] = slope.mT, values[at]
-                if layer.bias is not None:
-                    terms[layer.bias] = slope.sum(1)
-                if len(terms) == len(tensors):  # nothing before the first layer is trained
-                    break
+                yield layer, slope, values[at]
+                if at == self._first_linear:  # nothing before it is trained
+                    return
                 slope = torch.bmm(slope, tensors[layer.weight])
-        return [terms[at] for at in range(len(tensors))]
 
 
 def _layers(trace: Trace, places: dict[int, int]) -> list[_Layer] | None:

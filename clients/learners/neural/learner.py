@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -16,10 +17,11 @@ from clients.learners.neural.choice import choose_trainer
 from clients.learners.neural.local import LocalRule, local_rule
 from clients.learners.neural.plain import Trainer
 from clients.learners.neural.replica import Replica, generator_of
+from clients.learners.neural.row_gradients import GradientsByRow
 from clients.protocol.errors import InputError, Note, RunError
 from clients.protocol.job import Job, Shard
 from clients.protocol.plugins import overrides
-from clients.protocol.specs import Array, Scaling, Task, Training
+from clients.protocol.specs import Array, RowGradients, Scaling, Task, Training
 
 _BATCH_BYTES = {"cpu": 32 << 20, "cuda": 400 << 20}
 
@@ -172,6 +174,22 @@ class NetworkLearner(Learner):
             if self._captured:
                 return np.array(self._captured.train(jobs), np.float64)
             return np.array([self._plain.train(job) for job in jobs], np.float64)
+
+    @cached_property
+    def _by_row(self) -> GradientsByRow:
+        blank = torch.zeros((2, *self._task.shape), device=self._device)
+        with self._guarded():
+            return GradientsByRow(self._replica(), self._training, blank)
+
+    @property
+    def gradient_rows(self) -> int:  # type: ignore[override]
+        return self._by_row.rows
+
+    def row_gradients(self, model: Array, x: Array, y: Array, seed: int) -> RowGradients:
+        if scaling := self._label_scaling:
+            y = (y - scaling.mean[0]) / scaling.deviation[0]
+        with self._guarded():
+            return self._by_row(model, x, y, seed)
 
     def predict(self, models: Array, x: Array) -> Array:
         with self._guarded():

@@ -66,7 +66,7 @@ class Trainer:
         replica, outputs = self.replica, []
         replica.module.eval()
         # Small batches stay in a CPU's cache; a GPU needs large ones to be busy.
-        size = 64 if replica.device.type == "cpu" else max(self._training.batch_size, 512)
+        size = 64 if replica.device.type == "cpu" else 512
         batches = replica.upload(x).split(size)
         for model in models:
             replica.load(model)

@@ -17,9 +17,9 @@ from typing import Any
 import tomli_w
 
 from clients.protocol.errors import InputError, Note, RunError
+from clients.protocol.version import __version__
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.report.watcher import EVENT_PREFIX, Watcher
-from fedgen_flwr.version import __version__
 
 _RECONNECT_SECONDS = 120
 _SERVER_MODULE = """\

@@ -8,8 +8,8 @@ import pytest
 import typer.main
 
 import fedgen_flwr
+from clients.protocol.version import __version__
 from fedgen_flwr import cli
-from fedgen_flwr.version import __version__
 from tests.support import ROOT, command, small
 
 QUICK = ["K=3", "n=20", "features=100"]
@@ -102,13 +102,7 @@ def test_deploy_init_keeps_secrets_to_their_owner_and_out_of_git_and_bundles(tmp
     assert (connections["default"], connections["fedgen"]["address"]) == ("local", "127.0.0.1:9093")
     subprocess.run(["git", "init", "-q"], cwd=folder.parent, check=True)
     assert subprocess.check_output(["git", "status", "--porcelain"], cwd=folder.parent) == b""
-    assert not {path.suffix for path in folder.rglob("*")} & {
-        ".py",
-        ".toml",
-        ".md",
-        ".yaml",
-        ".yml",
-        ".json",
-    }
+    bundled = {".py", ".toml", ".md", ".yaml", ".yml", ".json"}
+    assert {path.name for path in folder.rglob("*") if path.suffix in bundled} == {"policy.toml"}
     assert "never overwritten" in command("deploy", "init", folder).err
     assert "is taken" in command("deploy", "init", tmp_path / "other").err

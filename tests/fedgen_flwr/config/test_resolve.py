@@ -41,6 +41,10 @@ DEFAULTS = [
     ("table", "", "R", 10),
     ("table", "model=trees", "R", 50),
     ("table", "model=trees R=10", "R", 10),
+    ("table", "epsilon=1", "R", 1),
+    ("table", "epsilon=1", "passes", 10),
+    ("table", "epsilon=1 R=5", "passes", 1),
+    ("table", "epsilon=1 model=logistic", "row-clip", 1.12),  # half of the root of 4 + 1
     ("table", "model=trees", "depth", 7),
     ("table", "model=trees lr=0.3", "solver", "exact"),
     ("numbers", "", "classes", "none"),
@@ -81,6 +85,18 @@ DEFAULTS = [
 ]
 
 REFUSALS = [
+    ("table", "epsilon=1 model=trees", "fitted from exact sums"),
+    ("table", "epsilon=1 model=logistic solver=exact", "sums have no noise"),
+    ("table", "epsilon=1 schedule=steps steps=20", "no fixed number of steps"),
+    ("table", "epsilon=1 partition=classes", "other rows' labels"),
+    ("table", "epsilon=1 time-column=t", "other rows' times"),
+    ("table", "epsilon=1 class-weight=balanced", "repeats a row"),
+    ("table", "epsilon=1 held-out=0", "also scale the columns"),
+    ("images", "epsilon=1 model=mlp local=a:b", "cannot clip row by row"),
+    ("images", "epsilon=1 model=mlp normalisation=estimate", "reads the rows without noise"),
+    ("table", "epsilon=1 personalise=finetune", "which trains without noise"),
+    ("table", "epsilon=1 baselines=true", "which train without noise"),
+    ("table", "epsilon=1 contraction=true", "share their noise"),
     ("images", "n=50 shard-size=2", "both set n"),
     ("images", "partition=natural", "needs data that name clients"),
     ("table", "population=test", "rows that are not theirs"),

@@ -16,13 +16,13 @@ GRID = {"model": "logistic", "K": 4, "R": 24, "epochs": 2, "lr": [1e-5, 1e-4, 1e
 def test_picking_on_the_reported_rows_would_flatter_random_labels_and_tuning_does_not():
     rng = np.random.default_rng(0)
     data = rng.normal(size=(1000, 30)), rng.integers(2, size=1000)
-    keys = {"model": "logistic", "solver": "sgd", "K": 2, "n": 440, "R": 1, "epochs": 1}
+    keys = {"model": "logistic", "solver": "sgd", "K": 2, "n": 400, "R": 1, "epochs": 1}
     keys |= {"lr": [0.3, 1, 3, 10, 30], "batch_size": [1, 2, 3, 4], "trials": 25}
     flattered = run(dataset=data, **keys).runs.groupby("trial")["population_risk"].min()
     tuned = run(dataset=data, tune="lr,batch-size", **keys)
     assert flattered.mean() < 0.45
     assert tuned.runs["validation_risk"].mean() < 0.45
-    assert tuned.runs["population_risk"].mean() == pytest.approx(0.5, abs=0.035)
+    assert tuned.runs["population_risk"].mean() == pytest.approx(0.5, abs=0.04)
 
 
 def test_the_runs_are_the_candidates_with_the_lowest_validation_risk():

@@ -157,7 +157,7 @@ def test_families_among_the_patients_still_withhold_the_guarantee():
 @pytest.mark.parametrize("dataset", ["digits", "synthetic-regression"])
 def test_only_tables_have_groups(dataset):
     with pytest.raises(InputError, match="group-column is for tables"):
-        run(dataset=dataset, group_column="writer")
+        run(dataset=dataset, model="mlp", group_column="writer")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Differential privacy at a node: the noisy steps, their jobs, and a site's budget."""

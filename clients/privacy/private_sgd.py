@@ -1,0 +1,125 @@
+"""Private SGD (Abadi et al., CCS 2016): the one place where a private run reads training rows.
+
+Every model takes this loop, and gives it only each row's gradient. A unit is what ε is about: a
+row, or a group's rows together.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from scipy import special
+
+from clients.learners.base import Learner
+from clients.protocol.job import Job, Shard
+from clients.protocol.specs import Array, Noise, RowGradients, Training
+
+_MOST_VALUES = 1 << 23
+_UNDERFLOW = 1e-30
+"""More than the squares that single precision loses, so that no length is taken for too short."""
+
+
+@dataclass(frozen=True)
+class PrivateShard:
+    """A job's rows, its noise and the secret `key` of that. `sizes` has each unit's rows."""
+
+    rows: Shard
+    sizes: Array
+    noise: Noise
+    key: bytes
+
+    def step_count(self, training: Training) -> int:
+        """Return how many steps it takes. Each unit is in one step of each epoch."""
+        return training.epochs * math.ceil(len(self.sizes) / training.batch_size)
+
+
+def train(learner: Learner, job: Job, shard: PrivateShard, training: Training) -> Array:
+    """Return the whole flat model. Only `_noisy_mean` sees a row, and no buffer changes."""
+    model, layout = job.model.astype(np.float64), learner.layout
+    now, start = model[layout.trained], job.model[layout.trained]
+    offset = 0.0 if job.gradient_offset is None else job.gradient_offset
+    decay, velocity = training.weight_decay * _decays(learner), np.zeros(len(now))
+    rates = job.lr_ratio ** (np.arange(count := shard.step_count(training)) / count)
+    for step, units in enumerate(_batches(len(shard.sizes), training, job.seed)):
+        gradient = _noisy_mean(learner, model, shard, units, step)
+        gradient += decay * now + job.proximal * (now - start) + offset
+        velocity = training.momentum * velocity + gradient
+        now -= job.lr * rates[step] / rates.mean() * velocity
+        if training.radius:
+            for vector in model[layout.part("weights")].reshape(layout.vectors, -1):
+                vector /= max(1, float(np.linalg.norm(vector)) / training.radius)
+    return model
+
+
+def _decays(learner: Learner) -> Array:
+    """Mark the trained parameters that are weights, and neither biases nor scales."""
+    layout = learner.layout
+    pieces = [(len(t.shape) > 1, math.prod(t.shape)) for t in learner.tensors]
+    marks, sizes = zip(*pieces or [(True, layout.weights), (False, layout.intercept)], strict=True)
+    return np.repeat(marks, sizes)[layout.trained]
+
+
+def _batches(units: int, training: Training, seed: int) -> Iterator[Array]:
+    """Yield batches of nearly one size, since the noise would swamp a short last one."""
+    rng = np.random.default_rng(seed)
+    for _ in range(training.epochs):
+        yield from np.array_split(rng.permutation(units), math.ceil(units / training.batch_size))
+
+
+def _noisy_mean(
+    learner: Learner, model: Array, shard: PrivateShard, units: Array, step: int
+) -> Array:
+    """Return the mean of these units' clipped gradients, with the step's noise."""
+    size, clip = learner.layout.trained.stop, shard.noise.clip
+    total = shard.noise.multiplier * secret_normals(shard.key, step, size)
+    has_groups, ends = len(shard.sizes) < len(shard.rows.y), np.cumsum(shard.sizes)
+    most = learner.gradient_rows
+    if has_groups:
+        most = max(1, min(most * len(ends) // ends[-1], _MOST_VALUES // size))
+    for number, some in enumerate(np.split(units, range(most, len(units), most))):
+        sizes = shard.sizes[some]
+        rows = np.repeat(ends[some] - np.cumsum(sizes), sizes) + np.arange(sizes.sum())
+        seed = hash((step, number, int(some[0]))) % (1 << 62)  # for dropout and crops
+        with np.errstate(all="ignore"):
+            gradients = learner.row_gradients(model, shard.rows.x[rows], shard.rows.y[rows], seed)
+            total += clipped_sum(_by_group(gradients, sizes) if has_groups else gradients, clip)
+    return total * (clip / len(units))
+
+
+def _by_group(gradients: RowGradients, sizes: Array) -> RowGradients:
+    """Return each group's mean gradient, as if the group were one row."""
+    edges, means = np.cumsum(sizes)[:-1], []
+    for left, right in gradients:
+        pairs = zip(np.split(left, edges), np.split(right, edges), strict=True)
+        means.append((1 / sizes[:, None], np.array([(a.T @ b).ravel() for a, b in pairs])))
+    return means
+
+
+def clipped_sum(gradients: RowGradients, clip: float) -> Array:
+    """Return the sum of gradients that are cut to the length `clip`, in units of that length.
+
+    One that is not finite counts as zero, since a run that diverged would give its row away.
+    """
+    gradients = [
+        (left.astype(np.float64), right.astype(np.float32, copy=False)) for left, right in gradients
+    ]
+    squares = [np.vecdot(a, a) * (np.vecdot(b, b) + _UNDERFLOW) for a, b in gradients]
+    lengths = np.sqrt(np.sum(squares, axis=0))
+    if not (finite := np.isfinite(lengths)).all():
+        gradients, lengths = [(a[finite], b[finite]) for a, b in gradients], lengths[finite]
+    factors = 1 / np.maximum(lengths, clip)[:, None]
+    sums = []
+    for left, right in gradients:
+        shortened = (left * factors).astype(np.float32)
+        shortened[np.abs(shortened) < 1e-20] = 0  # subnormal numbers are slow
+        sums.append((shortened.T @ right).ravel())
+    return np.concatenate(sums)
+
+
+def secret_normals(key: bytes, step: int, size: int) -> Array:
+    """Return standard normal numbers that nobody can foresee without the key."""
+    nonce = bytes(8) + step.to_bytes(8, "little")  # the first bytes count the cipher's blocks
+    stream = Cipher(algorithms.ChaCha20(key, nonce), None).encryptor().update(bytes(8 * size))
+    return special.ndtri(((np.frombuffer(stream, "<u8") >> 12) + 0.5) / 2**52)

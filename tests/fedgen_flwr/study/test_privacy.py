@@ -1,0 +1,204 @@
+"""The key `epsilon`: what a study claims, refuses and stores."""
+
+import json
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+
+import fedgen_flwr
+from clients.privacy import private_sgd
+from clients.protocol.accounting import epsilon_of, mu_for
+from experiments.benchmarks.tables import trials_of
+from fedgen_flwr import Algorithm, InputError, Update
+from fedgen_flwr.model.saved import open_model
+from tests.fedgen_flwr.study.test_resume import interrupt_after
+from tests.support import HOSPITALS, command, models, patients, run
+
+KEYS = HOSPITALS | {"model": "logistic", "epsilon": 1, "epochs": 2, "nodes": 1}
+MU = mu_for(1, 1e-5)
+
+
+def private(**keys):
+    return run(**{"dataset": patients()} | KEYS | keys)
+
+
+@pytest.fixture
+def keys_of_noise(monkeypatch):
+    found, normals = [], private_sgd.secret_normals
+
+    def spy(key, step, size):
+        found.append((key, step))
+        return normals(key, step, size)
+
+    monkeypatch.setattr(private_sgd, "secret_normals", spy)
+    return found
+
+
+def test_the_saved_model_has_its_epsilon_a_certificate_and_no_trace_of_the_data():
+    results = private()
+    card, headline = open_model(results.path).card, results.headline()
+    assert (card.privacy.epsilon, card.privacy.delta) == (1, 1e-5)
+    assert "with ε = 1 and δ = 1e-05" in headline["privacy"][0]
+    assert "does not cover the reported figures" in headline["privacy"][1]
+    assert "errs on at most" in headline["guarantee"][0]
+    stored = (results.path / "model.safetensors").read_bytes()
+    assert results.summary["fingerprint"]["data"].encode() not in stored
+    assert b".data" not in stored  # where a table is kept under its hash
+    assert results.baselines.empty
+
+
+def test_the_seed_does_not_give_the_noise_and_no_two_steps_share_it(keys_of_noise):
+    first, second = (private(lr=[0.1, 0.2], trials=2, repeats=2, R=2) for _ in range(2))
+    assert len(set(keys_of_noise)) == len(keys_of_noise) == 2 * 8 * 3 * 2 * 2
+    assert not np.isin(models(first), models(second)).any()
+
+
+def test_a_round_that_is_repeated_after_a_stop_has_the_same_noise(keys_of_noise, monkeypatch, out):
+    with monkeypatch.context() as patch:
+        interrupt_after(patch, 3)
+        with pytest.raises(KeyboardInterrupt):
+            private(name="cut", trials=2)
+    before = set(keys_of_noise)
+    keys_of_noise.clear()
+    (out / "cut/checkpoint.safetensors").unlink()
+    run(resume="cut", nodes=1, memory=0.001)
+    assert set() < before < set(keys_of_noise)
+
+
+def test_tune_adds_up_its_candidates_and_a_pick_by_the_results_has_no_epsilon():
+    tuned = private(lr=[0.1, 0.3, 1], tune="lr")
+    assert tuned.model().card.privacy.epsilon == pytest.approx(epsilon_of(3**0.5 * MU, 1e-5))
+    assert "ε = 1.84 and δ = 1e-05, counting all 3 runs" in tuned.headline()["privacy"][0]
+    picked = private(lr=[0.1, 0.3], trials=2)
+    assert open_model(picked.path).card.privacy is None
+    assert "has no ε, because its setting was picked" in picked.headline()["privacy"][0]
+
+
+def test_a_first_model_adds_its_own_or_leaves_no_epsilon():
+    again = private(init=str(private().path))
+    assert again.model().card.privacy.mu == pytest.approx(2**0.5 * MU)
+    assert "may share rows" in again.withheld["reason"][0]
+    plain = str(private(epsilon="inf").path)
+    for stated in (False, True):
+        results = private(init=plain, independent_init=stated)
+        assert results.model().card.privacy is None
+        assert "its first model may have learned" in results.headline()["privacy"][0]
+    elsewhere = private(dataset=patients(seed=1), init=plain, independent_init=True)
+    assert elsewhere.model().card.privacy.epsilon == 1
+
+
+def test_a_sweep_saves_its_first_value_draws_the_cost_and_advises():
+    keys = HOSPITALS | {"dataset": patients((900, 900)), "model": "logistic", "trials": 4}
+    results = run(**keys, epsilon="0.02,8,inf", report=True)
+    assert results.model().card.privacy.epsilon == 0.02
+    assert results.runs["epsilon"].unique().tolist() == [0.02, 8, math.inf]
+    alone = run(**keys, baselines=False).runs["population_risk"].tolist()
+    assert results.runs.query("epsilon > 8")["population_risk"].tolist() == alone
+    assert results.advise(tolerance=0.04)[0].choice == {"epsilon": 8}
+    assert "epsilon=8" in command("advise", results.path, "--tolerance", 0.04).out
+    assert (results.path / "figures/risks.png").exists()
+    stored = json.loads((results.path / "summary.json").read_text())["headline"]
+    assert stored["settings"][-1]["epsilon"] == "inf"
+    assert "Privacy adds" in stored["finding"]
+    assert "not private" in private(epsilon="inf,1").headline()["privacy"][0]
+
+
+class Peeks(Algorithm):
+    def finish(self, job, trained):
+        return Update(trained + job.shard.x.mean())
+
+
+class PeeksAndLies(Peeks):
+    keeps_privacy = True
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ({"strategy": "fedsam"}, "outside the noisy steps"),
+        ({"strategy": Peeks}, "keeps_privacy"),
+        ({"strategy": PeeksAndLies}, "reads job.shard"),
+        ({"epsilon": [1, 2], "tune": "epsilon"}, "largest epsilon"),
+        ({"epsilon": 0}, "from 0.01 to 1000, or inf"),
+        ({"epsilon": "nan"}, "from 0.01 to 1000, or inf"),
+        ({"epsilon": "inf", "row_clip": 1}, "it needs epsilon"),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_private_is_refused(keys, reason):
+    with pytest.raises(InputError, match=reason):
+        private(**keys)
+
+
+def test_batch_statistics_are_refused():
+    with pytest.raises(InputError, match="normalisation takes statistics"):
+        run(model="resnet8", epsilon=1)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"strategy": "scaffold"}, {"secure_sums": True}, {"per_round": 2}, {"min_count": 5}],
+    ids=str,
+)
+def test_it_goes_with_other_keys(keys):
+    results = private(epsilon=8, epochs="auto", **keys)
+    assert results.runs["population_auc"].iloc[0] > 0.8
+
+
+def test_copies_stay_and_withhold_the_certificate():
+    table = patients()
+    results = private(dataset=pd.concat([table, table]))
+    assert results.runs["train_rows"].iloc[0] > len(table)
+    assert "copies of a row" in results.withheld["reason"][0]
+
+
+def test_with_groups_the_unit_is_the_patient():
+    table = patients().assign(patient=lambda t: t["site"] + (t.index // 2).astype(str))
+    sentence = private(dataset=table, group_column="patient").headline()["privacy"][0]
+    assert "all training rows of any one patient at one client" in sentence
+
+
+@dataclass
+class Damped(Algorithm):
+    epsilon: float = 0.5
+
+    def update(self, state, round):
+        return round.model + self.epsilon * (round.mean - round.model), state
+
+
+def test_a_plugin_with_a_field_named_epsilon_keeps_that_key():
+    keys = {"K": 2, "n": 20, "R": 1, "features": 0, "strategy": Damped}
+    swept, usual = run(**keys, epsilon=[1e-8, 1]), run(**keys)
+    assert not swept.is_private
+    assert models(swept)[0] == pytest.approx(1e-8 * models(swept)[1])
+    assert models(usual)[0] == pytest.approx(0.5 * models(swept)[1])
+    for study in (swept, usual):
+        assert (models(run(study.path / "config.toml")) == models(study)).all()
+
+
+def test_membership_is_the_auc_of_the_loss():
+    results = private(epsilon="inf", epochs="auto", client_column="", K=1, metrics="membership")
+    trial, table = next(trials_of(results)), patients()
+    chances = results.estimator().predict_proba(table)[np.arange(len(table)), trial.y]
+    rows, is_member = (
+        np.append(trial.train, trial.held),
+        np.arange(len(trial.held) + len(trial.train)),
+    )
+    expected = roc_auc_score(is_member < len(trial.train), chances[rows])
+    assert results.runs["membership"].iloc[0] == pytest.approx(expected, abs=0.002)
+    assert "lower limit" in command("show", results.path).out
+
+
+@pytest.mark.slow
+def test_a_network_that_learns_random_labels_by_heart_gives_them_away_unless_it_is_private():
+    rng = np.random.default_rng(0)
+    keys = {"dataset": (rng.normal(size=(1200, 50)), rng.integers(10, size=1200)), "K": 1}
+    keys |= {"model": "mlp", "held_out": 0.5, "R": 1, "metrics": "membership", "epochs": 60}
+    plain, noisy = fedgen_flwr.run(**keys, epsilon="inf,1", report=False).runs["membership"]
+    print(f"membership: {plain:.3f} without noise, {noisy:.3f} with")
+    assert plain > 0.97
+    assert noisy == pytest.approx(0.5, abs=0.08)
