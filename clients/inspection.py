@@ -44,8 +44,8 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
             learner.device,
             notes,
             speeds.get(kind),
-            learner.tensors,
-            pretrained=run.training.draws_start and _is_pretrained(learner),
+            pretrained=learner.has_pretrained_parts
+            or (run.training.draws_start and _is_pretrained(learner)),
             honours=honoured_by(learner),
             scores_margins=learner.scores_margins,
             wants_gram=learner.wants_gram,
@@ -120,7 +120,7 @@ def _check_metrics(request: Inspect) -> None:
 def _is_pretrained(learner: Learner) -> bool:
     """Whether two seeds give first models with more in common than constants such as 0 and 1."""
     first, second = (np.ravel(learner.initial(np.random.default_rng(seed))) for seed in (0, 1))
-    sizes = [math.prod(tensor.shape) for tensor in learner.tensors]
+    sizes = [tensor.size for tensor in learner.layout.tensors]
     edges = np.cumsum(sizes or [getattr(learner.layout, part) for part in PARTS])[:-1]
     pairs = zip(np.split(first, edges), np.split(second, edges), strict=True)
     return any(_share_a_history(*pair) for pair in pairs)

@@ -134,8 +134,8 @@ class Node:
             raise InputError("This site only evaluates (role='unseen'), and was asked to train.")
         reply = (estimate_buffers if request.buffers_only else play_round)(workspace, request)
         learner = workspace.learner(request.runs[0])
-        reply.notes = learner_notes(learner)
-        could_use_one = learner.tensors and request.runs[0].training.device == "auto"
+        reply.notes += learner_notes(learner)
+        could_use_one = learner.layout.tensors and request.runs[0].training.device == "auto"
         if self.site.name and could_use_one and learner.device == "cpu" and has_gpu_device():
             text = (
                 f"site {self.site.name} has a GPU that PyTorch cannot use, and trains on the CPU."

@@ -13,10 +13,8 @@ from clients import hooks, relay
 from clients.batching import alike_jobs, pack
 from clients.exact_sums import shard_to_sum
 from clients.jobs import Visit, cut_shards, job_on
-from clients.learners.base import Learner
 from clients.privacy import private_jobs
-from clients.protocol.algorithm import Algorithm, Update
-from clients.protocol.job import Job
+from clients.protocol.algorithm import Update
 from clients.protocol.messages import RoundReply, RoundRequest
 from clients.protocol.scores import add_to
 from clients.protocol.specs import Array, RowSet
@@ -52,7 +50,7 @@ def play_round(workspace: Workspace, request: RoundRequest) -> RoundReply:
                         for visit, job in zip(batch_visits, jobs, strict=True):
                             rows = visit.rows[visit.shard.positions]
                             job.shard = shard_to_sum(workspace, request, run, rows)
-                    models, updates = _train_with_hooks(algorithm, learner, jobs, train)
+                    models, updates = hooks.train_with_hooks(algorithm, learner, jobs, train)
                 trained = learner.layout.trained
                 _release(
                     request, reply, batch_visits, models[:, trained], starts[:, trained], updates
@@ -61,24 +59,6 @@ def play_round(workspace: Workspace, request: RoundRequest) -> RoundReply:
                 relay.hand_on(request, reply, batch_visits, models, learner.layout)
     score(workspace, request, reply)
     return reply
-
-
-def _train_with_hooks(
-    algorithm: Algorithm, learner: Learner, jobs: list[Job], train: Callable[[], Array]
-) -> tuple[Array, list[Update]]:
-    """Return the clients' models, [jobs, parameters], and what else they send and remember."""
-    for job in jobs:
-        with hooks.honoured(job, learner):
-            algorithm.prepare(job)
-
-    models = train() if algorithm.trains else np.array([job.model for job in jobs], np.float64)
-    updates = []
-    for job, model in zip(jobs, models, strict=True):
-        trained = model[learner.layout.trained]
-        update = hooks.checked(algorithm.finish(job, trained.copy()), job)
-        trained[:] = update.model
-        updates.append(update)
-    return models, updates
 
 
 def _release(
@@ -124,6 +104,8 @@ def _add_up(
                 daxpy(np.ravel(sent), sums[name].reshape(-1), a=visit.weight)
             else:
                 add_to(sums, {name: sent}, visit.weight)
+        if not request.masking:  # under which every number is sent in full
+            reply.slot("bytes", (count,), 0)[visit.assignment] = update.size
         if update.state:
             reply.states = reply.states or [{} for _ in range(count)]
             reply.states[visit.assignment].update(update.state)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from clients.exact_sums import curvature_sums
 from clients.jobs import job_on
 from clients.learners.base import NORMALISED_MARGIN
 from clients.protocol.algorithm import Algorithm
+from clients.protocol.errors import warning
 from clients.protocol.messages import Assignments, RoundReply, RoundRequest
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build
@@ -22,6 +23,10 @@ from clients.workspace import Workspace
 
 _MOST_SCORES = 1 << 22
 _OUTPUTS = "outputs"
+_STATE_IS_LOST = (
+    "what `personalise` writes to job.state is not kept, since results would then depend on how "
+    "often a run is scored. Return it from `finish`, as Update(state=...)."
+)
 _WITH_METRICS = (*BY_CLIENT, RowSet.VALIDATION)
 
 
@@ -88,9 +93,13 @@ def _score_run(
             own_scores = scores.get(name) if by_client else None
             _add_metrics(metrics, run, given, sets[name], totals, own_scores)
     if run.personaliser:
-        algorithm = build(run.personaliser, Algorithm)
-        for name, risks in _personal_risks(workspace, request, rows, algorithm).items():
-            scores[name].losses["personal_risk"] = risks * scores[name].rows
+        personal = _personal_risks(workspace, request, reply, rows)
+        for name in BY_CLIENT:
+            means = [group_means(*own).mean() if len(own[0]) else np.nan for own in personal[name]]
+            scores[name].losses["personal_risk"] = np.array(means) * scores[name].rows
+        if (name := RowSet.VALIDATION) in sets and request.setup.data.edition.tunes_personal_models:
+            risks = np.concatenate([risks for risks, _ in personal[name]])
+            totals[name].moments = _moments(run, given, replace(sets[name], losses={"risk": risks}))
     for name, found in scores.items():
         reply.scores_of(name, len(request.assignments.run)).put(own, found)
 
@@ -218,31 +227,36 @@ def _add_metrics(
 
 
 def _personal_risks(
-    workspace: Workspace, request: RoundRequest, rows: _RunRows, algorithm: Algorithm
-) -> dict[RowSet, Array]:
-    """Return the risk of each client's own model. An unseen one tunes it on half of its rows."""
+    workspace: Workspace, request: RoundRequest, reply: RoundReply, rows: _RunRows
+) -> dict[RowSet, list[tuple[Array, Array | None]]]:
+    """Return the risks of each client's own model, by set and client, with its groups' sizes.
+
+    An unseen client makes its model on half of its rows, and is scored on the others.
+    """
     run, given = request.runs[rows.number], request.assignments
+    assert run.personaliser
+    algorithm, table = build(run.personaliser, Algorithm), workspace.dealt(run).rows
     learner, inputs = workspace.learner(run), workspace.encoded(run)
-    table = workspace.dealt(run).rows
-    risks = {name: np.full(len(rows.clients), np.nan) for name in BY_CLIENT}
-    for client, sets in enumerate(rows.clients):
-        at, tuned_on = given.of_run(rows.number).start + client, sets[RowSet.TRAINED]
+    risks: dict[RowSet, list[tuple[Array, Array | None]]] = {
+        name: [] for name in _WITH_METRICS if name in run.row_sets
+    }
+    for at, sets in enumerate(rows.clients, given.of_run(rows.number).start):
+        tuned_on, model = sets[RowSet.TRAINED], None
         if given.is_unseen[at]:
             held, tuned_on = np.array_split(sets[RowSet.HELD_OUT], 2)
             workspace.site.check_scored(len(tuned_on))
             sets = sets | {RowSet.HELD_OUT: held}
-        model = None
         if len(tuned_on):
             job = job_on(workspace, request, at, tuned_on)
             job.round -= 1  # the request scores the round before
-            job.lr = run.lr(job.round)
+            job.lr, state = run.lr(job.round), dict(job.state)
             model = hooks.personal_model(algorithm, learner, job)
+            if any(state.get(name) is not value for name, value in job.state.items()):
+                reply.notes = (warning(_STATE_IS_LOST),)
         models = (request.models[rows.number] if model is None else model)[None]
-        for name in (name for name in BY_CLIENT if len(sets[name])):
-            index, sizes = (
-                table.members(sets[name]),
-                table.groups.sizes(sets[name]) if table.groups else None,
-            )
-            losses = learner.score(models, inputs.take(index), table.y[index])["risk"][0]
-            risks[name][client] = group_means(losses, sizes).mean()
+        for name, found in risks.items():
+            index = table.members(sets[name])
+            score = learner.score(models, inputs.take(index), table.y[index]) if len(index) else {}
+            sizes = table.groups.sizes(sets[name]) if table.groups and len(index) else None
+            found.append((score["risk"][0] if score else np.zeros(0), sizes))
     return risks

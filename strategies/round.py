@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 from flwr.app import Message
 
-from clients.protocol.algorithm import Round
+from clients.protocol.algorithm import BYTES_PER_VALUE, Round, bytes_of
 from clients.protocol.fixed_point import ROUND_WORDS
 from clients.protocol.messages import Assignments, RoundReply, RoundRequest
 from clients.protocol.scores import add_to
@@ -22,7 +22,6 @@ from strategies.federation import Federation
 from strategies.schedule import Plan
 from strategies.stack import DivergedError, RunProgress, Stack
 
-BYTES_PER_VALUE = 4
 _OF_THE_UPDATES = ("noise", "divergences")
 
 Figures: TypeAlias = dict[str, float]
@@ -75,7 +74,7 @@ def settle(
                 figures.append(_record_scores(stack, number, request, reply, measure))
             if len(trained) and not run.failure:
                 _keep_states(stack, number, trained, request, reply)
-                _count_traffic(stack, number, len(trained), request, reply)
+                _count_traffic(stack, number, trained, request, reply)
                 _update_model(stack, number, trained, request, reply)
         except DivergedError as error:
             run.failure = str(error)
@@ -124,18 +123,25 @@ def _keep_states(
 
 
 def _count_traffic(
-    stack: Stack, number: int, clients: int, request: RoundRequest, reply: RoundReply
+    stack: Stack, number: int, clients: Array, request: RoundRequest, reply: RoundReply
 ) -> None:
     """Count what real clients would get and send. They would keep their state themselves."""
-    model = stack.layout.size - stack.layout.frozen
-    down = model + sum(map(np.size, request.received[number].values()))
-    sent = sum(map(np.size, reply.sent[number].values()))
-    up = sent + (model if stack.algorithms[number].trains else 0)
-    if not stack.setup.data.edition.counts_traffic_each_way and not request.received[number]:
-        down = up = stack.layout.size + sent
+    algorithm, received, sent = (
+        stack.algorithms[number],
+        request.received[number],
+        reply.sent[number],
+    )
+    layout, has_hooks = stack.layout, stack.plans[number].run.algorithm is not None
+    model = layout.size - layout.frozen - (int(algorithm.stays(layout).sum()) if has_hooks else 0)
+    down, up = BYTES_PER_VALUE * model + bytes_of(received), BYTES_PER_VALUE * model
+    further = sum(map(np.size, sent.values()))
     if stack.setup.mask_keys:
-        up *= 8 * ROUND_WORDS // BYTES_PER_VALUE
-    stack.progress.runs[number].bytes_sent += clients * (down + up) * BYTES_PER_VALUE
+        up = 8 * ROUND_WORDS * (further + model * algorithm.trains)
+    elif not stack.setup.data.edition.counts_traffic_each_way and not received:
+        down = up = BYTES_PER_VALUE * (layout.size + further)
+    elif has_hooks:
+        up = reply.values["bytes"][clients].mean()
+    stack.progress.runs[number].bytes_sent += round(len(clients) * (down + up))
 
 
 def _update_model(

@@ -45,6 +45,7 @@ class Dataset:
         vetted: The columns as a model should get them, if not as they are.
         groups: Under `group-column`, each row's group. Groups of two clients may share a name.
         people: [rows]: whom the cell rule counts: the groups, or what looks like an identifier.
+        is_widened: Whether `x` is in float64 only because of `epsilon`, which its hash ignores.
     """
 
     x: Array
@@ -59,6 +60,7 @@ class Dataset:
     repeats: Repeats = field(default_factory=Repeats)
     groups: Labels | None = None
     people: Array | None = None
+    is_widened: bool = False
 
     @property
     def targets(self) -> Array:
@@ -80,7 +82,7 @@ class Dataset:
     def digest(self) -> str:
         """Hash the content, and not the form of the file that it came in."""
         digest = sha256(repr((self.x.shape, self.columns, self.test_rows)).encode())
-        for part in (self.x, self.y, self.owners):
+        for part in (self.x.astype(np.float32) if self.is_widened else self.x, self.y, self.owners):
             if isinstance(part, Labels):
                 digest.update(repr(part.names).encode() + part.codes.tobytes())
             elif part is not None:

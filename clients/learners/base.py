@@ -12,7 +12,6 @@ from clients.learners.encoders import Encoder
 from clients.learners.family import Family
 from clients.protocol.errors import InputError, Note, listing
 from clients.protocol.job import Job, Shard
-from clients.protocol.messages import TensorInfo
 from clients.protocol.plugins import declared
 from clients.protocol.specs import Array, Layout, RowGradients, read_only
 
@@ -129,7 +128,7 @@ class Learner(ABC):
         takes_plain_steps: Whether it trains by SGD, with or without momentum.
         scores_margins: Whether `score` also gives `NORMALISED_MARGIN`.
         wants_gram: Whether it can use the products of a shard's rows.
-        tensors: The named pieces of a flat model, if it has any.
+        has_pretrained_parts: Whether it computes with trained values beside the flat model's.
         sums_size: How many numbers its own algorithm sends; by default, a square matrix.
         batch_bytes: How much to hand over at a time.
         gradient_rows: How many rows `row_gradients` takes at a time.
@@ -149,7 +148,7 @@ class Learner(ABC):
     takes_plain_steps: bool = True
     scores_margins: bool = False
     wants_gram: bool = False
-    tensors: tuple[TensorInfo, ...] = ()
+    has_pretrained_parts: bool = False
     sums_size: int = 0
     batch_bytes: int = 8 << 20
     gradient_rows: int = 512

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.rules import Rules
@@ -85,6 +85,8 @@ class Family:
         needs_secure_sums: Whether a site with a policy sends its algorithm's sums only masked.
         scales_label: Whether a module of it predicts a regression's standardised label.
         input_keys: The keys that decide what its parameters mean, beside their number.
+        inputs: How a module gets its rows: 'standardised', 'raw' as floats, or as 'integers'.
+        image_size: The height and width to which every image is resized, if any.
         usual_classes: What the key `classes` becomes on some named data sets.
     """
 
@@ -108,6 +110,8 @@ class Family:
     grows: bool = False
     needs_bins: bool = False
     needs_secure_sums: bool = False
+    inputs: Literal["standardised", "raw", "integers"] = "standardised"
+    image_size: tuple[int, ...] = ()
     private_steps: Callable[[Keys, DataFacts], PrivateSteps] = lambda keys, data: PrivateSteps()
 
 

@@ -14,7 +14,7 @@ from scipy import special
 
 from clients.learners.base import Learner
 from clients.protocol.job import Job, Shard
-from clients.protocol.specs import Array, Noise, RowGradients, Training
+from clients.protocol.specs import Array, Layout, Noise, RowGradients, Training
 
 _MOST_VALUES = 1 << 23
 _UNDERFLOW = 1e-30
@@ -40,7 +40,7 @@ def train(learner: Learner, job: Job, shard: PrivateShard, training: Training) -
     model, layout = job.model.astype(np.float64), learner.layout
     now, start = model[layout.trained], job.model[layout.trained]
     offset = 0.0 if job.gradient_offset is None else job.gradient_offset
-    decay, velocity = training.weight_decay * _decays(learner), np.zeros(len(now))
+    decay, velocity = training.weight_decay * _decays(layout), np.zeros(len(now))
     rates = job.lr_ratio ** (np.arange(count := shard.step_count(training)) / count)
     for step, units in enumerate(_batches(len(shard.sizes), training, job.seed)):
         gradient = _noisy_mean(learner, model, shard, units, step)
@@ -53,12 +53,11 @@ def train(learner: Learner, job: Job, shard: PrivateShard, training: Training) -
     return model
 
 
-def _decays(learner: Learner) -> Array:
+def _decays(layout: Layout) -> Array:
     """Mark the trained parameters that are weights, and neither biases nor scales."""
-    layout = learner.layout
-    pieces = [(len(t.shape) > 1, math.prod(t.shape)) for t in learner.tensors]
-    marks, sizes = zip(*pieces or [(True, layout.weights), (False, layout.intercept)], strict=True)
-    return np.repeat(marks, sizes)[layout.trained]
+    if layout.tensors:
+        return layout.where(lambda tensor: len(tensor.shape) > 1)[layout.trained]
+    return np.arange(layout.trained.stop) < layout.weights
 
 
 def _batches(units: int, training: Training, seed: int) -> Iterator[Array]:

@@ -7,10 +7,13 @@ statistics, are averaged whatever the algorithm.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from clients.protocol.job import Job
 from clients.protocol.specs import Array, Arrays, Layout, Task
 
-HOOKS = ("init", "broadcast", "prepare", "finish", "update", "personalise")
+BYTES_PER_VALUE = 4
+HOOKS = ("init", "broadcast", "prepare", "finish", "update", "personalise", "stays")
 
 
 @dataclass(frozen=True)
@@ -18,17 +21,25 @@ class Update:
     """What a client's job comes to.
 
     Attributes:
-        model: [trained parameters], for the server to average.
+        model: [trained parameters], for the server to average; or None if it is not sent.
         send: Reaches the server as `Round.means`, weighted as the models are.
         state: Comes back as `Job.state` at this client's next visit.
         scale: What the step from `Job.start` to `model` is multiplied by, after the keys `clip` and
             `update-noise` have acted on it.
+        size: The bytes of all that the client sends, if it would encode that. By default each
+            number counts as its type says, and at most 4 bytes.
     """
 
-    model: Array
+    model: Array | None
     send: Arrays = field(default_factory=dict)
     state: Arrays = field(default_factory=dict)
     scale: float = 1.0
+    size: int | None = None
+
+
+def bytes_of(arrays: Arrays) -> int:
+    """Count arrays by their type. A federation would send NumPy's 64 bits as 32."""
+    return sum(np.size(a) * min(np.asarray(a).itemsize, BYTES_PER_VALUE) for a in arrays.values())
 
 
 @dataclass(frozen=True)
@@ -76,7 +87,8 @@ class Algorithm:
         memoryless: The next model follows from this round's local models alone. Some certificates
             need that. A subclass that overrides a hook must declare it again.
         keeps_privacy: It reaches the rows only through the local steps, so `epsilon` can be used.
-            A subclass that overrides `prepare`, `finish` or `personalise` must declare it again.
+            A subclass that overrides `prepare`, `finish`, `personalise` or `stays` must declare it
+            again.
     """
 
     needs_models: bool = False
@@ -86,6 +98,14 @@ class Algorithm:
     assumes_plain_steps: bool = False
     memoryless: bool = True
     keeps_privacy: bool = True
+
+    def stays(self, layout: Layout) -> Array:
+        """Mark the entries of a flat model that each client keeps for itself, [layout.size].
+
+        They are never sent, so the global model keeps its first values there. A client's own model
+        is the global one with those entries.
+        """
+        return np.zeros(layout.size, bool)
 
     def init(self, model: Array) -> Arrays:
         """Server: return its state before the first round."""
@@ -111,5 +131,6 @@ class Algorithm:
 
         The job has the global model and the rows that the client has trained on so far. An unseen
         client's has half of its rows, and the other half is scored. `train` runs a job.
+        The result has the trained parameters, or is a whole flat model.
         """
         return None

@@ -1,10 +1,12 @@
 """One client's training in one round of one run, as learners and algorithms see it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
 
+from clients.protocol.errors import InputError
 from clients.protocol.specs import Array, Arrays, Layout, Task
 
 
@@ -17,6 +19,10 @@ class Shard:
 
     def __init__(self, x: Array, y: Array, gram: Array | None = None) -> None:
         self.x, self.y, self.gram = x, y, gram
+
+
+def _not_now(job: "Job") -> Array:
+    raise InputError("job.train can be called only in an algorithm's `finish`. Call it there.")
 
 
 @dataclass(slots=True)
@@ -41,6 +47,7 @@ class Job:
         sharpness: The radius ρ within which a step takes its gradient at the worst point.
         momentum: That of the local steps. Changing it has no effect.
         class_weights: Under the key `class-weight`. `batches` already repeats rows by them.
+        train: In `finish`, trains a further job and returns its whole flat model.
     """
 
     model: Array
@@ -64,6 +71,7 @@ class Job:
     momentum: float = 0.0
     class_weights: tuple[float, ...] = ()
     task: Task = field(default_factory=lambda: Task((), 0))
+    train: Callable[["Job"], Array] = field(default=_not_now, repr=False)
 
     @property
     def effective_steps(self) -> float:

@@ -189,14 +189,6 @@ class Inspect:
 
 
 @dataclass(frozen=True)
-class TensorInfo:
-    """One of a network's tensors. A tied one has several names."""
-
-    names: tuple[str, ...]
-    shape: tuple[int, ...]
-
-
-@dataclass(frozen=True)
 class Speed:
     """How fast a model trains, and the seconds to encode all rows and to score it on them."""
 
@@ -211,7 +203,6 @@ class ModelInfo:
 
     Attributes:
         speed: None unless it was timed.
-        tensors: A network's tensors, in the order in which they lie in a flat model.
         pretrained: Whether the learner's own first model holds values that no seed explains.
         honours: The keys that the learner acts on, or None if it does not say.
         scores_margins: Whether it is a linear two-class model that scores its normalised margins.
@@ -228,7 +219,6 @@ class ModelInfo:
     device: str
     notes: tuple[Note, ...] = ()
     speed: Speed | None = None
-    tensors: tuple[TensorInfo, ...] = ()
     pretrained: bool = False
     honours: tuple[str, ...] | None = None
     scores_margins: bool = False

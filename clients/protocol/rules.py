@@ -28,6 +28,8 @@ class Rules:
         keeps_declared_types: A file's declared categories and its 16-bit pixels stay what they are.
         measures_each_class: A table of more than two classes gets metrics without asking.
         solves_without_penalty: `weight-decay=0` does not ask for SGD in place of an exact solver.
+        freezes_statistics: A frozen layer's normalisation statistics stay, and it is not stored.
+        tunes_personal_models: Where clients have models of their own, `tune` judges those.
     """
 
     reads_quantities: bool = False
@@ -46,6 +48,8 @@ class Rules:
     keeps_declared_types: bool = False
     measures_each_class: bool = False
     solves_without_penalty: bool = False
+    freezes_statistics: bool = False
+    tunes_personal_models: bool = False
 
 
 _SECOND = Rules(
@@ -68,6 +72,8 @@ _THIRD = replace(
     keeps_declared_types=True,
     measures_each_class=True,
     solves_without_penalty=True,
+    freezes_statistics=True,
+    tunes_personal_models=True,
 )
 EDITIONS = {1: Rules(), 2: _SECOND, 3: _THIRD}
 LATEST_RULES = max(EDITIONS)

@@ -1,7 +1,7 @@
 """Plain descriptions of data, models and runs. None of them holds a row."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, TypeAlias
@@ -82,6 +82,9 @@ class DataSpec:
     group_column: str = ""
     trains_on_slice: bool = False
     """Whether the rows that are reserved for scaling train too, as under `held-out=0`."""
+    inputs: Literal["standardised", "raw", "integers"] = "standardised"
+    image_size: tuple[int, ...] = ()
+    """These two are what the model's `Family` asks for."""
     is_private: bool = False
     """Whether some run has `epsilon`. No row is then changed or left out because of another."""
     site: str = ""
@@ -180,6 +183,7 @@ class Task:
     Labels reach a learner as they are. For a table's regression, `label_scaling` has their mean
     and deviation. `class_weights`, if any, say how often each class's rows come up in an epoch.
     `edges` has each input's bin edges, in its own unit, if the model's family `needs_bins`.
+    With `integers`, a module gets its inputs as whole numbers.
     """
 
     shape: tuple[int, ...]
@@ -188,6 +192,7 @@ class Task:
     label_scaling: Scaling = Scaling()
     class_weights: tuple[float, ...] = ()
     edges: tuple[tuple[float, ...], ...] = ()
+    integers: bool = False
 
     @property
     def inputs(self) -> int:
@@ -201,6 +206,29 @@ class Task:
 
 
 @dataclass(frozen=True)
+class TensorInfo:
+    """One of a network's tensors. A tied one has several names.
+
+    Attributes:
+        kind: The class of its layer, such as 'BatchNorm2d'.
+    """
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+    kind: str = ""
+
+    @property
+    def layer(self) -> str:
+        """The name of its layer in the module."""
+        return self.names[0].rpartition(".")[0]
+
+    @property
+    def size(self) -> int:
+        """How many numbers it has."""
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
 class Layout:
     """How many entries of each kind a flat model has. They lie in this order.
 
@@ -208,6 +236,9 @@ class Layout:
     ever averaged, and counters stay whole numbers. `frozen` says how many of the buffers never
     change, so that a federation would not send them. `vectors` says how many weight vectors
     the weights are, each of which `radius` limits by itself.
+
+    A network's `tensors` lie in a flat model one after another. Frozen ones that its factory always
+    makes alike are in none, and `omitted` is a hash of those.
     """
 
     weights: int
@@ -216,6 +247,23 @@ class Layout:
     counters: int = 0
     frozen: int = field(default=0, compare=False)
     vectors: int = field(default=1, compare=False)
+    tensors: tuple[TensorInfo, ...] = field(default=(), compare=False, repr=False)
+    omitted: str = ""
+
+    def where(self, test: Callable[[TensorInfo], bool]) -> Array:
+        """Mark the entries of those of a network's tensors that pass a test, [size]."""
+        marks = np.array([test(tensor) for tensor in self.tensors], bool)
+        return (
+            np.repeat(marks, [t.size for t in self.tensors])
+            if self.tensors
+            else np.zeros(self.size, bool)
+        )
+
+    def named(self, flat: Array) -> Arrays:
+        """Return a flat model, or its trained part, as tensors by their names in the module."""
+        pieces = np.split(flat, np.cumsum([tensor.size for tensor in self.tensors]))
+        pairs = zip(self.tensors, pieces, strict=False)
+        return {name: p.reshape(t.shape) for t, p in pairs if len(p) for name in t.names}
 
     @property
     def size(self) -> int:
@@ -267,6 +315,9 @@ class Training:
     lr_decay: float = 1.0
     depth: int = 7
     rounds: int = 0
+    optimizer: str = "sgd"
+    frozen_layers: Literal["move", "stay", "are omitted"] = "move"
+    """Whether frozen layers' statistics stay, and whether the flat model then leaves them out."""
 
     @property
     def draws_start(self) -> bool:

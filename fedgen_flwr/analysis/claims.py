@@ -95,9 +95,10 @@ def is_picked(results: StoredStudy) -> bool:
     return bool(set(results.sweep.keys) - ({"epsilon"} if results.is_private else set()))
 
 
-def is_picked_without_noise(results: StoredStudy) -> bool:
+def is_picked_without_noise(results: StoredStudy, run: int) -> bool:
     """Whether the saved model follows from risks on rows that also train, and so has no ε."""
-    return len(_first_valued(results)) < len(results.sweep.keys)
+    is_first = run == results.runs["run"].iloc[0]  # or else an earlier one has diverged
+    return len(_first_valued(results)) < len(results.sweep.keys) or not is_first
 
 
 def chosen_run(setting: Sweep) -> "pd.Series[Any]":

@@ -1,8 +1,11 @@
 """Several studies side by side."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,6 +15,8 @@ from clients.protocol.errors import InputError, listing
 from fedgen_flwr.analysis.methods import COMPARED
 from fedgen_flwr.analysis.statistics import Estimate, Sweep, label, standard_error
 from fedgen_flwr.analysis.stored_study import StoredStudy
+
+_SEED = re.compile(r"(?<![a-z])seed$", re.IGNORECASE)
 
 
 def side_by_side(studies: Sequence[StoredStudy]) -> pd.DataFrame:
@@ -27,23 +32,64 @@ def side_by_side(studies: Sequence[StoredStudy]) -> pd.DataFrame:
             f"These studies' risks are of different kinds ({listing(sorted(kinds))}). Name studies "
             "of one kind."
         )
-    first, records = studies[0], []
+    groups, records = _pooled(studies), []
+    first, first_sweep = groups[0].study, groups[0].sweep
     figures = [f for f in COMPARED if all(f in study.sweep.figures for study in studies)]
-    for study in studies:
-        for labels, setting in study.sweep.split(study.sweep.keys):
-            record: dict[str, Any] = {"study": study.path.name, "setting": label(labels)}
+    for study, name, keys, sweep in groups:
+        for labels, setting in sweep.split(sweep.keys):
+            record: dict[str, Any] = {"study": name, "setting": label(labels | keys)}
+            record |= {"versus": None, "paired": None}
             estimates = {figure: setting.estimate(figure) for figure in figures}
             if study is not first:
-                versus, base = _counterpart(first.sweep, labels)
+                versus, base = _counterpart(first_sweep, labels)
                 paired = _have_same_rows(study, setting, first, base)
-                record |= {"versus": label(versus), "paired": paired}
+                record |= {"versus": label(versus | groups[0].keys), "paired": paired}
                 for figure in figures:
                     found = setting.minus(base, figure) if paired else _welch(setting, base, figure)
                     estimates[f"{figure}_difference"] = setting.as_difference(found, figure)
-            for name, found in estimates.items():
-                record |= {name: found.mean, f"{name}_low": found.low, f"{name}_high": found.high}
+            for column, found in estimates.items():
+                record |= {
+                    column: found.mean,
+                    f"{column}_low": found.low,
+                    f"{column}_high": found.high,
+                }
             records.append(record | {"trials": estimates["population_risk"].trials})
     return pd.DataFrame(records, columns=list(records[-1]))
+
+
+class _Pooled(NamedTuple):
+    """A study, or the runs of an app that differ only in their seed, with the keys that vary."""
+
+    study: StoredStudy
+    name: str
+    keys: dict[str, Any]
+    sweep: Sweep
+
+
+def _pooled(studies: Sequence[StoredStudy]) -> list[_Pooled]:
+    alike: dict[object, list[StoredStudy]] = defaultdict(list)
+    for study in studies:
+        config = study.summary.get("run_config", {})
+        others = {key: value for key, value in config.items() if not _SEED.search(key)}
+        key = (tuple(sorted(others.items())), study.config.get("unseen"))
+        is_new_seed = all(other.summary["run_config"] != config for other in alike[key])
+        alike[key if others != config and is_new_seed else id(study)].append(study)
+    groups = sorted(filter(None, alike.values()), key=lambda own: studies.index(own[0]))
+    configs = [study.summary["run_config"] for study in studies if "run_config" in study.summary]
+    found = []
+    for first, *more in groups:
+        keys = {
+            key: value
+            for key, value in first.summary.get("run_config", {}).items()
+            if any(config.get(key) != value for config in configs)
+            and not (more and _SEED.search(key))
+        }
+        sweep = first.sweep
+        if more:  # their spread takes the place of each run's own interval
+            runs = pd.concat(s.runs.assign(trial=at) for at, s in enumerate([first, *more]))
+            sweep = replace(sweep, runs=runs.drop(columns=runs.filter(regex="_margin$").columns))
+        found.append(_Pooled(first, listing(s.path.name for s in (first, *more)), keys, sweep))
+    return found
 
 
 def _counterpart(sweep: Sweep, labels: dict[str, Any]) -> tuple[dict[str, Any], Sweep]:

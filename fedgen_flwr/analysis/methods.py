@@ -22,6 +22,24 @@ class Method:
     differences: dict[str, Estimate]
 
 
+def as_served(table: pd.DataFrame) -> pd.DataFrame:
+    """Return runs or rounds in which a personalised method has the risks of its clients' models.
+
+    `global_risk` keeps the global model's. Its other figures would mislead there, and are NaN.
+    """
+    if "population_personal_risk" not in table or "global_risk" in table:
+        return table
+    is_personal = table["population_personal_risk"].notna()
+    own = table.filter(regex="_personal_risk$").rename(columns=lambda c: c.replace("_personal", ""))
+    own["generalization_error"] = own["population_risk"] - own["empirical_risk"]
+    own["global_risk"] = table["population_risk"]
+    figures = table.filter(regex="^(empirical|population|unseen|participation|worst)_").columns
+    served = table.assign(global_risk=np.nan)
+    served.loc[is_personal, [name for name in figures if not name.endswith("_rows")]] = np.nan
+    served.loc[is_personal, own.columns] = own[is_personal]
+    return served
+
+
 def method_key(sweep: Sweep) -> str | None:
     """Return the swept key whose values are methods, if there is one."""
     return next((key for key in METHOD_KEYS if key in sweep.keys), None)
@@ -31,6 +49,7 @@ def compare_methods(sweep: Sweep) -> list[Method]:
     """Return every setting once. All the differences' intervals hold together, with 95%."""
     if not (key := method_key(sweep)):
         return []
+    sweep = replace(sweep, runs=as_served(sweep.runs))
     pairs: dict[object, tuple[dict[str, Any], Sweep, Sweep | None]] = {}
     for _, group in sweep.holding_all_but(key):
         first, *others = (runs for _, runs in group.split([key]))
@@ -52,6 +71,7 @@ def rounds_to(sweep: Sweep, rounds: pd.DataFrame, target: float) -> pd.DataFrame
     """
     if not 0 <= target < np.inf:
         raise InputError(f"A target of {target} is not allowed. Give a risk, such as 0.05.")
+    rounds = as_served(rounds)
     first = rounds[rounds["population_risk"] <= target].drop_duplicates("run").set_index("run")
     records = []
     for labels, setting in sweep.split(sweep.keys):
@@ -67,14 +87,27 @@ def rounds_to(sweep: Sweep, rounds: pd.DataFrame, target: float) -> pd.DataFrame
     return pd.DataFrame(records)
 
 
+def _usual_target(methods: list[Method]) -> float:
+    """Return the highest final risk of a method that has not failed.
+
+    One has failed if a run diverged, or if it lacks a quarter of the best one's gain over guessing.
+    """
+    runs = [method.runs.runs for method in methods]
+    stable = [own for own in runs if own["population_risk"].notna().all()] or runs
+    risks = np.array([own["population_risk"].mean() for own in stable])
+    best, guess = np.nanmin(risks), pd.concat(runs).get("guess_risk", pd.Series([np.inf])).mean()
+    return float(risks[risks <= best + max(guess - best, 0) / 4].max())
+
+
 def methods_table(
     sweep: Sweep, rounds: pd.DataFrame, baselines: pd.DataFrame, target: float | None
 ) -> pd.DataFrame:
-    """Return a row for each method. The default `target` is the worst method's final risk."""
+    """Return a row for each method. The default `target` is that of `_usual_target`."""
     methods, records = compare_methods(sweep), []
     if methods and target is None:
-        target = float(np.nanmax([m.runs.estimate("population_risk").mean for m in methods]))
+        target = _usual_target(methods)
     shown = [f for f in sweep.figures if not f.startswith(("empirical_", "participation_"))]
+    shown += ["global_risk"] * ("population_personal_risk" in sweep.runs)
     for method in methods:
         estimates = {figure: method.runs.estimate(figure) for figure in shown}
         estimates |= {f"{figure}_difference": found for figure, found in method.differences.items()}

@@ -66,9 +66,9 @@ def spread_over_clients(scores: ScoresBySet, sizes: Weights) -> dict[str, float]
     return figures
 
 
-def worst_tenth(held: ClientScores, clients: Array) -> float:
+def worst_tenth(held: ClientScores, clients: Array, loss: str = "risk") -> float:
     """Return the mean risk of the tenth of the marked clients where it is highest."""
-    risks = np.sort(held.means()[clients])
+    risks = np.sort(held.means(loss)[clients])
     return float(risks[-math.ceil(len(risks) / 10) :].mean())
 
 

@@ -114,7 +114,7 @@ class StoredStudy:
 
     @property
     def risk_kind(self) -> str:
-        """'error rate' or 'squared error'; for another app also 'loss', or '1 − ' and a metric."""
+        """'error rate' or 'squared error'; for another app also 'loss', or named after a metric."""
         return self.foreign.get("risk", self.target.risk)
 
     @property
@@ -159,7 +159,7 @@ class StoredStudy:
             tuple(self.summary["swept"]),
             corrected=self.summary["intervals"] == "corrected",
             target=self.target,
-            built_in_losses=":" not in self.config.get("model", ""),
+            built_in_losses=":" not in self.config.get("model", "") and not self.foreign,
             limits=self._limits(),
         )
 
@@ -173,7 +173,7 @@ class StoredStudy:
         }
         for name, (lowest, highest) in self.summary.get("limits", {}).items():
             limits[name] = float(lowest), float(highest)
-        is_any_loss = self.risk_kind == "loss"
+        is_any_loss = self.foreign and not self.risk_kind.startswith(("error rate", "1 − "))
         return limits | {
             "risk": (-math.inf, math.inf) if is_any_loss else (0, self.target.highest_risk)
         }
@@ -190,7 +190,8 @@ class StoredStudy:
         """Return a row for each swept strategy or model, with its differences from the first.
 
         The intervals of all differences hold together. `target` is the population risk whose
-        rounds are counted; by default the worst method's final one.
+        rounds are counted; by default the final one of the worst method that has not failed. A
+        personalised method has the risks of its clients' own models.
         """
         return methods.methods_table(self.sweep, self.rounds, self._baselines_by_trial(), target)
 

@@ -15,7 +15,7 @@ from strategies.stack import RunProgress
 
 TOO_FEW_ROWS = f"it needs at least {FEWEST_SAMPLES} training rows"
 UNKNOWN_HISTORY = (
-    "the first model was fitted on other data, which may share rows with these. If it never saw "
+    "the first model was fitted on data that may share rows with these. If it never saw "
     "these rows, say so with independent-init=true"
 )
 
@@ -30,6 +30,7 @@ class History:
         same_data: It was trained on some of these rows, which are kept out of the held-out ones.
         brings_scaling: A table's scaling came with it.
         mu: What it has spent of these rows' privacy, in `private_runs` runs; infinite if unknown.
+        is_vouched_for: Only the user's statement says that it has not seen these rows.
     """
 
     pretrained: bool
@@ -39,6 +40,7 @@ class History:
     candidates: int
     mu: float = 0.0
     private_runs: int = 0
+    is_vouched_for: bool = False
 
     def spoils_held_out_rows(self) -> str:
         """Return why no bound on held-out rows can be given, or ''."""

@@ -47,25 +47,32 @@ def _require_new(path: Path) -> None:
 
 def export(
     results: Model,
-    file: Annotated[Path, typer.Argument(help="A new file, such as model.onnx.")],
+    file: Annotated[Path, typer.Argument(help="A new .onnx, .safetensors or .pt file.")],
     accept_edits: AcceptEdits = False,
     output_dir: OutputDir = "",
 ) -> None:
-    """Write the study's model with its preprocessing as ONNX, to be used without FedGen."""
+    """Write the study's model as ONNX with its preprocessing, or a network's state_dict."""
     from fedgen_flwr.results.files import write_atomically
 
     _require_new(file)
     model = _open(results, output_dir, accept_edits)
+    as_weights = file.suffix.lower() in (".pt", ".pth", ".safetensors")
     try:
-        from fedgen_flwr.model.export.model import to_onnx
+        if as_weights:
+            from fedgen_flwr.model.export.state_dict import to_state_dict
 
-        exported = to_onnx(model)
+            content, use = to_state_dict(model, file.suffix.lower())
+        else:
+            from fedgen_flwr.model.export.model import to_onnx
+
+            content, use = (exported := to_onnx(model)).SerializeToString(), exported.doc_string
     except ModuleNotFoundError as error:
         raise InputError(
-            f"Exporting needs {error.name}. In FedGen's folder, run: pip install '.[onnx]'"
+            f"Exporting needs {error.name}. In FedGen's folder, run: pip install "
+            f"'.[{'torch' if as_weights else 'onnx'}]'"
         ) from None
-    write_atomically(file, exported.SerializeToString())
-    print(printable(f"Wrote {file}. {exported.doc_string}"))
+    write_atomically(file, content)
+    print(printable(f"Wrote {file}. {use}"))
 
 
 def example(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = Path()) -> None:

@@ -58,7 +58,7 @@ _SOLVERS = {
 """Each fits one model only, so `solver=exact` chooses it and `strategy` cannot."""
 
 BUILT_IN = {
-    "personalise": {"finetune": _ALGORITHMS.pop("finetune")},
+    "personalise": {"finetune": _ALGORITHMS["finetune"]},
     "strategy": _ALGORITHMS,
     "metrics": _found_in("fedgen_flwr.metrics"),
     "model": registry.BUILT_IN,
@@ -127,7 +127,7 @@ for _title, _group in GROUPS.items():
         KEYS |= {name: replace(key, group=_title) for name, key in ALGORITHM_KEYS.items()}
 for _name in ("R", "passes"):  # `Config` fills them in
     KEYS[_name] = replace(KEYS[_name], default="auto", kind=Rounds | Auto)
-LATER_KEYS = frozenset({"depth", "epsilon", "min-count"})
+LATER_KEYS = frozenset({"depth", "epsilon", "min-count", "optimizer"})
 """A release left these names to plug-ins, so a user's plug-in with such a field takes the key."""
 DEFAULTS = {name: key.default for name, key in KEYS.items()}
 UNCHANGED = DEFAULTS | {"passes": 1}

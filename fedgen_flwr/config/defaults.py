@@ -120,6 +120,20 @@ _PRIVATE = ", and so has [`epsilon`](privacy.md#defaults)"
 _EPOCHS = _by_family("epochs", 1, ". It is 1 under `schedule=epochs`" + _ON_A_TABLE + _PRIVATE)
 
 
+_LR = _by_family(
+    "lr",
+    0.03,
+    ". It is 0.001 under Adam, and for `mlp` 0.01 above 1,000 inputs" + _ON_A_TABLE + _PRIVATE,
+)
+
+
+def _lr(config: Config, facts: Facts) -> Value:
+    """A family's step size goes with the family's own optimizer."""
+    if config.optimizer != "sgd" and config.family.defaults.get("optimizer", "sgd") == "sgd":
+        return 0.001
+    return _LR.value(config, facts)
+
+
 def _epochs(config: Config, facts: Facts) -> Value:
     """Under that schedule each row comes back in every round."""
     is_one = config.schedule == "epochs" and not config.is_private
@@ -162,6 +176,7 @@ TABLE = (
         _solver,
     ),
     _EPOCHS._replace(value=_epochs),
+    _by_family("optimizer", "sgd"),
     _by_family("depth", 7),
     _by_family("batch-size", 20, ". Under `epsilon` a batch is the whole shard"),
     _by_family("anneal", 1.0, _ON_A_TABLE),
@@ -179,7 +194,7 @@ TABLE = (
         "[the model's own](privacy.md#defaults)",
         lambda config, facts: _of_family("row-clip", 0.0, config, facts),
     ),
-    _by_family("lr", 0.03, ". For `mlp` it is 0.01 above 1,000 inputs" + _ON_A_TABLE + _PRIVATE),
+    _LR._replace(value=_lr),
     Default(
         "trainer",
         "the fastest way that fits the module",

@@ -24,7 +24,7 @@ SGD_ONLY = (
 )  # fmt: skip
 """The keys that mean nothing to an exact solver."""
 
-_NEWER_KEYS = {"anneal", "kernel", "trainer", "lr-decay", "class-weight", "depth"}
+_NEWER_KEYS = {"anneal", "kernel", "trainer", "lr-decay", "class-weight", "depth", "optimizer"}
 """No learner that declares nothing can know these."""
 _LEARNER_KEYS = _NEWER_KEYS | SGD_KEYS & KEYS.keys() | {
     "momentum", "local", "augment", "normalisation", "features", "gamma", "margin", "intercept",
@@ -54,6 +54,7 @@ _NEEDS: list[tuple[tuple[str, ...], str, Callable[[Config], bool]]] = [
     (("classes-per-client",), "partition=classes", lambda c: c.partition == "classes"),
     (("hidden",), "model=mlp", lambda c: "hidden" in c.family.input_keys),
     (("kernel",), "features above 0", lambda c: c.features > 0),
+    (("momentum",), "optimizer=sgd", lambda c: c.optimizer in ("auto", "sgd")),
     (("row-clip",), "epsilon", lambda c: c.is_private),
     (("steps",), "schedule=steps", lambda c: c.schedule == "steps"),
     (("epochs",), "schedule=shards or epochs", lambda c: c.schedule != "steps"),
@@ -96,7 +97,7 @@ def check_learner_keys(
         info = infos[config.model]
         honoured |= set(info.honours or ())
         # A user's module declares nothing either, and its factory may read any key.
-        if info.honours is None or (info.tensors and ":" in config.model):
+        if info.honours is None or (info.layout.tensors and ":" in config.model):
             unsure = (keys & _LEARNER_KEYS) - _NEWER_KEYS - set(info.honours or ())
             doubtful.setdefault(config.model, set()).update(unsure)
     for config, keys in zip(configs, chosen, strict=True):

@@ -171,6 +171,8 @@ class _Model(_Group):
     """The penalty on the weights. It spares intercepts, biases and normalisation."""
     class_weight: Literal["none", "balanced"] = "none"
     """On a table, `balanced` makes every class count the same in the training."""
+    optimizer: Literal["auto", "sgd", "adam", "adamw"] = "auto"
+    """Networks: the local optimizer, which starts anew each round."""
     momentum: Momentum = 0.0
     """Networks: local momentum, which starts anew each round."""
     proximal: Amount = 0.0
@@ -216,7 +218,8 @@ class _Schedule(_Group):
     """Under the `steps` schedule, each client's local steps in all."""
     strategy: str = "fedavg"
     """The algorithm: `fedavg`, `fedprox`, `scaffold`, `fednova`, `fedsam`, `fedavgm`, `fedadam`,
-    `fedyogi`, `median`, `relay`, or `module:factory` for your own."""
+    `fedyogi`, `median`, `relay`; the personalised `finetune`, `fedper`, `fedbn` and `ditto`; or
+    `module:factory` for your own."""
     personalise: Single[str] = ""
     """`finetune` also scores each client's own model: the global one after one more local
     training. `module:factory` names an algorithm whose `personalise` does that."""
@@ -386,6 +389,7 @@ class Resolved(Config):
     baselines: bool
     secure_sums: bool
     row_clip: float
+    optimizer: Literal["sgd", "adam", "adamw"]
     intervals: Literal["pool", "corrected"]
 
 

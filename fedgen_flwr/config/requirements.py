@@ -61,6 +61,7 @@ _NOT_PRIVATE: dict[str, Callable[[Any], object]] = {
     "normalisation=estimate, which reads the rows without noise": (
         lambda c: c.normalisation == "estimate"
     ),
+    "optimizer={c.optimizer}, since private steps are those of SGD": lambda c: c.optimizer != "sgd",
     "personalise, which trains without noise": lambda c: c.personalise,
     "baselines, which train without noise": lambda c: c.baselines,
     "contraction, whose two runs would have to share their noise": lambda c: c.contraction,

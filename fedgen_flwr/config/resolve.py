@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from clients.protocol.algorithm import Algorithm
-from clients.protocol.errors import InputError
-from clients.protocol.plugins import build, declared, load_factory, own_fields
+from clients.protocol.errors import InputError, listing
+from clients.protocol.plugins import build, declared, load_factory, overrides, own_fields
 from clients.protocol.specs import (
     BY_CLIENT,
     REGRESSION,
@@ -69,8 +69,8 @@ class Setting:
         return (*BY_CLIENT, *validation, *((RowSet.NEXT, RowSet.LATEST) if tests_drift else ()))
 
 
-def resolve(keys: Keys, data: DataSummary) -> list[Setting]:
-    """Resolve and check every combination of the keys."""
+def resolve(keys: Keys, data: DataSummary, *, has_frozen_layers: bool = False) -> list[Setting]:
+    """Resolve and check every combination of the keys. A first model may have frozen layers."""
     configs = keys.settings()
     if len(classes := data.schema.classes) == 1:
         raise InputError(f"The data have only the class {classes[0]!r}. Check label-column.")
@@ -86,6 +86,9 @@ def resolve(keys: Keys, data: DataSummary) -> list[Setting]:
     facts, settings = Facts(spec, data, Membership(configs, data), bool(sgd_keys), needs_masks), []
     for given in configs:
         setting = _setting(given, keys, facts)
+        if given.edition.freezes_statistics:
+            fate: Literal["stay", "are omitted"] = "stay" if has_frozen_layers else "are omitted"
+            setting = replace(setting, training=replace(setting.training, frozen_layers=fate))
         for name in facts.clients.left_out_in_turn(setting.config):
             labels = setting.labels | ({"left_out": name} if name else {})
             settings.append(replace(setting, labels=labels, left_out=name))
@@ -111,7 +114,12 @@ def _setting(given: Config, keys: Keys, facts: Facts) -> Setting:
     steps = config.steps if config.schedule == "steps" else 0
     options = own_options(config) if ":" in config.model + config.local else ()
     training = pick(
-        Training, config, steps=steps, options=options, rounds=config.R * config.family.grows
+        Training,
+        config,
+        steps=steps,
+        options=options,
+        rounds=config.R * config.family.grows,
+        frozen_layers="move",
     )
     algorithm = _algorithm(config, training)
     chosen = (k for k in keys.given if given[k] not in (DEFAULTS.get(k), defaults.get(k), None))
@@ -133,14 +141,16 @@ def _setting(given: Config, keys: Keys, facts: Facts) -> Setting:
             "Leave out schedule, passes and solver, or set held-out=plan."
         )
     traits = build(algorithm, Algorithm)
-    keeps_privacy = declared(traits, "keeps_privacy", ("prepare", "finish", "personalise"))
+    keeps_privacy = declared(traits, "keeps_privacy", ("prepare", "finish", "personalise", "stays"))
     if config.is_private and not (keeps_privacy and traits.trains):
         raise InputError(
             f"epsilon does not go with strategy={config.strategy}, which may read rows outside the "
             "noisy steps. Choose another strategy. If yours does not, set keeps_privacy = True on "
             "its class."
         )
-    if config.secure_sums and (traits.needs_models or traits.in_turn):
+    if config.secure_sums and (
+        traits.needs_models or traits.in_turn or overrides(traits, Algorithm, "stays")
+    ):
         raise InputError(
             f"strategy={config.strategy} needs each client's own model, and secure sums give only "
             "totals. Choose another strategy."
@@ -230,11 +240,18 @@ def data_spec(configs: Sequence[Config]) -> DataSpec:
         )
     if classes != REGRESSION and config.dataset == SYNTHETIC:
         raise InputError(f"classes={classes!r} does not go with a regression. Leave classes out.")
+    if len({(family.inputs, tuple(family.image_size)) for family in families.values()}) > 1:
+        raise InputError(
+            f"The models {listing(families)} take their inputs in different forms. Run a study for "
+            "each, and `fedgen compare` them."
+        )
     return pick(
         DataSpec,
         config,
         classes=classes,
         rules=config.rules_number,
+        inputs=config.family.inputs,
+        image_size=tuple(config.family.image_size),
         is_private=any(config.is_private for config in configs),
         trains_on_slice=config.holds_nothing_out,
         **_SITES_OWN,

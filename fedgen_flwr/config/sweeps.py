@@ -63,14 +63,19 @@ class Keys:
         return [name for name in self.given if name not in KEYS]
 
     @cached_property
-    def taken(self) -> frozenset[str]:
-        """Those of FedGen's keys that a plug-in of the user's takes. This imports the plug-ins."""
-        offered: set[str] = set()
+    def offered(self) -> dict[str, str]:
+        """The fields of the user's plug-ins, each with its plug-in. This imports them."""
+        offered: dict[str, str] = {}
         for key in BUILT_IN:
             for name in self.references(key):
                 with suppress(InputError):  # a server need not be able to import a model
-                    offered |= keys_of(key, name).keys()
-        return LATER_KEYS & offered
+                    offered |= dict.fromkeys(keys_of(key, name), name)
+        return offered
+
+    @property
+    def taken(self) -> frozenset[str]:
+        """Those of FedGen's keys that a plug-in of the user's takes."""
+        return LATER_KEYS.intersection(self.offered)
 
     @property
     def swept(self) -> tuple[str, ...]:

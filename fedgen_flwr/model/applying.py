@@ -36,7 +36,11 @@ def _read(model: SavedModel, path: Path, *, labelled: bool) -> NewRows:
     card = model.card
     schema = replace(card.schema, shape=card.task.shape)
     rows = new_rows.read_file(path, card.data, schema, labelled=labelled)
-    return rows if schema.columns else replace(rows, x=new_rows.fit_images(rows.x, card.task))
+    return (
+        rows
+        if schema.columns
+        else replace(rows, x=new_rows.fit_images(rows.x, card.task, card.data))
+    )
 
 
 def predict_file(model: SavedModel, path: Path) -> tuple[pd.DataFrame, tuple[str, ...]]:

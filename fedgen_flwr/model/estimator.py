@@ -1,7 +1,6 @@
 """A saved model, applied to new rows."""
 
 import logging
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from clients.data.read.arrays import array_names
 from clients.data.read.cells import word_for
 from clients.data.read.files import frame_sheet
 from clients.learners.base import Learner
-from clients.learners.registry import encoder_of, make_learner
+from clients.learners.registry import encoder_of
 from clients.protocol.errors import InputError, RunError, listing
 from clients.protocol.specs import Array
 from fedgen_flwr.model.saved import SavedModel
@@ -74,8 +73,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return self.decide(self.outputs(self._rows(X)))
 
     def _learner(self) -> Learner:
-        card = self.model.card
-        return make_learner(card.task, replace(card.training, device="auto", trainer="plain"))
+        return self.model.learner("auto")
 
     def gives_probabilities(self) -> bool:
         """Whether the model was trained to give them, as `logistic` and networks are."""
@@ -136,7 +134,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _rows(self, X: Any) -> Array:
         card = self.model.card
         if not card.schema.columns:
-            return new_rows.fit_images(np.asarray(X), card.task)
+            return new_rows.fit_images(np.asarray(X), card.task, card.data)
         names = [column.name for column in card.schema.columns]
         if not isinstance(X, pd.DataFrame):
             if np.shape(X)[1:] != (len(names),) or names != array_names(len(names)):

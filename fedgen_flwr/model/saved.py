@@ -7,6 +7,8 @@ import safetensors.numpy
 from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 
+from clients.learners.base import Learner
+from clients.learners.registry import make_learner
 from clients.protocol.errors import InputError
 from clients.protocol.specs import NODES_LEARNER, Array, Layout, Schema, Training
 from fedgen_flwr.results.cards import ModelCard
@@ -36,6 +38,17 @@ class SavedModel:
             "card": TypeAdapter(ModelCard).dump_json(self.card).decode(),
         }
         write_atomically(path, safetensors.numpy.save({"model": self.parameters}, metadata))
+
+    def learner(self, device: str) -> Learner:
+        """Return what computes with it. Not part of the public interface."""
+        training = replace(self.card.training, device=device, trainer="plain")
+        learner = make_learner(self.card.task, training)
+        if learner.layout.omitted != self.card.layout.omitted:
+            raise InputError(
+                f"The frozen layers that model={training.model} makes are not those that it was "
+                "trained with, and FedGen does not store them. Put the earlier weights back."
+            )
+        return learner
 
     def require_fit(self, schema: Schema, training: Training, layout: Layout) -> None:
         """Refuse to start from this model where its parameters would mean something else."""

@@ -82,6 +82,13 @@ def warnings(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> lis
             f"Warning: about {rare_rows:.0f} of the held-out rows have the rarer class. That is "
             "too few to judge an AUC, a sensitivity or a threshold by, and some may be missing."
         )
+    if results.card(row["run"]).lacks_own_layers:
+        return [
+            *found,
+            "Warning: each client keeps some layers, which the saved model has untrained. The "
+            "guarantee is about that model. To use it, train it further on one client's rows with "
+            "init.",
+        ]
     return found + _against_guessing(results, setting, row)
 
 

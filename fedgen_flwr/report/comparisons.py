@@ -26,11 +26,13 @@ _FIGURES = (
     "generalization_error",
     "unseen_risk",
     "worst_tenth_risk",
+    "global_risk",
     "population_auc",
     "alone_risk",
     "pooled_risk",
 )
 _HEADINGS = {
+    "global_risk": "risk of the global model",
     "population_auc": "AUC",
     "alone_risk": "risk if each is alone",
     "pooled_risk": "risk if pooled",
@@ -57,6 +59,13 @@ def methods_block(records: Sequence[Record], swept: Sequence[str]) -> Block:
         "all of them hold together with 95% (Bonferroni). The rounds are the median of the first "
         "evaluated round at or below that risk."
     ]
+    if "global_risk" in records[0]:
+        lines.append(
+            "A method with a figure for its global model is personalised, and its other figures "
+            "are those of the clients' own models. An unseen client makes its own on half of its "
+            "rows, and is scored on the rest. The global model is the one that is saved and "
+            "certified."
+        )
     return Block("Methods", header, rows, lines)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from fedgen_flwr.analysis.claims import chosen_setting
-from fedgen_flwr.analysis.methods import method_key
+from fedgen_flwr.analysis.methods import as_served, method_key
 from fedgen_flwr.analysis.statistics import Estimate, Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.blocks import words
@@ -36,7 +36,7 @@ def pictures(results: StoredStudy) -> Iterator[Picture]:
     traced = traced[runs_at == runs_at.groupby(by_setting, dropna=False).transform("max")]
     sweep = replace(results.sweep, runs=traced)
     if method_key(sweep):
-        yield _methods(sweep)
+        yield _methods(replace(sweep, runs=as_served(traced)))
     yield _course(sweep)
     if "drift_p" in finished and finished["drift_p"].notna().any():
         yield _periods(results)

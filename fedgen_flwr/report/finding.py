@@ -1,13 +1,14 @@
 """What a study found, in a plain sentence or two."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
 from clients.protocol.targets import NUMBER
 from fedgen_flwr.analysis.drift import LEVEL
-from fedgen_flwr.analysis.methods import compare_methods, method_key
+from fedgen_flwr.analysis.methods import as_served, compare_methods, method_key
 from fedgen_flwr.analysis.statistics import Estimate, Sweep, label, number
 
 
@@ -20,6 +21,8 @@ def main_key(sweep: Sweep) -> str | None:
 def finding(sweep: Sweep) -> str:
     """Say in a plain sentence or two what was found."""
     key = main_key(sweep)
+    if key and key == method_key(sweep):
+        sweep = replace(sweep, runs=as_served(sweep.runs))
     if key is None:
         text = _level(sweep)
     elif sweep.keys == ("epsilon",) and sweep.runs["epsilon"].eq(math.inf).any():
@@ -28,6 +31,8 @@ def finding(sweep: Sweep) -> str:
         text = _ranking(sweep, key)
     else:
         text = _change(sweep, key)
+    if "global_risk" in sweep.runs:
+        text += " A personalised method counts with its clients' own models."
     if sweep.target is NUMBER:
         text += " Risks are mean squared errors."
     if diverged := sweep.runs["population_risk"].isna().sum():
@@ -44,6 +49,8 @@ def _level(sweep: Sweep) -> str:
             f"{risks['generalization_error']}"
         )
     text += "."
+    if own := risks.get("population_personal_risk"):
+        text += f" That is the global model; the clients' own models have a risk of {own}."
     if "guess_risk" in sweep.runs:
         guess = number(sweep.runs["guess_risk"].mean())
         text += f" Always {sweep.target.guess} has a risk of {guess}."

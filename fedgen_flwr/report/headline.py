@@ -1,5 +1,6 @@
 """What a study comes to, as summary.json has it: the claims in words, and the tables' records."""
 
+from dataclasses import replace
 from typing import Any
 
 from clients.protocol.errors import InputError
@@ -15,6 +16,7 @@ from fedgen_flwr.analysis.claims import (
     scope_of,
     why_none,
 )
+from fedgen_flwr.analysis.methods import as_served, method_key
 from fedgen_flwr.analysis.picked_values import picked_values
 from fedgen_flwr.analysis.statistics import Sweep, number
 from fedgen_flwr.analysis.stored_study import StoredStudy
@@ -35,6 +37,7 @@ def headline(results: StoredStudy) -> Headline:
     labels, setting = chosen_setting(results)
     row, key = chosen_run(setting), finding.main_key(sweep)
     versus = runs["epsilon"].max() if key == "epsilon" and results.is_private else None
+    compared = replace(sweep, runs=as_served(sweep.runs)) if key == method_key(sweep) else sweep
     run, scope = int(row["run"]), scope_of(results, row)
 
     guarantee = [claims.guarantee(claim) for claim in leading_claims(results, row, scope)]
@@ -66,7 +69,7 @@ def headline(results: StoredStudy) -> Headline:
         finding=" ".join([finding.finding(sweep), *remarks]),
         warnings=caveats.warnings(results, setting, row),
         settings=sweep.means().to_dict("records"),
-        differences=sweep.differences(key, versus).to_dict("records") if key else [],
+        differences=compared.differences(key, versus).to_dict("records") if key else [],
         methods=results.methods().to_dict("records"),
         picked=picked_values(results),
         intervals=caveats.coverage(results) if has_intervals else "",

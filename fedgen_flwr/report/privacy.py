@@ -12,8 +12,9 @@ from fedgen_flwr.results.cards import ModelCard
 
 _NOT_COVERED = (
     "That does not cover the reported figures, the other files in the results folder, the rows "
-    "that were held out, validated or reserved for scaling, the counts of rows, or the lists of "
-    "columns, categories and classes; and the noise is floating-point."
+    "that were held out, validated or reserved for scaling (also for a first model), the counts of "
+    "rows, or the table's form (its categories, which columns have gaps, and the order of the "
+    "classes); and the noise is floating-point."
 )
 
 
@@ -25,13 +26,15 @@ def on_privacy(results: StoredStudy, row: "pd.Series[Any]") -> list[str]:
     if float(results.value_in(row, "epsilon")) == math.inf:
         return ["The saved model is not private, because the first value of epsilon is inf."]
     if not card.privacy:
+        remedy = "If it never met them, set independent-init=true."
+        remedy = "Leave init out." if results.config["independent-init"] else remedy
         return [
-            "The saved model has no ε, because its first model may have learned from these rows "
-            "without noise. If that never saw them, set independent-init=true."
+            "The saved model has no ε, because its first model may have been trained or picked on "
+            f"these rows without noise. {remedy}"
         ]
-    if is_picked_without_noise(results):
+    if is_picked_without_noise(results, row["run"]):
         return [
-            "The saved model has no ε, because its setting was picked by risks that read the rows "
+            "The saved model has no ε, because its run was picked by risks that read the rows "
             "without noise. Pick with tune=KEY, whose cost FedGen counts."
         ]
     return [protection(card), _NOT_COVERED]
@@ -45,9 +48,12 @@ def protection(card: ModelCard) -> str:
     if column := card.data.group_column:
         unit = f"all training rows of any one {group_words(column)[0]} at one client"
     runs = f", counting all {card.privacy.runs} runs that shaped it" * (card.privacy.runs > 1)
+    given = ", if its first model never met these rows" * card.privacy.rests_on_statement
+    factor = f"{_rounded_up(math.exp(epsilon)):g}" if epsilon < 20 else f"exp({epsilon:g})"
     return (
-        f"The saved model is differentially private, with ε = {epsilon:g} and δ = {delta:g}{runs}: "
-        f"it would be nearly as likely had {unit} contributed nothing."
+        f"The saved model is differentially private, with ε = {epsilon:g} and δ = {delta:g}{runs}"
+        f"{given}: apart from δ, no outcome is more than {factor} times as likely as if {unit} had "
+        "contributed nothing."
     )
 
 

@@ -43,6 +43,7 @@ _NUMBERS = {
     "RoundRequest.sent.*": "the algorithm's sums over the rows, such as gradients",
     "RoundRequest.states.*": "what the algorithm remembers about this site",
     "RoundRequest.values.receipt": "how many rows each round used, and a hash of their positions",
+    "RoundRequest.values.bytes": "the size of the site's update",
     "RoundRequest.values.*": "whether the training diverged",
     "RoundRequest.scores.*.rows": "how many rows were scored",
     "RoundRequest.scores.*.losses.risk": "the count of errors, or the sum of their squares",

@@ -39,12 +39,14 @@ class Privacy:
     Attributes:
         mu: Its Gaussian privacy, from which ε follows for any δ.
         runs: How many runs on the same rows that adds up: candidates of `tune`, and first models.
+        rests_on_statement: Whether it holds only given `independent-init`, and so for these rows.
     """
 
     epsilon: float
     delta: float
     mu: float
     runs: int = 1
+    rests_on_statement: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class ModelCard:
         threshold: The score from which a row is flagged, under `target-sensitivity`.
         title: That of its family.
         unsettled: The columns whose coefficients the data leave open, as under separation.
+        lacks_own_layers: Whether clients kept some layers, which it has untrained.
         privacy: None unless it has an ε.
     """
 
@@ -76,6 +79,7 @@ class ModelCard:
     unsettled: tuple[str, ...] = ()
     errors: StandardErrors | None = None
     privacy: Privacy | None = None
+    lacks_own_layers: bool = False
 
     def to_share(self) -> "ModelCard":
         """Return a private model's card without the hashes that could test a guess at a row."""

@@ -85,6 +85,7 @@ class Summary(TypedDict, total=False):
     unknown_history: bool
     is_private: bool
     foreign: dict[str, str]
+    run_config: dict[str, Any]
     headline: Headline | None
 
 

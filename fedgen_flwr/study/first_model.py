@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from clients.protocol.errors import InputError, listing
 from clients.protocol.labels import fold
 from clients.protocol.messages import ModelInfo, Setup
-from clients.protocol.specs import Array, DataSpec, Schema, TrainedRows, Training
+from clients.protocol.specs import Array, DataSpec, Layout, Schema, TrainedRows, Training
 from fedgen_flwr.certificates.base import History
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.model.saved import SavedModel, has_card, open_model
@@ -34,27 +34,27 @@ class PlainWeights:
         """Read safetensors, or a weights-only .pt file."""
         return cls(str(path), _read_tensors(path))
 
-    def flat(self, info: ModelInfo) -> Array:
+    def flat(self, layout: Layout) -> Array:
         """Return them as a flat model, [parameters], or refuse them if they do not fit."""
-        if not info.tensors:
+        if not layout.tensors:
             sizes = [tensor.size for tensor in self.tensors.values()]
-            if sizes != [info.layout.size]:
+            if sizes != [layout.size]:
                 raise InputError(
                     f"{self.name} has tensors of {listing(sizes)} values. This model "
-                    f"takes one tensor of {info.layout.size}."
+                    f"takes one tensor of {layout.size}."
                 )
             return next(iter(self.tensors.values())).ravel()
-        if extra := self.tensors.keys() - {name for t in info.tensors for name in t.names}:
+        if extra := self.tensors.keys() - {name for t in layout.tensors for name in t.names}:
             raise InputError(
                 f"{self.name} has the tensors {listing(sorted(extra), 4)}, which the model "
                 "lacks. Save the state_dict of this very module."
             )
         pieces = []
-        for wanted in info.tensors:
+        for wanted in layout.tensors:
             found = next((self.tensors[n] for n in wanted.names if n in self.tensors), None)
             if (
                 found is None
-                or found.size != math.prod(wanted.shape)
+                or found.size != wanted.size
                 or (found.shape != wanted.shape and found.size > 1)
             ):
                 raise InputError(
@@ -92,6 +92,13 @@ class FirstModel:
         """Whether it has no card, and so takes a table as it is and its classes in sorted order."""
         return isinstance(self.source, PlainWeights)
 
+    @property
+    def has_frozen_layers(self) -> bool:
+        """Whether it brings the values of frozen layers, which the factory may then not have."""
+        return self.is_plain or bool(
+            self.card and self.card.training.frozen_layers != "are omitted"
+        )
+
     def in_its_terms(self, schema: Schema, data: DataSpec) -> Schema:
         """Take over what followed from counting its own rows, since other rows count otherwise.
 
@@ -125,7 +132,7 @@ class FirstModel:
         if isinstance(self.source, SavedModel):
             self.source.require_fit(setup.schema, training, info.layout)
         elif self.source:
-            self.source.flat(info)
+            self.source.flat(info.layout)
 
     def parameters(self, info: ModelInfo) -> Array:
         """Return it as a flat model of this learner."""
@@ -133,7 +140,7 @@ class FirstModel:
         return (
             self.source.parameters
             if isinstance(self.source, SavedModel)
-            else self.source.flat(info)
+            else self.source.flat(info.layout)
         )
 
     def history(self, setup: Setup, info: ModelInfo) -> History:
@@ -144,21 +151,26 @@ class FirstModel:
         other_data = any(not set(rows.fingerprints or [""]) <= here for rows in self.known_rows)
         unknown = (pretrained or other_data) and not self._config.independent_init
         same_data = any(set(rows.fingerprints) & here for rows in self.known_rows)
-        mu, runs = (math.inf if unknown or same_data else 0.0), 0
-        if mu and self.card and (spent := self.card.privacy):
-            # Its ε is for the same unit only, and leaves out the rows that it was picked on.
-            is_alike = fold(self.card.data.group_column) == fold(setup.data.group_column)
-            if is_alike and self.card.picked_from == 1 and not same_data:
-                mu, runs = spent.mu, spent.runs
+        mu, runs = self._privacy_spent(setup) or (math.inf if unknown or same_data else 0.0, 0)
         return History(
             pretrained=pretrained,
             unknown=unknown,
             same_data=same_data,
             mu=mu,
             private_runs=runs,
+            is_vouched_for=(pretrained or other_data) and not unknown,
             brings_scaling=bool(self.card and setup.schema.columns),
             candidates=self.card.picked_from if self.card else 1,
         )
+
+    def _privacy_spent(self, setup: Setup) -> tuple[float, int] | None:
+        """Return a private model's μ and runs. They count in any case, as it names no data."""
+        if not (self.card and (spent := self.card.privacy)):
+            return None
+        # Its ε is for its own unit, and leaves out the rows that it was picked on.
+        is_alike = fold(self.card.data.group_column) == fold(setup.data.group_column)
+        covers_all = is_alike and self.card.picked_from == 1 and not spent.rests_on_statement
+        return (spent.mu if covers_all or self._config.independent_init else math.inf), spent.runs
 
     def clients_met(self, setup: Setup, clients: Iterable[str]) -> frozenset[str]:
         """Return the named clients that helped to train it, and so cannot be unseen."""

@@ -60,6 +60,7 @@ class Tasks:
         else:
             scalings = fit_scaling(self._reserved(clients)[0], schema, self._setup.data.edition)
         task = Task(schema.shape or (dimension,), len(schema.classes), *scalings)
+        task = replace(task, integers=self._setup.data.inputs == "integers")
         if balanced:
             counts = self._reserved(clients)[1].sum(axis=0) + 1  # so that none is 0
             task = replace(task, class_weights=tuple((counts.mean() / counts).tolist()))

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from clients.protocol.errors import Note, as_typed, listing, warning
 from clients.protocol.labels import group_words
+from fedgen_flwr.config.catalogue import KEYS, LATER_KEYS
 from fedgen_flwr.results.summary import duration
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.gpus import idle_gpu_warning
@@ -41,14 +42,7 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
     if data.simulated and all(i.device == "cpu" for i in infos):
         yield from idle_gpu_warning(configs)
     yield from (note for info in infos for note in info.notes)
-    for conditions in planner.conditions:
-        if conditions.algorithm.assumes_plain_steps and not conditions.model.takes_plain_steps:
-            yield warning(
-                f"strategy={conditions.config.strategy} assumes plain SGD steps, and "
-                f"local={conditions.config.local} has another optimizer. Its "
-                "corrections are then wrongly scaled, and the model may be far worse than under "
-                "fedavg. Leave one of the two keys out."
-            )
+    yield from _on_plugins(planner)
 
     largest = max((sum(map(run_bytes, runs)) for runs in inseparable(pending)), default=0) / 1e9
     if largest > max(configs[0].memory, 1):
@@ -61,6 +55,24 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
         yield Note(
             f"Training and scoring will take about {duration(seconds)} on one node.", "progress"
         )
+
+
+def _on_plugins(planner: Planner) -> Iterator[Note]:
+    for name, plugin in planner.keys.offered.items():
+        if name in KEYS.keys() - LATER_KEYS:
+            yield warning(
+                f"the field {name!r} of {plugin} keeps its default, because {name} is one of "
+                "FedGen's own keys. To set it with a key, rename the field."
+            )
+    for conditions in planner.conditions:
+        if conditions.algorithm.assumes_plain_steps and not conditions.model.takes_plain_steps:
+            key = "local" if conditions.config.optimizer == "sgd" else "optimizer"
+            yield warning(
+                f"strategy={conditions.config.strategy} assumes plain SGD steps, and "
+                f"{key}={conditions.config[key]} has another optimizer. Its "
+                "corrections are then wrongly scaled, and the model may be far worse than under "
+                "fedavg. Leave one of the two keys out."
+            )
 
 
 def _inputs_that_init_lacks(planner: Planner) -> Iterator[Note]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import count
 
 import numpy as np
@@ -74,7 +74,7 @@ class Planner:
         timed: bool = False,
         study: str = "",
     ) -> None:
-        self.tuned = tuning.tuned_keys(keys)
+        self.keys, self.tuned = keys, tuning.tuned_keys(keys)
         self.first_model = first = FirstModel(keys.first)
         # A saved model's parameters mean what its own rules say.
         keys = keys.under_rules(first.card.data.rules if first.card else LATEST_RULES)
@@ -87,7 +87,8 @@ class Planner:
         self.data = replace(found, schema=first.in_its_terms(found.schema, data))
         metrics = named_metrics(configs, self.data.schema)
         self.metrics = {name: build(metric, Metric) for name, metric in metrics.items()}
-        self.settings = resolve(keys, self.data)
+        settings_of = partial(resolve, data=self.data, has_frozen_layers=first.has_frozen_layers)
+        self.settings = settings_of(keys)
         self.setup = Setup(
             data,
             self.data.schema,
@@ -103,7 +104,7 @@ class Planner:
         self.tasks = Tasks(federation, self.setup, first.card, configs)
         self.class_counts = cache(self._count_rows)
         self._refuse_many_runs()
-        stages = [resolve(old, self.data) for old in earlier]
+        stages = [settings_of(old) for old in earlier]
         order = list(growth.in_order_of_numbers([*stages, self.settings]))
         self.conditions = self._inspect(timed=timed)
         self.entries = list(self._entries(order))
@@ -199,6 +200,7 @@ class Planner:
                 )
             self.first_model.require_fit(self.setup, setting.training, info)
             algorithm = build(setting.algorithm, Algorithm)
+            algorithm.stays(info.layout)  # which refuses a model that lacks such layers
             history = self.first_model.history(self.setup, info)
             candidates = rivals[tuning.untuned(setting, self.tuned)]
             facts = history, setting.floor, candidates, self.data.repeats
@@ -207,11 +209,11 @@ class Planner:
 
     def _plan(self, setting: Setting, algorithm: Algorithm, trial: int) -> Plan:
         config, (run, members) = setting.config, self._run(setting, trial)
-        if overrides(algorithm, Algorithm, "prepare", "finish") or not algorithm.trains:
+        if overrides(algorithm, Algorithm, "prepare", "finish", "stays") or not algorithm.trains:
             run = replace(run, algorithm=setting.algorithm)
         if config.personalise:
             run = replace(run, personaliser=plugin(config, "personalise", config.personalise))
-        elif overrides(algorithm, Algorithm, "personalise"):
+        elif overrides(algorithm, Algorithm, "personalise", "stays"):
             run = replace(run, personaliser=setting.algorithm)
         scored = evaluated_rounds(
             config, members, self.data, trial, in_sweep=len(self.settings) > 1

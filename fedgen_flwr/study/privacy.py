@@ -37,7 +37,8 @@ def privacy_of(entry: Entry) -> Privacy | None:
     delta, candidates = delta_for(sum(entry.plan.rows)), entry.conditions.candidates
     mu = math.sqrt(candidates * mu_for(config.epsilon, delta) ** 2 + history.mu**2)
     runs = candidates + history.private_runs
-    return Privacy(config.epsilon if runs == 1 else epsilon_of(mu, delta), delta, mu, runs)
+    epsilon = config.epsilon if runs == 1 else epsilon_of(mu, delta)
+    return Privacy(epsilon, delta, mu, runs, history.is_vouched_for)
 
 
 def require_budgets(entries: Sequence[Entry], data: DataSummary) -> None:

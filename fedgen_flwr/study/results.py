@@ -74,7 +74,6 @@ class Results(StoredStudy):
         """
         if self.foreign:
             raise InputError(NOT_TRAINED_HERE.format(self.path))
-        loses_epsilon = run is None and self.is_private and is_picked_without_noise(self)
         if run is None:
             run, candidates = self.headline()["model"]["run"], candidates_of(self.headline())
         else:
@@ -82,8 +81,11 @@ class Results(StoredStudy):
         parameters, card = self._folder.read_model(run, last=last)
         name = card.training.model
         code = {name: digest} if (digest := self.summary.get("code", {}).get(name)) else {}
-        card = replace(card, code=code, privacy=None if loses_epsilon else card.privacy)
-        return SavedModel(parameters, picked(card, candidates).to_share())
+        card = replace(picked(card, candidates), code=code).to_share()
+        is_named = card.privacy and run == self.headline()["model"]["run"]
+        if is_named and is_picked_without_noise(self, run):
+            card = replace(card, privacy=None)
+        return SavedModel(parameters, card)
 
     def estimator(
         self, run: int | None = None, *, accept_edits: bool = False, model: str = ""

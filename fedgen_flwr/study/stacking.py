@@ -102,7 +102,7 @@ def run_bytes(entry: Entry, cuts: int = 1) -> int:
         per_client += 20 * size
     if info.wants_gram and plan.rows[0] <= SHARED_GRAM_ROWS:
         per_client += 4 * plan.rows[0] ** 2 // cuts
-    if algorithm.trains and overrides(algorithm, Algorithm, "finish"):
+    if algorithm.trains and overrides(algorithm, Algorithm, "finish", "stays"):
         # A state is taken to be as large as a model.
         share = (plan.per_round or len(plan.clients)) / len(plan.clients)
         per_client += int(

@@ -133,7 +133,8 @@ def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
             row |= risks.spread_over_clients(run.scores, sizes)
         own_rows_differ = config.partition != "iid" and config.population != "test"
         if own_rows_differ and plan.run.task.classes and len(plan.clients) >= 10 and counted.any():
-            row["worst_tenth_risk"] = risks.worst_tenth(held, counted)
+            for loss in ("risk", "personal_risk") if plan.run.personaliser else ("risk",):
+                row[f"worst_tenth_{loss}"] = risks.worst_tenth(held, counted, loss)
         row |= {name: float(rate) for name, rate in risks.detection(held, counted).items()}
     return row | {
         "rounds": plan.run.rounds,
@@ -208,6 +209,7 @@ def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:
         title=entry.setting.config.family.title,
         unsettled=unsettled_columns(model, progress.server_state, setup.schema),
         privacy=privacy_of(entry),
+        lacks_own_layers=bool(stack.algorithms[at].stays(stack.layout).any()),
     )
     if progress.lost:  # its rows are not those of the plan
         return card

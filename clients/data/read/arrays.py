@@ -77,15 +77,19 @@ def _check_size(path: Path) -> None:
 def read_arrays(path: Path, spec: DataSpec) -> Dataset:
     """Read an .npz file: as a table if its rows are flat, and otherwise as images."""
     x, y, client = load_arrays(path)
-    if x.ndim == 2:
+    if spec.inputs == "integers" and (x.dtype.kind not in "iub" or x.min() < 0):
+        raise InputError(
+            f"The model takes whole numbers from 0, and x holds others ({x.dtype}). Convert it."
+        )
+    if x.ndim == 2 and spec.inputs == "standardised":
         owners = "" if client is None else "client"
         spec = replace(spec, label_column="label", client_column=owners)
         return to_dataset([array_sheet(x, y, client)], spec)
-    images = x[..., None] if x.ndim == 3 else x
+    images = x[..., None] if x.ndim == 3 and spec.inputs != "integers" else x
     has_16_bits = x.dtype in (np.uint16, np.int16)
     is_scaled = x.dtype == np.uint8 or (has_16_bits and spec.edition.keeps_declared_types)
     return Dataset(
-        images if x.dtype == np.uint8 else images.astype(np.float32),
+        images if x.dtype == np.uint8 or spec.inputs == "integers" else images.astype(np.float32),
         y.astype(np.float64) if spec.classes == REGRESSION else Labels.of(y),
         None if client is None else Labels.of(client),
         scaling=None if is_scaled else Scaling(),

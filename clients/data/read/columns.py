@@ -62,7 +62,7 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
     if time:
         table.refuse_faults()
         table.reorder(_order_in_time(table, time, mark, training_sheets))
-    x, columns = _inputs(table, roles, mark, exact=spec.edition.double_precision)
+    x, columns = _inputs(table, roles, mark, spec)
 
     y = table.numbers(label, mark) if spec.classes == REGRESSION else table.labels(label)
     assert y is not None
@@ -82,6 +82,9 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
     )
     test_rows = int((table.sheet_numbers() >= training_sheets).sum())
     dataset = Dataset(x, y, owners, tuple(columns), test_rows=test_rows, notes=notes)
+    if spec.is_private:
+        numbers = (own for own, column in zip(x.T, columns, strict=True) if column.kind == "number")
+        dataset = replace(dataset, is_widened=not any(map(_needs_double_precision, numbers)))
     if roles.group:
         dataset = with_groups(dataset, table.columns[roles.group], roles.group)
     return _checked(dataset, table, roles, spec, table.numbers(time, mark) if time else None)
@@ -184,9 +187,13 @@ def _order_in_time(table: Table, name: str, mark: str, training_sheets: int) -> 
     return np.lexsort((ties, times, table.sheet_numbers() >= training_sheets))
 
 
-def _inputs(table: Table, roles: _Roles, mark: str, *, exact: bool) -> tuple[Array, list[Column]]:
-    """Return the inputs [rows, columns]: if `exact`, in float64 where float32 would blur one."""
-    x: Array = np.empty((len(table.rows), len(roles.inputs)), np.float32)
+def _inputs(table: Table, roles: _Roles, mark: str, spec: DataSpec) -> tuple[Array, list[Column]]:
+    """Return the inputs [rows, columns], in float64 where float32 would blur one.
+
+    Under `epsilon` they are always in float64, or one row could decide how the others are rounded.
+    """
+    exact, precision = spec.edition.double_precision, np.float64 if spec.is_private else np.float32
+    x: Array = np.empty((len(table.rows), len(roles.inputs)), precision)
     columns = []
     for index, name in enumerate(roles.inputs):
         with table.noting_fault(name):

@@ -11,6 +11,8 @@ import numpy as np
 from tqdm import tqdm
 
 from clients.data.dataset import Dataset, Labels
+from clients.data.read import limits
+from clients.data.read.as_asked import resized
 from clients.data.read.columns import to_dataset
 from clients.data.read.sheets import Sheet, find_column, find_label
 from clients.protocol.errors import InputError, Note, listing
@@ -123,6 +125,8 @@ def _decode_images(splits: list[Any], column: str, test_rows: int, spec: DataSpe
 def _pixels(splits: list[Any], column: str, spec: DataSpec) -> Array:
     """Return [rows, height, width, channels]: grey if every image is, and otherwise RGB."""
     pictures: list[Array] = []
+    if spec.image_size:
+        limits.check_values(sum(map(len, splits)), 3 * spec.image_size[0] * spec.image_size[1])
     for split in splits:
         try:
             batches = split.select_columns([column]).iter(_BATCH)
@@ -130,7 +134,7 @@ def _pixels(splits: list[Any], column: str, spec: DataSpec) -> Array:
             for batch in tqdm(
                 batches, "Decoding images", count, leave=False, delay=PATIENT_SECONDS
             ):
-                pictures += [_picture(image, spec) for image in batch[column]]
+                pictures += [resized(_picture(one, spec), spec.image_size) for one in batch[column]]
         except OSError as error:
             raise InputError(
                 f"dataset={spec.dataset!r} has an unreadable image ({error}). Remove it."
@@ -138,7 +142,8 @@ def _pixels(splits: list[Any], column: str, spec: DataSpec) -> Array:
     if len(sizes := {picture.shape[:2] for picture in pictures}) > 1:
         raise InputError(
             f"dataset={spec.dataset!r} has images of different sizes "
-            f"({listing((f'{w}x{h}' for h, w in sorted(sizes)), 4)}). Resize them to one size."
+            f"({listing((f'{w}x{h}' for h, w in sorted(sizes)), 4)}). Resize them to one size, "
+            "or give your module a Family with an image_size."
         )
     if len(kinds := {picture.dtype for picture in pictures}) > 1:
         raise InputError(

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from clients.data.dataset import Labels
 from clients.data.read import arrays, cells, files, sources
+from clients.data.read.as_asked import all_resized
 from clients.data.read.hub import read_hub
 from clients.data.read.sheets import Sheet, find_column, find_label, missing_codes
 from clients.data.read.table import Table
@@ -67,8 +68,9 @@ def read_file(path: Path, spec: DataSpec, schema: Schema, *, labelled: bool) -> 
     return NewRows(x, None, 1 + np.arange(len(x)))
 
 
-def fit_images(x: Array, task: Task) -> Array:
+def fit_images(x: Array, task: Task, spec: DataSpec) -> Array:
     """Return rows that are no table in the model's shape; grey images need no channel axis."""
+    x = all_resized(x, spec.image_size)
     if x.shape[1:] != task.shape and (*x.shape[1:], 1) != task.shape:
         raise InputError(f"The rows have shape {x.shape[1:]}. The model needs {task.shape}.")
     if x.dtype.kind == "f" and 0 < x.max(initial=0) <= 1 < min(task.scaling.deviation):

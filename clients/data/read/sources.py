@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from clients.data.dataset import Dataset, Labels
+from clients.data.read.as_asked import as_asked
 from clients.data.read.cache import cached
 from clients.protocol.errors import InputError, listing, suggest
 from clients.protocol.specs import NAMED_DATASETS, REGRESSION, DataSpec, Scaling
@@ -67,7 +68,7 @@ def _files(source: Path) -> list[Path]:
 @lru_cache(maxsize=4)
 def _load(source: Path | str, spec: DataSpec, stamps: object) -> Dataset:
     def decode() -> Dataset:
-        dataset = _decode(source, spec)
+        dataset = as_asked(_decode(source, spec), spec)
         if spec.time_column and not dataset.columns:
             raise InputError("time-column is for tables, and these are images. Leave it out.")
         if not dataset.columns and spec.dataset not in NAMED_DATASETS:

@@ -37,6 +37,8 @@ def choose_trainer(
     if training.local:
         raise InputError(f"trainer={wanted} cannot take your local rule. Leave trainer out.")
     if wanted == "captured":
+        if training.optimizer != "sgd":
+            raise InputError("trainer=captured takes only optimizer=sgd. Leave trainer out.")
         if not can_capture(device):
             raise InputError(
                 "trainer=captured needs PyTorch 2.12. Upgrade it, or leave trainer out."
@@ -51,7 +53,7 @@ def choose_trainer(
                     f"trainer={name} cannot train model={training.model!r}: {error}. Leave "
                     "trainer out."
                 ) from None
-    return "captured" if device.type == "cuda" and can_capture(device) else "plain", None
+    return "plain", None
 
 
 def _stack_trainer(
@@ -91,6 +93,7 @@ def _probes(task: Task, model: Array) -> list[Job]:
     rng, jobs = np.random.default_rng(0), []
     for rows in (7, 5):
         x = task.scaling.mean + task.scaling.deviation * rng.standard_normal((rows, *task.shape))
+        x = np.abs(x).clip(0, 1).round() if task.integers else x
         y = rng.integers(task.classes, size=rows) if task.classes else rng.standard_normal(rows)
         jobs.append(Job(model, Shard(x, y), rows, rows, steps=[np.arange(rows)], lr=0.1))
     return jobs

@@ -38,9 +38,11 @@ class Inputs:
     def __init__(self, task: Task, device: torch.device) -> None:
         scaling = task.scaling.mean, task.scaling.deviation
         self._double = torch.tensor(scaling, dtype=torch.float64, device=device)
-        self._single = self._double.float()
+        self._single, self._integers = self._double.float(), task.integers
 
     def __call__(self, x: Tensor, moves: Tensor | None = None) -> Tensor:
+        if self._integers:
+            return x.long()
         if moves is not None:
             x = crop_and_flip(x, moves)
         mean, deviation = self._double if x.dtype == torch.float64 else self._single

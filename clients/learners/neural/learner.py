@@ -12,6 +12,7 @@ from torch import nn
 from clients.learners.allocator import keep_freed_memory
 from clients.learners.base import SGD_KEYS, Batch, Learner, class_scores
 from clients.learners.encoders import Raw
+from clients.learners.neural import frozen
 from clients.learners.neural.captured import CapturedTrainer
 from clients.learners.neural.choice import choose_trainer
 from clients.learners.neural.local import LocalRule, local_rule
@@ -50,6 +51,7 @@ class NetworkLearner(Learner):
 
     honours = SGD_KEYS | {
         "momentum",
+        "optimizer",
         "local",
         "augment",
         "normalisation",
@@ -79,13 +81,18 @@ class NetworkLearner(Learner):
         if not on_gpu:
             keep_freed_memory()
         with self._guarded():
+            omitted = self._tensors_to_omit()
+            self._omitted, digest = frozenset(omitted), frozen.digest(omitted)
+            self.has_pretrained_parts = any(
+                t.min() < t.max() for t in omitted.values() if t.numel()
+            )
             self._plain = Trainer(self._replica(), training)
             self._check_outputs()
             self.trainer, self._stack = choose_trainer(self._replica, task, training, self._device)
         self._captured: CapturedTrainer | None = None
         if self.trainer == "captured":
             self._captured = CapturedTrainer(self._replica, training, self._device)
-        self.layout, self.tensors = self._plain.replica.layout, self._plain.replica.infos
+        self.layout = replace(self._plain.replica.layout, omitted=digest)
         self.batch_bytes = _BATCH_BYTES[self._device.type]
         rule = local_rule(training)
         self.gives_log_odds = bool(task.classes) and not overrides(rule, LocalRule, "loss")
@@ -95,17 +102,29 @@ class NetworkLearner(Learner):
         # Once autograd has started an accelerator's threads, it refuses to work in a fork.
         self.survives_fork = not torch.accelerator.is_available()
 
+    def _tensors_to_omit(self) -> dict[str, torch.Tensor]:
+        if self._training.frozen_layers != "are omitted":
+            return {}
+        first = self._module(0)
+        return frozen.made_alike(first, self._module(1)) if frozen.frozen_tensors(first) else {}
+
     def _replica(self, seed: int = 0, device: torch.device | None = None) -> Replica:
+        place = device or self._device
+        return Replica(self._module(seed), self._task, self._training, place, self._omitted)
+
+    def _module(self, seed: int) -> nn.Module:
         torch.default_generator.manual_seed(seed)
         module = self._build()
         if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
             self._give_sizes(module)
-        return Replica(module, self._task, self._training, device or self._device)
+        return module
 
     @torch.no_grad()
     def _give_sizes(self, module: nn.Module) -> None:
         """Let a module with lazy layers see blank rows, from which those take their sizes."""
-        blank = torch.zeros((2, *self._task.shape))
+        blank = torch.zeros(
+            (2, *self._task.shape), dtype=torch.long if self._task.integers else None
+        )
         module.eval()(blank.permute(0, 3, 1, 2).contiguous() if blank.ndim == 4 else blank)
 
     @torch.no_grad()
@@ -118,11 +137,11 @@ class NetworkLearner(Learner):
             ).shape[1]
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError as error:
+        except (RuntimeError, IndexError) as error:
             raise InputError(
                 f"model={self._training.model!r} fails on rows of shape {self._task.shape} "
                 f"({error}). Build it from task.shape; images arrive as [rows, channels, "
-                "height, width]."
+                "height, width]. For token ids, give it family = Family(inputs='integers')."
             ) from None
         if outputs != wanted:
             raise InputError(
@@ -207,9 +226,10 @@ class NetworkLearner(Learner):
     def calibrate(self, job: Job) -> Array:
         replica = self._plain.replica
         replica.load(job.model)
-        replica.module.eval()
         kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-        norms = {m: m.momentum for m in replica.module.modules() if isinstance(m, kinds)}
+        layers = replica.module.train().modules()  # a frozen one stays in evaluation mode
+        norms = {m: m.momentum for m in layers if isinstance(m, kinds) and m.training}
+        replica.module.eval()
         with self._guarded():
             rows = torch.tensor(job.shard.x, device=self._device)
             # Batches of nearly one size, since each counts the same; one row has no variance.

@@ -4,15 +4,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from clients.protocol.plugins import build
+from clients.protocol.errors import InputError
+from clients.protocol.job import Job
+from clients.protocol.plugins import build, overrides
 from clients.protocol.specs import Plugin, Training
 
 
 class LocalRule:
-    """Plain SGD on the cross-entropy, or on half the squared error. Override any method."""
+    """The key `optimizer` on the cross-entropy or half the squared error. Override any method."""
+
+    def begin(self, module: nn.Module, job: Job) -> None:
+        """Take note of a job, whose first model the module now has. `self` lasts for that job."""
+
+    def objective(self, module: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+        """Return what a batch minimises. Override it for a loss that needs more than outputs."""
+        return self.loss(module(inputs).reshape(len(labels), -1).float(), labels)
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Return the mean loss of a batch: `outputs` is [rows, outputs], `labels` [rows]."""
@@ -26,6 +35,9 @@ class LocalRule:
 
     def optimizer(self, groups: list[dict[str, Any]], training: Training) -> torch.optim.Optimizer:
         """Return a new optimizer for one round. The groups already carry their weight decay."""
+        if training.optimizer != "sgd":
+            kind = torch.optim.AdamW if training.optimizer == "adamw" else torch.optim.Adam
+            return kind(groups, lr=training.lr, foreach=True)
         return torch.optim.SGD(groups, lr=training.lr, momentum=training.momentum, foreach=True)
 
     def step(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Tensor]) -> None:
@@ -42,4 +54,7 @@ def local_rule(training: Training) -> LocalRule:
     """Return the rule that the key `local` names."""
     if not training.local:
         return LocalRule()
-    return build(Plugin("local", training.local, training.options), LocalRule)
+    rule = build(Plugin("local", training.local, training.options), LocalRule)
+    if training.optimizer != "sgd" and overrides(rule, LocalRule, "optimizer"):
+        raise InputError(f"local={training.local} has its own optimizer. Leave optimizer out.")
+    return rule

@@ -1,7 +1,7 @@
 """One copy of a network, which loads a flat model, takes steps, and gives a flat model back."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -9,44 +9,49 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from clients.learners.neural.frozen import freeze_statistics, frozen_tensors
 from clients.learners.neural.inputs import Inputs
 from clients.learners.neural.local import LocalRule, local_rule
 from clients.protocol.job import Job
-from clients.protocol.messages import TensorInfo
 from clients.protocol.plugins import overrides
-from clients.protocol.specs import Array, Layout, Task, Training
+from clients.protocol.specs import Array, Layout, Task, TensorInfo, Training
 
 
 class Replica:
-    """A network on a device. Flat, it is its trained tensors, other floats, then integers."""
+    """A network on a device. Flat, it is its trained tensors, other floats, then integers.
+
+    The tensors that are named in `omitted` keep the values that the module came with.
+    """
 
     def __init__(
-        self, module: nn.Module, task: Task, training: Training, device: torch.device
+        self,
+        module: nn.Module,
+        task: Task,
+        training: Training,
+        device: torch.device,
+        omitted: Collection[str] = (),
     ) -> None:
         self.module, self.device, self._training = module.to(device), device, training
         self.inputs = Inputs(task, device)
-        if len(task.shape) == 3:
-            # Some modules take a `view` of their activations, which channels-last would break.
-            self._channels_last = _accepts_channels_last(module, task, device)
-        else:
-            self._channels_last = False
+        # Some modules take a `view` of their activations, which channels-last would break.
+        self._channels_last = len(task.shape) == 3 and _accepts_channels_last(module, task, device)
+        frozen: list[Tensor] = [p for p in module.parameters() if not p.requires_grad]
+        if training.frozen_layers != "move":
+            freeze_statistics(module)
+            frozen = [t for name, t in frozen_tensors(module).items() if name not in omitted]
         self.trained: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
-        known = {id(tensor) for tensor in self.trained}
         named = module.state_dict(keep_vars=True)
+        known = {id(tensor) for tensor in (*self.trained, *map(named.get, omitted))}
         state = {id(tensor): tensor for tensor in named.values() if isinstance(tensor, Tensor)}
         others = [tensor for key, tensor in state.items() if key not in known]
         buffers = [tensor for tensor in others if tensor.is_floating_point()]
         counters = [tensor for tensor in others if not tensor.is_floating_point()]
         self.tensors = self.trained + buffers + counters
-        self.infos = tuple(
-            TensorInfo(tuple(name for name in named if named[name] is t), tuple(t.shape))
-            for t in self.tensors
-        )
-        frozen = [p for p in module.parameters() if not p.requires_grad]
-        weights, *rest = (
+        self.infos = tuple(_info(module, named, tensor) for tensor in self.tensors)
+        weights, floats, integers, still = (
             sum(t.numel() for t in part) for part in (self.trained, buffers, counters, frozen)
         )
-        self.layout = Layout(weights, 0, *rest)
+        self.layout = Layout(weights, 0, floats, integers, still, tensors=self.infos)
         self._start = [torch.empty_like(tensor) for tensor in self.trained]
         self._offset: list[Tensor] = []
         self._rule = local_rule(training)
@@ -96,6 +101,7 @@ class Replica:
                 group["lr"] = job.lr
         for tensor in self._optimizer_state():
             tensor.zero_()
+        self._rule.begin(self.module, job)
 
     def state(self) -> list[Tensor]:
         """Return every tensor that a step may change, the trained ones first."""
@@ -169,12 +175,10 @@ class Replica:
     ) -> Tensor:
         for tensor in self.trained:
             tensor.grad = None
-        if precision is None:
-            outputs = self.forward(x, moves)
-        else:  # a capture cannot use autocast's cache of converted weights
-            with torch.autocast(self.device.type, precision, cache_enabled=False):
-                outputs = self.forward(x, moves)
-        loss = self._rule.loss(outputs.float(), y)
+        # A capture cannot use autocast's cache of converted weights.
+        lower = precision and torch.autocast(self.device.type, precision, cache_enabled=False)
+        with lower or nullcontext():
+            loss = self._rule.objective(self.module, self.scaled(x, moves), y)
         if self._training.local:
             loss = loss + self._rule.penalty(self.trained, self._start)
         loss.backward()
@@ -200,6 +204,12 @@ class Replica:
         total = torch.stack(terms).sum()
         total.backward()
         return total.detach()
+
+
+def _info(module: nn.Module, named: dict[str, Any], tensor: Tensor) -> TensorInfo:
+    info = TensorInfo(tuple(name for name in named if named[name] is tensor), tuple(tensor.shape))
+    layer = dict(module.named_modules()).get(info.layer) if info.names else None
+    return replace(info, kind=type(layer).__name__)
 
 
 def generator_of(device: torch.device) -> torch.Generator:

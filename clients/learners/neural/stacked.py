@@ -58,9 +58,9 @@ class _Update:
 
     def first(self, jobs: int) -> "_Update":
         """Return the update of the first jobs, which moves the same memory."""
-        return _Update(*(None if t is None else t[:jobs] for t in vars(self).values()))  # type: ignore[arg-type]
+        return type(self)(*(None if t is None else t[:jobs] for t in vars(self).values()))  # type: ignore[arg-type]
 
-    def apply(self, gradient: Tensor | tuple[Tensor, Tensor], momentum: float) -> None:
+    def apply(self, gradient: Tensor | tuple[Tensor, Tensor], momentum: float, step: int) -> None:
         total = self.value if self.velocity is None else self.velocity.mul_(momentum)
         if self.decay is not None:
             total.addcmul_(self.value, self.decay)
@@ -72,6 +72,28 @@ class _Update:
             total.add_(gradient)
         if self.velocity is not None:
             self.value.addcmul_(self.velocity, self.minus_lr)
+
+
+@dataclass
+class _AdamUpdate(_Update):
+    """Adam with PyTorch's defaults. `velocity` is the first moment. AdamW has a `shrinkage`."""
+
+    squares: Tensor
+    shrinkage: Tensor | None
+
+    def apply(self, gradient: Tensor | tuple[Tensor, Tensor], momentum: float, step: int) -> None:
+        assert self.velocity is not None
+        total = torch.bmm(*gradient) if isinstance(gradient, tuple) else gradient
+        if self.decay is not None:
+            total = total.addcmul(self.value, self.decay)
+        if self.constant is not None:
+            total = total + self.constant
+        if self.shrinkage is not None:
+            self.value.mul_(self.shrinkage)
+        self.velocity.lerp_(total, 0.1)
+        self.squares.mul_(0.999).addcmul_(total, total, value=0.001)
+        size = (self.squares / (1 - 0.999**step)).sqrt_().add_(1e-8)
+        self.value.addcmul_(self.velocity / size, self.minus_lr / (1 - 0.9**step))
 
 
 class StackTrainer:
@@ -95,6 +117,7 @@ class StackTrainer:
         self._network, self._replica, self._training = network, replica, training
         self._dropouts, self._pads = [call for call in trace.calls if call.drops], pads
         self._row_values = trace.values_per_row
+        self._has_velocity = bool(training.momentum) or training.optimizer != "sgd"
 
     @torch.no_grad()
     def train(self, jobs: Sequence[Job]) -> Array:
@@ -155,27 +178,30 @@ class StackTrainer:
             constants = self._stacked(terms, trained)
         minus_lr, updates = [-job.lr for job in jobs], []
         for value, constant in zip(tensors, constants, strict=False):
-            decay = proximal + (training.weight_decay if value.ndim > 2 else 0.0)
-            updates.append(
-                _Update(
-                    value=value,
-                    velocity=torch.zeros_like(value) if training.momentum else None,
-                    minus_lr=self._per_job(minus_lr, value.ndim),
-                    decay=self._per_job(scale * decay, value.ndim) if decay.any() else None,
-                    constant=constant,
-                )
+            penalty = training.weight_decay if value.ndim > 2 else 0.0
+            decay = proximal + penalty * (training.optimizer != "adamw")
+            update = _Update(
+                value=value,
+                velocity=torch.zeros_like(value) if self._has_velocity else None,
+                minus_lr=self._per_job(minus_lr, value.ndim),
+                decay=self._per_job(scale * decay, value.ndim) if decay.any() else None,
+                constant=constant,
             )
+            if training.optimizer != "sgd":
+                shrinkage = 1 + penalty * update.minus_lr if training.optimizer == "adamw" else None
+                update = _AdamUpdate(*vars(update).values(), torch.zeros_like(value), shrinkage)  # type: ignore[call-arg]
+            updates.append(update)
         return updates
 
     def _train(self, jobs: list[Job]) -> list[Tensor]:
         momentum = self._training.momentum
-        scale = np.array([1.0 if momentum else -job.lr for job in jobs])
+        scale = np.array([1.0 if self._has_velocity else -job.lr for job in jobs])
         radius = np.array([job.sharpness for job in jobs])
         is_sharp = radius.any()
         all_tensors = tensors = self._stacked([job.model for job in jobs], self._replica.tensors)
         updates = self._updates(jobs, tensors, scale)
         rows = StackedRows(jobs, self._replica, self._training, self._dropouts)
-        for step in rows.steps(scale):
+        for number, step in enumerate(rows.steps(scale), 1):
             if (busy := len(step.x)) < len(tensors[0]):  # the last jobs have taken all their steps
                 tensors, updates = [t[:busy] for t in tensors], [u.first(busy) for u in updates]
             at = (
@@ -185,7 +211,7 @@ class StackTrainer:
             )
             gradient = self._network.gradient(at, step.x, step.masks, partial(_slope, step))
             for update, term in zip(updates, gradient, strict=True):
-                update.apply(term, momentum)
+                update.apply(term, momentum, number)
         return all_tensors
 
     def _climbed(self, tensors: list[Tensor], step: Step, radius: Array) -> list[Tensor]:

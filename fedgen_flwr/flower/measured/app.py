@@ -1,6 +1,6 @@
 """`measured`: FedGen's results for a Flower app that trains by itself."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -12,6 +12,7 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import Strategy
 
 from clients.protocol.errors import InputError, warning
+from clients.protocol.specs import split_names
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.measured.grid import MeasuringGrid
 from fedgen_flwr.flower.measured.record import Record
@@ -24,6 +25,7 @@ def measured(
     unseen: int | float = 0,
     *,
     accuracy: str = "",
+    metrics: Sequence[str] = (),
     model: str = "",
     timeout: float = 600,
     name: str = "",
@@ -36,6 +38,8 @@ def measured(
         unseen: How many nodes, or what share of them, to keep out of the training.
         accuracy: The metric of the app's `evaluate` that is its accuracy. By default the one with
             'acc' in its name; if there is none, the risk is the app's loss.
+        metrics: Further metrics of that `evaluate`, which are reported under their own names. If
+            it has neither an accuracy nor a loss, the first of them is the risk.
         model: The key of the ArrayRecord that is the model, if the app sends several.
         timeout: Seconds to wait for the clients' scores.
         name, output_dir, delta: As the keys of those names.
@@ -50,7 +54,9 @@ def measured(
     @wrapper.main()
     def main(grid: Grid, context: Context) -> None:
         record = Record(keys, LogWatcher(), "app")
-        scorer = Scorer(grid, accuracy, timeout, record.tell)
+        record.describe_app(context.run_config)
+        named = split_names(metrics) if isinstance(metrics, str) else tuple(metrics)
+        scorer = Scorer(grid, accuracy, named, timeout, record.tell)
         measurement = _Measurement(grid, unseen, model, scorer, record)
         with record.recording():
             measurement.grid.draw_unseen()

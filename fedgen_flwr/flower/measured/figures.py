@@ -37,7 +37,9 @@ def _as_scores(clients: Sequence[ClientAnswer]) -> tuple[ScoresBySet, Weights]:
 
     def on(answers: Sequence[Score]) -> ClientScores:
         risks, rows = np.array([(answer.risk, answer.rows) for answer in answers]).T
-        return ClientScores(rows, {"risk": risks * rows})
+        named = (name for name in clients[0].held.further if name != "risk")
+        further = {n: rows * [answer.further.get(n, np.nan) for answer in answers] for n in named}
+        return ClientScores(rows, {"risk": risks * rows} | further)
 
     trained = on([client.training or Score(np.nan, 0) for client in clients])
     held, is_unseen = on([c.held for c in clients]), np.array([c.unseen for c in clients])

@@ -1,7 +1,7 @@
 """A results folder for a model that FedGen did not train. It has one run, and no model."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,6 +61,10 @@ class Record:
         self._rounds: list[dict[str, float]] = []
         self._clients: Sequence[ClientAnswer] = ()
         self._lost = 0
+
+    def describe_app(self, run_config: Mapping[str, Any]) -> None:
+        """Keep the app's own keys, by which `compare` tells runs apart."""
+        self._summary["run_config"] = dict(run_config)
 
     def tell(self, note: Note) -> None:
         """Pass a note on, once."""

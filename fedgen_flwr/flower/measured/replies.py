@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from flwr.app import Message
 
@@ -17,6 +17,7 @@ _OTHER_MEASURES = re.compile(
     r"|jaccard|kappa|top[-_]?([2-9]|1\d)|(?<![a-z])(roc|bal|bacc|m?iou|m?ap|mcc|r2)(?![a-z])",
     re.IGNORECASE,
 )
+_LOWER_IS_BETTER = re.compile(r"loss|err|perplex|(?<![a-z])(r?mse|map?e|ppl|[wc]er)(?![a-z])", re.I)
 
 
 class UnusableError(Exception):
@@ -25,11 +26,15 @@ class UnusableError(Exception):
 
 @dataclass(frozen=True)
 class Score:
-    """A risk on so many rows. Its `kind` is an error rate, 'loss', or '1 − ' and another metric."""
+    """A risk on so many rows, and the `further` metrics that the user has named.
+
+    Its `kind` is an error rate, 'loss', a metric's name, or '1 − ' and such a name.
+    """
 
     risk: float
     rows: int
     kind: str = ERROR_RATE
+    further: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def is_error_rate(self) -> bool:
@@ -37,14 +42,14 @@ class Score:
         return self.kind == ERROR_RATE
 
 
-def from_mod(reply: Message | None, field: str) -> str | None:
+def from_mod(reply: Message | None, name: str) -> str | None:
     """Return what the client's mod added; None if it has none, or the client failed."""
     if reply is None or reply.has_error() or RECORD not in reply.content:
         return None
-    return str(reply.content.config_records[RECORD].get(field, ""))
+    return str(reply.content.config_records[RECORD].get(name, ""))
 
 
-def read_score(reply: Message | None, accuracy: str) -> Score:
+def read_score(reply: Message | None, accuracy: str, metrics: tuple[str, ...] = ()) -> Score:
     """Return the score in a reply. `accuracy` names that metric, if the user has said which."""
     if reply is None:
         raise UnusableError("did not answer in time. Check the node, or raise timeout")
@@ -60,17 +65,24 @@ def read_score(reply: Message | None, accuracy: str) -> Score:
     if not rows >= 1:
         raise UnusableError("scored no rows. Let its evaluate return their count as num-examples")
 
+    if absent := [name for name in metrics if name not in numbers]:
+        raise UnusableError(f"returned {listing(numbers)}, but no {absent[0]}. Correct metrics")
+    further = {re.sub(r"\W", "_", name): numbers[name] for name in metrics}
     accuracies = [n for n in numbers if (n == accuracy if accuracy else "acc" in n.lower())]
     names = accuracies if accuracies or accuracy else [n for n in numbers if "loss" in n.lower()]
+    names = names or ([] if accuracy else list(metrics[:1]))
     if len(names) != 1:
         raise UnusableError(
             f"returned {listing(numbers)}. Name its one accuracy with measured(accuracy=...)"
         )
     if not math.isfinite(value := numbers[names[0]]):
         raise UnusableError(f"returned {names[0]}={value}. Check its rows, or lower the step size")
-    if accuracies and not 0 <= value <= 1:
-        raise UnusableError(f"returned {names[0]}={value:g}. Let it return a share from 0 to 1")
-    if not accuracies:
-        return Score(value, int(rows), "loss")
+    if not accuracies or _LOWER_IS_BETTER.search(names[0]):
+        return Score(value, int(rows), "loss" if "loss" in names[0].lower() else names[0], further)
+    if not 0 <= value <= 1:
+        raise UnusableError(
+            f"returned {names[0]}={value:g}. Let it return a share from 0 to 1, or name it with "
+            "measured(metrics=[...])"
+        )
     is_other = _OTHER_MEASURES.search(names[0])
-    return Score(1 - value, int(rows), f"1 − {names[0]}" if is_other else ERROR_RATE)
+    return Score(1 - value, int(rows), f"1 − {names[0]}" if is_other else ERROR_RATE, further)

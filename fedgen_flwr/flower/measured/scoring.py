@@ -21,6 +21,7 @@ class Scorer:
 
     grid: Grid
     accuracy: str
+    metrics: tuple[str, ...]
     timeout: float
     tell: Callable[[Note], None]
 
@@ -76,7 +77,7 @@ class Scorer:
         scores = {}
         for node, reply in replies.items():
             try:
-                scores[node] = read_score(reply, self.accuracy)
+                scores[node] = read_score(reply, self.accuracy, self.metrics)
             except UnusableError as fault:
                 self.tell(
                     warning(f"{self._name(node)} {fault}. It is left out of that round's figures.")

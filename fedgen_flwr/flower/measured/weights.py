@@ -10,7 +10,6 @@ from clients.data.split.pool import Pool
 from clients.learners.registry import encoder_of, make_learner
 from clients.protocol.errors import InputError, Note, listing, warning
 from clients.protocol.labels import fold
-from clients.protocol.messages import ModelInfo
 from clients.protocol.specs import Array, DataSpec, Scaling, Task, Training
 from fedgen_flwr.config.catalogue import KEYS
 from fedgen_flwr.config.resolve import data_spec, own_options
@@ -44,13 +43,12 @@ def evaluate_weights(weights: Path, data: Path, keys: Keys, watcher: Watcher) ->
     limits.check_inputs(len(dataset.x), dataset.columns)
     pool = Pool(replace(dataset, scaling=Scaling(), test_rows=0), spec.classes)  # reserves no row
     rows, (order, inputs) = pool.rows(pool.schema), _in_the_files_order(pool, spec)
-    task = Task(pool.schema.shape, len(pool.schema.classes))
+    task = Task(pool.schema.shape, len(pool.schema.classes), integers=spec.inputs == "integers")
     training = Training(
         config.model, device=config.device, trainer="plain", options=own_options(config)
     )
     learner = make_learner(task, training)
-    info = ModelInfo(learner.layout, learner.device, tensors=learner.tensors)
-    model, encode = PlainWeights.read(weights).flat(info)[None], encoder_of(learner, task)
+    model, encode = PlainWeights.read(weights).flat(learner.layout)[None], encoder_of(learner, task)
 
     def score(index: Array) -> Score:
         blocks = np.split(index, range(_BLOCK_ROWS, len(index), _BLOCK_ROWS))

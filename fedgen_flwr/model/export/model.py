@@ -3,7 +3,6 @@
 import logging
 import math
 import warnings
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from onnx import TensorProto
 
 from clients.learners.base import Learner
 from clients.learners.encoders import FourierFeatures, MixedFeatures
-from clients.learners.registry import make_learner
 from clients.learners.trees.learner import BoostedTrees
 from clients.protocol.errors import InputError, listing
 from fedgen_flwr.model.export.graph import OPSET, Graph
@@ -27,7 +25,7 @@ _BLOCK_ROWS = 256
 def to_onnx(model: SavedModel) -> onnx.ModelProto:
     """Return a model that takes each raw column as an input of its name."""
     card, graph = model.card, Graph()
-    learner = make_learner(card.task, replace(card.training, device="cpu", trainer="plain"))
+    learner = model.learner("cpu")
     x = raw_inputs(graph, card)
     if isinstance(learner, BoostedTrees):
         scores = forest_outputs(graph, x, learner.trees(model.parameters), card.task)
@@ -101,7 +99,9 @@ def _network(graph: Graph, x: str, model: SavedModel, learner: Learner) -> str:
 
     (module, units), task = learner.module_of(model.parameters), model.card.task
     example = torch.zeros((2, *task.shape))
-    if len(task.shape) == 3:
+    if task.integers:
+        x, example = graph("Cast", x, to=TensorProto.INT64), example.long()
+    elif len(task.shape) == 3:
         x, example = graph("Transpose", x, perm=[0, 3, 1, 2]), example.permute(0, 3, 1, 2)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:

@@ -36,10 +36,12 @@ FAMILIES = {
 
 
 def loss_of(family, learner, flat, x, y):
-    if learner.tensors:
+    if learner.layout.tensors:
         module = learner.module_of(flat.detach().numpy())[0]
-        pieces = flat.split([math.prod(t.shape) for t in learner.tensors])
-        named = {t.names[0]: p.view(t.shape) for t, p in zip(learner.tensors, pieces, strict=True)}
+        pieces = flat.split([math.prod(t.shape) for t in learner.layout.tensors])
+        named = {
+            t.names[0]: p.view(t.shape) for t, p in zip(learner.layout.tensors, pieces, strict=True)
+        }
         return functional.cross_entropy(torch.func.functional_call(module, named, (x,)), y)
     outputs = x @ flat[: learner.layout.weights].view(-1, 5).T + flat[learner.layout.weights :]
     if family == "svm":

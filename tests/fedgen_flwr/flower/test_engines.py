@@ -62,6 +62,19 @@ def test_ray_agrees_with_local_with_a_users_rule_beside_ours(tmp_path, monkeypat
     assert set(ray.differences("strategy")["strategy"]) == set(keys["strategy"].split(",")[1:])
 
 
+def test_ray_agrees_with_local_on_personalised_and_compressed_methods(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for example in ("moon.py", "top_k.py"):
+        shutil.copy(ROOT / "examples" / example, tmp_path)
+    keys = {"model": "resnet8", "K": 2, "n": 16, "R": 2, "lr": 0.01, "local": "moon:Contrast"}
+    keys |= {"strategy": "fedper,fedbn,ditto,moon:Moon,top_k:TopK", "evaluate_every": 0}
+    ray, local = run(**keys, engine="ray", nodes=1), run(**keys)
+    np.testing.assert_allclose(models(ray), models(local), atol=1e-5)
+    figures = [*RISKS, "population_personal_risk", "bytes_sent"]
+    np.testing.assert_allclose(ray.runs[figures], local.runs[figures], atol=1e-9)
+
+
 @pytest.mark.parametrize(
     ("words", "code"),
     [("dataset=synthetic-regression model=linear lr=1e9", 1), ("R=100 passes=1000", 130)],

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.client import NumPyClient
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
@@ -375,3 +375,37 @@ def test_a_model_with_a_local_head_is_not_taken_for_the_global_one(uses_it, monk
     results = fedgen_flwr.load()
     assert ("a client's own model errs" in results.headline()["guarantee"][0]) == uses_it
     assert ("participation_gap" in results.runs) != uses_it
+
+
+def client_that_reports(**metrics):
+    client = ClientApp()
+    client.train()(client_app.train)
+
+    @client.evaluate()
+    def evaluate(message, context):
+        shift = context.run_config.get("seed", 0) + context.run_config["lr"]
+        found = {name: value + shift for name, value in metrics.items()} | {"num-examples": 10}
+        return Message(RecordDict({"metrics": MetricRecord(found)}), reply_to=message)
+
+    return client
+
+
+def test_any_metric_is_reported_under_its_own_name():
+    app = fedgen_flwr.measured(quiet_server({}), metrics=["rmse", "bleu"])
+    serve(app, client_that_reports(rmse=12.0, bleu=31.0), nodes=1)
+    results = fedgen_flwr.load()
+    assert results.risk_kind == "rmse"
+    figures = results.runs.loc[0, ["population_risk", "population_bleu"]]
+    assert figures.tolist() == pytest.approx([12.1, 31.1])
+    assert "bleu" in command("show").out
+
+
+def test_compare_names_what_differs_and_pools_the_seeds():
+    for lr, seed in ((0.1, 0), (0.1, 2), (0.3, 1), (0.3, 5)):
+        app = fedgen_flwr.measured(quiet_server({}), name=f"{lr}-{seed}")
+        serve(app, client_that_reports(loss=1.0), nodes=1, lr=lr, seed=seed)
+    table = fedgen_flwr.compare("0.1-0", "0.3-1", "0.1-2", "0.3-5")
+    assert table[["setting", "trials"]].to_numpy().tolist() == [["lr=0.1", 2], ["lr=0.3", 2]]
+    expected = stats.ttest_ind([2.3, 6.3], [1.1, 3.1], equal_var=False).confidence_interval()
+    assert table["population_risk_difference_high"][1] == pytest.approx(expected.high)
+    assert "2.1" in command("compare", "0.1-0", "0.1-2").out

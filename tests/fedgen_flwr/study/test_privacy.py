@@ -75,7 +75,8 @@ def test_tune_adds_up_its_candidates_and_a_pick_by_the_results_has_no_epsilon():
     assert "ε = 1.84 and δ = 1e-05, counting all 3 runs" in tuned.headline()["privacy"][0]
     picked = private(lr=[0.1, 0.3], trials=2)
     assert open_model(picked.path).card.privacy is None
-    assert "has no ε, because its setting was picked" in picked.headline()["privacy"][0]
+    assert picked.model(picked.headline()["model"]["run"]).card.privacy is None
+    assert "has no ε, because its run was picked" in picked.headline()["privacy"][0]
 
 
 def test_a_first_model_adds_its_own_or_leaves_no_epsilon():
@@ -86,9 +87,12 @@ def test_a_first_model_adds_its_own_or_leaves_no_epsilon():
     for stated in (False, True):
         results = private(init=plain, independent_init=stated)
         assert results.model().card.privacy is None
-        assert "its first model may have learned" in results.headline()["privacy"][0]
+        assert "its first model may have been trained" in results.headline()["privacy"][0]
     elsewhere = private(dataset=patients(seed=1), init=plain, independent_init=True)
     assert elsewhere.model().card.privacy.epsilon == 1
+    assert private(init=str(elsewhere.path)).model().card.privacy is None  # back on the first rows
+    vouched = private(init=str(private().path), independent_init=True)
+    assert vouched.model().card.privacy.runs == 2
 
 
 def test_a_sweep_saves_its_first_value_draws_the_cost_and_advises():
