@@ -25,11 +25,14 @@ RUN sh /src/install.sh small
 HEALTHCHECK --interval=10s --start-period=60s \
     CMD ["python", "-c", "import os, socket; socket.create_connection(('127.0.0.1', int(os.environ['FEDGEN_HEALTH_PORT'])), 5)"]
 
-FROM small AS cpu
+FROM small AS whole
+RUN sh /src/install.sh whole
+
+FROM whole AS cpu
 RUN sh /src/install.sh cpu
 
 # PyTorch's wheels bring the CUDA libraries, and NVIDIA's container toolkit brings the driver.
-FROM small AS cuda
+FROM whole AS cuda
 RUN sh /src/install.sh cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
@@ -40,7 +43,10 @@ USER fedgen
 ENV FEDGEN_HEALTH_PORT=9094
 CMD ["flower-supernode", "--help"]
 
-FROM site-small AS server
+FROM whole AS server
+COPY . /src
+RUN sh /src/install.sh code
+USER fedgen
 ENV FEDGEN_HEALTH_PORT=9093
 CMD ["flower-superlink", "--help"]
 

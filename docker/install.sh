@@ -1,18 +1,25 @@
 #!/bin/sh
-# The images' install steps, in /src: small, then perhaps cpu or cuda, and last code.
+# The images' install steps, in /src: small, then perhaps whole and cpu or cuda, and last code.
 set -eu
 cd "$(dirname "$0")"
 install() { python -m pip install --constraint constraints.txt "$@"; }
+dependencies() {
+    python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')"
+}
+# Simulations and reports need these, and a site never imports them.
+NOT_AT_A_SITE='ray|flwr-datasets|matplotlib|scikit-learn|uv'
 
 case "$1" in
-small) # all that FedGen needs but Ray and PyTorch
-    python - > requirements.txt <<'END'
-import tomllib
-with open("pyproject.toml", "rb") as file:
-    for line in tomllib.load(file)["project"]["dependencies"]:
-        if not line.startswith("ray"):
-            print(line)
-END
+small)
+    dependencies | grep -v -E "^($NOT_AT_A_SITE)" > requirements.txt
+    install --requirement requirements.txt
+    python -m pip uninstall --yes uv
+    cd "$(python -c 'import site; print(site.getsitepackages()[0])')"
+    find pandas scipy numba pyarrow -type d -name tests -prune -exec rm -r {} +
+    rm -r pyarrow/include pyarrow/*flight*.so*
+    ;;
+whole)
+    dependencies | grep -v '^ray' > requirements.txt
     install --requirement requirements.txt
     ;;
 cpu)
@@ -23,9 +30,8 @@ cpu)
 cuda) install 'flwr[simulation]' torch torchvision ;;
 code)
     python -m pip install --no-deps .
-    # Nothing may be missing but Ray, which the small images leave out.
-    if python -m pip check | grep -v -e ' requires ray,' -e '^No broken'; then exit 1; fi
+    if python -m pip check | grep -v -E -e " requires ($NOT_AT_A_SITE)," -e '^No broken'; then exit 1; fi
     fedgen --version
     ;;
-*) echo "Give small, cpu, cuda or code." >&2 && exit 2 ;;
+*) echo "Give small, whole, cpu, cuda or code." >&2 && exit 2 ;;
 esac

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import threading
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -93,25 +94,17 @@ def images(tmp_path_factory):
         yield built
 
 
-def in_small_image(*words, options=()):
-    return call(
-        ENGINE,
-        "run",
-        "--rm",
-        "--network=none",
-        f"--user={USER}",
-        *options,
-        "fedgen-site-small",
-        *words,
-    )
+def in_image(target, *words, options=()):
+    as_user = ("--rm", "--network=none", f"--user={USER}")
+    return call(ENGINE, "run", *as_user, *options, f"fedgen-{target}", *words)
 
 
-def test_the_small_image_trains_without_pytorch_and_ray_and_keeps_to_a_cpu_quota():
-    packages = in_small_image("pip", "list", "--format=freeze").splitlines()
-    assert not {"torch", "ray"} & {line.partition("==")[0] for line in packages}
-    assert "With 95% confidence" in in_small_image("fedgen", "run", "features=0")
+def test_the_small_image_has_only_what_a_site_needs_and_keeps_to_a_cpu_quota():
+    packages = in_image("site-small", "pip", "list", "--format=freeze").splitlines()
+    assert not {"torch", "ray", "matplotlib"} & {line.partition("==")[0] for line in packages}
+    assert "With 95% confidence" in in_image("server", "fedgen", "run", "features=0")
     script = "from fedgen_flwr.flower.engines import cores; print(cores())"
-    assert in_small_image("python", "-c", script, options=["--cpus=1"]).strip() == "1"
+    assert in_image("site-small", "python", "-c", script, options=["--cpus=1"]).strip() == "1"
 
 
 def test_a_change_to_the_code_reinstalls_no_dependency(images, tmp_path):
@@ -137,55 +130,60 @@ def test_one_command_tries_the_deployment(tmp_path):
     assert "fedgen-trial" not in call(ENGINE, "ps", "--all")
 
 
-def test_the_manuals_steps_survive_a_killed_site_and_give_the_local_models(tmp_path, request):
-    folder, table, sites = tmp_path / "deployment", patients(), ("north", "south", "west")
-    operator = {"FLWR_HOME": tmp_path / "flwr"}
-    ports = ["--port", free_port(), "--control-port", free_port()]
-    call(
-        "fedgen",
-        "deploy",
-        "init",
-        folder,
-        "--server",
-        "127.0.0.1",
-        "--sites",
-        ",".join(sites),
-        *ports,
-        **operator,
-    )
-    for site, rows in table.groupby("site"):
-        (tmp_path / site).mkdir()
-        rows.drop(columns="site").to_csv(tmp_path / site / "rows.csv", index=False)
-    call("chown", "-R", USER, folder)
-    # Here all share one machine, so the sites reach the proxy on its loopback.
-    (shared := tmp_path / "shared.yaml").write_text("services: {site: {network_mode: host}}")
-    runtime_ports = {site: free_port() for site in sites}
+class Consortium:
+    """A deployment in containers. All share this machine, so sites reach the proxy on loopback."""
 
-    def server(*words):
-        files = ["-f", "docker/compose.server.yaml", "--env-file", folder / "server/server.env"]
+    def __init__(self, root, request, sites, **variables):
+        self.root, self.folder, self.variables = root, root / "deployment", variables
+        self.operator = {"FLWR_HOME": str(root / "flwr")}
+        options = ["--server", "127.0.0.1", "--sites", ",".join(sites)]
+        options += ["--port", free_port(), "--control-port", free_port()]
+        call("fedgen", "deploy", "init", self.folder, *options, **self.operator)
+        call("chown", "-R", USER, self.folder)
+        (root / "shared.yaml").write_text("services: {site: {network_mode: host}}")
+        self.ports = {site: free_port() for site in sites}
+        request.addfinalizer(lambda: self.server("down"))
+        for site in sites:
+            (root / site).mkdir()
+            request.addfinalizer(partial(self.at, site, "down", "--volumes", "--remove-orphans"))
+
+    def server(self, *words):
+        files = [
+            "-f",
+            "docker/compose.server.yaml",
+            "--env-file",
+            self.folder / "server/server.env",
+        ]
         return call(*compose_command(), *files, *words, FEDGEN_USER=USER)
 
-    def at(site, *words, code=0, **changed):
-        files = ["-f", "docker/compose.site.yaml", "-f", shared, "-p", f"fedgen-{site}"]
-        variables = {
+    def at(self, site, *words, code=0, **changed):
+        files = ["-f", "docker/compose.site.yaml", "-f", self.root / "shared.yaml"]
+        own = ["-p", f"fedgen-{site}", "--env-file", self.folder / "sites" / site / "site.env"]
+        variables = self.variables | {
             "FEDGEN_USER": USER,
-            "FEDGEN_FOLDER": folder / "sites" / site,
-            "FEDGEN_DATA": tmp_path / site,
-            "FEDGEN_FILE": "rows.csv",
-            "FEDGEN_RUNTIME_PORT": runtime_ports[site],
+            "FEDGEN_FOLDER": self.folder / "sites" / site,
+            "FEDGEN_DATA": self.root / site,
+            "FEDGEN_RUNTIME_PORT": self.ports[site],
         }
-        own = ["--env-file", folder / "sites" / site / "site.env"]
         return call(*compose_command(), *files, *own, *words, code=code, **variables | changed)
 
-    request.addfinalizer(lambda: server("down"))
-    for site in sites:
-        request.addfinalizer(lambda site=site: at(site, "down", "--volumes", "--remove-orphans"))
+    def register(self):
+        for site in self.ports:
+            key = self.folder / f"server/{site}.pub"
+            call("flwr", "supernode", "register", key, "fedgen", **self.operator)
+
+
+def test_the_manuals_steps_survive_a_killed_site_and_give_the_local_models(tmp_path, request):
+    table, sites = patients(), ("north", "south", "west")
+    consortium = Consortium(tmp_path, request, sites, FEDGEN_FILE="rows.csv")
+    folder, server, at = consortium.folder, consortium.server, consortium.at
+    for site, rows in table.groupby("site"):
+        rows.drop(columns="site").to_csv(tmp_path / site / "rows.csv", index=False)
     server("up", "--detach", "--wait")
     # With --rm, Podman 4.3 tells Compose that every container ended with 0.
     check = ("run", "--no-TTY", "site", "fedgen", "deploy", "check")
     assert "does not accept this site's key" in at("north", *check, code=1)
-    for site in sites:
-        call("flwr", "supernode", "register", folder / f"server/{site}.pub", "fedgen", **operator)
+    consortium.register()
     assert "160 rows" in at("north", *check)
     assert "FEDGEN_USER to its owner" in at("north", *check, code=2, FEDGEN_USER="999:999")
     for site in sites:
@@ -205,7 +203,7 @@ def test_the_manuals_steps_survive_a_killed_site_and_give_the_local_models(tmp_p
         "name=study",
         *(f"{k}={v}" for k, v in keys.items()),
     ]
-    environment = flower_environment() | {"FLWR_HOME": str(operator["FLWR_HOME"])}
+    environment = flower_environment() | consortium.operator
     with subprocess.Popen(
         ["fedgen", "run", *words, "--engine", "fedgen"], env=environment
     ) as study:
@@ -224,3 +222,60 @@ def test_the_manuals_steps_survive_a_killed_site_and_give_the_local_models(tmp_p
     assert "left masked" in at("south", "run", "--no-TTY", "site", "fedgen", "deploy", "log")
     assert (real.path / "report.html").stat().st_uid == int(USER.partition(":")[0])
     assert inspect("fedgen-server-proxy-1")["State"]["Health"]["Status"] == "healthy"
+
+
+RESNET = {"model": "resnet56", "R": 2, "batch_size": 16, "lr": 0.001, "evaluate_every": 0}
+RESNET_WORDS = [f"{key}={value}" for key, value in RESNET.items()]
+
+
+@pytest.fixture(scope="module")
+def photos():
+    """Two sites' images, once the image with PyTorch is built."""
+    print(f"site-cuda: {build('site-cuda', 'fedgen-site-cuda')['Size'] / 1e9:.2f} GB")
+    x = np.random.default_rng(0).integers(256, size=(120, 32, 32, 3), dtype=np.uint8)
+    return {"x": x, "y": np.arange(120) % 2, "client": np.repeat(["north", "south"], 60)}
+
+
+def assert_equal_up_to_rounding(found, photos):
+    local = run(dataset=tuple(photos.values()), **RESNET)
+    start = run(dataset=tuple(photos.values()), **RESNET | {"lr": 1e-30})
+    trained = local.model().card.layout.trained
+    apart, moved = (np.linalg.norm((models(a) - models(local))[0, trained]) for a in (found, start))
+    print(f"ResNet-56 differs from the local engine's by {apart / moved:.1e} of how far it moved")
+    assert apart < 0.05 * moved
+
+
+def test_resnet56_trains_across_two_sites_with_pytorch(photos, tmp_path, request):
+    variables = {"FEDGEN_FILE": "rows.npz", "FEDGEN_TARGET": "site-cuda"}
+    consortium = Consortium(tmp_path, request, ("north", "south"), **variables)
+    consortium.server("up", "--detach", "--wait")
+    consortium.register()
+    for site in consortium.ports:
+        own = photos["client"] == site
+        np.savez(tmp_path / site / "rows.npz", x=photos["x"][own], y=photos["y"][own])
+        consortium.at(site, "up", "--detach", "--wait")
+    words = ("sites=north,south", "name=resnet", *RESNET_WORDS, "--engine", "fedgen")
+    call("fedgen", "run", *words, **consortium.operator)
+    assert_equal_up_to_rounding(fedgen_flwr.load(consortium.folder / "results/resnet"), photos)
+
+
+def test_resnet56_trains_on_a_ray_head_and_a_worker(photos, tmp_path, request):
+    np.savez(tmp_path / "photos.npz", **photos)
+    (results := tmp_path / "results").mkdir()
+    call("chown", "-R", USER, tmp_path)
+    on_loopback = {"environment": {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}}
+    services = {"services": dict.fromkeys(("head", "worker"), on_loopback)}
+    (override := tmp_path / "loopback.json").write_text(json.dumps(services))
+    variables = dict.fromkeys(("FEDGEN_HEAD", "FEDGEN_ADDRESS"), "127.0.0.1")
+    variables |= {"FEDGEN_USER": USER, "FEDGEN_TARGET": "site-cuda", "FEDGEN_RAY_PORT": free_port()}
+    variables |= {"FEDGEN_DATA": tmp_path, "FEDGEN_RESULTS": results}
+    files = ("-f", "docker/compose.ray.yaml", "-f", override)
+    compose = partial(call, *compose_command(), *files, **variables)
+    request.addfinalizer(lambda: compose("down", "--volumes"))
+    for service in ("head", "worker"):
+        compose("up", "--detach", "--wait", service)
+    words = ("dataset=/data/photos.npz", "name=resnet", *RESNET_WORDS, "--engine", "ray")
+    compose("exec", "--no-TTY", "head", "fedgen", "run", *words)
+    status = compose("exec", "--no-TTY", "head", "ray", "status")
+    assert status.partition("Pending")[0].count(" node_") == 2
+    assert_equal_up_to_rounding(fedgen_flwr.load(results / "resnet"), photos)

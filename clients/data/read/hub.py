@@ -1,7 +1,6 @@
-"""Hub data sets, folders in the hub's layout, and image folders, through flwr-datasets."""
+"""Hub data sets, folders in the hub's layout, and image folders."""
 
 import os
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,24 +24,20 @@ _BATCH = 1024
 
 def read_hub(source: Path | str, spec: DataSpec, *, labelled: bool = True) -> Dataset:
     """Read the split 'train', and a test split if there is one. Images need not be `labelled`."""
-    os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import datasets
-    import flwr_datasets.common.telemetry
-    from flwr_datasets import FederatedDataset
 
-    flwr_datasets.common.telemetry.FLWR_TELEMETRY_ENABLED = os.environ["FLWR_TELEMETRY_ENABLED"]
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request, even for a local folder
     datasets.disable_progress_bars()
     with TemporaryDirectory() as scratch:
-        options: dict[str, Any] = {"dataset": str(source), "subset": spec.subset or None}
+        options: dict[str, Any] = {"path": str(source), "name": spec.subset or None}
         if isinstance(source, Path):
             options["cache_dir"] = scratch
             if source.is_file():
-                options |= {"dataset": "parquet", "data_files": str(source)}
+                options |= {"path": "parquet", "data_files": str(source)}
         try:
-            federated = FederatedDataset(partitioners={}, shuffle=False, **options)
-            train = federated.load_split("train")
+            # Not through flwr-datasets, which would bring Matplotlib into a site's image.
+            train = (loaded := datasets.load_dataset(**options))["train"]
         except Exception as error:
             remedy = "Give a folder of tables, or one with a subfolder of images for each class."
             if not isinstance(source, Path):
@@ -56,11 +51,9 @@ def read_hub(source: Path | str, spec: DataSpec, *, labelled: bool = True) -> Da
             raise InputError(
                 f"dataset={spec.dataset!r} could not be loaded from {source} ({reason}). {remedy}"
             ) from None
-        found = {"train": train}
         checked = spec.edition.checks_hub_splits
-        for name in ("test", "validation") if checked else ("test",):
-            with suppress(ValueError):  # how flwr-datasets says that there is no such split
-                found[name] = federated.load_split(name)
+        names = ("train", "test", "validation") if checked else ("train", "test")
+        found = {name: loaded[name] for name in names if name in loaded}
         images = [name for name, kind in train.features.items() if isinstance(kind, datasets.Image)]
         if images and not labelled:
             pixels = _pixels([found[n] for n in ("train", "test") if n in found], images[0], spec)

@@ -392,7 +392,7 @@ def client_that_reports(**metrics):
 
 def test_any_metric_is_reported_under_its_own_name():
     app = fedgen_flwr.measured(quiet_server({}), metrics=["rmse", "bleu"])
-    serve(app, client_that_reports(rmse=12.0, bleu=31.0), nodes=1)
+    serve(app, client_that_reports(rmse=12.0, bleu=31.0), nodes=2)
     results = fedgen_flwr.load()
     assert results.risk_kind == "rmse"
     figures = results.runs.loc[0, ["population_risk", "population_bleu"]]
@@ -403,7 +403,7 @@ def test_any_metric_is_reported_under_its_own_name():
 def test_compare_names_what_differs_and_pools_the_seeds():
     for lr, seed in ((0.1, 0), (0.1, 2), (0.3, 1), (0.3, 5)):
         app = fedgen_flwr.measured(quiet_server({}), name=f"{lr}-{seed}")
-        serve(app, client_that_reports(loss=1.0), nodes=1, lr=lr, seed=seed)
+        serve(app, client_that_reports(loss=1.0), nodes=2, lr=lr, seed=seed)
     table = fedgen_flwr.compare("0.1-0", "0.3-1", "0.1-2", "0.3-5")
     assert table[["setting", "trials"]].to_numpy().tolist() == [["lr=0.1", 2], ["lr=0.3", 2]]
     expected = stats.ttest_ind([2.3, 6.3], [1.1, 3.1], equal_var=False).confidence_interval()

@@ -152,7 +152,7 @@ def test_a_changed_file_is_read_again(tmp_path):
     assert load(tmp_path, CLEAN).x[0, 0] != load(tmp_path, edited(2, 1, "111")).x[0, 0] == 111
 
 
-def test_an_image_folder_is_read_through_flwr_datasets(tmp_path):
+def test_an_image_folder_is_read(tmp_path):
     for label, shade in (("cat", 10), ("dog", 200)):
         (tmp_path / "pets" / label).mkdir(parents=True)
         for number in range(3):
