@@ -19,6 +19,7 @@ from torch import nn
 from clients.learners.allocator import claim_process
 from clients.learners.neural import networks
 from clients.learners.neural.captured import STEPS_BEFORE_CAPTURE
+from clients.learners.neural.choice import exact_convolutions
 from clients.learners.neural.learner import NetworkLearner, choose_device
 from clients.protocol.errors import InputError, RunError
 from clients.protocol.job import Job, Shard
@@ -69,13 +70,20 @@ def _rows_per_second(learner: NetworkLearner, jobs: list[Job]) -> float:
     return sum(len(job.shard.y) for job in jobs) / (time.perf_counter() - began)
 
 
-def _difference(learner: NetworkLearner, plain: NetworkLearner, jobs: list[Job]) -> float:
-    """Return how far one float32 step is from the plain one, as a share of that step's length."""
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        found, wanted = (np.array(list(one.train(jobs))) for one in (learner, plain))
+def _difference(
+    learner: NetworkLearner, plain: NetworkLearner, jobs: list[Job], nudge: float = 0
+) -> float:
+    """Return how far one float32 step is from the plain one, as a share of that step's length.
+
+    A `nudge` moves the learner's first model by that share, as rounding would move its sums.
+    """
+    start = jobs[0].model
+    nudged = start * (1 + nudge * np.random.default_rng(0).standard_normal(len(start), np.float32))
+    with exact_convolutions():
+        found = np.array(list(learner.train([replace(job, model=nudged) for job in jobs]))) - nudged
+        wanted = np.array(list(plain.train(jobs))) - start
     trained = plain.layout.trained
-    moved = (wanted - jobs[0].model)[:, trained]
-    return float(np.linalg.norm((found - wanted)[:, trained]) / np.linalg.norm(moved))
+    return float(np.linalg.norm((found - wanted)[:, trained]) / np.linalg.norm(wanted[:, trained]))
 
 
 def _lines(case: _Case, on_gpu: bool) -> Iterator[str]:
@@ -88,18 +96,21 @@ def _lines(case: _Case, on_gpu: bool) -> Iterator[str]:
     jobs = _jobs(case, model, count if on_gpu else min(count, 20), steps)
     baseline = _rows_per_second(plain, jobs[:_CHECKED_JOBS])
     yield f"{'plain':<13}{baseline:>12,.0f}{1:>9.2f}"
+    checked = _jobs(case, model, _CHECKED_JOBS, 1)
+    # In a deep network, rounding alone flips ReLUs and moves a step by a few per cent.
+    limit = max(0.02, 3 * _difference(plain, plain, checked, nudge=1e-6))
     for name in case.trainers:
         try:
             learner = NetworkLearner(case.build, case.task, replace(training, trainer=name))
             speed = _rows_per_second(learner, jobs)
-            difference = _difference(learner, plain, _jobs(case, model, _CHECKED_JOBS, 1))
+            difference = _difference(learner, plain, checked)
         except (InputError, RunError) as error:
             yield f"{name:<13}FAILED: {error}"
             continue
         # A replay is compared with the eager step when it is captured, and a note tells of a
         # fault. Its difference from float32 is then the cost of bfloat16, and is only shown.
         faults = [note.text for note in learner.take_notes()]
-        if not difference < (np.inf if name == "captured" and on_gpu else 0.02):
+        if not difference < (np.inf if name == "captured" and on_gpu else limit):
             faults.append("its step differs from the plain one.")
         verdict = f"FAILED: {' '.join(faults)}" if faults else "ok"
         yield f"{name:<13}{speed:>12,.0f}{speed / baseline:>9.2f}{difference:>12.1e}  {verdict}"

@@ -73,7 +73,7 @@ class Estimate:
 
 
 def number(value: float, precision: float | None = None) -> str:
-    """Write a figure to four decimals, or to two to five digits of it or of `precision`."""
+    """Write a figure to four decimals or two to five digits; or to two digits of `precision`."""
     if np.isnan(value):
         return "–"
     size = abs(precision or value)
@@ -81,6 +81,8 @@ def number(value: float, precision: float | None = None) -> str:
         return f"{value:.3g}"
     power = math.floor(math.log10(size)) if size > 1e-12 else 0
     decimals = max(4 - power, 0) if power > 0 else min(max(4, 1 - power), 7)
+    if precision and precision > 1e-12:
+        return f"{round(value, min(1 - power, 7)) + 0.0:.{min(max(1 - power, 0), 7)}f}"
     return f"{round(value, decimals) + 0.0:.{decimals}f}"
 
 

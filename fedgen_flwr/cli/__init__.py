@@ -1,5 +1,6 @@
 """The command `fedgen`. Commands import what they need when they run, so that `--help` is quick."""
 
+import atexit
 import gc
 import signal
 import sys
@@ -64,6 +65,7 @@ def main() -> None:
     """Exit 2 on bad input, 1 when a study fails, and 130 when it is interrupted."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     gc.set_threshold(100_000)  # a study makes many small objects and few cycles
+    atexit.register(gc.freeze)  # or Python would go through them all once more as it exits
     claim_process()
     escape_unprintable(sys.stdout)
     try:

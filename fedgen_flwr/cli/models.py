@@ -105,7 +105,7 @@ def predict(
     The column `row` is the line in a text file or workbook, and otherwise counts from 1. The
     file's columns that are no inputs, such as an identifier, follow the predictions.
     """
-    from fedgen_flwr.model.applying import predict_file
+    from fedgen_flwr.model.predicting import predict_file
     from fedgen_flwr.results.files import to_csv, write_atomically
 
     if output:
@@ -180,7 +180,8 @@ def evaluate(
         _evaluate_weights(Path(results), file, pairs, output_dir, as_json)
         return
     from fedgen_flwr.analysis.statistics import number
-    from fedgen_flwr.model.applying import evaluate_file
+    from fedgen_flwr.model.evaluating import evaluate_file
+    from fedgen_flwr.report.amounts import Amounts
 
     found = evaluate_file(_open(results, output_dir, accept_edits), file, width)
     if as_json:
@@ -193,15 +194,22 @@ def evaluate(
     if "groups" in found:
         counted = f"{found['groups']:,} {unit} with {counted}, as a mean over the {unit}"
         kind = "conservative" if "commonest_class_risk" in found else kind
+    say = Amounts("error rate" if "commonest_class_risk" in found else "squared error")
+    reach = (found["high"] - found["low"]) / 2
+    risk, low, high = (say.plain(found[name], reach) for name in ("risk", "low", "high"))
     print(
-        f"Risk on {counted}: {number(found['risk'])} ({kind} 95% interval "
-        f"{number(found['low'])} to {number(found['high'])}, if they are new to the model)."
+        f"The {say.noun} on {counted} is {risk} ({kind} 95% interval: {low} to {high}, if they are "
+        "new to the model)."
     )
     if "commonest_class_risk" in found:
-        print(f"Always guessing their commonest class: {number(found['commonest_class_risk'])}.")
+        print(
+            "Always guessing their commonest class is wrong for "
+            f"{say.plain(found['commonest_class_risk'])}."
+        )
     if "sensitivity" in found:
         print(
-            f"Sensitivity {number(found['sensitivity'])}, specificity "
-            f"{number(found['specificity'])}. The positive class is {found['positive_class']!r}."
+            f"Sensitivity {number(found['sensitivity'], 0.1)}, specificity "
+            f"{number(found['specificity'], 0.1)}. The positive class is "
+            f"{found['positive_class']!r}."
         )
     print(f"An interval {found['width']:.3g} wide needs about {found['rows_needed']:,} {unit}.")

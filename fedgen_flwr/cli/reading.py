@@ -85,6 +85,7 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Put studies side by side, with their differences from the first."""
+    from fedgen_flwr.report.amounts import Amounts
     from fedgen_flwr.report.comparisons import studies_block
     from fedgen_flwr.report.terminal import make_console, print_block
     from fedgen_flwr.study import results as study_results
@@ -94,7 +95,8 @@ def compare(
     if as_json:
         emit(records)
     else:
-        print_block(make_console(), studies_block(records), len(records))
+        say = Amounts(study_results.load(studies[0], output_dir=output_dir).risk_kind)
+        print_block(make_console(), studies_block(records, say), len(records))
 
 
 def report(

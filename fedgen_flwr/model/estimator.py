@@ -15,25 +15,18 @@ from clients.data.read import new_rows
 from clients.data.read.arrays import array_names
 from clients.data.read.cells import word_for
 from clients.data.read.files import frame_sheet
-from clients.learners.base import Learner
-from clients.learners.registry import encoder_of
-from clients.protocol.errors import InputError, RunError, listing
+from clients.protocol.errors import InputError, listing
 from clients.protocol.specs import Array
-from fedgen_flwr.model.saved import SavedModel
+from fedgen_flwr.model.predicting import Predictor
 from fedgen_flwr.model.unusual import unusual_inputs, unusual_notes
 
-_BLOCK_ROWS = 1024
 
-
-class Estimator(BaseEstimator):  # type: ignore[misc]
+class Estimator(Predictor, BaseEstimator):  # type: ignore[misc]
     """A federation's model with the methods of a fitted scikit-learn estimator.
 
     Rows may be a DataFrame with the model's columns, or an array in the form that the study was
     given. They are scaled and filled in as the training rows were.
     """
-
-    def __init__(self, model: SavedModel) -> None:
-        self.model = model
 
     def __sklearn_is_fitted__(self) -> bool:
         return True
@@ -50,19 +43,6 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         """Do nothing, like scikit-learn's `FrozenEstimator`: the federation has fitted it."""
         return self
 
-    @property
-    def classes_(self) -> Array:
-        """The classes, as numbers or booleans if they all are.
-
-        They are sorted, as scikit-learn's scorers expect, unless the key `classes` named them.
-        """
-        card = self.model.card
-        names = pd.Series([card.schema.classes[at] for at in card.listed_order])
-        if set(names.str.lower()) == {"false", "true"}:
-            return names.str.lower().eq("true").to_numpy()
-        numbers = pd.to_numeric(names, errors="coerce")
-        return (names if numbers.isna().any() else numbers).to_numpy()
-
     def decision_function(self, X: Any) -> Array:
         """Return a score for each class; for two, how far the second of `classes_` is ahead."""
         outputs = self._as_listed(self.outputs(self._rows(X)))
@@ -72,14 +52,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         """Return each row's class, or its number."""
         return self.decide(self.outputs(self._rows(X)))
 
-    def _learner(self) -> Learner:
-        return self.model.learner("auto")
-
-    def gives_probabilities(self) -> bool:
-        """Whether the model was trained to give them, as `logistic` and networks are."""
-        return self._learner().gives_log_odds
-
-    @available_if(gives_probabilities)  # type: ignore[untyped-decorator]
+    @available_if(Predictor.gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Array:
         """Return each row's probability of each class, in the order of `classes_`."""
         outputs = self._as_listed(self.outputs(self._rows(X)))
@@ -108,28 +81,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         predicted = self.outputs(self._rows(X)).argmax(axis=1)
         return float(np.mean(predicted == [numbers[label] for label in labels]))
 
-    def decide(self, outputs: Array) -> Array:
-        """Turn `outputs` into predictions."""
-        if not self.model.card.schema.classes:
-            return outputs[:, 0]
-        by_number: Array = self.classes_[np.argsort(self.model.card.listed_order)]
-        return by_number[outputs.argmax(axis=1)]
-
     def _as_listed(self, outputs: Array) -> Array:
         return outputs[:, self.model.card.listed_order or [0]]
-
-    def outputs(self, x: Array) -> Array:
-        """Return the learner's [rows, outputs] for raw rows."""
-        card, learner = self.model.card, self._learner()
-        encode, models = encoder_of(learner, card.task), self.model.parameters[None]
-        blocks = np.split(x, range(_BLOCK_ROWS, len(x), _BLOCK_ROWS))
-        outputs = np.concatenate([learner.predict(models, encode(block))[0] for block in blocks])
-        if (broken := np.isnan(outputs).any(axis=1)).any():
-            raise RunError(
-                f"The model predicts NaN for {broken.sum():,} of {len(x):,} rows, first for row "
-                f"{broken.argmax() + 1}. Check those rows for extreme values."
-            )
-        return outputs
 
     def _rows(self, X: Any) -> Array:
         card = self.model.card

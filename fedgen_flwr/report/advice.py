@@ -10,7 +10,8 @@ import numpy as np
 from clients.protocol.errors import InputError
 from fedgen_flwr.analysis.advice import FewestRounds
 from fedgen_flwr.analysis.rates import fit, splits_same_rows
-from fedgen_flwr.analysis.statistics import Estimate, Sweep, estimate, label, number
+from fedgen_flwr.analysis.statistics import Estimate, Sweep, estimate, label
+from fedgen_flwr.report.amounts import Amounts
 
 _TRUSTED_TRIALS = 20
 _GAPS = ("excess_risk", "participation_gap", "generalization_error")
@@ -24,44 +25,50 @@ class Advice(FewestRounds):
     text: str
 
 
-def on_rounds(found: FewestRounds, folder: Path) -> Advice:
+def on_rounds(found: FewestRounds, folder: Path, say: Amounts) -> Advice:
     """Word what was found for one combination of the other swept keys."""
-    choice, measure = label(found.choice), "population risk" + " plus price" * found.is_priced
-    within = f"within {found.tolerance:.3g} of the best {measure}"
-    risk = number(found.population_risk)
-    text = f"Use {choice}, the fewest rounds that come {within} (risk {risk})."
+    choice, within = label(found.choice), _within(found, say) + " plus price" * found.is_priced
+    text = (
+        f"Use {choice}, the fewest rounds that come {within} ({say.plain(found.population_risk)})."
+    )
     if not found.decided:
-        text = (
-            f"{found.trials} trial{'s' * (found.trials > 1)} cannot show how few rounds come "
-            f"{within}. The means suggest {choice}."
-        )
+        text = f"{_trials(found)} cannot show how few rounds come {within}."
+        text += f" The means suggest {choice}."
     if (saved := found.megabytes_saved) > 0:
         text += (
             f" It sends {found.megabytes:.3g} MB a run, and saves "
             f"{saved / (saved + found.megabytes):.0%} of the traffic of {label(found.most_rounds)}."
         )
+    return _advice(found, text, folder)
+
+
+def on_epsilon(found: FewestRounds, folder: Path, say: Amounts) -> Advice:
+    """Word the smallest ε that is good enough."""
+    choice, within = label(found.choice), _within(found, say)
+    text = f"Use {choice}, the smallest that comes {within} ({say.plain(found.population_risk)})."
+    if found.choice["epsilon"] == math.inf:
+        text = f"No epsilon that was tried comes {within}. Try larger ones, or a wider tolerance."
+        choice = "that none of those tried does"
+    if not found.decided:
+        text = f"{_trials(found)} cannot show which epsilon comes {within}."
+        text += f" The means suggest {choice}."
+    return _advice(found, text, folder)
+
+
+def _within(found: FewestRounds, say: Amounts) -> str:
+    tolerance = f"{100 * found.tolerance:.3g} points" if say.is_rate() else f"{found.tolerance:.3g}"
+    return f"within {tolerance} of the lowest {say.noun}"
+
+
+def _trials(found: FewestRounds) -> str:
+    return f"{found.trials} trial{'s' * (found.trials > 1)}"
+
+
+def _advice(found: FewestRounds, text: str, folder: Path) -> Advice:
     if not found.decided:
         text += " " + _remedy(found.trials, found.trials_needed, folder)
     if found.unstable:
         text += f" {found.unstable} value(s) with diverged runs were not considered."
-    return Advice(
-        **vars(found), text=f"At {label(found.setting)}: {text}" if found.setting else text
-    )
-
-
-def on_epsilon(found: FewestRounds, folder: Path) -> Advice:
-    """Word the smallest ε that is good enough."""
-    within = f"within {found.tolerance:.3g} of the best population risk"
-    choice, is_noisy = label(found.choice), found.choice["epsilon"] < math.inf
-    text = f"Use {choice}, the smallest that comes {within} (risk {number(found.population_risk)})."
-    if not is_noisy:
-        text = f"No epsilon that was tried comes {within}. Try larger ones, or a wider tolerance."
-    if not found.decided:
-        suggestion = choice if is_noisy else "that none of those tried does"
-        text = (
-            f"{found.trials} trial{'s' * (found.trials > 1)} cannot show which epsilon comes "
-            f"{within}. The means suggest {suggestion}. "
-        ) + _remedy(found.trials, found.trials_needed, folder)
     return Advice(
         **vars(found), text=f"At {label(found.setting)}: {text}" if found.setting else text
     )
@@ -76,8 +83,8 @@ def _remedy(trials: int, needed: int | None, folder: Path) -> str:
     if trials < _TRUSTED_TRIALS:
         return f"Add trials to learn how many are needed: `{resume}`."
     return (
-        "If these means and spreads hold, more trials would not decide it: allow a wider "
-        "tolerance, or get more data."
+        "More trials are unlikely to decide it. Allow a wider margin with `fedgen advise "
+        "--tolerance`, or get more data."
     )
 
 

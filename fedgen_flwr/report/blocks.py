@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedgen_flwr.analysis.statistics import CONTRASTS, FIGURES, Estimate, label, number
+from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.results.summary import Headline, is_picked
 
 Record = dict[str, Any]
@@ -50,17 +51,22 @@ def _limit(value: float | None) -> str:
     return "–" if value is None or np.isnan(value) else f"{math.ceil(value * 1e4 - 1e-6) / 1e4:.4f}"
 
 
-def interval(record: Record, name: str) -> str:
+def amounts_of(headline: Headline) -> Amounts:
+    """Return how a headline's risks are written. One of format 1 does not say what they are."""
+    return Amounts(headline.get("risk_kind", "risk"))
+
+
+def interval(record: Record, name: str, say: Amounts) -> str:
     """Write a record's figure with its interval, if it has one."""
     mean, low, high = np.array([record.get(name + end) for end in ("", "_low", "_high")], float)
-    return str(Estimate(mean, low, high, 0))
+    return say.cell(Estimate(mean, low, high, 0), name)
 
 
 def settings_block(headline: Headline, swept: Sequence[str]) -> Block:
     """Risks and traffic for each setting."""
     if not (records := headline["settings"]):
         return Block("")
-    keys = list(dict.fromkeys(["K", "n", "R", *swept]))
+    keys, say = list(dict.fromkeys(["K", "n", "R", *swept])), amounts_of(headline)
     if any(record.get("rounds", record["R"]) != record["R"] for record in records):
         keys.append("rounds")
     figures = [figure for figure in FIGURES if figure in records[0]]
@@ -71,8 +77,7 @@ def settings_block(headline: Headline, swept: Sequence[str]) -> Block:
     rows = [
         [
             *("all" if (key, record[key]) == ("n", 0) else key_cell(record[key]) for key in keys),
-            *(interval(record, figure) for figure in figures),
-            *(cell(record[name]) for name in guess),
+            *(interval(record, figure, say) for figure in figures + guess),
             f"{record['megabytes']:.4g}" if record["trials"] else "–",
             *(str(record[name]) for name in counts),
         ]
@@ -82,14 +87,11 @@ def settings_block(headline: Headline, swept: Sequence[str]) -> Block:
         f"These are means of {'up to ' if uneven else ''}{trials} trials. " if trials > 1 else ""
     )
     lines = [count + headline["intervals"]] if headline["intervals"] else []
+    if "population_personal_risk" in records[0]:
+        lines.append("These are the errors of the global model, and not of the clients' own.")
     return Block(
-        "Risks",
-        [
-            *map(words, keys + figures),
-            *("risk of a constant guess" for _ in guess),
-            "MB sent",
-            *counts,
-        ],
+        "Errors",
+        [*map(words, keys), *map(say.name, figures + guess), "MB sent", *counts],
         rows,
         lines + headline["cautions"],
     )
@@ -105,14 +107,14 @@ def measures_block(headline: Headline, swept: Sequence[str]) -> Block:
     measures = [
         name.removeprefix("population_") for name in figures if name.startswith("population_")
     ]
-    rows = []
+    rows, say = [], amounts_of(headline)
     for record in records:
         keys = [key_cell(record[key]) for key in swept]
         for measure in measures:
-            cells = [interval(record, group + measure) for group in groups]
-            rows += [[*keys, words(measure), *cells]] if set(cells) != {"–"} else []
+            cells = [interval(record, group + measure, say) for group in groups]
+            rows += [[*keys, say.name(measure), *cells]] if set(cells) != {"–"} else []
         for name in (name for name in CONTRASTS if name in record):
-            gain = interval(record, name)
+            gain = interval(record, name, say)
             rows.append(
                 [*keys, words(name), *(gain if g == "population_" else "–" for g in groups)]
             )
@@ -120,18 +122,18 @@ def measures_block(headline: Headline, swept: Sequence[str]) -> Block:
     return Block("Other measures", header, rows, [_MEMBERSHIP] * ("membership" in figures))
 
 
-def measures_by_client_block(records: Sequence[Record]) -> Block:
+def measures_by_client_block(records: Sequence[Record], say: Amounts) -> Block:
     """Each named client's metrics."""
     names = (
         [name.removesuffix("_high") for name in records[0] if name.endswith("_high")]
         if records
         else []
     )
-    rows = [[r["client"], r["rows"], *(interval(r, n) for n in names)] for r in records]
-    return Block("Measures by client", ["client", "rows", *map(words, names)], rows)
+    rows = [[r["client"], r["rows"], *(interval(r, n, say) for n in names)] for r in records]
+    return Block("Measures by client", ["client", "rows", *map(say.name, names)], rows)
 
 
-def differences_block(records: Sequence[Record]) -> Block:
+def differences_block(records: Sequence[Record], say: Amounts) -> Block:
     """Paired differences, with a column for each figure."""
     if not records:
         return Block("")
@@ -139,13 +141,13 @@ def differences_block(records: Sequence[Record]) -> Block:
     rows: dict[tuple[str, ...], dict[str, str]] = {}
     for record in records:
         row = rows.setdefault(tuple(key_cell(record[key]) for key in keys), {})
-        ends = {"mean_low": record["low"], "mean_high": record["high"]}
-        row[record["figure"]] = interval(record | ends, "mean")
+        mean, low, high = np.array([record[part] for part in ("mean", "low", "high")], float)
+        row[record["figure"]] = say.cell(Estimate(mean, low, high, 0), record["figure"])
     figures = list(dict.fromkeys(record["figure"] for record in records))
     title = f"Paired differences from {label({keys[-1]: records[0]['versus']})}"
     return Block(
         title,
-        list(map(words, keys + figures)),
+        [*map(words, keys), *map(say.name, figures)],
         [[*labels, *(row.get(f, "–") for f in figures)] for labels, row in rows.items()],
     )
 
@@ -203,29 +205,33 @@ def certificates_block(headline: Headline, *, with_vacuous: bool) -> Block:
 
 def clients_block(headline: Headline, classes: Sequence[str]) -> Block:
     """Each named client's risk beside its baselines, or else the worst served."""
+    say = amounts_of(headline)
     if worst := headline["worst_served"]:
-        named = ", ".join(f"{item['client']} ({cell(item['risk'])})" for item in worst)
-        return Block("Clients", lines=[f"The clients with the highest risks are {named}."])
+        named = ", ".join(f"{item['client']} ({say.plain(item['risk'])})" for item in worst)
+        return Block("Clients", lines=[f"The clients with the highest {say.noun} are {named}."])
     if not (records := headline["clients"]):
         return Block("")
-    rows = [
-        [
-            f"{v:.0f}" if k == "train_rows" and v is not None and v >= 0 else cell(v)
-            for k, v in record.items()
-        ]
-        for record in records
-    ]
+
+    def written(name: str, value: Any) -> str:
+        if not isinstance(value, float) or math.isnan(value):
+            return cell(value)
+        if name in ("sensitivity", "specificity"):
+            return f"{value:.2f}"
+        return f"{value:.0f}" if name == "train_rows" else say.plain(value)
+
+    rows = [[written(*pair) for pair in record.items()] for record in records]
     headings = {
-        "train_rows": f"train {headline.get('unit', 'rows')}",
-        "as_unseen": "risk if left out",
-        "commonest_class": "error of always guessing the commonest class",
-        "alone": "risk if alone",
-        "pooled": "risk if pooled",
+        "train_rows": f"training {headline.get('unit', 'rows')}",
+        "risk": say.noun,
+        "as_unseen": "if left out",
+        "commonest_class": "constant guess",
+        "alone": "if alone",
+        "pooled": "if pooled",
     }
     meanings = {
-        "risk": "The risk is that of the federation's model on the client's held-out rows.",
-        "as_unseen": "'If left out' is on the rows that it scored without taking any part.",
-        "commonest_class": "The constant guess is judged on all of the client's rows.",
+        "risk": f"The {say.noun} is that of the federation's model on the client's held-out rows.",
+        "as_unseen": "'If left out' is for a model that was trained without the client.",
+        "commonest_class": "The constant guess is the commonest class of all the client's rows.",
         "alone": "'If alone' is for a model that the client trains by itself.",
         "pooled": "'If pooled' is for one model trained on everyone's rows in one place.",
     }

@@ -10,8 +10,9 @@ import pandas as pd
 from clients.learners.registry import FAMILIES
 from clients.protocol.errors import listing
 from clients.protocol.specs import SYNTHETIC
-from fedgen_flwr.analysis.statistics import Sweep, number
+from fedgen_flwr.analysis.statistics import Sweep
 from fedgen_flwr.analysis.stored_study import StoredStudy
+from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.results.cards import ModelCard
 
 _USELESS = 0.95
@@ -27,7 +28,7 @@ def coverage(results: StoredStudy) -> str:
     if results.foreign:
         source = "each client's rows" if results.risk_kind == "error rate" else "the clients"
         return (
-            f"{text} It comes from {source} in this one run, and for the unseen risk from the "
+            f"{text} It comes from {source} in this one run, and for new clients from the "
             "unseen clients. It does not show how another training would come out."
         )
     if sweep.corrected:
@@ -63,7 +64,7 @@ def warnings(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> lis
     if results.summary.get("unknown_history"):
         found.append(
             "Warning: the first model was trained before this study. If it saw any of these rows, "
-            "the risks on new data are too low. If it did not, set independent-init=true."
+            "the errors on new data are too low. If it did not, set independent-init=true."
         )
     if results.config.get("target-sensitivity") and "threshold" not in setting.runs:
         found.append(
@@ -116,6 +117,7 @@ def _against_guessing(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]
     is_balanced = results.value_in(row, "class-weight") == "balanced"
     if not risk >= _USELESS * guess or (is_balanced and rates > 2 - _USELESS):
         return []
+    say = Amounts(results.risk_kind)
     auc = setting.runs.reindex(columns=["population_auc"]).mean().iloc[0]
     auc = auc if len(results.summary["classes"]) == 2 else np.nan  # only two have a threshold
     if auc >= _FAIR_AUC and auc - 0.5 > 2 * _error_of_a_useless_auc(guess, row["held_out_rows"]):
@@ -125,14 +127,15 @@ def _against_guessing(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]
         return [
             f"Warning: the model ranks the rows {'well' if auc >= _GOOD_AUC else 'above chance'} "
             f"(AUC {auc:.2f}), but its error rate does not show that. At the default threshold it "
-            f"is {number(risk)}, against {number(guess)} for always guessing the commonest class. "
-            f"{remedy}"
+            f"is {say.plain(risk)}, against {say.plain(guess)} for always guessing the commonest "
+            f"class. {remedy}"
         ]
     return [
         f"Warning: the model is {'no' if risk >= guess - 1e-9 else 'hardly'} better than always "
-        f"{setting.target.guess}: its risk is {number(risk)}, against {number(guess)}. A small "
-        f"generalization error then says nothing. Try {', '.join(_remedies(results, row, guess))}, "
-        "and check that the inputs can predict the label."
+        f"{setting.target.guess}: its {say.noun} is {say.plain(risk)}, against {say.plain(guess)}. "
+        "A small generalization error then says nothing. Try "
+        f"{', '.join(_remedies(results, row, guess))}, and check that the inputs can predict the "
+        "label."
     ]
 
 

@@ -105,11 +105,11 @@ def on_clients(scope: Scope) -> list[str]:
     """Say what a reader would not expect of the clients in the risks."""
     found = []
     if scope.weighting == "equal":
-        found.append("Every client counts the same in these risks, whatever its size.")
+        found.append("Every client counts the same in these figures, whatever its size.")
     if undrawn := scope.clients - scope.trained:
-        fate = "They are in no risk."
+        fate = "They are in no figure."
         if scope.covers_all:
-            fate = "They count in the risk on new data, and so in the generalization error."
+            fate = "They count in the error on new data, and so in the generalization error."
         found.append(
             f"In the saved model's run, {undrawn} of the {scope.clients} clients were never drawn. "
             f"{fate}"
@@ -121,12 +121,12 @@ def on_rows(scope: Scope) -> list[str]:
     """Say what the risks are about where the rows are not independent."""
     if name := scope.repeats.identifier:
         return [
-            f"Several rows share each value of {name!r}, so the risk for a new {name!r} may be far "
-            "higher."
+            f"Several rows share each value of {name!r}, so the error for a new {name!r} may be "
+            "far higher."
         ]
     if scope.group_column:
         several = group_words(scope.group_column)[1]
         return [f"New data are the rows of new {several}, and one with many rows counts no more."]
     if scope.distinct:
-        return ["Copies of a row count once in these risks."]
-    return ["Copies of a row count separately in these risks."] if scope.repeats.copies else []
+        return ["Copies of a row count once in these figures."]
+    return ["Copies of a row count separately in these figures."] if scope.repeats.copies else []

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.blocks import Block, Record, interval, key_cell, words
 from fedgen_flwr.report.text import printable
 
 
-def _estimates(
-    records: Sequence[Record], names: Sequence[str]
-) -> tuple[list[str], list[list[str]]]:
+def _estimates(records: Sequence[Record], say: Amounts) -> tuple[list[str], list[list[str]]]:
     """Return the headings and cells of the figures, each followed by its difference."""
-    known = [n for name in names for n in (name, f"{name}_difference") if f"{n}_high" in records[0]]
+    known = [n for f in _FIGURES for n in (f, f"{f}_difference") if f"{n}_high" in records[0]]
+    names = {"generalization_error": "generalization error"}
     header = [
-        "difference" if name.endswith("_difference") else _HEADINGS.get(name, words(name))
+        "difference" if name.endswith("_difference") else names.get(name, say.name(name))
         for name in known
     ]
-    return header, [[interval(r, name) for name in known] for r in records]
+    return header, [[interval(r, name, say) for name in known] for r in records]
 
 
 _FIGURES = (
@@ -31,19 +31,13 @@ _FIGURES = (
     "alone_risk",
     "pooled_risk",
 )
-_HEADINGS = {
-    "global_risk": "risk of the global model",
-    "population_auc": "AUC",
-    "alone_risk": "risk if each is alone",
-    "pooled_risk": "risk if pooled",
-}
 
 
-def methods_block(records: Sequence[Record], swept: Sequence[str]) -> Block:
+def methods_block(records: Sequence[Record], swept: Sequence[str], say: Amounts) -> Block:
     """Each method's risks, its differences from the first, and how soon it gets to a target."""
     if len(records) < 2:
         return Block("")
-    header, cells = _estimates(records, _FIGURES)
+    header, cells = _estimates(records, say)
     rows = [
         [
             *(key_cell(record[key]) for key in swept),
@@ -53,11 +47,16 @@ def methods_block(records: Sequence[Record], swept: Sequence[str]) -> Block:
         ]
         for record, own in zip(records, cells, strict=True)
     ]
-    header = [*map(words, swept), *header, f"rounds to {records[0]['target']:.3g}", "MB sent"]
+    header = [
+        *map(words, swept),
+        *header,
+        f"rounds to {say.plain(records[0]['target'])}",
+        "MB sent",
+    ]
     lines = [
         "A difference is from the first method, trial by trial. Its interval is widened so that "
         "all of them hold together with 95% (Bonferroni). The rounds are the median of the first "
-        "evaluated round at or below that risk."
+        "evaluated round at or below that error."
     ]
     if "global_risk" in records[0]:
         lines.append(
@@ -80,15 +79,17 @@ def picks_block(records: Sequence[Record]) -> Block:
         ]
         for record in records
     ]
-    lines = ["Each trial picks anew, on validation rows that no risk above counts."] if rows else []
+    lines = (
+        ["Each trial picks anew, on validation rows that no error above counts."] if rows else []
+    )
     if any(record["edge"] for record in records):
         lines.append("Where most picks lie at an edge of the grid, try values beyond that edge.")
     return Block("Tuning", ["setting", "key", "picked", "edge of the grid"], rows, lines)
 
 
-def studies_block(records: Sequence[Record]) -> Block:
+def studies_block(records: Sequence[Record], say: Amounts) -> Block:
     """Several studies, with their differences from the first."""
-    header, cells = _estimates(records, _FIGURES)
+    header, cells = _estimates(records, say)
     rows = []
     for record, own in zip(records, cells, strict=True):
         how = {True: "paired", False: "not paired"}.get(record["paired"], "")

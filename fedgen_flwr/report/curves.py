@@ -10,8 +10,15 @@ from fedgen_flwr.analysis.claims import chosen_setting
 from fedgen_flwr.analysis.methods import as_served, method_key
 from fedgen_flwr.analysis.statistics import Estimate, Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
-from fedgen_flwr.report.blocks import words
-from fedgen_flwr.report.drawing import COLOURS, Picture, add_legend, draw_series, make_panels
+from fedgen_flwr.report.amounts import Amounts
+from fedgen_flwr.report.drawing import (
+    COLOURS,
+    Picture,
+    add_legend,
+    draw_series,
+    label_errors,
+    make_panels,
+)
 
 _MOST_COURSES = 4
 _COURSE = ("empirical_risk", "population_risk", "generalization_error")
@@ -35,9 +42,18 @@ def pictures(results: StoredStudy) -> Iterator[Picture]:
     runs_at = traced.groupby([*by_setting, "round"], dropna=False)["run"].transform("size")
     traced = traced[runs_at == runs_at.groupby(by_setting, dropna=False).transform("max")]
     sweep = replace(results.sweep, runs=traced)
+    say, count, all_ = (
+        Amounts(results.risk_kind),
+        *(t["trial"].nunique() for t in (traced, finished)),
+    )
+    trials = f"{count} trial{'s' * (count > 1)}"
+    if count < all_:
+        trials = (
+            f"the first {count} of {all_} trials, so the curves may end beside the tables' means"
+        )
     if method_key(sweep):
-        yield _methods(replace(sweep, runs=as_served(traced)))
-    yield _course(sweep)
+        yield _methods(replace(sweep, runs=as_served(traced)), say, trials)
+    yield _course(sweep, say, trials)
     if "drift_p" in finished and finished["drift_p"].notna().any():
         yield _periods(results)
 
@@ -46,7 +62,7 @@ def _by_round(setting: Sweep) -> list[Sweep]:
     return [runs for _, runs in sorted(setting.split(["round"]), key=lambda at: at[0]["round"])]
 
 
-def _course(sweep: Sweep) -> Picture:
+def _course(sweep: Sweep, say: Amounts, trials: str) -> Picture:
     settings = list(sweep.split(sweep.keys))
     shown = sorted(settings, key=lambda pair: -pair[1].runs["round"].max())[:_MOST_COURSES]
     names = [name for name in _COURSE if name in sweep.runs]
@@ -56,22 +72,23 @@ def _course(sweep: Sweep) -> Picture:
         x = [runs.value_of("round") for runs in points]
         for axes, name in zip(panels, names, strict=True):
             draw_series(axes, x, [runs.estimate(name) for runs in points], index, label(labels))
-            axes.set(xlabel="round", ylabel=words(name))
+            axes.set_xlabel("round")
+            label_errors(axes.yaxis, name, say)
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     if len(settings) > 1:
         add_legend(figure, panels[0])
     caption = (
-        f"The risks after each round, over {_trials(sweep)}. The empirical risk covers the rows "
+        f"The {say.noun} after each round, over {trials}. The training rows are those that were "
         "trained on so far."
     )
     if len(shown) < len(settings):
         caption += (
             f" {len(shown)} of {len(settings)} settings, those with the most rounds, are drawn."
         )
-    return Picture("rounds", figure, caption)
+    return Picture("rounds", figure, caption, panels)
 
 
-def _methods(sweep: Sweep) -> Picture:
+def _methods(sweep: Sweep, say: Amounts, trials: str) -> Picture:
     settings = list(sweep.split(sweep.keys))
     figure, (by_round, by_traffic) = make_panels(2)
     for index, (labels, setting) in enumerate(settings[: len(COLOURS)]):
@@ -82,16 +99,17 @@ def _methods(sweep: Sweep) -> Picture:
         traffic = [runs.runs["bytes_sent"].mean() / 1e6 for runs in points]
         draw_series(by_traffic, traffic, risks, index, name)
     for axes, name in ((by_round, "round"), (by_traffic, "traffic (MB)")):
-        axes.set(xlabel=name, ylabel="population risk")
+        axes.set_xlabel(name)
+        label_errors(axes.yaxis, "population_risk", say)
         axes.set_ylim(bottom=max(0, axes.get_ylim()[0]))
     by_round.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     add_legend(figure, by_round)
-    caption = f"Each method's risk on new data against rounds and traffic, over {_trials(sweep)}."
+    caption = f"Each method's {say.noun} on new rows against rounds and traffic, over {trials}."
     if sweep.runs["trial"].nunique() > 1:
         caption += " Bands are 95% intervals."
     if len(settings) > len(COLOURS):
         caption += f" Only the first {len(COLOURS)} of {len(settings)} settings are drawn."
-    return Picture("methods", figure, caption)
+    return Picture("methods", figure, caption, (by_round, by_traffic))
 
 
 def _periods(results: StoredStudy) -> Picture:
@@ -105,16 +123,12 @@ def _periods(results: StoredStudy) -> Picture:
             Estimate(r, max(r - h, 0), r + h, 1) for r, h in zip(rounds[name], halves, strict=True)
         ]
         draw_series(axes, list(rounds["round"]), points, index, heading)
-    axes.set(xlabel="round", ylabel="risk")
+    axes.set_xlabel("round")
+    label_errors(axes.yaxis, "risk", Amounts(results.risk_kind))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     add_legend(figure, axes)
     caption = (
-        f"The model after each round of run {run}. Without drift, its risks on the next period and "
-        "on the latest rows differ only by chance. Bands are approximate 95% intervals."
+        f"The model after each round of run {run}. Without drift, its errors on the next period "
+        "and on the latest rows differ only by chance. Bands are approximate 95% intervals."
     )
     return Picture("drift", figure, caption)
-
-
-def _trials(sweep: Sweep) -> str:
-    count = sweep.runs["trial"].nunique()
-    return f"{count} trial{'s' * (count > 1)}"

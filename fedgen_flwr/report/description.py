@@ -1,15 +1,70 @@
-"""The saved model in a sentence or two: what it is, and what it was trained on."""
+"""A study in a sentence or two: what it learns, what its saved model is, and what comes next."""
 
+import shlex
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
 import pandas as pd
 
-from clients.protocol.errors import as_typed
+from clients.protocol.errors import as_typed, listing
 from clients.protocol.labels import group_words
 from clients.protocol.specs import NAMED_DATASETS
 from fedgen_flwr.analysis.claims import Scope
 from fedgen_flwr.analysis.stored_study import StoredStudy
+from fedgen_flwr.config.keys import Config
+from fedgen_flwr.config.resolve import data_spec
+
+
+def opening(configs: Sequence[Config]) -> str:
+    """Say what is about to be learned, from the keys alone."""
+    config, runs = configs[0], len(configs) * configs[0].trials * configs[0].repeats
+    models = listing(dict.fromkeys(c.family.title or f"the model {c.model}" for c in configs))
+    aim = f"predict {config.label_column or 'the label'}"
+    if " vs " in (classes := data_spec(configs).classes):
+        aim = f"tell {classes.replace(' vs ', ' from ')}"
+    data = f"the sites {config.sites}" if config.sites else _data_name(config.dataset)
+    return f"Starting {runs:,} run{'s' * (runs > 1)} of {models} on {data}, to {aim}."
+
+
+def _data_name(dataset: str) -> str:
+    source = PurePath(dataset)
+    return "your data" if source.parent.name == ".data" else source.name
+
+
+def question(results: StoredStudy, row: "pd.Series[Any]") -> str:
+    """Say what was predicted from what."""
+    if results.foreign:
+        return "A model that was trained outside FedGen, measured on its clients' rows"
+    card = results.card(row["run"])
+    classes, columns = card.schema.classes, card.schema.columns
+    label = card.data.label_column or ("the class" if classes else "the label")
+    if classes:
+        label += f" ({' or '.join(classes) if len(classes) == 2 else f'{len(classes)} classes'})"
+    inputs = f"{card.task.inputs:,} inputs"
+    if columns:
+        names = listing((column.name for column in columns), 4)
+        inputs = f"{len(columns)} column{'s' * (len(columns) > 1)} ({names})"
+    elif len(shape := card.task.shape) == 3:
+        inputs = f"images of {shape[1]} × {shape[0]} pixels"
+    where = "the sites' data" if results.config["sites"] else _data_name(card.data.dataset)
+    return f"Predicting {label} from {inputs}, on {where}"
+
+
+def next_step(results: StoredStudy, row: "pd.Series[Any]") -> str:
+    """Return the one command that is most worth giving now."""
+    folder, config = shlex.quote(str(results.path)), results.config
+    if results.foreign:
+        return "Run the app again with other seeds or settings, and then `fedgen compare` the runs."
+    training = results.card(row["run"]).training
+    if results.holds_nothing_out or config["sites"] or results.runs["trial"].nunique() > 1:
+        return f"Before you use the model, measure it on new rows: `fedgen evaluate {folder} FILE`."
+    has_shards = training.solver == "sgd" and config["schedule"] == "shards" and row["n"] >= 10
+    needs_rounds = config["per-round"] or config["held-out"] == "checkpoint" or config["shard-size"]
+    if has_shards and not (results.sweep.keys or results.is_private or needs_rounds):
+        recipe = shlex.quote(str(results.path / "config.toml"))
+        return f"See how the number of rounds matters: `fedgen run {recipe} R=1,5,10 trials=20`."
+    return f"One trial has no error bars. To get them: `fedgen resume {folder} trials=20`."
 
 
 def description(results: StoredStudy, row: "pd.Series[Any]", scope: Scope) -> str:
@@ -23,8 +78,7 @@ def description(results: StoredStudy, row: "pd.Series[Any]", scope: Scope) -> st
     rounds = f"{row['rounds']} round{'s' * int(row['rounds'] != 1)}"
     if pd.notna(row.get("checkpoint_round")):
         rounds = f"the first {row['checkpoint_round']:.0f} of {rounds}"
-    source = PurePath(card.data.dataset)
-    data = "your data" if source.parent.name == ".data" else source.name
+    data = _data_name(card.data.dataset)
     clients = f"{scope.clients} client{'s' * (scope.clients != 1)}"
     if scope.trained < scope.clients:
         clients = f"{scope.trained} of the {clients}"
@@ -50,7 +104,7 @@ def _foreign_description(results: StoredStudy, row: "pd.Series[Any]") -> str:
     if results.foreign.get("personal"):
         return (
             f"Each client scores its own model: the app's {after}, together with what the client "
-            f"keeps. No figure is about the global model. The risk is the {results.risk_kind}."
+            f"keeps. No figure is about the global model. The error is the {results.risk_kind}."
         )
     kind = results.risk_kind
-    return f"{what} Its risk is {kind if kind.startswith('1') else f'its {kind}'}."
+    return f"{what} It is judged by {kind if kind.startswith('1') else f'its {kind}'}."

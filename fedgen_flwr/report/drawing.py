@@ -1,16 +1,19 @@
 """The style and the parts that all figures share."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from clients.protocol.specs import Array
 from fedgen_flwr.analysis.statistics import Estimate
+from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.blocks import words
 
 STYLE: dict[Any, Any] = {
@@ -22,7 +25,7 @@ STYLE: dict[Any, Any] = {
     "legend.fontsize": 8,
     "text.parse_math": False,  # a client may be named with a dollar sign
     "pdf.fonttype": 42,
-    "savefig.dpi": 170,
+    "figure.dpi": 170,
 }
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#888888")
 """Okabe and Ito's palette, which colour-blind readers can tell apart."""
@@ -31,11 +34,12 @@ _MARKERS = "osD^vP*X"
 
 @dataclass(frozen=True)
 class Picture:
-    """A figure, its file's name and its caption."""
+    """A figure, its file's name and its caption. A page shows the `panels` apart, if it has any."""
 
     name: str
     figure: Figure
     caption: str
+    panels: Sequence[Axes] = ()
 
 
 def make_panels(count: int) -> tuple[Figure, list[Axes]]:
@@ -57,7 +61,7 @@ def draw_series(
         bars = [mean - low, high - mean]
         axes.errorbar(at, mean, bars, fmt=marker, color=colour, capsize=3, label=name)
         names = [str(value).rpartition(":")[2] for value in x]  # a plug-in goes by its class
-        axes.set_xticks(range(len(x)), names, rotation=20 if len(x) > 3 else 0)
+        axes.set_xticks(range(len(x)), names, rotation=25 if len(x) > 2 else 0)
         axes.margins(x=0.3)
         return
     order = np.argsort(x)
@@ -91,5 +95,21 @@ def scale_x(axes: Axes, key: str, values: Sequence[Any], *, log: bool = False) -
 
 
 def add_legend(figure: Figure, axes: Axes) -> None:
-    """Put one panel's legend above the whole figure."""
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    """Name the lines above each panel, since a page shows the panels apart."""
+    handles, names = axes.get_legend_handles_labels()
+    columns = 2 if max(map(len, names), default=0) < 15 else 1
+    for panel in (panel for panel in figure.axes if not panel.get_title()):
+        panel.legend(
+            handles, names, loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, borderaxespad=0
+        )
+    width, height = figure.get_size_inches()
+    figure.set_size_inches(width, height * (1 + 0.07 * math.ceil(len(names) / columns)))
+
+
+def label_errors(axis: Axis, figure: str, say: Amounts) -> None:
+    """Label an axis of a column, with the papers' term for it too."""
+    name = "generalization error" if figure == "generalization_error" else say.name(figure)
+    has_term = figure in ("empirical_risk", "population_risk", "unseen_risk")
+    axis.set_label_text(f"{name}\n({words(figure)})" if has_term else name)
+    if say.is_rate(figure):
+        axis.set_major_formatter(lambda value, _: f"{round(100 * value, 6) + 0:g}%")

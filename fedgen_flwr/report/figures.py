@@ -14,25 +14,28 @@ from clients.protocol.specs import Array
 from fedgen_flwr import bounds
 from fedgen_flwr.analysis.claims import chosen_setting
 from fedgen_flwr.analysis.rates import PREDICTED_SLOPES
-from fedgen_flwr.analysis.statistics import Estimate, Sweep, label
+from fedgen_flwr.analysis.statistics import FIGURES, Estimate, Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report import curves, sites
+from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.blocks import words
 from fedgen_flwr.report.drawing import (
     COLOURS,
     Picture,
     add_legend,
     draw_series,
+    label_errors,
     make_panels,
     scale_x,
 )
-from fedgen_flwr.report.finding import main_key
+from fedgen_flwr.report.finding import compared, main_key
 from fedgen_flwr.report.fonts import drawable
 from fedgen_flwr.report.text import printable
 
 _MOST_PANELS = 6
 """The tables have the measures that do not fit."""
 
+_NUMBERS = Amounts("squared error")
 AUTHORS_Q = 0.7
 
 
@@ -40,7 +43,7 @@ def pictures(results: StoredStudy) -> Iterator[Picture]:
     """Yield the figures that this study has the data for. Draw them under `drawing.STYLE`."""
     sweep = results.sweep
     if key := main_key(sweep):
-        yield risks_against(sweep, key)
+        yield risks_against(compared(sweep), key, Amounts(results.risk_kind))
     yield from curves.pictures(results)
     if counts := results.summary.get("class_counts"):
         yield clients_classes(np.array(counts), results.summary["classes"])
@@ -70,7 +73,7 @@ def _within_theorem_4_1(results: StoredStudy) -> bool:
 
 
 def _lines(
-    sweep: Sweep, key: str, figures: Sequence[str], *, log: bool = False
+    sweep: Sweep, key: str, figures: Sequence[str], say: Amounts = _NUMBERS, *, log: bool = False
 ) -> tuple[Figure, list[Axes], str]:
     """Draw a panel for each figure, with a line for each combination of the other keys."""
     figure, panels = make_panels(len(figures))
@@ -83,22 +86,23 @@ def _lines(
                 axes, x, [runs.estimate(name) for _, runs in settings], index, label(others)
             )
             scale_x(axes, key, x, log=log)
-            axes.set_ylabel(words(name))
+            label_errors(axes.yaxis, name, say)
     for axes, name in zip(panels, figures, strict=True):
         if name.endswith("_risk") and not log:  # an interval may reach below zero, but no risk
             axes.set_ylim(bottom=max(0, axes.get_ylim()[0]))
     if len(groups) > 1:
         add_legend(figure, panels[0])
-    remark = " Bands are 95% intervals." if sweep.runs["trial"].nunique() > 1 else ""
+    remark = " Bands or bars are 95% intervals." if sweep.runs["trial"].nunique() > 1 else ""
     if len(groups) > len(COLOURS):
         remark += f" Only the first {len(COLOURS)} of {len(groups)} lines are drawn."
     return figure, panels, remark
 
 
-def risks_against(sweep: Sweep, key: str, figures: Sequence[str] = ()) -> Picture:
-    """Each risk and gap against a swept key."""
-    figure, _, remark = _lines(sweep, key, figures or sweep.main_figures[:_MOST_PANELS])
-    return Picture("risks", figure, f"Risks and gaps against {words(key)}.{remark}")
+def risks_against(sweep: Sweep, key: str, say: Amounts) -> Picture:
+    """Each risk and gap against a swept key. The second panel has the population risk."""
+    shown = [f for f in sweep.main_figures if f in FIGURES or f in ("population_auc", "membership")]
+    figure, panels, remark = _lines(sweep, key, shown[:_MOST_PANELS], say)
+    return Picture("risks", figure, f"The {say.noun} against {words(key)}.{remark}", panels)
 
 
 def rate_shapes(sweep: Sweep, theta: object, estimates: pd.DataFrame) -> Picture:
@@ -138,10 +142,10 @@ def rate_shapes(sweep: Sweep, theta: object, estimates: pd.DataFrame) -> Picture
     if len(sweep.keys) > 1:
         add_legend(figure, panels[0])
     caption = (
-        "On the left is the gap that Theorem 4.1 of the first paper bounds. The other panels show "
-        "how that bound grows with R. Its constants are unknown, so compare only the shapes."
+        "The first panel has the gap that Theorem 4.1 of the first paper bounds. The other panels "
+        "show how that bound grows with R. Its constants are unknown, so compare only the shapes."
     )
-    return Picture("rate", figure, caption)
+    return Picture("rate", figure, caption, panels)
 
 
 def contraction(sweep: Sweep, key: str) -> Picture:
@@ -151,7 +155,10 @@ def contraction(sweep: Sweep, key: str) -> Picture:
         axes.set_ylabel(f"q, {name}")
         axes.ticklabel_format(axis="y", useOffset=False)
     return Picture(
-        "contraction", figure, f"By how much a round shrinks the distance between two runs.{remark}"
+        "contraction",
+        figure,
+        f"By how much a round shrinks the distance between two runs.{remark}",
+        panels,
     )
 
 
@@ -173,6 +180,7 @@ def power_laws(sweep: Sweep, key: str) -> Picture:
         f"slopes-{key}",
         figure,
         f"Excess risks against {key}. The dotted line has the predicted slope.{remark}",
+        panels,
     )
 
 
@@ -180,12 +188,15 @@ def over_clients(results: StoredStudy) -> Picture:
     """The distribution of the risk over clients, and the worst served."""
     labels, setting = chosen_setting(results)
     clients = results.clients[results.clients["run"].isin(setting.runs["run"])]
-    figure = Figure((8, 2.8), layout="constrained")
+    figure = Figure((7, 2.8), layout="constrained")
     spread, worst = figure.subplots(1, 2)
     colours = {"participant": COLOURS[0], "unseen": COLOURS[1]}
     for role, rows in clients.dropna(subset="risk").groupby("role"):
         spread.ecdf(rows["risk"], label=role, color=colours[str(role)])
-    spread.set(xlabel="a client's risk", ylabel="share of clients at or below")
+    say = Amounts(results.risk_kind)
+    for axes in (spread, worst):
+        label_errors(axes.xaxis, "risk", say)
+    spread.set(xlabel=f"a client's {say.noun}", ylabel="share of clients at or below")
     spread.legend(loc="lower right")
     # A dealt client is another one in each trial, so only named clients are averaged.
     if "guess_risk" not in clients:
@@ -194,20 +205,20 @@ def over_clients(results: StoredStudy) -> Picture:
     worst.barh(range(len(top)), top.to_numpy(), color=[colours[role] for _, role in top.index])
     names, fonts, remark = drawable([printable(name)[:24] for name, _ in top.index])
     worst.set_yticks(range(len(top)), names, fontfamily=fonts)
-    worst.set(xlabel="risk of the worst-served clients")
+    worst.set(xlabel=f"{say.noun} of the worst-served clients")
     where = f" at {label(labels)}" if labels else ""
     caption = (
-        f"Risk over clients{where}: participants on their held-out rows, unseen clients on all "
-        "of theirs."
+        f"The {say.noun} over clients{where}: participants on their held-out rows, unseen clients "
+        "on all of theirs."
     )
     if len(setting.runs) > 1:
         caption += " The curves count each client once in every run."
-    return Picture("clients", figure, caption + remark)
+    return Picture("clients", figure, caption + remark, (spread, worst))
 
 
 def clients_classes(counts: Array, classes: Sequence[str]) -> Picture:
     """How many rows of each class the clients have, from `counts` [clients, classes]."""
-    figure = Figure((8, 2.6), layout="constrained")
+    figure = Figure((4.5, 2.8), layout="constrained")
     axes = figure.subplots()
     image = axes.imshow(counts.T, aspect="auto", cmap="Blues", interpolation="none", vmin=0)
     figure.colorbar(image, label="rows")

@@ -6,10 +6,12 @@ from typing import Any
 
 import pandas as pd
 
-from clients.protocol.targets import NUMBER
 from fedgen_flwr.analysis.drift import LEVEL
 from fedgen_flwr.analysis.methods import as_served, compare_methods, method_key
-from fedgen_flwr.analysis.statistics import Estimate, Sweep, label, number
+from fedgen_flwr.analysis.statistics import Estimate, Sweep, label
+from fedgen_flwr.report.amounts import Amounts
+
+_ONE_TRIAL = " One trial cannot tell that from chance."
 
 
 def main_key(sweep: Sweep) -> str | None:
@@ -18,55 +20,65 @@ def main_key(sweep: Sweep) -> str | None:
     return next((key for key in in_order if key in sweep.keys), None)
 
 
-def finding(sweep: Sweep) -> str:
-    """Say in a plain sentence or two what was found."""
-    key = main_key(sweep)
-    if key and key == method_key(sweep):
-        sweep = replace(sweep, runs=as_served(sweep.runs))
+def compared(sweep: Sweep) -> Sweep:
+    """Return the runs as they are compared: personalised methods by their clients' own models."""
+    is_about_methods = main_key(sweep) == method_key(sweep) is not None
+    return replace(sweep, runs=as_served(sweep.runs)) if is_about_methods else sweep
+
+
+def finding(sweep: Sweep, say: Amounts, unit: str) -> str:
+    """Say what was found. The first sentence is the answer."""
+    key, sweep = main_key(sweep), compared(sweep)
     if key is None:
-        text = _level(sweep)
+        text = " ".join(level(sweep, say, unit))
     elif sweep.keys == ("epsilon",) and sweep.runs["epsilon"].eq(math.inf).any():
-        text = _cost_of_privacy(sweep)
+        text = _cost_of_privacy(sweep, say, unit)
     elif sweep.keys == (method_key(sweep),) and sweep.runs[key].nunique() > 2:
-        text = _ranking(sweep, key)
+        text = _ranking(sweep, key, say, unit)
     else:
-        text = _change(sweep, key)
+        text = _change(sweep, key, say, unit)
     if "global_risk" in sweep.runs:
         text += " A personalised method counts with its clients' own models."
-    if sweep.target is NUMBER:
-        text += " Risks are mean squared errors."
     if diverged := sweep.runs["population_risk"].isna().sum():
         text += f" That leaves out {diverged} of {len(sweep.runs)} runs, which diverged."
     return text
 
 
-def _level(sweep: Sweep) -> str:
-    risks = {figure: sweep.estimate(figure) for figure in sweep.figures}
-    text = f"The risk is {risks['population_risk']} on new data"
-    if "empirical_risk" in risks:
-        text += (
-            f" and {risks['empirical_risk']} on the training rows, so the generalization error is "
-            f"{risks['generalization_error']}"
-        )
-    text += "."
+def level(setting: Sweep, say: Amounts, unit: str) -> list[str]:
+    """Say how good one setting's models are. The first two sentences say the most."""
+    risks = {figure: setting.estimate(figure) for figure in setting.figures}
+    new = risks["population_risk"]
+    text = f"The model's {say.noun} on new {unit} is {say.level(new)}"
+    if say.is_rate():
+        mean, _, interval = say.level(new).partition(" ")
+        text = f"The model is wrong for {mean} of new {unit} {interval}".strip()
+    found = [text + (f", as a mean over {new.trials} trials." if new.trials > 1 else ".")]
+    if "guess_risk" in setting.runs:
+        guess = say.plain(setting.runs["guess_risk"].mean())
+        verdict = f"is wrong for {guess}" if say.is_rate() else f"gives {guess}"
+        found.append(f"Always {setting.target.guess} {verdict}.")
+    if own := risks.get("empirical_risk"):
+        found.append(f"On its training {unit} the {say.noun} is {say.plain(own.mean, new.reach)}.")
     if own := risks.get("population_personal_risk"):
-        text += f" That is the global model; the clients' own models have a risk of {own}."
-    if "guess_risk" in sweep.runs:
-        guess = number(sweep.runs["guess_risk"].mean())
-        text += f" Always {sweep.target.guess} has a risk of {guess}."
-    if "unseen_risk" in risks:
-        text += f" On clients that never trained, the model's risk is {risks['unseen_risk']}."
-    return text
+        found.append(
+            f"The {say.noun} of the clients' own models on new {unit} is {say.level(own)}."
+        )
+    if own := risks.get("unseen_risk"):
+        found.append(f"At clients that never trained, the model's {say.noun} is {say.level(own)}.")
+    return found
 
 
-def _ranking(sweep: Sweep, key: str) -> str:
+def _ranking(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:
     methods = compare_methods(sweep)
     risks = {m.labels[key]: m.runs.estimate("population_risk") for m in methods}
     best = min((name for name in risks if risks[name].trials), key=lambda name: risks[name].mean)
-    text = f"Of {len(methods)} methods, {best} has the lowest population risk ({risks[best]})."
+    text = (
+        f"Of {len(methods)} methods, {best} has the lowest {say.noun} on new {unit}, at "
+        f"{say.level(risks[best])}."
+    )
     signs = {m.labels[key]: m.differences["population_risk"] for m in methods[1:]}
     if max(found.trials for found in signs.values()) < 2:
-        return f"{text} One trial cannot tell that from chance."
+        return text + _ONE_TRIAL
     verdicts = [
         f"{verdict} for {', '.join(names)}"
         for sign, verdict in (
@@ -76,20 +88,23 @@ def _ranking(sweep: Sweep, key: str) -> str:
         )
         if (names := [name for name, found in signs.items() if found.sign == sign and found.trials])
     ]
-    return f"{text} Against {methods[0].labels[key]}, that risk is {'; '.join(verdicts)}."
+    return f"{text} Against {methods[0].labels[key]}, the {say.noun} is {'; '.join(verdicts)}."
 
 
-def _cost_of_privacy(sweep: Sweep) -> str:
+def _cost_of_privacy(sweep: Sweep, say: Amounts, unit: str) -> str:
     *private, (_, plain) = sorted(sweep.split(["epsilon"]), key=lambda pair: pair[0]["epsilon"])
-    costs = [
-        f"{runs.minus(plain, 'population_risk')} at {label(labels)}" for labels, runs in private
-    ]
-    risk = plain.estimate("population_risk")
-    text = f"Without noise the population risk is {risk}. Privacy adds {', '.join(costs)}."
-    return text + " One trial cannot tell that from chance." * (risk.trials < 2)
+    levels = (
+        f"{say.plain((own := runs.estimate('population_risk')).mean, own.reach)} at {label(labels)}"
+        for labels, runs in private[::-1]
+    )
+    risk, cost = plain.estimate("population_risk"), private[0][1].minus(plain, "population_risk")
+    return (
+        f"The {say.noun} on new {unit} is {say.plain(risk.mean, risk.reach)} without noise, "
+        f"{', '.join(levels)}. Privacy adds {say.change(cost)} at {label(private[0][0])}."
+    ) + _ONE_TRIAL * (risk.trials < 2)
 
 
-def _change(sweep: Sweep, key: str) -> str:
+def _change(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:
     changes = []
     for others, group in sweep.on_one_measure(key).holding_all_but(key):
         settings = [
@@ -102,14 +117,16 @@ def _change(sweep: Sweep, key: str) -> str:
     if not changes:
         return f"Too few values of {key} have finished to compare them."
     others, first, last, gap, risk = changes[0]
-    text = (
-        f"From {label(first)} to {label(last)}{f' at {label(others)}' if others else ''}, the "
-        f"generalization error {_moves(gap)} and the population risk {_moves(risk)}."
-    )
     if not gap.trials:
         return f"No trial has finished at both {label(first)} and {label(last)}."
+    text = (
+        f"From {label(first)} to "
+        f"{label(last)}{' rounds' * (key == 'R')}{f' at {label(others)}' if others else ''}, the "
+        f"{say.noun} on new {unit} {_moves(risk, say)}. The generalization error, which is how far "
+        f"that lies above the {say.noun} on training {unit}, {_moves(gap, say)}."
+    )
     if gap.trials < 2:
-        return f"{text} One trial cannot tell that from chance."
+        return text + _ONE_TRIAL
     if len(changes) > 1:
         signs = [change[3].sign for change in changes]
         text += (
@@ -121,22 +138,28 @@ def _change(sweep: Sweep, key: str) -> str:
     return text
 
 
-def _moves(change: Estimate) -> str:
+def _moves(change: Estimate, say: Amounts) -> str:
     if change.trials < 2:
-        return f"changes by {number(change.mean)}"
+        return f"changes by {say.change(change)}"
     if not change.sign:
-        return f"shows no clear change ({change})"
-    return f"rises by {change}" if change.sign > 0 else f"falls by {-change}"
+        return f"shows no clear change: {say.change(change)}"
+    return (
+        f"rises by {say.change(change)}" if change.sign > 0 else f"falls by {say.change(-change)}"
+    )
 
 
-def on_drift(row: "pd.Series[Any]", setting: Sweep) -> list[str]:
+def _size(value: float, say: Amounts) -> str:
+    return say.change(Estimate(abs(value), math.nan, math.nan, 1))
+
+
+def on_drift(row: "pd.Series[Any]", setting: Sweep, say: Amounts) -> list[str]:
     """Say whether a run's risk worsens with time, if that was tested."""
     if pd.isna(row.get("drift_p")):
         return []
     verdict = "The data drift" if row["drift_p"] < LEVEL else "No drift is shown"
     text = (
-        f"{verdict}: each round's model has a risk on the latest rows that is "
-        f"{number(abs(row['drift_rise']))} {'above' if row['drift_rise'] > 0 else 'below'} that on "
+        f"{verdict}: on the latest rows, the {say.noun} of each round's model is "
+        f"{_size(row['drift_rise'], say)} {'above' if row['drift_rise'] > 0 else 'below'} that on "
         f"the period right after its training (one-sided p = {row['drift_p']:.2g})."
     )
     if len(tests := setting.runs["drift_p"].dropna()) > 1:
@@ -146,19 +169,21 @@ def on_drift(row: "pd.Series[Any]", setting: Sweep) -> list[str]:
     return [text]
 
 
-def on_gains(gains: dict[str, Estimate]) -> str:
+def on_gains(gains: dict[str, Estimate], say: Amounts) -> str:
     """Say which clients have a lower risk in the federation than alone."""
     better, worse = ([name for name in gains if sign * gains[name].mean > 0] for sign in (1, -1))
     parts = [
-        f"{word} for " + ", ".join(f"{name} (by {number(abs(gains[name].mean))})" for name in some)
+        f"{word} for " + ", ".join(f"{name} (by {_size(gains[name].mean, say)})" for name in some)
         for word, some in (("lower", better), ("higher", worse))
         if some
     ]
     if not parts:
-        return "Every client has the same risk in the federation as alone." if gains else ""
+        return f"Every client has the same {say.noun} in the federation as alone." if gains else ""
     verdict = "That may be chance."
     if clear := [name for name in gains if gains[name].sign]:
         verdict = f"That is beyond chance for {', '.join(clear)}."
     elif max(gain.trials for gain in gains.values()) < 2:
         verdict = "One trial does not test that against chance."
-    return f"Against training alone, the federation's risk is {', and '.join(parts)}. {verdict}"
+    return (
+        f"Against training alone, the federation's {say.noun} is {', and '.join(parts)}. {verdict}"
+    )

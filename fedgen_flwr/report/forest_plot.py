@@ -17,7 +17,7 @@ def forest_plot(table: pd.DataFrame) -> list[Picture]:
         return []
     name, shown = "odds_ratio" if "odds_ratio" in table else "coefficient", known.iloc[:_MOST_ROWS]
     value, low, high = (shown[name + end].to_numpy() for end in ("", "_low", "_high"))
-    figure = Figure((6.5, 0.9 + 0.24 * len(shown)), layout="constrained")
+    figure = Figure((4.6, 0.9 + 0.34 * len(shown)), layout="constrained")
     axes = figure.subplots()
     axes.errorbar(
         value,
@@ -36,9 +36,8 @@ def forest_plot(table: pd.DataFrame) -> list[Picture]:
         axes.xaxis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:g}"))
         axes.xaxis.set_minor_formatter(NullFormatter())
     labels = [
-        printable(f"{row.input} (against {row.reference})" if row.reference else str(row.input))[
-            :48
-        ]
+        printable(str(row.input))[:36]
+        + f"\n(against {printable(str(row.reference))[:26]})" * bool(row.reference)
         for row in shown.itertuples()
     ]
     names, fonts, remark = drawable(labels)

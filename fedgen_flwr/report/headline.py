@@ -1,6 +1,5 @@
 """What a study comes to, as summary.json has it: the claims in words, and the tables' records."""
 
-from dataclasses import replace
 from typing import Any
 
 from clients.protocol.errors import InputError
@@ -16,13 +15,13 @@ from fedgen_flwr.analysis.claims import (
     scope_of,
     why_none,
 )
-from fedgen_flwr.analysis.methods import as_served, method_key
 from fedgen_flwr.analysis.picked_values import picked_values
-from fedgen_flwr.analysis.statistics import Sweep, number
+from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients
 from fedgen_flwr.report import advice, caveats, claims, finding, saved_model
-from fedgen_flwr.report.description import description
+from fedgen_flwr.report.amounts import Amounts
+from fedgen_flwr.report.description import description, next_step, question
 from fedgen_flwr.report.privacy import on_privacy
 from fedgen_flwr.results.summary import Headline, Records
 
@@ -37,7 +36,7 @@ def headline(results: StoredStudy) -> Headline:
     labels, setting = chosen_setting(results)
     row, key = chosen_run(setting), finding.main_key(sweep)
     versus = runs["epsilon"].max() if key == "epsilon" and results.is_private else None
-    compared = replace(sweep, runs=as_served(sweep.runs)) if key == method_key(sweep) else sweep
+    say, compared = Amounts(results.risk_kind), finding.compared(sweep)
     run, scope = int(row["run"]), scope_of(results, row)
 
     guarantee = [claims.guarantee(claim) for claim in leading_claims(results, row, scope)]
@@ -45,10 +44,12 @@ def headline(results: StoredStudy) -> Headline:
         guarantee = [f"This model has no certificate, because {reason}."]
     # A sweep of the weights has a caution of its own.
     remarks = [] if "weights" in sweep.keys else claims.on_clients(scope)
-    remarks += claims.on_rows(scope) + finding.on_drift(row, setting)
-    advised = [advice.on_rounds(found, results.path).text for found in fewest_rounds(sweep)]
+    remarks += claims.on_rows(scope) + finding.on_drift(row, setting, say)
+    advised = [advice.on_rounds(found, results.path, say).text for found in fewest_rounds(sweep)]
     if results.is_private:
-        advised += [advice.on_epsilon(one, results.path).text for one in smallest_epsilon(sweep)]
+        advised += [
+            advice.on_epsilon(one, results.path, say).text for one in smallest_epsilon(sweep)
+        ]
     if set(sweep.keys) <= {"K", "n"}:  # otherwise `fedgen advise` has it
         advised += advice.advise_growth(sweep)
 
@@ -60,13 +61,18 @@ def headline(results: StoredStudy) -> Headline:
         clients = clients.iloc[:0]
     picks = runs.loc[runs["run"] == run].filter([*results.tuned, "left_out"]).dropna(axis=1)
     has_intervals = runs["trial"].nunique() > 1 or results.foreign
+    unit = group_words(scope.group_column)[1] if scope.group_column else "rows"
     means: Any = {figure: setting.estimate(figure).mean for figure in sweep.figures}
     return means | Headline(
         description=description(results, row, scope),
         guarantee=guarantee,
         privacy=on_privacy(results, row),
-        unit=group_words(scope.group_column)[1] if scope.group_column else "rows",
-        finding=" ".join([finding.finding(sweep), *remarks]),
+        question=question(results, row),
+        next=next_step(results, row),
+        unit=unit,
+        risk_kind=results.risk_kind,
+        finding=" ".join([finding.finding(sweep, say, unit), *remarks]),
+        saved_setting=_saved_setting(labels, finding.level(setting, say, unit)[:2], sweep),
         warnings=caveats.warnings(results, setting, row),
         settings=sweep.means().to_dict("records"),
         differences=compared.differences(key, versus).to_dict("records") if key else [],
@@ -83,24 +89,35 @@ def headline(results: StoredStudy) -> Headline:
         certificates=_certificates(results, run, setting),
         withheld=[found for found in results.withheld.to_dict("records") if found["run"] == run],
         clients=clients.to_dict("records"),
-        gains=finding.on_gains(by_client.gains(results, labels)) if len(clients) else "",
+        gains=finding.on_gains(by_client.gains(results, labels), say) if len(clients) else "",
         measures_by_client=by_client.measures_by_client(results, labels) if len(clients) else [],
         worst_served=worst,
         cautions=caveats.cautions(results),
     )
 
 
+def _saved_setting(labels: dict[str, Any], level: list[str], sweep: Sweep) -> str:
+    """Say which of a sweep's settings is saved, and how good that one is."""
+    if not labels:
+        return ""
+    lost = ["The clients' own models are not saved."] * ("population_personal_risk" in sweep.runs)
+    return " ".join([f"It has {label(labels)}.", *level, *lost])
+
+
 def _of_a_fit(results: StoredStudy) -> Headline:
     """Return the headline of a study whose one model was fitted on every row."""
     if results.runs.empty:
         raise InputError(f"{results.path} has no finished run; it is {results.status}.")
-    row = results.runs.iloc[0]
+    row, say = results.runs.iloc[0], Amounts(results.risk_kind)
     run, model = int(row["run"]), results.stored_model(int(row["run"]))
     return Headline(
         description=description(results, row, scope_of(results, row)),
-        guarantee=["This model has no certificate and no risk on new rows, as none was held out."],
+        guarantee=["This model has no certificate and no error on new rows, as none was held out."],
+        question=question(results, row),
+        next=next_step(results, row),
+        risk_kind=results.risk_kind,
         finding=(
-            f"On its own training rows its {results.risk_kind} is {number(row['empirical_risk'])}, "
+            f"On its own training rows its {say.noun} is {say.plain(row['empirical_risk'])}, "
             "which is too hopeful for new rows. To estimate that, run the study without held-out."
         ),
         warnings=caveats.on_coefficients(model[1]),

@@ -1,16 +1,18 @@
-"""The figures of a clinical or credit paper: ROC, calibration, and each site left out in turn."""
+"""The figures of a clinical or credit paper: ROC, calibration, and each site's error."""
 
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS, over_trials
 from fedgen_flwr.analysis.claims import chosen_setting
-from fedgen_flwr.analysis.statistics import Sweep, label
+from fedgen_flwr.analysis.statistics import in_setting, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
-from fedgen_flwr.report.drawing import COLOURS, Picture
+from fedgen_flwr.report.amounts import Amounts
+from fedgen_flwr.report.drawing import COLOURS, Picture, label_errors
 from fedgen_flwr.report.fonts import drawable
 from fedgen_flwr.report.text import printable
 
@@ -30,8 +32,10 @@ def pictures(results: StoredStudy) -> Iterator[Picture]:
         drawn = _CURVES if len(results.summary["classes"]) == 2 else ["calibration"]
         for metric, points in curves[curves["metric"].isin(drawn)].groupby("metric"):
             yield _curves(points, _CURVES[str(metric)], where)
-    if "left_out" in setting.runs and setting.runs["left_out"].nunique() <= MOST_LISTED_CLIENTS:
-        yield _forest(results, setting, where)
+    if "guess_risk" in results.clients and not results.foreign:
+        clients = results.clients[results.clients["run"].isin(setting.runs["run"])]
+        if 1 < clients["client"].nunique() <= MOST_LISTED_CLIENTS:
+            yield _by_site(results, clients, labels)
 
 
 def _curves(points: pd.DataFrame, words: tuple[str, str, str, str], where: str) -> Picture:
@@ -43,7 +47,7 @@ def _curves(points: pd.DataFrame, words: tuple[str, str, str, str], where: str) 
     overall, *clients = sums.index.unique("client")
     shown = clients[: len(_SITE_COLOURS)]
     names, fonts, remark = drawable([printable(client)[:24] for client in shown])
-    figure = Figure((5, 3.2), layout="constrained")
+    figure = Figure((4.2, 4.8), layout="constrained")
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], ":", color="grey", linewidth=1)
     lines = []
@@ -62,7 +66,8 @@ def _curves(points: pd.DataFrame, words: tuple[str, str, str, str], where: str) 
     figure.legend(
         lines,
         [*names, "all clients"],
-        loc="outside right center",
+        loc="outside lower center",
+        ncols=2,
         prop={"family": fonts, "size": 8},
     )
     caption = f"{title}{where}, on rows that did not train, as means over the runs."
@@ -71,44 +76,32 @@ def _curves(points: pd.DataFrame, words: tuple[str, str, str, str], where: str) 
     return Picture(name, figure, caption + remark)
 
 
-def _forest(results: StoredStudy, setting: Sweep, where: str) -> Picture:
-    clients = results.clients[results.clients["run"].isin(setting.runs["run"])]
-    sites = sorted(setting.runs["left_out"].unique())
-    figure = Figure((6, 1.3 + 0.35 * len(sites)), layout="constrained")
+def _by_site(results: StoredStudy, clients: pd.DataFrame, labels: dict[str, Any]) -> Picture:
+    """Each site's error with its interval: in the federation, alone, and left out."""
+    sites, say = sorted(clients["client"].unique()), Amounts(results.risk_kind)
+    kinds = {
+        "took part": clients[clients["role"] == "participant"],
+        "left out": clients[clients["role"] == "unseen"],
+    }
+    if len(results.baselines):
+        kinds["trained alone"] = in_setting(results.baselines, labels).query("baseline == 'alone'")
+    kinds = {heading: rows for heading, rows in kinds.items() if len(rows)}
+    figure = Figure((4.2, 1.2 + 0.2 * (len(kinds) + 0.5) * len(sites)), layout="constrained")
     axes = figure.subplots()
-    kinds = (
-        ("unseen", "unseen_risk", "left out", -0.13),
-        ("participant", "population_risk", "took part", 0.13),
-    )
-    for colour, (role, overall, heading, shift) in zip(COLOURS[1::-1], kinds, strict=True):
-        own = clients[clients["role"] == role]
-        found = [
-            over_trials(results, own[own["client"] == site], "risk")
-            if (own["client"] == site).any()
-            else None
-            for site in sites
-        ]
-        for at, point in enumerate([*found, setting.estimate(overall)]):
-            if point:
-                bars = [[point.mean - point.low], [point.high - point.mean]]
-                is_all = at == len(sites)
-                axes.errorbar(
-                    point.mean,
-                    at + shift,
-                    xerr=bars,
-                    fmt="D" if is_all else "o",
-                    color=colour,
-                    markersize=4,
-                    label=heading if is_all else "",
-                )
+    for number, (heading, rows) in enumerate(kinds.items()):
+        found = {
+            sites.index(s): over_trials(results, own, "risk") for s, own in rows.groupby("client")
+        }
+        mean, low, high = np.array([(one.mean, one.low, one.high) for one in found.values()]).T
+        places = np.array([*found]) + 0.22 * (number - (len(kinds) - 1) / 2)
+        style: dict[str, Any] = {"fmt": "osD"[number], "color": COLOURS[number], "markersize": 4}
+        axes.errorbar(mean, places, xerr=[mean - low, high - mean], label=heading, **style)
     names, fonts, remark = drawable([printable(site)[:24] for site in sites])
-    axes.set_yticks(range(len(sites) + 1), [*names, "mean"], fontfamily=fonts)
-    axes.set(xlabel="risk", ylim=(len(sites) + 0.6, -0.6))
-    figure.legend(loc="outside upper center", ncols=2)
-    caption = (
-        f"Each site's risk{where}: on its rows beside the slice for scaling when it was left out, "
-        "and on its held-out rows when it took part."
-    )
-    if setting.runs["trial"].nunique() > 1:
-        caption += " Bars are 95% intervals."
-    return Picture("left-out", figure, caption + remark)
+    axes.set_yticks(range(len(sites)), names, fontfamily=fonts)
+    axes.set_ylim(len(sites) - 0.4, -0.6)
+    label_errors(axes.xaxis, "risk", say)
+    figure.legend(loc="outside upper center", ncols=3)
+    where = f" at {label(labels)}" if labels else ""
+    caption = f"Each site's {say.noun}{where}, on its rows that did not train."
+    caption += " Bars are 95% intervals." * (clients["trial"].nunique() > 1)
+    return Picture("left-out" if "left_out" in clients else "sites", figure, caption + remark)

@@ -16,10 +16,10 @@ from fedgen_flwr.report import blocks, comparisons, saved_model
 from fedgen_flwr.report.blocks import Block
 from fedgen_flwr.report.text import escape_unprintable, printable
 from fedgen_flwr.report.watcher import Watcher, round_line
-from fedgen_flwr.results.summary import Summary, duration
+from fedgen_flwr.results.summary import Headline, Summary, duration
 
 _MOST_ROWS = 40
-_UNWRAPPED_WIDTH = 150
+_UNWRAPPED_WIDTH = 200
 
 
 def make_console(*, stderr: bool = False) -> Console:
@@ -71,33 +71,9 @@ def print_summary(
 ) -> None:
     """Print the closing tables of a study, finished or not."""
     if headline := summary.get("headline"):
+        _print_tables(console, headline, summary, certificates=certificates)
         console.print()
-        if "description" in headline:
-            say(console, headline["description"])
-            for sentence in headline["guarantee"]:
-                say(console, sentence, "bold")
-            for sentence in headline.get("privacy", ()):
-                say(console, sentence)
-            console.print()
-        say(console, headline["finding"], "bold")
-        for warning in headline.get("warnings", ()):
-            say(console, warning, "yellow")
-        print_block(console, blocks.settings_block(headline, summary["swept"]))
-        print_block(console, blocks.measures_block(headline, summary["swept"]))
-        print_block(
-            console, comparisons.methods_block(headline.get("methods", ()), summary["swept"])
-        )
-        print_block(console, comparisons.picks_block(headline.get("picked", ())))
-        print_block(console, blocks.clients_block(headline, summary["classes"]))
-        fit, legend = headline.get("coefficients", ()), headline.get("coefficients_legend", "")
-        print_block(console, saved_model.coefficients_block(fit, legend))
-        print_block(console, Block("Advice", lines=headline["advice"][:_MOST_ROWS]))
-        print_block(console, blocks.model_block(headline))
-        if certificates or "description" not in headline:
-            print_block(console, blocks.certificates_block(headline, with_vacuous=True))
-        elif len(headline["certificates"]) + len(headline["withheld"]) > 1:
-            console.print()
-            say(console, "`fedgen show --certificates` lists the other bounds, and those withheld.")
+        _print_answer(console, headline)
         console.print()
     if (status := summary["status"]) != "finished":
         counts = f"{summary['runs_finished']} of {summary['runs_planned']} runs are stored"
@@ -113,6 +89,45 @@ def print_summary(
         if status != "running" and summary["runs_planned"] and "foreign" not in summary:
             say(console, f"Go on with: fedgen resume {shlex.quote(str(folder))}")
     say(console, f"Results: {folder}")
+    if (report := folder / "report.html").exists():
+        say(console, f"Report: {report}")
+    if headline and status == "finished" and "next" in headline:
+        say(console, f"Next: {headline['next']}")
+
+
+def _print_tables(
+    console: Console, headline: Headline, summary: Summary, *, certificates: bool
+) -> None:
+    swept, amounts = summary["swept"], blocks.amounts_of(headline)
+    fit, legend = headline.get("coefficients", ()), headline.get("coefficients_legend", "")
+    for block in (
+        blocks.settings_block(headline, swept),
+        blocks.measures_block(headline, swept),
+        comparisons.methods_block(headline.get("methods", ()), swept, amounts),
+        comparisons.picks_block(headline.get("picked", ())),
+        blocks.clients_block(headline, summary["classes"]),
+        saved_model.coefficients_block(fit, legend),
+        Block("Advice", lines=headline["advice"][:_MOST_ROWS]),
+        blocks.model_block(headline),
+    ):
+        print_block(console, block)
+    if certificates or "description" not in headline:
+        print_block(console, blocks.certificates_block(headline, with_vacuous=True))
+    elif len(headline["certificates"]) + len(headline["withheld"]) > 1:
+        console.print()
+        say(console, "`fedgen show --certificates` lists the other bounds, and those withheld.")
+
+
+def _print_answer(console: Console, headline: Headline) -> None:
+    """It comes last, where a terminal's reader is."""
+    if "question" in headline:
+        say(console, f"{headline['question']}.")
+    say(console, headline["finding"], "bold")
+    sentences = (headline.get("description"), *headline.get("guarantee", ()))
+    for sentence in filter(None, (*sentences, *headline.get("privacy", ()))):
+        say(console, sentence)
+    for warning in headline.get("warnings", ()):
+        say(console, warning, "yellow")
 
 
 def print_forecast(console: Console, forecast: dict[str, Any]) -> None:

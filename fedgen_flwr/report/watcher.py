@@ -42,9 +42,9 @@ class Watcher:
 
 def round_line(figures: dict[str, float]) -> str:
     """Return a round's figures as one line of a log."""
-    names = ("empirical_risk", "population_risk", "generalization_error", "unseen_risk")
-    shown = (f"{name.replace('_', ' ')} {figures[name]:.4f}" for name in names if name in figures)
-    return f"round {figures['round']:>3}:  " + "  ".join(shown)
+    rows = {"empirical": "training rows", "population": "new rows", "unseen": "new clients' rows"}
+    shown = (f"{figures[f'{g}_risk']:.3g} on {rows[g]}" for g in rows if f"{g}_risk" in figures)
+    return f"round {figures['round']:>3}: error " + ", ".join(shown)
 
 
 class EventWatcher(Watcher):

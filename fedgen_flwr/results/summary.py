@@ -30,7 +30,11 @@ class Headline(TypedDict, total=False):
     description: str
     guarantee: list[str]
     privacy: list[str]
+    question: str
     finding: str
+    saved_setting: str
+    next: str
+    risk_kind: str
     warnings: list[str]
     cautions: list[str]
     intervals: str

@@ -36,7 +36,7 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
         units = group_words(configs[0].group_column)[1] if configs[0].group_column else "rows"
         yield Note(
             f"A tenth of each client's {units} (at most 1,000, and of a small client up to a "
-            "quarter) is set aside to scale the columns, and counts in no risk."
+            "quarter) is set aside to scale the columns, and counts in no figure."
         )
     infos = [conditions.model for conditions in planner.conditions]
     if data.simulated and all(i.device == "cpu" for i in infos):

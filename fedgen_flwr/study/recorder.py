@@ -13,6 +13,7 @@ from fedgen_flwr.config.idle_keys import check_learner_keys, idle_keys, refuse_i
 from fedgen_flwr.config.resolve import data_spec, resolved_keys
 from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.model.saved import LAST_MODEL_FILE, MODEL_FILE
+from fedgen_flwr.report.description import opening
 from fedgen_flwr.report.watcher import Watcher
 from fedgen_flwr.results import old_formats
 from fedgen_flwr.results import summary as summaries
@@ -107,6 +108,7 @@ class RecordedStudy:
                     self.folder.write_config(self._keys)
                     self.folder.write_summary(self._summary)
                 self._watcher.started(self.folder.path)
+                self.tell(Note(opening(self._keys.settings()), "progress"))
                 try:
                     yield
                 finally:
@@ -245,7 +247,8 @@ class RecordedStudy:
             tuning.give_up_poor_candidates(self._entries, stack)
         is_single = self._summary["runs_planned"] == 1 and not self._planner.tuned
         only_run = is_single and not self._entries[0].extra
-        if only_run and history and history[-1]["round"] == round_ - 1:
+        is_new = history and history[-1]["round"] == round_ - 1
+        if only_run and is_new and _is_milestone(history, stack.rounds):
             self._watcher.round(history[-1])
         if self._board:
             self._board.add_round(self.folder.path, self._entries, stack)
@@ -293,6 +296,12 @@ class RecordedStudy:
         self.folder.write_summary(self._summary)
         if self._config.report:
             results.report()
+
+
+def _is_milestone(history: Sequence[dict[str, float]], rounds: int) -> bool:
+    """Whether the latest evaluation is the first in its tenth of the rounds."""
+    *_, before, now = [0, *(10 * row["round"] // rounds for row in history[-2:])]
+    return now > before
 
 
 def record_refusal(raw: dict[str, Any], error: InputError) -> None:

@@ -17,6 +17,7 @@ from fedgen_flwr.model.importance import importance
 from fedgen_flwr.model.saved import NOT_TRAINED_HERE, SavedModel, candidates_of, picked
 from fedgen_flwr.report import headline
 from fedgen_flwr.report.advice import Advice, on_epsilon, on_rounds
+from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.results.fingerprints import require_same_code
 from fedgen_flwr.results.folder import find_folder
 from fedgen_flwr.results.summary import Headline
@@ -63,8 +64,10 @@ class Results(StoredStudy):
         """
         found = fewest_rounds(self.sweep, tolerance, price_per_round, price_per_megabyte)
         private = smallest_epsilon(self.sweep, tolerance) if self.is_private else []
-        return [on_rounds(one, self.path) for one in found] + [
-            on_epsilon(one, self.path) for one in private
+        say = Amounts(self.risk_kind)
+        return [
+            *(on_rounds(one, self.path, say) for one in found),
+            *(on_epsilon(one, self.path, say) for one in private),
         ]
 
     def model(self, run: int | None = None, *, last: bool = False) -> SavedModel:

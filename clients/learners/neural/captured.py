@@ -3,9 +3,12 @@
 On a CPU there are no streams and nothing is captured, but all else is the same.
 """
 
+import gc
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,7 +17,7 @@ from clients.learners.neural.plain import Feed
 from clients.learners.neural.replica import Replica, generator_of
 from clients.protocol.errors import Note, warning
 from clients.protocol.job import Job
-from clients.protocol.specs import Array, Training
+from clients.protocol.specs import Array, Task, Training
 
 MOST_STREAMS = 8
 MOST_GRAPHS = 2
@@ -26,6 +29,16 @@ _TOLERANCE = 0.05
 """At one precision, a replay differs from its step only by the order of cuDNN's sums."""
 
 _Batch = tuple[Tensor, Tensor, Tensor | None]
+_freed: Counter[int] = Counter()
+"""How many graphs of each stream have been freed. Freeing one frees the stream's cuBLAS workspace,
+which its other graphs still use (PyTorch issue 193402). Learners can share PyTorch's streams."""
+
+
+def lower_precision(task: Task, device: torch.device) -> torch.dtype | None:
+    """Return bfloat16 where the card has it. Its 8 bits would blur a number to be predicted."""
+    # Before Ampere there is none, and float16 would need its loss scaled.
+    is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if is_native and task.classes else None
 
 
 def can_capture(device: torch.device) -> bool:
@@ -44,6 +57,7 @@ class _Stream:
         self._stream = torch.cuda.Stream(replica.device) if replica.device.type == "cuda" else None
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(replica.device))
+        self._name, self._freed_before = self._stream.cuda_stream if self._stream else id(self), 0
 
     def context(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
@@ -51,8 +65,10 @@ class _Stream:
     def step(self, job: Job, batch: _Batch) -> None:
         # A graph has all of these built in, and cannot repeat its dropout masks for `sharpness`.
         kind = (batch[0].shape, batch[0].dtype, job.lr, job.proximal, job.gradient_offset is None)
+        if _freed[self._name] != self._freed_before:
+            self._drop_graphs()
         if kind in self.graphs and not job.sharpness:
-            slots, replay = self.graphs[kind] = self.graphs.pop(kind)  # now the last to be freed
+            slots, replay = self.graphs[kind]
             for slot, value in zip(slots, batch, strict=True):
                 if slot is not None and value is not None:
                     slot.copy_(value)
@@ -64,10 +80,14 @@ class _Stream:
             return
         del self._taken[kind]
         if len(self.graphs) == MOST_GRAPHS:
-            del self.graphs[next(iter(self.graphs))]
+            self._drop_graphs()
         self._step_and_capture(
             kind, (batch[0], batch[1], None if batch[2] is None else batch[2].clone())
         )
+
+    def _drop_graphs(self) -> None:
+        self.graphs.clear()
+        self._freed_before = _freed[self._name]
 
     def _step_and_capture(self, kind: object, slots: _Batch) -> None:
         """Take the step eagerly, and keep its graph if a replay takes the same step."""
@@ -95,12 +115,16 @@ class _Stream:
 
     def _capture(self, slots: _Batch) -> Callable[[], None]:
         """Return a function that takes a step on whatever the slots then hold."""
+        step = partial(self.replica.step, *slots, self._precision)
         if self._stream is None:
-            return lambda: self.replica.step(*slots, self._precision)
+            weakref.finalize(step, _freed.update, [self._name])
+            return step
+        gc.collect()  # an old graph that is freed during a capture would break it
         graph = torch.cuda.CUDAGraph()
+        weakref.finalize(graph, _freed.update, [self._name])
         self.replica.optimizer.zero_grad()
         with torch.cuda.graph(graph, stream=self._stream):
-            self.replica.step(*slots, self._precision)
+            step()
         return graph.replay
 
 
@@ -108,15 +132,13 @@ class CapturedTrainer:
     """Trains up to `width` jobs at a time, a step of each in turn, so that streams overlap."""
 
     def __init__(
-        self, new_replica: Callable[[], Replica], training: Training, device: torch.device
+        self, new_replica: Callable[[], Replica], training: Training, precision: torch.dtype | None
     ) -> None:
         self._new_replica, self._training = new_replica, training
         self.width = MOST_STREAMS
         self.notes: list[Note] = []
         self._streams: list[_Stream] = []
-        # Before Ampere there is no bfloat16, and float16 would need its loss scaled.
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        self.precision = torch.bfloat16 if native else None
+        self.precision = precision
 
     def train(self, jobs: Sequence[Job]) -> list[Array]:
         """Return the trained models. If memory runs out, go on with half as many at a time."""

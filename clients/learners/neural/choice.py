@@ -1,7 +1,9 @@
 """Which way a module is trained: the key `trainer`. No timing is involved, so results repeat."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -99,10 +101,26 @@ def _probes(task: Task, model: Array) -> list[Job]:
     return jobs
 
 
+@contextmanager
+def exact_convolutions() -> Iterator[None]:
+    """Turn TF32 off. Once a user has set the newer of PyTorch's two switches, the older fails."""
+    owner: Any = torch.backends.cudnn
+    exact: bool | str = False
+    name = "allow_tf32"
+    if hasattr(owner, "conv"):
+        owner, name, exact = owner.conv, "fp32_precision", "ieee"
+    before = getattr(owner, name)
+    setattr(owner, name, exact)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
 def _compare(trainer: StackTrainer, replica: Replica, jobs: list[Job], training: Training) -> None:
     """Require the plain step's models and outputs."""
     plain, start, x = Trainer(replica, training), jobs[0].model, jobs[0].shard.x
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with exact_convolutions():
         expected = np.array([plain.train(replace(job)) for job in jobs])
         pairs = [
             (trainer.train(jobs) - start, expected - start),

@@ -12,12 +12,12 @@ from torch import nn
 from clients.learners.allocator import keep_freed_memory
 from clients.learners.base import SGD_KEYS, Batch, Learner, class_scores
 from clients.learners.encoders import Raw
-from clients.learners.neural import frozen
-from clients.learners.neural.captured import CapturedTrainer
+from clients.learners.neural.captured import CapturedTrainer, lower_precision
 from clients.learners.neural.choice import choose_trainer
 from clients.learners.neural.local import LocalRule, local_rule
 from clients.learners.neural.plain import Trainer
-from clients.learners.neural.replica import Replica, generator_of
+from clients.learners.neural.replica import generator_of
+from clients.learners.neural.replicas import Replicas
 from clients.learners.neural.row_gradients import GradientsByRow
 from clients.protocol.errors import InputError, Note, RunError
 from clients.protocol.job import Job, Shard
@@ -25,6 +25,10 @@ from clients.protocol.plugins import overrides
 from clients.protocol.specs import Array, RowGradients, Scaling, Task, Training
 
 _BATCH_BYTES = {"cpu": 32 << 20, "cuda": 400 << 20}
+_TRY_CAPTURED = (
+    "The module takes the plain step. trainer=captured may be faster, but has never run on a GPU, "
+    "so check it first with `python -m experiments.gpu_check`."
+)
 
 
 def choose_device(name: str) -> torch.device:
@@ -74,25 +78,24 @@ class NetworkLearner(Learner):
             raise InputError(
                 f"augment=true crops images, and the rows have shape {task.shape}. Leave it out."
             )
-        self._build, self._task, self._training = build, task, training
+        self._task, self._training = task, training
         self._device, self._label_scaling = choose_device(training.device), label_scaling
         on_gpu = self._device.type == "cuda"
         self.device = torch.cuda.get_device_name(self._device) if on_gpu else "cpu"
         if not on_gpu:
             keep_freed_memory()
         with self._guarded():
-            omitted = self._tensors_to_omit()
-            self._omitted, digest = frozenset(omitted), frozen.digest(omitted)
-            self.has_pretrained_parts = any(
-                t.min() < t.max() for t in omitted.values() if t.numel()
-            )
+            self._replica = Replicas(build, task, training, self._device)
+            self.has_pretrained_parts = self._replica.omits_trained_values
             self._plain = Trainer(self._replica(), training)
             self._check_outputs()
             self.trainer, self._stack = choose_trainer(self._replica, task, training, self._device)
         self._captured: CapturedTrainer | None = None
         if self.trainer == "captured":
-            self._captured = CapturedTrainer(self._replica, training, self._device)
-        self.layout = replace(self._plain.replica.layout, omitted=digest)
+            self._captured = CapturedTrainer(
+                self._replica, training, lower_precision(task, self._device)
+            )
+        self.layout = replace(self._plain.replica.layout, omitted=self._replica.digest)
         self.batch_bytes = _BATCH_BYTES[self._device.type]
         rule = local_rule(training)
         self.gives_log_odds = bool(task.classes) and not overrides(rule, LocalRule, "loss")
@@ -101,31 +104,6 @@ class NetworkLearner(Learner):
         self.joins_runs = self.trainer != "plain" and not reads_training
         # Once autograd has started an accelerator's threads, it refuses to work in a fork.
         self.survives_fork = not torch.accelerator.is_available()
-
-    def _tensors_to_omit(self) -> dict[str, torch.Tensor]:
-        if self._training.frozen_layers != "are omitted":
-            return {}
-        first = self._module(0)
-        return frozen.made_alike(first, self._module(1)) if frozen.frozen_tensors(first) else {}
-
-    def _replica(self, seed: int = 0, device: torch.device | None = None) -> Replica:
-        place = device or self._device
-        return Replica(self._module(seed), self._task, self._training, place, self._omitted)
-
-    def _module(self, seed: int) -> nn.Module:
-        torch.default_generator.manual_seed(seed)
-        module = self._build()
-        if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
-            self._give_sizes(module)
-        return module
-
-    @torch.no_grad()
-    def _give_sizes(self, module: nn.Module) -> None:
-        """Let a module with lazy layers see blank rows, from which those take their sizes."""
-        blank = torch.zeros(
-            (2, *self._task.shape), dtype=torch.long if self._task.integers else None
-        )
-        module.eval()(blank.permute(0, 3, 1, 2).contiguous() if blank.ndim == 4 else blank)
 
     @torch.no_grad()
     def _check_outputs(self) -> None:
@@ -253,4 +231,7 @@ class NetworkLearner(Learner):
         return replica.module.eval(), self._label_scaling or Scaling()
 
     def take_notes(self) -> list[Note]:
+        could_capture = self._device.type == "cuda" and not self._training.local
+        if could_capture and (self._training.trainer, self.trainer) == ("auto", "plain"):
+            return [Note(_TRY_CAPTURED)]
         return self._captured.notes if self._captured else []

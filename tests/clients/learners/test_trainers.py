@@ -1,7 +1,9 @@
 """Every faster trainer against the plain step. These too need only PyTorch, NumPy and pytest."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -202,8 +204,48 @@ def test_only_steps_that_keep_coming_are_captured_and_only_a_few_are_kept(device
     assert not stream.graphs
     for rows in range(2, 7):
         list(learner.train(jobs_for(learner, [rows], steps=[np.arange(rows)] * 25)))
-    assert len(stream.graphs) == captured.MOST_GRAPHS
+    assert 0 < len(stream.graphs) <= captured.MOST_GRAPHS
     assert learner.take_notes() == []
+
+
+def test_no_graph_is_replayed_once_another_of_its_stream_is_freed():
+    learner = learner_for(convolutional, "captured", epochs=1, batch_size=8)
+    for rows in (2, 3):
+        list(learner.train(jobs_for(learner, [rows], steps=[np.arange(rows)] * 25)))
+    (stream,) = learner._captured._streams
+    del stream.graphs[next(iter(stream.graphs))]
+    list(learner.train(jobs_for(learner, [3], steps=[np.arange(3)])))
+    assert not stream.graphs
+
+
+def test_a_learners_graphs_go_with_it_without_the_garbage_collector():
+    learner = learner_for(convolutional, "captured", epochs=1, batch_size=8)
+    list(learner.train(jobs_for(learner, [2], steps=[np.arange(2)] * 25)))
+    ((_, replay),) = learner._captured._streams[0].graphs.values()
+    replay = weakref.ref(replay)
+    gc.disable()
+    try:
+        del learner
+        assert replay() is None
+    finally:
+        gc.enable()
+
+
+def test_a_number_is_never_predicted_in_bfloat16(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    card = torch.device("cuda", 0)
+    assert captured.lower_precision(REGRESSION, card) is None
+    assert captured.lower_precision(replace(REGRESSION, classes=3), card) == torch.bfloat16
+
+
+def test_a_users_choice_of_precision_stays_and_costs_no_trainer():
+    before = torch.backends.cudnn.conv.fp32_precision
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    try:
+        assert learner_for(stack(nn.ReLU())).trainer == "fused"
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    finally:
+        torch.backends.cudnn.conv.fp32_precision = before
 
 
 @pytest.mark.parametrize("broken", [lambda: None, lambda: torch.ones(2) @ torch.ones(3)])

@@ -1,4 +1,4 @@
-"""A saved model applied to a file: `fedgen predict` and `fedgen evaluate`."""
+"""`fedgen evaluate`: a saved model's error on a file's rows."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,12 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 from scipy import special
 
 from clients.data.dataset import Labels
-from clients.data.read import new_rows
 from clients.data.read.cells import as_words
 from clients.data.read.copies import copied_rows
 from clients.data.read.identifiers import repeated_identifier
@@ -24,52 +21,12 @@ from clients.protocol.targets import CLASSES
 from fedgen_flwr.analysis.risks import detection
 from fedgen_flwr.analysis.statistics import estimate
 from fedgen_flwr.bounds.risk import invert_kl
-from fedgen_flwr.model.estimator import Estimator
 from fedgen_flwr.model.new_groups import groups_of, in_order_of_groups, in_trained_groups
+from fedgen_flwr.model.predicting import Predictor, read_rows
 from fedgen_flwr.model.saved import SavedModel
 from fedgen_flwr.model.trained_rows import trained_rows_among
 from fedgen_flwr.model.unusual import unusual_inputs, unusual_notes
 from fedgen_flwr.results.cards import ModelCard
-
-
-def _read(model: SavedModel, path: Path, *, labelled: bool) -> NewRows:
-    card = model.card
-    schema = replace(card.schema, shape=card.task.shape)
-    rows = new_rows.read_file(path, card.data, schema, labelled=labelled)
-    return (
-        rows
-        if schema.columns
-        else replace(rows, x=new_rows.fit_images(rows.x, card.task, card.data))
-    )
-
-
-def predict_file(model: SavedModel, path: Path) -> tuple[pd.DataFrame, tuple[str, ...]]:
-    """Return a prediction for each row of a file, with its line or number; and notes."""
-    card, rows, estimator = model.card, _read(model, path, labelled=False), Estimator(model)
-    outputs, notes = estimator.outputs(rows.x), rows.notes
-    table = pd.DataFrame({"row": rows.numbers, "prediction": estimator.decide(outputs)})
-    if outputs.shape[1] == 2:
-        table["score"] = outputs[:, 1] - outputs[:, 0]
-        notes += (f"The score is higher for the positive class, {card.schema.classes[1]!r}.",)
-    if card.threshold is not None:
-        table["flagged"] = table["score"] >= card.threshold
-    if estimator.gives_probabilities():
-        probabilities = special.softmax(outputs.astype(float), axis=1)
-        names = {at: f"probability_{card.schema.classes[at]}" for at in card.listed_order}
-        table = table.join(pd.DataFrame(probabilities[:, [*names]], columns=[*names.values()]))
-    if card.schema.columns:
-        table["unusual_inputs"] = unusual = unusual_inputs(card, rows.x)
-        notes += unusual_notes(unusual, rows.numbers)
-    if rows.others is not None:
-        clashes = {name: f"{name}_given" for name in table}
-        table = table.join(_as_text(rows.others).rename(columns=clashes))
-    return table, notes
-
-
-def _as_text(cells: pa.Table) -> pd.DataFrame:
-    """Keep an identifier as it was written, with its leading zeros and all its digits."""
-    columns = (column.cast(pa.string()).fill_null("").to_pylist() for column in cells.columns)
-    return pd.DataFrame(dict(zip(cells.column_names, columns, strict=True)))
 
 
 def exact_interval(errors: float, rows: int) -> tuple[float, float]:
@@ -102,7 +59,7 @@ def rows_for_width(
 
 def _new_rows(model: SavedModel, path: Path) -> NewRows:
     """Read a file's labelled rows, without copies and those that the model was trained on."""
-    card, rows = model.card, _read(model, path, labelled=True)
+    card, rows = model.card, read_rows(model, path, labelled=True)
     has_groups = bool(card.data.group_column)
     rows = rows if card.data.independent_rows or has_groups else _independent(rows, card)
     if card.schema.columns:
@@ -174,7 +131,7 @@ def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> 
     if width is not None and not 1e-5 <= width < np.inf:
         raise InputError(f"A width of {width} is not allowed. Give a number from 0.00001.")
     card, rows = model.card, _new_rows(model, path)
-    outputs, notes = Estimator(model).outputs(rows.x), list(rows.notes)
+    outputs, notes = Predictor(model).outputs(rows.x), list(rows.notes)
     groups = groups_of(rows, card) if card.data.group_column else None
     if not isinstance(rows.y, Labels):
         order, sizes = (slice(None), None) if groups is None else in_order_of_groups(groups)

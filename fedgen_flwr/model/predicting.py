@@ -1,0 +1,108 @@
+"""A saved model's predictions. Nothing here needs scikit-learn, which is slow to import."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from scipy import special
+
+from clients.data.read import new_rows
+from clients.data.read.new_rows import NewRows
+from clients.learners.base import Learner
+from clients.learners.registry import encoder_of
+from clients.protocol.errors import RunError
+from clients.protocol.specs import Array
+from fedgen_flwr.model.saved import SavedModel
+from fedgen_flwr.model.unusual import unusual_inputs, unusual_notes
+
+_BLOCK_ROWS = 1024
+
+
+class Predictor:
+    """Turns raw rows into a model's outputs, and those into classes or numbers."""
+
+    def __init__(self, model: SavedModel) -> None:
+        self.model = model
+
+    @property
+    def classes_(self) -> Array:
+        """The classes, as numbers or booleans if they all are.
+
+        They are sorted, as scikit-learn's scorers expect, unless the key `classes` named them.
+        """
+        card = self.model.card
+        names = pd.Series([card.schema.classes[at] for at in card.listed_order])
+        if set(names.str.lower()) == {"false", "true"}:
+            return names.str.lower().eq("true").to_numpy()
+        numbers = pd.to_numeric(names, errors="coerce")
+        return (names if numbers.isna().any() else numbers).to_numpy()
+
+    def _learner(self) -> Learner:
+        return self.model.learner("auto")
+
+    def gives_probabilities(self) -> bool:
+        """Whether the model was trained to give them, as `logistic` and networks are."""
+        return self._learner().gives_log_odds
+
+    def outputs(self, x: Array) -> Array:
+        """Return the learner's [rows, outputs] for raw rows."""
+        card, learner = self.model.card, self._learner()
+        encode, models = encoder_of(learner, card.task), self.model.parameters[None]
+        blocks = np.split(x, range(_BLOCK_ROWS, len(x), _BLOCK_ROWS))
+        outputs = np.concatenate([learner.predict(models, encode(block))[0] for block in blocks])
+        if (broken := np.isnan(outputs).any(axis=1)).any():
+            raise RunError(
+                f"The model predicts NaN for {broken.sum():,} of {len(x):,} rows, first for row "
+                f"{broken.argmax() + 1}. Check those rows for extreme values."
+            )
+        return outputs
+
+    def decide(self, outputs: Array) -> Array:
+        """Turn `outputs` into predictions."""
+        if not self.model.card.schema.classes:
+            return outputs[:, 0]
+        by_number: Array = self.classes_[np.argsort(self.model.card.listed_order)]
+        return by_number[outputs.argmax(axis=1)]
+
+
+def read_rows(model: SavedModel, path: Path, *, labelled: bool) -> NewRows:
+    """Read a file in the terms of a model."""
+    card = model.card
+    schema = replace(card.schema, shape=card.task.shape)
+    rows = new_rows.read_file(path, card.data, schema, labelled=labelled)
+    return (
+        rows
+        if schema.columns
+        else replace(rows, x=new_rows.fit_images(rows.x, card.task, card.data))
+    )
+
+
+def predict_file(model: SavedModel, path: Path) -> tuple[pd.DataFrame, tuple[str, ...]]:
+    """Return a prediction for each row of a file, with its line or number; and notes."""
+    card, rows, estimator = model.card, read_rows(model, path, labelled=False), Predictor(model)
+    outputs, notes = estimator.outputs(rows.x), rows.notes
+    table = pd.DataFrame({"row": rows.numbers, "prediction": estimator.decide(outputs)})
+    if outputs.shape[1] == 2:
+        table["score"] = outputs[:, 1] - outputs[:, 0]
+        notes += (f"The score is higher for the positive class, {card.schema.classes[1]!r}.",)
+    if card.threshold is not None:
+        table["flagged"] = table["score"] >= card.threshold
+    if estimator.gives_probabilities():
+        probabilities = special.softmax(outputs.astype(float), axis=1)
+        names = {at: f"probability_{card.schema.classes[at]}" for at in card.listed_order}
+        table = table.join(pd.DataFrame(probabilities[:, [*names]], columns=[*names.values()]))
+    if card.schema.columns:
+        table["unusual_inputs"] = unusual = unusual_inputs(card, rows.x)
+        notes += unusual_notes(unusual, rows.numbers)
+    if rows.others is not None:
+        clashes = {name: f"{name}_given" for name in table}
+        table = table.join(_as_text(rows.others).rename(columns=clashes))
+    return table, notes
+
+
+def _as_text(cells: pa.Table) -> pd.DataFrame:
+    """Keep an identifier as it was written, with its leading zeros and all its digits."""
+    columns = (column.cast(pa.string()).fill_null("").to_pylist() for column in cells.columns)
+    return pd.DataFrame(dict(zip(cells.column_names, columns, strict=True)))

@@ -1,0 +1,102 @@
+"""A paragraph for a paper's methods section, made from a study's own facts, and its references."""
+
+from fedgen_flwr.analysis.statistics import label
+from fedgen_flwr.analysis.stored_study import StoredStudy
+from fedgen_flwr.results.summary import Headline
+
+_OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
+_REFERENCES = {
+    "Beutel et al. 2020": "D. J. Beutel et al., Flower: A Friendly Federated Learning Research "
+    "Framework, arXiv:2007.14390, 2020.",
+    "Sefidgaran et al. 2024": "M. Sefidgaran, R. Chor, A. Zaidi and Y. Wan, Lessons from "
+    "Generalization Error Analysis of Federated Learning: You May Communicate Less Often!, ICML "
+    "2024.",
+    "Hu et al. 2023": "X. Hu, S. Li and Y. Liu, Generalization Bounds for Federated Learning: Fast "
+    "Rates, Unparticipating Clients and Unbounded Losses, ICLR 2023.",
+    "Nadeau and Bengio 2003": "C. Nadeau and Y. Bengio, Inference for the Generalization Error, "
+    "Machine Learning 52, 2003.",
+    "Bonawitz et al. 2017": "K. Bonawitz et al., Practical Secure Aggregation for "
+    "Privacy-Preserving Machine Learning, CCS 2017.",
+    "Dong et al. 2022": "J. Dong, A. Roth and W. J. Su, Gaussian Differential Privacy, Journal of "
+    "the Royal Statistical Society B 84, 2022.",
+}
+
+
+def methods_section(results: StoredStudy, headline: Headline) -> list[str]:
+    """Return the paragraph, and then each reference that it cites."""
+    version = results.summary["versions"]["fedgen"]
+    sentences = [f"We used FedGen {version}, which runs on Flower (Beutel et al. 2020)."]
+    if description := headline.get("description", ""):
+        described = description.partition(" The positive class")[0]
+        sentences.append(described.replace("The saved model is", "The model is"))
+    if results.foreign:
+        sentences.append("Each client scored it on its own rows, and all clients count the same.")
+    else:
+        sentences += _training(results, headline["model"]["run"]) + _measuring(results, headline)
+    sentences += [s for s in headline.get("guarantee", ()) if s.startswith("With")]
+    text = " ".join(sentences)
+    cited = [reference for key, reference in _REFERENCES.items() if key in text]
+    return [text, f"The FedGen developers, FedGen, version {version}. Software.", *cited]
+
+
+def _training(results: StoredStudy, run: int) -> list[str]:
+    row, card = results.runs.set_index("run").loc[run], results.card(run)
+    training, found = card.training, []
+    partition = card.trained_on[-1].deal.partition
+    if not results.config["sites"]:
+        how = (
+            "as the data name them"
+            if partition == "natural"
+            else f"with the partition '{partition}'"
+        )
+        found.append(f"The clients were simulated, {how}.")
+    if training.solver == "sgd":
+        length = (
+            f"{training.steps} steps in all"
+            if training.steps
+            else f"{training.epochs} local epoch(s) a round"
+        )
+        found.append(
+            f"Clients trained by {_OPTIMIZERS[training.optimizer]} for {length}, "
+            f"with batches of up to {training.batch_size} and a step size of {training.lr:g}."
+        )
+        if results.value_in(row, "schedule") == "shards" and row["R"] > 1:
+            found.append(
+                f"Each client's rows were cut into disjoint shards, of which a round used one "
+                f"(R = {row['R']}; Sefidgaran et al. 2024)."
+            )
+    if results.value_in(row, "secure-sums") is True:
+        found.append("The clients' sums were masked (Bonawitz et al. 2017).")
+    if results.is_private and (epsilon := float(results.value_in(row, "epsilon"))) < float("inf"):
+        found.append(
+            f"Gradients were clipped and given Gaussian noise for ε = {epsilon:g} in each run, by "
+            "the accounting of Dong et al. 2022."
+        )
+    return found
+
+
+def _measuring(results: StoredStudy, headline: Headline) -> list[str]:
+    if results.holds_nothing_out:
+        return ["No row was held out."]
+    row = results.runs.set_index("run").loc[headline["model"]["run"]]
+    unit, trials = headline.get("unit", "rows"), results.runs["trial"].nunique()
+    found = [
+        f"Its {results.risk_kind} was measured on {row['held_out_rows']:,.0f} {unit} that did not "
+        "train."
+    ]
+    if "unseen_risk" in results.sweep.figures:
+        found.append("It was also measured at clients that never trained (Hu et al. 2023).")
+    if results.tuned:
+        found.append(
+            f"We picked {', '.join(results.tuned)} in each trial on separate validation {unit}."
+        )
+    if keys := results.sweep.keys:
+        setting = label({key: row[key] for key in keys})
+        found.append(f"We varied {', '.join(keys)}, and this model has {setting}.")
+    if trials > 1:
+        correction = ", with the correction of Nadeau and Bengio 2003" * results.sweep.corrected
+        found.append(
+            f"Figures are means over {trials} trials, each with a new split, and have 95% Student "
+            f"intervals{correction}."
+        )
+    return found
