@@ -20,7 +20,7 @@ test-properties: .venv/dev
 test-engines: .venv/dev
 	$(BIN)/pytest -m engines -n 2 --dist worksteal
 
-# These two need nginx and Docker Compose, but no Docker engine; see docs/deployment.md.
+# These two need nginx and Docker Compose, but no Docker engine; see docs/architecture.md.
 test-deployment: .venv/dev
 	$(BIN)/pytest -m deployment
 

@@ -39,7 +39,7 @@ class DataFacts:
 
     @property
     def gets_table_defaults(self) -> bool:
-        """Whether step sizes are to follow `squared_length`. docs/data.md has the reasons."""
+        """Whether step sizes are to follow `squared_length`. The data reference says why."""
         return bool(self.is_own and self.squared_length and self.edition.table_defaults)
 
 

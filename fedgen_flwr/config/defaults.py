@@ -115,7 +115,7 @@ def _baselines(config: Config, facts: Facts) -> bool:
     return facts.is_own and are_few and config.family.gets_baselines and are_possible
 
 
-_ON_A_TABLE = ". Your own table has [its own](data.md#defaults-for-your-table)"
+_ON_A_TABLE = ". Your own table has [its own](data-reference.md#defaults-for-your-table)"
 _PRIVATE = ", and so has [`epsilon`](privacy.md#defaults)"
 _EPOCHS = _by_family("epochs", 1, ". It is 1 under `schedule=epochs`" + _ON_A_TABLE + _PRIVATE)
 

@@ -1,4 +1,4 @@
-"""The images and the manual's steps, in real containers. docs/deployment.md has the variables."""
+"""The images and the manual's steps, in real containers. docs/architecture.md has the setup."""
 
 import json
 import os
@@ -263,10 +263,10 @@ def test_resnet56_trains_on_a_ray_head_and_a_worker(photos, tmp_path, request):
     np.savez(tmp_path / "photos.npz", **photos)
     (results := tmp_path / "results").mkdir()
     call("chown", "-R", USER, tmp_path)
-    on_loopback = {"environment": {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}}
-    services = {"services": dict.fromkeys(("head", "worker"), on_loopback)}
-    (override := tmp_path / "loopback.json").write_text(json.dumps(services))
-    variables = dict.fromkeys(("FEDGEN_HEAD", "FEDGEN_ADDRESS"), "127.0.0.1")
+    # The two share a network of their own, which has a loopback and no way out.
+    services = {"head": {"network_mode": "none"}, "worker": {"network_mode": "service:head"}}
+    (override := tmp_path / "loopback.json").write_text(json.dumps({"services": services}))
+    variables = {"FEDGEN_HEAD": "127.0.0.2", "FEDGEN_ADDRESS": "127.0.0.3"}
     variables |= {"FEDGEN_USER": USER, "FEDGEN_TARGET": "site-cuda", "FEDGEN_RAY_PORT": free_port()}
     variables |= {"FEDGEN_DATA": tmp_path, "FEDGEN_RESULTS": results}
     files = ("-f", "docker/compose.ray.yaml", "-f", override)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import ROOT, command
 
-NUMBER = re.compile(r"\d+\.(\d+)")
+NUMBER = re.compile(r"\d+(?:\.(\d+))?(?=%)|\d+\.(\d+)")
 
 
 def is_same(shown, printed):
@@ -15,7 +15,7 @@ def is_same(shown, printed):
     a, b = NUMBER.search(shown), NUMBER.search(printed)
     if not (a and b) or NUMBER.sub("#", shown) != NUMBER.sub("#", printed):
         return shown == printed
-    return abs(float(a[0]) - float(b[0])) < 2.5 * 0.1 ** len(a[1])
+    return abs(float(a[0]) - float(b[0])) < 2.5 * 0.1 ** len(a[1] or a[2] or "")
 
 
 def reads_as(shown, printed):
@@ -24,9 +24,11 @@ def reads_as(shown, printed):
     return all(any(is_same(word, other) for other in rest) for word in shown.split())
 
 
-@pytest.mark.parametrize("name", ["tutorial", "methods"])
+@pytest.mark.parametrize("name", ["rounds", "tutorial", "methods"])
 @pytest.mark.slow
-def test_a_tutorial_runs_in_an_empty_folder(name, tmp_path, monkeypatch):
+def test_a_tutorial_runs_in_an_empty_folder(name, tmp_path, monkeypatch, request):
+    if name == "methods":
+        monkeypatch.setenv("FEDGEN_DATA_DIR", str(request.getfixturevalue("real_data")))
     page, printed = (ROOT / f"docs/{name}.md").read_text("utf-8"), ""
     monkeypatch.chdir(tmp_path)
     for line in re.findall(r"^    fedgen (.*)", page.replace("\\\n", ""), re.MULTILINE):

@@ -1,4 +1,4 @@
-"""Rows that repeat each other more often than chance explains. docs/data.md has the method."""
+"""Rows that repeat each other more often than chance explains. The data reference has the test."""
 
 from collections.abc import Iterator
 from dataclasses import replace
