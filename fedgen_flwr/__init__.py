@@ -6,11 +6,12 @@ The names in `__all__`, and those in `fedgen_flwr.bounds`, are the public interf
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from clients.protocol.version import __version__
 from fedgen_flwr.collisions import require_ours
 
 require_ours("clients")
 require_ours("strategies")
+
+from clients.protocol.version import __version__  # noqa: E402 (only once `clients` is ours)
 
 if TYPE_CHECKING:
     from clients.learners.base import Learner

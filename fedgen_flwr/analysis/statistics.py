@@ -67,7 +67,7 @@ class Estimate:
         if np.isnan(self.high):
             return number(self.mean)
         if not abs(self.high + self.low - 2 * self.mean) > 1e-6 * self.reach + 1e-12:
-            return f"{number(self.mean, self.reach)} ± {number(self.reach)}"
+            return f"{number(self.mean, self.reach)} ± {number(self.reach, self.reach)}"
         mean, low, high = (number(value, self.reach) for value in (self.mean, self.low, self.high))
         return f"{mean} ({low} to {high})"
 

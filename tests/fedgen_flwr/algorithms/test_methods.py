@@ -210,7 +210,7 @@ def test_the_report_has_the_table_and_the_figures_for_a_paper(compared):
 
 def test_tables_show_the_true_number_of_rounds():
     shown = command("run", "R=4", "passes=5", "features=0", "report=false").out
-    header, _, row = shown[shown.index("Risks\n") :].splitlines()[1:4]
+    header, _, row = shown[shown.index("Errors\n") :].splitlines()[1:4]
     assert dict(zip(header.split()[:4], row.split(), strict=False)) == {
         "K": "10", "n": "100", "R": "4", "rounds": "20",
     }  # fmt: skip

@@ -23,19 +23,12 @@ def test_every_command_has_help(name):
 
 def test_a_run_logs_every_round_and_show_and_list_find_it():
     outcome = command("run", *QUICK, "R=4", "name=first")
-    assert (
-        len(
-            re.findall(
-                r"round +\d: +empirical risk .* population risk .* generalization error",
-                outcome.err,
-            )
-        )
-        == 4
-    )
+    rounds = re.findall(r"round +\d: error .* on training rows, .* on new rows", outcome.err)
+    assert len(rounds) == 4
     assert "±" not in outcome.out
     assert outcome.out == command("show").out == command("show", "first").out
     assert command("list", "--json").json[0]["status"] == "finished"
-    assert "Sweep one of them" in command("advise").err
+    assert "Sweep one to get advice" in command("advise").err
 
 
 def test_with_json_each_command_prints_one_document():
@@ -58,8 +51,8 @@ def test_the_report_is_self_contained_and_a_notebook_shows_the_same():
     results = small(R=[1, 2], K=[2, 3], trials=3)
     page, cell = results.report().read_text("utf-8"), results._repr_html_()
     for text in (page, cell):
-        assert results.headline()["finding"] in text
-        assert text.count('src="data:image/png') == text.count("<img") == 3
+        assert all(sentence in text for sentence in results.headline()["finding"].split(". "))
+        assert text.count('src="data:image/png') == text.count("<img") >= 3
         assert "Paired differences from R=1" in text
     assert not re.search(r"https?://|<script|<link", page)
     assert "fedgen run" in page

@@ -38,7 +38,7 @@ def test_a_measurement_is_not_trained_as_classes(scale):
     x, y = load_diabetes(return_X_y=True)
     with pytest.raises(InputError, match="set model=linear"):
         run(dataset=(x, scale * y))
-    assert "mean squared errors" in run(dataset=(x, y), model="linear").headline()["finding"]
+    assert "squared error on new rows" in run(dataset=(x, y), model="linear").headline()["finding"]
 
 
 def test_a_regression_on_two_classes_is_warned_of():
@@ -47,8 +47,8 @@ def test_a_regression_on_two_classes_is_warned_of():
     assert any("model=svm features=0" in note for note in notes)
 
 
-def test_large_figures_keep_their_digits():
-    assert str(Estimate(2851.234, np.nan, 2851.234 + 525.398, 3)) == "2851.23 ± 525.40"
+def test_large_figures_have_the_digits_that_their_interval_supports():
+    assert str(Estimate(2851.234, np.nan, 2851.234 + 525.398, 3)) == "2850 ± 530"
 
 
 def test_images_are_predicted_without_labels_but_not_in_another_range(tmp_path):

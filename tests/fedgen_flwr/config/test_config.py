@@ -86,8 +86,8 @@ def test_text_lists_and_arrays_give_the_same_sweep():
 def test_bad_input_gets_one_message_and_leaves_nothing(words, message, out):
     outcome = command("run", *words.split())
     assert (outcome.code, outcome.out) == (2, "")
-    assert outcome.err.count("\n") == 1
-    assert message in outcome.err
+    [error] = [line for line in outcome.err.splitlines() if not line.startswith("Starting ")]
+    assert message in error
     assert not list(out.glob("*"))
 
 

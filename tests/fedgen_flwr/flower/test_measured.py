@@ -352,7 +352,7 @@ def test_another_metric_is_no_error_rate_and_the_folder_claims_no_data_set():
 
     serve(fedgen_flwr.measured(quiet_server({}), accuracy="eval_auc"), client_with([with_auc]))
     results = fedgen_flwr.load()
-    assert "Its risk is 1 − eval_auc" in results.headline()["description"]
+    assert "It is judged by 1 − eval_auc" in results.headline()["description"]
     assert results.certificates.empty
     assert not {"dataset", "model"} & results.config.keys()
 
@@ -408,4 +408,4 @@ def test_compare_names_what_differs_and_pools_the_seeds():
     assert table[["setting", "trials"]].to_numpy().tolist() == [["lr=0.1", 2], ["lr=0.3", 2]]
     expected = stats.ttest_ind([2.3, 6.3], [1.1, 3.1], equal_var=False).confidence_interval()
     assert table["population_risk_difference_high"][1] == pytest.approx(expected.high)
-    assert "2.1" in command("compare", "0.1-0", "0.1-2").out
+    assert "2 ± 13" in command("compare", "0.1-0", "0.1-2").out  # 2.1, to its interval's digits

@@ -219,4 +219,4 @@ def test_one_table_has_the_models_and_their_baselines_and_a_sentence_says_who_ga
     assert table["pooled_risk"]["logistic"] == pytest.approx(
         table["population_risk"]["logistic"], abs=0.03
     )
-    assert "risk is lower for west (by 0." in results.headline()["gains"]
+    assert "error is lower for west (by 12 points)" in results.headline()["gains"]

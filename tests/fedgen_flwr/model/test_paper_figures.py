@@ -74,7 +74,7 @@ def test_a_fit_on_every_row_says_what_it_lacks_and_can_be_used(tmp_path):
     patients().to_csv(path := tmp_path / "rows.csv", index=False)
     out = command("run", f"dataset={path}", "label-column=ill", "model=logistic", "held-out=0").out
     assert "on 420 rows of rows.csv, from 1 client." in out
-    assert "no certificate and no risk on new rows" in out
+    assert "no certificate and no error on new rows" in out
     assert "weight-decay=0.0001 makes them and the p-values approximate" in out
     assert "95% interval" in command("show").out
     results = fedgen_flwr.load()

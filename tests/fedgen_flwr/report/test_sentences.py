@@ -264,8 +264,8 @@ def test_intervals_stay_within_what_a_figure_can_be():
     assert means["population_risk_low"] == 0 < means["population_risk"]
     assert means["generalization_error_low"] < 0
     printed = command("show").out
-    assert re.search(r"auc .* to 1\.0000\)", printed)
-    for mean, half in re.findall(r"(?m)^(?:auc|sensitivity) .*?([\d.]+) ± ([\d.]+)", printed):
+    assert re.search(r"AUC .* to 1\.0*\)", printed)
+    for mean, half in re.findall(r"(?m)^(?:AUC|sensitivity) .*?([\d.]+) ± ([\d.]+)", printed):
         assert float(mean) + float(half) <= 1
 
 

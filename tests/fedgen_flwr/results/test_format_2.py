@@ -96,4 +96,4 @@ def test_a_stored_measurement_of_another_app_opens():
     stored = pd.read_csv("app/runs.csv")["population_risk"][0]
     assert results.means()["population_risk"][0] == pytest.approx(stored)
     assert results.report().exists()
-    assert f"{stored:.4f}" in command("show", "app").out
+    assert f"{stored:.0%}" in command("show", "app").out
