@@ -60,7 +60,7 @@ def methods_block(records: Sequence[Record], swept: Sequence[str], say: Amounts)
     ]
     if "global_risk" in records[0]:
         lines.append(
-            "A method with a figure for its global model is personalised, and its other figures "
+            "For a personalised method, the global model has a column, and the other figures "
             "are those of the clients' own models. An unseen client makes its own on half of its "
             "rows, and is scored on the rest. The global model is the one that is saved and "
             "certified."

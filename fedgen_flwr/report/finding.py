@@ -29,11 +29,12 @@ def compared(sweep: Sweep) -> Sweep:
 def finding(sweep: Sweep, say: Amounts, unit: str) -> str:
     """Say what was found. The first sentence is the answer."""
     key, sweep = main_key(sweep), compared(sweep)
+    scored = sweep.runs.dropna(subset="population_risk")
     if key is None:
         text = " ".join(level(sweep, say, unit))
     elif sweep.keys == ("epsilon",) and sweep.runs["epsilon"].eq(math.inf).any():
         text = _cost_of_privacy(sweep, say, unit)
-    elif sweep.keys == (method_key(sweep),) and sweep.runs[key].nunique() > 2:
+    elif sweep.keys == (method_key(sweep),) and scored[key].nunique() > 1:
         text = _ranking(sweep, key, say, unit)
     else:
         text = _change(sweep, key, say, unit)
@@ -72,8 +73,11 @@ def _ranking(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:
     methods = compare_methods(sweep)
     risks = {m.labels[key]: m.runs.estimate("population_risk") for m in methods}
     best = min((name for name in risks if risks[name].trials), key=lambda name: risks[name].mean)
+    runs = sweep.runs[sweep.runs[key] == best]
+    is_personal = "global_risk" in runs and runs["global_risk"].notna().any()
+    own = ", with each client's own model" * bool(is_personal)
     text = (
-        f"Of {len(methods)} methods, {best} has the lowest {say.noun} on new {unit}, at "
+        f"Of {len(methods)} methods, {best} has the lowest {say.noun} on new {unit}{own}, at "
         f"{say.level(risks[best])}."
     )
     signs = {m.labels[key]: m.differences["population_risk"] for m in methods[1:]}

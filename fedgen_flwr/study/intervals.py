@@ -1,4 +1,4 @@
-"""The covariance of an exact fit's coefficients. docs/results-reference.md names statsmodels' equivalents."""
+"""The covariance of an exact fit's coefficients. docs/results-reference.md has the forms."""
 
 import numpy as np
 
