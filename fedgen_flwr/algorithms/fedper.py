@@ -22,6 +22,6 @@ class FedPer(Algorithm):
         if len(layers) <= self.head_layers:
             raise InputError(
                 f"strategy=fedper needs a network that trains more than head-layers="
-                f"{self.head_layers} layers. Choose one, such as model=mlp."
+                f"{self.head_layers} layers; frozen ones do not count. Try model=mlp."
             )
         return layout.where(lambda tensor: tensor.layer in layers[-self.head_layers :])

@@ -15,8 +15,8 @@ from strategies.stack import RunProgress
 
 TOO_FEW_ROWS = f"it needs at least {FEWEST_SAMPLES} training rows"
 UNKNOWN_HISTORY = (
-    "the first model was fitted on data that may share rows with these. If it never saw "
-    "these rows, say so with independent-init=true"
+    "the first model brings weights that may have been fitted on these rows. If it never saw "
+    "them, say so with independent-init=true"
 )
 
 

@@ -76,8 +76,8 @@ def _new_rows(model: SavedModel, path: Path) -> NewRows:
         return replace(rows, notes=(*rows.notes, note))
     if len({record.fingerprints for record in card.trained_on}) > 1 or card.pretrained:
         note = (
-            "The model goes on from one that was trained on other data, and FedGen cannot check "
-            "that these rows were not among those."
+            "The model goes on from weights that may have been trained on other data, and FedGen "
+            "cannot check that these rows were not among those."
         )
         rows = replace(rows, notes=(*rows.notes, note))
     if not trained.any():

@@ -159,6 +159,8 @@ def model_block(headline: Headline) -> Block:
         return Block("")
     where = f" at {label(model['setting'])}" if model["setting"] else ""
     text = "That is the model in model.safetensors, which is written when the study finishes."
+    if any("global_risk" in method for method in headline["methods"]):
+        text += " It is chosen among global models, since the clients' own models are not saved."
     if headline["certificates"] and is_picked(headline):
         text += (
             " Its setting was chosen by the results, so its guarantee is widened to hold for any "

@@ -63,8 +63,8 @@ def warnings(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> lis
     found = []
     if results.summary.get("unknown_history"):
         found.append(
-            "Warning: the first model was trained before this study. If it saw any of these rows, "
-            "the errors on new data are too low. If it did not, set independent-init=true."
+            "Warning: the first model brings weights from outside this study. If it saw any of "
+            "these rows, the errors on new data are too low. If not, set independent-init=true."
         )
     if results.config.get("target-sensitivity") and "threshold" not in setting.runs:
         found.append(

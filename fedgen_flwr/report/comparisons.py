@@ -56,7 +56,8 @@ def methods_block(records: Sequence[Record], swept: Sequence[str], say: Amounts)
     lines = [
         "A difference is from the first method, trial by trial. Its interval is widened so that "
         "all of them hold together with 95% (Bonferroni). The rounds are the median of the first "
-        "evaluated round at or below that error."
+        "evaluated round at or below that error, or a dash if half of the trials never get there. "
+        "The megabytes count both directions."
     ]
     if "global_risk" in records[0]:
         lines.append(

@@ -58,7 +58,7 @@ def next_step(results: StoredStudy, row: "pd.Series[Any]") -> str:
         return "Run the app again with other seeds or settings, and then `fedgen compare` the runs."
     training = results.card(row["run"]).training
     if results.holds_nothing_out or config["sites"] or results.runs["trial"].nunique() > 1:
-        return f"Measure the model on rows from where it will be used: `fedgen evaluate {folder} FILE`."
+        return f"Test the model where it will be used: `fedgen evaluate {folder} FILE`."
     has_shards = training.solver == "sgd" and config["schedule"] == "shards" and row["n"] >= 10
     needs_rounds = config["per-round"] or config["held-out"] == "checkpoint" or config["shard-size"]
     if has_shards and not (results.sweep.keys or results.is_private or needs_rounds):

@@ -49,10 +49,12 @@ def level(setting: Sweep, say: Amounts, unit: str) -> list[str]:
     """Say how good one setting's models are. The first two sentences say the most."""
     risks = {figure: setting.estimate(figure) for figure in setting.figures}
     new = risks["population_risk"]
-    text = f"The model's {say.noun} on new {unit} is {say.level(new)}"
+    own = risks.get("population_personal_risk")
+    model = "The global model" if own and own.trials else "The model"
+    text = f"{model}'s {say.noun} on new {unit} is {say.level(new)}"
     if say.is_rate():
         mean, _, interval = say.level(new).partition(" ")
-        text = f"The model is wrong for {mean} of new {unit} {interval}".strip()
+        text = f"{model} is wrong for {mean} of new {unit} {interval}".strip()
     found = [text + (f", as a mean over {new.trials} trials." if new.trials > 1 else ".")]
     if "guess_risk" in setting.runs:
         guess = say.plain(setting.runs["guess_risk"].mean())
@@ -131,6 +133,8 @@ def _change(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:
     )
     if gap.trials < 2:
         return text + _ONE_TRIAL
+    if key == method_key(sweep):
+        text += " These intervals are for this one comparison; the table of methods widens them."
     if len(changes) > 1:
         signs = [change[3].sign for change in changes]
         text += (

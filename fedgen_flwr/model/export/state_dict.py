@@ -26,13 +26,15 @@ def to_state_dict(model: SavedModel, suffix: str) -> tuple[bytes, str]:
 
     inputs, scaling = "The module takes its inputs as they are.", card.task.scaling
     if card.schema.columns:
-        inputs = "The module takes a table only as FedGen encodes it; an ONNX export does that too."
+        inputs = "The module expects encoded columns. An ONNX export includes that encoding."
     elif scaling != Scaling():
         mean, deviation = _listed(scaling.mean), _listed(scaling.deviation)
         inputs = f"Subtract {mean} from its inputs, and divide by {deviation}."
     outputs = f"Its outputs are for the classes {', '.join(card.schema.classes)}."
     if not card.schema.classes:
         outputs = f"The prediction is {units.mean[0]:.9g} + {units.deviation[0]:.9g} × its output."
+    if card.lacks_own_layers:
+        outputs += " The layers that each client keeps are untrained in it."
     return content, f"{inputs} {outputs}"
 
 

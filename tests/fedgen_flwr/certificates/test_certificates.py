@@ -286,7 +286,7 @@ def test_a_first_model_from_other_data_voids_the_certificates():
     keys = {**HOSPITALS, "features": 0, "baselines": False}
     results = run(dataset=patients(seed=1), init=run(dataset=patients(), **keys).path, **keys)
     assert results.certificates.empty
-    assert results.withheld["reason"].str.contains("may share rows").any()
+    assert results.withheld["reason"].str.contains("may have been fitted").any()
 
 
 def test_buffers_and_unbounded_losses_are_not_certified():
