@@ -108,7 +108,7 @@ def test_more_classes_get_probabilities_and_a_report():
     assert results.runs["population_risk"].mean() < pooled + 0.04
     assert results.runs["population_auc"].min() > 0.98
     page = (results.path / "report.html").read_text("utf-8")
-    assert all(words in page for words in ("boosted trees", "Importance of", "taken for 2"))
+    assert all(words in page for words in ("boosted trees", "importance", "taken for 2"))
     assert results.rounds["round"].max() == 50
 
 

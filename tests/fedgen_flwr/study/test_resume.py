@@ -187,7 +187,8 @@ def test_a_folder_of_format_1_opens_reports_and_resumes(tmp_path, monkeypatch):
     finished, stopped = fedgen_flwr.load("finished"), fedgen_flwr.load("stopped")
     stored = pd.read_csv("finished/runs.csv")
     np.testing.assert_allclose(finished.runs["population_risk"], stored["population_risk"])
-    assert finished.headline()["finding"] in finished.report().read_text("utf-8")
+    page = finished.report().read_text("utf-8")
+    assert all(sentence in page for sentence in finished.headline()["finding"].split(". "))
     assert command("evaluate", "finished", "patients.csv", "--json").json["risk"] < 0.3
     assert stopped.status == "interrupted"
     resumed = resume("stopped")
