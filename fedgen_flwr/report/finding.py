@@ -26,14 +26,14 @@ def compared(sweep: Sweep) -> Sweep:
     return replace(sweep, runs=as_served(sweep.runs)) if is_about_methods else sweep
 
 
-def finding(sweep: Sweep, say: Amounts, unit: str) -> str:
-    """Say what was found. The first sentence is the answer."""
+def finding(sweep: Sweep, saved: dict[str, Any], say: Amounts, unit: str) -> str:
+    """Say what was found. The first sentence is the answer. `saved` is the model's setting."""
     key, sweep = main_key(sweep), compared(sweep)
     scored = sweep.runs.dropna(subset="population_risk")
     if key is None:
         text = " ".join(level(sweep, say, unit))
     elif sweep.keys == ("epsilon",) and sweep.runs["epsilon"].eq(math.inf).any():
-        text = _cost_of_privacy(sweep, say, unit)
+        text = _cost_of_privacy(sweep, saved, say, unit)
     elif sweep.keys == (method_key(sweep),) and scored[key].nunique() > 1:
         text = _ranking(sweep, key, say, unit)
     else:
@@ -77,10 +77,10 @@ def _ranking(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:
     best = min((name for name in risks if risks[name].trials), key=lambda name: risks[name].mean)
     runs = sweep.runs[sweep.runs[key] == best]
     is_personal = "global_risk" in runs and runs["global_risk"].notna().any()
-    own = ", with each client's own model" * bool(is_personal)
+    own = ", with the clients' own models, which are not saved" * bool(is_personal)
     text = (
-        f"Of {len(methods)} methods, {best} has the lowest {say.noun} on new {unit}{own}, at "
-        f"{say.level(risks[best])}."
+        f"Of {len(methods)} methods, {best} has the lowest {say.noun} on new {unit}, at "
+        f"{say.level(risks[best])}{own}."
     )
     signs = {m.labels[key]: m.differences["population_risk"] for m in methods[1:]}
     if max(found.trials for found in signs.values()) < 2:
@@ -97,10 +97,11 @@ def _ranking(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:
     return f"{text} Against {methods[0].labels[key]}, the {say.noun} is {'; '.join(verdicts)}."
 
 
-def _cost_of_privacy(sweep: Sweep, say: Amounts, unit: str) -> str:
+def _cost_of_privacy(sweep: Sweep, saved: dict[str, Any], say: Amounts, unit: str) -> str:
     *private, (_, plain) = sorted(sweep.split(["epsilon"]), key=lambda pair: pair[0]["epsilon"])
     levels = (
         f"{say.plain((own := runs.estimate('population_risk')).mean, own.reach)} at {label(labels)}"
+        + " (the saved model's setting)" * (labels == saved)
         for labels, runs in private[::-1]
     )
     risk, cost = plain.estimate("population_risk"), private[0][1].minus(plain, "population_risk")

@@ -71,7 +71,7 @@ def headline(results: StoredStudy) -> Headline:
         next=next_step(results, row),
         unit=unit,
         risk_kind=results.risk_kind,
-        finding=" ".join([finding.finding(sweep, say, unit), *remarks]),
+        finding=" ".join([finding.finding(sweep, labels, say, unit), *remarks]),
         saved_setting=_saved_setting(labels, finding.level(setting, say, unit)[:2], sweep),
         warnings=caveats.warnings(results, setting, row),
         settings=sweep.means().to_dict("records"),

@@ -149,7 +149,7 @@ def flwr(tmp_path):
 
 def test_flwr_run_trains_refuses_bad_input_and_runs_another_app(flwr):
     log = flwr("run", str(ROOT), "--run-config", "R=5 features=0", "--stream")
-    assert len(re.findall(r"round +\d: +empirical risk", log)) == 5
+    assert len(re.findall(r"round +\d: error", log)) == 5
     results = fedgen_flwr.load()
     assert f"Results: {results.path}" in log
     np.testing.assert_allclose(models(results), models(run(R=5, features=0)), atol=1e-6)
