@@ -40,7 +40,7 @@ def test_a_pretrained_module_is_certified_only_on_the_users_word(model):
     results = run(model=model, **KEYS)
     assert results.certificates.empty
     assert results.withheld["reason"].str.contains("independent-init=true").any()
-    assert "trained before this study" in results.headline()["warnings"][0]
+    assert "weights from outside this study" in results.headline()["warnings"][0]
     assert run(model=model, init=results.path, **KEYS).certificates.empty
     stated = run(model=model, **KEYS, independent_init=True)
     assert {"holdout", "new-client-mean"} <= set(stated.certificates["name"])

@@ -82,7 +82,7 @@ def test_tune_adds_up_its_candidates_and_a_pick_by_the_results_has_no_epsilon():
 def test_a_first_model_adds_its_own_or_leaves_no_epsilon():
     again = private(init=str(private().path))
     assert again.model().card.privacy.mu == pytest.approx(2**0.5 * MU)
-    assert "may share rows" in again.withheld["reason"][0]
+    assert "may have been fitted" in again.withheld["reason"][0]
     plain = str(private(epsilon="inf").path)
     for stated in (False, True):
         results = private(init=plain, independent_init=stated)
