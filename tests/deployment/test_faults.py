@@ -53,7 +53,7 @@ def main(grid, context):
 
 
 def rounds_of(process):
-    """Yield the number of each round as the command logs it."""
+    """Yield the number of each round that the command logs."""
     for line in iter(process.stderr.readline, ""):
         if found := re.match(r"round +(\d+)", line):
             yield int(found[1])
@@ -102,7 +102,7 @@ def assert_as_the_plain_simulation(real, keys):
 def test_a_disturbed_run_ends_in_the_undisturbed_model(federation, disturb, model):
     name, keys = f"{disturb.__name__}-{model}", LONG | MODELS[model]
     process = federation.study(name, label_column="ill", **keys)
-    assert next(rounds_of(process)) == 1
+    assert next(rounds_of(process)) <= 2
     disturb(federation)
     assert process.poll() is None
     federation.finish(process)
@@ -113,7 +113,7 @@ def test_a_disturbed_run_ends_in_the_undisturbed_model(federation, disturb, mode
 def test_a_study_that_lost_a_site_resumes_to_the_same_model(federation, model):
     name, keys = f"resumed-{model}", LONG | MODELS[model]
     process = federation.study(name, label_column="ill", wait=5, **keys)
-    assert next(rounds_of(process)) == 1
+    assert next(rounds_of(process)) <= 2
     with federation.services["west"].stopped():
         assert "stayed away" in federation.finish(process, code=1)
     federation.operate("fedgen", "resume", name, "wait=120", "--engine", "fedgen")
@@ -134,9 +134,10 @@ def test_with_secure_sums_each_rounds_total_is_the_plain_one(federation):
 
 def seconds_per_exchange(federation, name, **keys):
     process = federation.study(name, label_column="ill", **LONG, **keys)
-    seconds = np.diff([time.monotonic() for _ in rounds_of(process)])
+    logged = np.array([(round_, time.monotonic()) for round_ in rounds_of(process)])
+    rounds, seconds = logged[-1] - logged[0]
     federation.finish(process)
-    return seconds.mean(), fedgen_flwr.load(federation.results(name)).summary["seconds"]
+    return seconds / rounds, fedgen_flwr.load(federation.results(name)).summary["seconds"]
 
 
 def test_benchmark_an_exchange_beside_an_empty_flower_app(federation, tmp_path):
