@@ -242,7 +242,7 @@ def assert_equal_up_to_rounding(found, photos):
     trained = local.model().card.layout.trained
     apart, moved = (np.linalg.norm((models(a) - models(local))[0, trained]) for a in (found, start))
     print(f"ResNet-56 differs from the local engine's by {apart / moved:.1e} of how far it moved")
-    assert apart < 0.05 * moved
+    assert apart < 0.05 * moved  # another instruction set alone makes it 0.025
 
 
 def test_resnet56_trains_across_two_sites_with_pytorch(photos, tmp_path, request):
