@@ -50,6 +50,11 @@ class Estimate:
         """How far the interval extends from the mean, on the side where it was not cut."""
         return float(np.fmax(self.high - self.mean, self.mean - self.low))
 
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether the interval was not cut, and so can be written with ±."""
+        return not abs(self.high + self.low - 2 * self.mean) > 1e-6 * self.reach + 1e-12
+
     def within(self, lowest: float, highest: float) -> "Estimate":
         """Cut the interval where it leaves the values that the figure can have."""
         low, high = np.clip([self.low, self.high], min(lowest, self.mean), max(highest, self.mean))
@@ -66,7 +71,7 @@ class Estimate:
     def __str__(self) -> str:
         if np.isnan(self.high):
             return number(self.mean)
-        if not abs(self.high + self.low - 2 * self.mean) > 1e-6 * self.reach + 1e-12:
+        if self.is_symmetric:
             return f"{number(self.mean, self.reach)} ± {number(self.reach, self.reach)}"
         mean, low, high = (number(value, self.reach) for value in (self.mean, self.low, self.high))
         return f"{mean} ({low} to {high})"
@@ -80,10 +85,11 @@ def number(value: float, precision: float | None = None) -> str:
     if abs(value) >= 1e9 or 1e-12 < max(size, abs(value)) < 1e-6:
         return f"{value:.3g}"
     power = math.floor(math.log10(size)) if size > 1e-12 else 0
-    decimals = max(4 - power, 0) if power > 0 else min(max(4, 1 - power), 7)
     if precision and precision > 1e-12:
-        return f"{round(value, min(1 - power, 7)) + 0.0:.{min(max(1 - power, 0), 7)}f}"
-    return f"{round(value, decimals) + 0.0:.{decimals}f}"
+        decimals = min(1 - power, 7)
+    else:
+        decimals = max(4 - power, 0) if power > 0 else min(max(4, 1 - power), 7)
+    return f"{round(value, decimals) + 0.0:.{max(decimals, 0)}f}"
 
 
 def standard_error(values: Array, overlap: float = 0.0) -> Any:

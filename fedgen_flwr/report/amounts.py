@@ -70,9 +70,8 @@ class Amounts:
         mean, low, high = (self.plain(value, found.reach) for value in _parts(found))
         if math.isnan(found.high):
             return mean
-        is_even = abs(found.high + found.low - 2 * found.mean) <= 1e-6 * found.reach + 1e-12
         reach = _points(found.reach, found.reach)
-        return f"{mean} ± {reach}" if is_even else f"{mean} ({low} to {high})"
+        return f"{mean} ± {reach}" if found.is_symmetric else f"{mean} ({low} to {high})"
 
 
 def _parts(found: Estimate) -> tuple[float, float, float]:

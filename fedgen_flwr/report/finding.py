@@ -49,8 +49,8 @@ def level(setting: Sweep, say: Amounts, unit: str) -> list[str]:
     """Say how good one setting's models are. The first two sentences say the most."""
     risks = {figure: setting.estimate(figure) for figure in setting.figures}
     new = risks["population_risk"]
-    own = risks.get("population_personal_risk")
-    model = "The global model" if own and own.trials else "The model"
+    personal = risks.get("population_personal_risk")
+    model = "The global model" if personal and personal.trials else "The model"
     text = f"{model}'s {say.noun} on new {unit} is {say.level(new)}"
     if say.is_rate():
         mean, _, interval = say.level(new).partition(" ")
@@ -62,9 +62,9 @@ def level(setting: Sweep, say: Amounts, unit: str) -> list[str]:
         found.append(f"Always {setting.target.guess} {verdict}.")
     if own := risks.get("empirical_risk"):
         found.append(f"On its training {unit} the {say.noun} is {say.plain(own.mean, new.reach)}.")
-    if own := risks.get("population_personal_risk"):
+    if personal:
         found.append(
-            f"The {say.noun} of the clients' own models on new {unit} is {say.level(own)}."
+            f"The {say.noun} of the clients' own models on new {unit} is {say.level(personal)}."
         )
     if own := risks.get("unseen_risk"):
         found.append(f"At clients that never trained, the model's {say.noun} is {say.level(own)}.")
