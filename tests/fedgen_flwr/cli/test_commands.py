@@ -52,7 +52,7 @@ def test_the_report_is_self_contained_and_a_notebook_shows_the_same():
     page, cell = results.report().read_text("utf-8"), results._repr_html_()
     for text in (page, cell):
         assert all(sentence in text for sentence in results.headline()["finding"].split(". "))
-        assert text.count('src="data:image/png') == text.count("<img") >= 3
+        assert text.count('src="data:image/png') == text.count("<img") == 10
         assert "Paired differences from R=1" in text
     assert not re.search(r"https?://|<script|<link", page)
     assert "fedgen run" in page
