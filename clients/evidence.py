@@ -1,9 +1,9 @@
 """Weighted sums over a run's clients that the results need beside the losses."""
 
-import math
 from functools import lru_cache
 
 import numpy as np
+from scipy import special
 
 from clients.data.split.row_sets import shard_start
 from clients.data.split.synthetic import COMMON
@@ -82,5 +82,4 @@ def _tail_table(probe: MarginProbe) -> Array:
     """Return Φ(shift - scale * margin) at the lower edge of each bin, [bins, scales * shifts]."""
     edges = np.linspace(-1, 1, _MARGIN_BINS + 1)
     z = np.multiply.outer(edges, probe.scales)[..., None] - np.array(probe.shifts)
-    tails = [math.erfc(value) / 2 for value in (z.ravel() / math.sqrt(2)).tolist()]
-    return np.array(tails).reshape(len(edges), -1)
+    return special.ndtr(-z).reshape(len(edges), -1)

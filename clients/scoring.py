@@ -153,14 +153,14 @@ def _losses(
     inputs.prepare(union)
     models, blocks = request.models[[rows.number for rows in batch]], []
     for block in np.split(union, range(inputs.block_rows, len(union), inputs.block_rows)):
-        x = inputs.take(block)
-        blocks.append(learner.score(models, x, labels[block]))
+        table, places = inputs.locate(block)
+        blocks.append(learner.score_in_place(models, table, places, labels[block]))
         if request.setup.metrics and any(request.runs[r.number].metrics != "none" for r in batch):
-            blocks[-1][_OUTPUTS] = learner.predict(models, x)
+            blocks[-1][_OUTPUTS] = learner.predict(models, table.take(places, axis=0))
     losses = {name: np.concatenate([block[name] for block in blocks], axis=1) for name in blocks[0]}
     for model, rows in enumerate(batch):
         at = place[rows.index]
-        yield rows, {name: loss[model, at] for name, loss in losses.items()}
+        yield rows, {name: loss[model].take(at, axis=0) for name, loss in losses.items()}
 
 
 def _by_set(

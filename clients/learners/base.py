@@ -193,6 +193,12 @@ class Learner(ABC):
         wrong = ~(class_margins(outputs, y) > 0)
         return {"risk": np.where(np.isnan(outputs).any(axis=2), np.nan, wrong)}
 
+    def score_in_place(
+        self, models: Array, table: Array, index: Array, y: Array
+    ) -> dict[str, Array]:
+        """Return `score` of the rows `table[index]`. Not a public interface."""
+        return self.score(models, table.take(index, axis=0), y)
+
     def row_gradients(self, model: Array, x: Array, y: Array, seed: int) -> RowGradients:
         """Return each row's gradient of the loss, without any penalty. `epsilon` needs that.
 

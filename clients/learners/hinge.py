@@ -101,6 +101,18 @@ def _products(vector: Array, x: Array, index: Array) -> Array:
     return products[: len(index)]
 
 
+@_compile
+def products_and_squares(weights: Array, x: Array, index: Array) -> tuple[Array, Array]:
+    """Return weights @ x[index].T and each row's squared length, fetching every row only once."""
+    products = np.empty((len(weights), len(index)), np.float32)
+    squares = np.empty(len(index), np.float32)
+    for at in range(len(index)):
+        squares[at] = _dot(x[index[at]], x, index[at])
+        for run in range(len(weights)):
+            products[run, at] = _dot(weights[run], x, index[at])
+    return products, squares
+
+
 @_helper
 def _combination(coefficients: Array, x: Array, index: Array) -> Array:
     """Return coefficients @ x[index], without reading the rows whose coefficient is zero."""
@@ -169,9 +181,9 @@ def _descend(
     has_intercept, decay, proximal, radius = rates[2], rates[3], rates[4], rates[5]
     lr, fall = _first_step(rates[0], rates[1], len(stops))
     anchor, scale, drift, b, u_u, w0_u, o_u = 1.0, 1.0, 0.0, b0, 0.0, 0.0, 0.0
-    first, sharp = 0, rates[6] > 0
+    first, sharp = np.uint64(0), rates[6] > 0
     for batch in range(len(stops)):
-        stop = stops[batch]
+        stop = np.uint64(stops[batch])  # a signed index would be checked for wrapping around
         for at in range(first, stop):
             i = order[at]
             u_x = _u_dot(kept, source, dual, i)

@@ -33,6 +33,8 @@ from clients.protocol.specs import (
 _NO_GRAM = read_only(np.empty((0, 0), np.float32))
 _MOST_GRAM_ROWS = 4096
 _ROUNDING = 4e-6
+_FEW_MODELS = 8
+"""With more, a matrix product repays the time to copy the rows out for it."""
 
 
 def _defaults_for(keys: Keys, data: DataFacts) -> dict[str, object]:
@@ -200,29 +202,48 @@ class SVM(Learner):
         return with_first_class(linear_outputs(models, x, self.layout, self._machines))
 
     def score(self, models: Array, x: Array, y: Array) -> dict[str, Array]:
-        if self._machines > 1:
-            decisions = self.predict(models, x)
-            signs = np.where(y[:, None] == np.arange(self._machines), 1.0, -1.0)
-            margins = class_margins(decisions, y)
-            scores = {"loss": np.maximum(0, 1 - signs * decisions).sum(axis=2)}
-        else:
-            margins, lengths = self._two_class_margins(models, x.reshape(len(x), -1), y)
-            normalised = margins / np.maximum(lengths, 1e-30)
-            scores = {"loss": np.maximum(0, 1 - margins), NORMALISED_MARGIN: normalised}
-        return {"risk": ~(margins > 0), "margin_loss": ~(margins > self._training.margin), **scores}
+        if self._machines == 1:
+            x = x.reshape(len(x), -1)
+            sums = models[:, : self._width] @ x.T, np.vecdot(x, x)
+            return self._two_class_scores(models, x, np.arange(len(x)), y, *sums)
+        decisions = self.predict(models, x)
+        signs = np.where(y[:, None] == np.arange(self._machines), 1.0, -1.0)
+        loss = np.maximum(0, 1 - signs * decisions).sum(axis=2)
+        return self._errors(class_margins(decisions, y)) | {"loss": loss}
 
-    def _two_class_margins(self, models: Array, x: Array, y: Array) -> tuple[Array, Array]:
-        """Return y<w, x> and |w| |x|, each [runs, rows].
+    def score_in_place(
+        self, models: Array, table: Array, index: Array, y: Array
+    ) -> dict[str, Array]:
+        if self._machines > 1 or len(models) > _FEW_MODELS:
+            rows = slice(index[0], index[-1] + 1) if (np.diff(index) == 1).all() else index
+            return self.score(models, table[rows], y)
+        from clients.learners.hinge import products_and_squares
+
+        x, weights = table.reshape(len(table), -1), models[:, : self._width].copy()
+        sums = products_and_squares(weights, x, index)
+        return self._two_class_scores(models, x, index, y, *sums)
+
+    def _two_class_scores(
+        self, models: Array, x: Array, index: Array, y: Array, products: Array, squares: Array
+    ) -> dict[str, Array]:
+        """Score `x[index]` from its `products` with the weights, [runs, rows], and with itself.
 
         The products are in float32, at twice the speed of `predict`. The few that land within
         rounding of a threshold are done again in float64.
         """
         signs, weights = (2 * y - 1).astype(np.float32), models[:, : self._width]
         intercepts = models[:, self._width :].sum(axis=1)
-        margins = (weights @ x.T + intercepts[:, None]) * signs
-        row_squares = np.vecdot(x, x) + self.layout.intercept
-        lengths = np.outer(np.sqrt(np.vecdot(models, models)), np.sqrt(row_squares))
+        margins = (products + intercepts[:, None]) * signs
+        row_lengths = np.sqrt(squares + self.layout.intercept)
+        lengths = np.outer(np.sqrt(np.vecdot(models, models)), row_lengths)
         distance = np.minimum(np.abs(margins), np.abs(margins - self._training.margin))
         for run, row in np.argwhere(distance < _ROUNDING * lengths).tolist():
-            margins[run, row] = (weights[run].astype(float) @ x[row] + intercepts[run]) * signs[row]
-        return margins, lengths
+            exact = weights[run].astype(float) @ x[index[row]]
+            margins[run, row] = (exact + intercepts[run]) * signs[row]
+        return self._errors(margins) | {
+            "loss": np.maximum(0, 1 - margins),
+            NORMALISED_MARGIN: margins / np.maximum(lengths, 1e-30),
+        }
+
+    def _errors(self, margins: Array) -> dict[str, Array]:
+        return {"risk": ~(margins > 0), "margin_loss": ~(margins > self._training.margin)}

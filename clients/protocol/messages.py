@@ -278,8 +278,7 @@ class Assignments:
 
     def of_run(self, run: int) -> slice:
         """Return where one run's assignments lie."""
-        first, stop = np.searchsorted(self.run, (run, run + 1)).tolist()
-        return slice(first, stop)
+        return slice(int(self.run.searchsorted(run)), int(self.run.searchsorted(run + 1)))
 
 
 @dataclass(frozen=True)

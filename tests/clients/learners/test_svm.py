@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sklearn.linear_model import SGDClassifier
 from sklearn.metrics.pairwise import rbf_kernel
 
-from clients.learners.base import Batch
+from clients.learners.base import NORMALISED_MARGIN, Batch
 from clients.learners.encoders import FourierFeatures
 from clients.learners.gram import gram_matrix
 from clients.learners.hinge import shuffled_epochs
@@ -163,10 +163,28 @@ def test_scores_count_a_tie_as_an_error_and_apply_the_margin():
     assert scores["loss"].tolist() == [[1, 0.75, 0, 3]]
 
 
+@pytest.mark.parametrize("runs", [1, 9])
+@pytest.mark.parametrize("index", [[7], [3, 4, 5], [3, 5, 4, 6], [9, 2, 2, 11, 0]])
+def test_rows_scored_in_place_have_the_hinge_loss_and_the_margins_of_the_formula(runs, index):
+    rng, table, y = problem(5, 12, 37, 2)
+    models, index = np.float32(rng.normal(size=(runs, 38))), np.array(index)
+    x = np.column_stack([table[index], np.ones(len(index))])
+    margins = models @ x.T * (2 * y[index] - 1)
+    lengths = np.outer(np.linalg.norm(models, axis=1), np.linalg.norm(x, axis=1))
+    learner = SVM(Task((37,), 2), Training(intercept=True))
+    scores = learner.score_in_place(models, table, index, y[index])
+    np.testing.assert_array_equal(scores["risk"], margins <= 0)
+    np.testing.assert_allclose(scores["loss"], np.maximum(0, 1 - margins), atol=1e-6)
+    np.testing.assert_allclose(scores[NORMALISED_MARGIN], margins / lengths, atol=1e-6)
+
+
 def test_a_margin_within_rounding_of_zero_gets_its_true_sign():
     rng, x, _ = problem(3, 400, 4000, 2)
     w = rng.normal(size=4000)
     x = (x - np.outer(x @ w, w) / (w @ w)).astype(np.float32)
     models = w.astype(np.float32)[None]
-    wrong = SVM(Task((4000,), 2), Training()).score(models, x, np.ones(400, int))["risk"]
-    np.testing.assert_array_equal(wrong, models.astype(float) @ x.T.astype(float) <= 0)
+    learner, y, index = SVM(Task((4000,), 2), Training()), np.ones(400, int), rng.permutation(400)
+    wrong = models.astype(float) @ x.T.astype(float) <= 0
+    np.testing.assert_array_equal(learner.score(models, x, y)["risk"], wrong)
+    in_place = learner.score_in_place(models, x, index, y)
+    np.testing.assert_array_equal(in_place["risk"], wrong[:, index])
