@@ -43,7 +43,7 @@ class StoredStudy:
     @cached_property
     def config(self) -> dict[str, Any]:
         """The resolved configuration. Of a model that was trained elsewhere, it has few keys."""
-        return self._folder.read_config().flat()
+        return self._folder.read_original_config().flat()
 
     def value_in(self, row: "pd.Series[Any]", key: str) -> Any:
         """Return what a key was for a row of a table. Not part of the public interface."""

@@ -5,6 +5,7 @@ import json
 import shlex
 import shutil
 import time
+import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -131,7 +132,17 @@ class Folder:
             raise InputError(
                 f"{self.path} has no config.toml: its study never began. Start a new one."
             )
-        return _stored_keys(path)
+        return _stored_keys(read_toml(path))
+
+    def read_original_config(self) -> Keys:
+        """Return the configuration that made the results, though config.toml may be edited."""
+        path = self.path / "parts/config.toml"
+        try:
+            return _stored_keys(tomllib.loads(path.read_text("utf-8")))
+        except (OSError, tomllib.TOMLDecodeError, UnicodeError):
+            raise InputError(
+                f"{path} is missing or damaged. Copy an unedited config.toml there."
+            ) from None
 
     def write_stages(self, stages: Sequence[Keys]) -> None:
         """Store the keys as they were asked: at first, and at each extension of the study."""
@@ -150,7 +161,7 @@ class Folder:
 
     def require_unedited_config(self, stored: Keys) -> None:
         """Refuse a config.toml that was edited in a way that would mix two studies."""
-        original = _stored_keys(self.path / "parts/config.toml").given
+        original = self.read_original_config().given
         edited = [
             key
             for key in original | stored.given
@@ -297,8 +308,8 @@ def _to_store(keys: Keys) -> dict[str, Any]:
     return flat | {"rules": flat.get("rules", "auto")}
 
 
-def _stored_keys(path: Path) -> Keys:
-    return Keys.parse({"rules": 1} | read_toml(path))  # the first release did not store `rules`
+def _stored_keys(table: dict[str, Any]) -> Keys:
+    return Keys.parse({"rules": 1} | table)  # the first release did not store `rules`
 
 
 def _read_json(path: Path) -> Summary:

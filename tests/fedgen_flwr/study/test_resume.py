@@ -167,6 +167,7 @@ def test_any_other_change_is_refused_by_name_and_nothing_is_lost(tmp_path):
     (config := done.path / "config.toml").write_text(config.read_text().replace("R = 10", "R = 5"))
     with pytest.raises(InputError, match="R was edited"):
         resume("done")
+    assert fedgen_flwr.load("done").config["R"] == 10
 
 
 def test_a_later_format_and_a_damaged_part_are_explained():
