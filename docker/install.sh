@@ -16,7 +16,8 @@ small)
     python -m pip uninstall --yes uv
     cd "$(python -c 'import site; print(site.getsitepackages()[0])')"
     find pandas scipy numba pyarrow -type d -name tests -prune -exec rm -r {} +
-    rm -r pyarrow/include pyarrow/*flight*.so*
+    # Arrow loads its clients for Flight and for cloud storage only if they are there.
+    rm -rf pyarrow/include pyarrow/*flight*.so* pyarrow/*s3*.so* pyarrow/*gcs*.so* pyarrow/*azure*.so*
     ;;
 whole)
     dependencies | grep -v '^ray' > requirements.txt
