@@ -95,7 +95,8 @@ def command(*words):
     with (
         mock.patch.object(sys, "argv", ["fedgen", *map(str, words)]),
         mock.patch("signal.signal"),
-        mock.patch("gc.set_threshold"),
+        mock.patch("fedgen_flwr.cli.gc"),
+        mock.patch("fedgen_flwr.study.reporter.standing_by", contextlib.nullcontext),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
     ):

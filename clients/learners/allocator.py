@@ -12,8 +12,9 @@ def claim_process() -> None:
     """Say that this process is FedGen's own. A program that imports FedGen keeps its allocator."""
     global _may_tune
     _may_tune = True
-    # PyTorch's idle threads would spin, and on a busy machine take the cores of those that work.
+    # The idle threads of PyTorch and OpenBLAS would spin, and take the cores of those that work.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")  # 2 ** 20 cycles, in place of 2 ** 28
 
 
 def keep_freed_memory() -> None:

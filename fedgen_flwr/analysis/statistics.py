@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -161,7 +162,7 @@ class Sweep:
             f for f in self.figures if f in FIGURES or not f.startswith(("empirical", "unseen"))
         ]
 
-    @property
+    @cached_property
     def overlap(self) -> float:
         """See `standard_error`."""
         if not self.corrected or "train_rows" not in self.runs:
@@ -207,7 +208,15 @@ class Sweep:
             raise InputError(
                 f"runs.csv has no column {figure!r}.{suggest(figure, self.runs.columns)}"
             )
+        if self._single_trials is not None:  # grouping would take most of a learning curve's time
+            return pd.Series(self.runs[figure].to_numpy(float), self._single_trials, name=figure)
         return self.runs.groupby("trial")[figure].mean(skipna=False)
+
+    @cached_property
+    def _single_trials(self) -> "pd.Index[int] | None":
+        """The trials, if they are in order and each has one run."""
+        trials = pd.Index(self.runs["trial"])
+        return trials if trials.is_monotonic_increasing and trials.is_unique else None
 
     def estimate(self, figure: str) -> Estimate:
         """Return the mean of a figure over all these runs."""

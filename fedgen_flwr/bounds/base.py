@@ -44,7 +44,9 @@ def formula(name: str) -> Callable[[Callable[P, Bound]], Callable[P, Bound]]:
     """Register a formula, and check its arguments against their annotations."""
 
     def register(function: Callable[P, Bound]) -> Callable[P, Bound]:
-        validated: Any = validate_call(config=ConfigDict(allow_inf_nan=False))(function)
+        validated: Any = validate_call(config=ConfigDict(allow_inf_nan=False, defer_build=True))(
+            function
+        )
         signature = inspect.signature(function)
 
         @functools.wraps(function)

@@ -2,8 +2,8 @@
 
 import logging
 import sys
-from contextlib import redirect_stdout
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from contextlib import nullcontext, redirect_stdout
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 import typer
 
@@ -46,18 +46,24 @@ def _split(words: list[str] | None) -> tuple[str, dict[str, Any]]:
 
 
 def _conduct(
-    action: Any,
+    action: Literal["run", "resume"],
     first: str | None,
     keys: dict[str, Any],
     engine: str,
     nodes: int | None,
     as_json: bool,
 ) -> None:
+    from fedgen_flwr.study.reporter import standing_by
+
+    reports_here = engine == "local" and keys.get("report") != "false"
     closing_warnings = logging.getLogger("fedgen.results")
     closing_warnings.disabled = True  # the tables below have them
     try:
-        with redirect_stdout(sys.stderr):  # a user's learner may print
-            results = action(first, engine=engine, nodes=nodes, **keys)
+        # A user's learner may print.
+        with redirect_stdout(sys.stderr), standing_by() if reports_here else nullcontext():
+            from fedgen_flwr import api
+
+            results = getattr(api, action)(first, engine=engine, nodes=nodes, **keys)
     except KeyboardInterrupt as interruption:
         print("Interrupted.", *getattr(interruption, "__notes__", ()), file=sys.stderr)
         if as_json:
@@ -124,9 +130,7 @@ def run(
     if dry_run:
         _forecast(recipe, keys, as_json)
         return
-    from fedgen_flwr import api
-
-    _conduct(api.run, recipe or None, keys, engine, nodes, as_json)
+    _conduct("run", recipe or None, keys, engine, nodes, as_json)
 
 
 def resume(
@@ -145,13 +149,5 @@ def resume(
 ) -> None:
     """Continue a stopped study, or add trials or values: fedgen resume trials=200 R=1,5,10,20"""
     results, keys = _split(words)
-    from fedgen_flwr import api
-
-    _conduct(
-        api.resume,
-        results,
-        ({"output_dir": output_dir} if output_dir else {}) | keys,
-        engine,
-        nodes,
-        as_json,
-    )
+    keys = ({"output_dir": output_dir} if output_dir else {}) | keys
+    _conduct("resume", results, keys, engine, nodes, as_json)

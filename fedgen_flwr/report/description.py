@@ -63,7 +63,8 @@ def next_step(results: StoredStudy, row: "pd.Series[Any]") -> str:
     needs_rounds = config["per-round"] or config["held-out"] == "checkpoint" or config["shard-size"]
     if has_shards and not (results.sweep.keys or results.is_private or needs_rounds):
         recipe = shlex.quote(str(results.path / "config.toml"))
-        return f"See how the number of rounds matters: `fedgen run {recipe} R=1,5,10 trials=20`."
+        sweep = f"R={','.join(map(str, sorted({1, 5, 10, row['R']})))} trials=20"
+        return f"See how the number of rounds matters: `fedgen run {recipe} {sweep}`."
     return f"One trial has no error bars. To get them: `fedgen resume {folder} trials=20`."
 
 

@@ -38,7 +38,7 @@ def shown(picture: Picture, folder: Path | None) -> Shown:
     """Draw a picture once for the page and its PNG file, and write that and a PDF to a folder."""
     figure = picture.figure
     (canvas := FigureCanvasAgg(figure)).draw()
-    figure.set_layout_engine("none")  # the layout is settled, and slow to redo
+    figure.set_layout_engine(None)  # the layout is settled, and slow to redo
     image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
     parts = [(image.crop(_box(axes, image)), _in_words(axes)) for axes in picture.panels]
     panels = [

@@ -1,5 +1,6 @@
 """The report: one self-contained page that begins with the answer, and its tables as files."""
 
+import io
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -21,7 +22,11 @@ from fedgen_flwr.report.sections import sections
 from fedgen_flwr.results.files import to_csv, write_atomically
 from fedgen_flwr.results.summary import Headline
 
-_templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+_templates = jinja2.Environment(
+    loader=jinja2.DictLoader({"page": template.PAGE, "body": template.BODY}),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+)
 
 
 def write_report(results: StoredStudy, headline: Headline, target: float | None) -> Path:
@@ -40,14 +45,21 @@ def write_report(results: StoredStudy, headline: Headline, target: float | None)
     elif target is not None:
         headline["rounds_to"] = results.rounds_to(target).to_dict("records")
     content = _content(results, headline, results.path / "figures")
-    page = _templates.from_string(template.PAGE).render(**content, name=results.path.name)
+    page = _templates.get_template("page").render(**content, name=results.path.name)
     write_atomically(path := results.path / "report.html", page.encode())
     return path
 
 
+def warm_up() -> None:
+    """Load what a first report would: the template, the fonts, and the code that writes PDF."""
+    _templates.get_template("page")
+    with matplotlib.rc_context(drawing.STYLE):
+        drawing.make_panels(1)[0].savefig(io.BytesIO(), format="pdf")
+
+
 def notebook_html(results: StoredStudy, headline: Headline) -> str:
     """Return the report's figures and tables, without writing a file."""
-    return _templates.from_string(template.BODY).render(**_content(results, headline, None))
+    return _templates.get_template("body").render(**_content(results, headline, None))
 
 
 def _content(results: StoredStudy, headline: Headline, folder: Path | None) -> dict[str, Any]:

@@ -13,13 +13,19 @@ from rich.text import Text
 
 from clients.protocol.errors import Note
 from fedgen_flwr.report import blocks, comparisons, saved_model
+from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.blocks import Block
 from fedgen_flwr.report.text import escape_unprintable, printable
-from fedgen_flwr.report.watcher import Watcher, round_line
+from fedgen_flwr.report.watcher import Watcher
 from fedgen_flwr.results.summary import Headline, Summary, duration
 
 _MOST_ROWS = 40
 _UNWRAPPED_WIDTH = 200
+_ROWS = {
+    "empirical_risk": "training rows",
+    "population_risk": "new rows",
+    "unseen_risk": "new clients' rows",
+}
 
 
 def make_console(*, stderr: bool = False) -> Console:
@@ -160,9 +166,11 @@ class TerminalWatcher(Watcher):
     def note(self, note: Note) -> None:
         say(self._console, str(note), "yellow" if note.level == "warning" else "")
 
-    def round(self, figures: dict[str, float]) -> None:
+    def round(self, figures: dict[str, float], risk_kind: str) -> None:
         self._tenths = 10  # the rounds show the progress
-        say(self._console, round_line(figures))
+        amounts = Amounts(risk_kind)
+        shown = (f"{amounts.plain(figures[f])} on {_ROWS[f]}" for f in _ROWS if f in figures)
+        say(self._console, f"round {figures['round']:>3}: {amounts.noun} {', '.join(shown)}")
 
     def progress(self, share: float) -> None:
         self._bar.update(self._task, completed=share)

@@ -26,7 +26,7 @@ class Watcher:
         """Something that the user should know."""
         _log.log(logging.WARNING if note.level == "warning" else logging.INFO, str(note))
 
-    def round(self, figures: dict[str, float]) -> None:
+    def round(self, figures: dict[str, float], risk_kind: str) -> None:
         """A round's figures, in a study of one run."""
 
     def progress(self, share: float) -> None:
@@ -38,13 +38,6 @@ class Watcher:
 
     def close(self) -> None:
         """Nothing more will happen."""
-
-
-def round_line(figures: dict[str, float]) -> str:
-    """Return a round's figures as one line of a log."""
-    rows = {"empirical": "training rows", "population": "new rows", "unseen": "new clients' rows"}
-    shown = (f"{figures[f'{g}_risk']:.3g} on {rows[g]}" for g in rows if f"{g}_risk" in figures)
-    return f"round {figures['round']:>3}: error " + ", ".join(shown)
 
 
 class EventWatcher(Watcher):
@@ -64,8 +57,8 @@ class EventWatcher(Watcher):
     def note(self, note: Note) -> None:
         self.emit("note", note.text, note.level)
 
-    def round(self, figures: dict[str, float]) -> None:
-        self.emit("round", figures)
+    def round(self, figures: dict[str, float], risk_kind: str) -> None:
+        self.emit("round", figures, risk_kind)
 
     def progress(self, share: float) -> None:
         if share >= 1 or time.monotonic() - self._last_progress > 0.5:

@@ -35,7 +35,7 @@ def to_csv(table: pd.DataFrame) -> str:
 
 
 def _defuse(column: "pd.Series[str]") -> "pd.Series[str]":
-    if pd.api.types.infer_dtype(column) != "string":
+    if pd.api.types.infer_dtype(column) != "string" or not column.str.contains(_FORMULA).any():
         return column
     risky = column.str.contains(_FORMULA, na=False) & ~column.str.fullmatch(_NUMBER, na=False)
     return column.mask(risky, "'" + column[risky])

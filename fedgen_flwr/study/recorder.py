@@ -3,7 +3,7 @@
 import shlex
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from clients.protocol.errors import InputError, Note, RunError, listing
@@ -24,6 +24,7 @@ from fedgen_flwr.study import figures, in_memory, tuning
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.notes import opening_notes
 from fedgen_flwr.study.planner import Planner
+from fedgen_flwr.study.reporter import reporting
 from fedgen_flwr.study.results import Results
 from fedgen_flwr.study.resuming import keys_to_resume, require_same_data
 from fedgen_flwr.study.stacking import cut_into_stacks
@@ -249,7 +250,7 @@ class RecordedStudy:
         only_run = is_single and not self._entries[0].extra
         is_new = history and history[-1]["round"] == round_ - 1
         if only_run and is_new and _is_milestone(history, stack.rounds):
-            self._watcher.round(history[-1])
+            self._watcher.round(history[-1], stack.plans[0].run.task.target.risk)
         if self._board:
             self._board.add_round(self.folder.path, self._entries, stack)
         self._work_done += self._work(round_, round_)
@@ -283,19 +284,18 @@ class RecordedStudy:
 
     def _finish(self) -> None:
         self._summary["runs_finished"] = self._summary["runs_planned"]
-        self.folder.publish()
         results = Results(self.folder.path, self._summary)
         if (runs := results.runs)["status"].eq("diverged").all():
             raise RunError(
                 f"Every run diverged: {runs['remark'].iloc[0]}. Lower lr, or check the data."
             )
         self._summary |= {"status": "finished", "headline": results.headline()}
-        results.model().save(self.folder.path / MODEL_FILE)
-        if "checkpoint_round" in runs:
-            results.model(last=True).save(self.folder.path / LAST_MODEL_FILE)
-        self.folder.write_summary(self._summary)
-        if self._config.report:
-            results.report()
+        with reporting(results) if self._config.report else nullcontext():
+            self.folder.publish()
+            results.model().save(self.folder.path / MODEL_FILE)
+            if "checkpoint_round" in runs:
+                results.model(last=True).save(self.folder.path / LAST_MODEL_FILE)
+            self.folder.write_summary(self._summary)
 
 
 def _is_milestone(history: Sequence[dict[str, float]], rounds: int) -> bool:

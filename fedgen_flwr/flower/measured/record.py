@@ -87,7 +87,7 @@ class Record:
         self._clients, self._lost = clients, lost
         self._rounds.append({"round": round_, **figures.risks(clients), "bytes_sent": bytes_sent})
         if round_:
-            self._watcher.round(self._rounds[-1])
+            self._watcher.round(self._rounds[-1], clients[0].held.kind)
 
     def skip_round(self, round_: int, reason: str) -> None:
         """Say that a round's model has no figures."""

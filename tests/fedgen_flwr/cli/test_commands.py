@@ -23,8 +23,10 @@ def test_every_command_has_help(name):
 
 def test_a_run_logs_every_round_and_show_and_list_find_it():
     outcome = command("run", *QUICK, "R=4", "name=first")
-    rounds = re.findall(r"round +\d: error .* on training rows, .* on new rows", outcome.err)
+    rounds = re.findall(r"round +\d: error [\d.]+% on training rows, (.*) on new rows", outcome.err)
     assert len(rounds) == 4
+    assert f"wrong for {rounds[-1]} of new rows" in outcome.out
+    assert "config.toml R=1,4,5,10 trials=20`" in outcome.out
     assert "±" not in outcome.out
     assert outcome.out == command("show").out == command("show", "first").out
     assert command("list", "--json").json[0]["status"] == "finished"
