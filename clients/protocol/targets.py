@@ -22,6 +22,10 @@ class Target(ABC):
     guess: str
     highest_risk: float
 
+    def __reduce__(self) -> str:
+        """Pickle and copy it as its constant below, since targets are compared by identity."""
+        return self.name.upper()
+
     @abstractmethod
     def label_sums(self, y: NDArray[Any], weights: NDArray[Any], classes: int) -> NDArray[Any]:
         """Client: sum what the constant guess needs of labels [rows]."""

@@ -1,7 +1,7 @@
 """Writing a study's report. Matplotlib takes longer to load than a small study takes to train.
 
-So the command forks a process that loads it on another core meanwhile. That process calls
-`Results.report`, as this one does where there is no such process.
+So the command forks a process that loads it on another core meanwhile. That process opens the
+results folder and calls `Results.report`, as this one does where there is no such process.
 """
 
 import multiprocessing
@@ -37,9 +37,9 @@ def standing_by() -> Iterator[None]:
     try:
         yield
     finally:
-        _reporters.pop().close()
-        process.terminate()
+        process.kill()  # SIGTERM would reach the command's handler, and could print a traceback
         process.join()
+        _reporters.pop().close()
 
 
 @contextmanager
@@ -50,7 +50,7 @@ def reporting(results: "Results") -> Iterator[None]:
         results.report()
         return
     with suppress(ConnectionError):  # `recv` then fails too
-        _reporters[-1].send(results)
+        _reporters[-1].send((results.path, results.summary))
     yield
     try:
         error = _reporters[-1].recv()
@@ -71,10 +71,12 @@ def _serve(connection: Connection, parents_end: Connection) -> None:
             from fedgen_flwr.report.page import warm_up
 
             warm_up()
+        from fedgen_flwr.study.results import Results
+
         while True:
-            results = connection.recv()
+            path, summary = connection.recv()
             try:
-                results.report()
+                Results(path, summary).report()
             except Exception as error:
                 connection.send(error)
             else:

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import fedgen_flwr
-from tests.support import command
+from tests.support import command, patients
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="no process is forked"
@@ -17,9 +17,9 @@ pytestmark = pytest.mark.skipif(
 
 
 @contextmanager
-def under_way(*keys):
+def under_way(*keys, small=("K=3", "n=20", "features=100")):
     """Yield a command that has made its results folder, and its reporter."""
-    words = [sys.executable, "-m", "fedgen_flwr", "run", "K=3", "n=20", "features=100", *keys]
+    words = [sys.executable, "-m", "fedgen_flwr", "run", *small, *keys]
     with subprocess.Popen(
         words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as study:
@@ -28,9 +28,13 @@ def under_way(*keys):
         yield study, reporter
 
 
-def test_its_report_is_the_one_that_python_writes():
-    with under_way("R=1,4", "trials=2") as (study, reporter):
-        assert "Report: " in study.communicate()[0]
+def test_its_report_is_the_one_that_python_writes(tmp_path):
+    patients().to_csv(file := tmp_path / "patients.csv", index=False)
+    table = (f"dataset={file}", "label-column=ill", "client-column=site", "features=100")
+    with under_way(*table, "unseen=each", "R=1,4", "trials=2", small=()) as (study, reporter):
+        printed, said = study.communicate()
+    assert "Report: " in printed
+    assert "Traceback" not in said
     assert not reporter.is_running()
     results = fedgen_flwr.load()
     files = [results.path / "report.html", *results.path.glob("figures/*.png")]
