@@ -9,13 +9,20 @@ from fedgen_flwr.report.fonts import drawable
 from fedgen_flwr.report.text import printable
 
 _MOST_ROWS = 60
+_WIDEST_ODDS = 1e100  # a logarithmic axis overflows towards 1e300
 
 
 def forest_plot(table: pd.DataFrame) -> list[Picture]:
     """Return the plot of a table of coefficients, if it has intervals."""
     if "p_value" not in table or (known := table.iloc[:-1].dropna(subset="p_value")).empty:
         return []
-    name, shown = "odds_ratio" if "odds_ratio" in table else "coefficient", known.iloc[:_MOST_ROWS]
+    name, shown = "odds_ratio" if "odds_ratio" in table else "coefficient", known
+    if name == "odds_ratio":
+        shown = known[
+            (known.odds_ratio_low > 1 / _WIDEST_ODDS) & (known.odds_ratio_high < _WIDEST_ODDS)
+        ]
+    if (shown := shown.iloc[:_MOST_ROWS]).empty:
+        return []
     value, low, high = (shown[name + end].to_numpy() for end in ("", "_low", "_high"))
     figure = Figure((4.6, 0.9 + 0.34 * len(shown)), layout="constrained")
     axes = figure.subplots()
@@ -47,6 +54,6 @@ def forest_plot(table: pd.DataFrame) -> list[Picture]:
         f"The saved model's {name.replace('_', ' ')}s with their 95% intervals. That of a number "
         "is for one more unit of it."
     )
-    if len(shown) < len(known):
-        caption += f" Only the first {len(shown)} of {len(known)} are drawn."
+    if len(shown) < (inputs := len(table) - 1):
+        caption += f" It shows {len(shown)} of the {inputs} inputs; coefficients.csv has them all."
     return [Picture("coefficients", figure, caption + remark)]

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_breast_cancer, load_digits
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
 import fedgen_flwr
@@ -87,6 +87,17 @@ def test_a_fit_on_every_row_says_what_it_lacks_and_can_be_used(tmp_path):
         results.means()
     with pytest.raises(InputError, match="one value"):
         run(dataset=path, label_column="ill", held_out=[0, 0.2])
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_the_plot_leaves_out_odds_ratios_that_no_axis_can_hold():
+    table = load_breast_cancer(as_frame=True).frame
+    results = run(dataset=table, model="logistic", K=4, report=True)
+    known = results.coefficients().iloc[:-1].dropna(subset="p_value")
+    too_wide = known[["coefficient_low", "coefficient_high"]].abs().max(axis=1) > np.log(1e100)
+    assert too_wide.any()
+    page = (results.path / "report.html").read_text("utf-8")
+    assert f"It shows {(~too_wide).sum()} of the 30 inputs" in page
 
 
 def test_the_table_of_sites_equals_pandas_but_for_small_cells():
