@@ -155,13 +155,21 @@ class StoredStudy:
         ended = self.runs["status"] != "diverged"
         counted = ~ended | (self.runs["lost_clients"] == self.runs["lost_clients"][ended].min())
         return Sweep(
-            self.runs[counted],
+            self._in_the_order_given(self.runs[counted]),
             tuple(self.summary["swept"]),
             corrected=self.summary["intervals"] == "corrected",
             target=self.target,
             built_in_losses=":" not in self.config.get("model", "") and not self.foreign,
             limits=self._limits(),
         )
+
+    def _in_the_order_given(self, runs: pd.DataFrame) -> pd.DataFrame:
+        """Undo the order that `tune`'s picks leave, since the first setting is the reference."""
+        if not self.tuned:
+            return runs
+        keys = ["trial", *self.summary["swept"]]
+        places = self.candidates.set_index("run").groupby(keys, sort=False, dropna=False).ngroup()
+        return runs.sort_values("run", key=lambda numbers: numbers.map(places), kind="stable")
 
     def _limits(self) -> dict[str, tuple[float, float]]:
         """Return each measure's range. Earlier formats do not store those of their metrics."""

@@ -37,6 +37,13 @@ def test_the_runs_are_the_candidates_with_the_lowest_validation_risk():
         assert set(getattr(results, name)["run"]) == set(best["run"])
 
 
+def test_the_first_method_is_the_reference_whatever_is_picked():
+    keys = GRID | {"R": 4, "lr": [0.001, 0.1], "mu": 100, "trials": 2}
+    results = run(**keys, strategy="fedavg,fedprox", tune="lr")
+    assert list(results.runs["strategy"][:2]) == ["fedprox", "fedavg"]  # in the order of their lr
+    assert list(results.methods()["strategy"]) == ["fedavg", "fedprox"]
+
+
 def test_the_worse_half_is_given_up_early_and_the_rest_train_as_they_would_alone():
     results = run(**GRID, tune="lr")
     assert sorted(results.candidates["round"]) == [3, 3, 6, 24, 24]
