@@ -16,7 +16,9 @@ def assert_same_but_for_numbers(grown, whole):
         left, right = (
             getattr(r, name).drop(columns="run", errors="ignore") for r in (grown, whole)
         )
-        pd.testing.assert_frame_equal(left, right, check_like=True, check_dtype=False, atol=1e-6)
+        # Rounding differs with a stack's size, and can move a row's margin into the next bin.
+        atol = 1e-4 if name == "certificates" else 1e-6
+        pd.testing.assert_frame_equal(left, right, check_like=True, check_dtype=False, atol=atol)
     assert grown.summary["headline"]["finding"] == whole.summary["headline"]["finding"]
     assert grown.config == whole.config
 
