@@ -205,4 +205,6 @@ def test_a_network_that_learns_random_labels_by_heart_gives_them_away_unless_it_
     plain, noisy = fedgen_flwr.run(**keys, epsilon="inf,1", report=False).runs["membership"]
     print(f"membership: {plain:.3f} without noise, {noisy:.3f} with")
     assert plain > 0.97
-    assert noisy == pytest.approx(0.5, abs=0.08)
+    # The noise is never seeded. At ε = 1 no attack's AUC exceeds 0.575, and that of 540 rows
+    # against 540 has a standard error of 0.018.
+    assert 0.45 < noisy < 0.575 + 3 * 0.018
