@@ -274,6 +274,7 @@ def test_out_of_memory_fewer_jobs_are_trained_at_a_time(monkeypatch):
         fast.train(jobs)
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_with_only_pytorch_and_numpy():
     absent = [
         "flwr",

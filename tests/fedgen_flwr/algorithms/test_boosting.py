@@ -78,6 +78,7 @@ def test_a_deep_tree_is_the_plain_one_while_the_gradients_stay():
         np.testing.assert_allclose(sums[leaf] / (1e-12 * 3 ** (1 / 3)), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_forest_is_the_same_for_one_client_and_for_ten_sorted_by_label(monkeypatch):
     table = patients((300, 300, 300)).sort_values("ill", kind="stable")
     table["site"] = np.repeat(list("abcdefghij"), [30, 60, 90, 120, 150] * 2)

@@ -199,6 +199,7 @@ def test_the_worst_tenth_is_the_mean_of_the_two_worst_of_twelve(compared):
     assert compared.runs["worst_tenth_risk"][0] == pytest.approx(clients["risk"].nlargest(2).mean())
 
 
+@pytest.mark.slow
 def test_the_report_has_the_table_and_the_figures_for_a_paper(compared):
     assert command("report", compared.path, "--target", 0.2).code == 0
     assert list(pd.read_csv(compared.path / "methods.csv")["target"]) == [0.2] * 4

@@ -84,6 +84,7 @@ def test_sgd_approaches_the_exact_solution():
     np.testing.assert_allclose(sgd, exact, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_excess_risks_fall_at_the_predicted_rates():
     results = run(**REGRESSION, K=[8, 32], n=[20, 160, 640], trials=40)
     slopes = results.slopes().set_index(["figure", "in", "at"])["slope"]

@@ -289,6 +289,7 @@ def test_a_first_model_from_other_data_voids_the_certificates():
     assert results.withheld["reason"].str.contains("may have been fitted").any()
 
 
+@pytest.mark.slow
 def test_buffers_and_unbounded_losses_are_not_certified():
     network = run(model="resnet8", K=2, n=8, R=1, classes="1,6", update_noise=0.01)
     assert network.certificates["name"].tolist() == ["holdout"]

@@ -101,6 +101,7 @@ def client_with(mods, trained=None):
     return client
 
 
+@pytest.mark.slow
 def test_the_servers_line_alone_keeps_clients_unseen_and_scores_the_last_model(monkeypatch):
     monkeypatch.setattr("fedgen_flwr.flower.measured.grid.SETTLING_SECONDS", 0.01)
     final, trained = {}, set()
@@ -400,6 +401,7 @@ def test_any_metric_is_reported_under_its_own_name():
     assert "bleu" in command("show").out
 
 
+@pytest.mark.slow
 def test_compare_names_what_differs_and_pools_the_seeds():
     for lr, seed in ((0.1, 0), (0.1, 2), (0.3, 1), (0.3, 5)):
         app = fedgen_flwr.measured(quiet_server({}), name=f"{lr}-{seed}")

@@ -73,6 +73,7 @@ def test_onnx_runtime_predicts_the_same_from_raw_columns(keys):
         assert outputs["output_flagged"] == model.flag(new).tolist()
 
 
+@pytest.mark.slow
 def test_a_network_for_images_is_exported_too():
     results, x = run(model="cnn", K=2, n=40, R=1), load_digits().images[:5, ..., None]
     scores = exported(results, {"x": x.tolist()})["output_scores"]

@@ -100,6 +100,7 @@ def test_the_plot_leaves_out_odds_ratios_that_no_axis_can_hold():
     assert f"It shows {(~too_wide).sum()} of the 30 inputs" in page
 
 
+@pytest.mark.slow
 def test_the_table_of_sites_equals_pandas_but_for_small_cells():
     table = patients()
     table.loc[table.query("site == 'west' and pain == 'mild'").index[2:], "pain"] = "none"

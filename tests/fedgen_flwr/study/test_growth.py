@@ -96,6 +96,7 @@ def test_studies_on_the_same_rows_are_paired_and_others_are_not():
     assert command("compare", first.path).code == 2
 
 
+@pytest.mark.slow
 def test_a_dry_run_foretells_the_study_and_writes_nothing(out):
     words = ["K=4", "R=2,5", "features=0", "strategy=fedavg,scaffold", "trials=2", "report=false"]
     forecast = command("run", *words, "--dry-run", "--json").json

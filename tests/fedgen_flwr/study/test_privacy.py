@@ -79,6 +79,7 @@ def test_tune_adds_up_its_candidates_and_a_pick_by_the_results_has_no_epsilon():
     assert "has no ε, because its run was picked" in picked.headline()["privacy"][0]
 
 
+@pytest.mark.slow
 def test_a_first_model_adds_its_own_or_leaves_no_epsilon():
     again = private(init=str(private().path))
     assert again.model().card.privacy.mu == pytest.approx(2**0.5 * MU)
@@ -95,6 +96,7 @@ def test_a_first_model_adds_its_own_or_leaves_no_epsilon():
     assert vouched.model().card.privacy.runs == 2
 
 
+@pytest.mark.slow
 def test_a_sweep_saves_its_first_value_draws_the_cost_and_advises():
     keys = HOSPITALS | {"dataset": patients((900, 900)), "model": "logistic", "trials": 4}
     results = run(**keys, epsilon="0.02,8,inf", report=True)

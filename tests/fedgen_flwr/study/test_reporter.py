@@ -28,6 +28,7 @@ def under_way(*keys, small=("K=3", "n=20", "features=100")):
         yield study, reporter
 
 
+@pytest.mark.slow
 def test_its_report_is_the_one_that_python_writes(tmp_path):
     patients().to_csv(file := tmp_path / "patients.csv", index=False)
     table = (f"dataset={file}", "label-column=ill", "client-column=site", "features=100")
@@ -43,6 +44,7 @@ def test_its_report_is_the_one_that_python_writes(tmp_path):
     assert forked == [file.read_bytes() for file in files]
 
 
+@pytest.mark.slow
 def test_its_error_is_the_commands(out):
     with under_way("name=blocked") as (study, reporter):
         reporter.suspend()
@@ -52,6 +54,7 @@ def test_its_error_is_the_commands(out):
     assert study.returncode == 1
 
 
+@pytest.mark.slow
 def test_if_it_is_killed_the_runs_are_kept_and_the_remedy_works():
     with under_way() as (study, reporter):
         reporter.kill()
