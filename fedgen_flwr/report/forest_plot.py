@@ -14,14 +14,16 @@ _WIDEST_ODDS = 1e100  # a logarithmic axis overflows towards 1e300
 
 def forest_plot(table: pd.DataFrame) -> list[Picture]:
     """Return the plot of a table of coefficients, if it has intervals."""
-    if "p_value" not in table or (known := table.iloc[:-1].dropna(subset="p_value")).empty:
+    if "p_value" not in table:
         return []
-    name, shown = "odds_ratio" if "odds_ratio" in table else "coefficient", known
+    name = "odds_ratio" if "odds_ratio" in table else "coefficient"
+    shown = table.iloc[:-1].dropna(subset="p_value")
     if name == "odds_ratio":
-        shown = known[
-            (known.odds_ratio_low > 1 / _WIDEST_ODDS) & (known.odds_ratio_high < _WIDEST_ODDS)
+        shown = shown[
+            (shown.odds_ratio_low > 1 / _WIDEST_ODDS) & (shown.odds_ratio_high < _WIDEST_ODDS)
         ]
-    if (shown := shown.iloc[:_MOST_ROWS]).empty:
+    shown = shown.iloc[:_MOST_ROWS]
+    if shown.empty:
         return []
     value, low, high = (shown[name + end].to_numpy() for end in ("", "_low", "_high"))
     figure = Figure((4.6, 0.9 + 0.34 * len(shown)), layout="constrained")
