@@ -88,7 +88,7 @@ class Node:
         pool = pool_at(site, dataset, data)
         classes = pool.schema.classes
         are_few = data.classes == "all" and len(classes) <= _FEW_CLASSES
-        if are_few and data.edition.vets_inputs and not site.policy:  # which names no rare class
+        if are_few and not site.policy:  # which names no rare class
             refuse_mixed_spellings(pool.labels_by_client())
         counted = range(len(classes)) if len(classes) <= 2 else ()
         return Description(

@@ -97,7 +97,7 @@ def _score_run(
         for name in BY_CLIENT:
             means = [group_means(*own).mean() if len(own[0]) else np.nan for own in personal[name]]
             scores[name].losses["personal_risk"] = np.array(means) * scores[name].rows
-        if (name := RowSet.VALIDATION) in sets and request.setup.data.edition.tunes_personal_models:
+        if (name := RowSet.VALIDATION) in sets:
             risks = np.concatenate([risks for risks, _ in personal[name]])
             totals[name].moments = _moments(run, given, replace(sets[name], losses={"risk": risks}))
     for name, found in scores.items():

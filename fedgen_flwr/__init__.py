@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from fedgen_flwr.flower.own_app import make_client_app, make_strategy
     from fedgen_flwr.study.results import Results, compare, load
 
-    Aggregator = Algorithm
-
 # Imported on first use: a site imports this package for every message, and needs few of them.
 _HOMES = {
     "clients.learners.base": ("Learner",),
@@ -47,7 +45,7 @@ _HOMES = {
     "fedgen_flwr.study.results": ("Results", "compare", "load"),
 }
 __all__ = [
-    "Aggregator", "Algorithm", "Array", "Arrays", "Family", "InputError", "Job", "Layout",
+    "Algorithm", "Array", "Arrays", "Family", "InputError", "Job", "Layout",
     "Learner", "LocalRule", "Metric", "Results", "Round", "RunError", "Shard", "Task", "Training",
     "Update", "__version__", "compare", "load", "make_client_app", "make_strategy", "measured",
     "measuring_mod", "resume", "rows_to_score", "run",
@@ -57,8 +55,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "bounds":
         return importlib.import_module("fedgen_flwr.bounds")
-    if name == "Aggregator":  # its name in the first release
-        name = "Algorithm"
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(module), name)

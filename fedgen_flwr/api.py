@@ -15,6 +15,7 @@ from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.flower.engines.launch import launch
 from fedgen_flwr.report.terminal import TerminalWatcher, make_console
 from fedgen_flwr.report.watcher import Watcher
+from fedgen_flwr.results import migrate
 from fedgen_flwr.results.folder import find_folder
 from fedgen_flwr.study import in_memory
 from fedgen_flwr.study.results import Results
@@ -45,7 +46,7 @@ def run(
         InputError: The configuration or the data cannot work. Nothing was trained.
         RunError: The study could not go on. `resume` continues it.
     """
-    base = Recipe("", Keys({})) if recipe is None else read_recipe(recipe)
+    base = Recipe("", Keys({})) if recipe is None else read_recipe(recipe, migrate.recipe)
     keys = _as_text(keys, base.keys)
     watcher = TerminalWatcher(make_console(stderr=True)) if progress else Watcher()
     try:

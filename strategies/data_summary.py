@@ -10,7 +10,6 @@ import numpy as np
 from clients.protocol.errors import InputError, as_typed, listing
 from clients.protocol.labels import positive_last, refuse_mixed_spellings
 from clients.protocol.messages import ClientInfo, Describe, Description
-from clients.protocol.rules import Rules
 from clients.protocol.specs import Array, Column, Repeats, Scaling, Schema, sorted_labels
 
 
@@ -78,7 +77,7 @@ def summarise_data(descriptions: Sequence[Description], request: Describe) -> Da
                 "column of numbers or of categories."
             )
     is_open = data.classes == "all" and not request.has_weights
-    if is_open and len(schema.classes) == 2 and data.edition.picks_positive_class:
+    if is_open and len(schema.classes) == 2:
         rows = dict.fromkeys(schema.classes, 0)
         for site in sites:
             for name, count in zip(site.schema.classes, site.class_rows, strict=True):
@@ -150,7 +149,7 @@ def _merge_classes(sites: Sequence[Description]) -> tuple[str, ...]:
     return sorted_labels(set(counts))
 
 
-def fit_scaling(sums: Array, schema: Schema, rules: Rules) -> tuple[Scaling, Scaling]:
+def fit_scaling(sums: Array, schema: Schema) -> tuple[Scaling, Scaling]:
     """Return the scaling of the inputs and of the label, from `ColumnSums.sums`.
 
     The input of a category or a gap stays 0 or 1: standardising a rare one would swamp the kernel.
@@ -167,8 +166,7 @@ def fit_scaling(sums: Array, schema: Schema, rules: Rules) -> tuple[Scaling, Sca
             for column in schema.columns
             for at in range(column.width)
         ]
-    rounding = 1e-26 if rules.double_precision else 1e-13
-    deviation = np.sqrt(np.where(numeric & (variance > rounding * mean**2), variance, 1))
+    deviation = np.sqrt(np.where(numeric & (variance > 1e-26 * mean**2), variance, 1))
     inputs = Scaling(tuple(mean[:-1].tolist()), tuple(deviation[:-1].tolist()))
     label = Scaling((float(mean[-1]),), (float(deviation[-1]),))
-    return inputs, label if rules.scales_label else Scaling()
+    return inputs, label

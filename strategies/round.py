@@ -137,8 +137,6 @@ def _count_traffic(
     further = sum(map(np.size, sent.values()))
     if stack.setup.mask_keys:
         up = 8 * ROUND_WORDS * (further + model * algorithm.trains)
-    elif not stack.setup.data.edition.counts_traffic_each_way and not received:
-        down = up = BYTES_PER_VALUE * (layout.size + further)
     elif has_hooks:
         up = reply.values["bytes"][clients].mean()
     stack.progress.runs[number].bytes_sent += round(len(clients) * (down + up))

@@ -5,7 +5,7 @@ import numpy as np
 import fedgen_flwr
 
 
-class Halfway(fedgen_flwr.Aggregator):
+class Halfway(fedgen_flwr.Algorithm):
     """Steps half of the way to the mean, plus a tenth of the step before."""
 
     def init(self, model):

@@ -5,6 +5,7 @@ from hashlib import sha256
 
 import numpy as np
 
+from clients.protocol.codec import digest_of
 from clients.protocol.errors import Note
 from clients.protocol.specs import Array, Column, Repeats, Scaling, sorted_labels
 
@@ -81,12 +82,13 @@ class Dataset:
 
     def digest(self) -> str:
         """Hash the content, and not the form of the file that it came in."""
-        digest = sha256(repr((self.x.shape, self.columns, self.test_rows)).encode())
+        columns = [(column.name, column.kind, column.categories) for column in self.columns]
+        digest = sha256(digest_of(self.x.shape, columns, self.test_rows))
         for part in (self.x.astype(np.float32) if self.is_widened else self.x, self.y, self.owners):
             if isinstance(part, Labels):
-                digest.update(repr(part.names).encode() + part.codes.tobytes())
+                digest.update(digest_of(part.names) + part.codes.tobytes())
             elif part is not None:
                 digest.update(np.ascontiguousarray(part).data)
         if self.groups:  # without their names, so that no model can be tested for one
             digest.update(self.groups.codes.tobytes())
-        return digest.hexdigest()[:16]
+        return digest.hexdigest()[:20]

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from clients.protocol.algorithm import Algorithm
-from clients.protocol.rules import Rules
 
 
 class Keys(Protocol):
@@ -23,14 +22,12 @@ class DataFacts:
         shape, classes: As in `Task`.
         is_own: Whether they are the user's, and none of the named data sets.
         squared_length: A standardised row's, on average; 0 unless the data are a table.
-        edition: The rules in force. A stored study keeps its figures only if its defaults stay.
     """
 
     shape: tuple[int, ...]
     classes: int
     is_own: bool
     squared_length: float
-    edition: Rules
 
     @property
     def length(self) -> float:
@@ -40,7 +37,7 @@ class DataFacts:
     @property
     def gets_table_defaults(self) -> bool:
         """Whether step sizes are to follow `squared_length`. The data reference says why."""
-        return bool(self.is_own and self.squared_length and self.edition.table_defaults)
+        return bool(self.is_own and self.squared_length)
 
 
 @dataclass(frozen=True)

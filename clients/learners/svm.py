@@ -38,7 +38,7 @@ _FEW_MODELS = 8
 
 
 def _defaults_for(keys: Keys, data: DataFacts) -> dict[str, object]:
-    values: dict[str, object] = {"intercept": data.is_own and data.edition.table_defaults}
+    values: dict[str, object] = {"intercept": data.is_own}
     if not data.gets_table_defaults:
         return values
     values |= {"epochs": 10, "anneal": 0.1, "gamma": rounded(1.5 / data.squared_length)}

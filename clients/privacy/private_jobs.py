@@ -12,6 +12,7 @@ import numpy as np
 from clients.jobs import Visit
 from clients.privacy import budget, private_sgd
 from clients.privacy.private_sgd import PrivateShard
+from clients.protocol.codec import digest_of
 from clients.protocol.errors import InputError
 from clients.protocol.job import Job, Shard
 from clients.protocol.messages import RoundRequest
@@ -69,11 +70,11 @@ def _digest(request: RoundRequest, visit: Visit, job: Job, shard: PrivateShard) 
     run = request.runs[visit.run]
     who = (request.setup.study, run.trial, run.repeat, run.deal, visit.client, request.round)
     how = (run.task, replace(run.training, device=""), run.noise, run.algorithm, run.rounds)
-    steps = (job.seed, job.lr, job.lr_ratio, job.proximal)
-    digest = sha256(repr((__version__, who, how, steps)).encode())
+    steps = (int(job.seed), float(job.lr), float(job.lr_ratio), float(job.proximal))
+    digest = sha256(digest_of(__version__, who, how, steps))
     offset = np.zeros(0) if job.gradient_offset is None else job.gradient_offset
     rows = visit.rows[visit.shard.positions]
     for array in (job.model, offset, rows, shard.sizes, shard.rows.x, shard.rows.y):
-        digest.update(repr((np.shape(array), np.asarray(array).dtype)).encode())
+        digest.update(digest_of(np.shape(array), np.asarray(array).dtype.str))
         digest.update(np.ascontiguousarray(array).data)
     return digest.digest()

@@ -50,11 +50,6 @@ def _check_data(data: DataSpec, policy: Policy) -> None:
             "The policy keeps each patient's rows together. Set "
             f"{as_typed('group-column', policy.group_column)}."
         )
-    if not data.edition.vets_inputs:
-        raise InputError(
-            f"The policy does not allow rules={data.rules}, under which every category is listed. "
-            "Start a new study, without rules or an init from an earlier release."
-        )
     if data.header not in ("auto", False) and policy.columns == "all":
         raise InputError(
             "header=true could send a patient's row as the columns' names. Leave it out, or have "

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import is_dataclass
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,11 @@ def pack(value: object) -> bytes:
     for held in (arrays, objects, numbers):  # `encode` is a cycle, which would keep them alive
         held.clear()
     return blob
+
+
+def digest_of(*values: object) -> bytes:
+    """Hash scalars, sequences and dataclasses by their JSON, which names no class."""
+    return sha256(json.dumps(values, default=vars).encode()).digest()
 
 
 def unpack(blob: bytes, **more_types: Callable[..., Any]) -> Any:

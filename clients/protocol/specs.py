@@ -9,7 +9,6 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from clients.protocol.rules import EDITIONS, Rules
 from clients.protocol.targets import CLASSES, NUMBER, Target
 
 Array: TypeAlias = NDArray[Any]
@@ -20,6 +19,9 @@ RowGradients: TypeAlias = list[tuple[Array, Array]]
 """For each piece of the trained parameters in turn, two factors [rows, a] and [rows, b]. A row's
 gradient by that piece is their outer product."""
 PartKind: TypeAlias = Literal["weights", "intercept", "buffers", "counters"]
+Quirk: TypeAlias = Literal[
+    "single precision", "8-bit images", "keeps copies", "keeps row names", "merges 1 and 1.0"
+]
 PARTS: tuple[PartKind, ...] = ("weights", "intercept", "buffers", "counters")
 
 SYNTHETIC = "synthetic-regression"
@@ -73,8 +75,6 @@ class DataSpec:
     missing: str = ""
     decimal: str = "auto"
     header: bool | Literal["auto"] = "auto"
-    rules: int = 1
-    """See the key `rules`. Stored files from before the key lack it, and follow the first."""
     time_column: str = ""
     subset: str = ""
     independent_rows: bool = False
@@ -91,16 +91,13 @@ class DataSpec:
     """Set by a site that has a policy. All rows are then one client's."""
     only_columns: tuple[str, ...] | None = None
     """Set by a site whose policy lists the columns that may be read."""
-
-    @property
-    def edition(self) -> Rules:
-        """What its edition of the rules does."""
-        return EDITIONS[self.rules]
+    quirks: tuple[Quirk, ...] = ()
+    """How the rows of a saved model were read, where a new study reads them otherwise."""
 
     @property
     def leaves_out_copies(self) -> bool:
         """Whether a row that was copied is used once."""
-        return self.edition.guards_against_repeats and not self.is_private
+        return not self.is_private and "keeps copies" not in self.quirks
 
 
 @dataclass(frozen=True)
@@ -131,10 +128,9 @@ class Column:
     name: str
     kind: Literal["number", "category", "empty"] = "number"
     categories: tuple[str, ...] = ()
-    # The repr goes into stored fingerprints, so it cannot gain a field.
-    unit: str = field(default="", repr=False)
-    marks_gaps: bool = field(default=False, repr=False)
-    date_form: str = field(default="", repr=False, compare=False)
+    unit: str = ""
+    marks_gaps: bool = False
+    date_form: str = field(default="", compare=False)
 
     @property
     def value_width(self) -> int:
@@ -316,8 +312,8 @@ class Training:
     depth: int = 7
     rounds: int = 0
     optimizer: str = "sgd"
-    frozen_layers: Literal["move", "stay", "are omitted"] = "move"
-    """Whether frozen layers' statistics stay, and whether the flat model then leaves them out."""
+    omits_frozen_layers: bool = False
+    """Whether the flat model leaves out the frozen layers that the factory always makes alike."""
 
     @property
     def draws_start(self) -> bool:

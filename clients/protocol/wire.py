@@ -8,7 +8,7 @@ from clients.protocol.codec import pack, unpack
 from clients.protocol.errors import InputError, RunError
 from clients.protocol.messages import Failure, Request, RoundRequest, SumColumns
 
-VERSION = 3
+VERSION = 4
 """Changes whenever a server and a node of different releases would misread each other."""
 
 _INLINE_BYTES = 1 << 20

@@ -9,7 +9,6 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from clients.protocol.rules import EDITIONS
 from clients.protocol.specs import Repeats
 from fedgen_flwr.analysis.advice import fewest_rounds
 from fedgen_flwr.analysis.statistics import Sweep
@@ -55,7 +54,6 @@ class Claim:
 
     Attributes:
         value: It holds with `confidence`, although the model was picked among so many runs.
-        stored_words: All that an earlier format says of its conditions, if it has any.
         guess_risk: The constant guess's error rate on the same rows; NaN if there is none.
     """
 
@@ -65,7 +63,6 @@ class Claim:
     scope: Scope
     picked_among: int
     guess_risk: float
-    stored_words: str = ""
 
 
 def chosen_setting(results: StoredStudy) -> tuple[dict[str, Any], Sweep]:
@@ -113,16 +110,15 @@ def scope_of(results: StoredStudy, row: "pd.Series[Any]") -> Scope:
     weighting: Literal["", "equal", "size"] = "equal" if len(own) > 1 else ""
     trained, covers_all, distinct = len(own), True, False
     if not results.foreign:
-        edition = EDITIONS[results.config["rules"]]
-        distinct = bool(repeats.copies) and edition.guards_against_repeats and not repeats.are_kept
+        distinct = bool(repeats.copies) and not repeats.are_kept
         deal = results.card(row["run"]).trained_on[-1].deal
         if deal.partition in ("iid", "dirichlet"):
             weighting = ""
         elif weighting and results.value_in(row, "weights") == "size" and not deal.n:
             weighting = "size"
         trained = min(int((own["train_rows"] > 0).sum() + row["lost_clients"]), len(own))
-        counts_undrawn = edition.counts_undrawn_clients and deal.population != "test"
-        covers_all = counts_undrawn or trained == len(own)
+        omits_undrawn = deal.population == "test" or results.summary.get("omits_undrawn_clients")
+        covers_all = trained == len(own) or not omits_undrawn
     personal = bool(results.foreign.get("personal"))
     groups = results.config.get("group-column", "")
     return Scope(len(own), trained, covers_all, weighting, personal, repeats, distinct, groups)
@@ -144,25 +140,11 @@ def leading_claims(results: StoredStudy, row: "pd.Series[Any]", scope: Scope) ->
     for bound in certificates_of(results, row["run"]).to_dict("records"):
         if bound["name"] not in (*_LEADING, "new-client-mean"):
             continue
-        about, words = About.in_row(bound), ""
-        if about is None:
-            about, words = _about_an_old_bound(results, row, bound)
+        about = About.in_row(bound)
         guess = np.nan if about.tolerance else row.get("guess_risk", np.nan)
         value = bound["if_picked" if picked else "value"]
-        claims.append(Claim(value, bound["confidence"], about, scope, among, guess, words))
+        claims.append(Claim(value, bound["confidence"], about, scope, among, guess))
     return claims
-
-
-def _about_an_old_bound(
-    results: StoredStudy, row: "pd.Series[Any]", bound: dict[Any, Any]
-) -> tuple[About, str]:
-    about = About(
-        "risk" if bound["name"] in _LEADING else "mean",
-        "test split" if results.value_in(row, "population") == "test" else "own",
-        results.config.get("error-tolerance", 0.0),
-    )
-    is_plain = bound["certifies"] in ("population risk", "a new client's expected risk")
-    return about, "" if is_plain else bound["certifies"]
 
 
 def why_none(results: StoredStudy, run: int) -> str:

@@ -9,13 +9,10 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.errors import InputError
-from clients.protocol.metric import Metric
-from clients.protocol.plugins import build
-from clients.protocol.specs import MADE_CLIENTS, Array, Plugin, is_split
+from clients.protocol.specs import MADE_CLIENTS, Array, is_split
 from clients.protocol.targets import CLASSES, NUMBER, Target
 from fedgen_flwr.analysis import methods, rates
 from fedgen_flwr.analysis.statistics import Sweep
-from fedgen_flwr.config.catalogue import BUILT_IN, reference
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.folder import Folder
 from fedgen_flwr.results.summary import Summary
@@ -172,13 +169,8 @@ class StoredStudy:
         return runs.sort_values("run", key=lambda numbers: numbers.map(places), kind="stable")
 
     def _limits(self) -> dict[str, tuple[float, float]]:
-        """Return each measure's range. Earlier formats do not store those of their metrics."""
-        limits = dict.fromkeys(_SHARES, (0.0, 1.0)) | {
-            name.replace("-", "_"): build(
-                Plugin("metrics", reference("metrics", name)), Metric
-            ).limits
-            for name in BUILT_IN["metrics"]
-        }
+        """Return each measure's range."""
+        limits = dict.fromkeys(_SHARES, (0.0, 1.0))
         for name, (lowest, highest) in self.summary.get("limits", {}).items():
             limits[name] = float(lowest), float(highest)
         is_any_loss = self.foreign and not self.risk_kind.startswith(("error rate", "1 − "))

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+import pandas as pd
+
 
 @dataclass(frozen=True)
 class About:
@@ -18,10 +20,10 @@ class About:
         larger_than: If set, it covers only clients with more rows.
         drawn_only: It leaves out clients that were never drawn.
         distinct: Copies of a row count once.
-        rows_in_doubt: It needs independent rows, and there are signs against that.
         group_column: If set, it is about new groups, each of which counts the same.
         groups_may_overlap: It needs each group to be at one client, and some names are at two.
         assumes: What FedGen cannot check of a model that it did not train.
+        proviso: A further condition, in words.
     """
 
     quantity: Literal["risk", "noisy", "over noise", "expected gap", "mean", "quantile"] = "risk"
@@ -31,18 +33,17 @@ class About:
     larger_than: int = 0
     drawn_only: bool = False
     distinct: bool = False
-    rows_in_doubt: bool = False
     group_column: str = ""
     groups_may_overlap: bool = False
     assumes: Literal["", "new rows", "random nodes", "random new clients"] = ""
+    proviso: str = ""
 
     def columns(self) -> dict[str, Any]:
         """Return it as a part of a row of certificates.csv."""
         return {f"about_{name}": value for name, value in vars(self).items()}
 
     @classmethod
-    def in_row(cls, row: Mapping[str, Any]) -> "About | None":
-        """Read it back. Formats 1 and 2 stored only its words."""
-        if not isinstance(row.get("about_quantity"), str):
-            return None
-        return cls(**{field.name: row[f"about_{field.name}"] for field in fields(cls)})
+    def in_row(cls, row: Mapping[str, Any]) -> "About":
+        """Read it back."""
+        values = {field.name: row.get(f"about_{field.name}") for field in fields(cls)}
+        return cls(**{name: value for name, value in values.items() if pd.notna(value)})  # type: ignore[arg-type]

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from clients.protocol.rules import Rules
 from clients.protocol.specs import Repeats, RowSet, Wanted
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.base import (
@@ -69,9 +68,8 @@ def certify(
 
 
 def _guessing(run: FinishedRun) -> float:
-    """Return the risk of a constant guess. A checkpoint of format 1 does not have it."""
-    classes = run.plan.run.task.classes
-    return run.progress.history[-1].get("guess_risk", 1 - 1 / classes) if classes else 1
+    """Return the risk of a constant guess."""
+    return run.progress.history[-1]["guess_risk"] if run.plan.run.task.classes else 1
 
 
 def as_tables(
@@ -110,14 +108,11 @@ def _for_any_of(candidates: int, verdict: Granted | Withheld) -> Granted | Withh
     return replace(verdict, evidence=replace(verdict.evidence, complexity=complexity))
 
 
-def with_repeats(
-    verdict: Granted | Withheld, repeats: Repeats, edition: Rules
-) -> Granted | Withheld:
-    """Say of a bound what follows from the signs that rows are not independent."""
-    if isinstance(verdict, Withheld) or not (repeats.copies or repeats.identifier):
+def with_repeats(verdict: Granted | Withheld, repeats: Repeats) -> Granted | Withheld:
+    """Say of a bound that it is about distinct rows, if copies were left out."""
+    if isinstance(verdict, Withheld) or not repeats.copies:
         return verdict
-    guards = edition.guards_against_repeats
-    return replace(verdict, about=replace(verdict.about, distinct=guards, rows_in_doubt=not guards))
+    return replace(verdict, about=replace(verdict.about, distinct=True))
 
 
 def _in_its_study(
@@ -133,12 +128,12 @@ def _in_its_study(
         overlap = bool(conditions.repeats.shared_groups)
         about = replace(verdict.about, group_column=column, groups_may_overlap=overlap)
         verdict = replace(verdict, about=about)
-    return with_repeats(verdict, conditions.repeats, conditions.config.edition)
+    return with_repeats(verdict, conditions.repeats)
 
 
-def shared_identifier(repeats: Repeats, edition: Rules) -> str:
+def shared_identifier(repeats: Repeats) -> str:
     """Return why a repeated identifier rules out every bound, or ''."""
-    if not (repeats.identifier and edition.guards_against_repeats):
+    if not repeats.identifier:
         return ""
     return (
         f"rows that share a value of {repeats.identifier!r} do not seem to be independent. Name "
@@ -159,7 +154,7 @@ def _obstacle_to_all(run: FinishedRun) -> str:
             "the squared error is unbounded. With error-tolerance=X, the share of errors above X "
             "is certified"
         )
-    if reason := shared_identifier(run.conditions.repeats, run.conditions.config.edition):
+    if reason := shared_identifier(run.conditions.repeats):
         return reason
     if run.conditions.repeats.are_kept:
         return "copies of a row may be both trained on and held out. Remove them from the file"

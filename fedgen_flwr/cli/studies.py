@@ -94,8 +94,9 @@ def _forecast(recipe: str, keys: dict[str, Any], as_json: bool) -> None:
     from fedgen_flwr.config.sweeps import Keys
     from fedgen_flwr.flower.engines.dry_run import dry_run
     from fedgen_flwr.report.terminal import make_console, print_forecast
+    from fedgen_flwr.results import migrate
 
-    base = read_recipe(recipe) if recipe else Recipe("", Keys({}))
+    base = read_recipe(recipe, migrate.recipe) if recipe else Recipe("", Keys({}))
     with redirect_stdout(sys.stderr):
         found = dry_run(base.keys.updated(keys))
     if base.first_model and "init" not in keys:

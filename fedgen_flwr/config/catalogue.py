@@ -107,10 +107,6 @@ def _algorithms_keys() -> dict[str, Key]:
 
 OWN_KEYS = _algorithms_keys()
 """The keys of built-in plug-ins. Like a user's, each varies only in the settings that use it."""
-ALGORITHM_KEYS = {
-    name: OWN_KEYS.pop(name) for name in ("server-lr", "server-momentum", "server-epsilon")
-}
-"""These are from the first release, and keep their cross product with every strategy."""
 KEYS: dict[str, Key] = {}
 """The keys that need no plug-in of the user's, in the order in which a sweep goes through them."""
 for _title, _group in GROUPS.items():
@@ -123,12 +119,8 @@ for _title, _group in GROUPS.items():
             sweeps="single" not in _field.metadata,
             shapes="practical" not in _field.metadata,
         )
-    if "strategy" in _group.model_fields:
-        KEYS |= {name: replace(key, group=_title) for name, key in ALGORITHM_KEYS.items()}
 for _name in ("R", "passes"):  # `Config` fills them in
     KEYS[_name] = replace(KEYS[_name], default="auto", kind=Rounds | Auto)
-LATER_KEYS = frozenset({"depth", "epsilon", "min-count", "optimizer"})
-"""A release left these names to plug-ins, so a user's plug-in with such a field takes the key."""
 DEFAULTS = {name: key.default for name, key in KEYS.items()}
 UNCHANGED = DEFAULTS | {"passes": 1}
 """What a `Config` has for a key that asks for nothing."""

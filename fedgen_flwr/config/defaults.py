@@ -1,8 +1,4 @@
-"""What `auto` becomes: one table, from which the reference page takes its words too.
-
-Stored configurations can hold `auto`, so a value here never changes. A better default goes into a
-new edition of the key `rules`.
-"""
+"""What `auto` becomes: one table, from which the reference page takes its words too."""
 
 import math
 from collections.abc import Callable
@@ -56,7 +52,7 @@ class Facts:
     def form(self, config: Config) -> DataFacts:
         """Return what a model's family may know of the data."""
         shape, classes = self.data.schema.shape or (config.dimension,), self.data.schema.classes
-        return DataFacts(shape, len(classes), self.is_own, self._squared_length, config.edition)
+        return DataFacts(shape, len(classes), self.is_own, self._squared_length)
 
 
 class Default(NamedTuple):
@@ -91,9 +87,8 @@ def _by_family(key: str, otherwise: Value, exceptions: str = "") -> Default:
 
 
 def _weights(config: Config, facts: Facts) -> str:
-    is_own_sites = facts.is_own and config.edition.rows_count_the_same
     is_unequal = is_split(config.partition) and config.partition != "classes"
-    by_size = is_own_sites if config.partition == "natural" else is_unequal
+    by_size = facts.is_own if config.partition == "natural" else is_unequal
     return "size" if by_size and not config.n else "uniform"
 
 
@@ -195,11 +190,6 @@ TABLE = (
         lambda config, facts: _of_family("row-clip", 0.0, config, facts),
     ),
     _LR._replace(value=_lr),
-    Default(
-        "trainer",
-        "the fastest way that fits the module",
-        lambda c, _: "auto" if c.edition.fast_trainers or c.family.is_light else "plain",
-    ),
     Default(
         "augment",
         "true on `cifar10`",

@@ -19,7 +19,7 @@ def evaluated_rounds(
     rounds = config.R * config.passes
     if config.evaluate_every != "auto":
         return frozenset(range(0, rounds, config.evaluate_every or rounds)[1:])
-    own_data = config.dataset not in NAMED_DATASETS and config.edition.table_defaults
+    own_data = config.dataset not in NAMED_DATASETS
     has_features = own_data and "features" in config.family.input_keys
     untraced = trial >= _TRACED_TRIALS and config.schedule != "epochs"
     if config.time_column or config.drift:  # the test for drift uses every round

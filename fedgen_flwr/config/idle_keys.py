@@ -6,14 +6,7 @@ from clients.learners.base import SGD_KEYS
 from clients.protocol.errors import InputError, Note, listing, warning
 from clients.protocol.messages import ModelInfo
 from clients.protocol.specs import NAMED_DATASETS, SYNTHETIC, is_split
-from fedgen_flwr.config.catalogue import (
-    ALGORITHM_KEYS,
-    BUILT_IN,
-    KEYS,
-    UNCHANGED,
-    keys_of,
-    owners_of,
-)
+from fedgen_flwr.config.catalogue import KEYS, UNCHANGED
 from fedgen_flwr.config.held_out import n_is_a_budget
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.sweeps import spell
@@ -24,11 +17,10 @@ SGD_ONLY = (
 )  # fmt: skip
 """The keys that mean nothing to an exact solver."""
 
-_NEWER_KEYS = {"anneal", "kernel", "trainer", "lr-decay", "class-weight", "depth", "optimizer"}
-"""No learner that declares nothing can know these."""
-_LEARNER_KEYS = _NEWER_KEYS | SGD_KEYS & KEYS.keys() | {
+_LEARNER_KEYS = SGD_KEYS & KEYS.keys() | {
     "momentum", "local", "augment", "normalisation", "features", "gamma", "margin", "intercept",
-    "radius", "solver", "contraction",
+    "radius", "solver", "contraction", "anneal", "kernel", "trainer", "class-weight", "depth",
+    "optimizer",
 }  # fmt: skip
 _NEEDS: list[tuple[tuple[str, ...], str, Callable[[Config], bool]]] = [
     (
@@ -63,18 +55,13 @@ _NEEDS: list[tuple[tuple[str, ...], str, Callable[[Config], bool]]] = [
 
 
 def _lacking(configs: Sequence[Config]) -> dict[str, str]:
-    """Return the keys of the data, the schedule and the algorithms that are idle, and why."""
-    lacking = {
+    """Return the keys of the data and of the schedule that are idle, and why."""
+    return {
         key: needed
         for keys, needed, applies in _NEEDS
         if not any(map(applies, configs))
         for key in keys
     }
-    for key in ALGORITHM_KEYS:
-        built_in = {config.strategy for config in configs} & BUILT_IN["strategy"].keys()
-        if not any(key in keys_of("strategy", name) for name in built_in):
-            lacking[key] = owners_of(key)
-    return lacking
 
 
 def refuse_idle_keys(configs: Sequence[Config]) -> None:
@@ -98,7 +85,7 @@ def check_learner_keys(
         honoured |= set(info.honours or ())
         # A user's module declares nothing either, and its factory may read any key.
         if info.honours is None or (info.layout.tensors and ":" in config.model):
-            unsure = (keys & _LEARNER_KEYS) - _NEWER_KEYS - set(info.honours or ())
+            unsure = (keys & _LEARNER_KEYS) - set(info.honours or ())
             doubtful.setdefault(config.model, set()).update(unsure)
     for config, keys in zip(configs, chosen, strict=True):
         for key in sorted((keys & _LEARNER_KEYS).difference(honoured, *doubtful.values())):
@@ -116,7 +103,7 @@ def check_learner_keys(
     ]
 
 
-def idle_keys(configs: Sequence[Config], infos: Mapping[str, ModelInfo]) -> set[str]:
+def idle_keys(configs: Sequence[Config], infos: Mapping[str, ModelInfo]) -> frozenset[str]:
     """Return the keys that nothing is known to act on."""
     idle = _LEARNER_KEYS.difference(*(info.honours or SGD_KEYS for info in infos.values()))
     exact = any(config.solver == "exact" for config in configs)

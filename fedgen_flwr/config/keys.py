@@ -8,12 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from clients.learners.family import Family
 from clients.learners.registry import family_of
 from clients.protocol.ranges import Amount, Epsilon, Inside, Momentum, Positive, Share
-from clients.protocol.rules import EDITIONS, LATEST_RULES, Rules
 
 MOST_ROUNDS = 1_000_000
 USUAL_ROUNDS = 10
-TAKEN = "own "
-"""Before a key's name, marks the value for a user's plug-in that has a field of that name."""
 
 T = TypeVar("T")
 Auto: TypeAlias = Literal["auto"]
@@ -58,9 +55,6 @@ class _Study(_Group):
     """Swept keys whose values are picked on validation rows, anew in each trial, such as `lr`."""
     seed: Whole = 0
     """The source of every random draw."""
-    rules: Single[Annotated[int, Field(ge=1, le=LATEST_RULES)] | Auto] = "auto"
-    """Which edition of FedGen's rules reads tables and resolves `auto`. A stored study or model
-    keeps the edition that made it, so you need not set this."""
 
 
 class _Data(_Group):
@@ -155,7 +149,8 @@ class _Model(_Group):
     depth: Annotated[int, Field(ge=1, le=10)] | Auto = "auto"
     """`trees`: the levels of splits in each tree."""
     trainer: Literal["auto", "plain", "fused", "side-by-side", "captured"] = "auto"
-    """Networks: how the steps are computed, which changes results only by rounding."""
+    """Networks: how the steps are computed, which changes results only by rounding. Auto is the
+    fastest way that fits the module."""
     epochs: Annotated[int, Field(ge=1, le=100_000)] | Auto = "auto"
     """Passes over a client's rows of the round."""
     batch_size: Count | Auto = "auto"
@@ -331,11 +326,6 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
         return family_of(self.model)
 
     @property
-    def rules_number(self) -> int:
-        """Its edition of the rules. Where a first model brings its own, that is given by now."""
-        return LATEST_RULES if self.rules == "auto" else self.rules
-
-    @property
     def names_a_first_model(self) -> bool:
         """Whether `init` is a file or a folder, and no word."""
         return self.init not in ("auto", "zeros", "sphere")
@@ -346,11 +336,6 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
         return not self.family.is_light and self.device != "cpu"
 
     @property
-    def edition(self) -> Rules:
-        """What its edition of the rules does."""
-        return EDITIONS[self.rules_number]
-
-    @property
     def validates(self) -> bool:
         """Whether something is chosen on validation rows."""
         return bool(self.tune or self.target_sensitivity)
@@ -358,7 +343,7 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
     def __getitem__(self, key: str) -> Any:
         """Return the value of a key that is spelt with hyphens; None if the setting lacks it."""
         extra = self.model_extra or {}
-        return extra.get(TAKEN + key, getattr(self, key.replace("-", "_"), extra.get(key)))
+        return getattr(self, key.replace("-", "_"), extra.get(key))
 
 
 class Resolved(Config):
@@ -372,7 +357,6 @@ class Resolved(Config):
     K: int
     n: int
     unseen: int | Literal["each"]
-    rules: int
     partition: str
     weights: Literal["uniform", "size"]
     depth: int

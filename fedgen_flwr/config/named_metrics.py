@@ -20,13 +20,7 @@ def named_metrics(configs: Sequence[Config], schema: Schema) -> dict[str, Plugin
     config, named = configs[0], dict[str, Plugin]()
     names = split_names(config.metrics)
     if config.metrics == "auto":
-        is_two_class_table = schema.columns and len(schema.classes) == 2
-        names = (
-            _FOR_TWO_CLASS_TABLES if is_two_class_table and config.edition.table_defaults else ()
-        )
-        has_more = schema.columns and 2 < len(schema.classes) <= _MOST_CLASSES
-        if has_more and config.edition.measures_each_class:
-            names = ("auc", "balanced-error")
+        names = _usual_metrics(schema)
     if config.target_sensitivity and "auc" not in names:  # the threshold comes from its histograms
         names = ("auc", *names)
     for name in names:
@@ -40,6 +34,12 @@ def named_metrics(configs: Sequence[Config], schema: Schema) -> dict[str, Plugin
                 raise InputError(f"{key} belongs to a metric, and cannot be swept. Give one value.")
         named[column] = metric
     return named
+
+
+def _usual_metrics(schema: Schema) -> tuple[str, ...]:
+    if not schema.columns or not 2 <= len(schema.classes) <= _MOST_CLASSES:
+        return ()
+    return _FOR_TWO_CLASS_TABLES if len(schema.classes) == 2 else ("auc", "balanced-error")
 
 
 def require_probabilities(

@@ -2,22 +2,18 @@
 
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from clients.data.read.decoding import decode
 from clients.protocol.errors import InputError, suggest
 from fedgen_flwr.collisions import require_ours
 from fedgen_flwr.config.sweeps import Keys
 
-_ONLY_STORED = {"on-missing", "server-epsilon", "tail"}
-"""A stored config.toml has every key, and nobody types these three together.
-
-The first release did not store `rules`, so that is how its files are told from recipes.
-"""
+Table: TypeAlias = dict[str, Any]
 _QUOTES = {"'": "'", '"': '"', "\u2018": "\u2019", "\u201c": "\u201d"}
 
 
@@ -37,8 +33,8 @@ def built_in_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
-def read_recipe(name: str | Path) -> Recipe:
-    """Read a TOML file, or the built-in recipe of that name."""
+def read_recipe(name: str | Path, upgrade: Callable[[Table], Table] = dict) -> Recipe:
+    """Read a TOML file, or the built-in recipe of that name. `upgrade` gets its keys first."""
     path = Path(name).expanduser()
     if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".npz"):
         raise InputError(f"{path.name} holds data, not a recipe. Write dataset={name}.")
@@ -50,11 +46,9 @@ def read_recipe(name: str | Path) -> Recipe:
                 f"{suggest(str(name), built_in)} `fedgen recipes` lists the recipes."
             )
         path = built_in[str(name)]
-    table = read_toml(path)
+    table = upgrade(read_toml(path))
     if not table:
         raise InputError(f"{path.name} has no keys. Check that it was saved, or leave it out.")
-    if table.keys() >= _ONLY_STORED:
-        table.setdefault("rules", 1)
     title, first_model = table.pop("title", ""), table.pop("first-model", None)
     try:
         if first_model is not None and not isinstance(first_model, dict):
@@ -65,7 +59,7 @@ def read_recipe(name: str | Path) -> Recipe:
         raise InputError(f"{path.name}: {error}") from None
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> Table:
     """Read TOML in any encoding and with any line ends that an editor may have saved it in."""
     text, _ = decode(path.read_bytes(), path.name)
     try:

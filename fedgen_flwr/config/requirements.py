@@ -201,10 +201,6 @@ TABLE = (
         "Leave K out, or set partition=unequal.",
     ),
     Refusal(
-        lambda c, _: c.min_count and not c.edition.vets_inputs,
-        "min-count does not go with the rules of an earlier release. Leave one of the two out.",
-    ),
-    Refusal(
         lambda c, _: c.secure_sums and (c.unseen or c.unseen_clients),
         f"{_EVERY_TOTAL} Leave out unseen and unseen-clients; a site that only evaluates has "
         "FEDGEN_ROLE=unseen.",

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.errors import InputError, listing
@@ -22,14 +22,13 @@ from fedgen_flwr.config import catalogue, held_out
 from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, UNCHANGED, Value
 from fedgen_flwr.config.defaults import Facts, with_defaults
 from fedgen_flwr.config.idle_keys import SGD_ONLY
-from fedgen_flwr.config.keys import TAKEN, Config, Resolved
+from fedgen_flwr.config.keys import Config, Resolved
 from fedgen_flwr.config.membership import Membership
 from fedgen_flwr.config.requirements import check_requirements
 from fedgen_flwr.config.sweeps import Keys
 from strategies.data_summary import DataSummary
 
 T = TypeVar("T")
-_SITES_OWN = {"site": "", "only_columns": None}
 
 
 @dataclass(frozen=True)
@@ -85,10 +84,7 @@ def resolve(keys: Keys, data: DataSummary, *, has_frozen_layers: bool = False) -
     needs_masks = any(config.family.needs_secure_sums for config in configs)
     facts, settings = Facts(spec, data, Membership(configs, data), bool(sgd_keys), needs_masks), []
     for given in configs:
-        setting = _setting(given, keys, facts)
-        if given.edition.freezes_statistics:
-            fate: Literal["stay", "are omitted"] = "stay" if has_frozen_layers else "are omitted"
-            setting = replace(setting, training=replace(setting.training, frozen_layers=fate))
+        setting = _setting(given, keys, facts, stores_frozen_layers=has_frozen_layers)
         for name in facts.clients.left_out_in_turn(setting.config):
             labels = setting.labels | ({"left_out": name} if name else {})
             settings.append(replace(setting, labels=labels, left_out=name))
@@ -100,10 +96,10 @@ def resolve(keys: Keys, data: DataSummary, *, has_frozen_layers: bool = False) -
     return settings
 
 
-def _setting(given: Config, keys: Keys, facts: Facts) -> Setting:
+def _setting(given: Config, keys: Keys, facts: Facts, *, stores_frozen_layers: bool) -> Setting:
     filled, defaults = with_defaults(given, facts)
     check_requirements(filled, facts)
-    values = filled.model_dump(by_alias=True) | {"rules": given.rules_number}
+    values = filled.model_dump(by_alias=True)
     values |= facts.clients.counted(filled, takes_all=given.K == "auto")
     if given.strategy in catalogue.BUILT_IN["strategy"]:
         for name, key in catalogue.keys_of("strategy", given.strategy).items():
@@ -119,11 +115,10 @@ def _setting(given: Config, keys: Keys, facts: Facts) -> Setting:
         steps=steps,
         options=options,
         rounds=config.R * config.family.grows,
-        frozen_layers="move",
+        omits_frozen_layers=not stores_frozen_layers,
     )
     algorithm = _algorithm(config, training)
     chosen = (k for k in keys.given if given[k] not in (DEFAULTS.get(k), defaults.get(k), None))
-    chosen = (key for key in chosen if key not in keys.taken)
     setting = Setting(
         config=config,
         labels={key.replace("-", "_"): config[key] for key in ("K", "n", "R", *keys.swept)},
@@ -191,7 +186,7 @@ def _sgd_keys(configs: Sequence[Config]) -> list[str]:
     if not (configs := [config for config in configs if not config.is_private]):
         return []
     keys = [key for key in SGD_ONLY if any(config[key] != UNCHANGED[key] for config in configs)]
-    if configs[0].edition.solves_without_penalty and all(c.weight_decay == 0 for c in configs):
+    if all(c.weight_decay == 0 for c in configs):
         keys = [key for key in keys if key != "weight-decay"]
     families = [config.family for config in configs if config.family.algorithm]
     return [key for key in keys if any(key not in family.solver_keys for family in families)]
@@ -249,12 +244,13 @@ def data_spec(configs: Sequence[Config]) -> DataSpec:
         DataSpec,
         config,
         classes=classes,
-        rules=config.rules_number,
         inputs=config.family.inputs,
         image_size=tuple(config.family.image_size),
         is_private=any(config.is_private for config in configs),
         trains_on_slice=config.holds_nothing_out,
-        **_SITES_OWN,
+        site="",
+        only_columns=None,
+        quirks=(),
     )
 
 
@@ -265,20 +261,18 @@ def pick(kind: type[T], config: Config, **replaced: object) -> T:
     return kind(**values, **replaced)
 
 
-def own_options(config: Config, *, built_in: bool = False) -> Options:
-    """Return the values of plug-ins' own keys. Those in `KEYS` never fill a user's dataclass."""
-    extra = (config.model_extra or {}).items()
-    own = [(name, value) for name, value in extra if built_in or name not in KEYS]
-    return tuple((name.removeprefix(TAKEN).replace("-", "_"), value) for name, value in own)
+def own_options(config: Config) -> Options:
+    """Return the values of plug-ins' own keys, by the names of their fields."""
+    extra = config.model_extra or {}
+    return tuple((name.replace("-", "_"), value) for name, value in extra.items())
 
 
 def plugin(config: Config, key: str, name: str) -> Plugin:
     """Return the plug-in that a key names, with its own keys' values."""
-    reference = catalogue.reference(key, name)
-    return Plugin(key, reference, own_options(config, built_in=reference != name))
+    return Plugin(key, catalogue.reference(key, name), own_options(config))
 
 
-def resolved_keys(keys: Keys, settings: Sequence[Setting], idle: set[str]) -> Keys:
+def resolved_keys(keys: Keys, settings: Sequence[Setting], idle: frozenset[str]) -> Keys:
     """Return all keys, each 'auto' replaced by what it became where that is one value.
 
     Keys that are `idle` stay as they were given, since a value for them would be refused.
@@ -286,14 +280,12 @@ def resolved_keys(keys: Keys, settings: Sequence[Setting], idle: set[str]) -> Ke
     if keys.given.get("held-out", (DEFAULTS["held-out"],)) != (DEFAULTS["held-out"],):
         idle = idle | {"n"}  # with n filled in, held-out would have no effect
     given = {name: (default,) for name, default in DEFAULTS.items()} | keys.given
-    for name in DEFAULTS.keys() - idle - set(keys.swept) - keys.taken:
+    for name in DEFAULTS.keys() - idle - set(keys.swept):
         values = {setting.config[name] for setting in settings} - {None}
         if len(values) == 1 and KEYS[name].shapes:
             given[name] = tuple(values)
-    for name in keys.taken - keys.given.keys():  # or the plug-in would get FedGen's default
-        del given[name]
     if not keys.references():  # whose own keys may have the same names
         for name in catalogue.OWN_KEYS.keys() - given.keys():
             if values := {setting.config[name] for setting in settings} - {None}:
-                given[name] = tuple(values)
+                given[name] = tuple(values) if len(values) == 1 else ("auto",)
     return Keys(given)

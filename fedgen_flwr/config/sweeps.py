@@ -13,18 +13,16 @@ from typing import Any
 from clients.protocol.errors import InputError, suggest
 from clients.protocol.specs import split_names
 from fedgen_flwr.config.catalogue import (
-    ALGORITHM_KEYS,
     BUILT_IN,
     DOCUMENTED,
     KEYS,
-    LATER_KEYS,
     OWN_KEYS,
     Key,
     Value,
     keys_of,
     owners_of,
 )
-from fedgen_flwr.config.keys import TAKEN, Config
+from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.values import MOST_SETTINGS, checked, split_sweep
 
 MOST_RUNS = 200_000
@@ -45,11 +43,10 @@ class Keys:
     def parse(cls, raw: Mapping[str, object]) -> "Keys":
         """Check keys and values from any source. Keys may be spelt with underscores."""
         given = {}
-        has_plugins = any(":" in str(raw.get(key, "")) for key in BUILT_IN)
         for spelling, value in raw.items():
             if (name := canonical(spelling)) in given:
                 raise InputError(f"{name} is given twice. Give it once, with commas: {name}=a,b.")
-            given[name] = _values(name, value, may_be_taken=has_plugins and name in LATER_KEYS)
+            given[name] = _values(name, value)
         keys = cls({name: given[name] for name in [*KEYS, *given] if name in given})
         if (unknown := [n for n in keys.own if n not in OWN_KEYS]) and not keys.references():
             raise _unknown_key(unknown[0], {})
@@ -59,8 +56,9 @@ class Keys:
 
     @property
     def own(self) -> list[str]:
-        """The keys that only a plug-in can know."""
-        return [name for name in self.given if name not in KEYS]
+        """The keys that only a plug-in can know. With `auto`, each algorithm keeps its default."""
+        left_open = [name for name in OWN_KEYS if self.given.get(name) == ("auto",)]
+        return [name for name in self.given if name not in KEYS and name not in left_open]
 
     @cached_property
     def offered(self) -> dict[str, str]:
@@ -73,11 +71,6 @@ class Keys:
         return offered
 
     @property
-    def taken(self) -> frozenset[str]:
-        """Those of FedGen's keys that a plug-in of the user's takes."""
-        return LATER_KEYS.intersection(self.offered)
-
-    @property
     def swept(self) -> tuple[str, ...]:
         """The keys with more than one value."""
         return tuple(key for key, values in self.given.items() if len(values) > 1)
@@ -85,44 +78,38 @@ class Keys:
     @property
     def first(self) -> Config:
         """The first setting. Keys that cannot be swept have their only value in it."""
-        doubtful = LATER_KEYS if self.references() else ()
-        given = {key: values[0] for key, values in self.given.items() if key not in doubtful}
-        return Config.model_validate(given)
+        return Config.model_validate({key: values[0] for key, values in self.given.items()})
 
     def settings(self) -> list[Config]:
         """Return every combination of the swept values, the last key varying fastest.
 
         A plug-in's own key varies only in the settings that use that plug-in.
         """
-        own = [*self.own, *sorted(self.taken & self.given.keys())]
-        offers, settings = self._offers(own), {}
+        offers, settings = self._offers(), {}
         for combination in itertools.product(*self.given.values()):
             values = dict(zip(self.given, combination, strict=True))
             in_force = [keys for (key, name), keys in offers.items() if name in _names(values[key])]
-            for name in own:
+            for name in self.own:
                 value = values.pop(name)
                 for keys in (keys for keys in in_force if name in keys):
-                    values[TAKEN * (name in KEYS) + name] = checked(name, keys[name], value)
-            for name in LATER_KEYS & values.keys():
-                values[name] = checked(name, KEYS[name], values[name])
+                    values[name] = checked(name, keys[name], value)
             settings[tuple(values.items())] = values
-        defaults = {name: key.default for name, key in ALGORITHM_KEYS.items()}
-        return [Config.model_validate(defaults | values) for values in settings.values()]
+        return [Config.model_validate(values) for values in settings.values()]
 
-    def _offers(self, own: list[str]) -> dict[tuple[str, str], dict[str, Key]]:
+    def _offers(self) -> dict[tuple[str, str], dict[str, Key]]:
         """Return the keys of the plug-ins that are named, importing no more than it takes.
 
         Models come last, because a server need not have PyTorch.
         """
         offers, known = {}, dict[str, Key]()
         for key in BUILT_IN:
-            if known.keys() >= set(own):
+            if known.keys() >= set(self.own):
                 break
             names = self.given.get(key, ()) if key == "strategy" else self.references(key)
             for name in map(str, names):
                 offers[key, name] = keys_of(key, name)
                 known |= offers[key, name]
-        if unknown := [name for name in own if name not in known]:
+        if unknown := [name for name in self.own if name not in known]:
             raise _unknown_key(unknown[0], known)
         return offers
 
@@ -137,10 +124,6 @@ class Keys:
         """Return each `module:factory` that these keys name; by default, that any key does."""
         values = (value for key in keys or BUILT_IN for value in self.given.get(key, ()))
         return [name for value in values for name in _names(value) if ":" in name]
-
-    def under_rules(self, edition: int) -> "Keys":
-        """Return these keys with this edition of the rules, unless they name one."""
-        return self.updated({"rules": edition}) if self.first.rules == "auto" else self
 
     def updated(self, raw: Mapping[str, object]) -> "Keys":
         """Return these keys with some replaced."""
@@ -177,11 +160,7 @@ def _names(value: Value) -> tuple[str, ...]:
     return split_names(str(value))
 
 
-def _values(name: str, value: object, *, may_be_taken: bool) -> tuple[Value, ...]:
-    if may_be_taken:  # `settings` checks it, once the plug-ins have said whose key it is
-        with suppress(InputError):
-            return _values(name, value, may_be_taken=False)
-        return tuple(map(spell, split_sweep(name, Key("", Any), value)))
+def _values(name: str, value: object) -> tuple[Value, ...]:
     parts = split_sweep(name, KEYS.get(name, Key("", Any)), value)
     refuse_if_large(len(parts), len(parts))
     values = tuple(

@@ -1,20 +1,21 @@
 """A trained model as a safetensors file: the tensor 'model', and its card as JSON metadata."""
 
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import safetensors.numpy
-from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from clients.learners.base import Learner
 from clients.learners.registry import make_learner
 from clients.protocol.errors import InputError
 from clients.protocol.specs import NODES_LEARNER, Array, Layout, Schema, Training
-from fedgen_flwr.results.cards import ModelCard
+from fedgen_flwr.results import migrate
+from fedgen_flwr.results.cards import ModelCard, card_from, fields_of
 from fedgen_flwr.results.files import write_atomically
 from fedgen_flwr.results.folder import Folder, find_folder
-from fedgen_flwr.results.summary import FORMAT_VERSION, Headline, is_picked
+from fedgen_flwr.results.summary import FORMAT_VERSION
 
 MODEL_FILE = "model.safetensors"
 LAST_MODEL_FILE = "last-model.safetensors"
@@ -35,7 +36,7 @@ class SavedModel:
         """Write the model to a file."""
         metadata = {
             "format_version": str(FORMAT_VERSION),
-            "card": TypeAdapter(ModelCard).dump_json(self.card).decode(),
+            "card": json.dumps(fields_of(self.card)),
         }
         write_atomically(path, safetensors.numpy.save({"model": self.parameters}, metadata))
 
@@ -75,17 +76,6 @@ class SavedModel:
                 )
 
 
-def picked(card: ModelCard, candidates: int) -> ModelCard:
-    """Return the card of a model that was chosen among the runs of its own study."""
-    inherited = card.picked_from or int(len(card.trained_on) == 1)
-    return replace(card, picked_from=inherited * candidates)
-
-
-def candidates_of(headline: Headline) -> int:
-    """Among how many runs a study chose its model. With one setting, it takes the first."""
-    return int(headline["model"]["among"]) if is_picked(headline) else 1
-
-
 def has_card(path: Path) -> bool:
     """Whether this file is a model that FedGen saved."""
     try:
@@ -112,16 +102,13 @@ def open_model(reference: str | Path, output_dir: str = "") -> SavedModel:
             if int(metadata["format_version"]) > FORMAT_VERSION:
                 raise InputError(f"{path} is from a later FedGen. Upgrade to open it.")
             parameters = file.get_tensor("model")
-            card = TypeAdapter(ModelCard).validate_json(metadata["card"])
-    except (OSError, SafetensorError, KeyError, TypeError, ValidationError):
+            card = card_from(migrate.card_in_file(metadata, path))
+    except InputError:
+        raise
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError, RecursionError):
         raise InputError(
             f"{path} is damaged, or is not a model that FedGen saved. Name the folder of a "
             f"finished study, or its {MODEL_FILE}. `fedgen evaluate` also takes plain weights, "
             "with model=module:factory."
         ) from None
-    # A card of format 1 does not say how its model was chosen, but its folder does.
-    in_its_folder = path.name == MODEL_FILE and path.with_name("summary.json").is_file()
-    if not card.picked_from and in_its_folder:
-        headline = Folder(path.parent).read_summary().get("headline")
-        card = picked(card, candidates_of(headline)) if headline else card
     return SavedModel(parameters, card)

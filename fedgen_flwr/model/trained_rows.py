@@ -14,6 +14,7 @@ from clients.data.split.dealing import known_rows
 from clients.data.split.pool import Pool
 from clients.protocol.errors import InputError
 from clients.protocol.specs import SYNTHETIC, Array
+from fedgen_flwr.results import migrate
 from fedgen_flwr.results.cards import ModelCard
 
 _CHANCE = 0.001
@@ -27,7 +28,7 @@ def _study_rows(card: ModelCard) -> tuple[Dataset, Array] | None:
         dataset = sources.load(card.data)
     except InputError:
         return None
-    known = known_rows(dataset, card.trained_on)
+    known = known_rows(dataset, migrate.recognising(card, card.data).trained_on)
     return None if known is None else (dataset, known)
 
 

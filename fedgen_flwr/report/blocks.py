@@ -9,7 +9,7 @@ import numpy as np
 
 from fedgen_flwr.analysis.statistics import CONTRASTS, FIGURES, Estimate, label, number
 from fedgen_flwr.report.amounts import Amounts
-from fedgen_flwr.results.summary import Headline, is_picked
+from fedgen_flwr.results.summary import Headline
 
 Record = dict[str, Any]
 _ROWS = {"empirical_": "training rows", "population_": "held-out rows", "unseen_": "unseen clients"}
@@ -52,8 +52,8 @@ def _limit(value: float | None) -> str:
 
 
 def amounts_of(headline: Headline) -> Amounts:
-    """Return how a headline's risks are written. One of format 1 does not say what they are."""
-    return Amounts(headline.get("risk_kind", "risk"))
+    """Return how a headline's risks are written."""
+    return Amounts(headline["risk_kind"])
 
 
 def interval(record: Record, name: str, say: Amounts) -> str:
@@ -161,7 +161,7 @@ def model_block(headline: Headline) -> Block:
     text = "That is the model in model.safetensors, which is written when the study finishes."
     if any("global_risk" in method for method in headline["methods"]):
         text += " It is chosen among global models, since the clients' own models are not saved."
-    if headline["certificates"] and is_picked(headline):
+    if headline["certificates"] and model["is_picked"]:
         text += (
             " Its setting was chosen by the results, so its guarantee is widened to hold for any "
             f"of the {model['among']} runs. A key that you pick with tune=KEY needs no widening."
@@ -175,7 +175,7 @@ def certificates_block(headline: Headline, *, with_vacuous: bool) -> Block:
     """All that is certified of the saved model, and what is withheld."""
     among, records = headline["model"]["among"], headline["certificates"]
     limits = {"value": "at most"}
-    if is_picked(headline):
+    if headline["model"]["is_picked"]:
         limits = {
             "if_picked": f"at most, as the best of {among} runs",
             "value": "if fixed beforehand",

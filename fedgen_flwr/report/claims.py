@@ -28,10 +28,9 @@ def guarantee(claim: Claim) -> str:
     about, scope = claim.about, claim.scope
     model = "a client's own model" if scope.personal else "this model"
     errs = f"is off by more than {about.tolerance:g}" if about.tolerance else "errs"
-    stored = f" ({claim.stored_words})" if claim.stored_words else ""
     text = (
         f"With {100 * claim.confidence:.12g}% confidence, {model} {errs} on at most "
-        f"{_percent(claim.value)} of {_rows(about, scope)}{_conditions(about)}{stored}."
+        f"{_percent(claim.value)} of {_rows(about, scope)}{_conditions(about)}."
     )
     if claim.value >= claim.guess_risk:
         return (
@@ -71,7 +70,7 @@ def _conditions(about: About) -> str:
         (about.quantity == "noisy", ", if noise is added to the weights for each prediction"),
         (about.quantity == "over noise", ", averaged over the update noise"),
         (about.assumes, _ASSUMPTIONS[about.assumes]),
-        (about.rows_in_doubt, ", if the rows are independent, which a warning puts in doubt"),
+        (about.proviso, f" ({about.proviso})"),
         (
             about.groups_may_overlap,
             f", if no {group_words(about.group_column)[0]} is at two clients",

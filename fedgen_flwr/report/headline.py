@@ -121,7 +121,7 @@ def _of_a_fit(results: StoredStudy) -> Headline:
             "which is too hopeful for new rows. To estimate that, run the study without held-out."
         ),
         warnings=caveats.on_coefficients(model[1]),
-        model={"run": run, "setting": {}, "among": 1},
+        model={"run": run, "setting": {}, "among": 1, "is_picked": False},
         coefficients=coefficients(*model).to_dict("records"),
         coefficients_legend=saved_model.coefficients_legend(model[1]),
         settings=[], differences=[], certificates=[], withheld=[], clients=[], worst_served=[],

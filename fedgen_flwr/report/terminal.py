@@ -117,7 +117,7 @@ def _print_tables(
         blocks.model_block(headline),
     ):
         print_block(console, block)
-    if certificates or "description" not in headline:
+    if certificates:
         print_block(console, blocks.certificates_block(headline, with_vacuous=True))
     elif len(headline["certificates"]) + len(headline["withheld"]) > 1:
         console.print()

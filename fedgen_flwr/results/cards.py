@@ -1,6 +1,11 @@
 """What is stored beside a model's parameters."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, TypeAlias
+
+from pydantic import TypeAdapter
 
 from clients.learners.family import Family
 from clients.learners.registry import FAMILIES, family_of
@@ -15,6 +20,7 @@ from clients.protocol.specs import (
     sorted_labels,
 )
 
+Fields: TypeAlias = dict[str, Any]
 PRIVATE_DATA = "(private)"
 
 
@@ -81,6 +87,10 @@ class ModelCard:
     privacy: Privacy | None = None
     lacks_own_layers: bool = False
 
+    def picked_among(self, candidates: int) -> "ModelCard":
+        """Return the card of a model that was chosen among so many runs of its own study."""
+        return replace(self, picked_from=self.picked_from * candidates)
+
     def to_share(self) -> "ModelCard":
         """Return a private model's card without the hashes that could test a guess at a row."""
         if not self.privacy:
@@ -115,5 +125,28 @@ class ModelCard:
         return [classes.index(name) for name in listed]
 
 
-CARD_TYPES = {kind.__name__: kind for kind in (ModelCard, Privacy, StandardErrors)}
-"""What a stored card is built from, beside the protocol's types."""
+@cache
+def _adapter() -> TypeAdapter[ModelCard]:
+    return TypeAdapter(ModelCard)
+
+
+def card_from(fields: Fields) -> ModelCard:
+    """Build a card from its JSON."""
+    return _adapter().validate_python(fields)
+
+
+def fields_of(card: ModelCard, names: set[str] | None = None) -> Fields:
+    """Return a card as JSON has it: whole, or only the fields that are named."""
+    return dict(_adapter().dump_python(card, mode="json", include=names))
+
+
+def as_changes(cards: Iterable[ModelCard]) -> Iterator[Fields]:
+    """Yield the first card whole, and of each other card the fields that differ from the last."""
+    before: Fields = {}
+    for card in cards:
+        fields = vars(card)
+        changed = {
+            name for name in fields if name not in before or fields[name] is not before[name]
+        }
+        yield fields_of(card, changed)
+        before = fields

@@ -23,15 +23,14 @@ from pyarrow import ArrowException
 from pydantic_core import to_json
 from safetensors import SafetensorError, safe_open
 
-from clients.protocol.codec import pack, unpack
 from clients.protocol.errors import InputError, listing, suggest
 from clients.protocol.specs import Array
 from fedgen_flwr.config.catalogue import shapes
 from fedgen_flwr.config.recipes import read_toml
 from fedgen_flwr.config.sweeps import Keys, output_directory
-from fedgen_flwr.results import old_formats
+from fedgen_flwr.results import checkpoint, migrate
 from fedgen_flwr.results import summary as summaries
-from fedgen_flwr.results.cards import CARD_TYPES, ModelCard
+from fedgen_flwr.results.cards import Fields, ModelCard, as_changes, card_from
 from fedgen_flwr.results.files import to_csv, write_atomically
 from fedgen_flwr.results.picks import with_picks
 from fedgen_flwr.results.summary import Summary
@@ -139,7 +138,7 @@ class Folder:
         path = self.path / "parts/config.toml"
         try:
             return _stored_keys(tomllib.loads(path.read_text("utf-8")))
-        except (OSError, tomllib.TOMLDecodeError, UnicodeError):
+        except (OSError, tomllib.TOMLDecodeError, UnicodeError, RecursionError):
             raise InputError(
                 f"{path} is missing or damaged. Copy an unedited config.toml there."
             ) from None
@@ -150,10 +149,10 @@ class Folder:
         write_atomically(self.path / "parts/stages.toml", text.encode())
 
     def read_stages(self) -> list[Keys]:
-        """Return those keys. Format 1 has none."""
+        """Return those keys; none if the study has not got that far."""
         if not (path := self.path / "parts/stages.toml").exists():
             return []
-        return [Keys.parse(stage) for stage in read_toml(path)["stage"]]
+        return [_stored_keys(stage) for stage in read_toml(path)["stage"]]
 
     def write_labels(self, labels: pd.DataFrame) -> None:
         """Store an extended study's runs in order, with keys that their parts may not have."""
@@ -184,13 +183,8 @@ class Folder:
         if _read_json(self.path / "summary.json"):
             return self.read_summary()
         if copy := _read_json(self.path / "parts/summary.json"):
-            return copy
-        rebuilt = summaries.new()
-        for path in self._parts()[:1]:  # format 1 has no copy, but its cards name the data
-            with _opened(path) as file:
-                cards = unpack(file.get_tensor("cards").tobytes(), **CARD_TYPES)
-                rebuilt["data"] = list(cards[0].trained_on[-1].fingerprints) if cards else []
-        return rebuilt
+            return migrate.summary(copy, self.path)
+        return summaries.new()
 
     def read_summary(self) -> Summary:
         """Return the summary, if this release can read the folder."""
@@ -204,29 +198,25 @@ class Folder:
             raise InputError(
                 f"{self.path} has format {version}, from a later FedGen. Upgrade to open it."
             )
-        return summary
+        return migrate.summary(summary, self.path)
 
     def write_checkpoint(self, runs: tuple[int, ...], state: StackProgress) -> None:
         """Store the stack that is under way."""
-        write_atomically(self.path / "checkpoint.safetensors", pack((runs, state)))
+        write_atomically(self.path / "checkpoint.safetensors", checkpoint.to_bytes(runs, state))
 
-    def read_checkpoint(self) -> tuple[tuple[int, ...], Any] | None:
-        """Return the run numbers and the state of the stack that was under way, if any.
-
-        The state is a `StackProgress`, or else for `old_formats.first_checkpoint` to convert.
-        """
+    def read_checkpoint(self) -> tuple[tuple[int, ...], StackProgress] | None:
+        """Return the run numbers and the state of the stack that was under way, if any."""
         if not (path := self.path / "checkpoint.safetensors").exists():
             return None
         with _damage_explained(path):
-            runs, state = unpack(path.read_bytes(), **old_formats.CHECKPOINT_TYPES)
-        return runs, state
+            return checkpoint.from_bytes(path.read_bytes())
 
     def add_part(self, part: Part) -> None:
         """Store a finished stack, which makes the checkpoint obsolete."""
         blobs = {
             f"table/{name}": table.to_parquet(index=False) for name, table in part.tables.items()
         }
-        blobs["cards"] = pack(part.cards)
+        blobs["cards.json"] = json.dumps(list(as_changes(part.cards))).encode()
         tensors = {name: np.frombuffer(blob, np.uint8) for name, blob in blobs.items()}
         tensors |= {
             "runs": np.array(part.runs),
@@ -267,8 +257,7 @@ class Folder:
             with _opened(path) as file:
                 if f"table/{name}" in set(file.keys()):
                     piece = pd.read_parquet(io.BytesIO(file.get_tensor(f"table/{name}").tobytes()))
-                    is_old = name == "runs" and "lost_clients" not in piece
-                    pieces.append(old_formats.runs_table(piece) if is_old else piece)
+                    pieces.append(migrate.table(name, piece, self.path))
         if not pieces:
             return pd.DataFrame(columns=_NO_CERTIFICATES if name == "certificates" else [])
         if not (path := self.path / "parts/labels.parquet").exists():
@@ -284,9 +273,11 @@ class Folder:
             with _opened(path) as file:
                 if run in (modelled := file.get_tensor("modelled").tolist()):
                     at = modelled.index(run)
-                    cards = unpack(file.get_tensor("cards").tobytes(), **CARD_TYPES)
+                    fields: Fields = {}
+                    for changes in migrate.cards_in_part(file)[: at + 1]:
+                        fields |= changes
                     name = "last_models" if last and "last_models" in set(file.keys()) else "models"
-                    return file.get_slice(name)[at : at + 1][0], cards[at]
+                    return file.get_slice(name)[at : at + 1][0], card_from(fields)
         raise InputError(
             f"{self.path} has no model of run {run}. runs.csv lists the finished runs."
         )
@@ -304,22 +295,21 @@ def labelled(labels: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _to_store(keys: Keys) -> dict[str, Any]:
-    flat = {key: value for key, value in keys.flat().items() if key not in _NOT_REPEATED}
-    return flat | {"rules": flat.get("rules", "auto")}
+    return {key: value for key, value in keys.flat().items() if key not in _NOT_REPEATED}
 
 
 def _stored_keys(table: dict[str, Any]) -> Keys:
-    return Keys.parse({"rules": 1} | table)  # the first release did not store `rules`
+    return Keys.parse(migrate.keys(table))
 
 
 def _read_json(path: Path) -> Summary:
     """Return a summary, or nothing if it is missing or damaged."""
     try:
         summary = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return {}
     is_ours = isinstance(summary, dict) and "format_version" in summary
-    return old_formats.summary(summary) if is_ours else {}
+    return summary if is_ours else {}
 
 
 @contextmanager

@@ -5,12 +5,12 @@ import platform
 from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from clients.protocol.errors import Note
 from clients.protocol.version import __version__
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 Records: TypeAlias = list[dict[str, Any]]
 
@@ -21,7 +21,7 @@ class ChosenModel(TypedDict):
     run: int
     setting: dict[str, Any]
     among: int
-    is_picked: NotRequired[bool]
+    is_picked: bool
 
 
 class Headline(TypedDict, total=False):
@@ -74,7 +74,6 @@ class Summary(TypedDict, total=False):
     device: str
     trainer: str
     fingerprint: dict[str, str]
-    data: list[str]
     code: dict[str, str]
     classes: list[str]
     class_counts: list[list[int]]
@@ -87,15 +86,16 @@ class Summary(TypedDict, total=False):
     resolved_by_setting: Records
     intervals: str
     unknown_history: bool
+    omits_undrawn_clients: bool
     is_private: bool
     foreign: dict[str, str]
     run_config: dict[str, Any]
     headline: Headline | None
 
 
-def is_picked(headline: Headline) -> bool:
-    """Whether the saved model's setting was chosen by the results."""
-    return headline["model"].get("is_picked", len(headline["settings"]) > 1)
+def candidates_of(headline: Headline) -> int:
+    """Among how many runs a study chose its model. With one setting, it takes the first."""
+    return headline["model"]["among"] if headline["model"]["is_picked"] else 1
 
 
 def spelling_inf(value: Any, name: str = "") -> Any:

@@ -59,5 +59,4 @@ def contractions(first: RunProgress, second: RunProgress, layout: Layout) -> Arr
     gaps = np.array([first.kept_models[at].astype(float) - second.kept_models[at] for at in kept])
     distances = np.linalg.norm(gaps[:, layout.part("weights")], axis=1)
     apart = distances[:-1] > 0
-    earlier = second.evidence.get("contractions", ())  # from a checkpoint of format 1
-    return np.concatenate([earlier, distances[1:][apart] / distances[:-1][apart]])
+    return np.asarray(distances[1:][apart] / distances[:-1][apart])

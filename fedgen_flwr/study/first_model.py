@@ -18,6 +18,7 @@ from clients.protocol.specs import Array, DataSpec, Layout, Schema, TrainedRows,
 from fedgen_flwr.certificates.base import History
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.model.saved import SavedModel, has_card, open_model
+from fedgen_flwr.results import migrate
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.fingerprints import require_same_code
 
@@ -78,7 +79,8 @@ class FirstModel:
             self.source = PlainWeights.read(path)
             return
         self.source = open_model(config.init, config.output_dir)
-        self.card = self.source.card
+        here = replace(self.source.card.data, dataset=config.dataset, data_dir=config.data_dir)
+        self.card = migrate.recognising(self.source.card, here)
         if not config.accept_edits:
             require_same_code(self.card.code, "accept-edits=true")
 
@@ -95,16 +97,14 @@ class FirstModel:
     @property
     def has_frozen_layers(self) -> bool:
         """Whether it brings the values of frozen layers, which the factory may then not have."""
-        return self.is_plain or bool(
-            self.card and self.card.training.frozen_layers != "are omitted"
-        )
+        return self.is_plain or bool(self.card and not self.card.training.omits_frozen_layers)
 
     def in_its_terms(self, schema: Schema, data: DataSpec) -> Schema:
         """Take over what followed from counting its own rows, since other rows count otherwise.
 
         That is which class is positive, and which categories and gaps are inputs.
         """
-        if not self.card or not data.edition.vets_inputs:
+        if not self.card:
             return schema
         own = self.card.schema
         if data.classes == "all" and set(own.classes) == set(schema.classes):

@@ -58,7 +58,7 @@ class Tasks:
         elif fixed := self._federation.data_summary.descriptions[0].scaling:
             scalings = fixed, Scaling()
         else:
-            scalings = fit_scaling(self._reserved(clients)[0], schema, self._setup.data.edition)
+            scalings = fit_scaling(self._reserved(clients)[0], schema)
         task = Task(schema.shape or (dimension,), len(schema.classes), *scalings)
         task = replace(task, integers=self._setup.data.inputs == "integers")
         if balanced:

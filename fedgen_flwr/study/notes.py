@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from clients.protocol.errors import Note, as_typed, listing, warning
 from clients.protocol.labels import group_words
-from fedgen_flwr.config.catalogue import KEYS, LATER_KEYS
+from fedgen_flwr.config.catalogue import KEYS
 from fedgen_flwr.results.summary import duration
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.gpus import idle_gpu_warning
@@ -59,7 +59,7 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
 
 def _on_plugins(planner: Planner) -> Iterator[Note]:
     for name, plugin in planner.keys.offered.items():
-        if name in KEYS.keys() - LATER_KEYS:
+        if name in KEYS:
             yield warning(
                 f"the field {name!r} of {plugin} keeps its default, because {name} is one of "
                 "FedGen's own keys. To set it with a key, rename the field."

@@ -21,7 +21,6 @@ from clients.protocol.messages import (
 )
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build, overrides
-from clients.protocol.rules import LATEST_RULES
 from clients.protocol.specs import (
     Array,
     Deal,
@@ -76,8 +75,6 @@ class Planner:
     ) -> None:
         self.keys, self.tuned = keys, tuning.tuned_keys(keys)
         self.first_model = first = FirstModel(keys.first)
-        # A saved model's parameters mean what its own rules say.
-        keys = keys.under_rules(first.card.data.rules if first.card else LATEST_RULES)
         configs = keys.settings()
         self.config, data = configs[0], data_spec(configs)
         models = tuple(dict.fromkeys(config.model for config in configs))
@@ -172,7 +169,7 @@ class Planner:
             metrics="by client"
             if 0 < len(self.data.clients) <= MOST_LISTED_CLIENTS and named
             else "overall",
-            counts_undrawn=config.edition.counts_undrawn_clients and may_go_undrawn,
+            counts_undrawn=may_go_undrawn,
             noise=Noise(config.row_clip, 1.0) if config.is_private else None,  # `_plan` sizes it
         )
         if config.held_out == "checkpoint":

@@ -15,7 +15,7 @@ from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.model.saved import LAST_MODEL_FILE, MODEL_FILE
 from fedgen_flwr.report.description import opening
 from fedgen_flwr.report.watcher import Watcher
-from fedgen_flwr.results import old_formats
+from fedgen_flwr.results import migrate
 from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.fingerprints import code_fingerprints, edited, require_same_code
 from fedgen_flwr.results.folder import Folder, find_folder
@@ -26,18 +26,23 @@ from fedgen_flwr.study.notes import opening_notes
 from fedgen_flwr.study.planner import Planner
 from fedgen_flwr.study.reporter import reporting
 from fedgen_flwr.study.results import Results
-from fedgen_flwr.study.resuming import keys_to_resume, require_same_data
+from fedgen_flwr.study.resuming import keys_to_resume, keys_to_run_anew, require_same_data
 from fedgen_flwr.study.stacking import cut_into_stacks
 from fedgen_flwr.study.tables import labels_of, to_part
 from fedgen_flwr.study.tensorboard import TensorBoardLog
 from strategies.federation import Federation, Patience
 from strategies.schedule import Plan
-from strategies.stack import RunProgress, Stack, StackProgress
+from strategies.stack import RunProgress, Stack
 
 CHECKPOINT_SECONDS = 10.0
 _CHECKPOINT_SHARE = 0.03
 """Large checkpoints are rarer, so that writing them takes at most this share of the time."""
 _PUBLISH_SECONDS = 60.0
+_RUN_ANEW = (
+    "{} is from an earlier release of FedGen. Defaults have been corrected since, and runs from "
+    "before and after must not be mixed. So that folder stays as it is, and its study runs anew in "
+    "this one."
+)
 
 
 class RecordedStudy:
@@ -55,9 +60,15 @@ class RecordedStudy:
     def __init__(
         self, keys: Keys, watcher: Watcher, *, keep_refusal: bool = False, label: str = ""
     ) -> None:
-        self._asked, self._resumed = keys, None
+        self._asked, self._replaces = keys, ""
+        self._resumed: Folder | None = None
         if keys.first.resume:
             self._resumed = find_folder(keys.first.resume, keys.first.output_dir)
+        if self._resumed and migrate.is_from_an_earlier_release(self._resumed.path):
+            keys = keys_to_run_anew(self._resumed, keys)
+            label = self._replaces = self._resumed.path.name
+            self._resumed = None
+        if self._resumed:
             keys, self._stages = keys_to_resume(self._resumed, keys)
         else:
             if keys.first.sites and "dataset" not in keys.given:
@@ -109,6 +120,8 @@ class RecordedStudy:
                     self.folder.write_config(self._keys)
                     self.folder.write_summary(self._summary)
                 self._watcher.started(self.folder.path)
+                if self._replaces:
+                    self.tell(Note(_RUN_ANEW.format(self._replaces)))
                 self.tell(Note(opening(self._keys.settings()), "progress"))
                 try:
                     yield
@@ -147,8 +160,6 @@ class RecordedStudy:
         study = f"{self.folder.path.name}, begun {self._summary['started'][:19]}"
         planner = self._planner = Planner(self._keys, federation, self._stages[:-1], study=study)
         fingerprint = planner.data.fingerprints
-        if (data := self._summary.pop("data", None)) and data != list(fingerprint.values()):
-            require_same_data({"data": ""}, {})
         fingerprint |= planner.first_model.fingerprints()
         require_same_data(self._summary.get("fingerprint"), fingerprint)
         self._check_code()
@@ -160,8 +171,7 @@ class RecordedStudy:
         saved = self.folder.read_checkpoint()
         if saved and pending.keys() >= set(saved[0]):
             stack = self._stack([pending.pop(number) for number in saved[0]])
-            is_old = not isinstance(saved[1], StackProgress)
-            stack.progress = old_formats.first_checkpoint(saved[1], stack) if is_old else saved[1]
+            stack.progress = saved[1]
             saved = None  # or its models would stay in memory for the whole study
             self._work_total -= self._work(1, stack.progress.exchanges)
             yield stack
@@ -199,7 +209,6 @@ class RecordedStudy:
         self._reported = [entry for entry in planner.entries if entry.stands_for_a_row]
         columns = [key.replace("-", "_") for key in keys.swept]
         self._summary |= {
-            "format_version": summaries.FORMAT_VERSION,
             "status": "running",
             "error": "",
             "headline": None,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from clients.protocol.errors import InputError
+from clients.protocol.version import __version__
 from fedgen_flwr.analysis import comparison
 from fedgen_flwr.analysis.advice import fewest_rounds, smallest_epsilon
 from fedgen_flwr.analysis.by_class import by_class
@@ -14,13 +15,13 @@ from fedgen_flwr.analysis.claims import is_picked_without_noise
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients
 from fedgen_flwr.model.importance import importance
-from fedgen_flwr.model.saved import NOT_TRAINED_HERE, SavedModel, candidates_of, picked
+from fedgen_flwr.model.saved import NOT_TRAINED_HERE, SavedModel
 from fedgen_flwr.report import headline
 from fedgen_flwr.report.advice import Advice, on_epsilon, on_rounds
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.results.fingerprints import require_same_code
 from fedgen_flwr.results.folder import find_folder
-from fedgen_flwr.results.summary import Headline
+from fedgen_flwr.results.summary import Headline, candidates_of
 
 if TYPE_CHECKING:
     from fedgen_flwr.model.estimator import Estimator
@@ -41,10 +42,10 @@ class Results(StoredStudy):
     def headline_to_print(self) -> Headline:
         """Return the headline in today's words. Not part of the public interface.
 
-        Format 2 stored sentences that did not say how clients count, or which were never drawn.
+        Another release's sentences may have been corrected since.
         """
         stored = self.headline()
-        if self.summary["format_version"] != 2 or not self.path.is_dir():
+        if self.summary["versions"]["fedgen"] == __version__ or not self.path.is_dir():
             return stored
         anew = headline.headline(self)
         return anew if anew["model"]["run"] == stored["model"]["run"] else stored
@@ -84,7 +85,7 @@ class Results(StoredStudy):
         parameters, card = self._folder.read_model(run, last=last)
         name = card.training.model
         code = {name: digest} if (digest := self.summary.get("code", {}).get(name)) else {}
-        card = replace(picked(card, candidates), code=code).to_share()
+        card = replace(card.picked_among(candidates), code=code).to_share()
         is_named = card.privacy and run == self.headline()["model"]["run"]
         if is_named and is_picked_without_noise(self, run):
             card = replace(card, privacy=None)

@@ -13,14 +13,12 @@ def keys_to_resume(folder: Folder, changes: Keys) -> tuple[Keys, list[Keys]]:
     A study grows from the keys as they were asked, with `auto` still in them, so that it becomes
     the study that asking for everything at once would have given.
     """
-    if "foreign" in folder.summary_to_resume():
-        raise InputError(NOT_TRAINED_HERE.format(folder.path))
+    _require_trained_here(folder)
     stored = folder.read_config()
     added = {key: values for key, values in changes.given.items() if _adds(key, values, stored)}
     folder.require_unedited_config(stored)
     kept = stored.updated({k: v for k, v in changes.given.items() if k not in added})
     stages = folder.read_stages() or [stored]
-    stages[-1] = stages[-1].updated({"rules": stored.first.rules})
     if added:
         stages.append(stages[-1].updated(added))
     stages[-1] = stages[-1].updated({"trials": max(kept.first.trials, stages[-1].first.trials)})
@@ -28,6 +26,21 @@ def keys_to_resume(folder: Folder, changes: Keys) -> tuple[Keys, list[Keys]]:
         return kept, stages
     practical = {key: values for key, values in kept.given.items() if not shapes(key)}
     return stages[-1].updated(practical), stages
+
+
+def keys_to_run_anew(folder: Folder, changes: Keys) -> Keys:
+    """Return the keys of a new study, beside this one, that asks for the same with `changes`."""
+    _require_trained_here(folder)
+    stored = folder.read_config()
+    as_asked = (folder.read_stages() or [stored])[-1]
+    practical = {key: values for key, values in stored.given.items() if not shapes(key)}
+    keys = as_asked.updated(practical).updated(changes.given).updated({"resume": ""})
+    return keys.updated({"output-dir": changes.first.output_dir or folder.path.parent})
+
+
+def _require_trained_here(folder: Folder) -> None:
+    if "foreign" in folder.summary_to_resume():
+        raise InputError(NOT_TRAINED_HERE.format(folder.path))
 
 
 def _adds(key: str, values: tuple[object, ...], stored: Keys) -> bool:

@@ -33,7 +33,7 @@ def tuned_keys(keys: Keys) -> tuple[str, ...]:
                 f"tune={config.tune!r} needs several values of {key} to pick from, as in "
                 f"{key}=a,b,c. This study sweeps {listing(keys.swept) or 'nothing'}."
             )
-        if key == "epsilon" and key not in keys.taken:
+        if key == "epsilon":
             raise InputError("tune would always pick the largest epsilon. Sweep it without tuning.")
         about_rows = key in KEYS and KEYS[key].group in ("Study", "Data", "Clients")
         if about_rows and (key != "R" or config.shard_size):

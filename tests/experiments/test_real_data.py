@@ -72,11 +72,10 @@ def test_scikit_learn_trains_coef_init_in_place():
     assert np.shares_memory(fitted.coef_, shared)
 
 
-@pytest.mark.parametrize(("rules", "rounds"), [(1, [1, 10]), ("auto", [2, 10])])
-def test_the_four_hospitals_get_an_answer(real_data, rules, rounds):
+def test_the_four_hospitals_get_an_answer(real_data):
     results = run(
         dataset=real_data / "heart-disease/train.csv", label_column="disease", client_column="site",
-        drop_columns="num", R=rounds, rules=rules, trials=20,
+        drop_columns="num", R=[2, 10], trials=20,
     )  # fmt: skip
     assert results.means()["population_risk"].max() < 0.22
     assert results.headline()["clients"][3]["commonest_class"] == pytest.approx(8 / 123)

@@ -129,7 +129,7 @@ def test_a_site_does_not_name_its_rare_categories(tmp_path):
     results = on_grid(site_grid(table, tmp_path), **AT_SITES)
     assert results.model().card.schema.columns[-1].categories == ("mild", "none", "sévère")
     with pytest.raises(InputError, match=r"Site south: Column 'pain' .* would name"):
-        on_grid(site_grid(table, tmp_path), **AT_SITES, rules=2)
+        on_grid(site_grid(table, tmp_path), **AT_SITES, model="tests.plugins:five_inputs")
 
 
 def test_the_wait_for_sites_has_a_deadline_and_names_who_is_missing(tmp_path):

@@ -86,8 +86,7 @@ def read_arrays(path: Path, spec: DataSpec) -> Dataset:
         spec = replace(spec, label_column="label", client_column=owners)
         return to_dataset([array_sheet(x, y, client)], spec)
     images = x[..., None] if x.ndim == 3 and spec.inputs != "integers" else x
-    has_16_bits = x.dtype in (np.uint16, np.int16)
-    is_scaled = x.dtype == np.uint8 or (has_16_bits and spec.edition.keeps_declared_types)
+    is_scaled = x.dtype in (np.uint8, np.uint16, np.int16)
     return Dataset(
         images if x.dtype == np.uint8 or spec.inputs == "integers" else images.astype(np.float32),
         y.astype(np.float64) if spec.classes == REGRESSION else Labels.of(y),

@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Callable
-from hashlib import sha256
 from pathlib import Path
 
 from filelock import FileLock
 from safetensors import SafetensorError
 
 from clients.data.dataset import Dataset, Labels
-from clients.protocol.codec import pack, unpack
+from clients.protocol.codec import digest_of, pack, unpack
 from clients.protocol.errors import InputError
+from clients.protocol.version import __version__
 
-_VERSION = 6
+_VERSION = 7
 
 
 def cache_directory() -> Path:
@@ -23,7 +23,7 @@ def cache_directory() -> Path:
 
 def cached(key: object, decode: Callable[[], Dataset]) -> Dataset:
     """Return the data set stored under `key`, decoding and storing it first if need be."""
-    path = cache_directory() / f"{sha256(repr((_VERSION, key)).encode()).hexdigest()[:24]}.rows"
+    path = cache_directory() / f"{digest_of(__version__, _VERSION, key).hex()[:24]}.rows"
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):

@@ -51,8 +51,7 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
     quantities = [*numeric, label] if spec.classes == REGRESSION else numeric
     quantities = [*quantities, time] if time else quantities
     table.blank_missing()
-    if spec.edition.reads_quantities:
-        table.find_quantities(quantities)
+    table.find_quantities(quantities)
     mark = table.settle_numbers(quantities)
     table.keep(cells.present(table.columns[label]), "rows without a label were left out")
     if client:
@@ -103,10 +102,9 @@ def _roles(table: Table, sheets: Sequence[Sheet], spec: DataSpec) -> _Roles:
             f"label-column={label!r} is also the client, time or group column, or dropped. Change "
             "one."
         )
-    if spec.edition.keeps_declared_types:
-        categorical += [name for sheet in sheets for name in sheet.declared_categories]
+    categorical += [name for sheet in sheets for name in sheet.declared_categories]
     inputs = set(names) - {label, client, time, group, *dropped}
-    if spec.edition.vets_inputs and names[0] in inputs.intersection(_ROW_NAMES):
+    if "keeps row names" not in spec.quirks and names[0] in inputs.intersection(_ROW_NAMES):
         longest = np.bincount(table.sheet_numbers()).max()
         if pc.count_distinct(table.columns[names[0]]).as_py() >= longest:
             inputs.remove(names[0])
@@ -128,7 +126,7 @@ def _checked(
         ruled = under_cell_rule(dataset, spec.min_count)
         # The rule also empties a column that few rows fill, so one row would change others.
         dataset = replace(dataset, vetted=ruled.vetted) if spec.is_private else ruled
-    elif spec.edition.vets_inputs:
+    else:
         dataset = vetted(dataset)
     limits.check_inputs(len(dataset.x), dataset.vetted or dataset.columns)
     return replace(dataset, notes=(*dataset.notes, *suspect_columns(dataset, spec)))
@@ -165,10 +163,10 @@ def _with_identifier(
         dataset = replace(dataset, people=found)
     if spec.independent_rows:
         return dataset
-    notes = [identifier_warning(name, spec)]
+    notes = [identifier_warning(name)]
     if name in table.unlisted:
         notes = [Note(f"The unlisted column that looks like an identifier is {name!r}.")]
-        notes.append(identifier_warning(name := "(unlisted)", spec))
+        notes.append(identifier_warning(name := "(unlisted)"))
     repeats = replace(dataset.repeats, identifier=name)
     return replace(dataset, notes=(*dataset.notes, *notes), repeats=repeats)
 
@@ -192,7 +190,8 @@ def _inputs(table: Table, roles: _Roles, mark: str, spec: DataSpec) -> tuple[Arr
 
     Under `epsilon` they are always in float64, or one row could decide how the others are rounded.
     """
-    exact, precision = spec.edition.double_precision, np.float64 if spec.is_private else np.float32
+    exact = "single precision" not in spec.quirks
+    precision = np.float64 if spec.is_private else np.float32
     x: Array = np.empty((len(table.rows), len(roles.inputs)), precision)
     columns = []
     for index, name in enumerate(roles.inputs):

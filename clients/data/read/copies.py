@@ -44,11 +44,6 @@ def counted_once(dataset: Dataset, copied: Array, spec: DataSpec) -> Dataset:
             "epsilon covers each copy by itself, and the risks may be too low. Remove them from "
             "the file."
         )
-    elif not spec.edition.guards_against_repeats:
-        fate = (
-            f"Under rules={spec.rules} they can be both trained on and held out, so the risks and "
-            "the guarantee may be too low. Leave rules out to use each once."
-        )
     elif owners := dataset.owners:
         gone = sorted(set(owners.names) - set(owners.keeping(~copied).names))
         fate += f" That leaves no row of {listing(gone)}." if gone else ""

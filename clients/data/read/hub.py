@@ -51,14 +51,12 @@ def read_hub(source: Path | str, spec: DataSpec, *, labelled: bool = True) -> Da
             raise InputError(
                 f"dataset={spec.dataset!r} could not be loaded from {source} ({reason}). {remedy}"
             ) from None
-        checked = spec.edition.checks_hub_splits
-        names = ("train", "test", "validation") if checked else ("train", "test")
-        found = {name: loaded[name] for name in names if name in loaded}
+        found = {name: loaded[name] for name in ("train", "test", "validation") if name in loaded}
         images = [name for name, kind in train.features.items() if isinstance(kind, datasets.Image)]
         if images and not labelled:
             pixels = _pixels([found[n] for n in ("train", "test") if n in found], images[0], spec)
             return Dataset(pixels, np.zeros(len(pixels)))
-        splits, notes = _usable(found, spec) if checked else ([*found.values()], ())
+        splits, notes = _usable(found, spec)
         if images:
             dataset = _decode_images(splits, images[0], sum(map(len, splits[1:])), spec)
         else:
@@ -152,6 +150,6 @@ def _pixels(splits: list[Any], column: str, spec: DataSpec) -> Array:
 
 def _picture(image: Any, spec: DataSpec) -> Array:
     """Return 8-bit pixels as uint8. Deeper ones become float32, since Pillow would clip them."""
-    if image.mode.startswith(("I", "F")) and spec.edition.keeps_declared_types:
+    if image.mode.startswith(("I", "F")) and "8-bit images" not in spec.quirks:
         return np.asarray(image, np.float32)
     return np.asarray(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))

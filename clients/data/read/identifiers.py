@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from clients.data.dataset import Dataset, Labels
 from clients.data.read.cells import Cells, as_numbers, as_words
 from clients.protocol.errors import Note, warning
-from clients.protocol.specs import Array, DataSpec, Repeats
+from clients.protocol.specs import Array, Repeats
 
 _PERSON = (
     "patient|pat|pt|subject|subj|person|participant|respondent|individual|customer|user|member|"
@@ -129,15 +129,13 @@ def _are_alike_within(codes: Array, others: Sequence[Array]) -> bool:
     return len(ratios) > 1 and 2 * sum(ratio < _LIKENESS for ratio in ratios) > len(ratios)
 
 
-def identifier_warning(name: str, spec: DataSpec) -> Note:
+def identifier_warning(name: str) -> Note:
     """Say what a repeated identifier does to a study."""
-    fate = "no guarantee is given"
-    if not spec.edition.guards_against_repeats:
-        fate = f"so may the guarantee that rules={spec.rules} gives"
     return warning(
         f"column {name!r} looks like an identifier that several rows share, such as one patient's "
         "visits. Such rows land among both the training and the held-out rows, whether or not the "
-        f"column is dropped. So the risks may be far too low for a new {name!r}, and {fate}. "
+        f"column is dropped. So the risks may be far too low for a new {name!r}, and no "
+        "guarantee is given. "
         "Name the column with group-column, or if the rows are independent after all, set "
         "independent-rows=true.",
         quotes_no_cell=True,

@@ -107,7 +107,7 @@ def read_sheet(
         table.keep(cells.present(table.columns[label[0]]), "rows without a label were left out")
         y = table.numbers(label[0], mark) if spec.classes == REGRESSION else table.labels(label[0])
 
-    precision = np.float64 if spec.edition.double_precision else np.float32
+    precision = np.float32 if "single precision" in spec.quirks else np.float64
     x, own = np.full((len(table.rows), len(names)), np.nan, precision), []
     for index, column in enumerate(schema.columns):
         with table.noting_fault(column.name):

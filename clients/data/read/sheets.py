@@ -101,11 +101,7 @@ def find_header(rows: list[list[str]], spec: DataSpec, name: str) -> tuple[list[
     # Under a site's policy the server must not make a patient's row the header, by naming a cell.
     label = "" if spec.site else fold(spec.label_column)
     start = next((at for at in full if label and label in map(fold, rows[at])), full[0])
-    if (
-        spec.header == "auto"
-        and spec.edition.checks_header
-        and _looks_like_data(rows[start], rows[start + 1 :])
-    ):
+    if spec.header == "auto" and _looks_like_data(rows[start], rows[start + 1 :]):
         raise InputError(
             f"{name} seems to have no header: its row {listing(rows[start], 8)} looks like the "
             "rows below it. Set header=false and call the columns by number, as in "

@@ -35,10 +35,8 @@ class Replica:
         self.inputs = Inputs(task, device)
         # Some modules take a `view` of their activations, which channels-last would break.
         self._channels_last = len(task.shape) == 3 and _accepts_channels_last(module, task, device)
-        frozen: list[Tensor] = [p for p in module.parameters() if not p.requires_grad]
-        if training.frozen_layers != "move":
-            freeze_statistics(module)
-            frozen = [t for name, t in frozen_tensors(module).items() if name not in omitted]
+        freeze_statistics(module)
+        frozen = [t for name, t in frozen_tensors(module).items() if name not in omitted]
         self.trained: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
         named = module.state_dict(keep_vars=True)
         known = {id(tensor) for tensor in (*self.trained, *map(named.get, omitted))}

@@ -23,9 +23,7 @@ class Replicas:
     ) -> None:
         self._build, self._task, self._training, self._device = build, task, training, device
         omitted = {}
-        if training.frozen_layers == "are omitted" and frozen.frozen_tensors(
-            first := self._module(0)
-        ):
+        if training.omits_frozen_layers and frozen.frozen_tensors(first := self._module(0)):
             omitted = frozen.made_alike(first, self._module(1))
         self._omitted, self.digest = frozenset(omitted), frozen.digest(omitted)
         self.omits_trained_values = any(t.min() < t.max() for t in omitted.values() if t.numel())

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.errors import Note, warning
-from clients.protocol.rules import LATEST_RULES
 from clients.protocol.specs import Repeats
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.base import Verdicts, Withheld
@@ -99,7 +98,7 @@ class Record:
         config, began = self._keys.first, time.monotonic()
         folder = Folder.create(config.output_dir, config.name, self._source)
         with folder.locked():
-            folder.write_config(self._keys.under_rules(LATEST_RULES))
+            folder.write_config(self._keys)
             folder.write_summary(self._summary)
             ending: Summary = {"status": "failed", "error": _NO_ROUND}
             try:
@@ -150,8 +149,7 @@ class Record:
         return {name: labelled(keys, table) for name, table in tables.items() if len(table)}
 
     def _verdicts(self) -> Verdicts:
-        edition = self._keys.first.edition
-        reason = shared_identifier(self._repeats, edition)
+        reason = shared_identifier(self._repeats)
         if self._lost:
             reason = "some clients gave no score of the last model"
         if reason:
@@ -162,7 +160,7 @@ class Record:
         if self._source == "weights" and len(own) > 1:
             new = own
         for found in figures.certificates(own, new, self._keys.first.delta, _NEW_IF[self._source]):
-            yield with_repeats(found, self._repeats, edition)
+            yield with_repeats(found, self._repeats)
 
 
 def _client_row(client: ClientAnswer) -> dict[str, Any]:

@@ -40,7 +40,6 @@ EXACT = {"model": "logistic", "R": 2, "baselines": False}
         ({"model": "mlp", "local": "tests.plugins:perceptron"}, "does not list the plug-in"),
         ({"dataset": "other.csv"}, "no other file"),
         ({"subset": "second"}, "no other file or sheet"),
-        ({"rules": 2}, "does not allow rules=2"),
         ({"R": 20}, "shard of . rows is below this site's min-rows=10"),
         ({"held_out": 0.02}, "rows to be scored is below"),
         ({"secure_sums": False}, "requires secure sums among north, south, west"),

@@ -123,7 +123,7 @@ class Copy(Algorithm):
     pass
 
 
-class Undeclared(fedgen_flwr.Aggregator):
+class Undeclared(fedgen_flwr.Algorithm):
     def update(self, state, round):
         return round.mean, state
 

@@ -72,7 +72,7 @@ class Flat(plugins.AddMean):
         return np.zeros((len(models), len(x)))
 
 
-class Stateless(fedgen_flwr.Aggregator):
+class Stateless(fedgen_flwr.Algorithm):
     def update(self, state, round):
         return round.mean
 

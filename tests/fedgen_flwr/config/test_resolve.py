@@ -34,7 +34,7 @@ def resolved(data, words):
     usual, description = DATA[data]
     keys = Keys.parse(split_pairs(usual.split()) | split_pairs(shlex.split(words)))
     summary = DataSummary((description,), description.schema)
-    return resolve(keys.under_rules(3), summary)[0].config
+    return resolve(keys, summary)[0].config
 
 
 DEFAULTS = [
@@ -57,7 +57,6 @@ DEFAULTS = [
     ("images", "", "K", 10),
     ("table", "", "K", 2),
     ("table", "", "weights", "size"),
-    ("table", "rules=2", "weights", "uniform"),
     ("table", "n=50", "weights", "uniform"),
     ("table", "model=logistic", "solver", "exact"),
     ("table", "model=logistic lr=0.1", "solver", "sgd"),
@@ -66,7 +65,6 @@ DEFAULTS = [
     ("numbers", "schedule=epochs", "epochs", 1),
     ("numbers", "solver=sgd", "batch-size", 10),
     ("numbers", "solver=sgd", "lr", 0.5 / (len(COLUMNS) + 1)),
-    ("numbers", "solver=sgd rules=1", "lr", 0.01),
     ("numbers", "solver=sgd", "anneal", 0.1),
     ("images", "", "weight-decay", 0.0001),
     ("images", "", "intercept", False),
@@ -74,7 +72,6 @@ DEFAULTS = [
     ("numbers", "", "init", "zeros"),
     ("images", "", "kernel", "rbf"),
     ("images", "", "gamma", 1 / 64),
-    ("images", "model=cnn rules=1", "trainer", "plain"),
     ("images", "model=cnn dataset=cifar10", "augment", True),
     ("images", "dataset=cifar10", "augment", False),
     ("table", "", "secure-sums", False),
@@ -128,7 +125,6 @@ REFUSALS = [
     ("table", "group-column=a schedule=steps steps=20", "draws single rows"),
     ("table", "held-out=0 trials=2", "measures nothing on new rows"),
     ("table", "held-out=0 partition=iid K=3", "equal clients"),
-    ("table", "min-count=5 rules=2", "min-count does not go with"),
     ("images", "secure-sums=true unseen=2", "Leave out unseen and"),
     ("table", "secure-sums=true", "need 3 to 100 clients"),
     ("three sites", "per-round=2", "Leave out per-round and K"),

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.engines
 RULE = """
 import fedgen_flwr
 
-class rule(fedgen_flwr.Aggregator):
+class rule(fedgen_flwr.Algorithm):
     def update(self, state, round):
         return (round.model + round.mean) / 2, state
 """

@@ -50,7 +50,7 @@ def test_a_site_says_so_if_it_trains_on_the_cpu_beside_a_gpu(tmp_path, monkeypat
 def test_arrays_are_read_from_a_file_without_a_suffix(tmp_path):
     with (tmp_path / "rows").open("wb") as file:
         np.savez(file, x=np.eye(4), y=[0, 1, 0, 1])
-    assert sources.load(DataSpec(str(tmp_path / "rows"), rules=2)).x.shape == (4, 4)
+    assert sources.load(DataSpec(str(tmp_path / "rows"))).x.shape == (4, 4)
 
 
 def test_a_low_port_gets_the_step_that_lets_the_proxy_bind_it(tmp_path, monkeypatch):
@@ -117,7 +117,7 @@ def test_hidden_labels_are_left_out_and_the_validation_split_then_tests(
 ):
     monkeypatch.setattr(hub, "PATIENT_SECONDS", 0)
     folder = write_images(tmp_path / "set", train=[0, 1, -1, 0], test=[-1] * 5, validation=[1, 0])
-    dataset = sources.load(DataSpec(folder, rules=2))
+    dataset = sources.load(DataSpec(folder))
     assert (list(dataset.y.codes), dataset.test_rows) == ([0, 1, 0, 1, 0], 2)
     assert list(dataset.x[:, 0, 0, 0]) == [0, 10, 30, 0, 10]
     assert len(dataset.notes) == 3
@@ -132,6 +132,6 @@ def test_a_subset_can_be_named(tmp_path):
         f"- config_name: {n}\n  data_files: {n}/train.parquet\n" for n in ("few", "many")
     )
     (folder / "README.md").write_text(f"---\nconfigs:\n{configs}---\n")
-    assert len(sources.load(DataSpec(str(folder), rules=2, subset="many")).x) == 3
+    assert len(sources.load(DataSpec(str(folder), subset="many")).x) == 3
     with pytest.raises(InputError, match=r"few.*with the key subset"):
-        sources.load(DataSpec(str(folder), rules=2))
+        sources.load(DataSpec(str(folder)))

@@ -45,7 +45,7 @@ def test_a_new_clients_certificate_names_the_size_that_clients_were_drawn_above(
         assert what.endswith("among clients with over 20 rows") == limited
 
 
-class Fragile(fedgen_flwr.Aggregator):
+class Fragile(fedgen_flwr.Algorithm):
     """FedAvg, except that it diverges where one weight has the sign `fatal`."""
 
     fatal = 1

@@ -41,9 +41,7 @@ def test_rows_count_the_same_and_the_guarantee_holds_on_new_ones():
     assert "counts by its number of training rows" in results.headline()["guarantee"][0]
 
 
-@pytest.mark.parametrize(
-    "keys", [{"weights": "uniform"}, {"weights": "size", "n": 100}, {"rules": 2}]
-)
+@pytest.mark.parametrize("keys", [{"weights": "uniform"}, {"weights": "size", "n": 100}])
 def test_it_is_said_when_every_site_counts_the_same(keys):
     results = run(dataset=uneven(0), **LOGISTIC, **keys)
     assert bound_in(results) < 0.2  # and a quarter of all new rows are wrong
@@ -67,7 +65,6 @@ def test_the_guarantee_covers_clients_that_were_never_drawn():
     assert truth < bound_in(results) < truth + 0.05
     assert row["population_risk"] == pytest.approx(results.clients["risk"].mean())
     assert row["population_balanced_error"] == pytest.approx(row["population_risk"], abs=0.01)
-    assert "that were drawn (2 of 20)" in run(**keys, rules=2).headline()["guarantee"][0]
 
 
 def test_bounds_from_training_rows_name_only_the_clients_that_were_drawn():
@@ -102,13 +99,6 @@ def test_copies_count_once_and_the_guarantee_says_so(tmp_path):
     stated = run(dataset=path, **MEMORISING, independent_rows=True)
     assert bound_in(stated) < 0.3
     assert "copies" not in " ".join(stated.summary["warnings"])
-
-
-def test_earlier_rules_keep_their_figures_on_copies_but_not_their_sentence(tmp_path):
-    pd.concat([noise(0)] * 5).to_csv(path := tmp_path / "copies.csv", index=False)
-    results = run(dataset=path, **MEMORISING, rules=2)
-    assert "if the rows are independent" in results.headline()["guarantee"][0]
-    assert "was trained on" in "".join(command("evaluate", results.path, path)[1:])
 
 
 def visits(patients, each=8):

@@ -1,4 +1,4 @@
-"""Figures of the first release, for a spread of settings. No later change may move them.
+"""Figures of the first release, on the named data sets. No later change may move them.
 
 Never regenerate tests/fixtures/pinned.json: commit d294884 wrote it, with `figures` below.
 """
@@ -8,11 +8,10 @@ import json
 import numpy as np
 import pytest
 
-from tests.support import HOSPITALS, ROOT, SMALL, patients, run
+from tests.support import ROOT, SMALL, run
 
 NOISY = {"update_noise": 0.05, "clip": 1.0}
 SYNTHETIC = {"dataset": "synthetic-regression", "model": "linear", "K": 4, "n": 30, "R": 3}
-TABLE = {"dataset": "patients", **HOSPITALS, "R": 3}
 NETWORK = {"classes": "1,6,7", "K": 2, "n": 16, "R": 2, "batch_size": 4, "device": "cpu"}
 SETTINGS = {
     "strategies": SMALL | {"strategy": "fedavg,fedavgm,fedadam,median,relay", "trials": 2},
@@ -28,11 +27,6 @@ SETTINGS = {
     "contraction": SMALL | {"contraction": True, "R": [2, 4], "radius": 1.0, "trials": 2},
     "exact": SYNTHETIC | {"unseen": 3, "intercept": [False, True]},
     "linear by SGD": SYNTHETIC | {"solver": "sgd", "radius": [0, 0.5], "proximal": 0.1},
-    "a table": TABLE | {"weights": "uniform,size", "features": 100},
-    "a table, each left out": TABLE | {"unseen": "each", "features": 0},
-    "a table's regression": TABLE | {"label_column": "age", "model": "linear"},
-    "a table's regression by SGD": TABLE | {"label_column": "age", "model": "linear", "lr": 0.01},
-    "a user's learner": TABLE | {"model": "examples.own_app.own_app:Logistic"},
     "a user's network": NETWORK
     | {"model": "tests.plugins:smooth_perceptron", "momentum": 0.5, "proximal": [0, 0.3]},
     "a local rule": NETWORK
@@ -43,8 +37,6 @@ SETTINGS = {
 
 def figures(keys):
     """Run a study, and return its tables' numbers and two sums over each model."""
-    if keys.get("dataset") == "patients":
-        keys = keys | {"dataset": patients()}
     results, found = run(**keys), {}
     saved = [results.model(number) for number in results.runs["run"]]
     trained = [model.parameters[model.card.layout.trained].astype(float) for model in saved]
@@ -68,8 +60,7 @@ def figures(keys):
 def test_the_first_releases_figures_have_not_moved(name):
     pinned = json.loads((ROOT / "tests/fixtures/pinned.json").read_text())[name]
     keys = SETTINGS[name]
-    # The named data sets must keep their figures by themselves, and a table under its old rules.
-    found = figures(keys | {"rules": 1} if keys.get("dataset") == "patients" else keys)
+    found = figures(keys)
     if name == "exact":  # the first release counted the solver's sums in both directions
         assert found.pop("runs/bytes_sent") == [3 * 4 * 4 * (d + d * (d + 1)) for d in (10, 11)]
         del pinned["runs/bytes_sent"]

@@ -21,7 +21,7 @@ LOGISTIC = HOSPITALS | {"model": "logistic", "baselines": False}
 
 
 def load(path, **keys):
-    return sources.load(DataSpec(str(path), rules=3, **keys))
+    return sources.load(DataSpec(str(path), **keys))
 
 
 def as_clean(path, **keys):
@@ -75,7 +75,6 @@ def test_arff_with_accents_late_quotes_and_declared_categories(tmp_path):
     assert (weight.kind, code.categories) == ("number", ("1", "2", "3"))
     assert town.categories == ("d'or", "st. gallen, sg", "zürich")
     np.testing.assert_array_equal(dataset.x[:, 0], [70.5, np.nan, 81])
-    assert sources.load(DataSpec(str(path), rules=2)).columns[1].kind == "number"
     path.write_text(header + "70,1,Zürich\n", "utf-8")
     with pytest.raises(InputError, match="line 8"):
         load(path)
@@ -182,8 +181,7 @@ def test_a_first_model_keeps_its_inputs_and_its_positive_class_on_other_rows():
 
 def test_whether_a_value_is_missing_is_an_input():
     table = TABLE.assign(lab=np.where(TABLE["ill"] == "yes", np.sin(TABLE.index), np.nan))
-    risks = [run(dataset=table, **LOGISTIC, rules=r).runs["population_risk"][0] for r in (2, 3)]
-    assert risks[1] == 0 < 0.05 < risks[0]
+    assert run(dataset=table, **LOGISTIC).runs["population_risk"][0] == 0
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from clients.protocol.specs import DataSpec, Repeats
 
 
 def repeats(table, **keys):
-    return to_dataset([frame_sheet(table, "rows")], DataSpec(rules=3, **keys)).repeats
+    return to_dataset([frame_sheet(table, "rows")], DataSpec(**keys)).repeats
 
 
 def honest(kind, rng, rows):

@@ -17,7 +17,7 @@ LINES = CLEAN.splitlines()
 
 def load(tmp_path, content, name="rows.csv", **spec):
     (path := tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return sources.load(DataSpec(str(path), **{**HOSPITALS, "rules": 2, **spec}))
+    return sources.load(DataSpec(str(path), **{**HOSPITALS, **spec}))
 
 
 def edited(line, column, value):
