@@ -14,7 +14,7 @@ from clients.exact_sums import column_sums
 from clients.inspection import count_rows, inspect_runs, learner_notes
 from clients.learners.registry import takes_task
 from clients.protection.site import Site
-from clients.protocol.errors import InputError, RunError, warning
+from clients.protocol.errors import InputError, ReadingError, RunError, warning
 from clients.protocol.labels import refuse_mixed_spellings
 from clients.protocol.messages import (
     CountRows,
@@ -77,11 +77,13 @@ class Node:
 
     def _describe(self, request: Describe) -> Description:
         data, site, dataset = request.data, self.site, self._dataset(request.data)
-        if data.group_column and not (dataset and dataset.groups and not dataset.test_rows):
-            raise InputError("group-column is for tables without a test split. Leave it out.")
+        if data.group_column and not (dataset and dataset.groups):
+            raise InputError("group-column is for tables. Leave it out.")
         if dataset is None:
             return Description("", site.nodes, Schema((), ()), Scaling(), (), 0, 0, SYNTHETIC)
         data = site.policy.applied_to(data, site.name) if site.policy else data
+        if dataset.label_fault and data.classes == "all":
+            raise ReadingError(dataset.label_fault)
         may_list_all = dataset.vetted and not data.min_count
         if may_list_all and (request.has_weights or self._has_fixed_inputs(request.models)):
             dataset = unvetted(dataset)
@@ -106,6 +108,7 @@ class Node:
             class_rows=tuple(int((pool.y == label).sum()) for label in counted),
             repeats=dataset.repeats,
             rows_read=len(dataset.x),
+            missing_codes=dataset.missing_codes,
             rare_classes=rare_classes(dataset, data.min_count),
         )
 

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from clients.protocol.errors import InputError, as_typed, listing
-from clients.protocol.labels import positive_last, refuse_mixed_spellings
+from clients.protocol.labels import as_spelt, positive_last, refuse_mixed_spellings
 from clients.protocol.messages import ClientInfo, Describe, Description
 from clients.protocol.specs import Array, Column, Repeats, Scaling, Schema, sorted_labels
 
@@ -65,6 +65,7 @@ def summarise_data(descriptions: Sequence[Description], request: Describe) -> Da
     """Merge the sites' descriptions."""
     sites, data = tuple(sorted(descriptions, key=lambda site: site.site)), request.data
     if sites[0].site:
+        sites = _in_one_spelling(sites) if sites[0].schema.columns else sites
         schema = _merge_schemas(sites, classes_named=data.classes != "all")
     else:
         sites, schema = sites[:1], sites[0].schema
@@ -84,6 +85,17 @@ def summarise_data(descriptions: Sequence[Description], request: Describe) -> Da
                 rows[name] += count
         schema = replace(schema, classes=positive_last(rows))
     return DataSummary(sites, schema)
+
+
+def _in_one_spelling(sites: Sequence[Description]) -> tuple[Description, ...]:
+    """Give classes that differ only in letter case the spelling of the first site that has them."""
+    known: list[str] = []
+    respelt = []
+    for site in sites:
+        classes = tuple(as_spelt(name, known) for name in site.schema.classes)
+        respelt.append(replace(site, schema=replace(site.schema, classes=classes)))
+        known += classes
+    return tuple(respelt)
 
 
 def _merge_schemas(sites: Sequence[Description], *, classes_named: bool) -> Schema:

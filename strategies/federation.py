@@ -71,7 +71,7 @@ class Federation:
 
     def discover(self, request: Describe) -> DataSummary:
         """Wait for the nodes up to the deadline, and merge what they say of their data."""
-        self._describe = request
+        self._describe, self._described = request, {}
         deadline, announced = time.monotonic() + self._patience.wait, ""
         while (missing := self._missing(self._meet())) is not None:
             if time.monotonic() > deadline:

@@ -67,7 +67,11 @@ def _check_noise(request: Request, policy: Policy) -> None:
             "studies. Set epsilon, and do not sweep it with inf."
         )
     if fold(data.group_column) != fold(policy.group_column):
-        raise InputError("The policy's budget is for single rows. Leave group-column out.")
+        raise InputError(
+            "The policy's budget is for single rows, and this study groups them. Have the site's "
+            "owner name group-column in the policy. If every row is a separate case, leave "
+            "group-column out and set independent-rows=true."
+        )
 
 
 def _needs_masks(request: Request) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 
 from clients.protocol.errors import InputError, as_typed, listing
 
+BLANK = "blank"
+"""The class of the rows without a label, where the key `missing` says that they have one."""
 _SPELLINGS = (("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t"))
 """Ways to write no and yes."""
 _PAIRS = (
@@ -28,6 +30,13 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
+def as_spelt(name: str, known: Collection[str]) -> str:
+    """Return the known class that a table's label means, whatever its letter case."""
+    if name in known:
+        return name
+    return next((other for other in known if other.casefold() == name.casefold()), name)
+
+
 def group_words(column: str) -> tuple[str, str]:
     """Return what one group and several are called: 'patient' and 'patients' for Patient_ID."""
     words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).casefold())
@@ -45,7 +54,7 @@ def group_words(column: str) -> tuple[str, str]:
 def _affirms(name: str, other: str) -> bool:
     name, other = name.casefold(), other.casefold()
     negated = re.fullmatch(rf"(no|not|non)[-_ ]?{re.escape(name)}", other)
-    return (other, name) in _PAIRS or bool(negated)
+    return (other, name) in _PAIRS or bool(negated) or other == BLANK
 
 
 def positive_last(rows: Mapping[str, int]) -> tuple[str, str]:

@@ -67,6 +67,7 @@ class Description:
     Attributes:
         rows: How many of the `rows_read` can be dealt.
         class_rows: Where there are at most two classes, how many rows each has.
+        missing_codes: The usual codes that it has found, as the key `missing` would name them.
         rare_classes: Those that the cell rule keeps at a site.
         secure_sums: The sites with which its policy requires them.
         mask_key: The public key with which it takes part in secure sums.
@@ -87,6 +88,7 @@ class Description:
     class_rows: tuple[int, ...] = ()
     repeats: Repeats = field(default_factory=Repeats)
     rows_read: int = 0
+    missing_codes: tuple[str, ...] = ()
     rare_classes: tuple[str, ...] = ()
     has_policy: bool = False
     secure_sums: tuple[str, ...] = ()

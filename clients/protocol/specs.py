@@ -38,6 +38,8 @@ NODES_LEARNER = "nodes:learner"
 MADE_CLIENTS = "fedgen_client"
 """The client column of a `FederatedDataset` whose partitioner made up the clients."""
 
+UNLISTED = "(unlisted)"
+"""Stands for the name of a column that a site's policy keeps back."""
 SHARED_GRAM_ROWS = 512
 """Up to this n, one Gram matrix of a client's rows is kept, and serves the shards of every R."""
 
@@ -107,6 +109,7 @@ class Repeats:
     Attributes:
         copies: How many rows repeat an earlier one, if that is more than chance explains.
         identifier: A column whose values seem to name something that has several rows.
+        rival: A second such column, whose groups cut across those of the first.
         are_kept: Whether private training has kept the copies.
         shared_groups: How many values of `group-column` occur at more than one client.
     """
@@ -115,6 +118,7 @@ class Repeats:
     identifier: str = ""
     shared_groups: int = 0
     are_kept: bool = False
+    rival: str = ""
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,8 @@ class _Data(_Group):
     """The column that names each row's client. For images, by default `writer_id`."""
     group_column: Single[str] = ""
     """The column that names each row's group, such as a patient with several visits. A group's rows
-    stay together, the risk is that for a new group, and n counts groups."""
+    stay together, the risk is that for a new group, and n counts groups. By default it is
+    a column that FedGen finds to be a repeated identifier."""
     time_column: Single[str] = ""
     """A column of dates or numbers. Shards then follow it, the latest rows are held out, and FedGen
     tests for drift. The synthetic regression takes `time`."""
@@ -83,7 +84,8 @@ class _Data(_Group):
     categorical_columns: Single[str] = ""
     """Columns whose numbers are categories, separated by commas."""
     missing: Single[str] = ""
-    """Values that mean 'missing', such as `chol=0,ca=-9`."""
+    """Values that mean 'missing', such as `chol=0,ca=-9`. A usual code of four digits or more is
+    missing by default, and `income!=9999` keeps it. `y!=blank` makes a blank label a class."""
     decimal: Single[Literal["auto", "point", "comma"]] = "auto"
     """A table's decimal mark."""
     header: Single[bool | Auto] = "auto"
@@ -91,7 +93,7 @@ class _Data(_Group):
     `column_2` and so on. Auto expects a header, and stops if that row looks like data."""
     independent_rows: Single[bool] = False
     """Your statement that every row is a separate case, although rows repeat each other or a column
-    looks like a repeated identifier. All rows are then used, and certificates are given."""
+    looks like a repeated identifier. All rows are then used, and none are grouped."""
     min_count: Single[Whole] = 0
     """Apply the cell rule of a site's policy with this count, so that a simulation predicts the
     deployment. A site's own `min-count` holds if it is higher."""

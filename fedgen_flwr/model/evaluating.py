@@ -11,11 +11,11 @@ from scipy import special
 from clients.data.dataset import Labels
 from clients.data.read.cells import as_words
 from clients.data.read.copies import copied_rows
-from clients.data.read.identifiers import repeated_identifier
+from clients.data.read.identifiers import repeated_identifiers
 from clients.data.read.new_rows import NewRows
 from clients.learners.base import class_margins
 from clients.protocol.errors import InputError, listing
-from clients.protocol.labels import fold, group_words
+from clients.protocol.labels import as_spelt, fold, group_words
 from clients.protocol.scores import ClientScores, group_means
 from clients.protocol.targets import CLASSES
 from fedgen_flwr.analysis.risks import detection
@@ -116,8 +116,9 @@ def _independent(rows: NewRows, card: ModelCard) -> NewRows:
         owners = as_words(client)[0] + 1
     others.pop(fold(card.data.label_column), None)
     values = {str(at): column for at, column in enumerate([labels, *rows.x.T])}
-    if not (name := repeated_identifier(others, values, owners)):
+    if not (names := repeated_identifiers(others, values, owners)):
         return rows
+    name = names[0]
     note = (
         f"Warning: column {name!r} looks like an identifier that several rows share. Such rows are "
         f"not independent, so the interval is too narrow. If the model was trained on other rows "
@@ -153,8 +154,9 @@ def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> 
         }
 
     classes, numbers = card.schema.classes, card.label_numbers
-    y = np.array([numbers.get(name, -1) for name in rows.y.names])[rows.y.codes]
-    if strange := [name for name in rows.y.names if name not in numbers]:
+    names = [as_spelt(name, numbers) if card.schema.columns else name for name in rows.y.names]
+    y = np.array([numbers.get(name, -1) for name in names])[rows.y.codes]
+    if strange := [name for name in names if name not in numbers]:
         if card.data.classes == "all" or (y < 0).all():
             raise InputError(
                 f"{path.name} has the labels {listing(strange)}. Code them as the model's: "

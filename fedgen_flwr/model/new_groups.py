@@ -5,7 +5,7 @@ import pandas as pd
 import pyarrow as pa
 
 from clients.data.read.cells import as_words, blank
-from clients.data.read.identifiers import group_names
+from clients.data.read.grouping import group_names
 from clients.data.read.new_rows import NewRows
 from clients.protocol.errors import InputError
 from clients.protocol.labels import fold

@@ -12,7 +12,7 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from clients.protocol.errors import InputError, listing
-from clients.protocol.labels import fold
+from clients.protocol.labels import as_spelt, fold
 from clients.protocol.messages import ModelInfo, Setup
 from clients.protocol.specs import Array, DataSpec, Layout, Schema, TrainedRows, Training
 from fedgen_flwr.certificates.base import History
@@ -107,7 +107,8 @@ class FirstModel:
         if not self.card:
             return schema
         own = self.card.schema
-        if data.classes == "all" and set(own.classes) == set(schema.classes):
+        classes = [as_spelt(name, own.classes) if own.columns else name for name in schema.classes]
+        if data.classes == "all" and set(own.classes) == set(classes):
             schema = replace(schema, classes=own.classes)
         kinds = {column.name: column.kind for column in schema.columns}
         if own.columns and kinds.keys() == {column.name for column in own.columns}:

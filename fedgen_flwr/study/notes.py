@@ -19,6 +19,7 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
     for node in data.descriptions:
         for note in node.notes:
             yield replace(note, text=f"{node.site}: {note.text}") if node.site else note
+    yield from planner.implied.notes
     if parties := [party for party, _ in planner.setup.mask_keys]:
         text = f"Secure sums: {listing(parties)} mask their sums, and only totals are read."
         yield Note(text + " In a simulation the masks' keys are no secret." * data.simulated)

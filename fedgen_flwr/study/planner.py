@@ -35,6 +35,7 @@ from fedgen_flwr.certificates.holdout import require_later_shards
 from fedgen_flwr.certificates.judging import evidence_wanted
 from fedgen_flwr.config import held_out
 from fedgen_flwr.config.evaluation import evaluated_rounds, trained_rows
+from fedgen_flwr.config.implied import implied_keys
 from fedgen_flwr.config.keys import Resolved
 from fedgen_flwr.config.membership import Members, Membership, split_members
 from fedgen_flwr.config.named_metrics import named_metrics, require_probabilities
@@ -73,14 +74,15 @@ class Planner:
         timed: bool = False,
         study: str = "",
     ) -> None:
-        self.keys, self.tuned = keys, tuning.tuned_keys(keys)
+        self.tuned, self._federation = tuning.tuned_keys(keys), federation
         self.first_model = first = FirstModel(keys.first)
+        found = federation.discover(self._describing(keys, study))
+        self.implied = implied_keys(keys.first, found)
+        if self.implied.keys:
+            keys, *earlier = (stage.updated(self.implied.keys) for stage in (keys, *earlier))
+            found = federation.discover(self._describing(keys, study))
         configs = keys.settings()
-        self.config, data = configs[0], data_spec(configs)
-        models = tuple(dict.fromkeys(config.model for config in configs))
-        is_masked = self.config.secure_sums is True
-        found = federation.discover(Describe(data, models, first.is_plain, is_masked, study))
-        self._federation = federation
+        self.keys, self.config, data = keys, configs[0], data_spec(configs)
         self.data = replace(found, schema=first.in_its_terms(found.schema, data))
         metrics = named_metrics(configs, self.data.schema)
         self.metrics = {name: build(metric, Metric) for name, metric in metrics.items()}
@@ -116,6 +118,12 @@ class Planner:
                 f"This study's final models would take {size / 1e9:.0f} GB, and the limit is "
                 f"{MOST_MODEL_BYTES / 1e9:.0f} GB. Lower trials, or sweep fewer values."
             )
+
+    def _describing(self, keys: Keys, study: str) -> Describe:
+        configs = keys.settings()
+        models = tuple(dict.fromkeys(config.model for config in configs))
+        is_masked = keys.first.secure_sums is True
+        return Describe(data_spec(configs), models, self.first_model.is_plain, is_masked, study)
 
     def _refuse_many_runs(self) -> None:
         copies = self.config.trials * self.config.repeats

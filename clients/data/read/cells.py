@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -18,6 +18,8 @@ Locate: TypeAlias = Callable[[int], str]
 
 MISSING = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "null")
 MISSING_AMONG_NUMBERS = ("none", "-", "--", ".", "\u2013", "\u2014")
+ERROR_CELL = r"^#[\p{Lu}/0]{2,12}[!?]$"
+"""What a spreadsheet leaves where a formula fails, such as #DIV/0! or #WERT!."""
 _GROUPING = {".": "[, '\u00a0\u202f]", ",": "[. '\u00a0\u202f]"}
 
 
@@ -45,6 +47,14 @@ def blank(cells: Cells, words: Iterable[str] = MISSING) -> Cells:
     trimmed = pc.utf8_trim_whitespace(cells)
     absent = pc.is_in(pc.utf8_lower(trimmed), pa.array([w.lower() for w in words], pa.string()))
     return pc.if_else(absent, None, trimmed) if pc.any(absent).as_py() else trimmed
+
+
+def blank_among_numbers(cells: Cells) -> Cells:
+    """Make a null of each text that means 'missing' only where numbers or dates are expected."""
+    if not pa.types.is_string(cells.type):
+        return cells
+    cells = blank(cells, MISSING_AMONG_NUMBERS)
+    return pc.if_else(matches(cells, ERROR_CELL), None, cells)
 
 
 def plain_numbers(cells: Cells) -> Cells:
@@ -99,17 +109,20 @@ def as_numbers(cells: Cells, mark: str) -> tuple[Array, Array]:
     if not pa.types.is_string(cells.type):
         values = pc.cast(cells, pa.float64(), safe=False).to_numpy()
         return values, np.zeros(len(cells), bool)
-    cells = blank(cells, MISSING_AMONG_NUMBERS)
+    cells = blank_among_numbers(cells)
     numeric = matches(cells, _number_pattern(mark))
     text = pc.replace_substring_regex(pc.if_else(numeric, cells, None), _GROUPING[mark], "")
     text = pc.replace_substring(pc.replace_substring(text, ",", "."), "\u2212", "-")
     return pc.cast(text, pa.float64()).to_numpy(), present(cells) & ~numeric
 
 
-def as_words(cells: Cells) -> tuple[Array, list[str]]:
+def as_words(cells: Cells, *, as_written: bool = False) -> tuple[Array, list[str]]:
     """Return each cell's position (-1: missing) in a sorted list of the distinct words."""
     coded = pc.dictionary_encode(cells.combine_chunks())
-    words = [word_for(text) for text in pc.cast(coded.dictionary, pa.string()).to_pylist()]
+    texts = pc.cast(coded.dictionary, pa.string()).to_pylist()
+    words = [
+        unicodedata.normalize("NFKC", text) if as_written else word_for(text) for text in texts
+    ]
     kept = sorted(set(words))
     position = {word: index for index, word in enumerate(kept)}
     codes = np.array([*(position[word] for word in words), -1], np.int64)
@@ -117,5 +130,11 @@ def as_words(cells: Cells) -> tuple[Array, list[str]]:
 
 
 def word_for(value: object) -> str:
-    """Return a label or a category as text. 1 and 1.0 are one word, but 1.1 and 1.10 are two."""
+    """Return a label or a name as text. 1 and 1.0 are one word, but 1.1 and 1.10 are two."""
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", unicodedata.normalize("NFKC", str(value)))
+
+
+def are_whole_numbers(texts: Sequence[str]) -> bool:
+    """Whether these are different whole numbers, with or without zeros after a decimal mark."""
+    numbers = {word for word in map(word_for, texts) if re.fullmatch(r"-?\d+", word)}
+    return len(numbers) == len(texts)

@@ -11,13 +11,12 @@ from clients.protocol.specs import Array, Column, DataSpec
 
 _SAMPLE = 20_000
 _FEWEST_ROWS = 20
-_USUAL_CODES = re.compile(r"-?(9+|9+[78]|88+|77+)(\.9+)?|-1|0")
 
 
 def suspect_columns(dataset: Dataset, spec: DataSpec) -> Iterator[Note]:
-    """Warn of each input that is an identifier, gives the label away, or has a code for a gap."""
+    """Warn of each input that is an identifier, or gives the label away."""
     stride = -(-len(dataset.x) // _SAMPLE)
-    labels, reasons, codes = dataset.targets[::stride], {}, {}
+    labels, reasons = dataset.targets[::stride], {}
     for column, whole in zip(dataset.vetted or dataset.columns, dataset.x.T, strict=True):
         known = ~np.isnan(whole[::stride])
         values = whole[::stride][known]
@@ -25,15 +24,17 @@ def suspect_columns(dataset: Dataset, spec: DataSpec) -> Iterator[Note]:
             continue
         if is_identifier(column, whole) or column.name == dataset.repeats.identifier:
             reasons[column.name] = "looks like an identifier"
-        elif _gives_away(column, values, labels[known]):
+        elif _gives_away(column, whole[::stride], labels):
             reasons[column.name] = "gives the label away on its own"
-        elif column.kind == "number" and (code := _missing_code(whole[~np.isnan(whole)])):
-            codes[column.name] = code
 
     for name, reason in reasons.items():
         advice = _adding(name, "drop-columns", spec.drop_columns, len(reasons))
         text = f"column {name!r} {reason}. Unless it is a real input, {advice}."
         yield warning(text, quotes_no_cell=True)
+
+
+def ask_about_codes(codes: dict[str, str], spec: DataSpec) -> Iterator[Note]:
+    """Ask of each column's doubtful code whether it stands for a missing value."""
     for name, code in codes.items():
         text = (
             f"{name!r} has the value {code}, far from all its others. If that stands for a missing "
@@ -49,22 +50,6 @@ def _adding(item: str, key: str, given: str, among: int) -> str:
     return advice if among == 1 else f"{advice} (join several with commas)"
 
 
-def _missing_code(values: Array) -> str:
-    """Return the lowest or highest value if it is a usual code, and stands apart from the rest."""
-    for end in (values.min(), values.max()):
-        if not _USUAL_CODES.fullmatch(code := f"{end:.8g}" if end % 1 == 0 else f"{end:.6g}"):
-            continue
-        rest = values[values != end]
-        if (distinct := len(np.unique(rest))) < 2:
-            continue
-        gap = np.abs(rest - end).min()
-        is_beyond_range = abs(end) > 1 and gap > np.ptp(rest)
-        is_set_apart = gap > rest.std() or end < 0 <= rest.min()
-        if is_beyond_range or (is_set_apart and distinct >= 10 and len(values) - len(rest) >= 5):
-            return code
-    return ""
-
-
 def is_identifier(column: Column, cells: Array) -> bool:
     """Whether nearly every row has a value of its own, which is a text or looks like a count."""
     values = cells[:: -(-len(cells) // _SAMPLE)]
@@ -77,10 +62,14 @@ def is_identifier(column: Column, cells: Array) -> bool:
 
 
 def _gives_away(column: Column, values: Array, labels: Array) -> bool:
+    """Whether it tells the label of nearly all rows, those that lack a value included."""
+    known = ~np.isnan(values)
+    all_labels, values, labels = labels, values[known], labels[known]
     if values.min() == values.max() or labels.min() == labels.max():
         return False
     if labels.dtype.kind == "f":
-        return column.kind == "number" and bool(abs(np.corrcoef(values, labels)[0, 1]) > 0.999)
+        is_proportional = abs(np.corrcoef(values, labels)[0, 1]) > 0.999
+        return column.kind == "number" and bool(is_proportional and known.mean() > 0.9)
     distinct, groups = np.unique(values, return_inverse=True)
     counts = np.zeros((len(distinct), labels.max() + 1), np.int64)
     np.add.at(counts, (groups, labels), 1)
@@ -92,4 +81,9 @@ def _gives_away(column: Column, values: Array, labels: Array) -> bool:
         right = (below.max(axis=1) + (totals - below).max(axis=1)).max()
     else:
         return False
-    return bool(len(values) - right <= 0.02 * (len(values) - totals.max()))
+    wrong = len(values) - right + _guessed_wrongly(all_labels[~known])
+    return bool(wrong <= 0.02 * _guessed_wrongly(all_labels))
+
+
+def _guessed_wrongly(labels: Array) -> int:
+    return len(labels) - int(np.bincount(labels).max(initial=0))

@@ -4,23 +4,29 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 import pyarrow.compute as pc
 
 from clients.data.dataset import Dataset, Labels
 from clients.data.read import cells, limits
-from clients.data.read.column_warnings import suspect_columns
+from clients.data.read.column_warnings import ask_about_codes, suspect_columns
 from clients.data.read.copies import counted_once, find_copies
-from clients.data.read.identifiers import (
-    identifier_warning,
-    people,
-    repeated_identifier,
-    with_groups,
+from clients.data.read.grouping import group_names, people, with_groups
+from clients.data.read.identifiers import repeated_identifiers
+from clients.data.read.label_faults import label_fault
+from clients.data.read.missing_codes import NamedValue, doubtful_code, error_cells, sure_codes
+from clients.data.read.sheets import (
+    Sheet,
+    find_column,
+    find_columns,
+    find_label,
+    with_distinct_headers,
 )
-from clients.data.read.sheets import Sheet, find_column, find_columns, find_label
 from clients.data.read.table import Table
 from clients.data.read.vetting import under_cell_rule, vetted
 from clients.protocol.errors import InputError, Note, listing, warning
-from clients.protocol.specs import REGRESSION, Array, Column, DataSpec
+from clients.protocol.labels import BLANK
+from clients.protocol.specs import REGRESSION, UNLISTED, Array, Column, DataSpec
 
 _FINEST_DETAIL = 1e-4
 """Single precision serves while it rounds a column by less than this share of its deviation."""
@@ -41,8 +47,25 @@ class _Roles:
     inputs: list[str]
 
 
+class _Codes:
+    """The codes for a missing value that a table has, and that the key `missing` leaves open."""
+
+    def __init__(self, named: list[NamedValue], error_cells: list[NamedValue]) -> None:
+        self._kept = {value._replace(is_missing=True) for value in named if not value.is_missing}
+        self.sure = [value for value in error_cells if value not in self._kept]
+        self.doubtful: dict[str, str] = {}
+
+    def look_at(self, name: str, values: Array) -> None:
+        """Search a column's numbers, before single precision rounds them."""
+        found = [NamedValue(name, code) for code in sure_codes(values)]
+        self.sure += [value for value in found if value not in self._kept]
+        if (code := doubtful_code(values)) and NamedValue(name, code) not in self._kept:
+            self.doubtful[name] = code
+
+
 def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) -> Dataset:
     """Interpret sheets, of which the last `test_sheets` are the test split."""
+    sheets = [with_distinct_headers(sheet, spec) for sheet in sheets]
     table, training_sheets = Table(sheets, spec), len(sheets) - test_sheets
     roles = _roles(table, sheets, spec)
     label, client, time = roles.label, roles.client, roles.time
@@ -51,24 +74,27 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
     quantities = [*numeric, label] if spec.classes == REGRESSION else numeric
     quantities = [*quantities, time] if time else quantities
     table.blank_missing()
+    errors = [
+        NamedValue(n, e) for n in (*roles.inputs, label) for e in error_cells(table.columns[n])
+    ]
     table.find_quantities(quantities)
     mark = table.settle_numbers(quantities)
-    table.keep(cells.present(table.columns[label]), "rows without a label were left out")
-    if client:
-        table.keep(cells.present(table.columns[client]), "rows without a client were left out")
-    if roles.group:
-        table.keep(cells.present(table.columns[roles.group]), "rows without a group were left out")
+    blanks = table.columns[label].null_count
+    _keep_usable_rows(table, roles, training_sheets)
     if time:
         table.refuse_faults()
         table.reorder(_order_in_time(table, time, mark, training_sheets))
-    x, columns = _inputs(table, roles, mark, spec)
+    codes = _Codes(table.named, errors)
+    x, columns = _inputs(table, roles, mark, spec, codes)
 
     y = table.numbers(label, mark) if spec.classes == REGRESSION else table.labels(label)
     assert y is not None
+    codes.look_at(label, _label_numbers(y))
     if isinstance(y, Labels) and len(y.names) > limits.MOST_CATEGORIES:
         raise InputError(
             f"label-column={label!r} has {len(y.names):,} values, and the limit is "
-            f"{limits.MOST_CATEGORIES:,} classes. To predict a number, set model=linear."
+            f"{limits.MOST_CATEGORIES:,} classes. To predict a number, set model=linear, "
+            "or classes=none for trees or a network."
         )
     owners = table.labels(client) if client else None
     if sheets[0].owner:
@@ -78,15 +104,35 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
         Note(_account(sheets, x, columns, roles, mark)),
         *_names_read(y, owners, table),
         *table.notes,
+        *ask_about_codes(codes.doubtful, spec),
     )
     test_rows = int((table.sheet_numbers() >= training_sheets).sum())
     dataset = Dataset(x, y, owners, tuple(columns), test_rows=test_rows, notes=notes)
+    dataset = replace(dataset, missing_codes=tuple(map(str, codes.sure)))
+    if isinstance(y, Labels):
+        dataset = replace(dataset, label_fault=label_fault(y, label, blanks, table.locate))
     if spec.is_private:
         numbers = (own for own, column in zip(x.T, columns, strict=True) if column.kind == "number")
         dataset = replace(dataset, is_widened=not any(map(_needs_double_precision, numbers)))
     if roles.group:
         dataset = with_groups(dataset, table.columns[roles.group], roles.group)
     return _checked(dataset, table, roles, spec, table.numbers(time, mark) if time else None)
+
+
+def _keep_usable_rows(table: Table, roles: _Roles, training_sheets: int) -> None:
+    for role, name in (("label", roles.label), ("client", roles.client), ("group", roles.group)):
+        if name:
+            table.keep(cells.present(table.columns[name]), f"rows without a {role} were left out")
+    if roles.group and (is_test := table.sheet_numbers() >= training_sheets).any():
+        groups = group_names(table.columns[roles.group])[0]
+        is_known = is_test & np.isin(groups, groups[~is_test])
+        table.keep(~is_known, "test rows were left out, as their groups are in the training split")
+
+
+def _label_numbers(y: Labels | Array) -> Array:
+    if not isinstance(y, Labels):
+        return y
+    return np.asarray(pd.to_numeric(pd.Series(y.names), errors="coerce"), float)
 
 
 def _roles(table: Table, sheets: Sequence[Sheet], spec: DataSpec) -> _Roles:
@@ -102,6 +148,13 @@ def _roles(table: Table, sheets: Sequence[Sheet], spec: DataSpec) -> _Roles:
             f"label-column={label!r} is also the client, time or group column, or dropped. Change "
             "one."
         )
+    for value in table.named:
+        is_stray_blank = value.text == BLANK and value.column != label
+        if not value.is_missing and (is_stray_blank or value.text.lower() in cells.MISSING):
+            raise InputError(
+                f"missing={str(value)!r}: != keeps a code such as 9999, or with '{BLANK}' the "
+                "label's blank cells. Leave it out."
+            )
     categorical += [name for sheet in sheets for name in sheet.declared_categories]
     inputs = set(names) - {label, client, time, group, *dropped}
     if "keeps row names" not in spec.quirks and names[0] in inputs.intersection(_ROW_NAMES):
@@ -156,18 +209,24 @@ def _with_identifier(
     columns = {name: table.columns[name] for name in (*roles.dropped, *roles.inputs, *more)}
     columns |= {name: cells.take(table.rows) for name, cells in table.unlisted.items()}
     among = {name: cells.filter(distinct) for name, cells in columns.items()}
-    if not (name := repeated_identifier(among, values, owners[distinct])):
+    among = {name: own for name, own in among.items() if not table.units.get(name)}
+    if not (names := repeated_identifiers(among, values, owners[distinct])):
         return dataset
-    found = people(columns[name])
+    found = people(columns[names[0]])
     if dataset.people is None or len(np.unique(found)) < len(np.unique(dataset.people)):
         dataset = replace(dataset, people=found)
     if spec.independent_rows:
         return dataset
-    notes = [identifier_warning(name)]
-    if name in table.unlisted:
-        notes = [Note(f"The unlisted column that looks like an identifier is {name!r}.")]
-        notes.append(identifier_warning(name := "(unlisted)"))
-    repeats = replace(dataset.repeats, identifier=name)
+    name, rival, *_ = (UNLISTED if name in table.unlisted else name for name in (*names, ""))
+    text = (
+        f"column {name!r} looks like an identifier that several rows share, such as one patient's "
+        "visits. Such rows are not independent. Name it with group-column, or if they are after "
+        "all, set independent-rows=true."
+    )
+    notes = [warning(text, quotes_no_cell=True)]
+    if name == UNLISTED:
+        notes.append(Note(f"The unlisted column that looks like an identifier is {names[0]!r}."))
+    repeats = replace(dataset.repeats, identifier=name, rival=rival)
     return replace(dataset, notes=(*dataset.notes, *notes), repeats=repeats)
 
 
@@ -185,7 +244,9 @@ def _order_in_time(table: Table, name: str, mark: str, training_sheets: int) -> 
     return np.lexsort((ties, times, table.sheet_numbers() >= training_sheets))
 
 
-def _inputs(table: Table, roles: _Roles, mark: str, spec: DataSpec) -> tuple[Array, list[Column]]:
+def _inputs(
+    table: Table, roles: _Roles, mark: str, spec: DataSpec, codes: _Codes
+) -> tuple[Array, list[Column]]:
     """Return the inputs [rows, columns], in float64 where float32 would blur one.
 
     Under `epsilon` they are always in float64, or one row could decide how the others are rounded.
@@ -197,6 +258,8 @@ def _inputs(table: Table, roles: _Roles, mark: str, spec: DataSpec) -> tuple[Arr
     for index, name in enumerate(roles.inputs):
         with table.noting_fault(name):
             values, column = _read_column(table, name, mark, is_category=name in roles.categorical)
+            if column.kind == "number":
+                codes.look_at(name, values)
             if exact and column.kind == "number" and _needs_double_precision(values):
                 x = x.astype(np.float64, copy=False)
             x[:, index] = values
@@ -226,7 +289,7 @@ def _names_read(y: Labels | Array, owners: Labels | None, table: Table) -> Itera
     if not isinstance(y, Labels) and len(np.unique(y)) == 2:
         yield warning(
             "the label has two values, and is predicted as a number. For error rates of "
-            "a linear classifier, set model=svm features=0."
+            "a linear classifier, set model=logistic."
         )
     for plural, kind, labels in (("Classes", "class", y), ("Clients", "client", owners)):
         if isinstance(labels, Labels):

@@ -1,142 +1,202 @@
-"""Finding a column that names something with several rows, such as a patient with many visits."""
+"""Finding a column that names something with several rows, such as a patient with many visits.
+
+The data reference states the rules. Rows of one patient resemble each other in many columns, and
+rows of one ward or one diagnosis do not.
+"""
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clients.data.dataset import Dataset, Labels
-from clients.data.read.cells import Cells, as_numbers, as_words
-from clients.protocol.errors import Note, warning
-from clients.protocol.specs import Array, Repeats
+from clients.data.read.cells import Cells, as_numbers
+from clients.protocol.specs import Array
 
 _PERSON = (
     "patient|pat|pt|subject|subj|person|participant|respondent|individual|customer|user|member|"
     "student|child|animal|household|family|case|record"
 )
 _NAMES_A_PERSON = re.compile(
-    rf"(.*[_.])?(({_PERSON})[_.]?(id|no|nr|nbr|num|number|code|key|name)|u?subjid|pid|mrn)"
-    r"|patient|subject|person|participant|respondent|individual|id"
+    rf"(.*[_.])?(({_PERSON})[_.]?(id|no|nr|nbr|num|number|code|key|name|#)|u?subjid|pid|mrn)\.?"
 )
-_NAMES_AN_ID = re.compile(r"(?!.*(a|o|ac|flu|lip|m|val|sol|w|k|b|gr|cov)id$).*(id|identifier)")
+_MAY_NAME_ONE = re.compile(
+    r"patient|subject|subj|person|participant|respondent|individual|"
+    r"(?!.*(a|o|ac|flu|lip|m|val|sol|w|k|b|gr|cov)id$).*(id|identifier)"
+)
 """That leaves out words such as 'paid', 'steroid', 'acid' and 'humid'."""
-_FEWEST_PEOPLE = 10
-_FEWEST_VALUES = 30
-_MOST_ROWS_EACH = 50
+_NAMES_A_GROUPING = re.compile(
+    r"(^|[_.])("
+    r"ward|site|hospital|clinic|cent(er|re)|department|dept|division|school|class|cluster|"
+    r"community|town|region|area|zip|post(al)?|diagnos[ie]s|dx|icd|disease|drug|treatment|dose|"
+    r"type|category|species|race|age|year|month|week|day|date|time|period|occasion|visit"
+    r")s?_?(id|no|code|name)?[\dk]*($|[_.])"
+)
+"""New rows come from the same wards and have the same diagnoses, so these are no identifiers."""
+_FEWEST_PEOPLE = 5
+_FEWEST_UNNAMED = 10
 _FEWEST_REPEATS = 0.01
-_LIKENESS = 0.5
-_SAMPLED_ROWS = 20_000
+_FIXED, _ALIKE, _SIMILAR = 0.05, 0.5, 0.8
+"""How much a column varies among one value's rows, as a share of that between values."""
+_LEAST_STEP = 0.15
+_SAMPLED_ROWS = 100_000
+_SAMPLED_PAIRS = 4000
 _SAMPLED_COLUMNS = 50
 
 
-def repeated_identifier(columns: dict[str, Cells], values: dict[str, Array], owners: Array) -> str:
-    """Return the column that looks like one, by its name or else by its rows; or nothing.
+def repeated_identifiers(
+    columns: Mapping[str, Cells], values: Mapping[str, Array], owners: Array
+) -> tuple[str, ...]:
+    """Return the column that is one; none; or two, if neither's groups lie within the other's.
 
     Args:
         values: The label's and the inputs' numbers [rows], by name.
         owners: [rows]. A number that recurs only at other clients may be their own count.
     """
-    by_rows = []
-    for name, cells in columns.items():
-        if (codes := _codes(cells)) is None:
-            continue
-        known = codes >= 0
-        rows, distinct = known.sum(), codes.max() + 1
-        repeats = rows - len(pd.unique(codes[known] * (owners.max() + 1) + owners[known]))
-        are_many = distinct >= max(_FEWEST_VALUES, rows / _MOST_ROWS_EACH)
-        is_named = (_NAMES_A_PERSON.fullmatch(name) and distinct >= _FEWEST_PEOPLE) or (
-            _NAMES_AN_ID.fullmatch(name) and are_many
-        )
-        if is_named and repeats >= _FEWEST_REPEATS * len(codes):
-            return name
-        others = [own for other, own in values.items() if other != name][:_SAMPLED_COLUMNS]
-        if are_many and rows >= 1.5 * distinct and _are_alike_within(codes, others):
-            by_rows.append((distinct, name))
-    return max(by_rows, default=(0, ""))[1]
+    table = _Others(values)
+    candidates = [_Candidate(name, cells, owners, table) for name, cells in columns.items()]
+    found = [candidate for candidate in candidates if candidate.is_identifier()]
+    if not found:
+        return ()
+    # A patient's height passes the tests too, and has fewer values than there are patients.
+    best = max(found, key=lambda candidate: (candidate.names_a_person, candidate.distinct))
+    for other in found:
+        if not (best.lies_within(other) or other.lies_within(best)):
+            return best.name, other.name
+
+    firsts = np.unique(best.groups, return_index=True)[1]
+    coarser = {
+        other.name: columns[other.name].take(firsts)
+        for other in candidates
+        if 0 < other.distinct < best.distinct and best.lies_within(other)
+    }
+    of_groups = {name: own[firsts] for name, own in values.items() if name != best.name}
+    return repeated_identifiers(coarser, of_groups, owners[firsts]) or (best.name,)
 
 
-def with_groups(dataset: Dataset, cells: Cells, column: str) -> Dataset:
-    """Give a table its groups. Clients may each have their own numbers, so they share no group."""
-    codes, names = group_names(cells)
-    owners = dataset.owners.codes if dataset.owners else np.zeros(len(codes), int)
-    groups, pairs = pd.factorize(codes * (owners.max() + 1) + owners)
-    name_of = pairs // (owners.max() + 1)
-    shared = int((np.bincount(name_of) > 1).sum())
-    text = (
-        f"The rows belong to {len(pairs):,} values of {column!r}. Each one's rows stay together, "
-        "and sizes such as n and train_rows count those groups."
-    )
-    notes = [Note(text, quotes_no_cell=True)]
-    if shared:
-        notes.append(
-            warning(
-                f"{shared:,} values of {column!r} occur at more than one client, and count as "
-                "different groups. That is right if each client has its own numbers. Otherwise the "
-                "risks may be too low: keep each group at one client."
-            )
-        )
-    return replace(
-        dataset,
-        groups=Labels(groups, tuple(names[at] for at in name_of)),
-        people=groups,
-        notes=(*dataset.notes, *notes),
-        repeats=Repeats(shared_groups=shared),
-    )
+@dataclass
+class _Others:
+    """The columns in which rows are compared."""
+
+    values: Mapping[str, Array]
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(self.values)[:_SAMPLED_COLUMNS]
+
+    @cached_property
+    def ranks(self) -> Array:
+        """[rows, columns], with NaN where a value is missing."""
+        sample = pd.DataFrame({name: self.values[name][:_SAMPLED_ROWS] for name in self.names})
+        return np.asarray(sample.rank(), np.float32)
+
+    @cached_property
+    def distinct(self) -> Array:
+        """How many values each column has."""
+        return np.asarray(pd.DataFrame(self.ranks).nunique())
 
 
-def group_names(cells: Cells) -> tuple[Array, list[str]]:
-    """Return each cell's position among a column's names, which ignore letter case; -1 if empty."""
-    is_text = pa.types.is_string(cells.type)
-    codes, names = as_words(pc.utf8_lower(cells) if is_text else cells)
-    return codes.astype(np.int64), list(names)
+class _Candidate:
+    """A column, and the evidence that it is an identifier."""
+
+    def __init__(self, name: str, cells: Cells, owners: Array, others: _Others) -> None:
+        self.name, self._owners, self._others = name, owners, others
+        self._codes = _codes(cells)
+        self._known = self._codes >= 0
+        self.distinct = int(self._codes.max()) + 1
+        self.names_a_person = bool(_NAMES_A_PERSON.fullmatch(name))
+
+    @cached_property
+    def groups(self) -> Array:
+        """[rows]: a number for each value at each client."""
+        return np.asarray(self._codes * (self._owners.max() + 1) + self._owners)
+
+    def lies_within(self, other: "_Candidate") -> bool:
+        """Whether each of its groups has one value of the other column, but for a few slips."""
+        known = self._known & other._known
+        groups = self.groups[known]
+        return _count_pairs(groups, other._codes[known]) <= 1.05 * len(pd.unique(groups))
+
+    def is_identifier(self) -> bool:
+        """The more that its name suggests one, the less its rows need to."""
+        rows = int(self._known.sum())
+        if self.distinct < _FEWEST_PEOPLE or 2 * rows < len(self._codes):
+            return False
+        repeats = rows - len(pd.unique(self.groups[self._known]))
+        if repeats < _FEWEST_REPEATS * rows:
+            return False
+        if self.names_a_person or _NAMES_A_GROUPING.search(self.name):
+            return self.names_a_person
+        if _MAY_NAME_ONE.fullmatch(self.name):
+            has_few_rows_each = self.distinct >= max(_FEWEST_UNNAMED, rows / 10)
+            return has_few_rows_each or bool((self._variation < _SIMILAR).any())
+        is_plausible = self.distinct >= _FEWEST_UNNAMED and 6 * repeats >= rows
+        return is_plausible and self._known.mean() > 0.95 and self._behaves_like_one()
+
+    def _behaves_like_one(self) -> bool:
+        columns = len(self._variation)
+        fixed, alike, similar = ((self._variation < at).sum() for at in (_FIXED, _ALIKE, _SIMILAR))
+        if not similar:
+            return False
+        is_sorted = np.count_nonzero(np.diff(self._codes)) < 1.5 * len(pd.unique(self.groups))
+        if self._has_one_row_for_each_occasion():
+            return bool(is_sorted or fixed > 1 or 2 * alike > max(columns, 2))
+        if 2 * alike > max(columns, 2):
+            return bool(fixed)
+        return bool(2 * similar > max(columns, 2) and fixed >= (1 if is_sorted else 2))
+
+    @cached_property
+    def _variation(self) -> Array:
+        """For each other column: how much rows of one value differ, over rows of adjacent values.
+
+        For a measurement such as a weight, rows with the next value are as alike as those with the
+        same. A column that barely moves from one value to the next says nothing, and is left out.
+        """
+        rng, codes = np.random.default_rng(0), self._codes[:_SAMPLED_ROWS]
+        order = rng.permutation(np.flatnonzero(codes >= 0))
+        order = order[np.argsort(codes[order], kind="stable")]
+        _, starts, value_of, sizes = np.unique(codes[order], True, True, True)
+        pairs = rng.permutation(np.flatnonzero(np.diff(value_of) == 0))[:_SAMPLED_PAIRS]
+        adjacent = (value_of[pairs] + 1) % len(sizes)
+        strangers = starts[adjacent] + rng.integers(sizes[adjacent])
+
+        own = self._others.ranks[order[pairs]]
+        within = np.abs(own - self._others.ranks[order[pairs + 1]])
+        between = np.abs(own - self._others.ranks[order[strangers]])
+        is_unknown = np.isnan(within + between)
+        within[is_unknown] = between[is_unknown] = 0
+        compared, rows = (~is_unknown).sum(axis=0), len(self._others.ranks)
+        of_strangers = compared * rows / 3  # two random ranks are a third of the rows apart
+        counts = (compared >= 20) & (between.sum(axis=0) > _LEAST_STEP * of_strangers)
+        counts &= np.array(self._others.names) != self.name
+        return np.asarray(within.sum(axis=0)[counts] / between.sum(axis=0)[counts])
+
+    def _has_one_row_for_each_occasion(self) -> bool:
+        """Whether a column of few values, such as the visit's number, tells its rows apart."""
+        groups = self.groups[:_SAMPLED_ROWS]
+        rows_each = len(groups) / len(pd.unique(groups))
+        for occasions in self._others.ranks.T[self._others.distinct <= 3 * rows_each]:
+            if _count_pairs(groups, pd.factorize(occasions)[0] + 1) >= 0.99 * len(groups):
+                return True
+        return False
 
 
-def people(identifiers: Cells) -> Array:
-    """Number the people that a column names. A row without a name is one by itself."""
-    codes = pd.factorize(identifiers.to_pandas())[0]
-    return np.where(codes < 0, len(codes) + np.arange(len(codes)), codes)
+def _count_pairs(first: Array, second: Array) -> int:
+    """Return how many different pairs two columns of codes make. The second has none below 0."""
+    return len(pd.unique(first * (int(second.max(initial=0)) + 1) + second))
 
 
-def _codes(cells: Cells) -> Array | None:
-    """Return each cell's rank among the column's values (-1: missing); None for fractions."""
+def _codes(cells: Cells) -> Array:
+    """Return each cell's rank among the column's values; -1 if it is missing, or for fractions."""
     numbers, is_text = as_numbers(cells.slice(0, 1000), ".")
     if (np.nan_to_num(numbers) % 1).any() and not is_text.any():
-        return None
+        return np.full(len(cells), -1, np.int8)
     if not is_text.any():
         numbers, is_text = as_numbers(cells, ".")
     column = pc.cast(cells, pa.string()).to_pandas() if is_text.any() else numbers
     codes: Array = pd.factorize(column, sort=True)[0]
     return codes
-
-
-def _are_alike_within(codes: Array, others: Sequence[Array]) -> bool:
-    """Whether, in most other columns, rows with one value differ far less than their neighbours.
-
-    For a measurement such as an age, rows with the next value are as alike as those with the same.
-    """
-    order = np.lexsort((np.random.default_rng(0).random(len(codes)), codes))
-    order = order[codes[order] >= 0][:_SAMPLED_ROWS]
-    same, ratios = np.diff(codes[order]) == 0, []
-    for column in others:
-        steps = np.abs(np.diff(pd.Series(column[order]).rank().to_numpy()))
-        within, between = (steps[pairs & ~np.isnan(steps)] for pairs in (same, ~same))
-        if len(within) >= _FEWEST_VALUES and np.count_nonzero(between) >= _FEWEST_PEOPLE:
-            ratios.append(within.mean() / between.mean())
-    return len(ratios) > 1 and 2 * sum(ratio < _LIKENESS for ratio in ratios) > len(ratios)
-
-
-def identifier_warning(name: str) -> Note:
-    """Say what a repeated identifier does to a study."""
-    return warning(
-        f"column {name!r} looks like an identifier that several rows share, such as one patient's "
-        "visits. Such rows land among both the training and the held-out rows, whether or not the "
-        f"column is dropped. So the risks may be far too low for a new {name!r}, and no "
-        "guarantee is given. "
-        "Name the column with group-column, or if the rows are independent after all, set "
-        "independent-rows=true.",
-        quotes_no_cell=True,
-    )

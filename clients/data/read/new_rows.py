@@ -10,7 +10,8 @@ from clients.data.dataset import Labels
 from clients.data.read import arrays, cells, files, sources
 from clients.data.read.as_asked import all_resized
 from clients.data.read.hub import read_hub
-from clients.data.read.sheets import Sheet, find_column, find_label, missing_codes
+from clients.data.read.missing_codes import named_values
+from clients.data.read.sheets import Sheet, find_column, find_label, with_distinct_headers
 from clients.data.read.table import Table
 from clients.data.split.pool import expand
 from clients.protocol.errors import InputError, listing, warning
@@ -85,9 +86,10 @@ def read_sheet(
     sheet: Sheet, spec: DataSpec, schema: Schema, *, labelled: bool, keep_empty: bool = False
 ) -> NewRows:
     """Pick the model's columns by name. Any others are ignored."""
-    names = [column.name for column in schema.columns]
+    sheet, names = with_distinct_headers(sheet, spec), [column.name for column in schema.columns]
     headers = {fold(header) for header in sheet.cells.column_names}
-    missing = ",".join(f"{c}={code}" for c, code in missing_codes(spec.missing) if c in headers)
+    named = named_values(spec.missing, {*headers, *names, fold(spec.label_column)})
+    missing = ",".join(str(value) for value in named if value.column in headers)
     table = Table([sheet], replace(spec, missing=missing), keep_empty=keep_empty)
     for name in names:
         find_column(f"{sheet.name} lacks an input of the model", name, list(table.columns))
@@ -128,7 +130,15 @@ def _read_column(table: Table, column: Column, mark: str) -> tuple[Array | float
     if column.kind != "category":
         values = table.numbers(column.name, mark) if column.kind == "number" else np.nan
         return values, column
-    values, found = table.categories(column.name)
+    spelt = {cells.word_for(category): category for category in column.categories}
+    # A number that the file stores as a number has no spelling.
+    has_spelling = pa.types.is_string(table.columns[column.name].type)
+    as_written = has_spelling and not cells.are_whole_numbers(column.categories)
+    if as_written or len(spelt) < len(column.categories):
+        values, found = table.categories(column.name, spelling="as written")
+    else:
+        values, found = table.categories(column.name, spelling="by value")
+        found = replace(found, categories=tuple(spelt.get(w, w) for w in found.categories))
     if new := sorted(set(found.categories) - set(column.categories)):
         text = (
             f"the model never saw {listing(new)} in column {column.name!r}, or too seldom to use."

@@ -1,4 +1,4 @@
-"""Columns of text that hold quantities: dates, and numbers with a unit."""
+"""Columns of text that hold quantities: dates, clock times, limits, and numbers with a unit."""
 
 import re
 from contextlib import suppress
@@ -9,13 +9,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clients.data.read.cells import MISSING_AMONG_NUMBERS, Cells, Locate, blank, matches, present
+from clients.data.read.cells import Cells, Locate, as_numbers, blank_among_numbers, matches, present
 from clients.protocol.errors import InputError, as_typed, listing
 from clients.protocol.specs import Array
 
 DATE = "date"
 """The unit of a column of dates, whose numbers are days since 1970."""
 
+CLOCK = "time of day in hours"
 _FEW_TEXTS = 20
 _SAMPLED_CELLS = 2000
 _NUMBER = r"[-+\x{2212}]?[.,]?\d(?:[\d.,' \x{a0}\x{202f}]*\d)?"
@@ -27,6 +28,11 @@ _LIKE_DATE = (
     r"^(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([T ].*)?|(19|20)\d\d-\d\d"
     r"|\d{1,2}[- ]\pL{3,9}[- ]\d{2,4}.*|\pL{3,9}\.? \d{1,2},? \d{4}.*)$"
 )
+_LIKE_CLOCK = (
+    r"^(?P<hours>[01]?\d|2[0-4]):(?P<minutes>[0-5]\d)(?::(?P<seconds>[0-5]\d(?:\.\d+)?))?"
+    r"\s*(?P<half>[AaPp])?\.?(?:[Mm]\.?)?$"
+)
+_LIMIT = re.compile(r"(?P<sign>[<>]=?|[≤≥]|)\s*(?P<number>-?[\d.,]+)\s*(?P<plus>\+?)")
 _LIKE_ADDRESS = r"^\d+\pL?,? +\p{Lu}\pL+\.? +\pL"
 _MOSTLY_DIGITS = r"^[^\pL]*\d[^\pL]*[\pL%°/. ]{0,12}$"
 # Years of two digits are left out: 03/04/65 does not say its century.
@@ -46,7 +52,7 @@ def as_quantity(cells: Cells, name: str, locate: Locate) -> tuple[Cells, str]:
     """
     if not pa.types.is_string(cells.type):
         return cells, ""
-    given = blank(cells, MISSING_AMONG_NUMBERS)
+    given = blank_among_numbers(cells)
     sample = given.drop_null().slice(0, _SAMPLED_CELLS)
 
     def mostly(pattern: str) -> bool:
@@ -55,7 +61,9 @@ def as_quantity(cells: Cells, name: str, locate: Locate) -> tuple[Cells, str]:
     try:
         if mostly(_LIKE_DATE):
             return as_days(given, name, locate), DATE
-        if mostly(rf"^{_NUMBER}([eE][-+]?\d+)?\.?$"):
+        if mostly(_LIKE_CLOCK):
+            return as_hours(given, name, locate), CLOCK
+        if mostly(rf"^([<>]=?|[≤≥])?\s*{_NUMBER}([eE][-+]?\d+)?[.+]?$"):
             return cells, ""
         if mostly(_WITH_UNIT):
             return without_unit(given, name, locate)
@@ -81,7 +89,7 @@ def without_unit(cells: Cells, name: str, locate: Locate) -> tuple[Cells, str]:
     """Return the numbers of a column, still as text, and the one unit that they have."""
     if not pa.types.is_string(cells.type):
         return cells, ""
-    cells = blank(cells, MISSING_AMONG_NUMBERS)
+    cells = blank_among_numbers(cells)
     parts = pc.extract_regex(cells, _WITH_UNIT)
     _refuse_stray(cells, present(parts), name, "numbers", locate)
 
@@ -94,6 +102,30 @@ def without_unit(cells: Cells, name: str, locate: Locate) -> tuple[Cells, str]:
     return joined("sign", "number"), "".join(units)
 
 
+def as_hours(cells: Cells, name: str, locate: Locate) -> Cells:
+    """Return a column of clock times, such as 8:30 or 8:30:15 PM, as hours since midnight."""
+    cells = blank_among_numbers(pc.cast(cells, pa.string()))
+    _refuse_stray(cells, matches(cells, _LIKE_CLOCK), name, "times", locate)
+    parts = cells.to_pandas().str.extract(_LIKE_CLOCK).replace("", None)
+    hours, half = parts["hours"].astype(float), parts["half"].str.lower()
+    hours = hours.where(half.isna(), hours % 12 + 12 * (half == "p"))
+    hours += parts["minutes"].astype(float) / 60 + parts["seconds"].astype(float).fillna(0) / 3600
+    return pa.chunked_array([pa.array(hours, from_pandas=True)])
+
+
+def as_limit(text: str, mark: str) -> float:
+    """Return the number that a limit such as '> 89' counts as, or NaN if the text is no limit.
+
+    A strict limit is passed by one step in its last digit, so that '> 89' and 89 stay apart.
+    """
+    found = _LIMIT.fullmatch(text)
+    if not found or not (found["sign"] or found["plus"]):
+        return np.nan
+    number = as_numbers(pa.chunked_array([[found["number"]]]), mark)[0][0]
+    decimals = len(found["number"].partition(mark)[2])
+    return float(round(number + {"<": -1, ">": 1}.get(found["sign"], 0) / 10**decimals, decimals))
+
+
 def _read_dates(texts: "pd.Series[str]", form: str) -> Array:
     dates = pd.to_datetime(texts, format=form, errors="coerce", utc=True)
     return dates.dt.tz_localize(None).to_numpy("datetime64[s]")
@@ -101,7 +133,7 @@ def _read_dates(texts: "pd.Series[str]", form: str) -> Array:
 
 def date_form(cells: Cells) -> str:
     """Return the form in which a column's dates are written; '' if that is not clear."""
-    texts = pc.unique(blank(cells, MISSING_AMONG_NUMBERS).drop_null()).to_pandas()
+    texts = pc.unique(blank_among_numbers(cells).drop_null()).to_pandas()
     likely = [form for form in _DATE_FORMATS if not np.isnat(_read_dates(texts[:1], form)).any()]
     forms = [form for form in likely if not np.isnat(_read_dates(texts, form)).any()]
     return forms[0] if len(forms) == 1 else ""
@@ -135,16 +167,18 @@ def _refuse_stray(cells: Cells, was_read: Array, name: str, kind: str, locate: L
         value = cells[row].as_py()
         raise InputError(
             f"{locate(row)}, column {name!r}: {value!r} is not written like the other {kind}. "
-            + remedy_for_cell(name, value)
+            + remedy_for_cells(name, cells.filter(stray))
         )
 
 
-def remedy_for_cell(name: str, value: object) -> str:
-    """Say what can be done about one cell that does not fit its column."""
-    return (
-        f"Correct it, or set {as_typed('missing', f'{name}={value}')} if it stands for a missing "
-        f"value, or {as_typed('categorical-columns', name)} if the column holds categories."
-    )
+def remedy_for_cells(name: str, strays: Cells) -> str:
+    """Say what can be done about all the cells that do not fit their column."""
+    values = pc.unique(strays).to_pylist()
+    as_categories = f"{as_typed('categorical-columns', name)} if the column holds categories."
+    if len(values) > _FEW_TEXTS:
+        return f"Correct all {len(values):,} such values, or set {as_categories}"
+    missing = as_typed("missing", ",".join(f"{name}={value}" for value in values))
+    return f"Correct it, or set {missing} if that stands for a missing value, or {as_categories}"
 
 
 def _refusal(name: str, fault: str, unit: str = "") -> InputError:

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise, zip_longest
+from dataclasses import dataclass, replace
+from itertools import count, pairwise, zip_longest
 
 import pyarrow as pa
 
@@ -44,6 +44,26 @@ class Sheet:
         return [fold(f.name) for f in self.cells.schema if pa.types.is_dictionary(f.type)]
 
 
+def with_distinct_headers(sheet: Sheet, spec: DataSpec) -> Sheet:
+    """Number the second and later columns of one name, unless it is unclear which a key means."""
+    keys = (spec.label_column, spec.client_column, spec.group_column, spec.time_column)
+    roles = {*map(fold, keys), *(() if spec.label_column else _USUAL_LABELS)}
+    headers, form = sheet.cells.column_names, sheet.form
+    taken, seen = set(map(fold, headers)), set()
+    for at, header in enumerate(sheet.cells.column_names):
+        if (name := fold(header)) and name in seen:
+            if name in roles:
+                raise InputError(
+                    f"{sheet.name} has two columns named {header!r}. Rename the one that is not "
+                    "meant, and if it repeats the other, name it in drop-columns."
+                )
+            headers[at] = next(f"{name}_{n}" for n in count(2) if f"{name}_{n}" not in taken)
+            taken.add(headers[at])
+            form += (f"column {at + 1}, a further {header!r}, is called {headers[at]}",)
+        seen.add(name)
+    return replace(sheet, cells=sheet.cells.rename_columns(headers), form=form)
+
+
 def find_column(key: str, wanted: str, names: Sequence[str]) -> str:
     """Return the header that the value `wanted` of the configuration key `key` means."""
     for name in names:
@@ -60,20 +80,11 @@ def find_columns(key: str, value: str, names: Sequence[str]) -> list[str]:
     parts, found, known = value.split(","), [], set(map(fold, names))
     while parts:
         whole = (n for n in range(len(parts), 1, -1) if fold(",".join(parts[:n])) in known)
-        count = next(whole, 1)
-        if wanted := ",".join(parts[:count]).strip():
+        length = next(whole, 1)
+        if wanted := ",".join(parts[:length]).strip():
             found.append(find_column(key, wanted, names))
-        parts = parts[count:]
+        parts = parts[length:]
     return found
-
-
-def missing_codes(value: str) -> list[tuple[str, str]]:
-    """Return the columns and the values that the key `missing` pairs."""
-    pairs = re.findall(r"[\s,]*([^=]+)=([^,]*)|[\s,]*([^=]*[^=,\s])", value)
-    for _, _, rest in pairs:
-        if rest:
-            raise InputError(f"missing={rest!r}: write it as column=value, such as chol=0.")
-    return [(fold(column), code.strip()) for column, code, _ in pairs]
 
 
 def find_label(names: Sequence[str], wanted: str) -> str:
@@ -95,7 +106,7 @@ def find_header(rows: list[list[str]], spec: DataSpec, name: str) -> tuple[list[
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     if max(filled, default=0) == 0:
         raise InputError(f"{name} is empty. Give a table with a header and rows.")
-    full = [index for index, count in enumerate(filled) if count > max(filled) / 2]
+    full = [index for index, cells in enumerate(filled) if cells > max(filled) / 2]
     if spec.header is False:
         return [f"column_{number + 1}" for number in range(len(rows[full[0]]))], full[0]
     # Under a site's policy the server must not make a patient's row the header, by naming a cell.

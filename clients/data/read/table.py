@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +12,10 @@ from clients.data.dataset import Labels
 from clients.data.read import cells as read
 from clients.data.read import limits, quantities
 from clients.data.read.cells import Cells
-from clients.data.read.sheets import Sheet, find_column, missing_codes
+from clients.data.read.missing_codes import NamedValue, named_values
+from clients.data.read.sheets import Sheet, find_column
 from clients.protocol.errors import ColumnError, InputError, Note, listing
-from clients.protocol.labels import fold
+from clients.protocol.labels import BLANK, fold
 from clients.protocol.specs import Array, Column, DataSpec
 
 _MOST_FAULTS = 20
@@ -37,6 +39,9 @@ class Table:
                 self.unlisted[name] = self.columns.pop(name)
             if not self.columns:
                 raise ColumnError("No column of the file may be read.")
+        self.named = named_values(spec.missing, self.columns)
+        for value in self.named:
+            find_column("missing", value.column, list(self.columns))
         self.units: dict[str, str] = {}
         self.date_forms: dict[str, str] = {}
         self.rows: Array = np.arange(rows)
@@ -45,7 +50,11 @@ class Table:
         self._faults: dict[str, str] = {}
         filled = np.full(rows, keep_empty)
         for name, cells in self.columns.items():
-            filled |= read.present(read.blank(cells) if name == fold(spec.client_column) else cells)
+            if name == fold(spec.client_column):
+                cells = read.blank(cells)
+            if NamedValue(name, BLANK, is_missing=False) in self.named:
+                cells = read.blank(cells, [BLANK])
+            filled |= read.present(cells)
         self.keep(filled, "empty rows were skipped")
 
     def sheet_numbers(self) -> Array:
@@ -84,6 +93,7 @@ class Table:
         faults = list(self._faults.values())
         if len(faults) > 1:
             heading = f"{len(faults)} columns cannot be read: {listing(self._faults, 200)}."
+            heading += " Give each key once, and join its values with commas."
             faults = [heading, *faults[:_MOST_FAULTS]]
         if faults:
             raise InputError("\n".join([*faults, *remarks]))
@@ -95,8 +105,7 @@ class Table:
 
     def _named_missing(self) -> list[tuple[str, str]]:
         """Return the columns and values that the key `missing` names."""
-        codes, names = missing_codes(self._spec.missing), list(self.columns)
-        return [(find_column("missing", column, names), code) for column, code in codes]
+        return [(value.column, value.text) for value in self.named if value.is_missing]
 
     def blank_missing(self) -> None:
         """Empty the cells whose text is named as missing."""
@@ -118,6 +127,9 @@ class Table:
         self.units[name], self.date_forms[name] = unit, form
         if unit == quantities.DATE:
             self.columns[name] = quantities.as_days(self.columns[name], name, self.locate, form)
+            return
+        if unit == quantities.CLOCK:
+            self.columns[name] = quantities.as_hours(self.columns[name], name, self.locate)
             return
         self.columns[name], found = quantities.without_unit(self.columns[name], name, self.locate)
         if found not in ("", unit):
@@ -149,6 +161,13 @@ class Table:
         """Return a column as numbers, or with `or_words` None if it is mostly words."""
         cells = self.columns[name]
         values, other = read.as_numbers(cells, mark)
+        is_all_text = or_words and np.isnan(values).all()
+        if (
+            other.any()
+            and not is_all_text
+            and (ends := self._limits(name, other, mark)) is not None
+        ):
+            values, other = np.where(other, ends, values), np.zeros_like(other)
         if or_words and other.sum() > (~np.isnan(values)).sum():
             return None
         if (bad := other | (np.abs(values) > 1e30)).any():
@@ -156,30 +175,48 @@ class Table:
             value = cells[row].as_py()
             raise InputError(
                 f"{self.locate(row)}, column {name!r}: {value!r} is not a usable number. "
-                + quantities.remedy_for_cell(name, value)
+                + quantities.remedy_for_cells(name, cells.filter(bad))
             )
         return values
 
-    def categories(self, name: str) -> tuple[Array, Column]:
-        """Return a column as positions in its list of categories, which ignores letter case."""
+    def _limits(self, name: str, is_text: Array, mark: str) -> Array | None:
+        """Return the numbers [rows] of a column's texts, if all are limits such as '> 89'."""
+        numbers = {}
+        for text in pc.unique(self.columns[name].filter(is_text)).to_pylist():
+            numbers[text] = quantities.as_limit(text, mark)
+            if np.isnan(numbers[text]):
+                return None
+        read_as = listing((f"{text!r} as {number:g}" for text, number in numbers.items()), 5)
+        self.notes.append(Note(f"Column {name!r} has limits, and they are read so: {read_as}."))
+        return np.asarray(self.columns[name].to_pandas().map(numbers), float)
+
+    def categories(
+        self, name: str, spelling: Literal["auto", "as written", "by value"] = "auto"
+    ) -> tuple[Array, Column]:
+        """Return a column as positions in its list of categories, which ignores letter case.
+
+        250.0 and 250.00 are two categories. But a column of whole numbers is the same whether
+        they are written as 1, 2 or as 1.0, 2.0, as pandas writes one that has gaps.
+        """
         cells = self.columns[name]
-        codes, words = read.as_words(
-            pc.utf8_lower(cells) if pa.types.is_string(cells.type) else cells
-        )
+        cells = pc.utf8_lower(cells) if pa.types.is_string(cells.type) else cells
+        codes, words = read.as_words(cells, as_written=True)
+        is_whole = spelling == "auto" and read.are_whole_numbers(words)
+        if is_whole or spelling == "by value" or "merges 1 and 1.0" in self._spec.quirks:
+            codes, words = read.as_words(cells)
         column = Column(name, "category" if words else "empty", tuple(words))
         return np.where(codes < 0, np.nan, codes), column
 
     def labels(self, name: str) -> Labels:
-        """Return a column of names that has no gaps, and must be spelt in one way."""
+        """Return a column of names without gaps. The commoner of 'Yes' and 'yes' names both."""
         codes, words = read.as_words(self.columns[name])
-        spellings: dict[str, str] = {}
-        for code, word in enumerate(words):
-            if (other := spellings.setdefault(word.casefold(), word)) != word:
-                raise InputError(
-                    f"{self.locate(int((codes == code).argmax()))}, column {name!r}: {word!r} "
-                    f"also occurs as {other!r}. Spell it in one way."
-                )
-        ordered = Labels.of(np.array(words))
+        usual: dict[str, str] = {}
+        for code in np.argsort(-np.bincount(codes), kind="stable"):
+            usual.setdefault(words[code].casefold(), words[code])
+        if others := [word for word in words if word != usual[word.casefold()]]:
+            read_as = listing((f"{word!r} as {usual[word.casefold()]!r}" for word in others), 5)
+            self.notes.append(Note(f"Letter case is ignored in column {name!r}: {read_as}."))
+        ordered = Labels.of(np.array([usual[word.casefold()] for word in words]))
         return Labels(ordered.codes[codes], ordered.names)
 
 
@@ -191,7 +228,9 @@ def _named_columns(sheet: Sheet, spec: DataSpec) -> dict[str, Cells]:
         if pa.types.is_nested(cells.type):
             raise InputError(f"{sheet.name}: column {header!r} holds lists. Save it without them.")
         name = fold(header)
-        if pa.types.is_floating(cells.type):
+        if NamedValue(name, BLANK, is_missing=False) in named_values(spec.missing, [name]):
+            cells = read.blank(pc.fill_null(read.blank(pc.cast(cells, pa.string()), [""]), BLANK))
+        elif pa.types.is_floating(cells.type):
             cells = pc.if_else(pc.is_nan(cells), None, cells)
         elif not pa.types.is_integer(cells.type):
             names_clients = name and name == fold(spec.client_column)
@@ -200,11 +239,6 @@ def _named_columns(sheet: Sheet, spec: DataSpec) -> dict[str, Cells]:
         if not name and cells.null_count == len(cells):
             continue
         name = name or f"unnamed_{number}"
-        if name in columns:
-            raise InputError(
-                f"{sheet.name} has two columns named {header!r}. Rename one; if the file has no "
-                "header, add one."
-            )
         columns[name] = cells
     return columns
 

@@ -9,6 +9,7 @@ import numpy as np
 from clients.data.dataset import Dataset, Labels
 from clients.data.split.groups import Groups
 from clients.protocol.errors import InputError, listing
+from clients.protocol.labels import as_spelt
 from clients.protocol.messages import ClientInfo
 from clients.protocol.seeds import Purpose, stream
 from clients.protocol.specs import REGRESSION, Array, Column, Schema
@@ -45,7 +46,9 @@ def reserved_count(rows: int) -> int:
     return min(max(-(-rows // 10), min(10, rows // 4)), 1000, max(rows - 2, 0))
 
 
-def class_groups(classes: str, known: tuple[str, ...], *, partial: bool) -> dict[str, str]:
+def class_groups(
+    classes: str, known: tuple[str, ...], *, partial: bool, ignores_case: bool
+) -> dict[str, str]:
     """Map each label that the key `classes` keeps to its class. A site may lack some labels."""
     if classes == "all":
         return {name: name for name in known}
@@ -58,12 +61,13 @@ def class_groups(classes: str, known: tuple[str, ...], *, partial: bool) -> dict
             f"classes={classes!r} must name at least two classes, and no label twice: for "
             "instance '1 vs 6', '0,1 vs 2,3' or 'all'."
         )
-    if not partial and (unknown := [name for name in names if name not in known]):
+    labels = {name: as_spelt(name, known) if ignores_case else name for name in names}
+    if not partial and (unknown := [name for name in names if labels[name] not in known]):
         raise InputError(
             f"classes={classes!r}: the data have no label {unknown[0]!r}. Choose among "
             f"{listing(known)}."
         )
-    return {name: ",".join(group) for group in groups for name in group}
+    return {labels[name]: ",".join(group) for group in groups for name in group}
 
 
 def _refuse_measurements(labels: Labels, *, table: bool) -> None:
@@ -75,8 +79,8 @@ def _refuse_measurements(labels: Labels, *, table: bool) -> None:
     if not whole or (table and 4 * count > len(labels.codes)):
         raise InputError(
             f"The label has {count:,} different numbers in {len(labels.codes):,} rows, like a "
-            "measurement. To predict it, set model=linear (or classes=none for a network). If they "
-            "are classes, list them in the key classes."
+            "measurement. To predict it, set model=linear (or classes=none for trees or a "
+            "network). If they are classes, list them in the key classes."
         )
 
 
@@ -105,7 +109,9 @@ class Pool:
                 raise InputError("These data have classes, not numbers to predict. Set model=svm.")
             if classes == "all":
                 _refuse_measurements(dataset.y, table=bool(dataset.columns))
-            groups = class_groups(classes, dataset.y.names, partial=partial)
+            groups = class_groups(
+                classes, dataset.y.names, partial=partial, ignores_case=bool(dataset.columns)
+            )
             names = tuple(dict.fromkeys(groups.values()))
             lookup = [names.index(groups[n]) if n in groups else -1 for n in dataset.y.names]
             self.y: Array = np.array(lookup, np.int64)[dataset.y.codes]
@@ -169,14 +175,16 @@ class Pool:
 
     def rows(self, schema: Schema) -> Rows:
         """Return all rows in the terms that the whole federation agreed on."""
-        y = self.y
-        if set(self.schema.classes) - set(schema.classes):
+        y, own = self.y, self.schema.classes
+        if schema.columns:
+            own = tuple(as_spelt(name, schema.classes) for name in own)
+        if set(own) - set(schema.classes):
             raise InputError(
                 "A class is too rare here to be named, and no other site names it. Correct it, or "
                 "name the classes with the key classes."
             )
         if schema.classes:
-            y = np.array([*map(schema.classes.index, self.schema.classes), -1])[y]
+            y = np.array([*map(schema.classes.index, own), -1])[y]
         x = expand(self.dataset.x, self.dataset.columns, schema.columns)
         return Rows((self.dataset.fingerprint, self.classes, schema.columns), x, y, self.groups)
 

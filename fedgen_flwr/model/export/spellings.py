@@ -18,9 +18,10 @@ _LONGEST_STRETCH = 18
 """No character decomposes into more."""
 
 
-def of_category(word: str) -> str:
+def of_category(word: str, *, merges_zeros: bool) -> str:
     """Return the pattern of the cells that are read as this category."""
-    return _SPACE + _ways(unicodedata.normalize("NFKD", word)) + _zeros_after(word) + _SPACE
+    zeros = _zeros_after(word) if merges_zeros else ""
+    return _SPACE + _ways(unicodedata.normalize("NFKD", word)) + zeros + _SPACE
 
 
 def of_codes(words: Iterable[str]) -> str:

@@ -26,7 +26,7 @@ TABLES = {"format-1": "patients.csv", "format-2": "clinic.csv", "format-3": "vis
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    """Takes 'format-N/study', goes to a copy of that format, and returns the study and its table."""
+    """Takes 'format-N/study', enters a copy of that format, and returns the study and table."""
 
     def enter(place):
         release, name = place.split("/")

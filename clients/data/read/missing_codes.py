@@ -1,0 +1,85 @@
+"""Values that stand for a missing one: those that the key `missing` names, and the usual ones."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from clients.data.read.cells import ERROR_CELL, Cells, matches
+from clients.protocol.errors import InputError
+from clients.protocol.labels import fold
+from clients.protocol.specs import Array
+
+_DOUBTFUL = re.compile(r"-?(9+|9+[78]|88+|77+)(\.9+)?|-1|0")
+_SIZES = [
+    *(digit * length for digit in "789" for length in range(4, 13)),
+    *("9" * length + last for length in range(3, 12) for last in ("7", "8", ".9", ".99")),
+    *("32767", "32768", "2147483647", "2147483648"),  # the limits of integers, and R's NA
+]
+_SURE = {float(sign + size): sign + size for size in _SIZES for sign in ("", "-")}
+
+
+class NamedValue(NamedTuple):
+    """An entry of the key `missing`: `chol=0` is missing, and `income!=9999` is not."""
+
+    column: str
+    text: str
+    is_missing: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.column}{'=' if self.is_missing else '!='}{self.text}"
+
+
+def named_values(key: str, columns: Collection[str]) -> list[NamedValue]:
+    """Split the key `missing`. The names of these `columns` may have commas and equals signs."""
+    found = []
+    while key := key.lstrip(", \t"):
+        signs = list(re.finditer("!?=", key))
+        if not signs:
+            raise InputError(f"missing={key!r}: write it as column=value, such as chol=0.")
+        sign = next((sign for sign in signs if fold(key[: sign.start()]) in columns), signs[0])
+        column = fold(key[: sign.start()])
+        text, _, key = key[sign.end() :].partition(",")
+        found.append(NamedValue(column, text.strip(), is_missing=sign[0] == "="))
+    return found
+
+
+def error_cells(cells: Cells) -> list[str]:
+    """Return the errors that a spreadsheet has left in a column, such as #DIV/0!."""
+    if not pa.types.is_string(cells.type) or not pc.any(pc.starts_with(cells, "#")).as_py():
+        return []
+    return sorted(pc.unique(cells.filter(matches(cells, ERROR_CELL))).to_pylist())
+
+
+def sure_codes(values: Array) -> Iterator[str]:
+    """Yield the usual codes of four digits or more that lie far from a column's other values."""
+    values = values[~np.isnan(values)]
+    if not len(values) or not (values.min() in _SURE or values.max() in _SURE):
+        return
+    is_usual = np.isin(values, list(_SURE))
+    if is_usual.all():
+        return
+    lowest, highest = values[~is_usual].min(), values[~is_usual].max()
+    for code in np.unique(values[is_usual]):
+        if max(lowest - code, code - highest) > highest - lowest or code < 0 <= lowest:
+            yield _SURE[code]
+
+
+def doubtful_code(values: Array) -> str:
+    """Return the lowest or highest value if it may be a code, and stands apart from the rest."""
+    values = values[~np.isnan(values)]
+    for end in (values.min(), values.max()) if len(values) >= 20 else ():
+        if not _DOUBTFUL.fullmatch(code := f"{end:.12g}" if end % 1 == 0 else f"{end:.6g}"):
+            continue
+        rest = values[values != end]
+        if (distinct := len(np.unique(rest))) < 2:
+            continue
+        gap = np.abs(rest - end).min()
+        is_beyond_range = abs(end) > 1 and gap > np.ptp(rest)
+        is_set_apart = gap > rest.std() or end < 0 <= rest.min()
+        if is_beyond_range or (is_set_apart and distinct >= 10 and len(values) - len(rest) >= 5):
+            return code
+    return ""
