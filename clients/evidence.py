@@ -19,11 +19,22 @@ def label_sums(
     run: Run, given: Assignments, sizes: Array, labels: Array, groups: Array | None
 ) -> Array:
     """Sum what a constant guess needs of the held-out labels, with the weights of the risk."""
-    weights = np.repeat(_population_weights(run, given) / np.maximum(sizes, 1), sizes)
-    if groups is not None:
-        weights = np.repeat(weights / groups, groups)
+    weights = _row_weights(run, given, sizes, groups)
     centre = 0 if run.task.classes else run.task.label_scaling.mean[0]  # or digits would be lost
     return run.task.target.label_sums(labels - centre, weights, run.task.classes)
+
+
+def errors_by_class(
+    run: Run, given: Assignments, sizes: Array, labels: Array, errors: Array, groups: Array | None
+) -> Array:
+    """Return [2, classes]: the weight of each class's rows in the risk, and that of its errors."""
+    weights = _row_weights(run, given, sizes, groups)
+    return np.array([np.bincount(labels, w, run.task.classes) for w in (weights, weights * errors)])
+
+
+def _row_weights(run: Run, given: Assignments, sizes: Array, groups: Array | None) -> Array:
+    weights = np.repeat(_population_weights(run, given) / np.maximum(sizes, 1), sizes)
+    return weights if groups is None else np.repeat(weights / groups, groups)
 
 
 def _population_weights(run: Run, given: Assignments) -> Array:

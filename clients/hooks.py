@@ -1,7 +1,11 @@
 """Running an algorithm's hooks on a node, and refusing what they get wrong."""
 
+import math
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
+from itertools import cycle, islice
+from numbers import Integral
 
 import numpy as np
 
@@ -10,10 +14,13 @@ from clients.protocol.algorithm import BYTES_PER_VALUE, Algorithm, Update, bytes
 from clients.protocol.errors import InputError
 from clients.protocol.job import Job
 from clients.protocol.plugins import build
-from clients.protocol.specs import Array, Run
+from clients.protocol.specs import Array, Run, Training
 
 _OWN = "own layers"
 """In a client's state, the entries that an algorithm `stays` with it."""
+_FOR_READING = (
+    "momentum", "class_weights", "start", "client_rows", "client", "round", "layout", "task",
+)  # fmt: skip
 
 
 def algorithm_of(run: Run) -> Algorithm | None:
@@ -24,23 +31,30 @@ def algorithm_of(run: Run) -> Algorithm | None:
 
 
 def train_with_hooks(
-    algorithm: Algorithm, learner: Learner, jobs: list[Job], train: Callable[[], Array]
-) -> tuple[Array, list[Update]]:
-    """Return the clients' models, [jobs, parameters], and what else they send and remember."""
+    algorithm: Algorithm,
+    learner: Learner,
+    training: Training,
+    jobs: list[Job],
+    train: Callable[[], Array],
+) -> tuple[Array, list[Update], list[int]]:
+    """Return the clients' models [jobs, parameters], what else they send, and their steps.
+
+    A client that sends no model has the global one.
+    """
     layout, stays = learner.layout, algorithm.stays(learner.layout)
-    shared, trainers = [job.model[stays] for job in jobs], [_trainer(learner, job) for job in jobs]
-    for job in jobs:
-        lr, proximal = job.lr, job.proximal
+    shared = [job.model[stays] for job in jobs]
+    trainers = [_Trainer(learner, training, job) for job in jobs]
+    for job, trainer in zip(jobs, trainers, strict=True):
         if _OWN in job.state:
             job.model[stays] = job.state[_OWN]
         algorithm.prepare(job)
-        _require_honoured(job, learner, lr, proximal)
-
+        trainer.accept_as_prepared(job)
     models = train() if algorithm.trains else np.array([job.model for job in jobs], np.float64)
-    updates, sent = [], layout.size - layout.frozen - int(stays.sum())
+    updates, steps, sent = [], [], layout.size - layout.frozen - int(stays.sum())
     for job, model, first, trainer in zip(jobs, models, shared, trainers, strict=True):
-        trained, job.train = model[layout.trained], trainer
+        trained, job.train, own_steps = model[layout.trained], trainer, job.step_count
         update = _checked(algorithm.finish(job, trained.copy()), job)
+        steps.append(trainer.steps + (own_steps if algorithm.trains else 0))
         new = job.start if update.model is None else update.model
         is_sent = not np.array_equal(new, job.start) or (
             update.model is not None and np.array_equal(new, trained)
@@ -53,34 +67,68 @@ def train_with_hooks(
             update = replace(update, state=update.state | {_OWN: model[stays].astype(np.float32)})
             model[stays] = first
         updates.append(update)
-    return models, updates
+    return models, updates, steps
 
 
-def _trainer(learner: Learner, job: Job) -> Callable[[Job], Array]:
-    """Return what trains further jobs, which may differ from this one as its learner allows."""
-    lr, proximal = job.lr, job.proximal
+class _Trainer:
+    """Trains further jobs, which may differ from the first as its learner allows."""
 
-    def train(other: Job) -> Array:
-        _require_honoured(other, learner, lr, proximal)
-        (model,) = learner.train([replace(other, model=np.array(other.model, np.float32))])
+    def __init__(self, learner: Learner, training: Training, job: Job) -> None:
+        self._learner, self._training, self._given = learner, training, copy(job)
+        self.steps = 0
+
+    def __call__(self, job: Job) -> Array:
+        job = replace(job, model=np.array(job.model, np.float32))
+        self._follow_changes(job)
+        self.steps += job.step_count
+        (model,) = self._learner.train([job])
         return np.array(model, np.float64)
 
-    return train
+    def accept_as_prepared(self, job: Job) -> None:
+        """Make what `prepare` has changed take effect. Further jobs are judged against that."""
+        self._follow_changes(job)
+        self._given = copy(job)
+
+    def _follow_changes(self, job: Job) -> None:
+        given, size = self._given, self._training.batch_size
+        _require_honoured(job, given, self._learner)
+        if job.step_count == given.step_count:
+            if job.steps is not given.steps or job.shard is not given.shard:
+                job.step_count = len(job.batches(self._training.epochs, size))
+        elif not isinstance(job.step_count, Integral) or job.step_count < 1:
+            raise InputError(f"job.step_count is {job.step_count!r}. Give a whole number from 1.")
+        elif job.steps is not given.steps and job.steps is not None:
+            if len(job.steps) != job.step_count:
+                raise InputError("job.steps and job.step_count disagree. Set only one of them.")
+        else:
+            epochs = math.ceil(job.step_count / math.ceil(len(job.shard.y) / size))
+            job.steps = list(islice(cycle(job.batches(epochs, size)), job.step_count))
 
 
-def _require_honoured(job: Job, learner: Learner, lr: float, proximal: float) -> None:
-    changed = {
-        "lr": job.lr != lr,
-        "proximal": job.proximal != proximal,
-        "sharpness": job.sharpness != 0,
-        "gradient-offset": job.gradient_offset is not None,
+def _require_honoured(job: Job, given: Job, learner: Learner) -> None:
+    for name in _FOR_READING:
+        now, before = getattr(job, name), getattr(given, name)
+        if now is not before and not np.array_equal(now, before):
+            raise InputError(
+                f"The strategy sets job.{name}, which would have no effect. It may set model, "
+                "shard, seed, steps, step_count, lr, proximal, sharpness and gradient_offset."
+            )
+
+    changes = {
+        "lr": ("lr", job.lr != given.lr),
+        "lr_ratio": ("anneal", job.lr_ratio != given.lr_ratio),
+        "step_count": ("epochs", job.step_count != given.step_count),
+        "proximal": ("proximal", job.proximal != given.proximal),
+        "sharpness": ("sharpness", job.sharpness != 0),
+        "gradient_offset": ("gradient-offset", job.gradient_offset is not None),
     }
-    if ignored := {name for name in changed if changed[name]} - set(honoured_by(learner) or ()):
-        field = min(ignored).replace("-", "_")
-        raise InputError(
-            f"The strategy sets job.{field}, which the model {type(learner).__name__} does not "
-            f"declare that it honours. Use it in `train`, and list {field!r} in `honours`."
-        )
+    for name, (key, is_changed) in changes.items():
+        if is_changed and key not in (honoured_by(learner) or ()):
+            raise InputError(
+                f"The strategy sets job.{name}, which the model {type(learner).__name__} does not "
+                f"declare that it honours. Use it in `train`, and list {key.replace('-', '_')!r} "
+                "in `honours`."
+            )
     if job.gradient_offset is not None:
         _require_shape(job.gradient_offset, job, "job.gradient_offset")
 
@@ -102,12 +150,14 @@ def _checked(update: object, job: Job) -> Update:
     return update
 
 
-def personal_model(algorithm: Algorithm, learner: Learner, job: Job) -> Array | None:
+def personal_model(
+    algorithm: Algorithm, learner: Learner, training: Training, job: Job
+) -> Array | None:
     """Return a client's own whole model, with the buffers that its training left.
 
     A client that has no layers of its own yet, as an unseen one, makes them by one local training.
     """
-    stays, train_whole = algorithm.stays(learner.layout), _trainer(learner, job)
+    stays, train_whole = algorithm.stays(learner.layout), _Trainer(learner, training, job)
     if _OWN in job.state and stays.any():
         job.model[stays] = job.state[_OWN]
     elif stays.any():

@@ -10,6 +10,7 @@ from clients.data.split.partitioners import split_rows
 from clients.learners.base import Learner, honoured_by
 from clients.learners.encoders import FourierFeatures, Standardise
 from clients.learners.registry import encoder_of
+from clients.memory import require_room
 from clients.protocol.errors import InputError, Note, warning
 from clients.protocol.messages import CACHE_SHARE, CountRows, Inspect, ModelInfo, Speed
 from clients.protocol.metric import Metric
@@ -27,6 +28,8 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
     _check_metrics(request)
     infos: dict[object, ModelInfo] = {}
     speeds: dict[object, Speed] = {}
+    for run in {(run.training.model, run.training.hidden): run for run in request.runs}.values():
+        require_room(run, workspace.site.learner)
     for run in request.runs:
         if run.noise:
             _check_row_gradients(workspace, run)
@@ -131,6 +134,9 @@ def _share_a_history(first: Array, second: Array) -> bool:
     # Whole numbers that the seed draws, such as an order or a mask, often agree by chance.
     if not same.all() and not (first % 1).any():
         same[:] = False
+    # Among millions of single-precision draws, a few agree by chance, as they do at other places.
+    if not same.all() and same.sum() <= 5 + 2 * (first[1:] == second[:-1]).sum():
+        same[:] = False
     fixed = np.unique(first[same])
     is_typed = len(fixed) <= 1 and all(np.isclose(float(f"{v:.2g}"), v, 1e-6, 0) for v in fixed)
     if not is_typed:
@@ -162,7 +168,11 @@ def _check_predictions(workspace: Workspace, run: Run) -> None:
     if ":" not in run.training.model:
         return
     learner, inputs = workspace.learner(run), workspace.encoded(run)
-    index = np.resize(np.flatnonzero(workspace.dealt(run).rows.in_use), 3)
+    rows = workspace.dealt(run).rows
+    usable = np.flatnonzero(rows.in_use)
+    index = np.resize(usable, 3)
+    if run.task.integers:  # the highest token id must be in the vocabulary
+        index[0] = usable[rows.x.reshape(len(rows.x), -1).max(axis=1)[usable].argmax()]
     inputs.prepare(index)
     models = np.zeros((1, learner.layout.size), np.float32)
     shape = np.shape(learner.predict(models, inputs.take(index)))

@@ -9,7 +9,7 @@ from clients.data.split import row_sets
 from clients.protocol.job import Job, Shard
 from clients.protocol.messages import RoundRequest, receipt
 from clients.protocol.seeds import batch_seed
-from clients.protocol.specs import Array, Layout, read_only
+from clients.protocol.specs import Array, Layout, Training, read_only
 from clients.workspace import Workspace
 
 
@@ -85,6 +85,13 @@ def seed_of(request: RoundRequest, visit: Visit) -> int:
     return batch_seed(run, visit.client, 0 if run.training.steps else request.round)
 
 
+def step_count(training: Training, shard: ShardRows) -> int:
+    """Return how many local steps the schedule has for a shard."""
+    if shard.steps is not None:
+        return len(shard.steps)
+    return training.epochs * -(-len(shard.positions) // training.batch_size)
+
+
 def make_job(
     request: RoundRequest, visit: Visit, shard: Shard, model: Array, layout: Layout
 ) -> Job:
@@ -92,7 +99,6 @@ def make_job(
     run, steps = request.runs[visit.run], visit.shard.steps
     if run.task.class_weights:
         steps = _weighted_batches(request, visit, shard.y)
-    per_epoch = -(-len(shard.y) // run.training.batch_size)
     state = request.states[visit.assignment] if request.states else {}
     return Job(
         model=model.copy(),
@@ -103,7 +109,7 @@ def make_job(
         first_step=visit.shard.first_step,
         lr=run.lr(request.round),
         lr_ratio=run.lr_ratio,
-        step_count=run.training.epochs * per_epoch if steps is None else len(steps),
+        step_count=step_count(run.training, visit.shard) if steps is None else len(steps),
         client=visit.client,
         round=request.round,
         layout=layout,

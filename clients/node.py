@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
+from hashlib import sha256
 
 import numpy as np
 
@@ -79,8 +81,10 @@ class Node:
         data, site, dataset = request.data, self.site, self._dataset(request.data)
         if data.group_column and not (dataset and dataset.groups):
             raise InputError("group-column is for tables. Leave it out.")
+        mark = sha256(site.records.noise_secret()).hexdigest()[:16] if data.is_private else ""
         if dataset is None:
-            return Description("", site.nodes, Schema((), ()), Scaling(), (), 0, 0, SYNTHETIC)
+            empty = Description("", site.nodes, Schema((), ()), Scaling(), (), 0, 0, SYNTHETIC)
+            return replace(empty, noise_mark=mark)
         data = site.policy.applied_to(data, site.name) if site.policy else data
         if dataset.label_fault and data.classes == "all":
             raise ReadingError(dataset.label_fault)
@@ -108,6 +112,8 @@ class Node:
             class_rows=tuple(int((pool.y == label).sum()) for label in counted),
             repeats=dataset.repeats,
             rows_read=len(dataset.x),
+            rarest_class_rows=0 if site.name else pool.rarest_class_rows(),
+            noise_mark=mark,
             missing_codes=dataset.missing_codes,
             rare_classes=rare_classes(dataset, data.min_count),
         )

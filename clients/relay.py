@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from clients.jobs import ShardRows, Visit
+from clients.protocol.algorithm import Update
 from clients.protocol.messages import RoundReply, RoundRequest
 from clients.protocol.specs import Array, Layout
 
@@ -46,10 +47,16 @@ def first_models(request: RoundRequest, reply: RoundReply) -> Array:
 
 
 def hand_on(
-    request: RoundRequest, reply: RoundReply, visits: list[Visit], models: Array, layout: Layout
+    request: RoundRequest,
+    reply: RoundReply,
+    visits: list[Visit],
+    models: Array,
+    updates: list[Update],
+    layout: Layout,
 ) -> None:
     """Where clients train in turn, give the next one these weights, but not the intercept."""
     if reply.carried is not None:
         runs, intercept = [visit.run for visit in visits], layout.part("intercept")
         models[:, intercept] = request.models[runs, intercept]
-        reply.carried[runs] = models
+        sent = [update.model is not None for update in updates] or [True] * len(runs)
+        reply.carried[np.compress(sent, runs)] = models[sent]

@@ -12,10 +12,11 @@ from scipy.linalg.blas import daxpy
 from clients import hooks, relay
 from clients.batching import alike_jobs, pack
 from clients.exact_sums import shard_to_sum
-from clients.jobs import Visit, cut_shards, job_on
+from clients.jobs import Visit, cut_shards, job_on, step_count
+from clients.learners.base import Batch
 from clients.privacy import private_jobs
-from clients.protocol.algorithm import Update
-from clients.protocol.messages import RoundReply, RoundRequest
+from clients.protocol.algorithm import Algorithm, Update
+from clients.protocol.messages import SILENT, RoundReply, RoundRequest
 from clients.protocol.scores import add_to
 from clients.protocol.specs import Array, RowSet
 from clients.release import Sender, release_update
@@ -32,9 +33,11 @@ def play_round(workspace: Workspace, request: RoundRequest) -> RoundReply:
     starts = relay.first_models(request, reply)
     for assignments in alike_jobs(workspace, request):
         visits = cut_shards(workspace, request, assignments)
+        run, places = request.runs[visits[0].run], [visit.assignment for visit in visits]
         receipts = reply.slot("receipt", (count, 2), 0)  # for the server to audit
-        receipts[[visit.assignment for visit in visits]] = [visit.shard.receipt for visit in visits]
-        run = request.runs[visits[0].run]
+        receipts[places] = [visit.shard.receipt for visit in visits]
+        steps = reply.slot("steps", (count,), 0)
+        steps[places] = [step_count(run.training, visit.shard) for visit in visits]
         learner, algorithm = workspace.learner(run), hooks.algorithm_of(run)
         for side_by_side in relay.in_order(request, visits):
             for batch_visits, batch in pack(workspace, request, side_by_side, starts):
@@ -42,23 +45,58 @@ def play_round(workspace: Workspace, request: RoundRequest) -> RoundReply:
                 if algorithm is None:  # it has no hooks here, so no job is ever unpacked
                     models = learner.train_batch(batch)
                 else:
-                    jobs = batch.prepared = list(batch.jobs())
-                    train: Callable[[], Array] = partial(learner.train_batch, batch)
-                    if run.noise:
-                        train = private_jobs.hide_rows(workspace, request, batch_visits, jobs)
-                    elif workspace.min_count and not algorithm.trains:
-                        for visit, job in zip(batch_visits, jobs, strict=True):
-                            rows = visit.rows[visit.shard.positions]
-                            job.shard = shard_to_sum(workspace, request, run, rows)
-                    models, updates = hooks.train_with_hooks(algorithm, learner, jobs, train)
+                    models, updates, taken = _train_with_hooks(
+                        workspace, request, algorithm, batch_visits, batch
+                    )
+                    # Under class weights the steps depend on the labels, which masks are to hide.
+                    if not (request.masking and run.task.class_weights and algorithm.trains):
+                        steps[[visit.assignment for visit in batch_visits]] = taken
                 trained = learner.layout.trained
                 _release(
                     request, reply, batch_visits, models[:, trained], starts[:, trained], updates
                 )
+                if algorithm and run.algorithm and algorithm.trains:
+                    _mark_silent(request, reply, batch_visits, models[:, trained], updates)
                 _add_up(request, reply, batch_visits, models, updates)
-                relay.hand_on(request, reply, batch_visits, models, learner.layout)
+                relay.hand_on(request, reply, batch_visits, models, updates, learner.layout)
     score(workspace, request, reply)
     return reply
+
+
+def _train_with_hooks(
+    workspace: Workspace,
+    request: RoundRequest,
+    algorithm: Algorithm,
+    visits: list[Visit],
+    batch: Batch,
+) -> tuple[Array, list[Update], list[int]]:
+    run = request.runs[visits[0].run]
+    learner, jobs = workspace.learner(run), list(batch.jobs())
+    batch.prepared = jobs
+    train: Callable[[], Array] = partial(learner.train_batch, batch)
+    if run.noise:
+        train = private_jobs.hide_rows(workspace, request, visits, jobs)
+    elif workspace.min_count and not algorithm.trains:
+        for visit, job in zip(visits, jobs, strict=True):
+            job.shard = shard_to_sum(workspace, request, run, visit.rows[visit.shard.positions])
+    return hooks.train_with_hooks(algorithm, learner, run.training, jobs, train)
+
+
+def _mark_silent(
+    request: RoundRequest,
+    reply: RoundReply,
+    visits: list[Visit],
+    models: Array,
+    updates: list[Update],
+) -> None:
+    """Give clients that send no model the global one, which the server takes out of the sum."""
+    for visit, model, update in zip(visits, models, updates, strict=True):
+        is_silent = update.model is None
+        if is_silent:
+            model[:] = request.models[visit.run, : len(model)]
+        add_to(reply.evidence[visit.run], {SILENT: np.array(visit.weight if is_silent else 0)})
+        if request.each_model:
+            reply.slot(SILENT, (len(request.assignments.run),), False)[visit.assignment] = is_silent
 
 
 def _release(

@@ -103,15 +103,37 @@ def _score_run(
     for name, found in scores.items():
         reply.scores_of(name, len(request.assignments.run)).put(own, found)
 
+    reply.evidence[rows.number].update(_evidence(workspace, request, rows, sets, margins))
+
+
+def _evidence(
+    workspace: Workspace,
+    request: RoundRequest,
+    rows: _RunRows,
+    sets: dict[RowSet, _Scored],
+    margins: Array | None,
+) -> Arrays:
+    """Return the sums that a run needs beside its scores."""
+    run = request.runs[rows.number]
+    given = request.assignments.take(request.assignments.of_run(rows.number))
     trained, held = (sets[name] for name in BY_CLIENT)
-    sums = reply.evidence[rows.number]
+    sums: Arrays = {}
     guessed = trained if run.deal.trains_on_slice else held
     sums["labels"] = evidence.label_sums(run, given, guessed.sizes, guessed.labels, guessed.groups)
+    if run.deal.population == "test" and run.task.classes:
+        by_class = (
+            evidence.errors_by_class(
+                run, given, own.sizes, own.labels, own.losses["risk"], own.groups
+            )
+            for own in (trained, held)
+        )
+        sums["errors by class"] = np.array(list(by_class))
     if run.wanted.curvature and request.round > run.rounds:
         sums |= curvature_sums(workspace, request, rows.number, rows.clients)
     sums |= evidence.optima(workspace, request, rows.number, given)
     if margins is not None and run.wanted.margins and request.round > run.rounds:
         sums["margins"] = evidence.margin_sums(run.wanted.margins, given, trained.sizes, margins)
+    return sums
 
 
 def _batches(workspace: Workspace, request: RoundRequest) -> Iterator[list[_RunRows]]:
@@ -250,7 +272,7 @@ def _personal_risks(
             job = job_on(workspace, request, at, tuned_on)
             job.round -= 1  # the request scores the round before
             job.lr, state = run.lr(job.round), dict(job.state)
-            model = hooks.personal_model(algorithm, learner, job)
+            model = hooks.personal_model(algorithm, learner, run.training, job)
             if any(state.get(name) is not value for name, value in job.state.items()):
                 reply.notes = (warning(_STATE_IS_LOST),)
         models = (request.models[rows.number] if model is None else model)[None]

@@ -60,6 +60,7 @@ def _malformed(request: RoundRequest, reply: RoundReply) -> str:
     expected: list[tuple[bool, Array | None, tuple[int, ...]]] = [
         (trains or request.buffers_only, reply.models, stack),
         (trains, reply.values.get("receipt"), (count, 2)),
+        (trains, reply.values.get("steps"), (count,)),
         (trains, reply.values.get("diverged"), (count,)),
         (trains and request.each_model, reply.values.get("model"), (count, stack[1])),
         (trains and request.order == "in turn", reply.carried, stack),

@@ -13,7 +13,7 @@ from flwr.app import Message
 
 from clients.protocol.algorithm import BYTES_PER_VALUE, Round, bytes_of
 from clients.protocol.fixed_point import ROUND_WORDS
-from clients.protocol.messages import Assignments, RoundReply, RoundRequest
+from clients.protocol.messages import SILENT, Assignments, RoundReply, RoundRequest
 from clients.protocol.scores import add_to
 from clients.protocol.specs import Array, Arrays
 from strategies.audit import checked_update
@@ -22,7 +22,7 @@ from strategies.federation import Federation
 from strategies.schedule import Plan
 from strategies.stack import DivergedError, RunProgress, Stack
 
-_OF_THE_UPDATES = ("noise", "divergences")
+_OF_THE_UPDATES = ("noise", "divergences", SILENT)
 
 Figures: TypeAlias = dict[str, float]
 Measure: TypeAlias = Callable[[Plan, RunProgress, int], Figures]
@@ -73,6 +73,7 @@ def settle(
             if request.scored[number]:
                 figures.append(_record_scores(stack, number, request, reply, measure))
             if len(trained) and not run.failure:
+                run.local_steps += int(reply.values["steps"][own.start])
                 _keep_states(stack, number, trained, request, reply)
                 _count_traffic(stack, number, trained, request, reply)
                 _update_model(stack, number, trained, request, reply)
@@ -155,12 +156,21 @@ def _update_model(
     weights = request.assignments.weight[clients]
     total = weights.sum()
     model = reply.models[number] / total  # the whole flat model, buffers included
-    each = reply.values["model"][clients, layout.trained] if request.each_model else None
+    senders = clients
+    if silent := float(reply.evidence[number].get(SILENT, 0)):
+        run.sends_more = True
+        if silent < total:
+            # The sum has the global model in their place. In turn, only intercepts are a mean.
+            part = layout.part("intercept") if request.order == "in turn" else layout.trained
+            model[part] += silent / (total - silent) * (model[part] - request.models[number, part])
+            senders = clients[~reply.values[SILENT][clients]] if request.each_model else clients
+    each = reply.values["model"][senders, layout.trained] if request.each_model else None
+    shares = request.assignments.weight[senders]
     round_ = Round(
         number=request.round,
         model=request.models[number, layout.trained].astype(np.float64),
         mean=model[layout.trained].copy(),
-        weights=weights / total,
+        weights=shares / shares.sum(),
         models=None if each is None else each.astype(np.float64),
         buffers=model[layout.part("buffers")],
         means={name: sent / total for name, sent in reply.sent[number].items()},

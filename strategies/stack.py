@@ -28,7 +28,8 @@ class RunProgress:
         scores, totals: Of the latest evaluation. The unseen clients follow those that train.
         evidence: What the run `wanted` collected, and the latest evaluation's other sums.
         kept_models: The models that it `wanted`, each under its round as text.
-        sends_more: Whether a client has sent, or kept, anything but its model.
+        local_steps: How many the first client has taken.
+        sends_more: Whether a client has sent, or kept, anything but its model, or held that back.
         lost: The dropped clients that its latest evaluation lacks.
         failure: Where the run diverged, if it did.
         given_up: Whether its study has no more use for it.
@@ -42,6 +43,7 @@ class RunProgress:
     evidence: Arrays = field(default_factory=dict)
     kept_models: Arrays = field(default_factory=dict)
     bytes_sent: int = 0
+    local_steps: int = 0
     sends_more: bool = False
     lost: tuple[str, ...] = ()
     failure: str = ""

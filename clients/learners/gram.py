@@ -5,13 +5,13 @@ entry depends on its two rows alone, so a shard's matrix is the same to the bit 
 computed on its own or cut from that of all its client's rows.
 """
 
-import numba
 import numpy as np
 
+from clients.learners.compiling import compiled
 from clients.protocol.specs import Array
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+@compiled(fastmath={"reassoc", "contract"})
 def gram_matrix(x: Array, index: Array) -> Array:
     """Return x[index] @ x[index].T for float32 rows.
 

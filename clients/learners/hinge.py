@@ -10,12 +10,13 @@ O(rows) instead of O(features).
 import numba
 import numpy as np
 
+from clients.learners.compiling import compiled
 from clients.protocol.job import Job
 from clients.protocol.specs import Array, Training
 
 # Sums may be vectorised, but NaN must still propagate: it is how divergence is noticed.
 _FAST_MATH = {"reassoc", "contract"}
-_compile = numba.njit(cache=True, nogil=True, fastmath=_FAST_MATH, error_model="numpy")
+_compile = compiled(fastmath=_FAST_MATH, error_model="numpy")
 # Helpers take a matrix and a row's number, not a view of the row: updating a view's reference
 # count takes longer than a whole step of the dual loop.
 _helper = numba.njit(forceinline=True, fastmath=_FAST_MATH, error_model="numpy")

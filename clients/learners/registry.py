@@ -71,7 +71,8 @@ def make_learner(task: Task, training: Training, factory: Factory | None = None)
     return learner
 
 
-def _build(task: Task, training: Training, factory: Factory | None) -> Learner:
+def builder(task: Task, training: Training, factory: Factory | None) -> "partial[Any]":
+    """Return what makes a learner or a module, with its arguments."""
     if factory is None:
         if training.model == NODES_LEARNER:
             raise InputError(
@@ -90,7 +91,11 @@ def _build(task: Task, training: Training, factory: Factory | None) -> Learner:
             f"model={training.model!r} takes {wanted} arguments. Name a function that takes "
             "none, (task) or (task, training)."
         )
-    build = partial(factory, *(task, training)[:wanted], **arguments_for(factory, training.options))
+    return partial(factory, *(task, training)[:wanted], **arguments_for(factory, training.options))
+
+
+def _build(task: Task, training: Training, factory: Factory | None) -> Learner:
+    build = builder(task, training, factory)
     made = build()
     if isinstance(made, Learner):
         if training.local:  # a name that leads nowhere is a slip, whoever would use it
@@ -99,7 +104,7 @@ def _build(task: Task, training: Training, factory: Factory | None) -> Learner:
     if (torch := sys.modules.get("torch")) and isinstance(made, torch.nn.Module):
         from clients.learners.neural.learner import NetworkLearner
 
-        reads_training = wanted == 2 and training.model not in BUILT_IN
+        reads_training = len(build.args) == 2 and training.model not in BUILT_IN
         # A user's module predicts in the label's own units, as its author expects.
         is_scaled = family_of(training.model).scales_label and not task.classes
         scaling = task.label_scaling if is_scaled else None

@@ -6,10 +6,11 @@
 import numba
 import numpy as np
 
+from clients.learners.compiling import compiled
 from clients.protocol.specs import Array
 
 _FAST_MATH = {"reassoc", "contract"}  # NaN must still propagate: it is how divergence is noticed
-_compile = numba.njit(cache=True, nogil=True, fastmath=_FAST_MATH, error_model="numpy")
+_compile = compiled(fastmath=_FAST_MATH, error_model="numpy")
 _helper = numba.njit(forceinline=True, fastmath=_FAST_MATH, error_model="numpy")
 
 

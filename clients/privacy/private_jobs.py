@@ -1,7 +1,6 @@
 """The jobs of private runs: their rows are hidden, their noise is keyed, and they are paid for."""
 
 import hmac
-import secrets
 from collections.abc import Callable
 from dataclasses import replace
 from hashlib import sha256
@@ -29,8 +28,8 @@ class _Hidden(Shard):
 
     def __getattr__(self, name: str) -> NoReturn:
         raise InputError(
-            "The strategy reads job.shard, which would take rows past the noise. Leave out "
-            "epsilon, or choose another strategy."
+            "The strategy reads job.shard or changes the steps, which would take rows past the "
+            "noise. Leave out epsilon, or choose another strategy."
         )
 
 
@@ -48,7 +47,7 @@ def hide_rows(
         job.shard, job.step_count = _Hidden(), shard.step_count(run.training)
 
     def train() -> Array:
-        secret = workspace.site.records.first("secret of the noise", secrets.token_hex(32))
+        secret = workspace.site.records.noise_secret()
         models = []
         for visit, job, shard in zip(visits, jobs, shards, strict=True):
             if job.sharpness or job.steps is not None or not isinstance(job.shard, _Hidden):
@@ -58,7 +57,7 @@ def hide_rows(
                 )
             digest, run = _digest(request, visit, job, shard), request.runs[visit.run]
             budget.charge(workspace, request, visit, digest.hex())
-            keyed = replace(shard, key=hmac.digest(secret.encode(), digest, "sha256"))
+            keyed = replace(shard, key=hmac.digest(secret, digest, "sha256"))
             models.append(private_sgd.train(workspace.learner(run), job, keyed, run.training))
         return np.array(models)
 

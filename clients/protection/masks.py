@@ -32,6 +32,7 @@ from clients.protocol.messages import (
 from clients.protocol.scores import ClientScores
 from clients.protocol.specs import Array
 
+_BY_SITE = ("receipt", "steps", "diverged")
 _ERRORS = ("risk", "beyond_tolerance")
 """The losses that stay by site, because the certificates need each site's count of errors."""
 
@@ -79,7 +80,7 @@ def mask_round(reply: RoundReply, request: RoundRequest, site: Site) -> object:
     given, parties = request.assignments, len(request.setup.mask_keys)
     by_site = RoundReply.empty(request)
     by_site.notes = reply.notes
-    by_site.values = {k: v for k, v in reply.values.items() if k in ("receipt", "diverged")}
+    by_site.values = {k: v for k, v in reply.values.items() if k in _BY_SITE}
     for rows, scores in reply.scores.items():
         errors = {name: sums for name, sums in scores.losses.items() if name in _ERRORS}
         by_site.scores[rows] = ClientScores(scores.rows, errors)

@@ -79,6 +79,8 @@ def read_policy(path: Path) -> Policy:
         return Policy.model_validate(tomllib.loads(decode(path.read_bytes(), path.name)[0]))
     except OSError as error:
         raise InputError(f"{path.name} cannot be read ({error.strerror}). Put it back.") from None
+    except RecursionError:
+        raise InputError(f"{path.name} is nested too deeply. Write one entry a line.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path.name} is not valid TOML: {error}. Correct it; text needs straight quotes."

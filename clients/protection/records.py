@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -52,6 +53,10 @@ class Records:
             found = ledger.execute("SELECT value FROM entries WHERE name = ?", (name,))
             return str(found.fetchone()[0])
 
+    def noise_secret(self) -> bytes:
+        """Return the secret from which the noise of private training is drawn."""
+        return self.first("secret of the noise", secrets.token_hex(32)).encode()
+
     def charge(self, entry: tuple[str, str, str, int, float], most: float) -> bool:
         """Enter a job with its study, cut, shard and μ², unless the total would pass `most`."""
         with self._ledger() as ledger:
@@ -69,14 +74,26 @@ class Records:
     @contextmanager
     def _ledger(self) -> Iterator[sqlite3.Connection]:
         """Open the ledger for one transaction, which no other process can come between."""
-        path = self._private(self.ledger_file)
-        with closing(sqlite3.connect(path, timeout=60)) as ledger, ledger:
-            ledger.execute("BEGIN IMMEDIATE")
-            ledger.execute("CREATE TABLE IF NOT EXISTS entries (name PRIMARY KEY, value)")
-            ledger.execute(
-                "CREATE TABLE IF NOT EXISTS charges (job PRIMARY KEY, study, cut, shard, cost)"
-            )
-            yield ledger
+        try:
+            path = self._private(self.ledger_file)
+            with closing(sqlite3.connect(path, timeout=60)) as ledger, ledger:
+                ledger.execute("BEGIN IMMEDIATE")
+                ledger.execute("CREATE TABLE IF NOT EXISTS entries (name PRIMARY KEY, value)")
+                ledger.execute(
+                    "CREATE TABLE IF NOT EXISTS charges (job PRIMARY KEY, study, cut, shard, cost)"
+                )
+                yield ledger
+        except (OSError, sqlite3.OperationalError) as error:
+            raise InputError(
+                f"{self.ledger_file} cannot be written ({error}). Make room, or make its folder "
+                "writable; if it is in the cache, FEDGEN_CACHE_DIR can name another."
+            ) from None
+        except sqlite3.DatabaseError as error:
+            raise InputError(
+                f"{self.ledger_file} is damaged ({error}). Put back a copy of it. If you delete it "
+                "instead, its secrets are made anew, and any privacy budget that was spent is "
+                "forgotten."
+            ) from None
 
     def append(self, entry: Mapping[str, Any]) -> None:
         """Add an entry to the log."""
@@ -99,5 +116,5 @@ class Records:
             for line in filter(bytes.strip, log):
                 try:
                     yield json.loads(line)
-                except ValueError:
+                except (ValueError, RecursionError):
                     yield {}

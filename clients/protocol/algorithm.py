@@ -21,7 +21,7 @@ class Update:
     """What a client's job comes to.
 
     Attributes:
-        model: [trained parameters], for the server to average; or None if it is not sent.
+        model: [trained parameters], for the server to average; or None to be left out of the mean.
         send: Reaches the server as `Round.means`, weighted as the models are.
         state: Comes back as `Job.state` at this client's next visit.
         scale: What the step from `Job.start` to `model` is multiplied by, after the keys `clip` and
@@ -49,9 +49,11 @@ class Round:
     Attributes:
         number: Counted from 1.
         model: [trained parameters], what the clients started from.
-        mean: [trained parameters], the weighted mean of their models.
+        mean: [trained parameters], the weighted mean of the models that they sent; `model` if
+            none sent one.
         weights: [clients], summing to 1, in the order of the clients' names.
         models: [clients, trained parameters] if the algorithm `needs_models`, and otherwise None.
+            It leaves out clients that sent none, and `weights` then does too.
         buffers: The mean of the clients' buffers.
         means: The weighted mean of each array that the clients sent.
         share: The part of all clients' weight that took part.

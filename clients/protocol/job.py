@@ -37,7 +37,8 @@ class Job:
         steps: Under the `steps` schedule, the shard's rows in each step. Use `batches`.
         first_step: Under the `steps` schedule, how many steps the client has taken before.
         lr: This round's step size; the mean one, if it falls by `lr_ratio` within the round.
-        step_count: How many local steps the job will take.
+        step_count: How many local steps the job will take. If a hook sets it, the job stops
+            early or goes through the shard again.
         client, round: The client's name, and the round, counted from 1.
         start: [trained parameters], the global model; read-only.
         received: What the algorithm's `broadcast` returned; read-only.
@@ -45,7 +46,7 @@ class Job:
         gradient_offset: [trained parameters]. If set, it is added to every step's gradient.
         proximal: The weight μ of the pull μ/2 |w - w₀|² towards the job's first model.
         sharpness: The radius ρ within which a step takes its gradient at the worst point.
-        momentum: That of the local steps. Changing it has no effect.
+        momentum: That of the local steps; read-only.
         class_weights: Under the key `class-weight`. `batches` already repeats rows by them.
         train: In `finish`, trains a further job and returns its whole flat model.
     """

@@ -28,6 +28,8 @@ from clients.protocol.specs import (
 CACHE_SHARE = 0.65
 """The share of the key `memory` that nodes may spend on encoded rows."""
 
+SILENT = "sent no model"
+"""In a reply's `evidence` the weight of such clients, and in its `values` which they are."""
 Order: TypeAlias = Literal["side by side", "in turn", "as one"]
 """How a run's clients train: each from the global model, each from the weights of the one
 before, or as one client that has all their shards."""
@@ -67,10 +69,12 @@ class Description:
     Attributes:
         rows: How many of the `rows_read` can be dealt.
         class_rows: Where there are at most two classes, how many rows each has.
+        rarest_class_rows: In a simulation, how many rows of its rarest class can be dealt.
         missing_codes: The usual codes that it has found, as the key `missing` would name them.
         rare_classes: Those that the cell rule keeps at a site.
         secure_sums: The sites with which its policy requires them.
         mask_key: The public key with which it takes part in secure sums.
+        noise_mark: Under `epsilon`, a hash by which a change of the noise's secret is noticed.
         budget: The most ε that its policy allows, and the μ² that other studies have spent.
     """
 
@@ -88,11 +92,13 @@ class Description:
     class_rows: tuple[int, ...] = ()
     repeats: Repeats = field(default_factory=Repeats)
     rows_read: int = 0
+    rarest_class_rows: int = 0
     missing_codes: tuple[str, ...] = ()
     rare_classes: tuple[str, ...] = ()
     has_policy: bool = False
     secure_sums: tuple[str, ...] = ()
     mask_key: str = ""
+    noise_mark: str = ""
     budget: tuple[float, float] | None = None
 
 
@@ -130,14 +136,14 @@ class SumColumns:
 
     Attributes:
         describes: Whether to describe each client's rows too, for the report.
-        grid: If set, count the values of the `clients` on the grid that goes with this scaling.
+        grid: If set, count the values of the `clients` on it; see `bins.py`.
     """
 
     setup: Setup
     counts_classes: bool = False
     masking: Masking | None = None
     describes: bool = False
-    grid: Scaling | None = None
+    grid: Sequence[Array] | None = None
     clients: tuple[str, ...] = ()
 
 
@@ -158,7 +164,7 @@ class ColumnSums:
 
     The three are the values' count, their sum, and their squared distances from their own mean.
     `classes` is [clients, classes]: the count of each, if that was asked for.
-    `cells` is [inputs that are numbers, cells]: the counts on the grid, for all clients together.
+    `cells` has the counts on the grid, for all clients together.
     """
 
     clients: tuple[str, ...]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import accumulate
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -156,11 +157,21 @@ class Schema:
     columns: tuple[Column, ...] = ()
 
     @property
+    def starts(self) -> list[int]:
+        """Where each column's inputs start."""
+        return list(accumulate((column.width for column in self.columns), initial=0))[:-1]
+
+    @property
     def number_inputs(self) -> list[int]:
         """The positions of the inputs that hold a number, and neither a category nor a gap."""
-        starts = np.cumsum([0, *(column.width for column in self.columns)]).tolist()
-        kinds = [column.kind for column in self.columns]
-        return [at for at, kind in zip(starts, kinds, strict=False) if kind != "category"]
+        pairs = zip(self.starts, self.columns, strict=True)
+        return [start for start, column in pairs if column.kind != "category"]
+
+    @property
+    def category_inputs(self) -> tuple[tuple[int, int], ...]:
+        """Where the categories of each column that has some start and stop."""
+        pairs = zip(self.starts, self.columns, strict=True)
+        return tuple((start, start + c.value_width) for start, c in pairs if c.categories)
 
     def with_columns(self, columns: Iterable[Column]) -> "Schema":
         """Return the schema of a table with these columns."""
@@ -183,6 +194,7 @@ class Task:
     Labels reach a learner as they are. For a table's regression, `label_scaling` has their mean
     and deviation. `class_weights`, if any, say how often each class's rows come up in an epoch.
     `edges` has each input's bin edges, in its own unit, if the model's family `needs_bins`.
+    `categories` then has where the inputs of each column of categories start and stop.
     With `integers`, a module gets its inputs as whole numbers.
     """
 
@@ -193,6 +205,7 @@ class Task:
     class_weights: tuple[float, ...] = ()
     edges: tuple[tuple[float, ...], ...] = ()
     integers: bool = False
+    categories: tuple[tuple[int, int], ...] = ()
 
     @property
     def inputs(self) -> int:

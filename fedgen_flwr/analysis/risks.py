@@ -49,6 +49,26 @@ def mean_losses(scores: ScoresBySet, weights: Weights) -> dict[str, float]:
     return figures | {gap: figures[left] - figures[right] for gap, left, right in gaps}
 
 
+def at_the_training_mix(figures: dict[str, float], by_class: Array) -> dict[str, float]:
+    """Return the gaps to a test split, with each of its classes weighted as in the training rows.
+
+    Otherwise another mix of classes would pass for overfitting. `by_class` is [training and test
+    rows, weight of the rows and of their errors, classes]. A class that the test split lacks is in
+    neither side of the gap.
+    """
+    (trained, trained_errors), (tested, test_errors) = by_class
+    both = (trained > 0) & (tested > 0)
+    if not both.any():
+        return {"generalization_error": math.nan}
+    rises = test_errors[both] / tested[both] - trained_errors[both] / trained[both]
+    gap = float(np.average(rises, weights=trained[both]))
+    risk = figures["empirical_risk"] + gap
+    found = {"reweighted_risk": risk, "generalization_error": gap}
+    if "empirical_margin_loss" in figures:
+        found["margin_generalization_error"] = risk - figures["empirical_margin_loss"]
+    return found
+
+
 def spread_over_clients(scores: ScoresBySet, sizes: Weights) -> dict[str, float]:
     """Return the three risks and both gaps weighted by size and not, and their percentiles."""
     risks = {

@@ -41,7 +41,7 @@ class NoisyUpdates(Certificate):
             return
         reason = _obstacle(run.conditions)
         if run.progress.sends_more:
-            reason = "the strategy's clients send or keep arrays that pass by the noise"
+            reason = "some clients send no model, or send or keep arrays that pass by the noise"
         if reason:
             yield Withheld("pac-bayes-trajectory, pac-bayes-rounds, rate-distortion", reason)
             return

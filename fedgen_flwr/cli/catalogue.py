@@ -130,7 +130,7 @@ def _nested(text: str, depth: int) -> Any:
     if depth and text.startswith("["):
         try:
             return json.loads(text)
-        except ValueError:
+        except (ValueError, RecursionError):
             return text  # which the bound refuses by name
     return [_nested(part, depth - 1) for part in text.split(",;"[depth - 1])] if depth else text
 

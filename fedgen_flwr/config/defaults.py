@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from clients.learners.family import DataFacts
 from clients.learners.registry import FAMILIES
-from clients.protocol.specs import NAMED_DATASETS, DataSpec, is_split
+from clients.protocol.specs import NAMED_DATASETS, Array, DataSpec, Deal, is_split
 from fedgen_flwr.config.catalogue import Value
 from fedgen_flwr.config.keys import USUAL_ROUNDS, Config
 from fedgen_flwr.config.membership import Membership
@@ -27,6 +27,7 @@ class Facts:
         clients: Who can take part, which follows from the study's largest n.
         asks_for_sgd: Whether some setting has a key that only SGD acts on.
         needs_secure_sums: Whether some setting's model does, under a policy.
+        count_rows: Returns [trials, clients, classes] for a split.
     """
 
     spec: DataSpec
@@ -34,6 +35,7 @@ class Facts:
     clients: Membership
     asks_for_sgd: bool
     needs_secure_sums: bool
+    count_rows: Callable[[Deal, int], Array]
 
     @property
     def is_own(self) -> bool:
@@ -136,7 +138,12 @@ def _epochs(config: Config, facts: Facts) -> Value:
 
 
 TABLE = (
-    _by_family("R", USUAL_ROUNDS, ". Under `epsilon` it is 1, unless another key needs rounds"),
+    _by_family(
+        "R",
+        USUAL_ROUNDS,
+        ", or fewer if the smallest client has too few rows for so many shards. "
+        "Under `epsilon` it is 1, unless another key needs rounds",
+    ),
     _by_family("passes", 1, ". Where `epsilon` has set R to 1, it is 10, or 40 for a network"),
     Default(
         "classes",
@@ -151,12 +158,14 @@ TABLE = (
     ),
     Default(
         "n",
-        "0 for your own data and for partitions that divide all rows, and otherwise 100",
+        "100 for the named data sets, if they have that many, and otherwise 0. It is 0 for "
+        "partitions that divide all rows, and under `dirichlet` what the rarest class allows",
         lambda config, facts: facts.clients.usual_n(config),
     ),
     Default(
         "K",
-        "every client that your own data name, and otherwise 10, or under `held-out=0` one",
+        "every client that your own data name, and otherwise 10, or as many as the rows allow; "
+        "under `held-out=0` one",
         lambda config, facts: facts.clients.usual_K(config),
     ),
     Default(

@@ -1,6 +1,7 @@
 """Who takes part in a run and with how many rows, and whether the data allow it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from clients.protocol.errors import InputError, Note, listing, suggest
@@ -19,6 +20,9 @@ from fedgen_flwr.config.keys import Config
 from strategies.data_summary import DataSummary
 
 _MOST_CLIENTS = 1_000_000
+_USUAL_K, _USUAL_N = 10, 100
+_FEWEST_ROWS_EACH = {"dirichlet-split": 35, "classes": 10, "unequal": 10}
+"""What `K=auto` leaves a client on average, so that a split can give each one its ten rows."""
 
 
 class Members(NamedTuple):
@@ -36,8 +40,8 @@ class Membership:
         self._data = data_summary
         self._named_data = configs[0].dataset in NAMED_DATASETS and data_summary.simulated
         self._synthetic = self._named_data and configs[0].dataset == SYNTHETIC
-        self._largest_K = max(10 if c.K == "auto" else c.K for c in configs)
-        self._largest_n = max(self.usual_n(c) if c.n == "auto" else c.n for c in configs)
+        self._largest_K = max(_USUAL_K if c.K == "auto" else c.K for c in configs)
+        self._largest_n = max(self._asked_n(c) if c.n == "auto" else c.n for c in configs)
         if len({c.unseen == "each" for c in configs}) > 1:
             raise InputError("unseen='each' cannot be swept with other values. Give it alone.")
         named = data_summary.clients
@@ -58,26 +62,66 @@ class Membership:
 
     def notes(self) -> list[Note]:
         """Say which named clients are too small to be drawn."""
-        small = len(self._candidates) - len(self._eligible)
-        text = f"{small} of {len(self._candidates)} clients have {self._floor} rows or fewer"
-        return [Note(f"{text} and are left out.")] if small else []
+        if not (small := sorted(set(self._candidates) - set(self._eligible))):
+            return []
+        size = "only one row" if self._floor == 1 else f"{self._floor} rows or fewer"
+        share = f"{len(small)} of the {len(self._candidates)} clients"
+        return [Note(f"Left out for having {size}: {share} ({listing(small, 5)}).")]
 
     def floor(self, config: Config) -> int:
         """Return the size up to which named clients are left out, or 0 if none is."""
         some = config.partition == "natural" and len(self._eligible) < len(self._candidates)
         return self._floor if some else 0
 
-    def usual_n(self, config: Config) -> int:
-        """Return what `n=auto` means."""
+    def _asked_n(self, config: Config) -> int:
+        """Return what `n=auto` means where the data are large enough."""
         if config.shard_size:
             return config.R * config.shard_size
-        return 100 if self._named_data and not is_split(config.partition) else 0
+        return _USUAL_N if self._named_data and not is_split(config.partition) else 0
+
+    def usual_n(self, config: Config) -> int:
+        """Return what `n=auto` means."""
+        n = self._asked_n(config)
+        if config.shard_size or self._synthetic or config.partition not in ("iid", "dirichlet"):
+            return n
+        K = _USUAL_K if config.K == "auto" else config.K
+        if config.partition == "dirichlet" and self._data.schema.classes:
+            return self._dirichlet_n(config, K, n)
+        each = self._rows_to_deal(config) // K
+        if n <= each - other_uses(config) * (not n_is_a_budget(config)):
+            return n
+        return 0  # which is all but the held-out share
+
+    def _dirichlet_n(self, config: Config, K: int, asked: int) -> int:
+        """Return an n at which K clients' mixes seldom want more of a class than there is."""
+        classes, rarest = (
+            len(self._data.schema.classes),
+            self._data.descriptions[0].rarest_class_rows,
+        )
+        rarest = rarest * self._rows_to_deal(config) // self._data.rows
+        deviation = math.sqrt((classes - 1) / classes**2 / (classes * config.alpha + 1) / K)
+        if asked and K * asked * min(1 / classes + deviation, 1) <= rarest:
+            return asked
+        demand = K * min(1 / classes + 3 * deviation, 1)
+        return max(1, int(0.7 * rarest / demand))
+
+    def _rows_to_deal(self, config: Config) -> int:
+        """Return how many rows are left once the unseen clients have theirs."""
+        unseen = 0 if config.unseen == "each" else int(self._unseen(config))
+        return self._data.rows - unseen * unseen_rows(self._data.rows, unseen)
 
     def usual_K(self, config: Config) -> int:
         """Return what `K=auto` means."""
         if config.holds_nothing_out and config.partition == "iid":
             return 1
-        return 10 if self._named_data or config.partition != "natural" else self._available(config)
+        if config.partition == "natural":
+            return _USUAL_K if self._named_data else self._available(config)
+        if self._synthetic:
+            return _USUAL_K
+        each = _FEWEST_ROWS_EACH.get(config.partition, 5)
+        if config.n:
+            each = int(config.n) + other_uses(config)
+        return min(max(self._rows_to_deal(config) // each, 1), _USUAL_K)
 
     def _unseen(self, config: Config) -> int | Literal["each"]:
         """Turn a share of unseen clients into a count."""
@@ -115,16 +159,13 @@ class Membership:
                 f"unseen={config.unseen}: {listing(self.fixed_unseen)} are unseen already. Use "
                 "one way."
             )
-        if takes_all and available < len(self._candidates):
+        if takes_all and self._largest_n and available < len(self._candidates):
             name = next(name for name in self._candidates if name not in self._eligible)
             rows = self._data.clients[name].rows
-            fault, remedy = f"{rows} rows: too few to train on {self._largest_n}", "Lower n"
-            if rows == 1:
-                fault = "one row: too few to train"
-                remedy = "Correct it if the name is a typo, remove it if the row is a total"
             raise InputError(
-                f"Client {name!r} has {fault} and hold some out. {remedy}, or set K (at most "
-                f"{available}) to draw from the larger clients only."
+                f"Client {name!r} has {rows} rows: too few to train on {self._largest_n} and hold "
+                f"some out. Lower n, or set K (at most {available}) to draw from the larger "
+                "clients only."
             )
         if not 1 <= int(config.K) <= self._available(config):
             raise InputError(
@@ -146,7 +187,7 @@ class Membership:
             raise InputError(
                 f"unseen={unseen} is too many for {data_summary.rows:,} rows. Lower it."
             )
-        each = (data_summary.rows - unseen * unseen_rows(data_summary.rows, unseen)) // K
+        each = self._rows_to_deal(config) // K
         if n_is_a_budget(config):
             n, most = n or each, each
         else:
@@ -158,6 +199,21 @@ class Membership:
                 + (f" (at this K, to {most} or less)." if most > 0 else ".")
             )
         return n
+
+    def most_rounds(self, config: Config, split_sizes: Callable[[], Array]) -> int:
+        """Return the largest R at which every client's shards are large enough.
+
+        `split_sizes` gives [trials, clients]: the rows that a split gives each.
+        """
+        if config.partition == "natural":
+            limits = [max(self._data.site_of[name].min_rows, 1) for name in self._eligible]
+            pairs = zip(self._rows(config, self._eligible), limits, strict=True)
+            shards = min(rows // least for rows, least in pairs)
+        elif is_split(config.partition):
+            shards = min(min(split_members(config, sizes).rows) for sizes in split_sizes())
+        else:
+            shards = training_rows([0] * int(config.K), config)[0]
+        return shards * int(config.K) // (config.per_round or int(config.K))
 
     def check_shards(self, config: Config, *, all_rows: bool) -> None:
         """Refuse a schedule whose shards would be too small."""

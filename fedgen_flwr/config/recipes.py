@@ -64,6 +64,10 @@ def read_toml(path: Path) -> Table:
     text, _ = decode(path.read_bytes(), path.name)
     try:
         return tomllib.loads(re.sub(r"\r\n?", "\n", text))
+    except RecursionError:
+        raise InputError(
+            f"{path.name} is nested too deeply. Write one `key = value` a line."
+        ) from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path.name} is not valid TOML: {error}. Write one `key = value` a line, with text "

@@ -98,7 +98,7 @@ TABLE = (
     ),
     Refusal(
         lambda c, facts: c.partition == "dirichlet" and not (c.n and _classes(facts)),
-        "partition='dirichlet' needs classes, and an n above 0. Set n.",
+        "partition='dirichlet' needs classes, and an n above 0. Leave out n or partition.",
     ),
     Refusal(
         lambda c, facts: (

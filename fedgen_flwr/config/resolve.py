@@ -1,16 +1,18 @@
 """From keys and facts about the data to settings that can run. No node is asked here."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TypeVar
 
-from clients.protocol.algorithm import Algorithm
-from clients.protocol.errors import InputError, listing
+from clients.protocol.algorithm import HOOKS, Algorithm
+from clients.protocol.errors import InputError, listing, suggest
 from clients.protocol.plugins import build, declared, load_factory, overrides, own_fields
 from clients.protocol.specs import (
     BY_CLIENT,
     REGRESSION,
     SYNTHETIC,
+    Array,
     DataSpec,
     Deal,
     Options,
@@ -41,6 +43,7 @@ class Setting:
         set_by_sweep: The keys whose default would be another, were it run alone.
         all_rows: Whether a client trains on all its rows in each round.
         floor: If some named clients were too small to be drawn, all that were have more rows.
+        has_fewer_rounds: Whether `R=auto` was lowered to fit the smallest client.
         left_out: The client that `unseen=each` keeps out of this setting.
     """
 
@@ -53,6 +56,7 @@ class Setting:
     algorithm: Plugin
     all_rows: bool
     floor: int
+    has_fewer_rounds: bool = False
     left_out: str = ""
 
     @property
@@ -68,8 +72,17 @@ class Setting:
         return (*BY_CLIENT, *validation, *((RowSet.NEXT, RowSet.LATEST) if tests_drift else ()))
 
 
-def resolve(keys: Keys, data: DataSummary, *, has_frozen_layers: bool = False) -> list[Setting]:
-    """Resolve and check every combination of the keys. A first model may have frozen layers."""
+def resolve(
+    keys: Keys,
+    data: DataSummary,
+    count_rows: Callable[[Deal, int], Array],
+    *,
+    has_frozen_layers: bool = False,
+) -> list[Setting]:
+    """Resolve and check every combination of the keys.
+
+    `count_rows` is as in `Facts`, and `has_frozen_layers` is about the first model.
+    """
     configs = keys.settings()
     if len(classes := data.schema.classes) == 1:
         raise InputError(f"The data have only the class {classes[0]!r}. Check label-column.")
@@ -82,9 +95,16 @@ def resolve(keys: Keys, data: DataSummary, *, has_frozen_layers: bool = False) -
     if len(configs) > 1 and any(config.holds_nothing_out for config in configs):
         raise InputError("held-out=0 has no risk to compare settings by. Give each key one value.")
     needs_masks = any(config.family.needs_secure_sums for config in configs)
-    facts, settings = Facts(spec, data, Membership(configs, data), bool(sgd_keys), needs_masks), []
+    facts = Facts(spec, data, Membership(configs, data), bool(sgd_keys), needs_masks, count_rows)
+    settings = []
     for given in configs:
         setting = _setting(given, keys, facts, stores_frozen_layers=has_frozen_layers)
+        if R := _fewer_rounds(setting, keys, facts):
+            fitted = given.model_copy(update={"R": R})
+            setting = _setting(fitted, keys, facts, stores_frozen_layers=has_frozen_layers)
+            setting = replace(setting, has_fewer_rounds=True)
+        _check_algorithm(setting)
+        facts.clients.check_shards(setting.config, all_rows=setting.all_rows)
         for name in facts.clients.left_out_in_turn(setting.config):
             labels = setting.labels | ({"left_out": name} if name else {})
             settings.append(replace(setting, labels=labels, left_out=name))
@@ -119,7 +139,7 @@ def _setting(given: Config, keys: Keys, facts: Facts, *, stores_frozen_layers: b
     )
     algorithm = _algorithm(config, training)
     chosen = (k for k in keys.given if given[k] not in (DEFAULTS.get(k), defaults.get(k), None))
-    setting = Setting(
+    return Setting(
         config=config,
         labels={key.replace("-", "_"): config[key] for key in ("K", "n", "R", *keys.swept)},
         chosen=frozenset(chosen),
@@ -130,12 +150,31 @@ def _setting(given: Config, keys: Keys, facts: Facts, *, stores_frozen_layers: b
         all_rows=build(algorithm, Algorithm).all_rows or config.schedule == "epochs",
         floor=facts.clients.floor(config),
     )
+
+
+def _fewer_rounds(setting: Setting, keys: Keys, facts: Facts) -> int:
+    """Return the R that fits the smallest client, if `auto` gave more shards than that; or 0."""
+    config = setting.config
+    is_open = keys.given.get("R", ("auto",)) == ("auto",) and not config.shard_size
+    if not is_open or setting.all_rows or config.schedule != "shards":
+        return 0
+    most = facts.clients.most_rounds(
+        config, lambda: facts.count_rows(setting.deal, config.trials).sum(axis=2)
+    )
+    return most if most < config.R else 0
+
+
+def _check_algorithm(setting: Setting) -> None:
+    config = setting.config
     if config.held_out == "checkpoint" and not (setting.uses_shards_once and config.R > 1):
         raise InputError(
             "held-out=checkpoint needs two or more rounds on disjoint shards that are used once. "
             "Leave out schedule, passes and solver, or set held-out=plan."
         )
-    traits = build(algorithm, Algorithm)
+    traits = build(setting.algorithm, Algorithm)
+    _require_a_hook(setting.algorithm)
+    if config.personalise:
+        _require_a_hook(plugin(config, "personalise", config.personalise))
     keeps_privacy = declared(traits, "keeps_privacy", ("prepare", "finish", "personalise", "stays"))
     if config.is_private and not (keeps_privacy and traits.trains):
         raise InputError(
@@ -150,8 +189,18 @@ def _setting(given: Config, keys: Keys, facts: Facts, *, stores_frozen_layers: b
             f"strategy={config.strategy} needs each client's own model, and secure sums give only "
             "totals. Choose another strategy."
         )
-    facts.clients.check_shards(config, all_rows=setting.all_rows)
-    return setting
+
+
+def _require_a_hook(named: Plugin) -> None:
+    """Refuse an algorithm whose methods would never be called, so that it would be FedAvg."""
+    algorithm = build(named, Algorithm)
+    methods = inspect.getmembers(type(algorithm), inspect.isroutine)
+    others = [name for name, _ in methods if not name.startswith("_") and name not in HOOKS]
+    if others and not overrides(algorithm, Algorithm, *HOOKS):
+        raise InputError(
+            f"{named.key}={named.reference!r} defines {listing(others)}, which FedGen never calls, "
+            f"and overrides no hook.{suggest(others[0], HOOKS)} The hooks are {listing(HOOKS)}."
+        )
 
 
 def _algorithm(config: Resolved, training: Training) -> Plugin:

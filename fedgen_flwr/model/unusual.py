@@ -13,9 +13,8 @@ DEVIATIONS = 8
 def unusual_inputs(card: ModelCard, x: Array) -> list[str]:
     """Name, for each row of a table's inputs `x`, its numbers that are far from their mean."""
     columns, scaling = card.schema.columns, card.task.scaling
-    starts = np.cumsum([0, *(column.width for column in columns)])
     found = [""] * len(x)
-    for column, at in zip(columns, starts, strict=False):
+    for column, at in zip(columns, card.schema.starts, strict=True):
         if column.kind != "number":
             continue
         is_far = np.abs(x[:, at] - scaling.mean[at]) > DEVIATIONS * scaling.deviation[at]

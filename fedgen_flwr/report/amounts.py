@@ -38,6 +38,11 @@ class Amounts:
         """What a sentence calls the risk."""
         return "error" if self.kind == ERROR_RATE else self.kind
 
+    @property
+    def least_change(self) -> float:
+        """A difference up to this would be written as 0."""
+        return 5e-6 if self.is_rate() else 1e-12
+
     def is_rate(self, figure: str = "risk") -> bool:
         """Whether a column of the tables is written as a percentage."""
         return self.kind == ERROR_RATE and bool(_ERRORS.search(figure))

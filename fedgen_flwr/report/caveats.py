@@ -9,8 +9,9 @@ import pandas as pd
 
 from clients.learners.registry import FAMILIES
 from clients.protocol.errors import listing
+from clients.protocol.labels import group_words
 from clients.protocol.specs import SYNTHETIC
-from fedgen_flwr.analysis.statistics import Sweep
+from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.results.cards import ModelCard
@@ -79,10 +80,13 @@ def warnings(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> lis
         and "auc" in results.summary.get("metrics", ())
         and rare_rows < _FEWEST_OF_A_CLASS
     ):
+        column = results.config.get("group-column")
         found.append(
-            f"Warning: about {rare_rows:.0f} of the held-out rows have the rarer class. That is "
-            "too few to judge an AUC, a sensitivity or a threshold by, and some may be missing."
+            f"Warning: about {rare_rows:.0f} of the held-out "
+            f"{group_words(column)[1] if column else 'rows'} have the rarer class. That is too few "
+            "to judge an AUC, a sensitivity or a threshold by, and some may be missing."
         )
+    found += _on_own_models(results)
     if results.card(row["run"]).lacks_own_layers:
         return [
             *found,
@@ -139,6 +143,22 @@ def _against_guessing(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]
     ]
 
 
+def _on_own_models(results: StoredStudy) -> Iterator[str]:
+    """Warn of each setting in which the clients' own models are no better than guessing."""
+    say, sweep = Amounts(results.risk_kind), results.sweep
+    for labels, setting in sweep.split(sweep.keys):
+        figures = setting.runs.reindex(columns=["population_personal_risk", "guess_risk"])
+        risk, guess = figures.dropna().mean()
+        if risk >= _USELESS * guess:
+            where = f"at {label(labels)}, " if labels else ""
+            yield (
+                f"Warning: {where}the clients' own models are "
+                f"{'no' if risk >= guess - 1e-9 else 'hardly'} better than always "
+                f"{setting.target.guess}: their {say.noun} is {say.plain(risk)}, against "
+                f"{say.plain(guess)}."
+            )
+
+
 def _error_of_a_useless_auc(rare_share: float, rows: float) -> float:
     """Return the standard error of the Mann-Whitney statistic where scores say nothing."""
     return math.sqrt(1 / max(12 * rows * rare_share * (1 - rare_share), 1e-9))
@@ -151,13 +171,17 @@ def _remedies(results: StoredStudy, row: "pd.Series[Any]", guess: float) -> Iter
         if ":" not in card.training.model:
             yield "other step sizes (a sweep such as lr=0.01,0.1,1)"
         if schedule == "shards" and results.value_in(row, "held-out") != "checkpoint":
-            yield "more training (passes=5)"
+            yield f"more training (passes={5 * int(results.value_in(row, 'passes'))})"
         else:
             yield f"more training (a larger {'steps' if schedule == 'steps' else 'epochs'})"
         if not card.schema.classes:
             yield "a label that is centred and scaled"
-    if card.schema.classes and card.schema.columns and guess < 0.25:
-        yield "class-weight=balanced if the rare class matters"
+    if card.schema.classes and card.schema.columns and guess < 0.25 and not results.is_private:
+        # Balanced classes would spoil probabilities, and only the hinge loss gives none.
+        if pd.notna(row.get("population_margin_loss")) and not card.task.class_weights:
+            yield "class-weight=balanced if the rare class matters"
+        elif len(card.schema.classes) == 2 and card.threshold is None:
+            yield "target-sensitivity=0.9 if the rare class matters"
     yield "another model"
 
 
@@ -176,6 +200,12 @@ def cautions(results: StoredStudy) -> list[str]:
             found.append(
                 f"{marked.sum()} of {len(runs)} runs {fate}. Run {first['run']}: {first['remark']}."
             )
+    if "reweighted_risk" in runs:
+        found.append(
+            "The test split can have another mix of classes than the training rows. So the gap "
+            "weights each class's test error as in the training rows, and is not just the "
+            "difference of the two errors."
+        )
     if "weights" in results.sweep.keys:
         found.append(
             "Each value of weights also averages the risks its own way. Paired differences "
@@ -183,7 +213,8 @@ def cautions(results: StoredStudy) -> list[str]:
         )
     if "R" in results.sweep.keys and not results.config["shard-size"]:
         steps = [
-            g.runs.groupby("R")["local_steps"].mean() for _, g in results.sweep.holding_all_but("R")
+            g.runs.query("status == 'finished'").groupby("R")["local_steps"].mean()
+            for _, g in results.sweep.holding_all_but("R")
         ]
         if uneven := next((s.tolist() for s in steps if s.nunique() > 1), None):
             found.append(

@@ -126,11 +126,12 @@ def _change(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:
     others, first, last, gap, risk = changes[0]
     if not gap.trials:
         return f"No trial has finished at both {label(first)} and {label(last)}."
+    mix = " at their mix of classes" if "reweighted_risk" in sweep.runs else ""
     text = (
         f"From {label(first)} to "
         f"{label(last)}{' rounds' * (key == 'R')}{f' at {label(others)}' if others else ''}, the "
         f"{say.noun} on new {unit} {_moves(risk, say)}. The generalization error, which is how far "
-        f"that lies above the {say.noun} on training {unit}, {_moves(gap, say)}."
+        f"that lies above the {say.noun} on training {unit}{mix}, {_moves(gap, say)}."
     )
     if gap.trials < 2:
         return text + _ONE_TRIAL
@@ -150,7 +151,7 @@ def _change(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:
 def _moves(change: Estimate, say: Amounts) -> str:
     if change.trials < 2:
         return f"changes by {say.change(change)}"
-    if not change.sign:
+    if not change.sign or abs(change.mean) <= say.least_change:
         return f"shows no clear change: {say.change(change)}"
     return (
         f"rises by {say.change(change)}" if change.sign > 0 else f"falls by {say.change(-change)}"
@@ -165,11 +166,13 @@ def on_drift(row: "pd.Series[Any]", setting: Sweep, say: Amounts) -> list[str]:
     """Say whether a run's risk worsens with time, if that was tested."""
     if pd.isna(row.get("drift_p")):
         return []
+    rise = f"{_size(row['drift_rise'], say)} {'above' if row['drift_rise'] > 0 else 'below'}"
+    if abs(row["drift_rise"]) <= say.least_change:
+        rise = "the same as"
     verdict = "The data drift" if row["drift_p"] < LEVEL else "No drift is shown"
     text = (
         f"{verdict}: on the latest rows, the {say.noun} of each round's model is "
-        f"{_size(row['drift_rise'], say)} {'above' if row['drift_rise'] > 0 else 'below'} that on "
-        f"the period right after its training (one-sided p = {row['drift_p']:.2g})."
+        f"{rise} that on the period right after its training (one-sided p = {row['drift_p']:.2g})."
     )
     if len(tests := setting.runs["drift_p"].dropna()) > 1:
         text += (
@@ -180,7 +183,8 @@ def on_drift(row: "pd.Series[Any]", setting: Sweep, say: Amounts) -> list[str]:
 
 def on_gains(gains: dict[str, Estimate], say: Amounts) -> str:
     """Say which clients have a lower risk in the federation than alone."""
-    better, worse = ([name for name in gains if sign * gains[name].mean > 0] for sign in (1, -1))
+    gains_shown = {n: g.mean for n, g in gains.items() if abs(g.mean) > say.least_change}
+    better, worse = ([n for n in gains_shown if sign * gains_shown[n] > 0] for sign in (1, -1))
     parts = [
         f"{word} for " + ", ".join(f"{name} (by {_size(gains[name].mean, say)})" for name in some)
         for word, some in (("lower", better), ("higher", worse))
@@ -189,7 +193,7 @@ def on_gains(gains: dict[str, Estimate], say: Amounts) -> str:
     if not parts:
         return f"Every client has the same {say.noun} in the federation as alone." if gains else ""
     verdict = "That may be chance."
-    if clear := [name for name in gains if gains[name].sign]:
+    if clear := [name for name in gains_shown if gains[name].sign]:
         verdict = f"That is beyond chance for {', '.join(clear)}."
     elif max(gain.trials for gain in gains.values()) < 2:
         verdict = "One trial does not test that against chance."

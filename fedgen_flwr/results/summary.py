@@ -74,6 +74,7 @@ class Summary(TypedDict, total=False):
     device: str
     trainer: str
     fingerprint: dict[str, str]
+    noise_marks: dict[str, str]
     code: dict[str, str]
     classes: list[str]
     class_counts: list[list[int]]

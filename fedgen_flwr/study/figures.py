@@ -43,6 +43,8 @@ def measure(
     ]
     if not all(np.isfinite(figures.get(f"{group}_risk", 0)) for group in judged):
         raise DivergedError(f"its risk after round {round_} is not finite")
+    if "errors by class" in run.evidence:
+        figures |= risks.at_the_training_mix(figures, run.evidence["errors by class"])
     figures["guess_risk"] = task.target.risk_of_guessing(labels)
     if not (task.classes or plan.run.noise) and round_ == plan.run.last_scored:
         of_zero = figures["guess_risk"] + (labels[1] / labels[0] + task.label_scaling.mean[0]) ** 2
@@ -61,10 +63,16 @@ def measure(
         own, common, model = run.evidence["optima"] / labels[0]
         figures["excess_risk"] = float((model - common) @ (model - common))
         figures["semi_excess_risk"] = float((model - own) @ (model - own))
+    figures |= _metrics(run, metrics)
+    return {name: value for name, value in figures.items() if not np.isnan(value)}
+
+
+def _metrics(run: RunProgress, metrics: Mapping[str, Metric]) -> dict[str, float]:
+    figures = {}
     for name, metric in metrics.items():
         for group, rows in risks.SET_OF_GROUP.items():
             if sums := risks.metric_sums(run.totals, rows, name):
                 figures[f"{group}_{name}"] = float(metric.figure(sums))
         if all(both := [risks.metric_sums(run.totals, rows, name) for rows in BY_CLIENT]):
             figures[name] = metric.contrast(*both)
-    return {name: value for name, value in figures.items() if not np.isnan(value)}
+    return figures

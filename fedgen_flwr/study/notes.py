@@ -33,6 +33,11 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
     yield from _shared_by_the_sweep(planner)
     if any(config.partition == "natural" for config in configs):
         yield from planner.membership.notes()
+    if lowered := [s.config.R for s in planner.settings if s.has_fewer_rounds]:
+        yield Note(
+            f"R is {min(lowered)}, as the smallest client has too few rows for more shards. For "
+            "more rounds on the same rows, set passes."
+        )
     if data.reserves and not configs[0].holds_nothing_out:
         units = group_words(configs[0].group_column)[1] if configs[0].group_column else "rows"
         yield Note(

@@ -86,8 +86,6 @@ class Planner:
         self.data = replace(found, schema=first.in_its_terms(found.schema, data))
         metrics = named_metrics(configs, self.data.schema)
         self.metrics = {name: build(metric, Metric) for name, metric in metrics.items()}
-        settings_of = partial(resolve, data=self.data, has_frozen_layers=first.has_frozen_layers)
-        self.settings = settings_of(keys)
         self.setup = Setup(
             data,
             self.data.schema,
@@ -95,13 +93,20 @@ class Planner:
             first.known_rows,
             int(self.config.memory * 1e9 * CACHE_SHARE),
             tuple(metrics.items()),
-            parties.mask_keys(self.settings, self.data),
-            study,
+            study=study,
         )
+        self.class_counts = cache(self._count_rows)
+        settings_of = partial(
+            resolve,
+            data=self.data,
+            count_rows=self.class_counts,
+            has_frozen_layers=first.has_frozen_layers,
+        )
+        self.settings = settings_of(keys)
+        self.setup = replace(self.setup, mask_keys=parties.mask_keys(self.settings, self.data))
         self.membership = Membership(configs, self.data)
         self._met = first.clients_met(self.setup, self.data.clients)
         self.tasks = Tasks(federation, self.setup, first.card, configs)
-        self.class_counts = cache(self._count_rows)
         self._refuse_many_runs()
         stages = [settings_of(old) for old in earlier]
         order = list(growth.in_order_of_numbers([*stages, self.settings]))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
-from clients.protocol.errors import InputError, Note, RunError, listing
+from clients.protocol.errors import InputError, Note, RunError, listing, warning
 from clients.protocol.specs import AT_SITES, NAMED_DATASETS, Arrays, split_names
 from fedgen_flwr.config.evaluation import trained_rows
 from fedgen_flwr.config.idle_keys import check_learner_keys, idle_keys, refuse_idle_keys
@@ -30,6 +30,7 @@ from fedgen_flwr.study.resuming import keys_to_resume, keys_to_run_anew, require
 from fedgen_flwr.study.stacking import cut_into_stacks
 from fedgen_flwr.study.tables import labels_of, to_part
 from fedgen_flwr.study.tensorboard import TensorBoardLog
+from strategies.data_summary import DataSummary
 from strategies.federation import Federation, Patience
 from strategies.schedule import Plan
 from strategies.stack import RunProgress, Stack
@@ -38,6 +39,11 @@ CHECKPOINT_SECONDS = 10.0
 _CHECKPOINT_SHARE = 0.03
 """Large checkpoints are rarer, so that writing them takes at most this share of the time."""
 _PUBLISH_SECONDS = 60.0
+_SECRET_IS_LOST = (
+    "{} no longer has the secret that this study's noise came from, so the rest of the study gets "
+    "new noise. The figures will differ from those of an unbroken run. A round that was under way "
+    "is trained again, and if its first reply was seen, that spends more than epsilon says."
+)
 _RUN_ANEW = (
     "{} is from an earlier release of FedGen. Defaults have been corrected since, and runs from "
     "before and after must not be mixed. So that folder stays as it is, and its study runs anew in "
@@ -163,6 +169,7 @@ class RecordedStudy:
         fingerprint |= planner.first_model.fingerprints()
         require_same_data(self._summary.get("fingerprint"), fingerprint)
         self._check_code()
+        self._check_secrets(planner.data)
         finished = self.folder.finished_runs()
         pending = {entry.number: entry for entry in planner.entries if entry.number not in finished}
         self._begin(planner, fingerprint, list(pending.values()))
@@ -195,6 +202,15 @@ class RecordedStudy:
         elif names := edited(stored):
             self.tell(Note(f"The study went on after an accepted edit of {listing(names)}."))
         self._summary["code"] = code_fingerprints(self._keys.references())
+
+    def _check_secrets(self, data: DataSummary) -> None:
+        """Say so if a private study goes on with other noise than it would have had."""
+        marks = {d.site or "this machine": d.noise_mark for d in data.descriptions if d.noise_mark}
+        before = self._summary.get("noise_marks", {})
+        if changed := [name for name in before if marks.get(name) != before[name]]:
+            self.tell(warning(_SECRET_IS_LOST.format(listing(changed))))
+        if marks:
+            self._summary["noise_marks"] = marks
 
     def _begin(self, planner: Planner, fingerprint: dict[str, str], pending: list[Entry]) -> None:
         """Make the last check. After it the folder is kept, whatever happens."""

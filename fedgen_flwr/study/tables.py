@@ -138,7 +138,7 @@ def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
         row |= {name: float(rate) for name, rate in risks.detection(held, counted).items()}
     return row | {
         "rounds": plan.run.rounds,
-        "local_steps": _local_steps(entry),
+        "local_steps": run.local_steps,
         "status": "diverged" if run.failure else "incomplete" if run.lost else "finished",
         "remark": run.failure or (f"went on without {', '.join(run.lost)}" if run.lost else ""),
         "lost_clients": len(run.lost),
@@ -172,19 +172,6 @@ def _unseen_errors(held: ClientScores, K: int) -> dict[str, float]:
 def _effective_rows(rows: Array, weights: Array) -> float:
     shares = weights[rows > 0] / weights[rows > 0].sum()
     return float(1 / (shares**2 / rows[rows > 0]).sum())
-
-
-def _local_steps(entry: Entry) -> int:
-    """Return the steps that the first client takes in all."""
-    plan, training = entry.plan, entry.plan.run.training
-    if training.steps or not entry.conditions.algorithm.trains:
-        return training.steps
-    count = int(np.ravel(plan.shards_in(1)[0])[0])
-    sizes = np.diff(plan.rows[0] * np.arange(count + 1) // count)
-    batches = int(np.ceil(sizes / training.batch_size).sum())
-    if plan.all_rows:
-        batches *= int(plan.visits[0])
-    return batches * training.epochs * entry.setting.config.passes
 
 
 def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:

@@ -125,11 +125,17 @@ def read_sheet(path: Path, spec: DataSpec) -> Sheet:
         return _read(_unpacked(raw, path.name), path.name, spec)
     except InputError:
         raise
+    except RecursionError:
+        raise _nested(path.name) from None
     except _DAMAGE as error:
         raise InputError(
             f"{path.name} could not be read ({str(error)[:200]}). If it is whole, save it as CSV, "
             "Parquet or xlsx."
         ) from None
+
+
+def _nested(name: str) -> InputError:
+    return InputError(f"{name} is nested JSON. Save it as a list of flat records, or as CSV.")
 
 
 def _unpacked(raw: bytes, name: str) -> bytes:
@@ -199,15 +205,15 @@ def _without_index(table: pa.Table, name: str) -> Sheet:
 
 
 def _read_text(text: str, encoding: str, name: str, spec: DataSpec) -> Sheet:
+    if re.match(r"\s*\[\s*\[\s*\[", text):
+        raise _nested(name)
     if re.match(r"""\s*(\[\s*)?\{\s*["}]""", text):
         if re.match(r"\s*\{.*\}\s*\n\s*\{", text):  # an object on each line
             frame = pd.DataFrame(json.loads(line) for line in text.split("\n") if line.strip())
         else:
             frame = pd.DataFrame(json.loads(text))
         if frame.map(lambda cell: isinstance(cell, list | dict)).any(axis=None):
-            raise InputError(
-                f"{name} is nested JSON. Save it as a list of flat records, or as CSV."
-            )
+            raise _nested(name)
         return frame_sheet(frame, name)
     if re.match(r"\s*(%.*\s+)*@relation\b", text, re.IGNORECASE):
         return read_arff(text, name)

@@ -47,7 +47,7 @@ def read_file(path: Path, spec: DataSpec, schema: Schema, *, labelled: bool) -> 
         raise InputError(f"{path} does not exist. Check the path.")
     is_npz = path.suffix.lower() == ".npz"
     if schema.columns and is_npz:
-        sheet = arrays.array_sheet(*arrays.load_arrays(path, labelled=labelled))
+        sheet = arrays.array_sheet(*arrays.load_arrays(path, labelled=labelled)[:3])
         return read_sheet(sheet, replace(spec, label_column="label"), schema, labelled=labelled)
     if schema.columns and path.is_file():
         return read_sheet(files.read_sheet(path, spec), spec, schema, labelled=labelled)
@@ -63,7 +63,7 @@ def read_file(path: Path, spec: DataSpec, schema: Schema, *, labelled: bool) -> 
         dataset = sources.load(replace(spec, independent_rows=True))  # its caller looks for copies
         return NewRows(dataset.x, dataset.y, 1 + np.arange(len(dataset.x)))
     if is_npz:
-        x = arrays.load_arrays(path, labelled=False)[0]
+        x = arrays.load_arrays(path, labelled=False).x
     else:
         x = read_hub(path.absolute(), spec, labelled=False).x
     return NewRows(x, None, 1 + np.arange(len(x)))

@@ -3,9 +3,11 @@
 import io
 import re
 from typing import Any
+from zipfile import ZipFile
 
 import openpyxl
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from clients.data.read import limits
 from clients.data.read.cells import MISSING
@@ -15,10 +17,15 @@ from clients.protocol.labels import fold
 from clients.protocol.specs import DataSpec
 
 Cells = list[tuple[object, ...]]
+_HOLDS_CELLS = re.compile(r"worksheets/[^/]*\.xml$|sharedStrings\.xml$")
+_LONGEST_PIECE = 4 << 20
+_LAST_ROW, _LAST_COLUMN = 1_048_576, 16_384
+"""Those of an Excel sheet."""
 
 
 def read_workbook(raw: bytes, name: str, spec: DataSpec) -> Sheet:
     """Read the sheet that `subset` names, or else the only one that has the label, or a table."""
+    _refuse_huge_pieces(raw, name)
     book = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True)
     pages = {page.title: rows for page in book.worksheets if (rows := _filled_rows(page, name))}
     tops = {
@@ -46,9 +53,25 @@ def read_workbook(raw: bytes, name: str, spec: DataSpec) -> Sheet:
     names, start = find_header(top, spec, name)
     body = [(*row, *[None] * (width - len(row))) for row in rows[start:]]
     columns = [_typed([row[index] for row in body]) for index in range(width)]
+    texts = (column for column in columns if pa.types.is_string(column.type))
+    if any((pc.max(pc.utf8_length(c)).as_py() or 0) > limits.LONGEST_CELL for c in texts):
+        raise limits.long_cell(name)
     header = "no header" if spec.header is False else f"header in row {start}"
     form = (f"sheet {titles[0]!r}", header)
     return Sheet(name, pa.table(columns, names=names), start + 1, form, title=titles[0])
+
+
+def _refuse_huge_pieces(raw: bytes, name: str) -> None:
+    """Refuse a row or a text that openpyxl, which parses each whole, would take minutes over."""
+    with ZipFile(io.BytesIO(raw)) as archive:
+        for member in filter(_HOLDS_CELLS.search, archive.namelist()):
+            with archive.open(member) as file:
+                while len(piece := file.read(_LONGEST_PIECE)) == _LONGEST_PIECE:
+                    if b"row>" not in piece and b"si>" not in piece:
+                        raise InputError(
+                            f"{name} has a row or a cell of more than {_LONGEST_PIECE >> 20} MiB, "
+                            "which is the limit. Remove it, or save the table as CSV."
+                        )
 
 
 def _filled_rows(page: Any, name: str) -> Cells:
@@ -59,6 +82,11 @@ def _filled_rows(page: Any, name: str) -> Cells:
     for row in page.values:
         visited += len(row)
         _check_cells(name, visited)
+        if len(rows) == _LAST_ROW or len(row) > _LAST_COLUMN:
+            raise InputError(
+                f"A sheet of {name} has a cell beyond row {_LAST_ROW:,} or column "
+                f"{_LAST_COLUMN:,}, where Excel's end. Clear it, or save the table as CSV."
+            )
         width = len(row)
         while width and row[width - 1] in (None, ""):
             width -= 1

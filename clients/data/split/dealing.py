@@ -190,8 +190,8 @@ def _draw_dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array, attempt: i
             if wanted > len(places):
                 raise _OutOfRowsError(
                     f"partition='dirichlet' runs out of class {pool.schema.classes[label]!r} with "
-                    f"K={deal.K}, n={deal.n} and alpha={deal.alpha:g}. Lower K or n, or raise "
-                    "alpha."
+                    f"K={deal.K}, n={deal.n} and alpha={deal.alpha:g}. Lower K or n, raise "
+                    "alpha, or set partition=dirichlet-split."
                 )
             rows[labels == label] = deck[places[:wanted]]
             decks[label] = np.delete(deck, places[:wanted])

@@ -145,6 +145,12 @@ class Pool:
         parts = np.split(rows, starts[1:]) if len(rows) else []
         return {owners.names[code]: part for code, part in zip(codes, parts, strict=True)}
 
+    def rarest_class_rows(self) -> int:
+        """Return how many rows of the rarest class can be dealt; 0 for a regression."""
+        if not self.schema.classes:
+            return 0
+        return int(np.bincount(self.y[self.train], minlength=len(self.schema.classes)).min())
+
     def labels_by_client(self) -> dict[str, set[str]]:
         """Return the classes that each client has."""
         return {

@@ -135,6 +135,13 @@ class NetworkLearner(Learner):
         benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
         try:
             yield
+        except IndexError as error:
+            if not self._task.integers:
+                raise
+            raise InputError(
+                f"A token id is beyond the vocabulary of model={self._training.model!r} ({error}). "
+                "Give the module's embedding a row for every id, or use the model's own tokenizer."
+            ) from None
         except RuntimeError as error:
             if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(
                 error

@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from clients.protocol.errors import InputError
@@ -34,7 +35,7 @@ def resolved(data, words):
     usual, description = DATA[data]
     keys = Keys.parse(split_pairs(usual.split()) | split_pairs(shlex.split(words)))
     summary = DataSummary((description,), description.schema)
-    return resolve(keys, summary)[0].config
+    return resolve(keys, summary, lambda *_: np.full((1, 10, 1), 100))[0].config
 
 
 DEFAULTS = [

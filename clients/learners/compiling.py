@@ -1,0 +1,29 @@
+"""Compiling loops with Numba, whose cache on disk serves speed alone."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numba
+from numba.core.caching import FunctionCache
+
+Loop = TypeVar("Loop", bound=Callable[..., Any])
+
+
+class _OptionalCache(FunctionCache):
+    def save_overload(self, sig: object, data: object) -> None:
+        with suppress(OSError):  # the disk is full
+            super().save_overload(sig, data)  # type: ignore[no-untyped-call]
+
+
+def compiled(**options: Any) -> Callable[[Loop], Loop]:
+    """Return `numba.njit` with a cache, but one that never stops a study."""
+
+    def compile_loop(loop: Loop) -> Loop:
+        dispatcher: Any = numba.njit(nogil=True, **options)(loop)
+        # This is what `cache=True` does. It fails if no folder can be written to.
+        with suppress(RuntimeError):
+            dispatcher._cache = _OptionalCache(loop)  # type: ignore[no-untyped-call]
+        return dispatcher
+
+    return compile_loop
