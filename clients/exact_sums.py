@@ -38,10 +38,10 @@ def column_sums(workspace: Workspace, request: SumColumns) -> ColumnSums:
         inputs = x.reshape(-1, x.shape[-1])  # images are summed by channel
         sums.append(np.hstack([_moments(inputs), _moments(label)]))
         counts.append((y[:, None] == np.arange(classes * request.counts_classes)).sum(axis=0))
-        if request.grid and client in (request.clients or slices):
+        if request.grid is not None and client in (request.clients or slices):
             on_grid.append(x)
     cells = np.zeros(0)
-    if request.grid:
+    if request.grid is not None:
         cells = count_on_grid(np.concatenate([x[:0], *on_grid]), schema, request.grid)
     described = site_table.describe(workspace) if request.describes else ()
     return ColumnSums(tuple(slices), np.array(sums, np.float64), np.array(counts), cells, described)

@@ -22,12 +22,18 @@ _STEP = 2.0**-20
 
 
 class _Level(NamedTuple):
-    """A level of a tree that is split in this round, on some `inputs` whose bins have `starts`."""
+    """A level of a tree that is split in this round, on some features.
+
+    Attributes:
+        inputs, starts, are_sets: The features' numbers, where their bins start, and which are
+            categories.
+    """
 
     tree: int
     level: int
     inputs: Array
     starts: Array
+    are_sets: Array
 
     def shape(self, task: Task) -> tuple[int, ...]:
         """That of its histograms."""
@@ -74,10 +80,12 @@ class Boosting(Algorithm):
         model, penalty = round.model.copy(), max(self.weight_decay, _LEAST_PENALTY)
         trees = forest.as_forest(model, round.task, self.depth)
         lr = self.lr * _RISE ** ((round.number - 0.5) / self.rounds - 0.5)
-        for tree, level, inputs, starts in _levels(self, round.number, round.task):
+        for tree, level, inputs, starts, are_sets in _levels(self, round.number, round.task):
             sums = _on_steps(round.means[f"tree {tree + 1 - round.number}"], times=round.rows)
             nodes = trees[tree, :, :, 1 << level : 2 << level]
-            children = split_level(sums, inputs, starts, penalty, _FEWEST_IN_A_LEAF, nodes)
+            children = split_level(
+                sums, inputs, starts, are_sets, penalty, _FEWEST_IN_A_LEAF, nodes
+            )
             if tree == round.number - 1:
                 leaves = -lr * children[..., 0] / (children[..., 1] + penalty)
                 if tree == 0:
@@ -102,14 +110,18 @@ def _start(totals: Array, task: Task, lr: float) -> Array:
 @lru_cache(maxsize=16)
 def _levels(boosting: Boosting, round_: int, task: Task) -> list[_Level]:
     """Return what grows in a round. Clients and server draw the same inputs from the seed."""
-    rng, bins = np.random.default_rng([boosting.seed, round_]), np.array(forest.bin_counts(task))
+    rng, features = np.random.default_rng([boosting.seed, round_]), forest.features_of(task)
+    bins = np.array([feature.bins for feature in features])
+    are_sets = np.array([feature.categories > 0 for feature in features])
     usable, levels = np.flatnonzero(bins), []
     count = max(math.ceil(_SHARE_OF_INPUTS * len(usable)), _FEWEST_INPUTS)
     for tree in range(round_ - 1, min(round_ - 1 + boosting.depth, boosting.rounds)):
         depth = min(boosting.depth, tree + 1, _FIRST_DEPTH + tree // _TREES_PER_LEVEL)
         if (level := depth - 1 - (tree + 1 - round_)) >= 0:
             inputs = np.sort(rng.permutation(usable)[:count])
-            levels.append(_Level(tree, level, inputs, np.cumsum([0, *bins[inputs]])))
+            levels.append(
+                _Level(tree, level, inputs, np.cumsum([0, *bins[inputs]]), are_sets[inputs])
+            )
     return levels
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from clients.learners.registry import make_learner
-from clients.learners.trees.forest import importances
+from clients.learners.trees.forest import features_of, importances
 from clients.learners.trees.learner import BoostedTrees
 from clients.protocol.specs import Array
 from fedgen_flwr.results.cards import ModelCard
@@ -16,7 +16,8 @@ def importance(parameters: Array, card: ModelCard) -> pd.DataFrame:
         return pd.DataFrame()
     learner = make_learner(card.task, card.training)
     assert isinstance(learner, BoostedTrees)
-    gains = importances(learner.trees(parameters), card.task.inputs)
+    starts = [feature.start for feature in features_of(card.task)]
+    gains = importances(learner.trees(parameters), len(starts))
     names = np.repeat([c.name for c in card.schema.columns], [c.width for c in card.schema.columns])
-    shares = pd.Series(gains / (gains.sum() or 1)).groupby(names).sum()
+    shares = pd.Series(gains / (gains.sum() or 1)).groupby(names[starts]).sum()
     return shares.sort_values(ascending=False).rename_axis("column").reset_index(name="importance")

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from clients.protocol.bins import bin_edges
+from clients.protocol import bins
 from clients.protocol.messages import ColumnSums, Described, Setup, SumColumns
 from clients.protocol.specs import Array, Scaling, Task
 from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS
@@ -51,7 +51,9 @@ class Tasks:
         replies = self._ask(self._request, False) if self._request.describes else ()
         return [entry for reply in replies for entry in reply.described]
 
-    def _fit(self, clients: tuple[str, ...], dimension: int, balanced: bool, bins: bool) -> Task:
+    def _fit(
+        self, clients: tuple[str, ...], dimension: int, balanced: bool, has_bins: bool
+    ) -> Task:
         schema = self._setup.schema
         if self._card:
             scalings = self._card.task.scaling, self._card.task.label_scaling
@@ -64,11 +66,22 @@ class Tasks:
         if balanced:
             counts = self._reserved(clients)[1].sum(axis=0) + 1  # so that none is 0
             task = replace(task, class_weights=tuple((counts.mean() / counts).tolist()))
-        if bins:
-            request = SumColumns(self._setup, grid=task.scaling, clients=clients)
-            cells = np.sum([reply.cells for reply in self._ask(request, self._masks(clients))], 0)
-            task = replace(task, edges=bin_edges(cells, schema, task.scaling))
+        if has_bins:
+            edges = self._bin_edges(clients, task.scaling)
+            task = replace(task, edges=edges, categories=schema.category_inputs)
         return task
+
+    def _bin_edges(
+        self, clients: tuple[str, ...], scaling: Scaling
+    ) -> tuple[tuple[float, ...], ...]:
+        def count_on(grid: bins.Grid) -> Array:
+            request = SumColumns(self._setup, grid=grid, clients=clients)
+            return np.sum([reply.cells for reply in self._sums(request, self._masks(clients))], 0)
+
+        grid = bins.first_grid(self._setup.schema, scaling)
+        for _ in range(bins.GRIDS - 1):
+            grid = bins.finer_grid(grid, count_on(grid))
+        return bins.bin_edges(grid, count_on(grid), self._setup.schema, scaling)
 
     def _masks(self, clients: tuple[str, ...]) -> bool:
         """Under secure sums every run has all named clients. Dealt ones have no slices."""

@@ -1,13 +1,15 @@
 """A forest as a flat model, and its outputs on binned rows. `layout.py` has its fields."""
 
+import math
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass
 from hashlib import sha256
+from typing import NamedTuple
 
 import numpy as np
 
-from clients.learners.trees.layout import FIELDS, GAIN, INPUT, MISSING
+from clients.learners.trees.layout import BITS, GAIN, INPUT, MISSING, SET
 from clients.protocol.specs import Array, Task
 
 _ROOM = 200 << 20
@@ -36,17 +38,48 @@ class _Known:
 _known = _Known()
 
 
+class Feature(NamedTuple):
+    """What a tree can split on: the raw input at `start`, or the `categories` from there on."""
+
+    start: int
+    edges: tuple[float, ...]
+    categories: int = 0
+
+    @property
+    def bins(self) -> int:
+        """How many bins it has, the last for missing values; none if it is not to be split on.
+
+        The first bin of categories is for the rows that have none of them.
+        """
+        count = self.categories or len(self.edges)
+        return count + 2 if count else 0
+
+
+def features_of(task: Task) -> tuple[Feature, ...]:
+    """Return a feature for each input, but only one for a column of categories."""
+    features, stops, at = [], dict(task.categories), 0
+    while at < len(task.edges):
+        features.append(
+            Feature(at, (), stops[at] - at) if at in stops else Feature(at, task.edges[at])
+        )
+        at = stops.get(at, at + 1)
+    return tuple(features)
+
+
 @dataclass(frozen=True)
 class Bins:
-    """Replaces each raw input by the number of its bin."""
+    """Replaces raw inputs by the number of each feature's bin."""
 
-    edges: tuple[tuple[float, ...], ...]
+    features: tuple[Feature, ...]
 
     def __call__(self, x: Array) -> Array:
-        bins = np.empty(x.shape, np.uint8)
-        for at, edges in enumerate(self.edges):
-            bins[:, at] = np.searchsorted(edges, x[:, at], side="right")
-        bins[np.isnan(x)] = MISSING
+        bins = np.empty((len(x), len(self.features)), np.uint16)
+        for at, (start, edges, categories) in enumerate(self.features):
+            if categories:
+                bins[:, at] = (x[:, start : start + categories] == 1) @ np.arange(1, categories + 1)
+            else:
+                bins[:, at] = np.searchsorted(edges, x[:, start], side="right")
+            bins[np.isnan(x[:, start]), at] = MISSING
         return bins
 
 
@@ -55,14 +88,15 @@ def outputs_of(task: Task) -> int:
     return task.classes if task.classes > 2 else 1
 
 
-def bin_counts(task: Task) -> list[int]:
-    """Return how many bins each input has, the last for missing values; none without edges."""
-    return [len(edges) + 2 if edges else 0 for edges in task.edges]
+def field_count(task: Task) -> int:
+    """Return how many fields a node has, with room for the largest set of categories."""
+    most = max((stop - start + 1 for start, stop in task.categories), default=0)
+    return SET + math.ceil(most / BITS)
 
 
 def as_forest(model: Array, task: Task, depth: int) -> Array:
     """Return a view of a flat model."""
-    return model.reshape(-1, outputs_of(task), FIELDS, 1 << depth)
+    return model.reshape(-1, outputs_of(task), field_count(task), 1 << depth)
 
 
 def finished(forest: Array) -> Array:
@@ -92,7 +126,7 @@ def forest_outputs(forest: Array, bins: Array) -> Array:
     return outputs
 
 
-def importances(forest: Array, inputs: int) -> Array:
-    """Return by how much the splits on each input lowered the training loss."""
+def importances(forest: Array, features: int) -> Array:
+    """Return by how much the splits on each feature lowered the training loss."""
     nodes = finished(forest)[..., 1:]
-    return np.bincount(nodes[:, :, INPUT].astype(int).ravel(), nodes[:, :, GAIN].ravel(), inputs)
+    return np.bincount(nodes[:, :, INPUT].astype(int).ravel(), nodes[:, :, GAIN].ravel(), features)

@@ -7,7 +7,6 @@ import numpy as np
 from clients.learners.base import Learner, class_scores, with_first_class
 from clients.learners.family import DataFacts, Family, Keys
 from clients.learners.trees import forest
-from clients.learners.trees.layout import FIELDS
 from clients.protocol.errors import InputError
 from clients.protocol.specs import Array, Layout, Task, Training
 
@@ -42,10 +41,11 @@ class BoostedTrees(Learner):
     def __init__(self, task: Task, training: Training) -> None:
         self._task, self._depth = task, training.depth
         shape = (forest.outputs_of(task), 1 << training.depth)
-        self.layout = Layout(training.rounds * FIELDS * math.prod(shape))
-        self.encoder = forest.Bins(task.edges)
+        self.layout = Layout(training.rounds * forest.field_count(task) * math.prod(shape))
+        features = forest.features_of(task)
+        self.encoder = forest.Bins(features)
         self.gives_log_odds = bool(task.classes)
-        self.sums_size = 3 * math.prod(shape) * sum(forest.bin_counts(task)) // 2
+        self.sums_size = 3 * math.prod(shape) * sum(one.bins for one in features) // 2
         if (size := max(self.sums_size, self.layout.size)) > _MOST_SUMS:
             raise InputError(
                 f"model=trees would send {size:,} numbers in a round, and the limit is "

@@ -3,10 +3,23 @@
 import numba
 import numpy as np
 
-from clients.learners.trees.layout import CUT, GAIN, INPUT, LEAF, MISSING, MISSING_LEFT
+from clients.learners.compiling import compiled
+from clients.learners.trees.layout import (
+    BITS,
+    BY_SET,
+    CUT,
+    GAIN,
+    INPUT,
+    LEAF,
+    MISSING,
+    MISSING_LEFT,
+    SET,
+)
 from clients.protocol.specs import Array
 
-_compile = numba.njit(cache=True, nogil=True, error_model="numpy")
+_SMOOTHING = 10.0
+"""Added to each curvature when categories are ordered, so that rare ones lie in the middle."""
+_compile = compiled(error_model="numpy")
 _helper = numba.njit(forceinline=True, error_model="numpy")
 
 
@@ -17,6 +30,8 @@ def _node_of(tree: Array, bins: Array, row: int, levels: int) -> int:
     for _ in range(levels):
         value = bins[row, int(tree[INPUT, node])]
         is_left = (value < tree[CUT, node]) | ((value == MISSING) & (tree[MISSING_LEFT, node] > 0))
+        if tree[CUT, node] == BY_SET and value != MISSING:
+            is_left = (int(tree[SET + value // BITS, node]) >> (value % BITS)) & 1 == 1
         node = 2 * node + 1 - is_left
     return node - (1 << levels)
 
@@ -51,9 +66,28 @@ def add_rows(
                 own[place, 2] += count
 
 
+@_helper
+def _order_of_bins(sums: Array, is_set: bool) -> Array:
+    """Return the bins [bins, 3] that have rows, so that the best split is a cut of that order.
+
+    Categories go by the step that each would take alone (Fisher 1958), as in LightGBM.
+    """
+    filled = np.flatnonzero(sums[:, 2])
+    if not is_set:
+        return filled
+    steps = sums[filled, 0] / (sums[filled, 1] + _SMOOTHING)
+    return filled[np.argsort(steps, kind="mergesort")]
+
+
 @_compile
 def split_node(
-    sums: Array, inputs: Array, starts: Array, penalty: float, fewest: float, node: Array
+    sums: Array,
+    inputs: Array,
+    starts: Array,
+    are_sets: Array,
+    penalty: float,
+    fewest: float,
+    node: Array,
 ) -> Array:
     """Enter the best split of a histogram [bins, 3] in a node's fields.
 
@@ -62,14 +96,13 @@ def split_node(
     total = sums[: starts[1]].sum(axis=0)
     whole, best, left = total[0] ** 2 / (total[1] + penalty), 1e-9, np.zeros(3)
     for at in range(len(inputs) if total[2] >= 2 * fewest else 0):
-        first, gaps = starts[at], sums[starts[at + 1] - 1]
+        own, gaps = sums[starts[at] : starts[at + 1] - 1], sums[starts[at + 1] - 1]
+        order, best_place = _order_of_bins(own, are_sets[at]), -1
         gradient = curvature = rows = 0.0
-        for cut in range(1, starts[at + 1] - first):
-            if sums[first + cut - 1, 2] == 0:
-                continue
-            gradient += sums[first + cut - 1, 0]
-            curvature += sums[first + cut - 1, 1]
-            rows += sums[first + cut - 1, 2]
+        for place, last in enumerate(order):
+            gradient += own[last, 0]
+            curvature += own[last, 1]
+            rows += own[last, 2]
             for with_gaps in range(2 if gaps[2] else 1):
                 g, h = gradient + with_gaps * gaps[0], curvature + with_gaps * gaps[1]
                 n = rows + with_gaps * gaps[2]
@@ -77,23 +110,42 @@ def split_node(
                     continue
                 gain = g**2 / (h + penalty) + (total[0] - g) ** 2 / (total[1] - h + penalty) - whole
                 if gain > best:
-                    best, left[0], left[1], left[2] = gain, g, h, n
-                    node[INPUT], node[CUT], node[GAIN] = inputs[at], cut, gain
+                    best, best_place, left[0], left[1], left[2] = gain, place, g, h, n
+                    node[INPUT], node[CUT], node[GAIN] = inputs[at], last + 1, gain
                     # Where no value was missing, a missing one goes with the larger child.
                     node[MISSING_LEFT] = with_gaps if gaps[2] else 2 * n > total[2]
+        if best_place >= 0:
+            node[SET:] = 0
+        if best_place >= 0 and are_sets[at]:
+            goes_left = (own[:, 2] == 0) & (2 * left[2] > total[2])  # and so does a new category
+            goes_left[order[: best_place + 1]] = True
+            _enter_set(goes_left, node)
     return np.stack((left, total - left))
+
+
+@_helper
+def _enter_set(goes_left: Array, node: Array) -> None:
+    node[CUT] = BY_SET
+    for category in np.flatnonzero(goes_left):
+        node[SET + category // BITS] += 1 << (category % BITS)
 
 
 @_compile
 def split_level(
-    sums: Array, inputs: Array, starts: Array, penalty: float, fewest: float, nodes: Array
+    sums: Array,
+    inputs: Array,
+    starts: Array,
+    are_sets: Array,
+    penalty: float,
+    fewest: float,
+    nodes: Array,
 ) -> Array:
     """Split `nodes` [outputs, fields, nodes], and return their children's sums, in their order."""
     children = np.zeros((len(sums), 2 * sums.shape[1], 3))
     for output in range(len(sums)):
         for at in range(sums.shape[1]):
             found = split_node(
-                sums[output, at], inputs, starts, penalty, fewest, nodes[output, :, at]
+                sums[output, at], inputs, starts, are_sets, penalty, fewest, nodes[output, :, at]
             )
             children[output, 2 * at : 2 * at + 2] = found
     return children

@@ -3,8 +3,8 @@
 import numpy as np
 from onnx import TensorProto
 
-from clients.learners.trees.forest import finished
-from clients.learners.trees.layout import CUT, INPUT, LEAF, MISSING_LEFT
+from clients.learners.trees.forest import Feature, features_of, finished
+from clients.learners.trees.layout import BITS, BY_SET, CUT, INPUT, LEAF, MISSING_LEFT, SET
 from clients.protocol.specs import Array, Task
 from fedgen_flwr.model.export.graph import Graph
 
@@ -14,8 +14,10 @@ def forest_outputs(graph: Graph, x: str, forest: Array, task: Task) -> str:
     trees = finished(forest)
     count, outputs, _, width = trees.shape
     inputs, cuts = (trees[:, :, field].astype(np.int64).ravel() for field in (INPUT, CUT))
-    limits = [(-np.inf, *edges, np.inf) for edges in task.edges]
-    thresholds = np.array([limits[at][cut] for at, cut in zip(inputs, cuts, strict=True)])
+    features = features_of(task)
+    x = graph("Concat", *(_feature(graph, x, feature) for feature in features), axis=1)
+    limits = [(-np.inf, *feature.edges, np.inf) for feature in features]
+    thresholds = np.array([limits[at][cut] for at, cut in zip(inputs, cuts.clip(0), strict=True)])
     missing_left = trees[:, :, MISSING_LEFT].ravel() > 0
 
     firsts = width * np.arange(count * outputs)
@@ -26,6 +28,11 @@ def forest_outputs(graph: Graph, x: str, forest: Array, task: Task) -> str:
         value = graph("GatherElements", x, graph("Gather", inputs, place), axis=1)
         is_gap = graph("And", graph("IsNaN", value), graph("Gather", missing_left, place))
         is_left = graph("Or", graph("Less", value, graph("Gather", thresholds, place)), is_gap)
+        if task.categories:
+            is_in_set = _is_in_set(
+                graph, trees, place, value, graph("Gather", cuts == BY_SET, place)
+            )
+            is_left = graph("Or", is_left, is_in_set)
         is_right = graph("Cast", graph("Not", is_left), to=TensorProto.INT64)
         node = graph("Add", graph("Mul", node, 2), is_right)
     leaves = graph(
@@ -36,3 +43,22 @@ def forest_outputs(graph: Graph, x: str, forest: Array, task: Task) -> str:
         scaling = task.label_scaling
         return graph("Add", graph("Mul", sums, scaling.deviation), scaling.mean)
     return graph("Mul", sums, [0.0, 1.0]) if task.classes == 2 else sums
+
+
+def _feature(graph: Graph, x: str, feature: Feature) -> str:
+    """Return [rows, 1]: a number as it is, and for categories the number of the bin."""
+    inputs = graph("Slice", x, [feature.start], [feature.start + (feature.categories or 1)], [1])
+    if not feature.categories:
+        return inputs
+    return graph("MatMul", inputs, np.arange(1.0, feature.categories + 1)[:, None])
+
+
+def _is_in_set(graph: Graph, trees: Array, place: str, value: str, by_set: str) -> str:
+    """Mark where the node at `place` splits by a set, and that has the category `value`."""
+    fields = trees[:, :, SET:].transpose(0, 1, 3, 2).astype(np.int64)
+    counts = graph("And", by_set, graph("Not", graph("IsNaN", value)))
+    category = graph("Cast", graph("Where", counts, value, 0.0), to=TensorProto.INT64)
+    field = graph("Add", graph("Mul", place, fields.shape[3]), graph("Div", category, BITS))
+    power = graph("Gather", 2 ** np.arange(BITS), graph("Mod", category, BITS))
+    bit = graph("Mod", graph("Div", graph("Gather", fields.ravel(), field), power), 2)
+    return graph("And", counts, graph("Equal", bit, 1))
