@@ -12,7 +12,7 @@ from clients.data.read import cells, limits
 from clients.data.read.column_warnings import ask_about_codes, suspect_columns
 from clients.data.read.copies import counted_once, find_copies
 from clients.data.read.grouping import group_names, people, with_groups
-from clients.data.read.identifiers import repeated_identifiers
+from clients.data.read.identifiers import is_named_like_one, repeated_identifiers
 from clients.data.read.label_faults import label_fault
 from clients.data.read.missing_codes import NamedValue, doubtful_code, error_cells, sure_codes
 from clients.data.read.sheets import (
@@ -156,6 +156,9 @@ def _roles(table: Table, sheets: Sequence[Sheet], spec: DataSpec) -> _Roles:
                 "label's blank cells. Leave it out."
             )
     categorical += [name for sheet in sheets for name in sheet.declared_categories]
+    for name in filter(is_named_like_one, names):  # 207a is no slip among patients' numbers
+        if cells.as_numbers(table.columns[name], ".")[1].any():
+            categorical.append(name)
     inputs = set(names) - {label, client, time, group, *dropped}
     if "keeps row names" not in spec.quirks and names[0] in inputs.intersection(_ROW_NAMES):
         longest = np.bincount(table.sheet_numbers()).max()

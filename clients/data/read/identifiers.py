@@ -48,6 +48,11 @@ _SAMPLED_PAIRS = 4000
 _SAMPLED_COLUMNS = 50
 
 
+def is_named_like_one(name: str) -> bool:
+    """Whether a column's name suggests an identifier."""
+    return bool(_NAMES_A_PERSON.fullmatch(name) or _MAY_NAME_ONE.fullmatch(name))
+
+
 def repeated_identifiers(
     columns: Mapping[str, Cells], values: Mapping[str, Array], owners: Array
 ) -> tuple[str, ...]:
@@ -140,10 +145,8 @@ class _Candidate:
     def _behaves_like_one(self) -> bool:
         columns = len(self._variation)
         fixed, alike, similar = ((self._variation < at).sum() for at in (_FIXED, _ALIKE, _SIMILAR))
-        if not similar:
-            return False
         is_sorted = np.count_nonzero(np.diff(self._codes)) < 1.5 * len(pd.unique(self.groups))
-        if self._has_one_row_for_each_occasion():
+        if (is_sorted or similar) and self._has_one_row_for_each_occasion():
             return bool(is_sorted or fixed > 1 or 2 * alike > max(columns, 2))
         if 2 * alike > max(columns, 2):
             return bool(fixed)

@@ -102,7 +102,7 @@ def test_one_patients_category_stays_whatever_role_the_identifier_is_given(sites
     table = with_names_and_notes(6)[0].rename(columns={"code": "patient_id"})
     table = table.drop(columns=["name", "note"]).assign(visit=table.index)
     table.loc[:5, "blood"] = "bombay"
-    sites.hold(table).study(**EXACT | keys)
+    sites.hold(table).study(**EXACT | keys, independent_rows=True)
     assert b"bombay" not in sites.heard.bytes
 
 
@@ -133,11 +133,11 @@ def test_trees_need_secure_sums_under_any_policy(sites):
         sites.study(model="trees", R=3, secure_sums=False)
 
 
-def test_an_identifier_that_may_not_be_read_still_withholds_the_guarantee(sites):
+def test_an_identifier_that_may_not_be_read_is_refused_without_its_name(sites):
     policy = {"columns": ["age", "pressure", "ill"]}
     table = with_names_and_notes(3)[0].rename(columns={"code": "patient_id"})
-    results = sites.hold(table, policy).study(**EXACT)
-    assert results.certificates.empty
+    with pytest.raises(InputError, match="name that column as group-column in the policy"):
+        sites.hold(table, policy).study(**EXACT)
     assert b"patient_id" not in sites.heard.bytes
 
 

@@ -1,6 +1,7 @@
 """Boosted trees, against a plain version on the rows themselves, and against scikit-learn."""
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 from scipy import special
@@ -12,8 +13,7 @@ from clients.protocol import bins
 from clients.protocol.specs import Column, Scaling, Schema
 from experiments.benchmarks.tables import pooled_risk, trials_of
 from fedgen_flwr import InputError
-from fedgen_flwr.study import fitted_task
-from tests.support import HOSPITALS, models, patients, run
+from tests.support import HOSPITALS, command, models, patients, run
 
 TREES = {"model": "trees", "baselines": False, "nodes": 1}
 
@@ -68,7 +68,9 @@ def test_a_deep_tree_is_the_plain_one_while_the_gradients_stay():
     x, y, task = trial.x[trial.train], trial.y[trial.train], model.card.task
     sums = np.zeros((len(y), 1))
     loops.add_trees(
-        forest.as_forest(model.parameters, task, 3)[2:], forest.Bins(task.edges)(x), sums
+        forest.as_forest(model.parameters, task, 3)[2:],
+        forest.Bins(forest.features_of(task))(x),
+        sums,
     )
     gradients = (y.mean() - y) / task.label_scaling.deviation[0]
     leaves = plain_tree(x, gradients, np.ones(len(y)), task.edges, 3)
@@ -83,7 +85,7 @@ def test_the_forest_is_the_same_for_one_client_and_for_ten_sorted_by_label(monke
     table = patients((300, 300, 300)).sort_values("ill", kind="stable")
     table["site"] = np.repeat(list("abcdefghij"), [30, 60, 90, 120, 150] * 2)
     edges = ((40.5, 50.5, 60.5, 70.5), (3.0, 4.0, 5.0, 6.0, 7.0), (), (0.5,), (0.5,), (0.5,))
-    monkeypatch.setattr(fitted_task, "bin_edges", lambda *_: edges)
+    monkeypatch.setattr(bins, "bin_edges", lambda *_: edges)
     keys = TREES | {"label_column": "ill", "held_out": 0, "R": 15}
     one = run(dataset=table.drop(columns="site"), **keys)
     assert one.runs["K"].tolist() == [1]
@@ -153,9 +155,10 @@ def test_no_bin_of_a_column_holds_many_different_values(draw):
     rng, schema = np.random.default_rng(0), Schema((1,), (), (Column("a"),))
     counted, new = draw(rng), draw(rng)
     scaling = Scaling((counted.mean(),), (counted.std(),))
-    (edges,) = bins.bin_edges(
-        bins.count_on_grid(counted[:, None], schema, scaling), schema, scaling
-    )
+    grid = bins.first_grid(schema, scaling)
+    grid = bins.finer_grid(grid, bins.count_on_grid(counted[:, None], schema, grid))
+    counts = bins.count_on_grid(counted[:, None], schema, grid)
+    (edges,) = bins.bin_edges(grid, counts, schema, scaling)
     assert len(edges) < bins.MOST_BINS
     assert np.bincount(np.searchsorted(edges, np.unique(new))).max() < 50
 
@@ -173,3 +176,52 @@ def test_no_bin_of_a_column_holds_many_different_values(draw):
 def test_what_trees_cannot_do_is_refused(keys, message):
     with pytest.raises(InputError, match=message):
         run(**TREES | HOSPITALS | {"dataset": patients()} | keys)
+
+
+def skewed(kind, rng, rows):
+    normal = rng.normal(size=rows)
+    if kind == "eight decades":
+        return 10 ** rng.uniform(1, 9, rows)
+    if kind == "narrow, with outliers":
+        return np.where(rng.random(rows) < 0.02, 4e6, 7.4 + normal / 10)
+    return np.where(rng.random(rows) < 0.3, 0, 1.7e9 + 3e4 * normal)
+
+
+@pytest.mark.parametrize("kind", ["eight decades", "narrow, with outliers", "times and zeros"])
+@pytest.mark.parametrize("secure", [False, True])
+def test_the_bins_follow_the_quantiles_of_any_column(kind, secure):
+    values = skewed(kind, np.random.default_rng(0), 9000)
+    table = pd.DataFrame({"x": values, "site": np.arange(9000) % 3, "ill": np.arange(9000) % 2})
+    results = run(
+        dataset=table, **HOSPITALS, **TREES, R=1, secure_sums=secure, independent_rows=True
+    )
+    (edges,) = results.model().card.task.edges
+    spread_out = values[pd.Series(values).map(pd.Series(values).value_counts()) == 1]
+    assert np.bincount(np.searchsorted(edges, spread_out)).max() < 0.03 * len(spread_out)
+
+
+def test_one_split_divides_categories_into_the_best_two_sets():
+    rng = np.random.default_rng(0)
+    codes, is_risky = rng.integers(60, size=3000), rng.random(60) < 0.5
+    table = pd.DataFrame({"code": [f"dx{chr(97 + c % 26)}{chr(97 + c // 26)}" for c in codes]})
+    results = run(dataset=table.assign(y=is_risky[codes]), **TREES, R=1, depth=1, lr=1)
+    assert results.runs["population_risk"][0] == 0
+
+
+@pytest.mark.slow
+def test_many_categories_are_learned_and_exported(tmp_path):
+    rng = np.random.default_rng(0)
+    codes, odds = rng.integers(300, size=6000), rng.choice([-2, 2], 300)
+    table = pd.DataFrame({"code": [f"dx{chr(97 + c % 26)}{chr(97 + c // 26)}" for c in codes]})
+    table["x"], table["y"] = rng.normal(size=6000), rng.random(6000) < special.expit(odds[codes])
+    table.loc[::50, "code"] = None
+    results = run(dataset=table, **TREES)
+    assert results.runs["population_risk"][0] < 0.19  # the truth has 0.13
+    assert results.importance()["column"][0] == "code"
+
+    table.loc[1::50, "code"] = "never seen"
+    assert command("export", results.path, tmp_path / "model.onnx").code == 0
+    inputs = {"code": table["code"].fillna("").to_numpy(object), "x": table["x"].to_numpy()}
+    (scores,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["output_scores"], inputs)
+    expected = results.estimator().decision_function(table)
+    np.testing.assert_allclose(scores[:, 1] - scores[:, 0], expected, atol=1e-5)

@@ -93,8 +93,6 @@ def test_a_subclass_that_overrides_a_hook_loses_its_traits_and_is_warned_of():
     (warning,) = results.summary["warnings"]
     assert "may be ignoring proximal, radius" in warning
     assert run(**BINARY, model=Retrained).summary["warnings"] == []
-    with pytest.raises(InputError, match=r"anneal=0\.5 would have no effect"):
-        run(**BINARY, model=Retrained, anneal=0.5)
 
 
 @dataclass

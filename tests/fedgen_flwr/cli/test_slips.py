@@ -24,7 +24,7 @@ QUICK = {"features": 0, "epochs": 2, "R": 2}
         ("patients.csv", "dataset=patients.csv"),
         ("strategy=mine.py:rule", "Write mine:rule"),
         ("strategy=strategies:rule", "FedGen's own packages"),
-        ("model=svm,linear", "model=svm features=0"),
+        ("model=svm,linear", "model=logistic"),
     ],
 )
 def test_a_slip_on_the_command_line_gets_its_remedy(words, remedy):
@@ -44,7 +44,7 @@ def test_a_measurement_is_not_trained_as_classes(scale):
 def test_a_regression_on_two_classes_is_warned_of():
     table = patients().replace({"yes": 1, "no": 0})
     notes = run(dataset=table, **HOSPITALS, model="linear").summary["notes"]
-    assert any("model=svm features=0" in note for note in notes)
+    assert any("model=logistic" in note for note in notes)
 
 
 def test_large_figures_have_the_digits_that_their_interval_supports():

@@ -37,7 +37,7 @@ def test_text_lists_and_arrays_give_the_same_sweep():
     ("words", "message"),
     [
         ("R=101", "R=101 needs 101 shards, but a client has only n=100"),
-        ("K=100", "need more than the 1,797 rows"),
+        ("K=100 n=100", "need more than the 1,797 rows"),
         ("trails=3", "Did you mean 'trials'?"),
         ("k=3", "Did you mean 'K'?"),
         ("rounds=3", "Did you mean 'R'?"),
@@ -73,7 +73,7 @@ def test_text_lists_and_arrays_give_the_same_sweep():
         ("schedule=steps steps=5", "cannot be cut into R=10"),
         ("per-round=2 R=3", "would never train"),
         ("partition=natural", "Set client-column"),
-        ("partition=dirichlet alpha=0.01 K=16 classes=all", "runs out of class"),
+        ("partition=dirichlet alpha=0.01 K=16 n=100 classes=all", "runs out of class"),
         ("population=test", "the test split has 0"),
         ("n=50 shard-size=2", "both set n"),
         ("dataset=synthetic-regression", "Set model=linear"),

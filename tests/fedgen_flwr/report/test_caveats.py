@@ -7,7 +7,10 @@ from scipy import stats
 
 import fedgen_flwr
 from fedgen_flwr import InputError
+from fedgen_flwr.analysis.statistics import Estimate
+from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.blocks import certificates_block
+from fedgen_flwr.report.finding import on_gains
 from tests.support import HOSPITALS, command, patients, run, small
 
 TABLE = {**HOSPITALS, "features": 0, "baselines": False}
@@ -114,7 +117,7 @@ def test_a_certificate_is_not_both_shown_and_withheld():
 
 def test_a_bound_is_rounded_up_and_its_confidence_is_never_100_percent():
     record = {"name": "", "value": 0.01231, "vacuous": False, "certifies": ""}
-    headline = {"model": {"among": 1}, "settings": [{}], "withheld": []}
+    headline = {"model": {"among": 1, "is_picked": False}, "settings": [{}], "withheld": []}
     headline["certificates"] = [record | {"confidence": 1 - 1e-7}]
     (row,) = certificates_block(headline, with_vacuous=False).rows
     assert row[1:3] == ["0.0124", "99.99999%"]
@@ -129,3 +132,46 @@ def test_baselines_keep_their_numbers_when_a_trial_can_have_none():
     found = results.baselines.groupby(["R", "trial"]).size().reset_index(name="rows")
     pd.testing.assert_frame_equal(found[["R", "trial"]], expected.reset_index(drop=True))
     assert set(found["rows"]) == {4}
+
+
+def rare_noise(rows=1500):
+    rng = np.random.default_rng(0)
+    return pd.DataFrame({"x": rng.normal(size=rows), "y": rng.random(rows) < 0.1})
+
+
+def test_more_passes_are_advised_than_the_study_had_and_balance_only_without_probabilities():
+    (of_svm,) = run(dataset=rare_noise(), features=0, R=1, passes=8).headline()["warnings"]
+    assert "passes=40" in of_svm
+    assert "class-weight=balanced" in of_svm
+    (of_logistic,) = run(dataset=rare_noise(), model="logistic").headline()["warnings"]
+    assert "class-weight" not in of_logistic
+    assert "target-sensitivity" in of_logistic
+
+
+class Forgetful(fedgen_flwr.Algorithm):
+    def personalise(self, job, train):
+        return 0 * job.start
+
+
+def test_clients_own_models_that_are_no_better_than_guessing_are_warned_of():
+    keys = {"model": "logistic", "K": 3, "strategy": ["finetune", Forgetful], "R": 2, "epochs": 9}
+    (warning,) = run(**keys).headline()["warnings"]
+    assert "Forgetful, the clients' own models are no better" in warning
+
+
+def test_a_gain_that_is_only_rounding_is_none():
+    gains = {"north": Estimate(1e-17, 1e-18, 1e-16, 3), "south": Estimate(0.02, 0, 0.04, 3)}
+    assert "north" not in on_gains(gains, Amounts("error rate"))
+
+
+def test_under_population_test_another_mix_of_classes_is_no_generalization_error(tmp_path):
+    """The model always says 0. That is wrong for 10% of training rows and 50% of test rows."""
+    rng = np.random.default_rng(0)
+    for name, share in {"train": 0.1, "test": 0.5}.items():
+        table = pd.DataFrame({"x": rng.normal(size=2000), "y": rng.random(2000) < share})
+        table.to_csv(tmp_path / f"{name}.csv", index=False)
+    results = run(dataset=tmp_path, model="logistic", population="test")
+    row = results.runs.iloc[0]
+    assert row["population_risk"] == pytest.approx(0.5, abs=0.03)
+    assert row["generalization_error"] == pytest.approx(0, abs=1e-9)
+    assert "mix of classes" in results.headline()["cautions"][0]

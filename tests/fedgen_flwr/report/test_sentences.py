@@ -109,17 +109,22 @@ def visits(patients, each=8):
 
 
 @pytest.mark.parametrize(("name", "dropped"), [("patient_id", True), ("who", True), ("who", False)])
-def test_a_repeated_identifier_is_named_and_withholds_the_guarantee(name, dropped):
+def test_a_repeated_identifier_makes_the_guarantee_one_for_new_patients(name, dropped):
     keys = {"dataset": visits(100).rename(columns={"who": name}), **MEMORISING}
     keys["drop_columns"] = name * dropped
     results = run(**keys)
-    assert results.certificates.empty
-    assert all(
-        name in text for text in (results.summary["warnings"][0], results.headline()["finding"])
-    )
-    assert "independent-rows=true" in results.headline()["guarantee"][0]
+    assert bound_in(results) > 0.5  # the labels are noise
+    assert "errs on at most" in results.headline()["guarantee"][0]
+    assert "of the rows of new" in results.headline()["guarantee"][0]
     assert b"P00" not in (results.path / "model.safetensors").read_bytes()
     assert bound_in(run(**keys, independent_rows=True)) < 0.5
+
+
+def test_an_identifier_among_the_groups_that_were_asked_for_withholds_the_guarantee():
+    table = visits(100).assign(family_id=lambda rows: rows.index // 2)
+    results = run(dataset=table, **MEMORISING, group_column="who")
+    assert results.certificates.empty
+    assert "'family_id' may be far higher" in results.headline()["finding"]
 
 
 def test_odds_ratios_are_those_of_reference_coding():

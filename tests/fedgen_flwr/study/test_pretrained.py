@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
+from clients.inspection import _share_a_history
 from clients.learners.registry import make_learner
 from clients.protocol.job import Job, Shard
 from fedgen_flwr import Family, InputError, Task, Training
@@ -114,3 +115,11 @@ def test_adam_is_pytorchs_on_every_path(kind, trainer):
     expected = nn.utils.parameters_to_vector(module.parameters()).detach().numpy()
     for model in learner.train([Job(start, Shard(x, y), 0, 9, lr=0.05)] * 2):
         assert model == pytest.approx(expected, abs=1e-4)
+
+
+def test_values_that_agree_by_chance_in_a_large_layer_are_no_history():
+    first, second = np.random.default_rng(0).random((2, 100_000), np.float32)
+    second[:2] = first[:2]
+    assert not _share_a_history(first, second)
+    second[:1000] = first[:1000]
+    assert _share_a_history(first, second)

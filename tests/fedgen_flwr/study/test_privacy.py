@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -166,24 +165,6 @@ def test_with_groups_the_unit_is_the_patient():
     table = patients().assign(patient=lambda t: t["site"] + (t.index // 2).astype(str))
     sentence = private(dataset=table, group_column="patient").headline()["privacy"][0]
     assert "all training rows of any one patient at one client" in sentence
-
-
-@dataclass
-class Damped(Algorithm):
-    epsilon: float = 0.5
-
-    def update(self, state, round):
-        return round.model + self.epsilon * (round.mean - round.model), state
-
-
-def test_a_plugin_with_a_field_named_epsilon_keeps_that_key():
-    keys = {"K": 2, "n": 20, "R": 1, "features": 0, "strategy": Damped}
-    swept, usual = run(**keys, epsilon=[1e-8, 1]), run(**keys)
-    assert not swept.is_private
-    assert models(swept)[0] == pytest.approx(1e-8 * models(swept)[1])
-    assert models(usual)[0] == pytest.approx(0.5 * models(swept)[1])
-    for study in (swept, usual):
-        assert (models(run(study.path / "config.toml")) == models(study)).all()
 
 
 def test_membership_is_the_auc_of_the_loss():

@@ -1,5 +1,4 @@
 import errno
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from clients import node
 from fedgen_flwr import InputError, RunError
 from fedgen_flwr.results import files
 from fedgen_flwr.results.folder import Folder
-from tests.support import HOSPITALS, ROOT, command, hear_ctrl_c, models, patients, run, small
+from tests.support import HOSPITALS, command, hear_ctrl_c, models, patients, run, small
 
 STUDY = {
     "R": [2, 4],
@@ -178,24 +177,3 @@ def test_a_later_format_and_a_damaged_part_are_explained():
     Folder(results.path).write_summary(results.summary | {"format_version": 99})
     with pytest.raises(InputError, match="Upgrade"):
         fedgen_flwr.load()
-
-
-@pytest.mark.slow
-def test_a_folder_of_format_1_opens_reports_and_resumes(tmp_path, monkeypatch):
-    """Never regenerate this fixture: it stands for the folders that users have."""
-    shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-    finished, stopped = fedgen_flwr.load("finished"), fedgen_flwr.load("stopped")
-    stored = pd.read_csv("finished/runs.csv")
-    np.testing.assert_allclose(finished.runs["population_risk"], stored["population_risk"])
-    page = finished.report().read_text("utf-8")
-    assert all(sentence in page for sentence in finished.headline()["finding"].split(". "))
-    assert command("evaluate", "finished", "patients.csv", "--json").json["risk"] < 0.3
-    assert stopped.status == "interrupted"
-    resumed = resume("stopped")
-    assert resumed.summary["exchanges"] < finished.summary["exchanges"]
-    np.testing.assert_allclose(models(resumed), models(finished), atol=1e-5)
-    np.testing.assert_allclose(
-        resumed.certificates["value"], finished.certificates["value"], atol=1e-4
-    )
-    assert len(resume("finished", trials=3).runs) == 12

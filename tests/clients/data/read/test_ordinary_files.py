@@ -185,9 +185,9 @@ def test_whether_a_value_is_missing_is_an_input():
 
 
 @pytest.mark.parametrize(
-    ("code", "is_named"), [(-9999, True), (99, True), (-1, True), (11.5, False)]
+    ("code", "is_named"), [(-999, True), (99, True), (-1, True), (11.5, False)]
 )
-def test_a_usual_code_for_a_missing_value_is_warned_of(code, is_named):
+def test_a_doubtful_code_for_a_missing_value_is_warned_of(code, is_named):
     table = TABLE.assign(marker=TABLE["marker"].abs().fillna(code))
     warnings = run(dataset=table, **LOGISTIC).summary["warnings"]
     assert [advised(text, "missing") for text in warnings] == [f"marker={code}"] * is_named

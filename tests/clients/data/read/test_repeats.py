@@ -83,3 +83,44 @@ def test_numbers_can_be_a_repeated_identifier_whatever_their_name(name):
     table[name] = table.index + 1000
     assert repeats(table, client_column="site").identifier == name.lower()
     assert repeats(table, independent_rows=True) == Repeats()
+
+
+def monitored(name, people=40, each=100):
+    """Two fixed facts of each person, and many noisy measurements around the person's own level."""
+    rng = np.random.default_rng(0)
+    who = rng.permutation(np.repeat(range(people), each))
+    voice = rng.normal(size=(people, 12))[who] + rng.normal(size=(len(who), 12))
+    table = pd.DataFrame(voice).add_prefix("voice_").assign(**{name: who})
+    facts = {"born": rng.integers(1930, 1980, people), "sex": rng.integers(2, size=people)}
+    return table.assign(**{key: own[who] for key, own in facts.items()}, label=voice[:, 0] > 0)
+
+
+@pytest.mark.parametrize("each", [3, 100, 1000])
+def test_an_identifier_is_found_by_its_rows_however_many_each_person_has(each):
+    assert repeats(monitored("v7", each=each)) == Repeats(identifier="v7")
+
+
+def test_a_panel_without_fixed_facts_has_its_identifier_and_not_its_occasions():
+    rng, (firm, wave) = np.random.default_rng(0), np.divmod(range(600), 20)
+    sales = rng.normal(size=30)[firm] + wave / 20 + rng.normal(0, 0.4, 600)
+    table = pd.DataFrame({"firm": firm, "wave": wave, "sales": sales, "label": sales > 0})
+    assert repeats(table) == Repeats(identifier="firm")
+
+
+@pytest.mark.parametrize("name", ["ward", "ward_id", "diagnosis", "u3", "unit_id"])
+@pytest.mark.parametrize("count", [12, 40])
+def test_a_column_that_only_groups_rows_is_no_identifier(name, count):
+    rng = np.random.default_rng(0)
+    group = rng.integers(count, size=2000)
+    table = pd.DataFrame(rng.normal(size=(2000, 4))).add_prefix("lab_")
+    table[name] = group
+    if name != "unit_id":  # beside a name like an identifier's, these would be evidence enough
+        table["floor"] = rng.integers(4, size=count)[group]
+    risk = rng.normal(0, 0.5, count)[group] + table["lab_0"]
+    assert repeats(table.assign(label=risk + rng.normal(size=2000) > 0)) == Repeats()
+
+
+def test_of_nested_identifiers_the_coarser_is_taken_but_not_a_persons_own_fact():
+    table = monitored("patient_id", people=90, each=5)
+    assert repeats(table).identifier == "patient_id"  # and not the year of birth
+    assert repeats(table.assign(family_id=table["patient_id"] // 3)).identifier == "family_id"

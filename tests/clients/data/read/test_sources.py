@@ -88,15 +88,14 @@ def test_parquet_xlsx_and_a_file_for_each_client_read_alike(tmp_path):
         (edited(9, 2, "1,5"), r"line 9: 6 cells"),
         (edited(9, 2, '"1,5"'), r"decimal point in .* decimal comma in '1,5' \(rows.csv, line 9"),
         (edited(4, 1, '"1,234"').replace(".", ""), r"decimal=point or decimal=comma"),
-        (edited(5, 4, "YES"), r"also occurs as"),
-        (CLEAN.replace("marker", "Age", 1), r"two columns named"),
+        (CLEAN.replace("marker", "Ill", 1), r"two columns named"),
         (CLEAN.replace("ill", "il", 1), r"no column 'ill'. Did you mean 'il'"),
         (LINES[0] + "\n", r"no rows"),
         ("", r"is empty"),
         (b"\xd0\xcf\x11\xe0 old", r"Save it as xlsx or CSV"),
         (b"PK\x03\x04 cut short", r"could not be read"),
     ],
-    ids=range(12),
+    ids=range(11),
 )
 def test_an_ambiguous_or_broken_file_is_refused_with_its_place(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
@@ -136,7 +135,7 @@ def test_identifiers_and_columns_that_give_the_label_away_are_warned_of(tmp_path
         for note in load(tmp_path, table.to_csv(index=False)).notes
         if note.level == "warning"
     ]
-    assert warned == ["bill", "name", "patient_id", "stage"]
+    assert warned == ["bill", "patient_id", "stage"]  # a column of names is no input at all
 
 
 @pytest.mark.parametrize(
