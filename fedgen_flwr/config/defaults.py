@@ -184,7 +184,7 @@ TABLE = (
     _by_family("depth", 7),
     _by_family("batch-size", 20, ". Under `epsilon` a batch is the whole shard"),
     _by_family("anneal", 1.0, _ON_A_TABLE),
-    _by_family("weight-decay", 0.0, ". For `trees` it is 3, and 1 if they predict a number"),
+    _by_family("weight-decay", 0.0, ". For `trees` it is 3, and 10 if they predict a number"),
     _by_family("intercept", False, ". On your own data it is true"),
     _by_family("init", "auto"),
     _by_family("kernel", "rbf", _ON_A_TABLE),

@@ -23,7 +23,7 @@ class BoostedTrees(Learner):
     family = Family(
         "a forest of boosted trees",
         defaults={"R": 50, "lr": 0.22, "init": "zeros"},
-        defaults_for=lambda keys, data: {"weight-decay": 3.0 if data.classes else 1.0},
+        defaults_for=lambda keys, data: {"weight-decay": 3.0 if data.classes else 10.0},
         refusal=_refusal,
         algorithm="boosting",
         fitted_by="summed histograms",
