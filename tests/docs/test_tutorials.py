@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import ROOT, command
 
-NUMBER = re.compile(r"\d+(?:\.(\d+))?(?=%)|\d+\.(\d+)")
+NUMBER = re.compile(r"\d+(?:\.(\d+))?(?=%)|\d+\.(\d+)|(?<=±)\d+")
 
 
 def is_same(shown, printed):
@@ -20,8 +20,10 @@ def is_same(shown, printed):
 
 def reads_as(shown, printed):
     """Whether a line is the printed one, of which a page may leave out columns or wrap the rest."""
-    rest = iter(printed.split())
-    return all(any(is_same(word, other) for other in rest) for word in shown.split())
+    rest = iter(printed.replace("± ", "±").split())
+    return all(
+        any(is_same(word, other) for other in rest) for word in shown.replace("± ", "±").split()
+    )
 
 
 @pytest.mark.parametrize("name", ["rounds", "tutorial", "methods"])
