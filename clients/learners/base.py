@@ -190,7 +190,7 @@ class Learner(ABC):
         if y.dtype.kind == "f":
             return {"risk": (outputs[..., 0] - y) ** 2}
         # A model that predicts NaN has diverged, and must not pass for one that is merely wrong.
-        wrong = ~(class_margins(outputs, y) > 0)
+        wrong = outputs.argmax(axis=2) != y
         return {"risk": np.where(np.isnan(outputs).any(axis=2), np.nan, wrong)}
 
     def score_in_place(
@@ -238,7 +238,7 @@ def class_scores(outputs: Array, y: Array) -> dict[str, Array]:
     with np.errstate(invalid="ignore"):
         shifted = outputs - outputs.max(axis=2, keepdims=True)
         losses = np.log(np.exp(shifted).sum(axis=2)) - shifted[:, np.arange(len(y)), y]
-        wrong = ~(class_margins(outputs, y) > 0)
+        wrong = outputs.argmax(axis=2) != y
     # An overflow is a divergence, and must not pass for a model that is merely wrong.
     return {"risk": np.where(np.isfinite(losses), wrong, np.nan), "loss": losses}
 

@@ -15,15 +15,12 @@ class BalancedError(Metric):
     def sums(self, outputs: Array, labels: Array) -> Arrays:
         if (classes := outputs.shape[1]) < 2:
             raise InputError("A regression has no classes to measure. Use metrics=rmse,mae,r2.")
-        true_score = outputs[np.arange(len(labels)), labels]
-        wrong = (outputs >= true_score[:, None]).sum(axis=1) > 1  # a tie is an error
+        said = outputs.argmax(axis=1)
         sums = {
             "rows": np.bincount(labels, minlength=classes),
-            "wrong": np.bincount(labels, wrong, classes),
+            "wrong": np.bincount(labels, said != labels, classes),
         }
         if 2 < classes <= _MOST_CONFUSED:
-            others = np.where(np.arange(classes) == labels[:, None], -np.inf, outputs)
-            said = np.where(wrong, others.argmax(axis=1), labels)
             sums["confusion"] = np.bincount(labels * classes + said, minlength=classes**2)
         return sums
 

@@ -13,7 +13,6 @@ from clients.data.read.cells import as_words
 from clients.data.read.copies import copied_rows
 from clients.data.read.identifiers import repeated_identifiers
 from clients.data.read.new_rows import NewRows
-from clients.learners.base import class_margins
 from clients.protocol.errors import InputError, listing
 from clients.protocol.labels import as_spelt, fold, group_words
 from clients.protocol.scores import ClientScores, group_means
@@ -164,7 +163,7 @@ def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> 
             )
         notes.append(f"{(y < 0).sum():,} rows of other classes ({listing(strange)}) were left out.")
     outputs, sizes = outputs[known := y >= 0], None
-    wrong, y = ~(class_margins(outputs[None], y[known])[0] > 0), y[known]
+    wrong, y = outputs.argmax(axis=1) != y[known], y[known]
     if groups is not None:
         order, sizes = in_order_of_groups(groups[known])
         wrong, y = wrong[order], y[order]

@@ -225,3 +225,9 @@ def test_many_categories_are_learned_and_exported(tmp_path):
     (scores,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["output_scores"], inputs)
     expected = results.estimator().decision_function(table)
     np.testing.assert_allclose(scores[:, 1] - scores[:, 0], expected, atol=1e-5)
+
+
+def test_a_model_whose_classes_tie_is_scored_by_what_it_predicts():
+    table = pd.DataFrame({"x": 1.0 + np.arange(24) / 7, "ill": ["no", "yes"] * 12})
+    results = run(**TREES, dataset=table, label_column="ill", K=1, R=1, n=2, trials=8)
+    assert set(results.runs["empirical_risk"]) == {0, 0.5}  # one row of each class makes a tie
