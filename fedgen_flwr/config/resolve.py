@@ -1,5 +1,6 @@
 """From keys and facts about the data to settings that can run. No node is asked here."""
 
+import difflib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -196,7 +197,14 @@ def _require_a_hook(named: Plugin) -> None:
     algorithm = build(named, Algorithm)
     methods = inspect.getmembers(type(algorithm), inspect.isroutine)
     others = [name for name, _ in methods if not name.startswith("_") and name not in HOOKS]
-    if others and not overrides(algorithm, Algorithm, *HOOKS):
+    unused = [hook for hook in HOOKS if not overrides(algorithm, Algorithm, hook)]
+    for name in others:
+        for hook in difflib.get_close_matches(name, unused, cutoff=0.9):
+            raise InputError(
+                f"{named.key}={named.reference!r} defines {name}, which FedGen never calls. Did "
+                f"you mean {hook!r}? If it is a helper, begin its name with an underscore."
+            )
+    if others and len(unused) == len(HOOKS):
         raise InputError(
             f"{named.key}={named.reference!r} defines {listing(others)}, which FedGen never calls, "
             f"and overrides no hook.{suggest(others[0], HOOKS)} The hooks are {listing(HOOKS)}."

@@ -132,3 +132,13 @@ def test_an_algorithm_whose_methods_are_never_called_is_refused(key):
     with pytest.raises(InputError, match=r"aggregate.*init, broadcast, prepare, finish, update"):
         run(**LINEAR, **{key: Misspelt})
     assert not models(run(**LINEAR, strategy=WithHelper, init="zeros")).any()
+
+
+class NearMiss(WithHelper):
+    def personalize(self, job, train):
+        return train(job)
+
+
+def test_a_hook_misspelt_beside_a_real_one_is_refused():
+    with pytest.raises(InputError, match=r"personalize.*Did you mean 'personalise'"):
+        run(**LINEAR, strategy=NearMiss)
