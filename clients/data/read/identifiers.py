@@ -22,7 +22,7 @@ _PERSON = (
     "student|child|animal|household|family|case|record"
 )
 _NAMES_A_PERSON = re.compile(
-    rf"(.*[_.])?(({_PERSON})[_.]?(id|no|nr|nbr|num|number|code|key|name|#)|u?subjid|pid|mrn)\.?"
+    rf"(.*[_.])?(({_PERSON})[_.]?(id|no|nr|nbr|num|number|code|key|name|#)|u?subjid|mrn)\.?"
 )
 _MAY_NAME_ONE = re.compile(
     r"patient|subject|subj|person|participant|respondent|individual|"
@@ -164,7 +164,7 @@ class _Candidate:
         order = order[np.argsort(codes[order], kind="stable")]
         _, starts, value_of, sizes = np.unique(codes[order], True, True, True)
         pairs = rng.permutation(np.flatnonzero(np.diff(value_of) == 0))[:_SAMPLED_PAIRS]
-        adjacent = (value_of[pairs] + 1) % len(sizes)
+        adjacent = value_of[pairs] + np.where(value_of[pairs] + 1 < len(sizes), 1, -1)
         strangers = starts[adjacent] + rng.integers(sizes[adjacent])
 
         own = self._others.ranks[order[pairs]]
