@@ -15,6 +15,7 @@ from clients.protocol.errors import InputError, listing
 from fedgen_flwr.analysis.methods import COMPARED
 from fedgen_flwr.analysis.statistics import Estimate, Sweep, label, standard_error
 from fedgen_flwr.analysis.stored_study import StoredStudy
+from fedgen_flwr.results.migrate import recognising
 
 _SEED = re.compile(r"(?<![a-z])seed$", re.IGNORECASE)
 
@@ -35,6 +36,10 @@ def side_by_side(studies: Sequence[StoredStudy]) -> pd.DataFrame:
     groups, records = _pooled(studies), []
     first, first_sweep = groups[0].study, groups[0].sweep
     figures = [f for f in COMPARED if all(f in study.sweep.figures for study in studies)]
+    on_test_splits = [s.sweep.runs for s in studies if s.config.get("population") == "test"]
+    if len({"reweighted_risk" in runs for runs in on_test_splits}) > 1:
+        # Their gaps are taken at different mixes of classes.
+        figures = [figure for figure in figures if figure != "generalization_error"]
     for study, name, keys, sweep in groups:
         for labels, setting in sweep.split(sweep.keys):
             record: dict[str, Any] = {"study": name, "setting": label(labels | keys)}
@@ -103,7 +108,8 @@ def _have_same_rows(study: StoredStudy, runs: Sweep, other: StoredStudy, its_run
     if shared.empty or study.foreign or other.foreign:
         return False
     cards = study.card(shared["run_x"].iloc[0]), other.card(shared["run_y"].iloc[0])
-    return cards[0].trained_on == cards[1].trained_on
+    first, second = (recognising(card, card.data) for card in cards)
+    return first.trained_on == second.trained_on
 
 
 def _welch(runs: Sweep, other: Sweep, figure: str) -> Estimate:
