@@ -19,6 +19,8 @@ from fedgen_flwr.config.held_out import n_is_a_budget, other_uses, training_rows
 from fedgen_flwr.config.keys import Config
 from strategies.data_summary import DataSummary
 
+_MORE_ROUNDS = ", and set passes for more rounds on the same rows. Or set schedule=epochs."
+
 _MOST_CLIENTS = 1_000_000
 _USUAL_K, _USUAL_N = 10, 100
 _FEWEST_ROWS_EACH = {"dirichlet-split": 35, "classes": 10, "unequal": 10}
@@ -193,9 +195,10 @@ class Membership:
         else:
             n, most = training_rows([each], config)[0], each - other_uses(config)
         if not 1 <= n <= most:
+            units = "groups" if config.group_column else "rows"
             raise InputError(
-                f"K={K} clients with n={max(n, 1)} training rows, and rows to hold out, need more "
-                f"than the {data_summary.rows:,} rows that the data have. Lower K or n"
+                f"K={K} clients with n={max(n, 1)} training {units}, and {units} to hold out, need "
+                f"more than the {data_summary.rows:,} {units} that can be dealt. Lower K or n"
                 + (f" (at this K, to {most} or less)." if most > 0 else ".")
             )
         return n
@@ -224,11 +227,10 @@ class Membership:
             if visits > int(config.n):
                 raise InputError(
                     f"R={config.R} needs {visits} shards, but a client has only n={config.n} rows. "
-                    "Lower R or raise n; for more rounds on the same rows, "
-                    "set passes or schedule=epochs."
+                    f"Lower R or raise n{_MORE_ROUNDS}"
                 )
             return
-        for name in self._eligible:
+        for name in sorted(self._eligible, key=lambda name: self._data.clients[name].rows):
             self.check_rows(
                 config, Members((name,), self._rows(config, [name]), ()), all_rows=all_rows
             )
@@ -236,14 +238,13 @@ class Membership:
     def check_rows(self, config: Config, members: Members, *, all_rows: bool) -> None:
         """Refuse clients whose training rows are too few for their shards."""
         shards, named = _shards(config, all_rows=all_rows), config.partition == "natural"
-        for name, rows in zip(members.clients, members.rows, strict=True):
+        for rows, name in sorted(zip(members.rows, members.clients, strict=True)):
             least = self._data.site_of[name].min_rows if named else 0
             if rows // shards < max(least, 1):
                 limit = f"its site's min-rows={least}" if least else "one row"
                 raise InputError(
                     f"R={config.R} would cut the {rows} training rows of client {name!r} into "
-                    f"shards below {limit}. Lower R; for more rounds on the same rows, "
-                    "set passes or schedule=epochs."
+                    f"shards below {limit}. Lower R{_MORE_ROUNDS}"
                 )
             if named and self._data.site_of[name].has_policy and other_uses(config):
                 aside = (self._data.clients[name].rows - rows) // other_uses(config)
