@@ -153,3 +153,9 @@ def test_todays_files_name_no_class(monkeypatch):
     assert {"checkpoint.safetensors", "000000.safetensors"} <= {path.name for path in files}
     classes = rb"ModelCard|DataSpec|Training|TrainedRows|Progress|ClientScores|Totals|Column\b"
     assert [path.name for path, content in files.items() if re.search(classes, content)] == []
+
+
+def test_an_earlier_releases_study_is_paired_with_a_new_one_on_the_same_rows(stored):
+    name, _ = stored("format-1/twins")
+    new = run(f"{name}/config.toml")
+    assert fedgen_flwr.compare(name, new)["paired"].iloc[-1]

@@ -62,6 +62,11 @@ def test_a_repeated_identifier_is_the_group(people, each, name, dropped):
     assert risk(run(**keys, independent_rows=True)) < 0.2
 
 
+def test_a_few_unrelated_values_are_no_identifier_for_being_named_pid():
+    table = patients().assign(pid=lambda rows: np.arange(len(rows)) % 7)
+    assert not run(dataset=table, **HOSPITALS, **QUICK).config.get("group-column")
+
+
 def test_an_identifier_that_one_site_finds_groups_the_rows_of_all(tmp_path):
     table = visits(600, 4, "patient_id").replace({"site": {0: "north", 1: "south", 2: "west"}})
     table = table[(table["site"] != "west") | ~table["patient_id"].duplicated()]
