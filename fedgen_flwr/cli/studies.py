@@ -55,6 +55,9 @@ def _conduct(
 ) -> None:
     from fedgen_flwr.study.reporter import standing_by
 
+    for option in ("engine", "nodes"):
+        if option in keys:
+            raise InputError(f"{option} is an option, not a key. Write --{option} {keys[option]}.")
     reports_here = engine == "local" and keys.get("report") != "false"
     closing_warnings = logging.getLogger("fedgen.results")
     closing_warnings.disabled = True  # the tables below have them

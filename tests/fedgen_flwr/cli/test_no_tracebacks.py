@@ -135,3 +135,10 @@ def test_a_small_workbook_that_spans_too_much_is_refused(row, fault, tmp_path):
             changed.writestr(name, plain.read(name).decode().replace("</sheetD", f"{row}</sheetD"))
     with pytest.raises(InputError, match=fault):
         run(dataset=tmp_path / "rows.xlsx")
+
+
+@pytest.mark.parametrize(("option", "value"), [("nodes", "1"), ("engine", "local")])
+def test_an_option_written_as_a_key_is_refused_with_its_spelling(option, value):
+    outcome = command("run", f"{option}={value}")
+    assert outcome.code == 2
+    assert f"Write --{option} {value}." in outcome.err
