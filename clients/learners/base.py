@@ -224,15 +224,6 @@ def honoured_by(learner: Learner) -> tuple[str, ...] | None:
     return None if names is None else tuple(sorted(name.replace("_", "-") for name in names))
 
 
-def class_margins(outputs: Array, y: Array) -> Array:
-    """Return the true class's score less the best other's, [runs, rows]. A tie is an error."""
-    rows = np.arange(len(y))
-    others = outputs.copy()
-    others[:, rows, y] = -np.inf
-    margins: Array = outputs[:, rows, y] - others.max(axis=2)
-    return margins
-
-
 def class_scores(outputs: Array, y: Array) -> dict[str, Array]:
     """Return the 0-1 risk and the cross-entropy of log odds [runs, rows, classes]."""
     with np.errstate(invalid="ignore"):

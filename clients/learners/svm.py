@@ -10,7 +10,6 @@ from clients.learners.base import (
     Batch,
     Learner,
     affine_gradients,
-    class_margins,
     linear_outputs,
     quick_outputs,
     sphere_point,
@@ -209,7 +208,7 @@ class SVM(Learner):
         decisions = self.predict(models, x)
         signs = np.where(y[:, None] == np.arange(self._machines), 1.0, -1.0)
         loss = np.maximum(0, 1 - signs * decisions).sum(axis=2)
-        return self._errors(class_margins(decisions, y)) | {"loss": loss}
+        return self._errors(_class_margins(decisions, y)) | {"loss": loss}
 
     def score_in_place(
         self, models: Array, table: Array, index: Array, y: Array
@@ -247,3 +246,12 @@ class SVM(Learner):
 
     def _errors(self, margins: Array) -> dict[str, Array]:
         return {"risk": ~(margins > 0), "margin_loss": ~(margins > self._training.margin)}
+
+
+def _class_margins(outputs: Array, y: Array) -> Array:
+    """Return the true class's score less the best other's, [runs, rows]. A tie is an error."""
+    rows = np.arange(len(y))
+    others = outputs.copy()
+    others[:, rows, y] = -np.inf
+    margins: Array = outputs[:, rows, y] - others.max(axis=2)
+    return margins
