@@ -199,10 +199,10 @@ def _require_a_hook(named: Plugin) -> None:
     others = [name for name, _ in methods if not name.startswith("_") and name not in HOOKS]
     unused = [hook for hook in HOOKS if not overrides(algorithm, Algorithm, hook)]
     for name in others:
-        for hook in difflib.get_close_matches(name, unused, cutoff=0.9):
+        if close := difflib.get_close_matches(name, unused, cutoff=0.9):
             raise InputError(
                 f"{named.key}={named.reference!r} defines {name}, which FedGen never calls. Did "
-                f"you mean {hook!r}? If it is a helper, begin its name with an underscore."
+                f"you mean {close[0]!r}? If it is a helper, begin its name with an underscore."
             )
     if others and len(unused) == len(HOOKS):
         raise InputError(

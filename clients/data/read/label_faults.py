@@ -1,5 +1,6 @@
 """Labels that would make the wrong classes, unless the key `classes` says which are meant."""
 
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 
 import numpy as np
@@ -8,6 +9,7 @@ from clients.data.dataset import Labels
 from clients.data.read.cells import Locate
 from clients.protocol.errors import as_typed
 from clients.protocol.labels import BLANK
+from clients.protocol.specs import Array
 
 _PUNCTUATION = " .,;:!?'\"*"
 _MOST_CLASSES = 30
@@ -29,23 +31,26 @@ def label_fault(labels: Labels, column: str, blanks: int, locate: Locate) -> str
         return ""
     by_rows = np.argsort(rows, kind="stable")
     for place, stray in enumerate(by_rows):
-        others = [name for name in names if name != names[stray]]
-        for usual in by_rows[place + 1 :]:
-            is_rare = rows[stray] <= min(_MOST_STRAY_ROWS, rows[usual] / _RARITY)
-            if _is_misspelt(names[stray], names[usual], is_rare=is_rare):
-                fault = f"also occurs as {names[usual]!r}"
-                break
-        else:
-            if not (
-                len(names) == 3 and place == 0 and rows[stray] == 1 <= rows[by_rows[1]] / _RARITY
-            ):
-                continue
-            fault = f"occurs once, beside the classes {others[0]!r} and {others[1]!r}"
-        return (
-            f"{locate(int(np.argmax(labels.codes == stray)))}, column {column!r}: the label "
-            f"{names[stray]!r} {fault}. Correct it, or leave such rows out with "
-            f"{as_typed('classes', ','.join(others))}. If it is a class of its own, list it too."
-        )
+        if fault := _why_stray(names, rows, stray, by_rows[place + 1 :]):
+            others = ",".join(name for name in names if name != names[stray])
+            return (
+                f"{locate(int(np.argmax(labels.codes == stray)))}, column {column!r}: the label "
+                f"{names[stray]!r} {fault}. Correct it, or leave such rows out with "
+                f"{as_typed('classes', others)}. If it is a class of its own, list it too."
+            )
+    return ""
+
+
+def _why_stray(names: Sequence[str], rows: Array, stray: int, commoner: Array) -> str:
+    """Return why a class looks like a slip beside the commoner ones, rarest first; or ''."""
+    for usual in commoner:
+        is_rare = rows[stray] <= min(_MOST_STRAY_ROWS, rows[usual] / _RARITY)
+        if _is_misspelt(names[stray], names[usual], is_rare=is_rare):
+            return f"also occurs as {names[usual]!r}"
+    is_rarest_of_three = len(names) == 3 and len(commoner) == 2
+    if is_rarest_of_three and rows[stray] == 1 and rows[commoner[0]] >= _RARITY:
+        first, second = (names[at] for at in sorted(commoner))
+        return f"occurs once, beside the classes {first!r} and {second!r}"
     return ""
 
 
