@@ -1,7 +1,6 @@
-"""Exact sums over rows, for scaling, exact solvers and intervals, under the cell rule."""
+"""Exact sums over rows, for scaling and exact solvers, under the cell rule."""
 
 import numpy as np
-from scipy import special
 
 from clients import site_table
 from clients.data import cell_rule
@@ -10,8 +9,7 @@ from clients.protocol.bins import count_on_grid
 from clients.protocol.errors import InputError
 from clients.protocol.job import Shard
 from clients.protocol.messages import ColumnSums, RoundRequest, SumColumns
-from clients.protocol.scores import add_to
-from clients.protocol.specs import Array, Arrays, RowSet, Run, read_only
+from clients.protocol.specs import Array, Run, read_only
 from clients.workspace import Workspace
 
 
@@ -65,42 +63,6 @@ def shard_to_sum(workspace: Workspace, request: RoundRequest, run: Run, rows: Ar
     x = cell_rule.merged(table.x, columns, people, rows, workspace.min_count)
     encode = encoder_of(workspace.learner(run), run.task)
     return Shard(read_only(encode(x)), read_only(table.y[rows]))
-
-
-def curvature_sums(
-    workspace: Workspace, request: RoundRequest, number: int, clients: list[dict[RowSet, Array]]
-) -> Arrays:
-    """Sum what the covariance of an affine model's coefficients needs, over the training rows.
-
-    Each row has its weight in the fit. `curvature` is the loss's Hessian, `curvature of scores` the
-    products of each group's gradient with itself, and `curvature counts` has the rows and the
-    weighted squares of the residuals.
-    """
-    run, sums = request.runs[number], dict[str, Array]()
-    learner, table = workspace.learner(run), workspace.dealt(run).rows
-    weights = request.assignments.weight[request.assignments.of_run(number)]
-    for sets, weight in zip(clients, weights, strict=True):
-        if not len(dealt := sets[RowSet.TRAINED]):
-            continue
-        shard = shard_to_sum(workspace, request, run, table.members(dealt))
-        output = learner.predict(request.models[[number]], shard.x)[0, :, -1]
-        fitted = special.expit(output) if run.task.classes else output
-        slopes = fitted * (1 - fitted) if run.task.classes else 1
-        shares, residuals = np.full(len(output), weight / len(dealt)), shard.y - fitted
-        if run.task.class_weights:
-            shares *= np.array(run.task.class_weights)[shard.y]
-        x = np.column_stack([shard.x, np.ones((len(output), learner.layout.intercept))])
-        scores = x * (shares * residuals)[:, None]
-        if table.groups:
-            sizes = table.groups.sizes(dealt)
-            scores = np.add.reduceat(scores, np.cumsum(sizes) - sizes)
-        own = {
-            "curvature": x.T * (shares * slopes) @ x,
-            "curvature of scores": scores.T @ scores,
-            "curvature counts": np.array([len(x), shares @ residuals**2]),
-        }
-        add_to(sums, own)
-    return sums
 
 
 def _people(workspace: Workspace, rows: int) -> Array | None:

@@ -8,7 +8,6 @@ import numpy as np
 
 from clients import evidence, hooks
 from clients.data.split.pool import Rows
-from clients.exact_sums import curvature_sums
 from clients.jobs import job_on
 from clients.learners.base import NORMALISED_MARGIN
 from clients.protocol.algorithm import Algorithm
@@ -128,8 +127,6 @@ def _evidence(
             for own in (trained, held)
         )
         sums["errors by class"] = np.array(list(by_class))
-    if run.wanted.curvature and request.round > run.rounds:
-        sums |= curvature_sums(workspace, request, rows.number, rows.clients)
     sums |= evidence.optima(workspace, request, rows.number, given)
     if margins is not None and run.wanted.margins and request.round > run.rounds:
         sums["margins"] = evidence.margin_sums(run.wanted.margins, given, trained.sizes, margins)

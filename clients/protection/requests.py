@@ -59,7 +59,7 @@ def _check_data(data: DataSpec, policy: Policy) -> None:
 
 def _check_noise(request: Request, policy: Policy) -> None:
     data = request.data if isinstance(request, Describe) else request.setup.data
-    has_other_uses = any(run.personaliser or run.wanted.curvature for run in _runs(request))
+    has_other_uses = any(run.personaliser for run in _runs(request))
     is_noisy = data.is_private and all(run.noise for run in _runs(request))
     if not is_noisy or has_other_uses or getattr(request, "buffers_only", False):
         raise InputError(

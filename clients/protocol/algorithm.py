@@ -91,6 +91,8 @@ class Algorithm:
         keeps_privacy: It reaches the rows only through the local steps, so `epsilon` can be used.
             A subclass that overrides `prepare`, `finish`, `personalise` or `stays` must declare it
             again.
+        stores: The entries of the server's last state that are saved with the model. Not a public
+            interface.
     """
 
     needs_models: bool = False
@@ -100,6 +102,7 @@ class Algorithm:
     assumes_plain_steps: bool = False
     memoryless: bool = True
     keeps_privacy: bool = True
+    stores: tuple[str, ...] = ()
 
     def stays(self, layout: Layout) -> Array:
         """Mark the entries of a flat model that each client keeps for itself, [layout.size].

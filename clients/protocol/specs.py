@@ -419,14 +419,12 @@ class Wanted:
         margins: What the last evaluation sums over the training rows' margins.
         divergences: Whether clients say how far each noisy update is from pure noise.
         noise: Whether clients also send the sum of their noise.
-        curvature: Whether the last evaluation sums what the coefficients' intervals need.
     """
 
     models: tuple[int, ...] = ()
     margins: MarginProbe | None = None
     divergences: bool = False
     noise: bool = False
-    curvature: bool = False
 
     def __or__(self, other: "Wanted") -> "Wanted":
         return Wanted(
@@ -434,7 +432,6 @@ class Wanted:
             self.margins or other.margins,
             self.divergences or other.divergences,
             self.noise or other.noise,
-            self.curvature or other.curvature,
         )
 
 

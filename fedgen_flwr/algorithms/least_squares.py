@@ -26,6 +26,5 @@ class LeastSquares(Algorithm):
 
     def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
         moments = state["moments"] + round.means["moments"]
-        curvature = moments[:, :-1]
-        model = np.linalg.lstsq(curvature, moments[:, -1])[0]
-        return model, {"moments": moments, "curvature": curvature}
+        model = np.linalg.lstsq(moments[:, :-1], moments[:, -1])[0]
+        return model, {"moments": moments}

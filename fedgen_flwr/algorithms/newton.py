@@ -15,9 +15,6 @@ class Newton(Algorithm):
     Each client sends the mean loss, gradient and Hessian of all its training rows. Their weighted
     means are the pooled ones, so the rounds are those of a fit in one place. A step that raises
     the loss is halved in the next round.
-
-    The state keeps the loss's last `slope` and `curvature`, which say how far the data settle each
-    coefficient.
     """
 
     weight_decay: float = 0.0
@@ -64,6 +61,4 @@ class Newton(Algorithm):
         step = np.linalg.lstsq(round.means["hessian"] + np.diag(decay), gradient, rcond=1e-12)[0]
         if round.number == 1:  # where all classes are equally likely, many make it overshoot
             step *= min(1, 4 / max(round.layout.intercept, 1))
-        state = {"model": round.model, "loss": np.array(loss)}
-        state |= {"slope": round.means["gradient"], "curvature": round.means["hessian"]}
-        return round.model - step, state
+        return round.model - step, {"model": round.model, "loss": np.array(loss)}

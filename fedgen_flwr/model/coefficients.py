@@ -1,6 +1,6 @@
 """A linear model's coefficients, in the units and under the names of its table's columns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,18 +8,12 @@ import pandas as pd
 from scipy import special
 
 from clients.learners.registry import encoder_of, make_learner
-from clients.protocol.specs import Array, Arrays, Column, Schema
+from clients.protocol.specs import Array, Column, Schema
 from fedgen_flwr.results.cards import ModelCard
 
 _USUAL_REFERENCES = (
     "no", "none", "false", "0", "n", "never", "absent", "negative", "normal", "placebo", "control",
 )  # fmt: skip
-_UNSETTLED = 0.5
-_FLAT = 1e-10
-_LEAST_PART = 0.01
-"""A column is part of a flat direction from this share of its length."""
-_HUGE = 15
-"""Beyond these log odds the loss is too flat for a step to show anything."""
 
 
 class _Contrast(NamedTuple):
@@ -29,7 +23,6 @@ class _Contrast(NamedTuple):
     reference: str
     inputs: Array
     units: float = 1.0
-    column: str = ""
 
 
 def coefficients(parameters: Array, card: ModelCard) -> pd.DataFrame:
@@ -53,20 +46,25 @@ def coefficients(parameters: Array, card: ModelCard) -> pd.DataFrame:
     if len(classes) == 2:
         table["odds_ratio"] = np.exp(values[:, -1].clip(-700, 700))
     table["reference"] = [*(contrast.reference for contrast in contrasts), ""]
-    if not card.errors:
-        return table
-    is_open = [bool({c.column, c.name} & set(card.unsettled)) for c in contrasts] + [False]
-    errors = np.where(is_open | np.equal(card.errors.values, 0), np.nan, card.errors.values)
-    return _with_intervals(table.assign(standard_error=errors), card.errors.degrees or np.inf)
+    if card.findings:
+        return with_intervals(table, card.findings["standard_errors"], *card.findings["degrees"])
+    return table
 
 
-def _with_intervals(table: pd.DataFrame, degrees: float) -> pd.DataFrame:
-    value, error = table["coefficient"], table["standard_error"]
-    reach = special.stdtrit(degrees, 0.975) * error
-    table = table.assign(coefficient_low=value - reach, coefficient_high=value + reach)
-    for end in ("low", "high") if "odds_ratio" in table else ():
-        table[f"odds_ratio_{end}"] = np.exp(table[f"coefficient_{end}"].clip(-700, 700))
-    return table.assign(p_value=2 * special.stdtr(degrees, -np.abs(value / error)))
+def with_intervals(table: pd.DataFrame, errors: Sequence[float], degrees: float) -> pd.DataFrame:
+    """Add 95% intervals and p-values to a table of coefficients.
+
+    A standard error of 0 means that there is none, and 0 `degrees` the normal distribution.
+    """
+    value, error = table["coefficient"], np.where(errors, errors, np.nan)
+    reach = special.stdtrit(degrees or np.inf, 0.975) * error
+    table = table.assign(
+        standard_error=error, coefficient_low=value - reach, coefficient_high=value + reach
+    )
+    if "odds_ratio" in table:
+        for end in ("low", "high"):
+            table[f"odds_ratio_{end}"] = np.exp(table[f"coefficient_{end}"].clip(-700, 700))
+    return table.assign(p_value=2 * special.stdtr(degrees or np.inf, -np.abs(value / error)))
 
 
 def _design(card: ModelCard) -> tuple[list[_Contrast], Array, Array]:
@@ -77,19 +75,12 @@ def _design(card: ModelCard) -> tuple[list[_Contrast], Array, Array]:
     contrasts, rows, distances = [], [base], []
     for column, own in zip(columns, places, strict=True):
         for contrast in _contrasts(column, base[own], deviation[own]):
-            contrasts.append(contrast._replace(column=column.name))
+            contrasts.append(contrast)
             rows.append(np.concatenate([base[: own.start], contrast.inputs, base[own.stop :]]))
             distances.append(0.0 if contrast.reference else base[own.start])
     each = np.eye(len(rows))
     slopes = (each[1:] - each[0]) / np.array([[contrast.units] for contrast in contrasts])
     return contrasts, np.array(rows), np.vstack([slopes, each[0] - np.array(distances) @ slopes])
-
-
-def contrast_matrix(card: ModelCard) -> Array:
-    """Return [rows of `coefficients`, parameters]: what turns the second into the first."""
-    _, rows, combinations = _design(card)
-    x = encoder_of(make_learner(card.task, card.training), card.task)(rows)
-    return _combined(combinations, np.column_stack([x, np.ones((len(x), card.layout.intercept))]))
 
 
 def _combined(combinations: Array, by_row: Array) -> Array:
@@ -128,31 +119,3 @@ def _contrasts(column: Column, base: Array, deviation: Array) -> Iterator[_Contr
     if column.marks_gaps:
         gap = np.append(np.full(column.value_width, np.nan), 1)
         yield _Contrast(f"{column.name} is missing", reference, gap)
-
-
-def unsettled_columns(parameters: Array, state: Arrays, schema: Schema) -> tuple[str, ...]:
-    """Name the columns whose coefficients the data leave open, given an exact solver's state.
-
-    They lie in a direction in which the loss is flat, or Newton's method without the penalty would
-    still move them far. Under separation it moves them by about 1 in every round.
-    """
-    if "curvature" not in state or not schema.columns or len(schema.classes) > 2:
-        return ()
-    curvatures, directions = np.linalg.eigh(state["curvature"])
-    is_flat = curvatures <= _FLAT * curvatures.max()
-    moves = [*(_UNSETTLED / _LEAST_PART * directions[:, is_flat].T)]
-    if "slope" in state:
-        bent = directions[:, ~is_flat]
-        moves.append(bent @ (state["slope"] @ bent / curvatures[~is_flat]))
-        moves.append(parameters * (np.abs(parameters) > _HUGE))
-    found = []
-    for column, own in zip(schema.columns, _places(schema), strict=True):
-        values, gaps = np.split(
-            np.reshape(moves, (-1, len(parameters)))[:, own], [column.value_width], 1
-        )
-        # Adding one number to all of a column's categories changes no contrast.
-        if ((np.ptp(values, axis=1) if column.categories else np.abs(values)) > _UNSETTLED).any():
-            found.append(column.name)
-        elif (np.abs(gaps) > _UNSETTLED).any():
-            found.append(f"{column.name} is missing")
-    return tuple(found)

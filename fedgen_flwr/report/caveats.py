@@ -8,13 +8,11 @@ import numpy as np
 import pandas as pd
 
 from clients.learners.registry import FAMILIES
-from clients.protocol.errors import listing
 from clients.protocol.labels import group_words
 from clients.protocol.specs import SYNTHETIC
 from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.amounts import Amounts
-from fedgen_flwr.results.cards import ModelCard
 
 _USELESS = 0.95
 """A model that keeps this share of a constant guess's risk has learned next to nothing."""
@@ -72,7 +70,6 @@ def warnings(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> lis
             "Warning: no threshold was chosen, because the validation rows have none of the "
             f"positive class {results.summary['classes'][1]!r}. Keep more rows out of the training."
         )
-    found += on_coefficients(results.card(row["run"]))
     rare_rows = row.get("guess_risk", np.nan) * row["held_out_rows"]
     has_two_classes = len(results.summary["classes"]) == 2
     if (
@@ -95,23 +92,6 @@ def warnings(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> lis
             "init.",
         ]
     return found + _against_guessing(results, setting, row)
-
-
-def on_coefficients(card: ModelCard) -> list[str]:
-    """Name the columns whose coefficients must not be quoted."""
-    if not card.unsettled:
-        return []
-    what, causes = "coefficients", "columns that repeat each other, or one that never varies"
-    if card.schema.classes:
-        what = "odds ratios"
-        causes = (
-            "separation (all rows of some category, or beyond some values, have one class), "
-            "columns that repeat each other, a rare category, and too few rounds"
-        )
-    return [
-        f"Warning: do not quote the {what} of {listing(card.unsettled)}, which the data do not "
-        f"settle. The usual causes are {causes}."
-    ]
 
 
 def _against_guessing(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> list[str]:

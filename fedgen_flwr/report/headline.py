@@ -120,12 +120,11 @@ def _of_a_fit(results: StoredStudy) -> Headline:
             f"On its own training rows its {say.noun} is {say.plain(row['empirical_risk'])}, "
             "which is too hopeful for new rows. To estimate that, run the study without held-out."
         ),
-        warnings=caveats.on_coefficients(model[1]),
         model={"run": run, "setting": {}, "among": 1, "is_picked": False},
         coefficients=coefficients(*model).to_dict("records"),
-        coefficients_legend=saved_model.coefficients_legend(model[1]),
+        coefficients_legend=saved_model.weights_legend(model[1]),
         settings=[], differences=[], certificates=[], withheld=[], clients=[], worst_served=[],
-        advice=[], cautions=[], intervals="",
+        advice=[], warnings=[], cautions=[], intervals="",
     )  # fmt: skip
 
 

@@ -2,7 +2,6 @@
 
 import io
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients
 from fedgen_flwr.model.importance import importance
 from fedgen_flwr.report import blocks, comparisons, drawing, figures, template
-from fedgen_flwr.report.forest_plot import forest_plot
 from fedgen_flwr.report.images import shown
 from fedgen_flwr.report.sections import sections
 from fedgen_flwr.results.files import to_csv, write_atomically
@@ -66,9 +64,7 @@ def _content(results: StoredStudy, headline: Headline, folder: Path | None) -> d
     paper = _paper_tables(results, headline["model"]["run"])
     with matplotlib.rc_context(drawing.STYLE):
         of_risks = () if results.holds_nothing_out else figures.pictures(results)
-        pictures = {
-            p.name: shown(p, folder) for p in chain(of_risks, forest_plot(paper["coefficients"]))
-        }
+        pictures = {picture.name: shown(picture, folder) for picture in of_risks}
     answer, _, context = headline["finding"].partition(". ")
     lead = pictures.get("risks")
     return {

@@ -1,79 +1,33 @@
-"""What a paper says of the saved model and its data: coefficients, importances and the sites."""
+"""What a paper says of the saved model and its data: weights, importances and the sites."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from clients.protocol.labels import group_words
-from fedgen_flwr.analysis.statistics import number
-from fedgen_flwr.report.blocks import Block, Record, cell, records_block
+from fedgen_flwr.report.blocks import Block, Record, records_block
 from fedgen_flwr.results.cards import ModelCard
 
-_COVARIANCES = {
-    "plain": "The intervals are the usual ones for independent rows.",
-    "sandwich": "The intervals use the sandwich form, since rows have unequal weights.",
-    "cluster": "The intervals use the sandwich form, with each {one}'s rows as a cluster.",
-}
 
-
-def coefficients_legend(card: ModelCard) -> str:
-    """Say what the coefficients are, and how far they can be quoted."""
-    text = "A coefficient is the effect of one more unit of its column, with the others held fixed."
+def weights_legend(card: ModelCard) -> str:
+    """Say what a prediction model's weights are, and what they are not."""
+    text = "A weight is what one more unit of its column adds to the prediction"
     if len(card.schema.classes) == 2:
-        text += f" It adds to the log odds of {card.schema.classes[1]!r}."
-    rows = "all rows" if card.data.trains_on_slice else "one trial's training rows"
-    text += (
-        f" A category is compared with its column's reference. These are estimates from {rows}, "
-        "and they show no cause."
+        text += f", in log odds of {card.schema.classes[1]!r}"
+    return (
+        f"{text}. A category is compared with its column's reference. Weights are not effects, and "
+        "can even have the opposite sign: the model knows nothing of the sites, fills in gaps, and "
+        "may be penalised. To estimate effects, with intervals, run the study with model=effects."
     )
-    return " ".join([text, *_caveats(card)])
 
 
-def _caveats(card: ModelCard) -> Iterator[str]:
-    if card.training.solver != "exact":
-        yield "SGD stopped at these values, which need not be the best fit. Do not quote them."
-    if not card.errors:
-        return
-    yield _COVARIANCES[card.errors.kind].format(one=group_words(card.data.group_column)[0])
-    if card.task.classes and card.training.weight_decay:
-        yield (
-            f"The penalty weight-decay={card.training.weight_decay:g} makes them and the p-values "
-            "approximate; weight-decay=0 gives the plain fit."
-        )
-    if card.data.min_count:
-        yield "The cell rule has merged values that too few rows share."
-    if not card.data.trains_on_slice:
-        yield "To fit on every row, set held-out=0."
-
-
-def coefficients_block(records: Sequence[Record], legend: str) -> Block:
-    """Each coefficient or odds ratio, with its interval if it has one."""
-    title = "The saved model's coefficients"
-    if not records or "p_value" not in records[0]:
-        return records_block(title, records, [legend])
-    table = pd.DataFrame(records).astype({"p_value": float})
-    names = [name for name in ("coefficient", "odds_ratio") if name in table]
-    rows = [
-        [
-            row["input"],
-            row["reference"],
-            *(text for name in names for text in (cell(row[name]), _interval(row, name))),
-            "< 0.001"
-            if row["p_value"] < 0.001
-            else "–"
-            if np.isnan(row["p_value"])
-            else f"{row['p_value']:.3f}",
-        ]
-        for row in table.to_dict("records")
-    ]
-    figures = [text for name in names for text in (name.replace("_", " "), "95% interval")]
-    return Block(title, ["input", "reference", *figures, "p"], rows, [legend])
-
-
-def _interval(row: Record, name: str) -> str:
-    low, high = row[f"{name}_low"], row[f"{name}_high"]
-    return "–" if pd.isna(low) else f"{number(low)} to {number(high)}"
+def weights_block(records: Sequence[Record], legend: str) -> Block:
+    """A linear model's weights."""
+    if not records:
+        return Block("")
+    table = pd.DataFrame(records).rename(columns={"coefficient": "weight"})
+    shown = table.filter(regex="^(input|weight|reference|class .*)$").to_dict("records")
+    return records_block("The saved model's weights, which are not effects", shown, [legend])
 
 
 def importance_block(table: pd.DataFrame) -> Block:

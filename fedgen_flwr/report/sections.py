@@ -55,11 +55,12 @@ def sections(
     if not results.holds_nothing_out:
         yield from _on_errors(results, headline, pictures, paper["classes"])
     fit = paper["coefficients"].to_dict("records")
-    table = saved_model.coefficients_block(
-        fit, saved_model.coefficients_legend(results.card(run)) if fit else ""
+    legend = saved_model.weights_legend(results.card(run)) if fit else ""
+    yield _section(
+        "Which columns does the model go by?",
+        [saved_model.importance_block(paper["importance"])],
+        [saved_model.weights_block(fit, legend)],
     )
-    uses = [picture("coefficients"), saved_model.importance_block(paper["importance"])]
-    yield _section("Which columns matter?", uses, [table])
 
     bounds = blocks.certificates_block(headline, with_vacuous=False)
     bounds = replace(bounds, lines=[*bounds.lines, *_withheld_elsewhere(results, run)])

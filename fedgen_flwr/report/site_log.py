@@ -58,7 +58,6 @@ _NUMBERS = {
     "RoundRequest.totals.*.auc.*": "a fine histogram of the model's scores, for each class",
     "RoundRequest.totals.*": "the sums that metrics are made from",
     "RoundRequest.evidence.labels": "the labels' counts, or their sum and sum of squares",
-    "RoundRequest.evidence.curvature*": "the sums that the coefficients' intervals need",
     "RoundRequest.evidence.*": "sums that certificates need, of margins or of update noise",
     "*.notes.*": "the form of a row, and the site's settings",
 }

@@ -112,7 +112,7 @@ def _print_tables(
         comparisons.methods_block(headline.get("methods", ()), swept, amounts),
         comparisons.picks_block(headline.get("picked", ())),
         blocks.clients_block(headline, summary["classes"]),
-        saved_model.coefficients_block(fit, legend),
+        saved_model.weights_block(fit, legend),
         Block("Advice", lines=headline["advice"][:_MOST_ROWS]),
         blocks.model_block(headline),
     ):

@@ -25,20 +25,6 @@ PRIVATE_DATA = "(private)"
 
 
 @dataclass(frozen=True)
-class StandardErrors:
-    """Those of an exact fit's coefficients, in the order of their table; 0 where there is none.
-
-    Attributes:
-        kind: 'plain', 'sandwich' for rows of unequal weights, or 'cluster' for groups.
-        degrees: Of Student's t; 0 for the normal distribution.
-    """
-
-    kind: str
-    values: tuple[float, ...]
-    degrees: int
-
-
-@dataclass(frozen=True)
 class Privacy:
     """A model's differential privacy, for each training row or group.
 
@@ -66,7 +52,7 @@ class ModelCard:
         code: The fingerprint of the user's code that it needs.
         threshold: The score from which a row is flagged, under `target-sensitivity`.
         title: That of its family.
-        unsettled: The columns whose coefficients the data leave open, as under separation.
+        findings: The entries of the server's last state that the algorithm `stores`, flattened.
         lacks_own_layers: Whether clients kept some layers, which it has untrained.
         privacy: None unless it has an ε.
     """
@@ -82,8 +68,7 @@ class ModelCard:
     code: dict[str, str] = field(default_factory=dict)
     threshold: float | None = None
     title: str = ""
-    unsettled: tuple[str, ...] = ()
-    errors: StandardErrors | None = None
+    findings: dict[str, list[float]] = field(default_factory=dict)
     privacy: Privacy | None = None
     lacks_own_layers: bool = False
 

@@ -174,7 +174,22 @@ def _card(old: Fields) -> Fields:
     ]
     data["categorical_columns"] = ",".join(filter(None, [data["categorical_columns"], *textual]))
     training["omits_frozen_layers"] = training.pop("frozen_layers", "") == "are omitted"
-    return old | {"data": data, "training": training}
+    return old | {"data": data, "training": training, "findings": _standard_errors(old)}
+
+
+def _standard_errors(old: Fields) -> Fields:
+    """Return what format 3 stored for the intervals of a model's weights; 0 is no interval."""
+    if not (errors := old.get("errors")):
+        return {}
+    values, start = list(errors["values"]), 0
+    for column in old["schema"]["columns"]:
+        stop = start + max(len(column["categories"]), 1) + column["marks_gaps"]
+        if column["name"] in old["unsettled"]:
+            values[start:stop] = [0] * (stop - start)
+        elif f"{column['name']} is missing" in old["unsettled"]:
+            values[stop - 1] = 0
+        start = stop
+    return {"standard_errors": values, "degrees": [errors["degrees"]]}
 
 
 def _picked(card: Fields, candidates: int) -> Fields:

@@ -45,7 +45,6 @@ from fedgen_flwr.study import baselines, growth, parties, privacy, tuning
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.first_model import FirstModel
 from fedgen_flwr.study.fitted_task import Tasks
-from fedgen_flwr.study.intervals import has_intervals
 from strategies.federation import Federation
 from strategies.schedule import Plan
 
@@ -257,8 +256,6 @@ class Planner:
             if plan.run.checkpoint:
                 require_later_shards(plan, conditions)
                 wanted = Wanted(models=(plan.run.checkpoint,))
-            if has_intervals(setting, plan, self.data.schema):
-                wanted |= Wanted(curvature=True)
             wanted = distinct.setdefault(wanted, wanted)
             for repeat in range(self.config.repeats):
                 run = replace(plan.run, repeat=repeat, wanted=wanted)

@@ -110,10 +110,9 @@ class Results(StoredStudy):
         return Estimator(saved)
 
     def coefficients(self, run: int | None = None) -> pd.DataFrame:
-        """Return a logistic or linear regression's coefficients, in its table's own units.
+        """Return a logistic or linear regression's weights, in its table's own units.
 
-        Only the exact solver's are the best fit. After SGD they are where the training stopped.
-        An exact fit of a number or of two classes has standard errors, intervals and p-values.
+        They are not effects. Under `model=effects`, return those, with intervals and p-values.
         """
         model = self.model(run)
         return coefficients(model.parameters, model.card)

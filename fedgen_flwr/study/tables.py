@@ -13,7 +13,6 @@ from clients.protocol.specs import SYNTHETIC, Array, RowSet, TrainedRows
 from fedgen_flwr.analysis import drift, risks
 from fedgen_flwr.certificates.base import FinishedRun
 from fedgen_flwr.certificates.judging import certify
-from fedgen_flwr.model.coefficients import unsettled_columns
 from fedgen_flwr.report.claims import what_it_bounds
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.folder import Part, labelled
@@ -21,7 +20,6 @@ from fedgen_flwr.study.baselines import CONTRACTION, contractions
 from fedgen_flwr.study.client_tables import client_rows, curve_rows
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.figures import client_sizes
-from fedgen_flwr.study.intervals import standard_errors
 from fedgen_flwr.study.privacy import privacy_of
 from strategies.data_summary import DataSummary
 from strategies.stack import RunProgress, Stack
@@ -176,13 +174,12 @@ def _effective_rows(rows: Array, weights: Array) -> float:
 
 def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:
     plan, setup = entry.plan, stack.setup
-    model, progress = stack.progress.models[at], stack.progress.runs[at]
-    run = plan.run
+    run, progress, algorithm = plan.run, stack.progress.runs[at], stack.algorithms[at]
     at_target = risks.at_sensitivity(progress.totals, entry.setting.config.target_sensitivity)
     rows = TrainedRows(
         setup.fingerprints, setup.data.classes, run.deal, run.trial, plan.clients, plan.rows
     )
-    card = ModelCard(
+    return ModelCard(
         setup.data,
         setup.schema,
         run.task,
@@ -194,10 +191,7 @@ def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:
         # One trial's validation rows are another's held-out rows, so tuning counts as picking.
         picked_from=entry.conditions.history.candidates * entry.conditions.candidates,
         title=entry.setting.config.family.title,
-        unsettled=unsettled_columns(model, progress.server_state, setup.schema),
+        findings={name: progress.server_state[name].ravel().tolist() for name in algorithm.stores},
         privacy=privacy_of(entry),
-        lacks_own_layers=bool(stack.algorithms[at].stays(stack.layout).any()),
+        lacks_own_layers=bool(algorithm.stays(stack.layout).any()),
     )
-    if progress.lost:  # its rows are not those of the plan
-        return card
-    return replace(card, errors=standard_errors(card, plan, progress.evidence))

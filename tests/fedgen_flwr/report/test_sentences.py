@@ -157,19 +157,6 @@ def test_odds_ratios_are_those_of_reference_coding():
     assert not results.headline()["warnings"]
 
 
-@pytest.mark.parametrize("decay", [0, 1e-4])
-@pytest.mark.parametrize("by", ["age, marker", "pain"])
-@pytest.mark.slow
-def test_separation_is_warned_of(by, decay):
-    table = patients().fillna({"marker": 5})
-    if by == "pain":
-        table.loc[table["pain"] == "sévère", "ill"] = "yes"
-    else:
-        table["ill"] = table["age"] / 10 + table["marker"] > 10.5
-    results = run(dataset=table, **HOSPITALS, model="logistic", weight_decay=decay, R=30)
-    assert f"odds ratios of {by}, " in results.headline()["warnings"][0]
-
-
 @pytest.mark.parametrize(
     ("common", "rare", "positive"),
     [
@@ -276,15 +263,6 @@ def test_copies_are_found_although_each_has_a_number_of_its_own(numbers):
     results = run(dataset=pd.concat([noise(0)] * 5).assign(entry=numbers), **MEMORISING)
     assert results.summary["repeats"]["copies"] == 800
     assert bound_in(results) > 0.5
-
-
-@pytest.mark.parametrize(
-    "keys", [{"model": "logistic"}, {"model": "linear", "label_column": "age"}]
-)
-def test_columns_that_repeat_each_other_are_named(keys):
-    table = patients().assign(treated=lambda t: t.index % 2, control=lambda t: 1 - t.index % 2)
-    warning = run(dataset=table, **HOSPITALS | keys).headline()["warnings"][0]
-    assert " of control, treated, which the data do not settle" in warning
 
 
 def test_a_class_of_a_few_rows_gets_a_warning_and_no_interval_of_width_zero():
