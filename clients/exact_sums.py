@@ -60,7 +60,11 @@ def shard_to_sum(workspace: Workspace, request: RoundRequest, run: Run, rows: Ar
     if not request.masking:
         _refuse_small_class(workspace, table.y[rows], rows, "to be summed", "the exact solver")
     columns, people = request.setup.schema.columns, _people(workspace, len(table.y))
-    x = cell_rule.merged(table.x, columns, people, rows, workspace.min_count)
+    if workspace.learner(run).family.makes_predictions:
+        x = cell_rule.merged(table.x, columns, people, rows, workspace.min_count)
+    else:
+        cell_rule.refuse_small_cells(table.x, columns, people, rows, workspace.min_count)
+        x = table.x[rows]
     encode = encoder_of(workspace.learner(run), run.task)
     return Shard(read_only(encode(x)), read_only(table.y[rows]))
 

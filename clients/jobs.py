@@ -120,6 +120,7 @@ def make_job(
         momentum=run.training.momentum,
         class_weights=run.task.class_weights,
         task=run.task,
+        groups=visit.shard.groups,
     )
 
 

@@ -14,7 +14,7 @@ from clients.data.recent import Recent
 from clients.devices import GPU_NEEDS, has_gpu_device
 from clients.exact_sums import column_sums
 from clients.inspection import count_rows, inspect_runs, learner_notes
-from clients.learners.registry import takes_task
+from clients.learners.registry import family_of, takes_task
 from clients.protection.site import Site
 from clients.protocol.errors import InputError, ReadingError, RunError, warning
 from clients.protocol.labels import refuse_mixed_spellings
@@ -97,6 +97,7 @@ class Node:
         if are_few and not site.policy:  # which names no rare class
             refuse_mixed_spellings(pool.labels_by_client())
         counted = range(len(classes)) if len(classes) <= 2 else ()
+        predicts = all(family_of(model).makes_predictions for model in request.models)
         return Description(
             site=site.name,
             nodes=site.nodes,
@@ -106,7 +107,7 @@ class Node:
             rows=len(pool.train),
             test_rows=len(pool.test),
             fingerprint=dataset.fingerprint,
-            notes=(*dataset.notes, *vetting_notes(dataset, data.min_count)),
+            notes=(*dataset.notes, *vetting_notes(dataset, data.min_count, fills_gaps=predicts)),
             unseen=site.unseen,
             min_rows=site.min_rows,
             class_rows=tuple(int((pool.y == label).sum()) for label in counted),

@@ -119,4 +119,5 @@ class Stack:
     def scored(self, round_: int) -> Array:
         """Mark the runs whose model after this round is to be scored."""
         due = [round_ == plan.run.last_scored or round_ in plan.evaluate_at for plan in self.plans]
-        return np.array(due) & [not run.is_stopped for run in self.progress.runs]
+        has_rows = [bool(plan.run.row_sets) for plan in self.plans]
+        return np.array(due) & has_rows & [not run.is_stopped for run in self.progress.runs]

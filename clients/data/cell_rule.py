@@ -8,6 +8,7 @@ of a data set is; without it, every row counts as one person.
 import numpy as np
 
 from clients.data.dataset import Dataset, Labels
+from clients.protocol.errors import InputError
 from clients.protocol.specs import Array, Column
 
 _USUAL_TEXTS, _MOST_TEXTS, _ROWS_PER_FURTHER_TEXT = 10, 40, 25
@@ -65,6 +66,22 @@ def merged(
             x[:, start + column.value_width] = np.isnan(own[:, 0])
         start += column.width
     return x
+
+
+def refuse_small_cells(
+    x: Array, columns: tuple[Column, ...], people: Array | None, rows: Array, least: int
+) -> None:
+    """Refuse a column that has a cell below `least` among those of the `rows` that are complete."""
+    if not len(complete := rows[~np.isnan(x[rows]).any(axis=1)]):
+        return
+    is_changed = (merged(x, columns, people, complete, least) != x[complete]).any(axis=0)
+    if is_changed.any():
+        name = np.repeat([c.name for c in columns], [c.width for c in columns])[is_changed.argmax()]
+        raise InputError(
+            f"Some value of column {str(name)!r} is shared by fewer than min-count={least} of a "
+            "client's complete rows, and sums would give those rows away. Join its rare values at "
+            "every site, or if it is no confounder, leave it out with drop-columns."
+        )
 
 
 def _merge_categories(inputs: Array, people: Array | None, rows: Array, least: int) -> None:

@@ -79,6 +79,9 @@ class Family:
         has_coefficients: Whether it is affine in the inputs, and predicts a number or log odds.
         grows: Whether it has a part for each round, so that it needs `Training.rounds`.
         needs_bins: Whether it needs `Task.edges`.
+        needs_columns: Whether it needs `Task.columns`.
+        makes_predictions: If False, it is fitted for its estimates. No row is held out or scored,
+            and the cell rule refuses where it would change one.
         needs_secure_sums: Whether a site with a policy sends its algorithm's sums only masked.
         scales_label: Whether a module of it predicts a regression's standardised label.
         input_keys: The keys that decide what its parameters mean, beside their number.
@@ -106,6 +109,8 @@ class Family:
     solver_keys: tuple[str, ...] = ()
     grows: bool = False
     needs_bins: bool = False
+    needs_columns: bool = False
+    makes_predictions: bool = True
     needs_secure_sums: bool = False
     inputs: Literal["standardised", "raw", "integers"] = "standardised"
     image_size: tuple[int, ...] = ()

@@ -48,6 +48,7 @@ class Job:
         sharpness: The radius ρ within which a step takes its gradient at the worst point.
         momentum: That of the local steps; read-only.
         class_weights: Under the key `class-weight`. `batches` already repeats rows by them.
+        groups: Under `group-column`, the size of each of the shard's groups, in their order.
         train: In `finish`, trains a further job and returns its whole flat model.
     """
 
@@ -72,6 +73,7 @@ class Job:
     momentum: float = 0.0
     class_weights: tuple[float, ...] = ()
     task: Task = field(default_factory=lambda: Task((), 0))
+    groups: Array | None = None
     train: Callable[["Job"], Array] = field(default=_not_now, repr=False)
 
     @property

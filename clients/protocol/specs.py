@@ -41,6 +41,9 @@ MADE_CLIENTS = "fedgen_client"
 
 UNLISTED = "(unlisted)"
 """Stands for the name of a column that a site's policy keeps back."""
+_USUAL_REFERENCES = (
+    "no", "none", "false", "0", "n", "never", "absent", "negative", "normal", "placebo", "control",
+)  # fmt: skip
 SHARED_GRAM_ROWS = 512
 """Up to this n, one Gram matrix of a client's rows is kept, and serves the shards of every R."""
 
@@ -147,6 +150,12 @@ class Column:
         """The number of inputs that the column becomes."""
         return self.value_width + self.marks_gaps
 
+    @property
+    def reference(self) -> str:
+        """The category that others are compared with: one that means 'none', or else the first."""
+        usual = (name for name in _USUAL_REFERENCES if name in self.categories)
+        return next(usual, self.categories[0])
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -196,6 +205,8 @@ class Task:
     `edges` has each input's bin edges, in its own unit, if the model's family `needs_bins`.
     `categories` then has where the inputs of each column of categories start and stop.
     With `integers`, a module gets its inputs as whole numbers.
+    If the family `needs_columns`, `columns` has the table's, and `has_sites` says whether the
+    clients are real ones that the data name.
     """
 
     shape: tuple[int, ...]
@@ -206,6 +217,8 @@ class Task:
     edges: tuple[tuple[float, ...], ...] = ()
     integers: bool = False
     categories: tuple[tuple[int, int], ...] = ()
+    columns: tuple[Column, ...] = ()
+    has_sites: bool = False
 
     @property
     def inputs(self) -> int:
@@ -454,7 +467,7 @@ class Run:
         by_size: Whether clients count by their rows, in the mean model and in the risks.
         checkpoint: If set, the round whose model is the run's result. Later ones are not scored.
         tolerance: If set, a regression also counts the rows whose error is above it.
-        row_sets: What its models are scored on.
+        row_sets: What its models are scored on; nothing if they make no predictions.
         counts_undrawn: Whether the population risk also covers clients that have not trained.
         metrics: Whether the study's metrics are measured: over all clients, or for each as well.
         noise: If set, clients train privately.

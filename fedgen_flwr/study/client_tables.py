@@ -19,7 +19,7 @@ Pairs: TypeAlias = Sequence[tuple[Entry, RunProgress]]
 
 def client_rows(pairs: Pairs, data_summary: DataSummary) -> pd.DataFrame:
     """Return each client's sizes, risks and metrics."""
-    pairs = [(entry, run) for entry, run in pairs if not run.is_stopped]
+    pairs = [(entry, run) for entry, run in pairs if run.scores and not run.is_stopped]
     if not pairs:
         return pd.DataFrame()
     trained, held = (_joined([run.scores[rows] for _, run in pairs]) for rows in BY_CLIENT)

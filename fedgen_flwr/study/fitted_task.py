@@ -8,7 +8,7 @@ import numpy as np
 
 from clients.protocol import bins
 from clients.protocol.messages import ColumnSums, Described, Setup, SumColumns
-from clients.protocol.specs import Array, Scaling, Task
+from clients.protocol.specs import MADE_CLIENTS, Array, Scaling, Task
 from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.results.cards import ModelCard
@@ -44,7 +44,11 @@ class Tasks:
     def of(self, config: Config, clients: tuple[str, ...]) -> Task:
         """Go by the reserved rows of these clients; of all, if none are named."""
         balanced = config.class_weight == "balanced"
-        return self._task(clients, config.dimension, balanced, config.family.needs_bins)
+        task = self._task(clients, config.dimension, balanced, config.family.needs_bins)
+        if config.family.needs_columns:
+            has_sites = bool(clients) and config.client_column != MADE_CLIENTS
+            task = replace(task, columns=self._setup.schema.columns, has_sites=has_sites)
+        return task
 
     def described(self) -> list[Described]:
         """Return the table that describes the named clients. It comes with the sums for scaling."""

@@ -24,7 +24,7 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
         text = f"Secure sums: {listing(parties)} mask their sums, and only totals are read."
         yield Note(text + " In a simulation the masks' keys are no secret." * data.simulated)
     has_cell_rule = configs[0].min_count or any(node.has_policy for node in data.descriptions)
-    if has_cell_rule and any(config.solver == "exact" for config in configs):
+    if has_cell_rule and any(c.solver == "exact" and c.family.makes_predictions for c in configs):
         yield Note(
             "The cell rule applies: at each site, a value that too few rows share is summed as its "
             "column's commonest. So the coefficients can differ from those of the pooled rows."

@@ -37,7 +37,7 @@ def to_part(
     keys = labels_of(entries)
     config = entries[0].setting.config
     finished = {entries[at].number: _finished(entries[at], stack, at) for at in kept}
-    certified = finished if config.certificates else {}
+    certified = finished if config.certificates and config.family.makes_predictions else {}
     certificates, withheld = certify(certified, config.delta, what_it_bounds)
     tables = {
         "runs": pd.DataFrame([_run_row(entry, run) for entry, run in main]),
@@ -115,7 +115,7 @@ def _keys(entry: Entry) -> dict[str, Any]:
 def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
     plan, config = entry.plan, entry.setting.config
     row: dict[str, Any] = {"run": entry.number, **dict.fromkeys(RISKS, np.nan)}
-    if not run.failure:
+    if run.history and not run.failure:
         sizes, held = client_sizes(plan, run), run.scores[RowSet.HELD_OUT]
         counted = sizes.population > 0
         row |= {name: value for name, value in run.history[-1].items() if name != "round"}

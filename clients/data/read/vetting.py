@@ -73,7 +73,7 @@ def _vet(column: Column, values: Array, *, is_identifier: bool) -> Column:
     return replace(column, marks_gaps=bool(missing.sum() >= FEWEST_ROWS))
 
 
-def vetting_notes(dataset: Dataset, min_count: int) -> Iterator[Note]:
+def vetting_notes(dataset: Dataset, min_count: int, *, fills_gaps: bool) -> Iterator[Note]:
     """Say how the inputs differ from the columns that were read."""
     columns, least = dataset.vetted, min_count or FEWEST_ROWS
     unused = [column.name for column in columns if not column.width]
@@ -89,7 +89,7 @@ def vetting_notes(dataset: Dataset, min_count: int) -> Iterator[Note]:
         f"has {least} {rows}:": unused,
         f"Categories with fewer than {least} {rows} are no inputs:": rare,
         "Whether the value is missing is an input too, for": [
-            column.name for column in columns if column.marks_gaps
+            column.name for column in columns if column.marks_gaps and fills_gaps
         ],
     }
     for words, names in lists.items():
