@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from clients.learners.base import Learner
+from clients.learners.effects import Effects
 from clients.learners.encoders import Encoder, Standardise
 from clients.learners.family import Family
 from clients.learners.linear import LinearRegression
@@ -23,6 +24,7 @@ _LEARNERS = {
     "svm": SVM,
     "logistic": LogisticRegression,
     "linear": LinearRegression,
+    "effects": Effects,
     "trees": BoostedTrees,
 }
 FAMILIES = {name: learner.family for name, learner in _LEARNERS.items()} | neural.FAMILIES

@@ -145,7 +145,8 @@ class _Clients(_Group):
 class _Model(_Group):
     model: str = "svm"
     """`svm`, `logistic`, `linear`, `trees`, `mlp`, `cnn`, `resnet8`, `resnet20`, `resnet56`, or
-    `module:factory` for an `nn.Module` or a learner. The synthetic regression needs `linear`."""
+    `module:factory` for an `nn.Module` or a learner. The synthetic regression needs `linear`.
+    `effects` estimates odds ratios or differences, and does not predict."""
     hidden: str = "200-200"
     """`mlp`: the widths of its hidden layers, joined by hyphens."""
     depth: Annotated[int, Field(ge=1, le=10)] | Auto = "auto"
@@ -302,7 +303,7 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
     @model_validator(mode="before")
     @classmethod
     def _with_rounds(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Fill in R and passes at once, since the other defaults and the sizes depend on them."""
+        """Fill in R, passes and held-out at once, since the other defaults depend on them."""
         family = family_of(values.get("model", cls.model_fields["model"].default))
         usual = {"R": family.defaults.get("R", USUAL_ROUNDS), "passes": 1}
         needs_shards = values.get("held-out") == "checkpoint" or values.get("per-round")
@@ -310,6 +311,9 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
         if values.get("epsilon", math.inf) < math.inf and is_open and not needs_shards:
             # The noise weighs least in one large shard, and is tamed by averaging often.
             usual = {"R": 1, "passes": 10 if family.is_light else 40}
+        usual_share = cls.model_fields["held_out"].default
+        if not family.makes_predictions and values.get("held-out", usual_share) == usual_share:
+            values = values | {"held-out": 0.0}
         return values | {key: usual[key] for key in usual if values.get(key, "auto") == "auto"}
 
     @property

@@ -20,7 +20,11 @@ def named_metrics(configs: Sequence[Config], schema: Schema) -> dict[str, Plugin
     config, named = configs[0], dict[str, Plugin]()
     names = split_names(config.metrics)
     if config.metrics == "auto":
-        names = _usual_metrics(schema)
+        names = _usual_metrics(schema) if config.family.makes_predictions else ()
+    elif names and not config.family.makes_predictions:
+        raise InputError(
+            f"model={config.model} makes no predictions to measure. Leave metrics out."
+        )
     if config.target_sensitivity and "auc" not in names:  # the threshold comes from its histograms
         names = ("auc", *names)
     for name in names:

@@ -191,9 +191,9 @@ TABLE = (
     ),
     Refusal(
         lambda c, facts: c.holds_nothing_out and _measures_new_rows(c, facts),
-        "held-out=0 fits one model on every row, and measures nothing on new rows. Leave out "
-        "trials, repeats, unseen clients, baselines, population, time-column, personalise and "
-        "target-sensitivity.",
+        "With model={c.model} and held-out=0, one model is fitted on every row, and nothing is "
+        "measured on new rows. Leave out trials, repeats, unseen clients, baselines, population, "
+        "time-column, personalise and target-sensitivity.",
     ),
     Refusal(
         lambda c, facts: c.holds_nothing_out and c.partition == "iid" and facts.data.rows % c.K,

@@ -68,6 +68,8 @@ class Setting:
     @property
     def row_sets(self) -> tuple[RowSet, ...]:
         """What its models are scored on."""
+        if not self.config.family.makes_predictions:
+            return ()
         validation = (RowSet.VALIDATION,) if self.deal.validation else ()
         tests_drift = self.deal.in_time and self.uses_shards_once
         return (*BY_CLIENT, *validation, *((RowSet.NEXT, RowSet.LATEST) if tests_drift else ()))
@@ -94,7 +96,10 @@ def resolve(
         way = "solver=exact" if configs[0].family.has_sgd else f"model={configs[0].model}"
         raise InputError(f"{sgd_keys[0]} has no meaning for {way}. {remedy}.")
     if len(configs) > 1 and any(config.holds_nothing_out for config in configs):
-        raise InputError("held-out=0 has no risk to compare settings by. Give each key one value.")
+        raise InputError(
+            "A fit on every row, as under held-out=0, has no risk to compare settings by. Give "
+            "each key one value."
+        )
     needs_masks = any(config.family.needs_secure_sums for config in configs)
     facts = Facts(spec, data, Membership(configs, data), bool(sgd_keys), needs_masks, count_rows)
     settings = []
@@ -334,8 +339,8 @@ def resolved_keys(keys: Keys, settings: Sequence[Setting], idle: frozenset[str])
 
     Keys that are `idle` stay as they were given, since a value for them would be refused.
     """
-    if keys.given.get("held-out", (DEFAULTS["held-out"],)) != (DEFAULTS["held-out"],):
-        idle = idle | {"n"}  # with n filled in, held-out would have no effect
+    if any(setting.config.held_out != DEFAULTS["held-out"] for setting in settings):
+        idle = (idle | {"n"}) - {"held-out"}  # with n filled in, held-out would have no effect
     given = {name: (default,) for name, default in DEFAULTS.items()} | keys.given
     for name in DEFAULTS.keys() - idle - set(keys.swept):
         values = {setting.config[name] for setting in settings} - {None}

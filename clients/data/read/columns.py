@@ -94,7 +94,7 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
         raise InputError(
             f"label-column={label!r} has {len(y.names):,} values, and the limit is "
             f"{limits.MOST_CATEGORIES:,} classes. To predict a number, set model=linear, "
-            "or classes=none for trees or a network."
+            "or classes=none for effects, trees or a network."
         )
     owners = table.labels(client) if client else None
     if sheets[0].owner:

@@ -79,8 +79,8 @@ def _refuse_measurements(labels: Labels, *, table: bool) -> None:
     if not whole or (table and 4 * count > len(labels.codes)):
         raise InputError(
             f"The label has {count:,} different numbers in {len(labels.codes):,} rows, like a "
-            "measurement. To predict it, set model=linear (or classes=none for trees or a "
-            "network). If they are classes, list them in the key classes."
+            "measurement. To predict it, set model=linear (or classes=none for effects, trees or "
+            "a network). If they are classes, list them in the key classes."
         )
 
 

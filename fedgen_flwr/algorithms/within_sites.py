@@ -1,0 +1,178 @@
+"""The algorithm of `model=effects`: Newton's method, with an intercept that stays at each site."""
+
+from enum import IntEnum
+
+import numpy as np
+from scipy import special
+
+from fedgen_flwr import Algorithm, Array, Arrays, InputError, Job, Round, Task, Update
+
+_CAUTIOUS_ROUNDS = 10
+_FLAT = 1e-11
+"""A direction with so little curvature, where each term alone has 1, is not determined."""
+_FEWEST_ROWS_A_SITE, _FEWEST_GROUPS_A_SITE = 20, 8
+_COUNTS = ("rows", "complete_rows", "fitted_rows", "fitted_groups", "clients", "gaps")
+
+
+class Verdict(IntEnum):
+    """Whether a term has an estimate, and if not, why."""
+
+    ESTIMATED = 0
+    CONSTANT = 1
+    COLLINEAR = 2
+    SEPARATES = 3
+
+
+class WithinSites(Algorithm):
+    """A logistic or linear regression on the complete rows, with an intercept for each site.
+
+    Given the slopes, a site solves for its own intercept. It then sends the gradient and the
+    Hessian of its inputs about their weighted mean, which are those of the profile likelihood. So
+    the fit and its covariance equal those with a dummy for each site. Clients that are no sites
+    share one intercept, the model's last parameter.
+    """
+
+    trains = False
+    all_rows = True
+    stores = ("slopes", "standard_errors", "degrees", "verdicts", "deviations", *_COUNTS)
+
+    def init(self, model: Array) -> Arrays:
+        return {"slopes": model}
+
+    def broadcast(self, state: Arrays) -> Arrays:
+        """Send the slopes in double precision, which a year beside its square needs."""
+        return {"slopes": state["slopes"]}
+
+    def finish(self, job: Job, trained: Array) -> Update:
+        task, rows = job.task, len(job.shard.y)
+        x, y = np.column_stack([job.shard.x, np.ones(rows)]), job.shard.y.astype(np.float64)
+        gaps = np.isnan(x)
+        is_complete = ~gaps.any(axis=1)
+        groups = np.arange(rows)
+        if job.groups is not None:
+            groups = np.repeat(np.arange(len(job.groups)), job.groups)
+        # A site's own intercept explains a single class entirely.
+        has_one_class = task.classes and task.has_sites and len(set(y[is_complete])) < 2
+        fitted = is_complete & (not has_one_class)
+        x, y, groups = x[fitted], y[fitted], groups[fitted]
+
+        x, residuals, weights = _at_the_slopes(x, y, job)
+        sums = {"gradient": residuals @ x, "hessian": x.T * weights @ x, "weight": weights.sum()}
+        if job.groups is not None:
+            by_group = np.zeros((len(job.groups), x.shape[1]))
+            np.add.at(by_group, groups, x * residuals[:, None])
+            sums["scores"] = by_group.T @ by_group
+        elif not task.classes:
+            sums["squares"] = residuals @ residuals
+        if job.round == 1:
+            counts = (rows, is_complete.sum(), len(y), len(set(groups)), len(y) > 0, gaps.sum(0))
+            sums |= dict(zip(_COUNTS, counts, strict=False))
+        return Update(trained, send={name: sum_ / job.client_rows for name, sum_ in sums.items()})
+
+    def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
+        totals = {name: mean * round.rows for name, mean in round.means.items()}
+        inverse, is_open, rank = _invert(totals["hessian"])
+        if round.number == 1:
+            state = state | _first_look(totals, is_open, rank, round.task)
+        # Where a term separates the classes, its variance grows by a factor in every round.
+        variances = np.diag(inverse)
+        is_moving = ~np.isclose(variances, state.get("variances", variances), rtol=0.01, atol=0)
+        later = np.where(is_open | is_moving, Verdict.SEPARATES, Verdict.ESTIMATED)
+        slopes = state["slopes"] - inverse @ totals["gradient"]
+        errors, degrees = _standard_errors(inverse, totals, state)
+        return slopes, state | {
+            "slopes": slopes,
+            "variances": variances,
+            "verdicts": np.where(state["first_verdicts"], state["first_verdicts"], later),
+            "standard_errors": errors,
+            "degrees": np.array(degrees),
+        }
+
+
+def _at_the_slopes(x: Array, y: Array, job: Job) -> tuple[Array, Array, Array]:
+    """Return the inputs, centred if they are a site's, and each row's residual and curvature."""
+    task, has_own_intercept = job.task, job.task.has_sites and len(y)
+    if has_own_intercept:
+        x = x - x[0]  # so that an input that is constant here becomes exactly 0
+    outputs = x @ job.received["slopes"]
+    if task.classes:
+        if has_own_intercept:
+            outputs += _intercept(outputs, y)
+        residuals = np.where(y, -special.expit(-outputs), special.expit(outputs))
+        weights = special.expit(outputs) * special.expit(-outputs) + 1e-300
+        if job.round <= _CAUTIOUS_ROUNDS:  # or a rare input with a large effect would overshoot
+            weights = np.maximum(weights, np.abs(residuals) / 3)
+    else:
+        label = (y - task.label_scaling.mean[0]) / task.label_scaling.deviation[0]
+        residuals, weights = outputs - label, np.ones(len(y))
+        if has_own_intercept:
+            residuals -= residuals.mean()
+    if has_own_intercept:
+        x = x - np.average(x, axis=0, weights=weights)
+    return x, residuals, weights
+
+
+def _intercept(outputs: Array, y: Array) -> float:
+    """Return the log odds to add, so that as many events are expected as there are."""
+    from scipy.optimize import brentq  # which is slow to import
+
+    def surplus(intercept: float) -> float:
+        log_odds = outputs + intercept
+        return float(special.expit(log_odds[y == 0]).sum() - special.expit(-log_odds[y == 1]).sum())
+
+    usual = special.logit(y.mean())
+    return float(brentq(surplus, usual - outputs.max() - 1, usual - outputs.min() + 1, maxiter=500))
+
+
+def _invert(hessian: Array) -> tuple[Array, Array, int]:
+    """Return a generalised inverse, which terms it leaves open, and the rank."""
+    lengths = np.sqrt(np.where(np.diag(hessian) > 0, np.diag(hessian), 1))
+    curvatures, directions = np.linalg.eigh(hessian / lengths / lengths[:, None])
+    is_bent = curvatures > _FLAT
+    bent = directions[:, is_bent] / lengths[:, None]
+    is_open = np.linalg.norm(directions[:, ~is_bent], axis=1) > 1e-4
+    return bent / curvatures[is_bent] @ bent.T, is_open, int(is_bent.sum())
+
+
+def _first_look(totals: Arrays, is_open: Array, rank: int, task: Task) -> Arrays:
+    """Return what round 1 shows of the rows, or refuse too few of them."""
+    found = {name: np.round(totals[name]) for name in _COUNTS}
+    rows, groups = found["fitted_rows"], found["fitted_groups"]
+    sites = found["clients"] if task.has_sites else 1
+    parameters = rank + (sites if task.has_sites else 0)
+    if rows <= parameters:
+        raise InputError(
+            f"model=effects has {rows:.0f} rows to fit, of {found['rows']:,.0f}, which is too few. "
+            "It needs rows without a gap, at sites that have more than one outcome. Leave out the "
+            "columns with most gaps with drop-columns."
+        )
+    too_small = "Join small sites into larger ones, or leave client-column out."
+    if task.classes and rows < _FEWEST_ROWS_A_SITE * sites:
+        raise InputError(
+            f"The sites have {rows / sites:.1f} complete rows on average. With fewer than "
+            f"{_FEWEST_ROWS_A_SITE}, odds ratios come out too far from 1. {too_small}"
+        )
+    if "scores" in totals and groups < _FEWEST_GROUPS_A_SITE * sites:
+        raise InputError(
+            f"The sites have {groups / sites:.1f} values of group-column on average. With fewer "
+            f"than {_FEWEST_GROUPS_A_SITE}, intervals come out too narrow. {too_small}"
+        )
+    spreads = np.diag(totals["hessian"])
+    verdicts = np.select([spreads == 0, is_open], [Verdict.CONSTANT, Verdict.COLLINEAR])
+    return found | {
+        "first_verdicts": verdicts,
+        "deviations": np.sqrt(spreads / totals["weight"]),
+        "spare_rows": rows - parameters,
+    }
+
+
+def _standard_errors(inverse: Array, totals: Arrays, state: Arrays) -> tuple[Array, float]:
+    """Return the slopes' standard errors, and the degrees of Student's t; 0 for the normal."""
+    rows, groups, spare = state["fitted_rows"], state["fitted_groups"], state["spare_rows"]
+    covariance, degrees = inverse, 0.0
+    if "scores" in totals:
+        correction = groups / (groups - 1) * (rows - 1) / spare
+        covariance, degrees = inverse @ totals["scores"] @ inverse * correction, float(groups - 1)
+    elif "squares" in totals:
+        covariance, degrees = inverse * totals["squares"] / spare, float(spare)
+    return np.sqrt(np.diag(covariance).clip(0)), degrees
