@@ -9,11 +9,8 @@ from scipy import special
 
 from clients.learners.registry import encoder_of, make_learner
 from clients.protocol.specs import Array, Column, Schema
+from fedgen_flwr.model.effects import effects_of
 from fedgen_flwr.results.cards import ModelCard
-
-_USUAL_REFERENCES = (
-    "no", "none", "false", "0", "n", "never", "absent", "negative", "normal", "placebo", "control",
-)  # fmt: skip
 
 
 class _Contrast(NamedTuple):
@@ -31,6 +28,8 @@ def coefficients(parameters: Array, card: ModelCard) -> pd.DataFrame:
     A category's row is its difference from the `reference` one. The intercept is for a row with
     every reference category, and every number at 0.
     """
+    if not card.family.makes_predictions:
+        return effects_table(card).drop(columns=["verdict", "step"])
     if not card.family.has_coefficients or not card.schema.columns:
         return pd.DataFrame()
     learner = make_learner(card.task, card.training)
@@ -46,12 +45,22 @@ def coefficients(parameters: Array, card: ModelCard) -> pd.DataFrame:
     if len(classes) == 2:
         table["odds_ratio"] = np.exp(values[:, -1].clip(-700, 700))
     table["reference"] = [*(contrast.reference for contrast in contrasts), ""]
-    if card.findings:
-        return with_intervals(table, card.findings["standard_errors"], *card.findings["degrees"])
+    if card.findings:  # from a model of format 3
+        return _with_intervals(table, card.findings["standard_errors"], *card.findings["degrees"])
     return table
 
 
-def with_intervals(table: pd.DataFrame, errors: Sequence[float], degrees: float) -> pd.DataFrame:
+def effects_table(card: ModelCard) -> pd.DataFrame:
+    """Return the coefficients of `model=effects`, and each one's `verdict` and `step`."""
+    effects = effects_of(card)
+    table = effects[["input", "coefficient", "reference"]]
+    if card.schema.classes:
+        table.insert(2, "odds_ratio", np.exp(table["coefficient"].clip(-700, 700)))
+    table = _with_intervals(table, list(effects["standard_error"]), *card.findings["degrees"])
+    return table.join(effects[["verdict", "step"]])
+
+
+def _with_intervals(table: pd.DataFrame, errors: Sequence[float], degrees: float) -> pd.DataFrame:
     """Add 95% intervals and p-values to a table of coefficients.
 
     A standard error of 0 means that there is none, and 0 `degrees` the normal distribution.
@@ -95,22 +104,17 @@ def _places(schema: Schema) -> list[slice]:
     return list(map(slice, edges, edges[1:]))
 
 
-def _reference(column: Column) -> str:
-    """Return a category that means 'none', and otherwise the first, as R takes it."""
-    return next((w for w in _USUAL_REFERENCES if w in column.categories), column.categories[0])
-
-
 def _base(column: Column, mean: Array) -> Array:
     """Return a column's inputs at its reference category or its mean, and not missing."""
     if column.kind == "category":
-        return np.eye(column.width)[column.categories.index(_reference(column))]
+        return np.eye(column.width)[column.categories.index(column.reference)]
     return np.array([mean[0], 0.0][: column.width])
 
 
 def _contrasts(column: Column, base: Array, deviation: Array) -> Iterator[_Contrast]:
     unit_vectors = np.eye(column.width)
     if column.kind == "category":
-        reference = _reference(column)
+        reference = column.reference
         for category, inputs in zip(column.categories, unit_vectors, strict=False):
             yield _Contrast(f"{column.name} = {category}", reference, inputs)
     else:

@@ -69,6 +69,7 @@ class Predictor:
 
 def read_rows(model: SavedModel, path: Path, *, labelled: bool) -> NewRows:
     """Read a file in the terms of a model."""
+    model.require_predictions()
     card = model.card
     schema = replace(card.schema, shape=card.task.shape)
     rows = new_rows.read_file(path, card.data, schema, labelled=labelled)

@@ -40,8 +40,17 @@ class SavedModel:
         }
         write_atomically(path, safetensors.numpy.save({"model": self.parameters}, metadata))
 
+    def require_predictions(self) -> None:
+        """Refuse a model that makes none. Not part of the public interface."""
+        if not self.card.family.makes_predictions:
+            raise InputError(
+                f"model={self.card.training.model} gives estimates, and makes no predictions. For "
+                "those, run the study with another model, such as logistic or linear."
+            )
+
     def learner(self, device: str) -> Learner:
         """Return what computes with it. Not part of the public interface."""
+        self.require_predictions()
         training = replace(self.card.training, device=device, trainer="plain")
         learner = make_learner(self.card.task, training)
         if learner.layout.omitted != self.card.layout.omitted:

@@ -14,13 +14,15 @@ from fedgen_flwr.analysis.claims import Scope
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.resolve import data_spec
+from fedgen_flwr.results.cards import ModelCard
 
 
 def opening(configs: Sequence[Config]) -> str:
     """Say what is about to be learned, from the keys alone."""
     config, runs = configs[0], len(configs) * configs[0].trials * configs[0].repeats
     models = listing(dict.fromkeys(c.family.title or f"the model {c.model}" for c in configs))
-    aim = f"predict {config.label_column or 'the label'}"
+    verb = "predict" if config.family.makes_predictions else "explain"
+    aim = f"{verb} {config.label_column or 'the label'}"
     if " vs " in (classes := data_spec(configs).classes):
         aim = f"tell {classes.replace(' vs ', ' from ')}"
     data = f"the sites {config.sites}" if config.sites else _data_name(config.dataset)
@@ -47,8 +49,12 @@ def question(results: StoredStudy, row: "pd.Series[Any]") -> str:
         inputs = f"{len(columns)} column{'s' * (len(columns) > 1)} ({names})"
     elif len(shape := card.task.shape) == 3:
         inputs = f"images of {shape[1]} × {shape[0]} pixels"
-    where = "the sites' data" if results.config["sites"] else _data_name(card.data.dataset)
-    return f"Predicting {label} from {inputs}, on {where}"
+    return f"Predicting {label} from {inputs}, on {source_of(results, card)}"
+
+
+def source_of(results: StoredStudy, card: ModelCard) -> str:
+    """Name the data that a model was fitted to."""
+    return "the sites' data" if results.config["sites"] else _data_name(card.data.dataset)
 
 
 def next_step(results: StoredStudy, row: "pd.Series[Any]") -> str:

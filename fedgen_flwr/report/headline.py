@@ -21,7 +21,8 @@ from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients
 from fedgen_flwr.report import advice, caveats, claims, finding, saved_model
 from fedgen_flwr.report.amounts import Amounts
-from fedgen_flwr.report.description import description, next_step, question
+from fedgen_flwr.report.description import description, next_step, question, source_of
+from fedgen_flwr.report.effects import on_effects
 from fedgen_flwr.report.privacy import on_privacy
 from fedgen_flwr.results.summary import Headline, Records
 
@@ -110,22 +111,26 @@ def _of_a_fit(results: StoredStudy) -> Headline:
         raise InputError(f"{results.path} has no finished run; it is {results.status}.")
     row, say = results.runs.iloc[0], Amounts(results.risk_kind)
     run, model = int(row["run"]), results.stored_model(int(row["run"]))
-    return Headline(
+    common = Headline(
+        risk_kind=results.risk_kind,
+        model={"run": run, "setting": {}, "among": 1, "is_picked": False},
+        settings=[], differences=[], certificates=[], withheld=[], clients=[], worst_served=[],
+        advice=[], warnings=[], cautions=[], intervals="",
+    )  # fmt: skip
+    if not model[1].family.makes_predictions:
+        return common | on_effects(model[1], source_of(results, model[1]))
+    return common | Headline(
         description=description(results, row, scope_of(results, row)),
         guarantee=["This model has no certificate and no error on new rows, as none was held out."],
         question=question(results, row),
         next=next_step(results, row),
-        risk_kind=results.risk_kind,
         finding=(
             f"On its own training rows its {say.noun} is {say.plain(row['empirical_risk'])}, "
             "which is too hopeful for new rows. To estimate that, run the study without held-out."
         ),
-        model={"run": run, "setting": {}, "among": 1, "is_picked": False},
         coefficients=coefficients(*model).to_dict("records"),
         coefficients_legend=saved_model.weights_legend(model[1]),
-        settings=[], differences=[], certificates=[], withheld=[], clients=[], worst_served=[],
-        advice=[], warnings=[], cautions=[], intervals="",
-    )  # fmt: skip
+    )
 
 
 def _certificates(results: StoredStudy, run: int, setting: Sweep) -> Records:

@@ -77,7 +77,7 @@ def _training(results: StoredStudy, run: int) -> list[str]:
 
 def _measuring(results: StoredStudy, headline: Headline) -> list[str]:
     if results.holds_nothing_out:
-        return ["No row was held out."]
+        return ["No row was held out.", *headline["warnings"]]
     row = results.runs.set_index("run").loc[headline["model"]["run"]]
     unit, trials = headline.get("unit", "rows"), results.runs["trial"].nunique()
     found = [

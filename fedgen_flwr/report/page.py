@@ -1,6 +1,7 @@
 """The report: one self-contained page that begins with the answer, and its tables as files."""
 
 import io
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients
 from fedgen_flwr.model.importance import importance
 from fedgen_flwr.report import blocks, comparisons, drawing, figures, template
+from fedgen_flwr.report.forest_plot import forest_plot
 from fedgen_flwr.report.images import shown
 from fedgen_flwr.report.sections import sections
 from fedgen_flwr.results.files import to_csv, write_atomically
@@ -63,21 +65,28 @@ def notebook_html(results: StoredStudy, headline: Headline) -> str:
 def _content(results: StoredStudy, headline: Headline, folder: Path | None) -> dict[str, Any]:
     paper = _paper_tables(results, headline["model"]["run"])
     with matplotlib.rc_context(drawing.STYLE):
-        of_risks = () if results.holds_nothing_out else figures.pictures(results)
-        pictures = {picture.name: shown(picture, folder) for picture in of_risks}
+        pictures = {picture.name: shown(picture, folder) for picture in _drawn(results, headline)}
     answer, _, context = headline["finding"].partition(". ")
-    lead = pictures.get("risks")
+    lead = pictures.get("coefficients")
+    if risks := pictures.get("risks"):
+        lead = replace(risks, panels=risks.panels[1:2])
     return {
         "question": headline.get("question", results.path.name),
         "answer": answer.removesuffix(".") + ".",
         "context": context,
-        "lead": lead and replace(lead, panels=lead.panels[1:2]),
+        "lead": lead,
         "points": _points(results, headline),
         "sections": [
             s for s in sections(results, headline, pictures, paper) if s.parts or s.details
         ],
         "configuration": "" if results.foreign else tomli_w.dumps(results.config),
     }
+
+
+def _drawn(results: StoredStudy, headline: Headline) -> Iterable[drawing.Picture]:
+    if "effects" in headline:
+        return forest_plot(results.card(headline["model"]["run"]))
+    return () if results.holds_nothing_out else figures.pictures(results)
 
 
 def _points(results: StoredStudy, headline: Headline) -> list[tuple[str, list[str]]]:
@@ -91,7 +100,7 @@ def _points(results: StoredStudy, headline: Headline) -> list[tuple[str, list[st
         )
     saved = filter(None, (headline.get("description"), headline.get("saved_setting")))
     return [
-        ("The saved model", [*saved]),
+        ("The fit" if "effects" in headline else "The saved model", [*saved]),
         ("Its guarantee", [*headline.get("guarantee", ()), *headline.get("privacy", ())]),
         ("Needs attention", [text[0].upper() + text[1:] for text in warnings]),
         ("What to do next", [*headline["advice"][:1], *filter(None, [headline.get("next")])]),

@@ -13,6 +13,7 @@ from fedgen_flwr.analysis.statistics import PERCENTILES, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report import blocks, comparisons, saved_model
 from fedgen_flwr.report.blocks import Block
+from fedgen_flwr.report.effects import effects_block
 from fedgen_flwr.report.images import Shown
 from fedgen_flwr.report.methods_section import methods_section
 from fedgen_flwr.results.summary import Headline
@@ -54,7 +55,9 @@ def sections(
     summary, run, picture = results.summary, headline["model"]["run"], pictures.get
     if not results.holds_nothing_out:
         yield from _on_errors(results, headline, pictures, paper["classes"])
-    fit = paper["coefficients"].to_dict("records")
+    effects = headline.get("effects", ())
+    yield _section("What are the effects?", [effects_block(effects)])
+    fit = [] if effects else paper["coefficients"].to_dict("records")
     legend = saved_model.weights_legend(results.card(run)) if fit else ""
     yield _section(
         "Which columns does the model go by?",

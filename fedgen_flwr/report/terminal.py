@@ -15,6 +15,7 @@ from clients.protocol.errors import Note
 from fedgen_flwr.report import blocks, comparisons, saved_model
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.blocks import Block
+from fedgen_flwr.report.effects import effects_block
 from fedgen_flwr.report.text import escape_unprintable, printable
 from fedgen_flwr.report.watcher import Watcher
 from fedgen_flwr.results.summary import Headline, Summary, duration
@@ -112,6 +113,7 @@ def _print_tables(
         comparisons.methods_block(headline.get("methods", ()), swept, amounts),
         comparisons.picks_block(headline.get("picked", ())),
         blocks.clients_block(headline, summary["classes"]),
+        effects_block(headline.get("effects", ())),
         saved_model.weights_block(fit, legend),
         Block("Advice", lines=headline["advice"][:_MOST_ROWS]),
         blocks.model_block(headline),

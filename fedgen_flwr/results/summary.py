@@ -41,6 +41,7 @@ class Headline(TypedDict, total=False):
     advice: list[str]
     gains: str
     unit: str
+    effects: Records
     coefficients: Records
     coefficients_legend: str
     model: ChosenModel

@@ -1,0 +1,154 @@
+"""The estimates of `model=effects` in words and as a table."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from clients.protocol.errors import listing
+from clients.protocol.labels import group_words
+from fedgen_flwr.algorithms.within_sites import Verdict
+from fedgen_flwr.analysis.statistics import number
+from fedgen_flwr.model.coefficients import effects_table
+from fedgen_flwr.model.effects import gaps_by_column
+from fedgen_flwr.report.blocks import Block, Record
+from fedgen_flwr.results.cards import ModelCard
+from fedgen_flwr.results.summary import Headline
+
+_MOST_NAMED = 3
+_REASONS = {
+    Verdict.CONSTANT: "does not vary within any site, among the rows that were fitted",
+    Verdict.COLLINEAR: "follows from other columns, or has no rows to be compared with",
+    Verdict.SEPARATES: (
+        "separates the outcomes, alone or with other columns: all rows of a category, or beyond "
+        "some value, have the same one"
+    ),
+}
+
+
+def per_step(card: ModelCard) -> pd.DataFrame:
+    """Return each input's difference or odds ratio for its step: `effect`, `low` and `high`."""
+    table = effects_table(card)
+    ends = table[["coefficient", "coefficient_low", "coefficient_high"]].mul(table["step"], axis=0)
+    table[["effect", "low", "high"]] = np.exp(ends.clip(-700, 700)) if card.schema.classes else ends
+    per = table["step"].map(", per {:g}".format).where(table["reference"] == "", "")
+    return table.assign(input=table["input"] + per)
+
+
+def on_effects(card: ModelCard, data: str) -> Headline:
+    """Return all that a headline says of a fit to the data of this name."""
+    table, classes = per_step(card), card.schema.classes
+    label = card.data.label_column or "the label"
+    outcome = f"the odds of {label} = {classes[1]}" if classes else label
+    measure = "odds ratio" if classes else "difference"
+    columns = listing((column.name for column in card.schema.columns), 4)
+    return Headline(
+        question=f"The effects of {columns} on {outcome}, in {data}",
+        finding=_finding(table, outcome, measure, card),
+        description=_description(card),
+        warnings=[*_rows_left_out(card), *_no_estimates(table, measure)],
+        effects=[
+            {
+                "input": row["input"],
+                "reference": row["reference"],
+                measure: _written(row, "effect"),
+                "95% interval": _interval(row),
+                "p": _p_value(row["p_value"]),
+            }
+            for row in table.to_dict("records")
+        ],
+        next="To see how well these columns predict, run the study with another model.",
+    )
+
+
+def effects_block(records: Sequence[Record]) -> Block:
+    """Each effect with its interval."""
+    legend = (
+        "Each figure holds the other columns fixed. A number's is for the step that it names, and "
+        "a category's is against its reference. coefficients.csv has a number's for one unit."
+    )
+    rows = [list(record.values()) for record in records]
+    return Block("Effects", list(records[0]), rows, [legend]) if records else Block("")
+
+
+def _finding(table: pd.DataFrame, outcome: str, measure: str, card: ModelCard) -> str:
+    if table["p_value"].isna().all():
+        return f"No {measure} can be estimated from these rows."
+    clear = table[table["p_value"] < 0.05].sort_values("p_value")
+    within = " and within each site" if card.task.has_sites else ""
+    text = f"No column has a clear effect on {outcome}"
+    if len(clear):
+        named = (
+            f"{'higher' if row['coefficient'] > 0 else 'lower'} with {row['input']} ({measure} "
+            f"{_written(row, 'effect')}; 95% interval: {_interval(row)})"
+            for row in clear.head(_MOST_NAMED).to_dict("records")
+        )
+        verb = "are" if card.schema.classes else "is"
+        text = f"With the other columns held fixed{within}, {outcome} {verb} {'; '.join(named)}"
+    return (
+        f"{text}. Estimates with p < 0.05: {len(clear)} of {table['p_value'].count()}, without a "
+        "correction for their number. An effect is a cause only if no confounder is missing from "
+        "the table."
+    )
+
+
+def _description(card: ModelCard) -> str:
+    (rows,), (groups,), (sites,) = (
+        card.findings[name] for name in ("fitted_rows", "fitted_groups", "clients")
+    )
+    intercepts = "one intercept, since no client-column names sites"
+    if card.task.has_sites:
+        intercepts = f"an intercept for each of {sites:.0f} sites" if sites > 1 else "one intercept"
+    text = (
+        f"The model is a {'logistic' if card.schema.classes else 'linear'} regression on "
+        f"{rows:,.0f} complete rows, with no penalty and {intercepts}."
+    )
+    if column := card.data.group_column:
+        clusters = f"{groups:,.0f} {group_words(column)[1]}"
+        text += f" The intervals use the sandwich form, with the {clusters} as clusters."
+    return text
+
+
+def _rows_left_out(card: ModelCard) -> Iterator[str]:
+    (rows,), (complete,), (fitted,) = (
+        card.findings[name] for name in ("rows", "complete_rows", "fitted_rows")
+    )
+    if gaps := gaps_by_column(card):
+        columns = listing((f"{name} ({count:,})" for name, count in gaps.items()), 20)
+        yield (
+            f"{rows - complete:,.0f} of the {rows:,.0f} rows are left out for a gap in {columns}. "
+            "That can bias the effects if a gap depends on the outcome."
+        )
+    if fitted < complete:
+        yield (
+            f"{complete - fitted:,.0f} complete rows are left out, because all complete rows of "
+            "their site have the same outcome, and so show no effect."
+        )
+
+
+def _no_estimates(table: pd.DataFrame, measure: str) -> Iterator[str]:
+    for verdict, reason in _REASONS.items():
+        names = table.loc[table["verdict"] == verdict, "input"].str.removesuffix(", per 1")
+        if len(names):
+            subject = "each" if len(names) > 1 else "it"
+            yield f"No {measure} can be estimated for {listing(names, 20)}: {subject} {reason}."
+
+
+def _written(row: Record, name: str) -> str:
+    """Write an effect or an end of its interval, with the digits that the interval supports."""
+    if np.isnan(row["low"]):
+        return "–" if np.isnan(row["effect"]) else f"{row['effect']:g}"
+    if "odds_ratio" in row and not 1e-4 < row[name] < 1e6:
+        return f"{row[name]:.1e}"
+    precision = row["effect"] - row["low"]
+    return number(row[name], min(precision, row[name]) if "odds_ratio" in row else precision)
+
+
+def _interval(row: Record) -> str:
+    return "–" if np.isnan(row["low"]) else f"{_written(row, 'low')} to {_written(row, 'high')}"
+
+
+def _p_value(value: float) -> str:
+    if np.isnan(value):
+        return "–"
+    return "< 0.001" if value < 0.001 else f"{value:.3f}"
