@@ -12,7 +12,7 @@ from clients.learners.base import Learner, linear_outputs
 from clients.learners.family import DataFacts, Family, Keys
 from clients.protocol.specs import Array, Column, Layout, Task, Training
 
-_ROUNDS = 30
+ROUNDS = 30
 """A finite estimate is reached in far fewer. The rest tell it from one that grows without end."""
 _MOST_INPUTS = 500
 
@@ -68,8 +68,8 @@ def _refusal(keys: Keys, data: DataFacts) -> str:
             f"model=effects takes up to {_MOST_INPUTS} inputs, and the columns make "
             f"{data.shape[0]:,}. Leave some out with drop-columns."
         )
-    if keys["R"] < _ROUNDS:
-        return f"model=effects needs {_ROUNDS} rounds. Set R=auto."
+    if keys["R"] < ROUNDS:
+        return f"model=effects needs {ROUNDS} rounds. Set R=auto."
     leaves_rows_out = keys["held-out"] or keys["n"] or keys["on-missing"] == "continue"
     if leaves_rows_out or (keys["weights"] == "uniform" and keys["partition"] != "iid"):
         return (
@@ -84,7 +84,7 @@ class Effects(Learner):
 
     family = Family(
         "a regression for effects",
-        defaults={"R": _ROUNDS, "init": "zeros"},
+        defaults={"R": ROUNDS, "init": "zeros"},
         refusal=_refusal,
         algorithm="within-sites",
         has_sgd=False,

@@ -5,12 +5,13 @@ from enum import IntEnum
 import numpy as np
 from scipy import special
 
+from clients.learners.effects import ROUNDS
 from fedgen_flwr import Algorithm, Array, Arrays, InputError, Job, Round, Task, Update
 
 _CAUTIOUS_ROUNDS = 10
 _FLAT = 1e-11
 """A direction with so little curvature, where each term alone has 1, is not determined."""
-_FEWEST_ROWS_A_SITE, _FEWEST_GROUPS_A_SITE = 20, 8
+_FEWEST_ROWS_A_SITE, _FEWEST_GROUPS = 20, 10
 _COUNTS = ("rows", "complete_rows", "fitted_rows", "fitted_groups", "clients", "gaps")
 
 
@@ -21,6 +22,7 @@ class Verdict(IntEnum):
     CONSTANT = 1
     COLLINEAR = 2
     SEPARATES = 3
+    ONE_GROUP = 4
 
 
 class WithinSites(Algorithm):
@@ -40,8 +42,11 @@ class WithinSites(Algorithm):
         return {"slopes": model}
 
     def broadcast(self, state: Arrays) -> Arrays:
-        """Send the slopes in double precision, which a year beside its square needs."""
-        return {"slopes": state["slopes"]}
+        """Send the slopes in double precision, which a year beside its square needs.
+
+        For the last round there is also the `root` of the inverse Hessian.
+        """
+        return {name: state[name] for name in ("slopes", "root") if name in state}
 
     def finish(self, job: Job, trained: Array) -> Update:
         task, rows = job.task, len(job.shard.y)
@@ -58,28 +63,30 @@ class WithinSites(Algorithm):
 
         x, residuals, weights = _at_the_slopes(x, y, job)
         sums = {"gradient": residuals @ x, "hessian": x.T * weights @ x, "weight": weights.sum()}
-        if job.groups is not None:
-            by_group = np.zeros((len(job.groups), x.shape[1]))
-            np.add.at(by_group, groups, x * residuals[:, None])
-            sums["scores"] = by_group.T @ by_group
+        if job.groups is not None and "root" in job.received:
+            sums |= _influences(x, residuals, weights, groups, job)
         elif not task.classes:
             sums["squares"] = residuals @ residuals
         if job.round == 1:
+            sums["has_groups"] = job.groups is not None
             counts = (rows, is_complete.sum(), len(y), len(set(groups)), len(y) > 0, gaps.sum(0))
             sums |= dict(zip(_COUNTS, counts, strict=False))
         return Update(trained, send={name: sum_ / job.client_rows for name, sum_ in sums.items()})
 
     def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
         totals = {name: mean * round.rows for name, mean in round.means.items()}
-        inverse, is_open, rank = _invert(totals["hessian"])
+        root, is_open = _inverse_root(totals["hessian"])
         if round.number == 1:
-            state = state | _first_look(totals, is_open, rank, round.task)
+            state = state | _first_look(totals, is_open, root.shape[1], round.task)
         # Where a term separates the classes, its variance grows by a factor in every round.
-        variances = np.diag(inverse)
+        variances = (root**2).sum(axis=1)
         is_moving = ~np.isclose(variances, state.get("variances", variances), rtol=0.01, atol=0)
-        later = np.where(is_open | is_moving, Verdict.SEPARATES, Verdict.ESTIMATED)
-        slopes = state["slopes"] - inverse @ totals["gradient"]
-        errors, degrees = _standard_errors(inverse, totals, state)
+        is_lone = totals.get("lone_shares", 0 * variances) > 1e-6 * variances
+        later = np.select([is_open | is_moving, is_lone], [Verdict.SEPARATES, Verdict.ONE_GROUP])
+        slopes = state["slopes"] - root @ (totals["gradient"] @ root)
+        errors, degrees = _standard_errors(variances, totals, state)
+        if round.number + 1 >= ROUNDS:
+            state = state | {"root": root}
         return slopes, state | {
             "slopes": slopes,
             "variances": variances,
@@ -124,14 +131,35 @@ def _intercept(outputs: Array, y: Array) -> float:
     return float(brentq(surplus, usual - outputs.max() - 1, usual - outputs.min() + 1, maxiter=500))
 
 
-def _invert(hessian: Array) -> tuple[Array, Array, int]:
-    """Return a generalised inverse, which terms it leaves open, and the rank."""
+def _influences(x: Array, residuals: Array, weights: Array, groups: Array, job: Job) -> Arrays:
+    """Sum the squares of how far each slope would move without each group, by one Newton step.
+
+    That is the sandwich with the correction of Mancl and DeRouen (Biometrics 57, 2001). The plain
+    one is too narrow for few or unequal groups. `lone_shares` is the part of a slope's variance
+    that one group alone determines, and of which the other groups therefore tell nothing.
+    """
+    root = job.received["root"]
+    whitened = x @ root
+    if job.task.has_sites and len(x):  # the site's own intercept moves too
+        whitened = np.column_stack([whitened, np.full(len(x), weights.sum() ** -0.5)])
+    squares, lone_shares = np.zeros(len(root)), np.zeros(len(root))
+    for rows in np.split(np.arange(len(x)), np.flatnonzero(np.diff(groups)) + 1):
+        own = whitened[rows]
+        leverages, directions = np.linalg.eigh(own.T * weights[rows] @ own)
+        moves, is_lone = root @ directions[: root.shape[1]], leverages > 1 - 1e-6
+        pulls = residuals[rows] @ own @ directions / np.where(is_lone, np.inf, 1 - leverages)
+        squares += (moves @ pulls) ** 2
+        lone_shares += (moves[:, is_lone] ** 2).sum(axis=1)
+    return {"influences": squares, "lone_shares": lone_shares}
+
+
+def _inverse_root(hessian: Array) -> tuple[Array, Array]:
+    """Return L [terms, rank], where L Lᵀ is a generalised inverse, and the terms left open."""
     lengths = np.sqrt(np.where(np.diag(hessian) > 0, np.diag(hessian), 1))
     curvatures, directions = np.linalg.eigh(hessian / lengths / lengths[:, None])
     is_bent = curvatures > _FLAT
-    bent = directions[:, is_bent] / lengths[:, None]
     is_open = np.linalg.norm(directions[:, ~is_bent], axis=1) > 1e-4
-    return bent / curvatures[is_bent] @ bent.T, is_open, int(is_bent.sum())
+    return directions[:, is_bent] / lengths[:, None] / np.sqrt(curvatures[is_bent]), is_open
 
 
 def _first_look(totals: Arrays, is_open: Array, rank: int, task: Task) -> Arrays:
@@ -146,16 +174,16 @@ def _first_look(totals: Arrays, is_open: Array, rank: int, task: Task) -> Arrays
             "It needs rows without a gap, at sites that have more than one outcome. Leave out the "
             "columns with most gaps with drop-columns."
         )
-    too_small = "Join small sites into larger ones, or leave client-column out."
     if task.classes and rows < _FEWEST_ROWS_A_SITE * sites:
         raise InputError(
             f"The sites have {rows / sites:.1f} complete rows on average. With fewer than "
-            f"{_FEWEST_ROWS_A_SITE}, odds ratios come out too far from 1. {too_small}"
+            f"{_FEWEST_ROWS_A_SITE}, odds ratios come out too far from 1. Join small sites into "
+            "larger ones, or leave client-column out."
         )
-    if "scores" in totals and groups < _FEWEST_GROUPS_A_SITE * sites:
+    if totals["has_groups"] and groups < _FEWEST_GROUPS:
         raise InputError(
-            f"The sites have {groups / sites:.1f} values of group-column on average. With fewer "
-            f"than {_FEWEST_GROUPS_A_SITE}, intervals come out too narrow. {too_small}"
+            f"The complete rows have only {groups:.0f} values of group-column, and intervals need "
+            f"{_FEWEST_GROUPS}. If those are sites, name the column as client-column instead."
         )
     spreads = np.diag(totals["hessian"])
     verdicts = np.select([spreads == 0, is_open], [Verdict.CONSTANT, Verdict.COLLINEAR])
@@ -166,13 +194,11 @@ def _first_look(totals: Arrays, is_open: Array, rank: int, task: Task) -> Arrays
     }
 
 
-def _standard_errors(inverse: Array, totals: Arrays, state: Arrays) -> tuple[Array, float]:
+def _standard_errors(variances: Array, totals: Arrays, state: Arrays) -> tuple[Array, float]:
     """Return the slopes' standard errors, and the degrees of Student's t; 0 for the normal."""
-    rows, groups, spare = state["fitted_rows"], state["fitted_groups"], state["spare_rows"]
-    covariance, degrees = inverse, 0.0
-    if "scores" in totals:
-        correction = groups / (groups - 1) * (rows - 1) / spare
-        covariance, degrees = inverse @ totals["scores"] @ inverse * correction, float(groups - 1)
-    elif "squares" in totals:
-        covariance, degrees = inverse * totals["squares"] / spare, float(spare)
-    return np.sqrt(np.diag(covariance).clip(0)), degrees
+    if "influences" in totals:
+        return np.sqrt(totals["influences"]), float(state["fitted_groups"] - 1)
+    if "squares" in totals:
+        spare_rows = float(state["spare_rows"])
+        return np.sqrt(variances * totals["squares"] / spare_rows), spare_rows
+    return np.sqrt(variances), 0.0

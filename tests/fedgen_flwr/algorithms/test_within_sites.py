@@ -3,8 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from scipy import special
+from scipy import special, stats
 
 import fedgen_flwr
 from fedgen_flwr import InputError
@@ -42,9 +43,12 @@ def reference(table, formula=f"{FORMULA} + site", **options):
     return smf.logit(formula, table.dropna()).fit(disp=False, maxiter=200, **options)
 
 
-def assert_equal_to(results, fit, terms=TERMS):
+def assert_equal_to(results, fit, terms=TERMS, degrees=0):
     found = results.coefficients().set_index("input").loc[[*terms.values()], COLUMNS]
     expected = pd.concat([fit.params, fit.bse, fit.conf_int(), fit.pvalues], axis=1)
+    if degrees:  # GEE has only normal intervals
+        expected.iloc[:, 2:4] = np.transpose(stats.t.interval(0.95, degrees, fit.params, fit.bse))
+        expected.iloc[:, 4] = 2 * stats.t.sf(abs(fit.tvalues), degrees)
     np.testing.assert_allclose(found, expected.loc[[*terms]], rtol=1e-5, atol=1e-5)
 
 
@@ -56,9 +60,19 @@ def test_effects_equal_statsmodels_with_and_without_groups(number, masked):
     assert_equal_to(run(dataset=table, **keys), reference(table))
 
     table["patient"] = table["site"] + np.random.default_rng(0).integers(30, size=800).astype(str)
-    clusters = {"groups": pd.factorize(table.dropna()["patient"])[0]}
-    fit = reference(table, cov_type="cluster", cov_kwds=clusters, use_t=True)
-    assert_equal_to(run(dataset=table, group_column="patient", **keys), fit)
+    family = sm.families.Gaussian() if number else sm.families.Binomial()
+    model = smf.gee(f"{FORMULA} + site", "patient", table.dropna(), family=family)
+    fit = model.fit(cov_type="bias_reduced")
+    degrees = table.dropna()["patient"].nunique() - 1
+    assert_equal_to(run(dataset=table, group_column="patient", **keys), fit, degrees=degrees)
+
+
+def test_an_input_that_only_one_patient_has_gets_no_estimate():
+    table = patients(number=True).assign(patient=lambda rows: rows.index // 10)
+    table["drug"] = (table["patient"] == 3).astype(int)
+    results = run(dataset=table, group_column="patient", classes="none", **SITES)
+    assert results.coefficients().query("coefficient.isna()")["input"].tolist() == ["drug"]
+    assert "a single value of group-column" in results.headline()["warnings"][-1]
 
 
 @pytest.mark.parametrize("keys", [{}, {"K": 4}, {"K": 3, "partition": "unequal"}], ids=str)
