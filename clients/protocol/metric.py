@@ -28,6 +28,17 @@ class Metric(ABC):
     def figure(self, sums: Arrays) -> float:
         """Server: return the figure. Each row counts with its weight in the risk, 1 in all."""
 
+    def standard_error(self, sums: Arrays, units: float) -> float:
+        """Server: return the figure's standard error, for rows that are worth so many units.
+
+        Without one, the figure's interval comes from the trials alone.
+        """
+        return math.nan
+
+    def unbiased(self, sums: Arrays, units: float) -> float:
+        """Return the figure, less what chance adds on so few units. Not a public interface."""
+        return self.figure(sums)
+
     def curve(self, sums: Arrays) -> Array | None:
         """Return [3, points] for the report to draw: x, y and a weight. Not a public interface."""
         return None

@@ -97,8 +97,8 @@ class Totals:
     Attributes:
         weight: That of the clients in `metrics`.
         metrics: By metric, its own sums.
-        moments: [2, 3], for a set that no client reports by itself: the sums of each row's weight
-            and of its square, times its risk's powers 0, 1 and 2.
+        moments: [2, 3], the sums of each row's weight and of its square, times its risk's powers
+            0, 1 and 2; where the clients' own scores do not tell the risk's mean and variance.
     """
 
     weight: float = 0.0

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import special
 
+from clients.protocol.standard_errors import error_of_a_share
 from fedgen_flwr import Array, Arrays, InputError, Metric
 
 _BINS = 4096
@@ -45,6 +46,14 @@ class AUC(Metric):
         areas = [area for own in sums["by_class"] if not np.isnan(area := area_under_curve(*own))]
         return float(np.mean(areas)) if areas else np.nan
 
+    def standard_error(self, sums: Arrays, units: float) -> float:
+        if "counts" in sums:
+            return _standard_error(sums["counts"], units)
+        errors = np.array([_standard_error(own, units) for own in sums["by_class"]])
+        errors = errors[~np.isnan(errors)]
+        # A row is in each class's AUC, which at most doubles the variance of independent ones.
+        return float(np.sqrt(2 * errors @ errors) / len(errors)) if len(errors) else np.nan
+
     def curve(self, sums: Arrays) -> Array | None:
         """The ROC curve, at fixed rates of false positives; of more classes, each one's AUC."""
         if "by_class" in sums:
@@ -61,6 +70,15 @@ class AUC(Metric):
 def _bin_of(scores: Array) -> Array:
     place = np.arcsinh(np.nan_to_num(scores).clip(-_LARGEST, _LARGEST) / _SMALLEST) / _RANGE
     return np.asarray(((place + 1) * _BINS / 2).clip(0, _BINS - 1).astype(int))
+
+
+def _standard_error(counts: Array, units: float) -> float:
+    """Return Hanley and McNeil's, in Newcombe's form (Statistics in Medicine 25, 2006)."""
+    if np.isnan(area := area_under_curve(*counts)):
+        return np.nan
+    pairs = counts.sum(axis=1).prod() * units**2
+    overlap = (1 - area) / (2 - area) + area / (1 + area)
+    return error_of_a_share(area, float(pairs / (1 + max(units / 2 - 1, 0) * overlap)))
 
 
 def area_under_curve(negatives: Array, positives: Array) -> float:

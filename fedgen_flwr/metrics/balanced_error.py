@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from clients.protocol.standard_errors import error_of_a_share
 from fedgen_flwr import Array, Arrays, InputError, Metric
 
 _MOST_CONFUSED = 30
@@ -27,6 +28,12 @@ class BalancedError(Metric):
     def figure(self, sums: Arrays) -> float:
         occur = sums["rows"] > 0
         return float((sums["wrong"][occur] / sums["rows"][occur]).mean())
+
+    def standard_error(self, sums: Arrays, units: float) -> float:
+        occur = sums["rows"] > 0
+        rows = sums["rows"][occur]
+        errors = error_of_a_share(sums["wrong"][occur] / rows, units * rows)
+        return float(np.linalg.norm(errors) / len(errors))
 
     def curve(self, sums: Arrays) -> Array | None:
         """The confusion matrix: each true class, predicted class, and their share of the rows."""

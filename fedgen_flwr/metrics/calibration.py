@@ -1,11 +1,13 @@
 """Whether a model's probabilities can be taken at their word."""
 
 import numpy as np
+from scipy import special
 
 from fedgen_flwr import Array, Arrays, Metric
 from fedgen_flwr.metrics.log_loss import log_probabilities
 
 _BINS = 10
+_CANDIDATES = 200
 
 
 class Calibration(Metric):
@@ -27,6 +29,16 @@ class Calibration(Metric):
 
     def figure(self, sums: Arrays) -> float:
         return float(np.abs(sums["expected"] - sums["observed"]).sum())
+
+    def unbiased(self, sums: Arrays, units: float) -> float:
+        """Return the gap which, in every bin and with chance added, would give the gaps seen."""
+        is_used = sums["rows"] > 0
+        rows, chances = sums["rows"][is_used], sums["expected"][is_used] / sums["rows"][is_used]
+        noise = np.sqrt(np.abs(rows * chances * (1 - chances)) / units) + 1e-12
+        gaps = np.linspace(0, seen := self.figure(sums), _CANDIDATES)
+        z = np.outer(gaps, rows / noise)
+        folded = z * special.erf(z / np.sqrt(2)) + np.sqrt(2 / np.pi) * np.exp(-(z**2) / 2)
+        return float(np.interp(seen, folded @ noise, gaps))
 
     def curve(self, sums: Arrays) -> Array | None:
         rows = np.maximum(sums["rows"], 1e-300)

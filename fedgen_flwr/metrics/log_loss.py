@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import special
 
+from clients.protocol.standard_errors import error_of_a_mean
 from fedgen_flwr import Array, Arrays, InputError, Metric
 
 
@@ -21,7 +22,12 @@ class LogLoss(Metric):
     needs_probabilities = True
 
     def sums(self, outputs: Array, labels: Array) -> Arrays:
-        return {"loss": -log_probabilities(outputs)[np.arange(len(labels)), labels].sum()}
+        losses = -log_probabilities(outputs)[np.arange(len(labels)), labels]
+        return {"loss": losses.sum(), "squares": losses @ losses}
 
     def figure(self, sums: Arrays) -> float:
         return float(sums["loss"])
+
+    def standard_error(self, sums: Arrays, units: float) -> float:
+        mean = self.figure(sums)
+        return error_of_a_mean(float(sums["squares"]) - mean**2, units, surprise=4.0)

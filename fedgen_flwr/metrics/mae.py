@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from clients.protocol.standard_errors import error_of_a_mean
 from fedgen_flwr import Array, Arrays, InputError, Metric
 
 
@@ -19,7 +20,12 @@ class MAE(Metric):
     limits = (0, np.inf)
 
     def sums(self, outputs: Array, labels: Array) -> Arrays:
-        return {"error": np.abs(errors(outputs, labels)).sum()}
+        sizes = np.abs(errors(outputs, labels))
+        return {"error": sizes.sum(), "squares": sizes @ sizes}
 
     def figure(self, sums: Arrays) -> float:
         return float(sums["error"])
+
+    def standard_error(self, sums: Arrays, units: float) -> float:
+        mean = self.figure(sums)
+        return error_of_a_mean(float(sums["squares"]) - mean**2, units, surprise=3 * mean)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from clients.protocol.standard_errors import error_of_a_share
 from fedgen_flwr import Array, Arrays, InputError, Metric
 from fedgen_flwr.metrics.balanced_error import BalancedError
 
@@ -22,3 +23,7 @@ class Sensitivity(Metric):
     def figure(self, sums: Arrays) -> float:
         rows = sums["rows"][self.label]
         return float(1 - sums["wrong"][self.label] / rows) if rows else np.nan
+
+    def standard_error(self, sums: Arrays, units: float) -> float:
+        own = float(units * sums["rows"][self.label])
+        return error_of_a_share(self.figure(sums), own) if own else np.nan

@@ -5,6 +5,8 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
+from scipy import special
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 from sklearn.linear_model import LogisticRegression
@@ -12,7 +14,10 @@ from sklearn.linear_model import LogisticRegression
 from clients.data.read import sources
 from clients.data.split.dealing import deal_rows
 from clients.data.split.pool import Pool
+from clients.sample import Sample
 from fedgen_flwr import InputError
+from fedgen_flwr.metrics.calibration import Calibration
+from fedgen_flwr.metrics.calibration_slope import CalibrationSlope
 from tests.support import HOSPITALS, command, patients, run
 
 TWO_CLASSES = {
@@ -25,8 +30,9 @@ TWO_CLASSES = {
     "specificity": lambda y, p, w: metrics.recall_score(~y, p < 0.5, sample_weight=w),
     "log_loss": lambda y, p, w: metrics.log_loss(y, p, sample_weight=w),
     "brier": lambda y, p, w: metrics.brier_score_loss(y, p, sample_weight=w),
-    "calibration": lambda y, p, w: (
-        np.abs(np.bincount((p * 10).astype(int), w * (p - y))).sum() / w.sum()
+    "observed_over_expected": lambda y, p, w: np.average(y, weights=w) / np.average(p, weights=w),
+    "calibration_slope": lambda y, p, w: (
+        LogisticRegression(C=1e9, tol=1e-8).fit(special.logit(p)[:, None], y, w).coef_[0, 0]
     ),
 }
 REGRESSION = {
@@ -68,9 +74,9 @@ def assert_metrics_equal_scikit_learns(results, table, label, positive):
         rows = groups[group]
         y, p = (rows[label] == positive).to_numpy(), model.predict_proba(rows)[:, 1]
         for name, reference in TWO_CLASSES.items():
-            near = partial(
-                pytest.approx, abs=0.002 if name in ("auc", "average_precision") else 1e-6
-            )
+            is_binned = name in ("auc", "average_precision", "calibration_slope")
+            limits = {"abs": 0.002, "rel": 0.005} if is_binned else {"abs": 1e-6}
+            near = partial(pytest.approx, **limits)
             assert results.runs[f"{group}_{name}"][0] == near(reference(y, p, rows["weight"]))
             column = f"empirical_{name}" if group == "empirical" else name
             own = (rows["site"] == (site := rows["site"].iloc[0])).to_numpy()
@@ -88,11 +94,36 @@ def test_each_metric_equals_scikit_learns_by_site_and_overall():
     rows = groups_of_rows(results, table)["population"].query("site == 'north'")
     y, p = rows["ill"] == "yes", results.estimator().predict_proba(rows)[:, 1]
     curves = results.curves.query("client == 'north' and weight > 0").groupby("metric")
-    drawn, roc = curves.get_group("calibration"), curves.get_group("auc")
+    drawn, roc = curves.get_group("calibration_slope"), curves.get_group("auc")
     np.testing.assert_allclose(
         [drawn["y"], drawn["x"]], calibration_curve(y, p, n_bins=10), atol=1e-6
     )
     assert np.trapezoid(roc["y"], roc["x"]) == pytest.approx(metrics.roc_auc_score(y, p), abs=0.01)
+
+
+def drawn_scores(rows, slope=1.0, seed=0):
+    rng = np.random.default_rng(seed)
+    scores = rng.normal(-0.5, 1.5, rows)
+    labels = (rng.random(rows) < special.expit(slope * scores)).astype(int)
+    return Sample(np.column_stack([0 * scores, scores]), labels, None)
+
+
+def test_the_slopes_standard_error_equals_statsmodels():
+    sample, metric = drawn_scores(500, slope=0.6), CalibrationSlope()
+    model = sm.Logit(sample.labels, sm.add_constant(sample.outputs[:, 1]))
+    errors = (model.fit(disp=False, cov_type=kind).bse[1] for kind in ("nonrobust", "HC0"))
+    assert metric.standard_error(sample.means(metric), 500) == pytest.approx(max(errors), rel=0.005)
+
+
+@pytest.mark.parametrize(("slope", "truth"), [(1.0, 0.0), (0.3, 0.151)])
+def test_the_calibration_error_loses_most_of_what_chance_adds(slope, truth):
+    metric = Calibration()
+    large = drawn_scores(400_000, slope).means(metric)
+    assert metric.figure(large) == pytest.approx(truth, abs=0.01)
+    small = [drawn_scores(150, slope, seed).means(metric) for seed in range(200)]
+    plain = np.mean([metric.figure(sums) for sums in small]) - truth
+    corrected = np.mean([metric.unbiased(sums, 150) for sums in small]) - truth
+    assert abs(corrected) < max(0.45 * plain, 0.015)
 
 
 def test_the_metrics_of_a_regression_equal_scikit_learns():

@@ -1,0 +1,31 @@
+"""The standard error of a mean over rows or groups, which are its `units`.
+
+Rows that all agree may just have missed a rare kind of row. So each formula allows for one more
+unit with a surprising value, and none gives 0.
+"""
+
+import math
+from typing import TypeVar
+
+from clients.protocol.specs import Array
+
+Values = TypeVar("Values", float, Array)
+LARGE_ERROR = 6
+"""A surprise among squared errors, in their mean. One normal error in 70 is so large."""
+
+
+def error_of_a_mean(variance: Values, units: Values, surprise: Values) -> Values:
+    """Return it for values of this variance, where one more might lie `surprise` from the mean."""
+    error: Values = ((abs(variance) + surprise**2 / units) / units) ** 0.5
+    return error
+
+
+def error_of_a_share(share: Values, units: Values) -> Values:
+    """Return it for values that are 0 or 1."""
+    return error_of_a_mean(share * (1 - share), units, units / units)
+
+
+def units_of_a_share(share: float, error: float) -> float:
+    """Return the number of units at which `error_of_a_share` gives this error."""
+    variance = share * (1 - share)
+    return (variance + math.hypot(variance, 2 * error)) / (2 * error**2)
