@@ -19,21 +19,28 @@ def label_sums(
     run: Run, given: Assignments, sizes: Array, labels: Array, groups: Array | None
 ) -> Array:
     """Sum what a constant guess needs of the held-out labels, with the weights of the risk."""
-    weights = _row_weights(run, given, sizes, groups)
+    weights = _row_weights(_population_weights(run, given), sizes, groups)
     centre = 0 if run.task.classes else run.task.label_scaling.mean[0]  # or digits would be lost
     return run.task.target.label_sums(labels - centre, weights, run.task.classes)
+
+
+def unseen_labels(
+    run: Run, given: Assignments, sizes: Array, labels: Array, groups: Array | None
+) -> Array:
+    """Sum each class's share over the unseen clients, who count the same in a bound for them."""
+    return np.bincount(labels, _row_weights(given.is_unseen, sizes, groups), run.task.classes)
 
 
 def errors_by_class(
     run: Run, given: Assignments, sizes: Array, labels: Array, errors: Array, groups: Array | None
 ) -> Array:
     """Return [2, classes]: the weight of each class's rows in the risk, and that of its errors."""
-    weights = _row_weights(run, given, sizes, groups)
+    weights = _row_weights(_population_weights(run, given), sizes, groups)
     return np.array([np.bincount(labels, w, run.task.classes) for w in (weights, weights * errors)])
 
 
-def _row_weights(run: Run, given: Assignments, sizes: Array, groups: Array | None) -> Array:
-    weights = np.repeat(_population_weights(run, given) / np.maximum(sizes, 1), sizes)
+def _row_weights(client_weights: Array, sizes: Array, groups: Array | None) -> Array:
+    weights = np.repeat(client_weights / np.maximum(sizes, 1), sizes)
     return weights if groups is None else np.repeat(weights / groups, groups)
 
 

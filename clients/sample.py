@@ -8,8 +8,6 @@ from clients.protocol.metric import Metric
 from clients.protocol.scores import add_to
 from clients.protocol.specs import Array, Arrays
 
-_JACKKNIFE_PARTS = 10
-
 
 class Sample(NamedTuple):
     """Outputs and labels [rows, ...], and the sizes of their groups if they have any."""
@@ -31,16 +29,3 @@ class Sample(NamedTuple):
                 means, metric.sums(self.outputs[own], self.labels[own]), 1 / size / len(self.groups)
             )
         return means
-
-    def standard_error(self, metric: Metric) -> float:
-        """Return the jackknife's. Trials cannot show it, as an unseen client's rows stay."""
-        sizes = np.ones(len(self.labels), int) if self.groups is None else self.groups
-        if (count := min(_JACKKNIFE_PARTS, len(sizes))) < 2:
-            return np.nan
-        figures = []
-        for out in range(count):
-            rows = np.repeat(kept := np.arange(len(sizes)) % count != out, sizes)
-            groups = None if self.groups is None else sizes[kept]
-            rest = Sample(self.outputs[rows], self.labels[rows], groups)
-            figures.append(metric.figure(rest.means(metric)))
-        return float(np.std(figures) * np.sqrt(count - 1))

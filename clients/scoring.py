@@ -86,10 +86,15 @@ def _score_run(
             scores[name] = ClientScores.of(scored.sizes, scored.losses, positives, scored.groups)
         else:
             totals[name] = Totals(moments=_moments(run, given, scored))
+    held = sets[RowSet.HELD_OUT]
+    if held.groups is not None or not run.task.classes:  # or else the risk tells its own variance
+        # In the label's deviations, so that secure sums can hold the squares.
+        unit = 1 if run.task.classes else run.task.label_scaling.deviation[0] ** 2
+        scaled = replace(held, losses={"risk": held.losses["risk"] / unit})
+        totals[RowSet.HELD_OUT] = Totals(moments=_moments(run, given, scaled))
     if metrics := _metrics(workspace, request, run):
-        by_client = run.metrics == "by client" and request.round > run.last_scored
         for name in (name for name in sets if name in _WITH_METRICS):
-            own_scores = scores.get(name) if by_client else None
+            own_scores = scores.get(name) if request.round > run.last_scored else None
             _add_metrics(metrics, run, given, sets[name], totals, own_scores)
     if run.personaliser:
         personal = _personal_risks(workspace, request, reply, rows)
@@ -119,6 +124,10 @@ def _evidence(
     sums: Arrays = {}
     guessed = trained if run.deal.trains_on_slice else held
     sums["labels"] = evidence.label_sums(run, given, guessed.sizes, guessed.labels, guessed.groups)
+    if given.is_unseen.any() and run.task.classes:
+        sums["unseen labels"] = evidence.unseen_labels(
+            run, given, held.sizes, held.labels, held.groups
+        )
     if run.deal.population == "test" and run.task.classes:
         by_class = (
             evidence.errors_by_class(
@@ -233,15 +242,16 @@ def _add_metrics(
             name, weight = RowSet.UNSEEN, scored.sizes[at] if run.by_size else 1
         means = {key: sample.means(metric) for key, metric in metrics.items()}
         totals.setdefault(name, Totals()).add(Totals(1, means), weight)
-        if scores is None:
+        is_listed = run.metrics == "by client"
+        if scores is None or not (is_listed or is_unseen[at]):
             continue
-        own = ClientScores(scores.rows[[at]])
+        own, units = ClientScores(scores.rows[[at]]), float(scored.sizes[at])
         for key, metric in metrics.items():
-            own.figures[key] = np.array([metric.figure(means[key])])
-            if name != RowSet.TRAINED and (curve := metric.curve(means[key])) is not None:
+            own.figures[key] = np.array([metric.unbiased(means[key], units)])
+            own.errors[key] = np.array([metric.standard_error(means[key], units)])
+            has_curve = is_listed and name != RowSet.TRAINED
+            if has_curve and (curve := metric.curve(means[key])) is not None:
                 own.curves[key] = curve[None]
-            if name == RowSet.UNSEEN:
-                own.errors[key] = np.array([sample.standard_error(metric)])
         scores.put(slice(at, at + 1), own)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from clients.protocol.scores import ClientScores, ScoresBySet, Totals, TotalsBySet
 from clients.protocol.specs import Array, Arrays, RowSet
+from clients.protocol.standard_errors import error_of_a_share
 from fedgen_flwr.analysis.statistics import GROUPS, PERCENTILES
 from fedgen_flwr.metrics.auc import LOWER_EDGES
 
@@ -112,22 +113,33 @@ def metric_sums(totals: TotalsBySet, rows: RowSet, metric: str) -> Arrays:
     return totals.get(rows, Totals()).of_metric(metric)
 
 
-def at_sensitivity(totals: TotalsBySet, target: float) -> dict[str, float]:
-    """Return the highest score that flags `target` of the positive validation rows, and its rates.
+def threshold_for(totals: TotalsBySet, target: float) -> float | None:
+    """Return the highest score that flags `target` of the positive validation rows.
 
-    It is an edge of the histograms that the clients have sent, so the rates are exact.
+    It is an edge of the histograms that the clients have sent, so the rates at it are exact.
     """
     if not target or not (sums := metric_sums(totals, RowSet.VALIDATION, "auc")):
-        return {}
+        return None
     found = sums["counts"][1, ::-1].cumsum()[::-1]
     if not found[0]:
-        return {}
-    edge = np.flatnonzero(found >= (target - 1e-12) * found[0])[-1]
-    figures = {"threshold": float(LOWER_EDGES[edge])}
-    for group, rows in SET_OF_GROUP.items():
-        if sums := metric_sums(totals, rows, "auc"):
-            classes = sums["counts"].sum(axis=1)
-            flagged = sums["counts"][:, edge:].sum(axis=1) / np.where(classes > 0, classes, np.nan)
-            figures[f"{group}_sensitivity_at_threshold"] = float(flagged[1])
-            figures[f"{group}_specificity_at_threshold"] = float(1 - flagged[0])
+        return None
+    return float(LOWER_EDGES[np.flatnonzero(found >= (target - 1e-12) * found[0])[-1]])
+
+
+def at_threshold(
+    totals: TotalsBySet, threshold: float, units: dict[str, float]
+) -> dict[str, float]:
+    """Return the rates at a threshold on each group of rows, which is worth so many `units`."""
+    figures = {"threshold": threshold}
+    for group, count in units.items():
+        counts = metric_sums(totals, SET_OF_GROUP[group], "auc")["counts"]
+        classes = np.where(counts.any(axis=1), counts.sum(axis=1), np.nan)
+        flagged = counts[:, threshold <= LOWER_EDGES].sum(axis=1) / classes
+        errors = error_of_a_share(flagged, count * classes)
+        figures |= {
+            f"{group}_sensitivity_at_threshold": float(flagged[1]),
+            f"{group}_sensitivity_at_threshold_se": float(errors[1]),
+            f"{group}_specificity_at_threshold": float(1 - flagged[0]),
+            f"{group}_specificity_at_threshold_se": float(errors[0]),
+        }
     return figures

@@ -241,9 +241,9 @@ class _Measurement(_Group):
     """The largest norm of a client's update; 0 for any."""
     metrics: Single[str] = "auto"
     """Measures beside the risk, separated by commas: `auc`, `average-precision`, `balanced-error`,
-    `sensitivity`, `specificity`, `log-loss`, `brier`, `calibration`, `rmse`, `mae`, `r2`,
-    `membership`, or `module:factory` for your own. Auto is the main ones on your own table of
-    classes, else none."""
+    `sensitivity`, `specificity`, `log-loss`, `brier`, `calibration`, `calibration-slope`,
+    `observed-over-expected`, `rmse`, `mae`, `r2`, `membership`, or `module:factory` for your own.
+    Auto is the main ones on your own table of classes, else none."""
     target_sensitivity: Single[Share] = 0.0
     """Two classes: if set, a threshold that finds this share of the positive class is chosen on
     validation rows, and measured on the others."""
@@ -260,7 +260,7 @@ class _Measurement(_Group):
     with random starts in each of the first 10 trials."""
     intervals: Single[Literal["auto", "pool", "corrected"]] = "auto"
     """`pool` intervals show how much results vary when the same rows are split again. `corrected`
-    ones also allow for the rows being a sample."""
+    ones are for the trained models' error on new rows, of which the rows are a sample."""
     evaluate_every: Single[Whole | Auto] = "auto"
     """Rounds between evaluations; 0 for the last only. Auto evaluates the SVM and `linear` in every
     round of the first 3 trials (in a sweep, in up to 50 rounds; on a very large table, in the

@@ -11,7 +11,9 @@ from fedgen_flwr.config.catalogue import BUILT_IN
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.resolve import own_options, plugin
 
-_FOR_TWO_CLASS_TABLES = ("auc", "sensitivity", "specificity", "brier", "calibration")
+_FOR_TWO_CLASS_TABLES = (
+    "auc", "sensitivity", "specificity", "brier", "calibration-slope", "observed-over-expected",
+)  # fmt: skip
 _MOST_CLASSES = 30
 
 

@@ -191,9 +191,9 @@ TABLE = (
     ),
     Refusal(
         lambda c, facts: c.holds_nothing_out and _measures_new_rows(c, facts),
-        "With model={c.model} and held-out=0, one model is fitted on every row, and nothing is "
-        "measured on new rows. Leave out trials, repeats, unseen clients, baselines, population, "
-        "time-column, personalise and target-sensitivity.",
+        "With model={c.model} and held-out=0, one model is fitted on every row, and "
+        "nothing is measured on new rows. Leave out trials, repeats, unseen clients, baselines, "
+        "population, time-column, personalise and target-sensitivity.",
     ),
     Refusal(
         lambda c, facts: c.holds_nothing_out and c.partition == "iid" and facts.data.rows % c.K,

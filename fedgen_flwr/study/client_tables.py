@@ -11,10 +11,12 @@ from clients.protocol.scores import ClientScores
 from clients.protocol.specs import BY_CLIENT, Array, RowSet
 from fedgen_flwr.analysis import risks
 from fedgen_flwr.study.entries import Entry
+from fedgen_flwr.study.standard_errors import error_of_a_risk
 from strategies.data_summary import DataSummary
 from strategies.stack import RunProgress
 
 Pairs: TypeAlias = Sequence[tuple[Entry, RunProgress]]
+_FURTHER_RISKS = ("personal_risk", "beyond_tolerance")
 
 
 def client_rows(pairs: Pairs, data_summary: DataSummary) -> pd.DataFrame:
@@ -34,13 +36,27 @@ def client_rows(pairs: Pairs, data_summary: DataSummary) -> pd.DataFrame:
             "held_out_rows": held.rows.astype(int),
             "empirical_risk": trained.means(),
             "risk": held.means(),
+            "empirical_risk_se": _errors_of_risks(pairs, RowSet.TRAINED),
+            "risk_se": _errors_of_risks(pairs, RowSet.HELD_OUT),
         }
     )
     if any(plan.run.deal.partition == "natural" for plan in plans):
         guesses = {name: 1 - info.commonest_share for name, info in data_summary.clients.items()}
         table = table.assign(guess_risk=table["client"].map(guesses), **risks.detection(held))
-    columns = {f"empirical_{name}": figures for name, figures in trained.figures.items()}
-    return table.assign(**columns | held.figures | {f"{n}_se": e for n, e in held.errors.items()})
+    columns = {name: held.means(name) for name in _FURTHER_RISKS if name in held.losses}
+    for prefix, scores in (("empirical_", trained), ("", held)):
+        columns |= {prefix + name: figures for name, figures in scores.figures.items()}
+        columns |= {f"{prefix}{name}_se": errors for name, errors in scores.errors.items()}
+    return table.assign(**columns)
+
+
+def _errors_of_risks(pairs: Pairs, rows: RowSet) -> Array:
+    errors = []
+    for entry, run in pairs:
+        scores = run.scores[rows]
+        units = np.maximum(scores.rows, 1)
+        errors.append(error_of_a_risk(scores.means(), units, entry.plan.run.task, run.totals))
+    return np.concatenate(errors)
 
 
 def _joined(parts: Sequence[ClientScores]) -> ClientScores:

@@ -8,6 +8,8 @@ from clients.protocol.metric import Metric
 from clients.protocol.specs import BY_CLIENT, RowSet
 from fedgen_flwr.analysis import drift, risks
 from fedgen_flwr.analysis.risks import Weights
+from fedgen_flwr.analysis.statistics import GROUPS
+from fedgen_flwr.study.standard_errors import effective_units, errors_of_losses
 from strategies.schedule import Plan
 from strategies.stack import DivergedError, RunProgress
 
@@ -29,6 +31,18 @@ def _weights(plan: Plan, run: RunProgress) -> Weights:
     if not plan.run.by_size:
         return equal
     return Weights(n * equal.empirical, n * equal.population, sizes.unseen)
+
+
+def units_scored(plan: Plan, run: RunProgress) -> dict[str, float]:
+    """Return how many rows or groups each of a run's three risks is worth, if it has any."""
+    trained, held = (run.scores[rows].rows for rows in BY_CLIENT)
+    return {
+        group: effective_units(units, weights)
+        for group, units, weights in zip(
+            GROUPS, (trained, held, held), _weights(plan, run), strict=True
+        )
+        if weights.any()
+    }
 
 
 def measure(
@@ -63,16 +77,24 @@ def measure(
         own, common, model = run.evidence["optima"] / labels[0]
         figures["excess_risk"] = float((model - common) @ (model - common))
         figures["semi_excess_risk"] = float((model - own) @ (model - own))
-    figures |= _metrics(run, metrics)
+    if "unseen labels" in run.evidence:
+        figures["new_client_guess_risk"] = task.target.risk_of_guessing(
+            run.evidence["unseen labels"]
+        )
+    units = units_scored(plan, run)
+    figures |= errors_of_losses(figures, units, task, run.totals) | _metrics(run, metrics, units)
     return {name: value for name, value in figures.items() if not np.isnan(value)}
 
 
-def _metrics(run: RunProgress, metrics: Mapping[str, Metric]) -> dict[str, float]:
+def _metrics(
+    run: RunProgress, metrics: Mapping[str, Metric], units: Mapping[str, float]
+) -> dict[str, float]:
     figures = {}
     for name, metric in metrics.items():
         for group, rows in risks.SET_OF_GROUP.items():
             if sums := risks.metric_sums(run.totals, rows, name):
-                figures[f"{group}_{name}"] = float(metric.figure(sums))
+                figures[f"{group}_{name}"] = float(metric.unbiased(sums, units[group]))
+                figures[f"{group}_{name}_se"] = float(metric.standard_error(sums, units[group]))
         if all(both := [risks.metric_sums(run.totals, rows, name) for rows in BY_CLIENT]):
             figures[name] = metric.contrast(*both)
     return figures

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.metric import Metric
-from clients.protocol.scores import ClientScores
-from clients.protocol.specs import SYNTHETIC, Array, RowSet, TrainedRows
+from clients.protocol.specs import SYNTHETIC, RowSet, TrainedRows
+from clients.protocol.standard_errors import error_of_a_share
 from fedgen_flwr.analysis import drift, risks
 from fedgen_flwr.certificates.base import FinishedRun
 from fedgen_flwr.certificates.judging import certify
@@ -19,7 +19,7 @@ from fedgen_flwr.results.folder import Part, labelled
 from fedgen_flwr.study.baselines import CONTRACTION, contractions
 from fedgen_flwr.study.client_tables import client_rows, curve_rows
 from fedgen_flwr.study.entries import Entry
-from fedgen_flwr.study.figures import client_sizes
+from fedgen_flwr.study.figures import client_sizes, units_scored
 from fedgen_flwr.study.privacy import privacy_of
 from strategies.data_summary import DataSummary
 from strategies.stack import RunProgress, Stack
@@ -121,10 +121,10 @@ def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
         row |= {name: value for name, value in run.history[-1].items() if name != "round"}
         row["train_rows"] = int(sizes.empirical.sum())
         row["held_out_rows"] = int(held.rows[counted].sum())
-        row |= _fixed_rows(entry, held.rows) | drift.of_run(run.history)
-        row |= risks.at_sensitivity(run.totals, config.target_sensitivity)
-        if "unseen_fixed_rows" in row:
-            row |= _unseen_errors(held, len(plan.clients))
+        units = units_scored(plan, run)
+        row |= _fixed_rows(entry, units) | drift.of_run(run.history)
+        if (threshold := risks.threshold_for(run.totals, config.target_sensitivity)) is not None:
+            row |= risks.at_threshold(run.totals, threshold, units)
         if plan.run.checkpoint:
             row |= {"checkpoint_round": plan.run.checkpoint, "bytes_sent": run.bytes_sent}
         if plan.unseen or config.partition == "natural":
@@ -132,7 +132,10 @@ def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
         own_rows_differ = config.partition != "iid" and config.population != "test"
         if own_rows_differ and plan.run.task.classes and len(plan.clients) >= 10 and counted.any():
             for loss in ("risk", "personal_risk") if plan.run.personaliser else ("risk",):
-                row[f"worst_tenth_{loss}"] = risks.worst_tenth(held, counted, loss)
+                row[f"worst_tenth_{loss}"] = worst = risks.worst_tenth(held, counted, loss)
+                # Chance helps to put a client among the worst, by up to about two of its errors.
+                rows = float(1 / np.mean(1 / held.rows[counted]))
+                row[f"worst_tenth_{loss}_se"] = error_of_a_share(worst, rows / 2)
         row |= {name: float(rate) for name, rate in risks.detection(held, counted).items()}
     return row | {
         "rounds": plan.run.rounds,
@@ -143,39 +146,20 @@ def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
     }
 
 
-def _fixed_rows(entry: Entry, held: Array) -> dict[str, float]:
-    """Where every trial scores the same rows, return how many a mean over clients is worth."""
-    plan, config, K = entry.plan, entry.setting.config, len(entry.plan.clients)
-    fixed = {}
-    if config.population == "test":
-        fixed["population_fixed_rows"] = float(held[:K][plan.counted].sum())
-    elif config.time_column and config.dataset != SYNTHETIC:
-        fixed["population_fixed_rows"] = _effective_rows(held[:K], plan.weights)
-    if config.unseen in (0, "each") and len(rows := held[K:][held[K:] > 0]):
-        fixed["unseen_fixed_rows"] = _effective_rows(
-            rows, rows if plan.run.by_size else np.ones(len(rows))
-        )
-    return fixed
-
-
-def _unseen_errors(held: ClientScores, K: int) -> dict[str, float]:
-    """Return each metric's standard error on the unseen rows, as if it were a mean over clients."""
-    return {
-        f"unseen_{name}_se": float(np.sqrt(np.nanmean(errors[K:] ** 2) / len(errors[K:])))
-        for name, errors in held.errors.items()
-        if not np.isnan(errors[K:]).all()
+def _fixed_rows(entry: Entry, units: Mapping[str, float]) -> dict[str, float]:
+    """Where every trial scores the same rows, return how many they are worth."""
+    config = entry.setting.config
+    is_fixed = {
+        "population": config.population == "test"
+        or (config.time_column and config.dataset != SYNTHETIC),
+        "unseen": config.unseen in (0, "each"),
     }
-
-
-def _effective_rows(rows: Array, weights: Array) -> float:
-    shares = weights[rows > 0] / weights[rows > 0].sum()
-    return float(1 / (shares**2 / rows[rows > 0]).sum())
+    return {f"{group}_fixed_rows": units[group] for group in units if is_fixed.get(group)}
 
 
 def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:
     plan, setup = entry.plan, stack.setup
     run, progress, algorithm = plan.run, stack.progress.runs[at], stack.algorithms[at]
-    at_target = risks.at_sensitivity(progress.totals, entry.setting.config.target_sensitivity)
     rows = TrainedRows(
         setup.fingerprints, setup.data.classes, run.deal, run.trial, plan.clients, plan.rows
     )
@@ -186,7 +170,7 @@ def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:
         replace(run.training, model=entry.conditions.model.factory or run.training.model),
         stack.layout,
         (*setup.known, rows),
-        threshold=at_target.get("threshold"),
+        threshold=risks.threshold_for(progress.totals, entry.setting.config.target_sensitivity),
         pretrained=entry.conditions.history.pretrained,
         # One trial's validation rows are another's held-out rows, so tuning counts as picking.
         picked_from=entry.conditions.history.candidates * entry.conditions.candidates,

@@ -30,7 +30,7 @@ class TensorBoardLog:
             if not entry.extra and run.history and run.history[-1]["round"] == event.step:
                 label = ",".join(f"{key}={value}" for key, value in entry.setting.labels.items())
                 for name, value in run.history[-1].items():
-                    if name != "round":
+                    if name != "round" and not name.endswith("_se"):
                         event.summary.value.add(
                             tag=f"{name}/{label},run={entry.number}", simple_value=value
                         )
