@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from fedgen_flwr import Results, bounds
+from fedgen_flwr.analysis.intervals import Estimate, estimate
 from fedgen_flwr.analysis.rates import fit
-from fedgen_flwr.analysis.statistics import Estimate, Sweep, estimate
+from fedgen_flwr.analysis.statistics import Sweep
 from fedgen_flwr.report.figures import AUTHORS_Q
 
 Load: TypeAlias = Callable[[str], Results]

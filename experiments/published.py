@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from experiments.claims import FAILS, HOLDS, UNDECIDED, Claim, Load, at, near
-from fedgen_flwr.analysis.statistics import Sweep, estimate
+from fedgen_flwr.analysis.intervals import estimate
+from fedgen_flwr.analysis.statistics import Sweep
 
 _MCMAHAN = (
     ("iid, batch 10", "mcmahan-iid", "iid", 87),

@@ -14,7 +14,7 @@ import fedgen_flwr
 from clients.protocol.errors import InputError
 from clients.protocol.specs import Array
 from experiments.benchmarks.tables import Trial, trials_of
-from fedgen_flwr.analysis.statistics import estimate
+from fedgen_flwr.analysis.intervals import estimate
 
 _BAGGED_ROUNDS = 50
 

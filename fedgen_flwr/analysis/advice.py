@@ -9,7 +9,8 @@ import pandas as pd
 from clients.protocol.errors import InputError
 from clients.protocol.specs import Array
 from clients.protocol.targets import CLASSES
-from fedgen_flwr.analysis.statistics import Sweep, t_quantile
+from fedgen_flwr.analysis.intervals import paired_floor, t_quantile
+from fedgen_flwr.analysis.statistics import Sweep
 
 ROUND_KEYS = ("R", "passes")
 ERROR_RATE = 0.05
@@ -44,8 +45,12 @@ class FewestRounds:
     unstable: int
 
 
-def choose(costs: Array, tolerance: float, overlap: float = 0.0) -> tuple[int, bool, int | None]:
+def choose(
+    costs: Array, tolerance: float, overlap: float = 0.0, floor: Array | float = 0.0
+) -> tuple[int, bool, int | None]:
     """Judge `costs` [trials, candidates], whose candidates go from the fewest rounds to the most.
+
+    `floor` [candidates, candidates] is the least variance of each paired difference.
 
     Returns:
         The first candidate whose mean is within `tolerance` of the best; whether the trials show
@@ -59,7 +64,7 @@ def choose(costs: Array, tolerance: float, overlap: float = 0.0) -> tuple[int, b
     excess = means[:, None] - means - tolerance
     variances = np.atleast_2d(np.cov(costs.T))
     spread = np.sqrt(
-        np.maximum(np.add.outer(np.diag(variances), np.diag(variances)) - 2 * variances, 0)
+        np.maximum(np.add.outer(np.diag(variances), np.diag(variances)) - 2 * variances, floor)
     )
 
     def shown(trials: int, power: float = 0.0) -> bool:
@@ -127,7 +132,8 @@ def _first_good_enough(
         default = 0.005 if sweep.target is CLASSES else 0.05 * means.min()
         allowed = default if tolerance is None else tolerance
         prices = price_per_round * rounds + price_per_megabyte * traffic
-        at, decided, needed = choose(risks.to_numpy() + prices, allowed, group.overlap)
+        floor = paired_floor(means[:, None] - means, group.units_of("population_risk"))
+        at, decided, needed = choose(risks.to_numpy() + prices, allowed, group.overlap, floor)
 
         found.append(
             FewestRounds(

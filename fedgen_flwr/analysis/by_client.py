@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from clients.protocol.targets import CLASSES
-from fedgen_flwr.analysis.statistics import Estimate, estimate, in_setting
+from fedgen_flwr.analysis.intervals import Estimate, estimate, paired_floor, typical_error
+from fedgen_flwr.analysis.statistics import in_setting
 from fedgen_flwr.analysis.stored_study import StoredStudy
 
 MOST_LISTED_CLIENTS = 30
@@ -45,26 +45,22 @@ def gains(results: StoredStudy, labels: dict[str, Any]) -> dict[str, Estimate]:
     trained = _clients(results, labels).query("role == 'participant'")
     by_itself, federated = (t.groupby(["client", "trial"])["risk"].mean() for t in (alone, trained))
     saved = (by_itself - federated).groupby("client")
-    found = {str(n): estimate(v.to_numpy(), results.sweep.overlap, len(saved)) for n, v in saved}
+    units, found = trained.groupby("client")["held_out_rows"].mean(), {}
+    for name, own in saved:
+        floor = paired_floor(own.mean(), units[name]) if results.sweep.target is CLASSES else 0
+        found[str(name)] = estimate(own.to_numpy(), results.sweep.overlap, len(saved), float(floor))
     names = sorted((name for name in found if found[name].trials), key=lambda n: -found[n].mean)
     return {name: found[name] for name in names}
 
 
 def over_trials(results: StoredStudy, rows: pd.DataFrame, column: str) -> Estimate:
-    """Return one client's mean figure. If it is unseen, the chance in its own rows is added."""
-    return results.sweep.kept_in_range(_uncut(results, rows, column), column)
-
-
-def _uncut(results: StoredStudy, rows: pd.DataFrame, column: str) -> Estimate:
-    found = estimate(rows.groupby("trial")[column].mean().to_numpy(float), results.sweep.overlap)
-    if not results.sweep.corrected or rows["role"].iloc[0] != "unseen":
-        return found
-    if column == "risk" and results.sweep.target is CLASSES:
-        count = rows["held_out_rows"].mean()
-        risk = (found.mean * count + 1) / (count + 2)
-        return found.widened(risk * (1 - risk) / count)
-    errors = rows.get(f"{column}_se", pd.Series([0.0]))
-    return found.widened(float(np.nan_to_num((errors**2).mean())))
+    """Return one client's mean figure, from its rows of clients.csv in one role."""
+    sweep, values = results.sweep, rows.groupby("trial")[column].mean().to_numpy(float)
+    held, trained = rows[["held_out_rows", "train_rows"]].mean()
+    share = (trained if column.startswith("empirical_") else held) / max(held + trained, 1)
+    if "population_fixed_rows" in sweep.runs:
+        share = 1.0
+    return sweep.level(values, typical_error(rows, column), share, sweep.limits_of(column))
 
 
 def measures_by_client(results: StoredStudy, labels: dict[str, Any]) -> list[dict[str, Any]]:

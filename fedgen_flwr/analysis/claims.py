@@ -54,6 +54,7 @@ class Claim:
 
     Attributes:
         value: It holds with `confidence`, although the model was picked among so many runs.
+        measured: The model's own risk on the rows that the bound rests on.
         guess_risk: The constant guess's error rate on the same rows; NaN if there is none.
     """
 
@@ -62,6 +63,7 @@ class Claim:
     about: About
     scope: Scope
     picked_among: int
+    measured: float
     guess_risk: float
 
 
@@ -141,9 +143,11 @@ def leading_claims(results: StoredStudy, row: "pd.Series[Any]", scope: Scope) ->
         if bound["name"] not in (*_LEADING, "new-client-mean"):
             continue
         about = About.in_row(bound)
-        guess = np.nan if about.tolerance else row.get("guess_risk", np.nan)
+        guess = row.get(about.guess_column, np.nan)
         value = bound["if_picked" if picked else "value"]
-        claims.append(Claim(value, bound["confidence"], about, scope, among, guess))
+        claims.append(
+            Claim(value, bound["confidence"], about, scope, among, bound["empirical"], guess)
+        )
     return claims
 
 

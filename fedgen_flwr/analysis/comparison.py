@@ -12,8 +12,9 @@ import pandas as pd
 from scipy import special
 
 from clients.protocol.errors import InputError, listing
+from fedgen_flwr.analysis.intervals import Estimate
 from fedgen_flwr.analysis.methods import COMPARED
-from fedgen_flwr.analysis.statistics import Estimate, Sweep, label, standard_error
+from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.results.migrate import recognising
 
@@ -114,14 +115,19 @@ def _have_same_rows(study: StoredStudy, runs: Sweep, other: StoredStudy, its_run
 
 def _welch(runs: Sweep, other: Sweep, figure: str) -> Estimate:
     """Return the difference of two means whose trials have nothing to do with each other."""
-    samples = [(s.by_trial(figure).dropna().to_numpy(float), s.overlap) for s in (runs, other)]
+    samples = [s.by_trial(figure).dropna() for s in (runs, other)]
     ours, theirs = runs.estimate(figure), other.estimate(figure)
-    mean = ours.mean - theirs.mean
-    counts = np.array([len(values) for values, _ in samples])
-    if counts.min() < 2:  # another app's single run has an interval all the same
-        half = math.hypot(ours.reach, theirs.reach)
-        return Estimate(mean, mean - half, mean + half, int(counts.min()))
-    variances = np.array([standard_error(*sample) ** 2 for sample in samples]) + 1e-300
+    mean, counts = ours.mean - theirs.mean, np.array([len(values) for values in samples])
+    if counts.min() < 2:
+        # Another app's single run has an interval all the same.
+        is_an_app = any(f"{figure}_margin" in s.runs for s in (runs, other))
+        return ours.less(theirs) if is_an_app else Estimate(mean, np.nan, np.nan, int(counts.min()))
+    variances = 1e-300 + np.array(
+        [
+            np.fmax(values.var(), s.least_variance(figure)) * (1 / len(values) + s.overlap)
+            for s, values in zip((runs, other), samples, strict=True)
+        ]
+    )
     freedom = 1 / ((variances / variances.sum()) ** 2 / (counts - 1)).sum()
     half = float(special.stdtrit(freedom, 0.975)) * math.sqrt(variances.sum())
     return Estimate(mean, mean - half, mean + half, int(counts.min()))

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.errors import InputError
-from fedgen_flwr.analysis.statistics import Estimate, Sweep, estimate, in_setting
+from fedgen_flwr.analysis.intervals import Estimate, typical_error
+from fedgen_flwr.analysis.statistics import Sweep, in_setting
 
 METHOD_KEYS = ("strategy", "model", "local")
 COMPARED = ("population_risk", "generalization_error", "unseen_risk")
@@ -30,7 +31,9 @@ def as_served(table: pd.DataFrame) -> pd.DataFrame:
     if "population_personal_risk" not in table or "global_risk" in table:
         return table
     is_personal = table["population_personal_risk"].notna()
-    own = table.filter(regex="_personal_risk$").rename(columns=lambda c: c.replace("_personal", ""))
+    own = table.filter(regex="_personal_risk(_se)?$").rename(
+        columns=lambda c: c.replace("_personal", "")
+    )
     own["generalization_error"] = own["population_risk"] - own["empirical_risk"]
     own["global_risk"] = table["population_risk"]
     figures = table.filter(regex="^(empirical|population|unseen|participation|worst)_").columns
@@ -114,8 +117,11 @@ def methods_table(
         for kind, rows in (
             in_setting(baselines, method.labels).groupby("baseline") if len(baselines) else ()
         ):
-            found = estimate(rows["risk"].to_numpy(), method.runs.overlap)
-            estimates[f"{kind}_risk"] = sweep.kept_in_range(found, "risk")
+            share, error = method.runs.share_scored("population_risk"), typical_error(rows, "risk")
+            risks = rows["risk"].to_numpy()
+            estimates[f"{kind}_risk"] = method.runs.level(
+                risks, error, share, sweep.limits_of("risk")
+            )
         record = dict(method.labels)
         for name, found in estimates.items():
             record |= {name: found.mean, f"{name}_low": found.low, f"{name}_high": found.high}

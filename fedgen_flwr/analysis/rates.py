@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.specs import Array
-from fedgen_flwr.analysis.statistics import FIGURES, Estimate, Sweep, estimate, label
+from fedgen_flwr.analysis.intervals import Estimate, estimate
+from fedgen_flwr.analysis.statistics import FIGURES, Sweep, label
 
 PREDICTED_SLOPES = {
     # HLL23: Theorems 2 and 3 for the excess risks, and Lemmas 1 and 2 (upper bounds) for the gaps.

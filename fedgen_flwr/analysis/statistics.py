@@ -9,11 +9,20 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from clients.protocol.errors import InputError, listing, suggest
 from clients.protocol.specs import Array
+from clients.protocol.standard_errors import units_of_a_share
 from clients.protocol.targets import CLASSES, Target
+from fedgen_flwr.analysis.intervals import (
+    Estimate,
+    Limits,
+    estimate,
+    of_trained_models,
+    paired_floor,
+    typical_error,
+)
+from fedgen_flwr.analysis.new_clients import NewClients
 
 FIGURES = (
     "empirical_risk", "population_risk", "generalization_error", "unseen_risk", "participation_gap",
@@ -24,100 +33,14 @@ PERCENTILES = (5, 25, 50, 75, 95)
 CONTRASTS = ("personalisation_gain", "membership")
 """Further figures that belong to no single set of rows."""
 _GAPS = ("generalization_error", "participation_gap", "personalisation_gain")
-_SCORED_ON = {
-    "population_risk": ("population",),
-    "generalization_error": ("population",),
-    "unseen_risk": ("unseen",),
-    "participation_gap": ("unseen", "population"),
+_SCORED_AS = {
+    "generalization_error": "population_risk",
+    "margin_generalization_error": "population_risk",
+    "personalisation_gain": "population_risk",
+    "participation_gap": "unseen_risk",
 }
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A mean over trials and its 95% interval, whose ends are NaN if there is none."""
-
-    mean: float
-    low: float
-    high: float
-    trials: int
-
-    @property
-    def sign(self) -> int:
-        """1 or -1 if the interval excludes zero, and otherwise 0."""
-        return int(self.low > 0) - int(self.high < 0)
-
-    @property
-    def reach(self) -> float:
-        """How far the interval extends from the mean, on the side where it was not cut."""
-        return float(np.fmax(self.high - self.mean, self.mean - self.low))
-
-    @property
-    def is_symmetric(self) -> bool:
-        """Whether the interval was not cut, and so can be written with ±."""
-        return not abs(self.high + self.low - 2 * self.mean) > 1e-6 * self.reach + 1e-12
-
-    def within(self, lowest: float, highest: float) -> "Estimate":
-        """Cut the interval where it leaves the values that the figure can have."""
-        low, high = np.clip([self.low, self.high], min(lowest, self.mean), max(highest, self.mean))
-        return replace(self, low=float(low), high=float(high))
-
-    def __neg__(self) -> "Estimate":
-        return Estimate(-self.mean, -self.high, -self.low, self.trials)
-
-    def widened(self, variance: float) -> "Estimate":
-        """Allow for a further, independent variance that the trials cannot show."""
-        half = math.hypot(self.high - self.mean, special.ndtri(0.975) * math.sqrt(variance))
-        return replace(self, low=self.mean - half, high=self.mean + half)
-
-    def __str__(self) -> str:
-        if np.isnan(self.high):
-            return number(self.mean)
-        if self.is_symmetric:
-            return f"{number(self.mean, self.reach)} ± {number(self.reach, self.reach)}"
-        mean, low, high = (number(value, self.reach) for value in (self.mean, self.low, self.high))
-        return f"{mean} ({low} to {high})"
-
-
-def number(value: float, precision: float | None = None) -> str:
-    """Write a figure to four decimals or two to five digits; or to two digits of `precision`."""
-    if np.isnan(value):
-        return "–"
-    size = abs(precision or value)
-    if abs(value) >= 1e9 or 1e-12 < max(size, abs(value)) < 1e-6:
-        return f"{value:.3g}"
-    power = math.floor(math.log10(size)) if size > 1e-12 else 0
-    if precision and precision > 1e-12:
-        decimals = min(1 - power, 7)
-    else:
-        decimals = max(4 - power, 0) if power > 0 else min(max(4, 1 - power), 7)
-    return f"{round(value, decimals) + 0.0:.{max(decimals, 0)}f}"
-
-
-def standard_error(values: Array, overlap: float = 0.0) -> Any:
-    """Return the standard error of the mean along the first axis.
-
-    `overlap` is held-out rows over training rows, for Nadeau and Bengio's correction (Machine
-    Learning 52, 2003) of trials that split the same rows; 0 leaves it out.
-    """
-    return np.std(values, axis=0, ddof=1) * np.sqrt(1 / len(values) + overlap)
-
-
-def t_quantile(trials: int, tail: float) -> float:
-    """Return the value that Student's t exceeds with probability `tail`."""
-    return float(special.stdtrit(trials - 1, 1 - tail))
-
-
-def estimate(values: Array, overlap: float = 0.0, among: int = 1) -> Estimate:
-    """Return the mean and Student interval of one value a trial, leaving out NaN.
-
-    `among` such intervals hold all at once, by Bonferroni's correction.
-    """
-    values = values[~np.isnan(values)]
-    mean = float(values.mean()) if len(values) else np.nan
-    if len(values) < 2:
-        return Estimate(mean, np.nan, np.nan, len(values))
-    half = t_quantile(len(values), 0.025 / among) * float(standard_error(values, overlap))
-    return Estimate(mean, mean - half, mean + half, len(values))
+"""For each gap, the risk whose rows limit its precision."""
+_RATES = ("risk", "sensitivity", "specificity", "at_threshold", "beyond_tolerance")
 
 
 @dataclass(frozen=True)
@@ -126,7 +49,8 @@ class Sweep:
 
     A plug-in's own key has no value in the runs of other plug-ins. `built_in_losses` marks a study
     whose `loss` and `margin_loss` are FedGen's own, which are in the tables but not reported.
-    `limits` has the lowest and highest value of 'risk' and of each further measure.
+    `limits` has the lowest and highest value of 'risk' and of each further measure. If intervals
+    are `corrected`, the rows are a sample, and so are the study's `unseen` clients.
     """
 
     runs: pd.DataFrame
@@ -135,6 +59,12 @@ class Sweep:
     target: Target = CLASSES
     built_in_losses: bool = True
     limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    unseen: NewClients | None = None
+
+    @cached_property
+    def new_clients(self) -> NewClients | None:
+        """The unseen clients of these runs, if they are a sample of clients."""
+        return self.unseen and self.unseen.in_runs(self.runs)
 
     def limits_of(self, figure: str) -> tuple[float, float]:
         """Return the lowest and the highest value that a column of the tables can have."""
@@ -149,7 +79,8 @@ class Sweep:
     @property
     def figures(self) -> list[str]:
         """The risks and gaps that these runs have, then their metrics and further losses."""
-        measured = [c.removeprefix("population_") for c in self.runs if c.startswith("population_")]
+        columns = self.runs.filter(regex="^population_.*(?<!_se)$").columns
+        measured = [column.removeprefix("population_") for column in columns]
         unreported = ("fixed_rows", *(("loss", "margin_loss") if self.built_in_losses else ()))
         further = [n for n in measured if n.partition("_")[0] != "risk" and n not in unreported]
         names = [*FIGURES, *(f"{g}_{n}" for n in further for g in GROUPS), *CONTRASTS]
@@ -164,7 +95,7 @@ class Sweep:
 
     @cached_property
     def overlap(self) -> float:
-        """See `standard_error`."""
+        """See `intervals.estimate`."""
         if not self.corrected or "train_rows" not in self.runs:
             return 0.0
         return float(np.nan_to_num((self.runs["held_out_rows"] / self.runs["train_rows"]).mean()))
@@ -220,44 +151,70 @@ class Sweep:
 
     def estimate(self, figure: str) -> Estimate:
         """Return the mean of a figure over all these runs."""
-        return self.kept_in_range(self._uncut_estimate(figure), figure)
+        values = self.by_trial(figure).to_numpy(float)
+        basis = _SCORED_AS.get(figure, figure)
+        if f"{figure}_margin" in self.runs:  # one run of another app brings its own interval
+            mean, margin = values[0], float(self.runs[f"{figure}_margin"].iloc[0])
+            found = Estimate(mean, mean - margin, mean + margin, 1)
+        elif figure == "personalisation_gain":
+            found = self._paired(values, figure)
+        elif not self.corrected or basis == figure:
+            found = self._level(values, figure)
+        elif figure == "participation_gap":
+            found = self.estimate(basis).less(self.estimate("population_risk"))
+        else:  # the trained models' risk on their training rows is known
+            found = self.estimate(basis).moved_to(estimate(values).mean)
+        return found.within(*self.limits_of(figure))
 
-    def kept_in_range(self, found: Estimate, figure: str) -> Estimate:
-        """Cut an interval to the values that a figure can have.
+    def _level(self, values: Array, figure: str) -> Estimate:
+        error, limits = self.error_of(figure), self.limits_of(figure)
+        group, _, measure = figure.partition("_")
+        if group == "unseen" and self.new_clients:
+            other_rows = self.runs["train_rows"].mean() + self.runs["held_out_rows"].mean()
+            return self.new_clients.level(values, measure, error, other_rows, limits)
+        return self.level(values, error, self.share_scored(figure), limits)
 
-        Where rows are a sample, trials that all end at a limit show no certainty, and no interval.
-        """
-        limits = self.limits_of(figure)
-        if self.corrected and found.reach == 0 and found.mean in limits:
-            return replace(found, low=np.nan, high=np.nan)
+    def level(self, values: Array, error: float, share: float, limits: Limits) -> Estimate:
+        """Return the mean of one value a trial. `intervals.of_trained_models` has the arguments."""
+        if not self.corrected:
+            found = estimate(values, floor=error**2 * (1 - share))
+        elif error > 0 or share == 1:  # trials on the same rows show nothing of other rows
+            found = of_trained_models(values, error, share, limits)
+        else:
+            found = estimate(values, self.overlap)
         return found.within(*limits)
 
-    def _uncut_estimate(self, figure: str) -> Estimate:
-        found = estimate(self.by_trial(figure).to_numpy(float), self.overlap)
-        if f"{figure}_margin" in self.runs:  # one run of another app brings its own interval
-            margin = float(self.runs[f"{figure}_margin"].iloc[0])
-            return replace(found, low=found.mean - margin, high=found.mean + margin)
-        groups = _SCORED_ON.get(figure, ()) if self.corrected else ()
-        variance = sum(map(self._variance_of_fixed_rows, groups))
-        if self.corrected and f"{figure}_se" in self.runs:  # a metric on named unseen clients
-            turns = self.runs["left_out"].nunique() if "left_out" in self.runs else 1
-            variance = float(np.nan_to_num((self.runs[f"{figure}_se"] ** 2).mean())) / turns
-        if variance:
-            return found.widened(variance)
-        return found
+    def error_of(self, figure: str) -> float:
+        """Return the standard error that one run's rows give a figure; NaN if none is known."""
+        return typical_error(self.runs, _SCORED_AS.get(figure, figure))
 
-    def _variance_of_fixed_rows(self, group: str) -> float:
-        """Return the binomial variance of a 0-1 risk on rows that all trials share, or else 0.
+    def share_scored(self, figure: str) -> float:
+        """Return the part of the rows that a trial measures a figure on; 1 if always the same."""
+        group = _SCORED_AS.get(figure, figure).partition("_")[0]
+        is_fixed = f"{group}_fixed_rows" in self.runs or group == "worst"
+        if is_fixed or "train_rows" not in self.runs:
+            return 1.0
+        return 1 - self._held_share if group == "empirical" else self._held_share
 
-        Trials cannot show it, and so neither can Nadeau and Bengio's correction.
-        """
-        if (column := f"{group}_fixed_rows") not in self.runs or self.target is not CLASSES:
-            return 0.0
-        runs = self.runs.dropna(subset=column)
-        rows = runs[column]
-        risk = (runs[f"{group}_risk"] * rows + 1) / (rows + 2)  # so that no errors is not no doubt
-        turns = runs["left_out"].nunique() if group == "unseen" and "left_out" in runs else 1
-        return float((risk * (1 - risk) / rows).mean() / turns) if len(runs) else 0.0
+    @cached_property
+    def _held_share(self) -> float:
+        held, trained = self.runs["held_out_rows"].mean(), self.runs["train_rows"].mean()
+        return float(held / (held + trained))
+
+    def least_variance(self, figure: str) -> float:
+        """Return the variance over trials that the scored rows alone give a figure, or NaN."""
+        return self.error_of(figure) ** 2 * (1 - self.share_scored(figure))
+
+    def units_of(self, figure: str) -> float:
+        """Return on how many rows or groups a rate is measured; infinity for any other figure."""
+        basis, error = _SCORED_AS.get(figure, figure), self.error_of(figure)
+        if basis.endswith(_RATES) and self.limits_of(basis) == (0, 1) and error > 0:
+            return units_of_a_share(float(self.runs[basis].mean()), error)
+        return math.inf
+
+    def _paired(self, differences: Array, figure: str, among: int = 1) -> Estimate:
+        floor = float(paired_floor(estimate(differences).mean, self.units_of(figure)))
+        return estimate(differences, self.overlap, among, floor)
 
     def on_one_measure(self, key: str) -> "Sweep":
         """Return runs whose figures mean the same under all values of a key."""
@@ -269,7 +226,11 @@ class Sweep:
     def minus(self, other: "Sweep", figure: str, among: int = 1) -> Estimate:
         """Return the paired difference from other runs of the same trials."""
         difference = self.by_trial(figure) - other.by_trial(figure)
-        found = estimate(difference.to_numpy(float), max(self.overlap, other.overlap), among)
+        vaguer = max(self, other, key=lambda runs: runs.overlap)
+        found = vaguer._paired(difference.to_numpy(float), figure, among)
+        group, _, measure = figure.partition("_")
+        if group == "unseen" and self.new_clients and other.new_clients and found.trials > 1:
+            found = self.new_clients.widen_difference(found, other.new_clients, measure, among)
         return self.as_difference(found, figure)
 
     def as_difference(self, found: Estimate, figure: str) -> Estimate:

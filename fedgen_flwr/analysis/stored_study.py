@@ -12,6 +12,7 @@ from clients.protocol.errors import InputError
 from clients.protocol.specs import MADE_CLIENTS, Array, is_split
 from clients.protocol.targets import CLASSES, NUMBER, Target
 from fedgen_flwr.analysis import methods, rates
+from fedgen_flwr.analysis.new_clients import NewClients
 from fedgen_flwr.analysis.statistics import Sweep
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.folder import Folder
@@ -154,10 +155,35 @@ class StoredStudy:
         return Sweep(
             self._in_the_order_given(self.runs[counted]),
             tuple(self.summary["swept"]),
-            corrected=self.summary["intervals"] == "corrected",
+            corrected=self._is_a_sample,
             target=self.target,
             built_in_losses=":" not in self.config.get("model", "") and not self.foreign,
             limits=self._limits(),
+            unseen=self._new_clients(),
+        )
+
+    @property
+    def _is_a_sample(self) -> bool:
+        return self.summary["intervals"] == "corrected"
+
+    @property
+    def has_intervals(self) -> bool:
+        """Whether its risks have any. Not part of the public interface."""
+        return self._is_a_sample or bool(self.foreign) or self.runs["trial"].nunique() > 1
+
+    def _new_clients(self) -> NewClients | None:
+        if not self._is_a_sample or "unseen_risk" not in self.runs:
+            return None
+        table = self.clients[self.clients["role"] == "unseen"]
+        return NewClients(table.assign(weight=self._shares(table, "held_out_rows", ["run"])))
+
+    def _shares(self, clients: pd.DataFrame, size: str, within: list[str]) -> "pd.Series[float]":
+        """Return each client's share of a mean over those that agree in the columns `within`."""
+        runs = clients.drop_duplicates("run").iterrows()
+        by_size = [row["run"] for _, row in runs if self.value_in(row, "weights") == "size"]
+        weights = clients[size].where(clients["run"].isin(by_size), 1).astype(float)
+        return weights / weights.groupby([clients[c] for c in within], dropna=False).transform(
+            "sum"
         )
 
     def _in_the_order_given(self, runs: pd.DataFrame) -> pd.DataFrame:
@@ -199,15 +225,12 @@ class StoredStudy:
         """Return each kind of baseline's risk, averaged over clients as the population risk is."""
         if (table := self.baselines).empty:
             return table
-        runs = table.drop_duplicates("run")
-        by_size = [
-            row["run"] for _, row in runs.iterrows() if self.value_in(row, "weights") == "size"
-        ]
-        table = table.assign(weight=table["train_rows"].where(table["run"].isin(by_size), 1))
-        table = table.assign(risk=table["risk"] * table["weight"])
         keys = [*self.sweep.keys, "baseline", "trial"]
-        sums = table.groupby(keys, dropna=False)[["risk", "weight"]].sum()
-        return (sums["risk"] / sums["weight"]).rename("risk").reset_index()
+        shares = self._shares(table, "train_rows", keys)
+        variances = (shares * table.get("risk_se", np.nan)) ** 2
+        parts = table.assign(risk=shares * table["risk"], risk_se=variances)
+        sums = parts.groupby(keys, dropna=False)[["risk", "risk_se"]].sum(min_count=1)
+        return sums.assign(risk_se=sums["risk_se"] ** 0.5).reset_index()
 
     def rounds_to(self, target: float) -> pd.DataFrame:
         """Return each setting's median rounds and traffic until it reaches a population risk."""

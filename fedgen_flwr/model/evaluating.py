@@ -16,9 +16,11 @@ from clients.data.read.new_rows import NewRows
 from clients.protocol.errors import InputError, listing
 from clients.protocol.labels import as_spelt, fold, group_words
 from clients.protocol.scores import ClientScores, group_means
+from clients.protocol.specs import Array
+from clients.protocol.standard_errors import LARGE_ERROR, error_of_a_mean
 from clients.protocol.targets import CLASSES
+from fedgen_flwr.analysis.intervals import Estimate, of_trained_models
 from fedgen_flwr.analysis.risks import detection
-from fedgen_flwr.analysis.statistics import estimate
 from fedgen_flwr.bounds.risk import invert_kl
 from fedgen_flwr.model.new_groups import groups_of, in_order_of_groups, in_trained_groups
 from fedgen_flwr.model.predicting import Predictor, read_rows
@@ -40,6 +42,14 @@ def kl_interval(errors: float, groups: int) -> tuple[float, float]:
     risk, budget = errors / groups, np.log(2 / 0.05) / groups
     high, not_low = invert_kl(np.array([risk, 1 - risk]), np.full(2, budget)).tolist()
     return 1 - not_low, high
+
+
+def _mean_square(squares: Array) -> Estimate:
+    """Return the mean of squared errors with an interval; its `trials` count them."""
+    mean = float(squares.mean())
+    error = error_of_a_mean(float(squares.var()), float(len(squares)), LARGE_ERROR * mean)
+    found = of_trained_models(np.array([mean]), error, 1, (0, np.inf))
+    return replace(found, trials=len(squares))
 
 
 def rows_for_width(
@@ -135,7 +145,7 @@ def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> 
     groups = groups_of(rows, card) if card.data.group_column else None
     if not isinstance(rows.y, Labels):
         order, sizes = (slice(None), None) if groups is None else in_order_of_groups(groups)
-        found = estimate(group_means(((outputs[:, 0] - rows.y) ** 2)[order], sizes))
+        found = _mean_square(group_means(((outputs[:, 0] - rows.y) ** 2)[order], sizes))
         width = width or (found.high - found.low) / 2
         needed = (
             np.ceil(found.trials * ((found.high - found.low) / width) ** 2)

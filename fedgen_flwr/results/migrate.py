@@ -24,6 +24,7 @@ from clients.protocol.errors import InputError
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build
 from clients.protocol.specs import DataSpec, Plugin, Quirk
+from clients.protocol.standard_errors import error_of_a_share
 from fedgen_flwr.config.catalogue import BUILT_IN, KEYS, OWN_KEYS
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.results.cards import Fields, ModelCard
@@ -114,7 +115,9 @@ def table(name: str, stored: pd.DataFrame, folder: Path) -> pd.DataFrame:
     """Return one part's share of a table, with the columns that later formats added."""
     if name == "runs" and "lost_clients" not in stored:
         lost = stored["remark"].str.count(", ") + 1
-        return stored.assign(lost_clients=lost.where(stored["status"] == "incomplete", 0))
+        stored = stored.assign(lost_clients=lost.where(stored["status"] == "incomplete", 0))
+    if name in ("runs", "clients") and is_from_an_earlier_release(folder):
+        return _with_standard_errors(stored, folder)
     if name == "certificates" and "about_rows_in_doubt" in stored:
         return stored.assign(about_proviso=np.where(stored["about_rows_in_doubt"], _IN_DOUBT, ""))
     if name == "certificates" and "about_quantity" not in stored:
@@ -127,6 +130,23 @@ def table(name: str, stored: pd.DataFrame, folder: Path) -> pd.DataFrame:
             about_proviso=words.mask(words.isin(_PLAIN_BOUNDS), ""),
         )
     return stored
+
+
+def _with_standard_errors(stored: pd.DataFrame, folder: Path) -> pd.DataFrame:
+    """Give error rates the standard errors that follow from their counts of rows."""
+    study = _stored_summary(folder)
+    if not study.get("classes") or "foreign" in study or "held_out_rows" not in stored:
+        return stored
+    held = stored["held_out_rows"]
+    if "population_risk_weighted" in stored:  # or else a mean over clients is worth fewer rows
+        held = held.where(np.isclose(stored["population_risk"], stored["population_risk_weighted"]))
+    units = {
+        "risk": held,
+        "population_risk": stored.get("population_fixed_rows", held),
+        "unseen_risk": stored.get("unseen_fixed_rows", np.nan),
+    }
+    errors = {name: error_of_a_share(stored[name], units[name]) for name in stored.filter(units)}
+    return stored.join(pd.DataFrame(errors).add_suffix("_se"))
 
 
 def cards_in_part(part: Any) -> list[Fields]:

@@ -5,7 +5,8 @@ from scipy import stats
 
 from fedgen_flwr.analysis import rates
 from fedgen_flwr.analysis.advice import choose, fewest_rounds
-from fedgen_flwr.analysis.statistics import Sweep, estimate
+from fedgen_flwr.analysis.intervals import estimate
+from fedgen_flwr.analysis.statistics import Sweep
 from fedgen_flwr.report.advice import advise_growth
 
 ROUNDS = [1, 2, 3, 4, 5, 10, 15]
