@@ -38,6 +38,13 @@ class About:
     assumes: Literal["", "new rows", "random nodes", "random new clients"] = ""
     proviso: str = ""
 
+    @property
+    def guess_column(self) -> str:
+        """The figure with a constant guess's risk on the same rows; '' if there is none."""
+        if self.tolerance:
+            return ""
+        return "new_client_guess_risk" if self.quantity in ("mean", "quantile") else "guess_risk"
+
     def columns(self) -> dict[str, Any]:
         """Return it as a part of a row of certificates.csv."""
         return {f"about_{name}": value for name, value in vars(self).items()}

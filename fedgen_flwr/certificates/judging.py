@@ -63,26 +63,21 @@ def certify(
         if config.group_column and (run.conditions.model.scores_margins or config.update_noise):
             reason = "they need independent training rows, and the rows of a group are not"
             verdicts[number].append(Withheld("the bounds from the training rows", reason))
-    guessing = {number: _guessing(run) for number, run in runs.items()}
-    return as_tables(verdicts, delta, guessing, describe)
-
-
-def _guessing(run: FinishedRun) -> float:
-    """Return the risk of a constant guess."""
-    return run.progress.history[-1]["guess_risk"] if run.plan.run.task.classes else 1
+    figures = {number: run.progress.history[-1] for number, run in runs.items()}
+    return as_tables(verdicts, delta, figures, describe)
 
 
 def as_tables(
     verdicts: Mapping[int, Iterable[Granted | Withheld]],
     delta: float,
-    guessing: Mapping[int, float],
+    figures: Mapping[int, Mapping[str, float]],
     describe: Callable[[About], str],
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the bounds of these numbered runs, and those withheld.
 
-    `guessing` has each run's risk of a constant guess. A bound that is no lower is vacuous.
+    `figures` has each run's risks of a constant guess. A bound that is no lower is vacuous.
     """
-    granted, withheld = [], []
+    granted, withheld, guesses = [], [], []
     for number, verdict in ((n, one) for n, own in verdicts.items() for one in own):
         row = {"run": number, "name": verdict.name}
         if isinstance(verdict, Withheld):
@@ -91,10 +86,11 @@ def as_tables(
             confidence = np.nan if verdict.about.quantity == "expected gap" else 1 - delta
             row |= {"confidence": confidence, "certifies": describe(verdict.about)}
             granted.append(row | vars(verdict.evidence) | verdict.about.columns())
+            guesses.append(figures[number].get(verdict.about.guess_column, 1))
     table = pd.DataFrame(granted)
     if granted:
         table.insert(2, "value", values(table, delta))
-        table.insert(5, "vacuous", table["value"] >= table["run"].map(guessing))
+        table.insert(5, "vacuous", table["value"] >= guesses)
     return table, pd.DataFrame(withheld)
 
 

@@ -179,7 +179,7 @@ def evaluate(
     if pairs:
         _evaluate_weights(Path(results), file, pairs, output_dir, as_json)
         return
-    from fedgen_flwr.analysis.statistics import number
+    from fedgen_flwr.analysis.intervals import number
     from fedgen_flwr.model.evaluating import evaluate_file
     from fedgen_flwr.report.amounts import Amounts
 

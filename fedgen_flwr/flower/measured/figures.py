@@ -9,8 +9,8 @@ from scipy import special
 
 from clients.protocol.scores import ClientScores, ScoresBySet
 from clients.protocol.specs import RowSet
+from fedgen_flwr.analysis.intervals import estimate
 from fedgen_flwr.analysis.risks import Weights, mean_losses, spread_over_clients
-from fedgen_flwr.analysis.statistics import estimate
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.base import Granted, Verdicts, Withheld
 from fedgen_flwr.certificates.holdout import held_out_evidence

@@ -134,7 +134,7 @@ class Record:
             "lost_clients": self._lost,
         }
         state |= {} if np.isnan(self._guess_risk) else {"guess_risk": self._guess_risk}
-        guessing = {0: np.nan_to_num(self._guess_risk, nan=1.0)}
+        guessing = {0: {"guess_risk": np.nan_to_num(self._guess_risk, nan=1.0)}}
         certificates, withheld = as_tables(
             {0: self._verdicts()}, self._keys.first.delta, guessing, what_it_bounds
         )
