@@ -9,8 +9,9 @@ import numpy as np
 
 from clients.protocol.errors import InputError
 from fedgen_flwr.analysis.advice import FewestRounds
+from fedgen_flwr.analysis.intervals import Estimate, estimate
 from fedgen_flwr.analysis.rates import fit, splits_same_rows
-from fedgen_flwr.analysis.statistics import Estimate, Sweep, estimate, label
+from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.report.amounts import Amounts
 
 _TRUSTED_TRIALS = 20

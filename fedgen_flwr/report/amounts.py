@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from fedgen_flwr.analysis.statistics import Estimate, number
+from fedgen_flwr.analysis.intervals import Estimate, number
 
 ERROR_RATE = "error rate"
 _ERRORS = re.compile(r"(^|_)(risk|generalization_error|participation_gap|personalisation_gain)")

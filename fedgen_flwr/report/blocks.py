@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fedgen_flwr.analysis.statistics import CONTRASTS, FIGURES, Estimate, label, number
+from fedgen_flwr.analysis.intervals import Estimate, number
+from fedgen_flwr.analysis.statistics import CONTRASTS, FIGURES, label
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.results.summary import Headline
 

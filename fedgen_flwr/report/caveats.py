@@ -23,7 +23,7 @@ _FEWEST_OF_A_CLASS = 4.5
 def coverage(results: StoredStudy) -> str:
     """Say what the intervals cover."""
     config, sweep = results.config, results.sweep
-    text = "Each ± is a 95% interval."
+    text = "Each ± or range is a 95% interval."
     if results.foreign:
         source = "each client's rows" if results.risk_kind == "error rate" else "the clients"
         return (
@@ -32,8 +32,8 @@ def coverage(results: StoredStudy) -> str:
         )
     if sweep.corrected:
         text += (
-            " It allows for your rows being one sample among many (Nadeau and Bengio's "
-            "correction), so more trials narrow it only so far."
+            " It is about the models that were trained, and another training could come out "
+            "otherwise. Your rows are one sample among many, so more trials narrow it only so far."
         )
     elif config["dataset"] == SYNTHETIC:
         text += " Each trial draws new clients and new rows."
@@ -47,10 +47,9 @@ def coverage(results: StoredStudy) -> str:
         text += " All trials use the same random features; sweep seed to see what others do."
     fixed = [group for group in ("population", "unseen") if f"{group}_fixed_rows" in sweep.runs]
     if fixed and sweep.corrected:
-        limited = "paired differences and advice" if results.summary["classes"] else "intervals"
         text += (
-            f" Every trial measures the {fixed[0]} risk on the same rows, so its {limited} hold "
-            "for those rows only."
+            f" Every trial measures the {fixed[0]} risk on the same rows, so its paired "
+            "differences and advice hold for those rows only."
         )
     return text
 
@@ -204,6 +203,6 @@ def cautions(results: StoredStudy) -> list[str]:
     if "left_out" in runs:
         found.append(
             "Each client was left out in turn. The range of their risks as unseen clients is no "
-            "guarantee for the next one, and intervals do not cover the choice of clients."
+            "guarantee for the next one."
         )
     return found

@@ -32,10 +32,12 @@ def guarantee(claim: Claim) -> str:
         f"With {100 * claim.confidence:.12g}% confidence, {model} {errs} on at most "
         f"{_percent(claim.value)} of {_rows(about, scope)}{_conditions(about)}."
     )
+    where = "at the clients that never trained" if about.quantity == "mean" else "on held-out rows"
+    text += f" Its own measured share is {claim.measured:.1%}, {where}."
     if claim.value >= claim.guess_risk:
         return (
-            f"{text} That bound is no better than always guessing the commonest class, which errs "
-            f"on {claim.guess_risk:.1%} of the held-out rows."
+            f"{text} The bound is no better than always guessing the commonest class, which errs "
+            f"on {claim.guess_risk:.1%} there."
         )
     return f"{text} Any model meets that bound." if claim.value >= 1 else text
 

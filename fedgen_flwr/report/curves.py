@@ -7,8 +7,9 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from fedgen_flwr.analysis.claims import chosen_setting
+from fedgen_flwr.analysis.intervals import of_trained_models
 from fedgen_flwr.analysis.methods import as_served, method_key
-from fedgen_flwr.analysis.statistics import Estimate, Sweep, label
+from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.drawing import (
@@ -105,7 +106,7 @@ def _methods(sweep: Sweep, say: Amounts, trials: str) -> Picture:
     by_round.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     add_legend(figure, by_round)
     caption = f"Each method's {say.noun} on new rows against rounds and traffic, over {trials}."
-    if sweep.runs["trial"].nunique() > 1:
+    if sweep.corrected or sweep.runs["trial"].nunique() > 1:
         caption += " Bands are 95% intervals."
     if len(settings) > len(COLOURS):
         caption += f" Only the first {len(COLOURS)} of {len(settings)} settings are drawn."
@@ -117,10 +118,11 @@ def _periods(results: StoredStudy) -> Picture:
     run = (tested if len(tested) else results.runs.dropna(subset="drift_p"))["run"].iloc[0]
     rounds = results.rounds[results.rounds["run"] == run].dropna(subset="next_risk")
     figure, (axes,) = make_panels(1)
+    limits = results.sweep.limits_of("risk")
     for index, (name, heading) in enumerate(_PERIODS.items()):
-        halves = 1.96 * rounds.get(f"{name}_se", rounds[name] * np.nan)
         points = [
-            Estimate(r, max(r - h, 0), r + h, 1) for r, h in zip(rounds[name], halves, strict=True)
+            of_trained_models(np.array([row[name]]), row.get(f"{name}_se", np.nan), 1, limits)
+            for row in rounds.to_dict("records")
         ]
         draw_series(axes, list(rounds["round"]), points, index, heading)
     axes.set_xlabel("round")

@@ -71,7 +71,8 @@ def next_step(results: StoredStudy, row: "pd.Series[Any]") -> str:
         recipe = shlex.quote(str(results.path / "config.toml"))
         sweep = f"R={','.join(map(str, sorted({1, 5, 10, row['R']})))} trials=20"
         return f"See how the number of rounds matters: `fedgen run {recipe} {sweep}`."
-    return f"One trial has no error bars. To get them: `fedgen resume {folder} trials=20`."
+    aim = "narrow the intervals" if results.has_intervals else "get error bars"
+    return f"To {aim}, run more trials: `fedgen resume {folder} trials=20`."
 
 
 def description(results: StoredStudy, row: "pd.Series[Any]", scope: Scope) -> str:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from clients.protocol.specs import Array
-from fedgen_flwr.analysis.statistics import Estimate
+from fedgen_flwr.analysis.intervals import Estimate
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.blocks import words
 

@@ -8,7 +8,7 @@ import pandas as pd
 from clients.protocol.errors import listing
 from clients.protocol.labels import group_words
 from fedgen_flwr.algorithms.within_sites import Verdict
-from fedgen_flwr.analysis.statistics import number
+from fedgen_flwr.analysis.intervals import number
 from fedgen_flwr.model.coefficients import effects_table
 from fedgen_flwr.model.effects import gaps_by_column
 from fedgen_flwr.report.blocks import Block, Record
@@ -23,6 +23,7 @@ _REASONS = {
         "separates the outcomes, alone or with other columns: all rows of a category, or beyond "
         "some value, have the same one"
     ),
+    Verdict.ONE_GROUP: "is told apart by the rows of a single value of group-column",
 }
 
 
@@ -105,7 +106,7 @@ def _description(card: ModelCard) -> str:
     )
     if column := card.data.group_column:
         clusters = f"{groups:,.0f} {group_words(column)[1]}"
-        text += f" The intervals use the sandwich form, with the {clusters} as clusters."
+        text += f" The intervals use the bias-corrected sandwich, with the {clusters} as clusters."
     return text
 
 

@@ -13,8 +13,9 @@ from matplotlib.ticker import MaxNLocator
 from clients.protocol.specs import Array
 from fedgen_flwr import bounds
 from fedgen_flwr.analysis.claims import chosen_setting
+from fedgen_flwr.analysis.intervals import Estimate
 from fedgen_flwr.analysis.rates import PREDICTED_SLOPES
-from fedgen_flwr.analysis.statistics import FIGURES, Estimate, Sweep, label
+from fedgen_flwr.analysis.statistics import FIGURES, Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report import curves, sites
 from fedgen_flwr.report.amounts import Amounts
@@ -92,7 +93,11 @@ def _lines(
             axes.set_ylim(bottom=max(0, axes.get_ylim()[0]))
     if len(groups) > 1:
         add_legend(figure, panels[0])
-    remark = " Bands or bars are 95% intervals." if sweep.runs["trial"].nunique() > 1 else ""
+    remark = (
+        " Bands or bars are 95% intervals."
+        if sweep.corrected or sweep.runs["trial"].nunique() > 1
+        else ""
+    )
     if len(groups) > len(COLOURS):
         remark += f" Only the first {len(COLOURS)} of {len(groups)} lines are drawn."
     return figure, panels, remark

@@ -7,8 +7,9 @@ from typing import Any
 import pandas as pd
 
 from fedgen_flwr.analysis.drift import LEVEL
+from fedgen_flwr.analysis.intervals import Estimate
 from fedgen_flwr.analysis.methods import as_served, compare_methods, method_key
-from fedgen_flwr.analysis.statistics import Estimate, Sweep, label
+from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.report.amounts import Amounts
 
 _ONE_TRIAL = " One trial cannot tell that from chance."
@@ -50,12 +51,7 @@ def level(setting: Sweep, say: Amounts, unit: str) -> list[str]:
     risks = {figure: setting.estimate(figure) for figure in setting.figures}
     new = risks["population_risk"]
     personal = risks.get("population_personal_risk")
-    model = "The global model" if personal and personal.trials else "The model"
-    text = f"{model}'s {say.noun} on new {unit} is {say.level(new)}"
-    if say.is_rate():
-        mean, _, interval = say.level(new).partition(" ")
-        text = f"{model} is wrong for {mean} of new {unit} {interval}".strip()
-    found = [text + (f", as a mean over {new.trials} trials." if new.trials > 1 else ".")]
+    found = [_on_new_rows(new, setting, say, unit, is_global=bool(personal and personal.trials))]
     if "guess_risk" in setting.runs:
         guess = say.plain(setting.runs["guess_risk"].mean())
         verdict = f"is wrong for {guess}" if say.is_rate() else f"gives {guess}"
@@ -67,8 +63,36 @@ def level(setting: Sweep, say: Amounts, unit: str) -> list[str]:
             f"The {say.noun} of the clients' own models on new {unit} is {say.level(personal)}."
         )
     if own := risks.get("unseen_risk"):
-        found.append(f"At clients that never trained, the model's {say.noun} is {say.level(own)}.")
+        found.append(f"{_new_clients(setting)}, the model's {say.noun} is {say.level(own)}.")
     return found
+
+
+def _on_new_rows(new: Estimate, setting: Sweep, say: Amounts, unit: str, *, is_global: bool) -> str:
+    """Say whom the risk is about: on the user's own data, the very models that were trained."""
+    model, verbs, trials = "The global model" if is_global else "The model", ("is", "has"), ""
+    if setting.corrected and new.trials > 1:
+        model += f"s that were trained in {new.trials} trials"
+        verbs = ("are on average", "have on average")
+    elif setting.corrected:
+        model += " that was trained"
+    elif new.trials > 1:
+        trials = f", as a mean over {new.trials} trials"
+    mean, _, interval = say.level(new).partition(" ")
+    risk = (
+        f"{verbs[0]} wrong for {mean} of"
+        if say.is_rate()
+        else f"{verbs[1]} a {say.noun} of {mean} on"
+    )
+    return f"{model} {risk} new {unit} {interval}".strip() + f"{trials}."
+
+
+def _new_clients(setting: Sweep) -> str:
+    """Say which clients the unseen risk and its interval are about."""
+    if not setting.new_clients:
+        return "At clients that never trained"
+    if (count := len(setting.new_clients.weights)) == 1:
+        return "At the one client that never trained, which says little of others"
+    return f"On average over clients like the {count} that never trained"
 
 
 def _ranking(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:

@@ -61,7 +61,6 @@ def headline(results: StoredStudy) -> Headline:
         worst = clients.assign(risk=risk).nlargest(5, "risk")[["client", "risk"]].to_dict("records")
         clients = clients.iloc[:0]
     picks = runs.loc[runs["run"] == run].filter([*results.tuned, "left_out"]).dropna(axis=1)
-    has_intervals = runs["trial"].nunique() > 1 or results.foreign
     unit = group_words(scope.group_column)[1] if scope.group_column else "rows"
     means: Any = {figure: setting.estimate(figure).mean for figure in sweep.figures}
     return means | Headline(
@@ -79,7 +78,7 @@ def headline(results: StoredStudy) -> Headline:
         differences=compared.differences(key, versus).to_dict("records") if key else [],
         methods=results.methods().to_dict("records"),
         picked=picked_values(results),
-        intervals=caveats.coverage(results) if has_intervals else "",
+        intervals=caveats.coverage(results) if results.has_intervals else "",
         advice=advised,
         model={
             "run": run,

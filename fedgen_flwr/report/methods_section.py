@@ -94,9 +94,12 @@ def _measuring(results: StoredStudy, headline: Headline) -> list[str]:
         setting = label({key: row[key] for key in keys})
         found.append(f"We varied {', '.join(keys)}, and this model has {setting}.")
     if trials > 1:
-        correction = ", with the correction of Nadeau and Bengio 2003" * results.sweep.corrected
+        found.append(f"Figures are means over {trials} trials, each with a new split.")
+    if results.sweep.corrected:
         found.append(
-            f"Figures are means over {trials} trials, each with a new split, and have 95% Student "
-            f"intervals{correction}."
+            "Their 95% intervals are for the models that were trained. They follow from the number "
+            f"of held-out {unit}, and over trials from the correction of Nadeau and Bengio 2003."
         )
+    elif trials > 1:
+        found.append("They have 95% Student intervals.")
     return found

@@ -55,9 +55,10 @@ _NUMBERS = {
     "RoundRequest.scores.*.counts.*": "the counts of positive rows, and of those that were missed",
     "RoundRequest.*losses.*": "sums of other losses",
     "RoundRequest.scores.*": "the site's own metrics and their curves",
-    "RoundRequest.totals.*.auc.*": "a fine histogram of the model's scores, for each class",
+    "RoundRequest.totals.*.counts": "a fine histogram of the model's scores, for each class",
+    "RoundRequest.totals.*.moments": "sums of the errors and of their squares",
     "RoundRequest.totals.*": "the sums that metrics are made from",
-    "RoundRequest.evidence.labels": "the labels' counts, or their sum and sum of squares",
+    "RoundRequest.evidence.*labels": "the labels' counts, or their sum and sum of squares",
     "RoundRequest.evidence.*": "sums that certificates need, of margins or of update noise",
     "*.notes.*": "the form of a row, and the site's settings",
 }

@@ -16,9 +16,11 @@ from fedgen_flwr.report.drawing import COLOURS, Picture, label_errors
 from fedgen_flwr.report.fonts import drawable
 from fedgen_flwr.report.text import printable
 
+_CALIBRATION = ("calibration", "Calibration", "predicted probability", "observed share")
 _CURVES = {
     "auc": ("roc", "ROC curves", "1 − specificity", "sensitivity"),
-    "calibration": ("calibration", "Calibration", "predicted probability", "observed share"),
+    "calibration": _CALIBRATION,
+    "calibration_slope": _CALIBRATION,
 }
 _SITE_COLOURS = COLOURS[:6]
 
@@ -103,5 +105,5 @@ def _by_site(results: StoredStudy, clients: pd.DataFrame, labels: dict[str, Any]
     figure.legend(loc="outside upper center", ncols=3)
     where = f" at {label(labels)}" if labels else ""
     caption = f"Each site's {say.noun}{where}, on its rows that did not train."
-    caption += " Bars are 95% intervals." * (clients["trial"].nunique() > 1)
+    caption += " Bars are 95% intervals." * results.has_intervals
     return Picture("left-out" if "left_out" in clients else "sites", figure, caption + remark)

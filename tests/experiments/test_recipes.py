@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from experiments import claims
-from fedgen_flwr.analysis.statistics import Estimate
+from fedgen_flwr.analysis.intervals import Estimate
 from fedgen_flwr.config.recipes import built_in_recipes, read_recipe
 from tests.support import command, patients
 

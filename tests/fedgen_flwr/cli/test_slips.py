@@ -7,7 +7,7 @@ from sklearn.datasets import load_diabetes, load_digits
 
 import fedgen_flwr
 from fedgen_flwr import InputError, RunError
-from fedgen_flwr.analysis.statistics import Estimate
+from fedgen_flwr.analysis.intervals import Estimate
 from tests import plugins
 from tests.support import HOSPITALS, command, patients, run
 
@@ -38,7 +38,7 @@ def test_a_measurement_is_not_trained_as_classes(scale):
     x, y = load_diabetes(return_X_y=True)
     with pytest.raises(InputError, match="set model=linear"):
         run(dataset=(x, scale * y))
-    assert "squared error on new rows" in run(dataset=(x, y), model="linear").headline()["finding"]
+    assert "a squared error of" in run(dataset=(x, y), model="linear").headline()["finding"]
 
 
 def test_a_regression_on_two_classes_is_warned_of():

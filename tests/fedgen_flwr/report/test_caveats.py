@@ -7,7 +7,7 @@ from scipy import stats
 
 import fedgen_flwr
 from fedgen_flwr import InputError
-from fedgen_flwr.analysis.statistics import Estimate
+from fedgen_flwr.analysis.intervals import Estimate
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.blocks import certificates_block
 from fedgen_flwr.report.finding import on_gains

@@ -242,11 +242,9 @@ def test_a_sweep_says_where_a_setting_is_not_what_it_would_be_alone():
 def test_intervals_stay_within_what_a_figure_can_be():
     results = run(dataset=patients((60, 50, 40)), **HOSPITALS, model="logistic", trials=2)
     means = results.means().iloc[0]
-    assert means["population_auc_high"] == 1 > means["population_auc"]
-    assert means["population_risk_low"] == 0 < means["population_risk"]
-    assert means["generalization_error_low"] < 0
+    assert 1 >= means["population_auc_high"] > means["population_auc"]
+    assert 0 <= means["population_risk_low"] < means["population_risk"]
     printed = command("show").out
-    assert re.search(r"AUC .* to 1\.0*\)", printed)
     for mean, half in re.findall(r"(?m)^(?:AUC|sensitivity) .*?([\d.]+) ± ([\d.]+)", printed):
         assert float(mean) + float(half) <= 1
 
@@ -271,4 +269,4 @@ def test_a_class_of_a_few_rows_gets_a_warning_and_no_interval_of_width_zero():
     assert any("too few to judge" in text for text in results.headline()["warnings"])
     means = results.means().iloc[0]
     assert means["population_specificity"] == 1
-    assert np.isnan(means["population_specificity_low"])
+    assert 0.97 < means["population_specificity_low"] < 0.995
