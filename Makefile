@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: run test test-slow test-properties test-engines test-deployment test-faults test-containers lint format reference constraints reproduce
+.PHONY: run test test-slow test-properties test-coverage test-engines test-deployment test-faults test-containers lint format reference constraints reproduce
 
 run: .venv/base
 	$(BIN)/fedgen run R=50 --engine ray
@@ -16,6 +16,10 @@ test-slow: .venv/dev
 # The two above try 10 random combinations of keys for each property, and this tries 500.
 test-properties: .venv/dev
 	FEDGEN_COMBINATIONS=500 $(BIN)/pytest tests/properties -m "" -n 2 --dist worksteal -rP --show-capture=stdout
+
+# `test-slow` tries each kind of interval in 10 studies, and this tries it in 300.
+test-coverage: .venv/dev
+	FEDGEN_STUDIES=300 $(BIN)/pytest tests/intervals -m slow -n 2 --dist worksteal -rA --show-capture=stdout
 
 test-engines: .venv/dev
 	$(BIN)/pytest -m engines -n 2 --dist worksteal
