@@ -196,6 +196,13 @@ TABLE = (
         "population, time-column, personalise and target-sensitivity.",
     ),
     Refusal(
+        lambda c, facts: (
+            _is_named(c) and not c.family.makes_predictions and facts.clients.usual_K(c) > c.K
+        ),
+        "model={c.model} fits the rows of every site, and K={c.K} would leave some out. Leave K "
+        "out.",
+    ),
+    Refusal(
         lambda c, facts: c.holds_nothing_out and c.partition == "iid" and facts.data.rows % c.K,
         "held-out=0 fits on every row, and {data.rows} rows do not make K={c.K} equal clients. "
         "Leave K out, or set partition=unequal.",

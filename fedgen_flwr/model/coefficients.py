@@ -29,7 +29,7 @@ def coefficients(parameters: Array, card: ModelCard) -> pd.DataFrame:
     every reference category, and every number at 0.
     """
     if not card.family.makes_predictions:
-        return effects_table(card).drop(columns=["verdict", "step"])
+        return effects_table(card).drop(columns=["verdict", "step", "unit"])
     if not card.family.has_coefficients or not card.schema.columns:
         return pd.DataFrame()
     learner = make_learner(card.task, card.training)
@@ -51,13 +51,13 @@ def coefficients(parameters: Array, card: ModelCard) -> pd.DataFrame:
 
 
 def effects_table(card: ModelCard) -> pd.DataFrame:
-    """Return the coefficients of `model=effects`, and each one's `verdict` and `step`."""
+    """Return the coefficients of `model=effects`, and each one's `verdict`, `step` and `unit`."""
     effects = effects_of(card)
     table = effects[["input", "coefficient", "reference"]]
     if card.schema.classes:
-        table.insert(2, "odds_ratio", np.exp(table["coefficient"].clip(-700, 700)))
+        table.insert(2, "odds_ratio", _odds(table["coefficient"]))
     table = _with_intervals(table, list(effects["standard_error"]), *card.findings["degrees"])
-    return table.join(effects[["verdict", "step"]])
+    return table.join(effects[["verdict", "step", "unit"]])
 
 
 def _with_intervals(table: pd.DataFrame, errors: Sequence[float], degrees: float) -> pd.DataFrame:
@@ -72,8 +72,13 @@ def _with_intervals(table: pd.DataFrame, errors: Sequence[float], degrees: float
     )
     if "odds_ratio" in table:
         for end in ("low", "high"):
-            table[f"odds_ratio_{end}"] = np.exp(table[f"coefficient_{end}"].clip(-700, 700))
+            table[f"odds_ratio_{end}"] = _odds(table[f"coefficient_{end}"])
     return table.assign(p_value=2 * special.stdtr(degrees or np.inf, -np.abs(value / error)))
+
+
+@np.errstate(over="ignore")
+def _odds(log_odds: "pd.Series[float]") -> Array:
+    return np.exp(log_odds.to_numpy())
 
 
 def _design(card: ModelCard) -> tuple[list[_Contrast], Array, Array]:

@@ -27,6 +27,7 @@ class Effect(NamedTuple):
     standard_error: float = 0.0
     verdict: Verdict = Verdict.ESTIMATED
     step: float = 1.0
+    unit: str = ""
 
 
 def effects_of(card: ModelCard) -> pd.DataFrame:
@@ -34,12 +35,12 @@ def effects_of(card: ModelCard) -> pd.DataFrame:
     columns, found = card.schema.columns, card.findings
     places = {term: at for at, term in enumerate(terms_of(columns))}
 
-    def estimated(name: str, reference: str, at: int, unit: float = 1.0) -> Effect:
+    def estimated(name: str, reference: str, at: int, scale: float = 1.0) -> Effect:
         if verdict := Verdict(int(found["verdicts"][at])):
             return Effect(name, reference, math.nan, verdict=verdict)
-        factor = (1 if card.schema.classes else card.task.label_scaling.deviation[0]) / unit
+        factor = (1 if card.schema.classes else card.task.label_scaling.deviation[0]) / scale
         slope, error = found["slopes"][at], found["standard_errors"][at]
-        step = 1.0 if reference else _round_step(unit * found["deviations"][at])
+        step = 1.0 if reference else _round_step(scale * found["deviations"][at])
         while card.schema.classes and step > 1 and abs(factor * slope * step) > _LARGEST_LOG_ODDS:
             step /= 10
         return Effect(name, reference, factor * slope, factor * error, step=step)
@@ -47,8 +48,9 @@ def effects_of(card: ModelCard) -> pd.DataFrame:
     effects = []
     for column, start in zip(columns, card.schema.starts, strict=True):
         if not column.categories:
-            unit = card.task.scaling.deviation[start]
-            effects.append(estimated(column.name, "", places[Term(column)], unit))
+            deviation = card.task.scaling.deviation[start]
+            effect = estimated(column.name, "", places[Term(column)], deviation)
+            effects.append(effect._replace(unit=column.unit))
         for category in column.categories:
             name = f"{column.name} = {category}"
             if category == column.reference:

@@ -32,7 +32,8 @@ def per_step(card: ModelCard) -> pd.DataFrame:
     table = effects_table(card)
     ends = table[["coefficient", "coefficient_low", "coefficient_high"]].mul(table["step"], axis=0)
     table[["effect", "low", "high"]] = np.exp(ends.clip(-700, 700)) if card.schema.classes else ends
-    per = table["step"].map(", per {:g}".format).where(table["reference"] == "", "")
+    steps = (table["step"].map(", per {:g} ".format) + table["unit"]).str.rstrip()
+    per = steps.where((table["reference"] == "") & table["coefficient"].notna(), "")
     return table.assign(input=table["input"] + per)
 
 
@@ -47,7 +48,7 @@ def on_effects(card: ModelCard, data: str) -> Headline:
         question=f"The effects of {columns} on {outcome}, in {data}",
         finding=_finding(table, outcome, measure, card),
         description=_description(card),
-        warnings=[*_rows_left_out(card), *_no_estimates(table, measure)],
+        warnings=[*_rows_left_out(card), *_no_estimates(table, measure, card)],
         effects=[
             {
                 "input": row["input"],
@@ -58,7 +59,7 @@ def on_effects(card: ModelCard, data: str) -> Headline:
             }
             for row in table.to_dict("records")
         ],
-        next="To see how well these columns predict, run the study with another model.",
+        next="Check that the table has every confounder. coefficients.csv has all the estimates.",
     )
 
 
@@ -120,6 +121,9 @@ def _rows_left_out(card: ModelCard) -> Iterator[str]:
             f"{rows - complete:,.0f} of the {rows:,.0f} rows are left out for a gap in {columns}. "
             "That can bias the effects if a gap depends on the outcome."
         )
+    sites, (fitted_sites,) = len(card.trained_on[-1].clients), card.findings["clients"]
+    if card.task.has_sites and fitted_sites < sites:
+        yield f"{sites - fitted_sites:.0f} of the {sites} sites have no row in the fit."
     if fitted < complete:
         yield (
             f"{complete - fitted:,.0f} complete rows are left out, because all complete rows of "
@@ -127,9 +131,11 @@ def _rows_left_out(card: ModelCard) -> Iterator[str]:
         )
 
 
-def _no_estimates(table: pd.DataFrame, measure: str) -> Iterator[str]:
+def _no_estimates(table: pd.DataFrame, measure: str, card: ModelCard) -> Iterator[str]:
+    if lone := [column.name for column in card.schema.columns if len(column.categories) == 1]:
+        yield f"No {measure} is shown for {listing(lone, 20)}: only one category is not rare."
     for verdict, reason in _REASONS.items():
-        names = table.loc[table["verdict"] == verdict, "input"].str.removesuffix(", per 1")
+        names = table.loc[table["verdict"] == verdict, "input"]
         if len(names):
             subject = "each" if len(names) > 1 else "it"
             yield f"No {measure} can be estimated for {listing(names, 20)}: {subject} {reason}."

@@ -1,5 +1,6 @@
 """A paragraph for a paper's methods section, made from a study's own facts, and its references."""
 
+from clients.protocol.errors import listing
 from fedgen_flwr.analysis.statistics import label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.results.summary import Headline
@@ -44,12 +45,10 @@ def _training(results: StoredStudy, run: int) -> list[str]:
     training, found = card.training, []
     partition = card.trained_on[-1].deal.partition
     if not results.config["sites"]:
-        how = (
-            "as the data name them"
-            if partition == "natural"
-            else f"with the partition '{partition}'"
-        )
-        found.append(f"The clients were simulated, {how}.")
+        how = f"were made by the partition '{partition}'"
+        if partition == "natural":
+            how = "are those that the data name"
+        found.append(f"The federation ran on one machine, and its clients {how}.")
     if training.solver == "sgd":
         length = (
             f"{training.steps} steps in all"
@@ -76,8 +75,16 @@ def _training(results: StoredStudy, run: int) -> list[str]:
 
 
 def _measuring(results: StoredStudy, headline: Headline) -> list[str]:
+    if "effects" in headline:
+        card = results.card(headline["model"]["run"])
+        columns = listing((column.name for column in card.schema.columns), 100)
+        return [
+            f"The outcome is {card.data.label_column or 'the label'}, and the inputs are "
+            f"{columns}. The 95% intervals are Wald's.",
+            *headline["warnings"],
+        ]
     if results.holds_nothing_out:
-        return ["No row was held out.", *headline["warnings"]]
+        return ["No row was held out."]
     row = results.runs.set_index("run").loc[headline["model"]["run"]]
     unit, trials = headline.get("unit", "rows"), results.runs["trial"].nunique()
     found = [

@@ -133,6 +133,7 @@ def test_a_site_with_one_class_and_rare_categories_are_handled_as_with_dummies()
     results = run(dataset=table, **SITES)
     assert_equal_to(results, reference(table.query("site != 'site 3'")))
     assert "zinc" not in results.coefficients().to_string()
+    assert "1 of the 4 sites have no row in the fit." in results.headline()["warnings"]
     assert "each of 3 sites" in results.headline()["description"]
 
 
@@ -177,6 +178,7 @@ def test_the_cell_rule_changes_no_row_and_names_a_column_with_a_small_cell():
         ({"held_out": 0.3}, "Leave out held-out"),
         ({"weights": "uniform"}, "Leave out held-out, n, weights"),
         ({"n": 20}, "Leave out held-out, n|held-out=0"),
+        ({"K": 2}, "Leave K out"),
         ({"R": 5}, "R=auto"),
         ({"trials": 3}, "Leave out trials"),
         ({"epsilon": 1}, "epsilon does not go with"),
