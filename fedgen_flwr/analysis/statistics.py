@@ -141,7 +141,9 @@ class Sweep:
             )
         if self._single_trials is not None:  # grouping would take most of a learning curve's time
             return pd.Series(self.runs[figure].to_numpy(float), self._single_trials, name=figure)
-        return self.runs.groupby("trial")[figure].mean(skipna=False)
+        trials = self.runs.groupby("trial")
+        # A small client that is left out in turn may lack a metric that the others have.
+        return trials[figure].mean().where(trials["population_risk"].mean(skipna=False).notna())
 
     @cached_property
     def _single_trials(self) -> "pd.Index[int] | None":

@@ -144,7 +144,10 @@ class StoredStudy:
     def sweep(self) -> Sweep:
         """The runs with their swept keys. Not part of the public interface."""
         if self.holds_nothing_out:
-            raise InputError(f"{self.path} has held-out=0, and so no risk on new rows to compare.")
+            raise InputError(
+                f"{self.path} fits every row, as held-out=0 and model=effects do. So it has no "
+                "risk on new rows to compare."
+            )
         if self.runs.empty or self.runs["population_risk"].isna().all():
             raise InputError(
                 f"{self.path} has no finished run; it is {self.status}. See `fedgen show`."

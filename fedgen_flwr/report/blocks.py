@@ -14,10 +14,17 @@ from fedgen_flwr.results.summary import Headline
 
 Record = dict[str, Any]
 _ROWS = {"empirical_": "training rows", "population_": "held-out rows", "unseen_": "unseen clients"}
-_MEMBERSHIP = (
-    "Membership is the AUC with which a row's loss tells training rows from held-out ones, where "
-    "0.5 is chance. It is one simple test, and so a lower limit of what the model gives away."
-)
+_LEGENDS = {
+    "membership": (
+        "Membership is the AUC with which a row's loss tells training rows from held-out ones, "
+        "where 0.5 is chance. It is one simple test, and so a lower limit of what the model gives "
+        "away."
+    ),
+    "population_calibration": (
+        "The calibration error is net of what chance adds, so 0 means only that these rows show "
+        "none. Its interval needs trials that differ. On few rows, go by calibration-slope."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -120,7 +127,8 @@ def measures_block(headline: Headline, swept: Sequence[str]) -> Block:
                 [*keys, words(name), *(gain if g == "population_" else "–" for g in groups)]
             )
     header = [*map(words, swept), "measure", *map(_ROWS.get, groups, groups)]
-    return Block("Other measures", header, rows, [_MEMBERSHIP] * ("membership" in figures))
+    legends = [text for name, text in _LEGENDS.items() if name in figures]
+    return Block("Other measures", header, rows, legends)
 
 
 def measures_by_client_block(records: Sequence[Record], say: Amounts) -> Block:

@@ -32,7 +32,9 @@ def guarantee(claim: Claim) -> str:
         f"With {100 * claim.confidence:.12g}% confidence, {model} {errs} on at most "
         f"{_percent(claim.value)} of {_rows(about, scope)}{_conditions(about)}."
     )
-    where = "at the clients that never trained" if about.quantity == "mean" else "on held-out rows"
+    where = "on held-out rows"
+    if about.quantity == "mean":
+        where = "at the clients that never trained, each counting the same"
     text += f" Its own measured share is {claim.measured:.1%}, {where}."
     if claim.value >= claim.guess_risk:
         return (

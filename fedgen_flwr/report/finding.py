@@ -53,11 +53,11 @@ def level(setting: Sweep, say: Amounts, unit: str) -> list[str]:
     personal = risks.get("population_personal_risk")
     found = [_on_new_rows(new, setting, say, unit, is_global=bool(personal and personal.trials))]
     if "guess_risk" in setting.runs:
-        guess = say.plain(setting.runs["guess_risk"].mean())
+        guess = say.plain(setting.runs["guess_risk"].mean(), new.reach)
         verdict = f"is wrong for {guess}" if say.is_rate() else f"gives {guess}"
         found.append(f"Always {setting.target.guess} {verdict}.")
     if own := risks.get("empirical_risk"):
-        found.append(f"On its training {unit} the {say.noun} is {say.plain(own.mean, new.reach)}.")
+        found.append(f"On training {unit} the {say.noun} is {say.plain(own.mean, new.reach)}.")
     if personal:
         found.append(
             f"The {say.noun} of the clients' own models on new {unit} is {say.level(personal)}."
@@ -70,8 +70,8 @@ def level(setting: Sweep, say: Amounts, unit: str) -> list[str]:
 def _on_new_rows(new: Estimate, setting: Sweep, say: Amounts, unit: str, *, is_global: bool) -> str:
     """Say whom the risk is about: on the user's own data, the very models that were trained."""
     model, verbs, trials = "The global model" if is_global else "The model", ("is", "has"), ""
-    if setting.corrected and new.trials > 1:
-        model += f"s that were trained in {new.trials} trials"
+    if setting.corrected and (count := setting.runs["population_risk"].count()) > 1:
+        model = f"The {count} {model.removeprefix('The ')}s that were trained"
         verbs = ("are on average", "have on average")
     elif setting.corrected:
         model += " that was trained"
@@ -92,7 +92,7 @@ def _new_clients(setting: Sweep) -> str:
         return "At clients that never trained"
     if (count := len(setting.new_clients.weights)) == 1:
         return "At the one client that never trained, which says little of others"
-    return f"On average over clients like the {count} that never trained"
+    return f"On average over clients like the {count} that were left out of the training"
 
 
 def _ranking(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:

@@ -57,7 +57,17 @@ def test_new_clients_count_once_however_many_trials_there_are(unseen):
     half = stats.t.ppf(0.975, len(risks) - 1) * risks.sem()
     assert low <= max(mean - half, 0) + 1e-9
     assert mean + half <= high < mean + 2.5 * half
-    assert f"clients like the {len(risks)} that never trained" in results.headline()["finding"]
+    assert f"clients like the {len(risks)} that were left out" in results.headline()["finding"]
+
+
+def test_a_site_with_one_class_costs_no_metric_at_new_clients():
+    table = patients((200, 150, 100, 6))
+    table.loc[table["site"] == table["site"].iloc[-1], "ill"] = "no"
+    results = run(dataset=table, **HOSPITALS, model="logistic", unseen="each")
+    areas = results.clients.query("role == 'unseen'")["auc"]
+    found = results.means("unseen_auc").iloc[0]
+    assert areas.count() == 3
+    assert found["unseen_auc_low"] < found["unseen_auc"] == pytest.approx(areas.mean())
 
 
 def test_the_guarantee_has_the_saved_models_own_error_beside_it():
