@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from flwr.app import RecordDict
 
@@ -131,6 +132,16 @@ def test_trees_need_secure_sums_under_any_policy(sites):
     assert sites.hold(patients(), UNMASKED).study(model="trees", R=3).config["secure-sums"]
     with pytest.raises(InputError, match="Site north: Under a policy, this model needs secure"):
         sites.study(model="trees", R=3, secure_sums=False)
+
+
+def test_effects_at_sites_with_a_policy_are_masked_and_those_of_the_pooled_rows(sites):
+    table = patients((300, 200, 150))
+    results = sites.hold(table, UNMASKED).study(model="effects")
+    assert results.config["secure-sums"]
+    pooled = run(dataset=table, **HOSPITALS, model="effects")
+    pd.testing.assert_frame_equal(results.coefficients(), pooled.coefficients(), rtol=1e-5)
+    with pytest.raises(InputError, match="Under a policy, this model needs secure"):
+        sites.study(model="effects", secure_sums=False)
 
 
 def test_an_identifier_that_may_not_be_read_is_refused_without_its_name(sites):
