@@ -132,6 +132,8 @@ def typical_error(table: pd.DataFrame, column: str) -> float:
         return math.nan
     errors = table[f"{column}_se"].to_numpy(float)
     errors = errors[~np.isnan(errors)]
+    if column.startswith("empirical_"):  # other training rows would give another model too
+        errors = errors * math.sqrt(2)
     return math.sqrt(errors @ errors / len(errors)) if len(errors) else math.nan
 
 
