@@ -26,7 +26,9 @@ def test_rows_that_every_trial_scores_bring_their_binomial_error(keys):
     low, high = stats.binomtest(round(row["unseen_risk"] * count), count).proportion_ci(
         method="wilson"
     )
-    assert 0.95 < (row["unseen_risk_high"] - row["unseen_risk_low"]) / (high - low) < 1.3
+    ratio = (row["unseen_risk_high"] - row["unseen_risk_low"]) / (high - low)
+    # Four clients that are left out in turn have Student's t on three degrees of freedom.
+    assert 0.95 < ratio < 1.3 if "unseen_clients" in keys else 3.18 / 1.96 < ratio < 2.5
     assert "for those rows only" in results.headline()["intervals"]
 
 
