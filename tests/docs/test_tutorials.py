@@ -26,7 +26,7 @@ def reads_as(shown, printed):
     )
 
 
-@pytest.mark.parametrize("name", ["rounds", "tutorial", "methods"])
+@pytest.mark.parametrize("name", ["rounds", "tutorial", "methods", "effects"])
 @pytest.mark.slow
 def test_a_tutorial_runs_in_an_empty_folder(name, tmp_path, monkeypatch, request):
     if name == "methods":
