@@ -10,8 +10,8 @@ from typing import TypeVar
 from clients.protocol.specs import Array
 
 Values = TypeVar("Values", float, Array)
-LARGE_ERROR = 6
-"""A surprise among squared errors, in their mean. One normal error in 70 is so large."""
+LARGE_ERROR = 9
+"""A surprise among squared errors, in units of their mean: an error of three deviations."""
 
 
 def error_of_a_mean(variance: Values, units: Values, surprise: Values) -> Values:

@@ -134,7 +134,7 @@ def _intercept(outputs: Array, y: Array) -> float:
 def _influences(x: Array, residuals: Array, weights: Array, groups: Array, job: Job) -> Arrays:
     """Sum the squares of how far each slope would move without each group, by one Newton step.
 
-    That is the sandwich with the correction of Mancl and DeRouen (Biometrics 57, 2001). The plain
+    That is the sandwich with the correction of Mancl and DeRouen, as in statsmodels' GEE. The plain
     one is too narrow for few or unequal groups. `lone_shares` is the part of a slope's variance
     that one group alone determines, and of which the other groups therefore tell nothing.
     """

@@ -63,7 +63,7 @@ class Estimate:
         )
 
     def less(self, other: "Estimate") -> "Estimate":
-        """Return the difference from an independent estimate (Zou and Donner, 2008)."""
+        """Return the difference from an independent estimate, each end by itself."""
         mean = self.mean - other.mean
         down = math.hypot(self.mean - self.low, other.high - other.mean)
         up = math.hypot(self.high - self.mean, other.mean - other.low)
@@ -189,7 +189,7 @@ def over_clients(
 def _least_share(share: float, units: float) -> float:
     """Return Wilson's lower end. For up to three events that is too high, so Poisson's is taken.
 
-    That is the modification of Brown, Cai and DasGupta (Statistical Science 16, 2001).
+    That is the modification of Brown, Cai and DasGupta.
     """
     pull, events = _NORMAL**2 / units, share * units
     wilson = (share + pull / 2 - math.sqrt(pull * share * (1 - share) + pull**2 / 4)) / (1 + pull)

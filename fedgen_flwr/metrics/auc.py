@@ -73,7 +73,7 @@ def _bin_of(scores: Array) -> Array:
 
 
 def _standard_error(counts: Array, units: float) -> float:
-    """Return Hanley and McNeil's, in Newcombe's form (Statistics in Medicine 25, 2006)."""
+    """Return Hanley and McNeil's, in Newcombe's form."""
     if np.isnan(area := area_under_curve(*counts)):
         return np.nan
     pairs = counts.sum(axis=1).prod() * units**2
