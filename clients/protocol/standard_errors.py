@@ -14,7 +14,7 @@ LARGE_ERROR = 9
 """A surprise among squared errors, in units of their mean: an error of three deviations."""
 
 
-def error_of_a_mean(variance: Values, units: Values, surprise: Values) -> Values:
+def error_of_a_mean(variance: Values, units: Values, surprise: Values | float) -> Values:
     """Return it for values of this variance, where one more might lie `surprise` from the mean."""
     error: Values = ((abs(variance) + surprise**2 / units) / units) ** 0.5
     return error
@@ -22,7 +22,7 @@ def error_of_a_mean(variance: Values, units: Values, surprise: Values) -> Values
 
 def error_of_a_share(share: Values, units: Values) -> Values:
     """Return it for values that are 0 or 1."""
-    return error_of_a_mean(share * (1 - share), units, units / units)
+    return error_of_a_mean(share * (1 - share), units, surprise=1.0)
 
 
 def units_of_a_share(share: float, error: float) -> float:

@@ -66,6 +66,11 @@ class Sweep:
         """The unseen clients of these runs, if they are a sample of clients."""
         return self.unseen and self.unseen.in_runs(self.runs)
 
+    @property
+    def has_intervals(self) -> bool:
+        """Whether the rows or the trials give its risks an interval."""
+        return self.corrected or self.runs["trial"].nunique() > 1
+
     def limits_of(self, figure: str) -> tuple[float, float]:
         """Return the lowest and the highest value that a column of the tables can have."""
         group, _, rest = figure.partition("_")

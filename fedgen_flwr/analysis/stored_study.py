@@ -155,27 +155,24 @@ class StoredStudy:
         # Runs that lost different clients measure different risks; those that lost least count.
         ended = self.runs["status"] != "diverged"
         counted = ~ended | (self.runs["lost_clients"] == self.runs["lost_clients"][ended].min())
+        corrected = self.summary["intervals"] == "corrected"
         return Sweep(
             self._in_the_order_given(self.runs[counted]),
             tuple(self.summary["swept"]),
-            corrected=self._is_a_sample,
+            corrected=corrected,
             target=self.target,
             built_in_losses=":" not in self.config.get("model", "") and not self.foreign,
             limits=self._limits(),
-            unseen=self._new_clients(),
+            unseen=self._new_clients() if corrected else None,
         )
-
-    @property
-    def _is_a_sample(self) -> bool:
-        return self.summary["intervals"] == "corrected"
 
     @property
     def has_intervals(self) -> bool:
         """Whether its risks have any. Not part of the public interface."""
-        return self._is_a_sample or bool(self.foreign) or self.runs["trial"].nunique() > 1
+        return bool(self.foreign) or self.sweep.has_intervals
 
     def _new_clients(self) -> NewClients | None:
-        if not self._is_a_sample or "unseen_risk" not in self.runs:
+        if "unseen_risk" not in self.runs:
             return None
         table = self.clients[self.clients["role"] == "unseen"]
         return NewClients(table.assign(weight=self._shares(table, "held_out_rows", ["run"])))
@@ -185,9 +182,8 @@ class StoredStudy:
         runs = clients.drop_duplicates("run").iterrows()
         by_size = [row["run"] for _, row in runs if self.value_in(row, "weights") == "size"]
         weights = clients[size].where(clients["run"].isin(by_size), 1).astype(float)
-        return weights / weights.groupby([clients[c] for c in within], dropna=False).transform(
-            "sum"
-        )
+        totals = weights.groupby([clients[name] for name in within], dropna=False).transform("sum")
+        return weights / totals
 
     def _in_the_order_given(self, runs: pd.DataFrame) -> pd.DataFrame:
         """Undo the order that `tune`'s picks leave, since the first setting is the reference."""

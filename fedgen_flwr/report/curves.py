@@ -106,7 +106,7 @@ def _methods(sweep: Sweep, say: Amounts, trials: str) -> Picture:
     by_round.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     add_legend(figure, by_round)
     caption = f"Each method's {say.noun} on new rows against rounds and traffic, over {trials}."
-    if sweep.corrected or sweep.runs["trial"].nunique() > 1:
+    if sweep.has_intervals:
         caption += " Bands are 95% intervals."
     if len(settings) > len(COLOURS):
         caption += f" Only the first {len(COLOURS)} of {len(settings)} settings are drawn."

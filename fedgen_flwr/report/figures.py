@@ -93,11 +93,7 @@ def _lines(
             axes.set_ylim(bottom=max(0, axes.get_ylim()[0]))
     if len(groups) > 1:
         add_legend(figure, panels[0])
-    remark = (
-        " Bands or bars are 95% intervals."
-        if sweep.corrected or sweep.runs["trial"].nunique() > 1
-        else ""
-    )
+    remark = " Bands or bars are 95% intervals." if sweep.has_intervals else ""
     if len(groups) > len(COLOURS):
         remark += f" Only the first {len(COLOURS)} of {len(groups)} lines are drawn."
     return figure, panels, remark

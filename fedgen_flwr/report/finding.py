@@ -69,21 +69,19 @@ def level(setting: Sweep, say: Amounts, unit: str) -> list[str]:
 
 def _on_new_rows(new: Estimate, setting: Sweep, say: Amounts, unit: str, *, is_global: bool) -> str:
     """Say whom the risk is about: on the user's own data, the very models that were trained."""
-    model, verbs, trials = "The global model" if is_global else "The model", ("is", "has"), ""
-    if setting.corrected and (count := setting.runs["population_risk"].count()) > 1:
-        model = f"The {count} {model.removeprefix('The ')}s that were trained"
-        verbs = ("are on average", "have on average")
+    model = "global model" if is_global else "model"
+    subject, is_, has, ending = f"The {model}", "is", "has", "."
+    count = setting.runs["population_risk"].count()
+    if setting.corrected and count > 1:
+        subject = f"The {count} {model}s that were trained"
+        is_, has = "are on average", "have on average"
     elif setting.corrected:
-        model += " that was trained"
+        subject += " that was trained"
     elif new.trials > 1:
-        trials = f", as a mean over {new.trials} trials"
+        ending = f", as a mean over {new.trials} trials."
     mean, _, interval = say.level(new).partition(" ")
-    risk = (
-        f"{verbs[0]} wrong for {mean} of"
-        if say.is_rate()
-        else f"{verbs[1]} a {say.noun} of {mean} on"
-    )
-    return f"{model} {risk} new {unit} {interval}".strip() + f"{trials}."
+    risk = f"{is_} wrong for {mean} of" if say.is_rate() else f"{has} a {say.noun} of {mean} on"
+    return f"{subject} {risk} new {unit} {interval}".strip() + ending
 
 
 def _new_clients(setting: Sweep) -> str:

@@ -116,7 +116,7 @@ def table(name: str, stored: pd.DataFrame, folder: Path) -> pd.DataFrame:
     if name == "runs" and "lost_clients" not in stored:
         lost = stored["remark"].str.count(", ") + 1
         stored = stored.assign(lost_clients=lost.where(stored["status"] == "incomplete", 0))
-    if name in ("runs", "clients") and is_from_an_earlier_release(folder):
+    if name in ("runs", "clients") and "empirical_risk_se" not in stored:
         return _with_standard_errors(stored, folder)
     if name == "certificates" and "about_rows_in_doubt" in stored:
         return stored.assign(about_proviso=np.where(stored["about_rows_in_doubt"], _IN_DOUBT, ""))
@@ -136,6 +136,8 @@ def _with_standard_errors(stored: pd.DataFrame, folder: Path) -> pd.DataFrame:
     """Give error rates the standard errors that follow from their counts of rows."""
     study = _stored_summary(folder)
     if not study.get("classes") or "foreign" in study or "held_out_rows" not in stored:
+        return stored
+    if study["format_version"] >= FORMAT_VERSION:
         return stored
     held = stored["held_out_rows"]
     if "population_risk_weighted" in stored:  # or else a mean over clients is worth fewer rows
