@@ -178,7 +178,7 @@ def _first_look(totals: Arrays, is_open: Array, rank: int, task: Task) -> Arrays
         raise InputError(
             f"The sites have {rows / sites:.1f} complete rows on average. With fewer than "
             f"{_FEWEST_ROWS_A_SITE}, odds ratios come out too far from 1. Join small sites into "
-            "larger ones, or leave client-column out."
+            "larger ones."
         )
     if totals["has_groups"] and groups < _FEWEST_GROUPS:
         raise InputError(

@@ -63,14 +63,17 @@ def next_step(results: StoredStudy, row: "pd.Series[Any]") -> str:
     if results.foreign:
         return "Run the app again with other seeds or settings, and then `fedgen compare` the runs."
     training = results.card(row["run"]).training
+    evaluate = f"Test the model where it will be used: `fedgen evaluate {folder} FILE`."
     if results.holds_nothing_out or config["sites"] or results.runs["trial"].nunique() > 1:
-        return f"Test the model where it will be used: `fedgen evaluate {folder} FILE`."
+        return evaluate
     has_shards = training.solver == "sgd" and config["schedule"] == "shards" and row["n"] >= 10
     needs_rounds = config["per-round"] or config["held-out"] == "checkpoint" or config["shard-size"]
     if has_shards and not (results.sweep.keys or results.is_private or needs_rounds):
         recipe = shlex.quote(str(results.path / "config.toml"))
         sweep = f"R={','.join(map(str, sorted({1, 5, 10, row['R']})))} trials=20"
         return f"See how the number of rounds matters: `fedgen run {recipe} {sweep}`."
+    if results.sweep.corrected and "population_fixed_rows" in row:
+        return evaluate  # more trials on the same rows would narrow nothing
     aim = "narrow the intervals" if results.has_intervals else "get error bars"
     return f"To {aim}, run more trials: `fedgen resume {folder} trials=20`."
 

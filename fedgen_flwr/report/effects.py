@@ -78,7 +78,7 @@ def _finding(table: pd.DataFrame, outcome: str, measure: str, card: ModelCard) -
         return f"No {measure} can be estimated from these rows."
     clear = table[table["p_value"] < 0.05].sort_values("p_value")
     within = " and within each site" if card.task.has_sites else ""
-    text = f"No column has a clear effect on {outcome}"
+    text = f"No input that has an estimate shows a clear effect on {outcome}"
     if len(clear):
         named = (
             f"{'higher' if row['coefficient'] > 0 else 'lower'} with {row['input']} ({measure} "

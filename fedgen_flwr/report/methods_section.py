@@ -104,7 +104,7 @@ def _measuring(results: StoredStudy, headline: Headline) -> list[str]:
         found.append(f"Figures are means over {trials} trials, each with a new split.")
     if results.sweep.corrected:
         found.append(
-            "Their 95% intervals are for the models that were trained. They follow from the number "
+            "The 95% intervals are for the models that were trained. They follow from the number "
             f"of held-out {unit}, and over trials from the correction of Nadeau and Bengio 2003."
         )
     elif trials > 1:

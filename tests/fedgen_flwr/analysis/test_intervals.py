@@ -94,3 +94,10 @@ def test_a_bound_for_new_clients_is_judged_by_guessing_at_new_clients():
     assert results.runs["new_client_guess_risk"][0] == pytest.approx(0.49, abs=0.03)
     assert not bound["vacuous"]
     assert "guessing" not in results.headline()["guarantee"][1]
+
+
+def test_more_trials_are_advised_only_where_they_narrow_the_interval():
+    keys = {"label_column": "ill", "model": "logistic", "solver": "exact", "K": 2}
+    table = patients().assign(day=lambda rows: rows.index)
+    assert "more trials" in run(dataset=table, **keys).headline()["next"]
+    assert "more trials" not in run(dataset=table, time_column="day", **keys).headline()["next"]
