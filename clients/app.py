@@ -14,16 +14,13 @@ from clients.data.dataset import Dataset
 from clients.data.read import sources
 from clients.data.split.pool import owned_by
 from clients.node import Node
-from clients.protection.policy import read_policy
+from clients.protection.policy import NO_POLICY, read_policy
 from clients.protection.requests import check_request
 from clients.protection.site import Site
 from clients.protocol import wire
-from clients.protocol.errors import ColumnError, InputError, ReadingError
+from clients.protocol.errors import ColumnError, InputError, OwnersError, ReadingError
 from clients.protocol.specs import DataSpec
 from clients.release import failure, release_reply
-
-DEFAULT_MIN_ROWS = 10
-
 
 _thread_pools = cache(ThreadpoolController)
 
@@ -68,42 +65,54 @@ def configured_node(context: Context) -> Node:
     nodes = int(config.get("num-partitions", 0))
     if "data" not in config:
         if "partition-id" not in config:
-            raise InputError(
-                "A SuperNode has no data. Start it with "
-                "--node-config \"name='SITE' data='/path/to/rows.csv'\"."
-            )
+            raise InputError("A node has no data. Start a site with `fedgen deploy site`.")
         return Node(Site(nodes=nodes), sources.load)
 
     path = Path(str(config["data"])).expanduser().absolute()
-    role, min_rows = config.get("role", "train"), config.get("min-rows", DEFAULT_MIN_ROWS)
-    if role not in ("train", "unseen") or not isinstance(min_rows, int):
-        raise InputError(
-            f"The node configuration has role={role!r} and min-rows={min_rows!r}. Set role to "
-            "'train' or 'unseen', and min-rows to a whole number."
-        )
-    site = Site(site_name(context), 0, role == "unseen", min_rows)
-    if "policy" in config:  # it is read for every message, so that an edit holds at once
-        policy = read_policy(file := Path(str(config["policy"])))
-        site = replace(
-            site,
-            min_rows=max(policy.min_rows, min_rows if "min-rows" in config else 0),
-            policy=policy,
-            records_folder=Path(str(config.get("records", file.parent / "records"))),
-        )
+    if (role := config.get("role", "train")) not in ("train", "unseen"):
+        raise InputError(f"The node configuration has role={role!r}. Set 'train' or 'unseen'.")
+    if "policy" not in config:
+        raise InputError(NO_POLICY)
+    policy_file = Path(str(config["policy"]))
+    policy = read_policy(policy_file)  # for every message, so that an edit holds at once
+    site = Site(
+        site_name(context),
+        unseen=role == "unseen",
+        min_rows=policy.min_rows,
+        policy=policy,
+        records_folder=Path(str(config.get("records", policy_file.parent / "records"))),
+    )
     return Node(site, partial(read_at_site, site, path))
 
 
 def read_at_site(site: Site, path: Path, spec: DataSpec) -> Dataset:
     """Read a site's own file, wherever the server says that the data are."""
-    spec = replace(spec, dataset=str(path), data_dir="")
-    if site.policy:
-        spec = site.policy.applied_to(spec, site.name)
+    assert site.policy
+    spec = site.policy.applied_to(replace(spec, dataset=str(path), data_dir=""), site.name)
     try:
-        return owned_by(sources.load(spec), site.name)
+        dataset = sources.load(spec)
     except ColumnError as error:
-        if site.policy and spec.only_columns is None:  # its "header" might be a patient's row
+        if spec.only_columns is None:  # its "header" might be a patient's row
             raise InputError(f"{error.fault} Ask the site which columns it has.") from None
-        rest = " The site's policy lets no column be read that it does not list."
-        raise ColumnError(f"{error}{rest * (spec.only_columns is not None)}") from None
+        raise ColumnError(
+            f"{error} The site's policy lets no column be read that it does not list."
+        ) from None
     except InputError as error:
         raise ReadingError(str(error)) from None
+    if not (site.policy.group_column or site.policy.independent_rows):
+        _refuse_several_rows_a_person(dataset, spec)
+    return owned_by(dataset, site.name)
+
+
+def _refuse_several_rows_a_person(dataset: Dataset, spec: DataSpec) -> None:
+    """The policy's limits would count rows, unless a study chose to group them."""
+    has_repeats = dataset.groups and len(dataset.groups.names) < len(dataset.x)
+    if dataset.identifier or has_repeats:
+        column = dataset.identifier or spec.group_column
+        raise OwnersError(
+            "Its file seems to have several rows for one person, and its policy does not say so. "
+            "Ask the site's owner to run `fedgen deploy log`, which says what to do.",
+            f"Column {column!r} looks like an identifier that several rows share. In policy.toml, "
+            f'set group-column = "{column}". If every row is a separate person, set '
+            "independent-rows = true there.",
+        )

@@ -13,7 +13,7 @@ import numpy as np
 
 from clients.protection import description, log, masks
 from clients.protection.site import Site
-from clients.protocol.errors import InputError, ReadingError, RunError, as_typed
+from clients.protocol.errors import InputError, OwnersError, ReadingError, RunError, as_typed
 from clients.protocol.messages import (
     ColumnSums,
     Describe,
@@ -162,6 +162,8 @@ REPLY_STEPS: tuple[Callable[[object, Request | None, Site], object], ...] = (
 
 def failure(error: Exception) -> Failure:
     """Return what a node says in place of a reply."""
+    if isinstance(error, OwnersError):
+        return Failure(str(error), True, kept_back=error.remedy)
     if isinstance(error, InputError):
         return Failure(str(error), True, may_quote_cells=isinstance(error, ReadingError))
     logging.getLogger("fedgen").error("A node failed to answer", exc_info=error)

@@ -22,7 +22,6 @@ services:
       FEDGEN_SITE: ${FEDGEN_SITE:?}
       FEDGEN_SERVER: ${FEDGEN_SERVER:?}
       FEDGEN_ROLE: ${FEDGEN_ROLE:-train}
-      FEDGEN_MIN_ROWS: ${FEDGEN_MIN_ROWS:-10}
       FEDGEN_RECORDS: /records
       FEDGEN_HEALTH_PORT: ${FEDGEN_RUNTIME_PORT:-9094}
     # Compose takes a relative path to start in docker/, and must not make an empty folder there.

@@ -106,8 +106,8 @@ class Federation:
         names = [description.site for description in found]
         if "" in names and (self._patience.sites or any(names)):
             raise InputError(
-                "Some nodes are simulated, but sites were expected. Start every SuperNode with "
-                "data=... in its node configuration, or leave out the key sites."
+                "Some nodes are simulated, but sites were expected. Start every site with "
+                "`fedgen deploy site`, or leave out the key sites."
             )
         if "" in names:
             return None

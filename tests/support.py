@@ -18,6 +18,7 @@ from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.engines.local import LocalGrid
 from fedgen_flwr.flower.server import study_app
 from fedgen_flwr.report.watcher import Watcher
+from tests.wards import OPEN, write_policy
 
 ROOT = Path(__file__).parent.parent
 RISKS = ["empirical_risk", "population_risk", "generalization_error"]
@@ -66,12 +67,14 @@ def patients(sizes=(160, 140, 120), seed=0):
     return table
 
 
-def site_configs(table, folder, **extra):
-    """Save each site's rows, and return the nodes' own configurations."""
+def site_configs(table, folder, policy=OPEN, **extra):
+    """Save each site's rows and a policy, and return the nodes' own configurations."""
+    write_policy(policy_file := folder / "policy.toml", **policy)
     configs = []
     for name, rows in table.groupby("site"):
         rows.drop(columns="site").to_csv(path := folder / f"{name}.csv", index=False)
-        configs.append({"name": name, "data": str(path), **extra.get(name, {})})
+        own = {"data": str(path), "policy": str(policy_file), "records": str(folder / name)}
+        configs.append({"name": name, **own, **extra.get(name, {})})
     return configs
 
 

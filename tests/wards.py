@@ -21,6 +21,8 @@ SAFE = {
     "secure-sums": SITES,
     "epsilon": float("inf"),
 }
+OPEN = {"min_count": 1, "secure_sums": [], "plug_ins": ["tests.plugins:five_inputs"]}
+"""The changes with which a policy holds nothing back."""
 ALONE = {"age": 47, "pressure": 163, "cholesterol": 301, "ill": "yes"}
 """The patient at north who is alone in a cell."""
 CELLS = {

@@ -46,6 +46,7 @@ class Dataset:
         vetted: The columns as a model should get them, if not as they are.
         groups: Under `group-column`, each row's group. Groups of two clients may share a name.
         people: [rows]: whom the cell rule counts: the groups, or what looks like an identifier.
+        identifier: The column that looks like one, by a name that stays at a site.
         missing_codes: The usual codes that the key `missing` does not name yet.
         label_fault: Why the study is refused unless the key `classes` names the classes.
         is_widened: Whether `x` is in float64 only because of `epsilon`, which its hash ignores.
@@ -63,6 +64,7 @@ class Dataset:
     repeats: Repeats = field(default_factory=Repeats)
     groups: Labels | None = None
     people: Array | None = None
+    identifier: str = ""
     missing_codes: tuple[str, ...] = ()
     label_fault: str = ""
     is_widened: bool = False

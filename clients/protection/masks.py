@@ -19,7 +19,7 @@ from clients.protection.policy import FEWEST_PARTIES
 from clients.protection.site import Site
 from clients.protocol import fixed_point
 from clients.protocol.codec import pack
-from clients.protocol.errors import InputError
+from clients.protocol.errors import InputError, OwnersError
 from clients.protocol.messages import (
     ColumnSums,
     MaskedReply,
@@ -154,6 +154,7 @@ def _masked(
         if other == party:
             continue
         if site.name:
+            _require_pinned(other, key, site)
             theirs = X25519PublicKey.from_public_bytes(bytes.fromhex(key))
         else:
             theirs = _private_key(site, other).public_key()
@@ -162,6 +163,22 @@ def _masked(
             numbers, stream if party < other else fixed_point.negative(stream)
         )
     return replace(reply, words=numbers)
+
+
+def _require_pinned(other: str, key: str, site: Site) -> None:
+    """Refuse a key that is neither in the policy nor the one that the site first met."""
+    if not site.policy:
+        return
+    offered = fingerprint(key)
+    pinned = site.policy.fingerprints.get(other) or site.records.first(f"key of {other}", offered)
+    if pinned.lower().replace(" ", "") != offered.replace(" ", ""):
+        raise OwnersError(
+            f"The key of site {other} is not the one that this site knows. Ask this site's owner "
+            "to run `fedgen deploy log`, which says how to accept it.",
+            f"The server gave the fingerprint {offered} for {other}, in place of {pinned}. Ask "
+            f"{other} for its own, by telephone and not through the server. If the two agree, put "
+            f'fingerprints.{other} = "{offered}" into policy.toml.',
+        )
 
 
 def _stream(secret: bytes, context: bytes, like: Array) -> Array:

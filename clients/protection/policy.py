@@ -14,23 +14,32 @@ from clients.protocol.errors import InputError
 from clients.protocol.ranges import Epsilon
 from clients.protocol.specs import DataSpec
 
-FEWEST_PARTIES = 3
-"""Of two sites, each could subtract its own part from the total."""
+FEWEST_PARTIES = 2
+TWO_SITES = (
+    "With only two sites, each can subtract its own sums from a total, and so work out the other's "
+    "from the models and results that it sees. The server cannot."
+)
+NO_POLICY = (
+    "A site answers nothing without a policy. Its owner can write one with `fedgen deploy policy "
+    "--folder FOLDER --sites SITE,SITE,... --columns COLUMN,COLUMN,...`."
+)
 
 _Count = Annotated[int, Field(ge=1, strict=True)]
 _ENTRIES = {
     "columns": 'a list such as ["age", "disease"], or "all"',
     "group-column": 'the name of the column that tells patients apart, or ""',
+    "independent-rows": "true or false",
     "plug-ins": 'a list such as ["module:factory"], or []',
     "min-rows": "a whole number from 1",
     "min-count": "a whole number from 1",
     "secure-sums": f"a list of {FEWEST_PARTIES} or more different sites, or []",
     "epsilon": "a number from 0.01 to 1000, or inf",
+    "fingerprints": 'a table such as { south = "1a2b 3c4d ..." }',
 }
 
 
 class Policy(BaseModel):
-    """docs/protection.md explains each entry. None has a default, so a lost line is noticed."""
+    """docs/protection.md explains each entry. Only those whose absence is safe have a default."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", alias_generator=lambda name: name.replace("_", "-")
@@ -43,6 +52,11 @@ class Policy(BaseModel):
     min_count: _Count
     secure_sums: tuple[()] | Annotated[tuple[str, ...], Field(min_length=FEWEST_PARTIES)]
     epsilon: Annotated[Epsilon, Field(strict=True)]
+    independent_rows: Annotated[bool, Field(strict=True)] = False
+    fingerprints: dict[str, str] = {}
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
 
     @property
     def has_budget(self) -> bool:
@@ -67,6 +81,8 @@ class Policy(BaseModel):
         return replace(
             spec,
             group_column=self.group_column or spec.group_column,
+            independent_rows=spec.independent_rows or self.independent_rows,
+            seeks_identifier=not self.independent_rows,
             site=site,
             only_columns=None if self.columns == "all" else self.columns + own,
             min_count=max(spec.min_count, self.min_count),
@@ -77,6 +93,8 @@ def read_policy(path: Path) -> Policy:
     """Read a policy. A site answers nothing while that fails."""
     try:
         return Policy.model_validate(tomllib.loads(decode(path.read_bytes(), path.name)[0]))
+    except FileNotFoundError:
+        raise InputError(f"{path.name} is missing. {NO_POLICY}") from None
     except OSError as error:
         raise InputError(f"{path.name} cannot be read ({error.strerror}). Put it back.") from None
     except RecursionError:

@@ -23,6 +23,14 @@ class ReadingError(InputError):
     """A site's file cannot be read as asked. The message may quote a cell."""
 
 
+class OwnersError(InputError):
+    """Only a site's owner can mend it. The server gets the message, and the owner the `remedy`."""
+
+    def __init__(self, message: str, remedy: str) -> None:
+        super().__init__(message)
+        self.remedy = remedy
+
+
 class RunError(RuntimeError):
     """A study that was under way could not go on."""
 

@@ -95,6 +95,8 @@ class DataSpec:
     """Whether some run has `epsilon`. No row is then changed or left out because of another."""
     site: str = ""
     """Set by a site that has a policy. All rows are then one client's."""
+    seeks_identifier: bool = False
+    """Set by a site whose owner has not stated `independent-rows`, whatever a study states."""
     only_columns: tuple[str, ...] | None = None
     """Set by a site whose policy lists the columns that may be read."""
     quirks: tuple[Quirk, ...] = ()

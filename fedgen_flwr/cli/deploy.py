@@ -34,6 +34,12 @@ RecordsFolder: TypeAlias = Annotated[
         show_default="records, in the site's folder",
     ),
 ]
+Columns: TypeAlias = Annotated[
+    str, typer.Option(help="The columns that may be read, separated by commas; or `all`.")
+]
+GroupColumn: TypeAlias = Annotated[
+    str, typer.Option(help="The column that tells patients apart, if they have several rows.")
+]
 
 
 @app.command(cls=Command)
@@ -55,16 +61,8 @@ def init(
         typer.Option(help="The port on the server's loopback for the operator.", min=1, max=65535),
     ] = 9093,
     connection: Annotated[str, typer.Option(help="The name to give to --engine.")] = "fedgen",
-    columns: Annotated[
-        str,
-        typer.Option(
-            help="The columns that the sites' policies let be read, separated by commas.",
-            show_default="all",
-        ),
-    ] = "",
-    group_column: Annotated[
-        str, typer.Option(help="The column that tells patients apart, if they have several rows.")
-    ] = "",
+    columns: Columns = "",
+    group_column: GroupColumn = "",
     as_json: Json = False,
 ) -> None:
     """Write certificates, a key, a policy and a folder for each site, and the Flower connection."""
@@ -91,6 +89,25 @@ def init(
 
 
 @app.command(cls=Command)
+def policy(
+    folder: Folder,
+    sites: Annotated[str, typer.Option(help="All sites that train, separated by commas.")],
+    columns: Columns = "",
+    group_column: GroupColumn = "",
+) -> None:
+    """At a site whose folder has no policy.toml, write one."""
+    from clients.protocol.errors import InputError
+    from clients.protocol.specs import split_names
+    from fedgen_flwr.deploy.first_policy import first_policy
+    from fedgen_flwr.deploy.site import POLICY_FILE
+
+    if (path := folder / POLICY_FILE).exists():
+        raise InputError(f"{path} exists, and is never overwritten. Edit it.")
+    path.write_bytes(first_policy(split_names(sites), split_names(columns), group_column))
+    print(printable(f"Wrote {path}. Read it before you start the site."))
+
+
+@app.command(cls=Command)
 def check(
     folder: Folder,
     data: Data,
@@ -114,7 +131,7 @@ def check(
     site, keys = _site(folder, data, records), split_pairs(pairs or ())
     found = list(findings(site, keys))
     can_read = any(finding.subject == "data" and finding.ready for finding in found)
-    if keys and site.has_policy and can_read:
+    if keys and can_read:
         entries, refusal = rehearse(site, keys)
         account = site_log.account(entries)
         account["fingerprints"].clear()  # they are the stand-ins'

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from clients.protocol.errors import InputError, Note, as_typed, listing
-from clients.protocol.specs import UNLISTED
 from fedgen_flwr.config.keys import Config
 from strategies.data_summary import DataSummary
 
@@ -41,15 +40,6 @@ def implied_keys(config: Config, data: DataSummary) -> Implied:
 def _identifier(data: DataSummary) -> str:
     found = [(site.repeats.identifier, site.repeats.rival) for site in data.descriptions]
     names = list(dict.fromkeys(name for pair in found for name in pair if name))
-    if UNLISTED in names:
-        sites = (
-            d.site for d, pair in zip(data.descriptions, found, strict=True) if UNLISTED in pair
-        )
-        raise InputError(
-            f"At {listing(sites)}, a column that the policy does not list identifies someone with "
-            "several rows. Ask the site's owner to run `fedgen deploy check` with this study's "
-            f"keys, and to name that column as group-column in the policy. {_INDEPENDENT}"
-        )
     if len(names) > 1:
         raise InputError(
             f"The columns {names[0]!r} and {names[1]!r} each look like an identifier that several "

@@ -311,6 +311,7 @@ def data_spec(configs: Sequence[Config]) -> DataSpec:
         is_private=any(config.is_private for config in configs),
         trains_on_slice=config.holds_nothing_out,
         site="",
+        seeks_identifier=False,
         only_columns=None,
         quirks=(),
     )

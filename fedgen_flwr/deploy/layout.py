@@ -1,7 +1,6 @@
 """The folder that `fedgen deploy init` writes, and the Flower connection to go with it."""
 
 import io
-import json
 import os
 import re
 import shlex
@@ -14,43 +13,14 @@ import tomli_w
 from flwr.cli.flower_config import init_flwr_config
 from flwr.supercore.utils import get_flwr_home
 
-from clients.protection.policy import FEWEST_PARTIES
+from clients.protection.policy import TWO_SITES
 from clients.protocol.errors import InputError
 from fedgen_flwr.deploy.credentials import server_credentials, site_keys
+from fedgen_flwr.deploy.first_policy import first_policy
 from fedgen_flwr.deploy.proxy import NGINX_CONF
 from fedgen_flwr.deploy.site import POLICY_FILE
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
-_POLICY = """\
-# What may leave this site. Only the site's owner edits this file, and no study can loosen it.
-# An edit holds from the next request. docs/protection.md says what each entry protects against.
-
-# The columns that may be read, with the label: for example ["age", "smoker", "disease"].
-# With "all", a study can use any column of the file, so it is safer to list them.
-columns = {columns}
-
-# If a patient can have several rows: the column that tells patients apart, such as "patient_id".
-# The two limits below then count patients. With "" they count rows.
-group-column = {group}
-
-# Code beside FedGen's own that a study may use, each as "module:factory". Put the module into this
-# folder after you have read it: it can do whatever it likes with the data.
-plug-ins = []
-
-# The fewest that are trained on or scored together.
-min-rows = 10
-
-# The fewest that must share a category before its name leaves, or before it is summed.
-min-count = 5
-
-# The sites that mask their sums together, so that the server reads only their total. It takes three
-# or more, and all of them then train in every study. With [], the server sees this site's own sums.
-secure-sums = {parties}
-
-# The most that differential privacy may spend here, over all studies together. With a number, the
-# site trains only with noise, and stops when that is used up. With inf, it needs no noise.
-epsilon = inf
-"""
 
 
 @dataclass(frozen=True)
@@ -63,7 +33,7 @@ class Deployment:
     port: int
     control_port: int
     connection: str
-    columns: tuple[str, ...] = ()
+    columns: tuple[str, ...]
     group_column: str = ""
 
     def write(self) -> None:
@@ -72,6 +42,7 @@ class Deployment:
             init_flwr_config()
         flower_config = get_flwr_home() / "config.toml"
         self._check(flower_config)
+        policy = first_policy(self.sites, self.columns, self.group_column)
         credentials = server_credentials(self.server)
         files = {
             ".gitignore": b"*\n",  # which also keeps it out of a Flower bundle
@@ -90,7 +61,7 @@ class Deployment:
                 f"sites/{site}/ca.crt": credentials.authority,
                 f"sites/{site}/site.key": private,
                 f"sites/{site}/site.env": self._site_environment(site).encode(),
-                f"sites/{site}/{POLICY_FILE}": self._policy().encode(),
+                f"sites/{site}/{POLICY_FILE}": policy,
             }
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         for name in (
@@ -163,17 +134,9 @@ class Deployment:
         return (
             f"FEDGEN_SITE={site}\nFEDGEN_SERVER={self.server}:{self.port}\n"
             "# 'unseen' makes this site evaluate only.\nFEDGEN_ROLE=train\n"
-            "# What may leave this site. It does not start without this file.\n"
-            f"FEDGEN_POLICY={POLICY_FILE}\n"
             "# The image. For networks set it to 'site', which has PyTorch.\n"
             "FEDGEN_TARGET=site-small\n"
         )
-
-    def _policy(self) -> str:
-        parties = self.sites if len(self.sites) >= FEWEST_PARTIES else ()
-        columns = json.dumps(self.columns or "all", ensure_ascii=False)
-        group = json.dumps(self.group_column, ensure_ascii=False)
-        return _POLICY.format(columns=columns, group=group, parties=json.dumps(parties))
 
     def next_steps(self) -> str:
         """Return the commands that come next."""
@@ -185,9 +148,10 @@ class Deployment:
         low_port = ""
         if self.port < 1024:  # the proxy has no privileges
             low_port = f"     sudo sysctl net.ipv4.ip_unprivileged_port_start={self.port}\n"
+        of_two = f"The policies ask for secure sums. {TWO_SITES}\n" if len(self.sites) == 2 else ""
         return f"""\
 Wrote {self.folder}. Run the Docker commands in FedGen's folder, as a user other than root.
-
+{of_two}
 1. On this machine, start the server and register the sites:
 {low_port}     export FEDGEN_USER=$(id -u):$(id -g)
      docker compose -f docker/compose.server.yaml \\

@@ -23,9 +23,10 @@ from clients.app import configured_node, read_at_site
 from clients.data.read import arrays, files
 from clients.devices import GPU_NEEDS, has_gpu_device
 from clients.protection.masks import fingerprint, public_key
+from clients.protection.policy import TWO_SITES
 from clients.protection.site import Site
 from clients.protocol.accounting import USUAL_DELTA, epsilon_of
-from clients.protocol.errors import InputError, listing
+from clients.protocol.errors import InputError, OwnersError, listing
 from clients.protocol.labels import fold
 from clients.protocol.specs import DataSpec
 from fedgen_flwr.config.resolve import data_spec
@@ -63,13 +64,8 @@ def findings(site: SiteFolder, keys: Mapping[str, str]) -> Iterator[Finding]:
 
 
 def _policy(site: Site) -> Finding:
-    if not (policy := site.policy):
-        text = (
-            "Warning: this folder is from an earlier release, and has no policy. The site runs any "
-            "code that the server's operator sends, and keeps no log. docs/protection.md has a "
-            "policy.toml to copy into the folder."
-        )
-        return Finding("policy", True, text)
+    policy = site.policy
+    assert policy
     columns = "Every column may be read; list them to allow fewer"
     if policy.columns != "all":
         columns = f"Only these columns may be read: {listing(policy.columns, 200)}"
@@ -82,6 +78,8 @@ def _policy(site: Site) -> Finding:
         sums = f"Secure sums are required, among {listing(policy.secure_sums, 100)}"
         if site.name not in policy.secure_sums:
             return Finding("policy", False, f"Add this site, {site.name}, to secure-sums.")
+        if len(policy.secure_sums) == 2:
+            sums += f". {TWO_SITES.rstrip('.')}"
     noise = "Training needs no noise"
     if policy.has_budget:
         spent = epsilon_of(math.sqrt(site.records.spent()), USUAL_DELTA)
@@ -108,6 +106,8 @@ def _data(site: Site, path: Path, keys: Mapping[str, str]) -> Finding:
         else:
             cells = files.read_sheet(path, spec).cells
             text = f"{cells.num_rows:,} rows have the columns {listing(cells.column_names)}."
+    except OwnersError as error:
+        return Finding("data", False, error.remedy)
     except InputError as error:
         return Finding("data", False, str(error))
     except OSError as error:

@@ -14,7 +14,6 @@ from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
 from clients.protection.policy import read_policy
 from clients.protocol.errors import InputError, RunError
-from fedgen_flwr.flower.engines.submit import flower_environment
 
 POLICY_FILE = "policy.toml"
 
@@ -41,24 +40,15 @@ class SiteFolder:
         return {name: os.environ.get(name, value.strip("\"'")) for name, _, value in pairs}
 
     @property
-    def has_policy(self) -> bool:
-        """A folder from an earlier release has none. A newer one must not lose it unnoticed."""
-        return "FEDGEN_POLICY" in self.settings or (self.folder / POLICY_FILE).exists()
-
-    @property
     def node_config(self) -> dict[str, str | int]:
         """What the ClientApp is told of this site."""
-        config: dict[str, str | int] = {
+        return {
             "name": self.settings["FEDGEN_SITE"],
             "data": str(self.data),
             "role": self.settings.get("FEDGEN_ROLE", "train"),
+            "policy": str(self.folder / self.settings.get("FEDGEN_POLICY", POLICY_FILE)),
+            "records": str(self.records),
         }
-        if (min_rows := self.settings.get("FEDGEN_MIN_ROWS")) is not None:
-            config["min-rows"] = int(min_rows) if min_rows.isdecimal() else min_rows
-        if self.has_policy:
-            policy = self.folder / self.settings.get("FEDGEN_POLICY", POLICY_FILE)
-            config |= {"policy": str(policy), "records": str(self.records)}
-        return config
 
     def key(self) -> ec.EllipticCurvePrivateKey:
         """Return the key by which the server knows this site."""
@@ -73,8 +63,6 @@ class SiteFolder:
 
 def run_site(site: SiteFolder, port: int) -> None:
     """Serve the server until stopped. `port` is open on loopback, for a health check."""
-    if not site.has_policy:
-        _become_a_supernode(site, port)
     from fedgen_flwr.client_app import app
     from fedgen_flwr.flower.fleet import serve
 
@@ -91,20 +79,3 @@ def run_site(site: SiteFolder, port: int) -> None:
 def _accept(listener: socket.socket) -> None:
     while True:
         listener.accept()[0].close()
-
-
-def _become_a_supernode(site: SiteFolder, port: int) -> None:
-    """Without a policy, a site is Flower's own SuperNode, which runs the server's app bundle."""
-    config = " ".join(
-        f"{key}={value}" if isinstance(value, int) else f'{key}="{value}"'
-        for key, value in site.node_config.items()
-    )
-    command = [
-        "flower-supernode",
-        f"--superlink={site.settings['FEDGEN_SERVER']}",
-        f"--root-certificates={site.folder / 'ca.crt'}",
-        f"--auth-supernode-private-key={site.folder / 'site.key'}",
-        f"--port={port}",
-        f"--node-config={config}",
-    ]
-    os.execvpe(command[0], command, flower_environment())

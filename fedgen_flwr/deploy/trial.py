@@ -37,7 +37,8 @@ def run_trial(folder: Path, *, build: bool) -> Path:
     # A Flower home of its own, so that the trial leaves no connection in the user's.
     home = {"FLWR_HOME": tempfile.mkdtemp()}
     with mock.patch.dict(os.environ, home):
-        Deployment(folder, "127.0.0.1", sites, free_port(), free_port(), "trial").write()
+        columns = tuple(tables[sites[0]].columns.drop("site"))
+        Deployment(folder, "127.0.0.1", sites, free_port(), free_port(), "trial", columns).write()
     (data := folder / "data").mkdir()
     for site, table in tables.items():
         table.drop(columns="site").to_csv(data / f"{site}.csv", index=False)

@@ -115,7 +115,9 @@ def _distinct(items: Iterable[Any]) -> list[Any]:
 
 
 def _kept_back(entry: Entry) -> str:
-    return f" The reason, which was not sent: {entry['kept_back']}" if entry["kept_back"] else ""
+    return (
+        f" For this site's owner, and not sent: {entry['kept_back']}" if entry["kept_back"] else ""
+    )
 
 
 def heading(study: str, found: Mapping[str, Any]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from clients.protection.policy import TWO_SITES
 from clients.protocol.errors import Note, as_typed, listing, warning
 from clients.protocol.labels import group_words
 from fedgen_flwr.config.catalogue import KEYS
@@ -23,6 +24,8 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
     if parties := [party for party, _ in planner.setup.mask_keys]:
         text = f"Secure sums: {listing(parties)} mask their sums, and only totals are read."
         yield Note(text + " In a simulation the masks' keys are no secret." * data.simulated)
+        if len(parties) == 2:
+            yield Note(TWO_SITES)
     has_cell_rule = configs[0].min_count or any(node.has_policy for node in data.descriptions)
     if has_cell_rule and any(c.solver == "exact" and c.family.makes_predictions for c in configs):
         yield Note(

@@ -159,11 +159,11 @@ class Service:
 class Federation:
     """`fedgen deploy init` and the commands that it prints, for sites that have these files.
 
-    Without `policies`, the sites' folders are as an earlier release wrote them.
+    Sites that `are_stock` are Flower's own SuperNodes, for a benchmark.
     """
 
-    def __init__(self, folder: Path, files: dict[str, Path], *, policies=True):
-        self._policies = policies
+    def __init__(self, folder: Path, files: dict[str, Path], *, are_stock=False):
+        self._are_stock = are_stock
         self.folder, self.files, self.services = folder / "deployment", files, {}
         self._homes, self.network = folder / "homes", Network(["server", *files])
         self.port, self.control_port = free_port(), free_port()
@@ -181,7 +181,7 @@ class Federation:
         self.operate(
             "fedgen", "deploy", "init", self.folder, "--server", self.network.address["server"],
             "--sites", ",".join(self.files), "--port", self.port,
-            "--control-port", self.control_port,
+            "--control-port", self.control_port, "--columns", "all",
         )  # fmt: skip
         server = compose("server", env_file=self.folder / "server/server.env")
         for name in ("superlink", "studies", "proxy"):
@@ -195,12 +195,7 @@ class Federation:
             self.operate(
                 "flwr", "supernode", "register", self.folder / f"server/{site}.pub", "fedgen"
             )
-            own = self.folder / "sites" / site
-            if not self._policies:
-                (own / "policy.toml").unlink()
-                settings = (own / "site.env").read_text()
-                (own / "site.env").write_text(re.sub("FEDGEN_POLICY.*", "", settings))
-            self.start_site(site, site, own)
+            self.start_site(site, site, self.folder / "sites" / site)
 
     @contextmanager
     def sites_with(self, table=None, **policy):
@@ -239,6 +234,14 @@ class Federation:
             "FEDGEN_RUNTIME_PORT": free_port(),
         }
         spec = compose("site", env_file=folder / "site.env", **variables)["site"]
+        if self._are_stock:
+            spec["command"] = [
+                "flower-supernode",
+                f"--superlink={spec['environment']['FEDGEN_SERVER']}",
+                "--root-certificates=/secrets/ca.crt",
+                "--auth-supernode-private-key=/secrets/site.key",
+                f"--port={variables['FEDGEN_RUNTIME_PORT']}",
+            ]
         self.services[name] = Service(spec, self.network, machine, self._homes / name, **options)
         return self.services[name]
 

@@ -137,7 +137,7 @@ class Consortium:
         self.root, self.folder, self.variables = root, root / "deployment", variables
         self.operator = {"FLWR_HOME": str(root / "flwr")}
         options = ["--server", "127.0.0.1", "--sites", ",".join(sites)]
-        options += ["--port", free_port(), "--control-port", free_port()]
+        options += ["--port", free_port(), "--control-port", free_port(), "--columns", "all"]
         call("fedgen", "deploy", "init", self.folder, *options, **self.operator)
         call("chown", "-R", USER, self.folder)
         (root / "shared.yaml").write_text("services: {site: {network_mode: host}}")

@@ -64,7 +64,7 @@ def test_compose_accepts_every_file_and_nothing_is_open_or_root(tools):
 def test_compose_reads_back_a_folder_with_quotes_in_its_name(tools, tmp_path, monkeypatch):
     monkeypatch.setenv("FLWR_HOME", str(tmp_path / "flwr"))
     folder = tmp_path / """Anna's "$keys" \\ #1"""
-    assert command("deploy", "init", folder).code == 0
+    assert command("deploy", "init", folder, "--columns", "all").code == 0
     services = compose("server", env_file=folder / "server/server.env").values()
     sources = {volume["source"] for service in services for volume in service["volumes"]}
     assert str(folder / "results").replace("$", "$$") in sources  # as Compose prints a dollar

@@ -151,15 +151,8 @@ def test_benchmark_an_exchange_beside_an_empty_flower_app(federation, tmp_path):
     (app := tmp_path / "empty").mkdir()
     for name, text in EMPTY_APP.items():
         (app / name).write_text(text)
-    with Federation(tmp_path, federation.files, policies=False) as stock:
+    with Federation(tmp_path, federation.files, are_stock=True) as stock:
         output = stock.operate("flwr", "run", app, "fedgen", "--stream")
-        # Folders without a policy go on as they did, and run the plug-in in the bundle.
-        keys = {"R": 1, "baselines": False, "strategy": "examples.scaffold:Scaffold"}
-        stock.finish(stock.study("old", label_column="ill", **keys))
-        old = fedgen_flwr.load(stock.results("old"))
-    np.testing.assert_allclose(
-        models(old), models(run(dataset=patients(), **HOSPITALS, **keys)), atol=1e-5
-    )
     empty = [float(seconds) for seconds in re.findall(r"took (\S+)", output)][1:]
     assert len(empty) == 5
     (ours, study), (_, plain_study) = np.mean(masked, axis=0), np.mean(plain, axis=0)

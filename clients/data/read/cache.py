@@ -12,7 +12,7 @@ from clients.protocol.codec import digest_of, pack, unpack
 from clients.protocol.errors import InputError
 from clients.protocol.version import __version__
 
-_VERSION = 7
+_VERSION = 8
 
 
 def cache_directory() -> Path:

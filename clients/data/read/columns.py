@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
+from clients.data.cell_rule import count
 from clients.data.dataset import Dataset, Labels
 from clients.data.read import cells, limits
 from clients.data.read.column_warnings import ask_about_codes, suspect_columns
 from clients.data.read.copies import counted_once, find_copies
 from clients.data.read.grouping import group_names, people, with_groups
-from clients.data.read.identifiers import is_named_like_one, repeated_identifiers
+from clients.data.read.identifiers import is_named_like_one, names_a_person, repeated_identifiers
 from clients.data.read.label_faults import label_fault
 from clients.data.read.missing_codes import NamedValue, doubtful_code, error_cells, sure_codes
 from clients.data.read.sheets import (
@@ -175,7 +176,7 @@ def _checked(
 ) -> Dataset:
     """Look for what would make a result misleading, and settle what the model gets."""
     copied, is_first = _copies(dataset, spec, times)
-    if spec.min_count or not spec.independent_rows:  # the cell rule counts people all the same
+    if spec.seeks_identifier or not spec.independent_rows:
         dataset = _with_identifier(dataset, table, roles, spec, is_first & ~copied)
     dataset = counted_once(dataset, copied, spec)
     if spec.min_count:
@@ -213,11 +214,14 @@ def _with_identifier(
     columns |= {name: cells.take(table.rows) for name, cells in table.unlisted.items()}
     among = {name: cells.filter(distinct) for name, cells in columns.items()}
     among = {name: own for name, own in among.items() if not table.units.get(name)}
-    if not (names := repeated_identifiers(among, values, owners[distinct])):
+    names = repeated_identifiers(among, values, owners[distinct])
+    dataset = _with_people(dataset, [people(columns[name], owners) for name in names[:1]])
+    # A few people with several rows are too few to group by, and must still count once.
+    numbered = (people(columns[name], owners) for name in filter(names_a_person, among))
+    dataset = _with_people(dataset, [own for own in numbered if 2 * len(set(own)) > len(own)])
+    if not names:
         return dataset
-    found = people(columns[names[0]])
-    if dataset.people is None or len(np.unique(found)) < len(np.unique(dataset.people)):
-        dataset = replace(dataset, people=found)
+    dataset = replace(dataset, identifier=names[0])
     if spec.independent_rows:
         return dataset
     name, rival, *_ = (UNLISTED if name in table.unlisted else name for name in (*names, ""))
@@ -226,11 +230,16 @@ def _with_identifier(
         "visits. Such rows are not independent. Name it with group-column, or if they are after "
         "all, set independent-rows=true."
     )
-    notes = [warning(text, quotes_no_cell=True)]
-    if name == UNLISTED:
-        notes.append(Note(f"The unlisted column that looks like an identifier is {names[0]!r}."))
     repeats = replace(dataset.repeats, identifier=name, rival=rival)
-    return replace(dataset, notes=(*dataset.notes, *notes), repeats=repeats)
+    notes = (*dataset.notes, warning(text, quotes_no_cell=True))
+    return replace(dataset, notes=notes, repeats=repeats)
+
+
+def _with_people(dataset: Dataset, numberings: list[Array]) -> Dataset:
+    """Count people by the numbering that makes the fewest of them."""
+    rows = np.arange(len(dataset.x))
+    fewest = min([dataset.people, *numberings], key=lambda own: count(own, rows))
+    return replace(dataset, people=fewest)
 
 
 def _order_in_time(table: Table, name: str, mark: str, training_sheets: int) -> Array:

@@ -49,7 +49,8 @@ def group_names(cells: Cells) -> tuple[Array, list[str]]:
     return codes.astype(np.int64), list(names)
 
 
-def people(identifiers: Cells) -> Array:
-    """Number the people that a column names. A row without a name is one by itself."""
+def people(identifiers: Cells, owners: Array) -> Array:
+    """Number the people that a column names at each client. A row without a name is one person."""
     codes = pd.factorize(identifiers.to_pandas())[0]
-    return np.where(codes < 0, len(codes) + np.arange(len(codes)), codes)
+    codes = np.where(codes < 0, len(codes) + np.arange(len(codes)), codes)
+    return np.asarray(codes * (owners.max() + 1) + owners)

@@ -48,9 +48,14 @@ _SAMPLED_PAIRS = 4000
 _SAMPLED_COLUMNS = 50
 
 
+def names_a_person(name: str) -> bool:
+    """Whether a column's name says that it tells people apart, as patient_id does."""
+    return bool(_NAMES_A_PERSON.fullmatch(name))
+
+
 def is_named_like_one(name: str) -> bool:
     """Whether a column's name suggests an identifier."""
-    return bool(_NAMES_A_PERSON.fullmatch(name) or _MAY_NAME_ONE.fullmatch(name))
+    return names_a_person(name) or bool(_MAY_NAME_ONE.fullmatch(name))
 
 
 def repeated_identifiers(
@@ -113,7 +118,7 @@ class _Candidate:
         self._codes = _codes(cells)
         self._known = self._codes >= 0
         self.distinct = int(self._codes.max()) + 1
-        self.names_a_person = bool(_NAMES_A_PERSON.fullmatch(name))
+        self.names_a_person = names_a_person(name)
 
     @cached_property
     def groups(self) -> Array:

@@ -10,23 +10,17 @@ from fedgen_flwr.flower.engines.local import LocalGrid
 from fedgen_flwr.flower.server import study_app
 from fedgen_flwr.report.watcher import Watcher
 from tests.support import site_configs
-from tests.wards import AT_SITES, Overhearing, write_policy
+from tests.wards import AT_SITES, Overhearing
 
 
 class Sites:
-    """Nodes in this process that each have a file and a policy; with `policy=None`, no policy."""
+    """Nodes in this process that each have a file and a policy."""
 
     def __init__(self, folder):
         self.folder = folder
 
     def hold(self, table, policy=(), **extra):
-        configs = site_configs(table, self.folder, **extra)
-        if policy is not None:
-            write_policy(path := self.folder / "policy.toml", **dict(policy))
-            configs = [
-                config | {"policy": str(path), "records": str(self.folder / config["name"])}
-                for config in configs
-            ]
+        configs = site_configs(table, self.folder, dict(policy), **extra)
         self.grid = LocalGrid(client_app.app, configs)
         return self
 

@@ -235,8 +235,8 @@ def test_every_text_of_every_reply_is_in_the_log_and_nothing_leaves_without_it(s
         ("= 5", "= 0", "set min-count to"),
         ('"all"', '"age, ill"', "set columns to a list"),
         ('"all"', "“all”", "straight quotes"),
-        ('"west",', '"south",', "3 or more different"),
-        ('"west",', "", "set secure-sums to a list of 3 or more"),
+        ('"west",', '"south",', "2 or more different"),
+        ('"south",\n    "west",', "", "set secure-sums to a list of 2 or more"),
     ],
 )
 def test_a_policy_with_a_slip_is_not_guessed_at(tmp_path, old, new, message):

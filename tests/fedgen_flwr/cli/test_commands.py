@@ -81,7 +81,12 @@ def test_the_public_names_exist_and_the_version_is_the_projects():
 def test_deploy_init_keeps_secrets_to_their_owner_and_out_of_git_and_bundles(tmp_path, monkeypatch):
     monkeypatch.setenv("FLWR_HOME", str(tmp_path / "flwr"))
     folder = tmp_path / "project/keys"
-    outcome = command("deploy", "init", folder, "--sites", "a,b", "--server", "fl.example.org")
+    words = ("deploy", "init", folder, "--sites", "a,b", "--server", "fl.example.org")
+    assert "--columns" in command(*words).err
+    outcome = command(*words, "--columns", "age,ill")
+    assert "each can subtract its own sums" in outcome.out
+    policy = tomllib.loads((folder / "sites/a/policy.toml").read_text())
+    assert (policy["columns"], policy["secure-sums"]) == (["age", "ill"], ["a", "b"])
     assert "flwr supernode register" in outcome.out
     assert all(
         stat.S_IMODE(path.stat().st_mode) & 0o077 == 0 for path in [folder, *folder.rglob("*")]

@@ -1,7 +1,6 @@
 """The commands that a site's owner runs."""
 
 import inspect
-import os
 
 import pytest
 from flwr.supercore.inflatable import inflatable_utils
@@ -85,23 +84,17 @@ def test_a_damaged_line_of_the_log_hides_no_other(folders):
     assert "Requests from the server: 5," in log
 
 
-def test_only_a_folder_of_an_earlier_release_starts_without_a_policy(folders, monkeypatch):
-    def become(program, words, environment):
-        raise SystemExit(" ".join(words))
-
-    monkeypatch.setattr(os, "execvpe", become)
+def test_a_folder_without_a_policy_is_refused_with_the_command_that_writes_one(folders):
     north = folders[0]
-    words = ("deploy", "site", "--folder", north.folder, "--data", north.data)
     (north.folder / "policy.toml").unlink()
-    assert "policy.toml cannot be read" in command(*words).err
-    settings = north.folder / "site.env"
-    settings.write_text(
-        settings.read_text().replace("FEDGEN_POLICY=policy.toml", "FEDGEN_MIN_ROWS=7")
-    )
-    outcome = command(*words)
-    assert "Warning: this folder is from an earlier release" in outcome.out
-    assert outcome.code.startswith("flower-supernode ")
-    assert outcome.code.endswith('role="train" min-rows=7')
+    settings = north.folder / "site.env"  # as the first release wrote it
+    settings.write_text(settings.read_text() + "FEDGEN_MIN_ROWS=10\n")
+    outcome = command("deploy", "site", "--folder", north.folder, "--data", north.data)
+    assert (outcome.code, "`fedgen deploy policy --folder" in outcome.err) == (2, True)
+    words = ("deploy", "policy", "--folder", north.folder, "--sites", ",".join(SITES))
+    assert command(*words, "--columns", "age,ill").code == 0
+    assert check(north, "label-column=ill", "model=logistic")["study"]["ready"]
+    assert "never overwritten" in command(*words, "--columns", "all").err
 
 
 def test_flower_still_has_the_back_off_that_is_shortened():

@@ -21,6 +21,7 @@ from fedgen_flwr.flower.engines.local import LocalGrid
 from fedgen_flwr.flower.engines.processes import free_port
 from tests.support import ROOT, command, on_grid, patients, site_grid
 
+INIT = ("deploy", "init", "--columns", "all")
 SITES = {"sites": "north,south,west", "label-column": "ill", "R": 1, "baselines": False}
 
 
@@ -55,14 +56,14 @@ def test_arrays_are_read_from_a_file_without_a_suffix(tmp_path):
 
 def test_a_low_port_gets_the_step_that_lets_the_proxy_bind_it(tmp_path, monkeypatch):
     monkeypatch.setenv("FLWR_HOME", str(tmp_path / "flwr"))
-    low = command("deploy", "init", tmp_path / "low", "--port", 443).out
+    low = command(*INIT, tmp_path / "low", "--port", 443).out
     assert "sysctl net.ipv4.ip_unprivileged_port_start=443" in low
-    assert "sysctl" not in command("deploy", "init", tmp_path / "high", "--connection", "b").out
+    assert "sysctl" not in command(*INIT, tmp_path / "high", "--connection", "b").out
 
 
 def test_a_check_without_a_server_names_the_cause(tmp_path, monkeypatch):
     monkeypatch.setenv("FLWR_HOME", str(tmp_path / "flwr"))
-    command("deploy", "init", tmp_path / "d", "--server", "127.0.0.1", "--port", free_port())
+    command(*INIT, tmp_path / "d", "--server", "127.0.0.1", "--port", free_port())
     outcome = command(
         "deploy", "check", "--folder", tmp_path / "d/sites/site-1", "--data", tmp_path / "no.csv"
     )
