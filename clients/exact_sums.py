@@ -4,83 +4,124 @@ import numpy as np
 
 from clients import site_table
 from clients.data import cell_rule
+from clients.learners.effects import fitted_rows
 from clients.learners.registry import encoder_of
+from clients.protocol import cells
 from clients.protocol.bins import count_on_grid
+from clients.protocol.cells import Counts
 from clients.protocol.errors import InputError
 from clients.protocol.job import Shard
-from clients.protocol.messages import ColumnSums, RoundRequest, SumColumns
-from clients.protocol.specs import Array, Run, read_only
+from clients.protocol.messages import ColumnSums, CountCells, RoundRequest, SumColumns
+from clients.protocol.specs import Array, Arrays, Run, read_only
 from clients.workspace import Workspace
 
 
 def column_sums(workspace: Workspace, request: SumColumns) -> ColumnSums:
-    """Sum the inputs, and last a regression's label, over each client's reserved slice."""
+    """Sum the inputs that are numbers, and last the label, over each client's reserved slice."""
     assert workspace.pool
     assert workspace.rows
-    schema = request.setup.schema
-    slices, classes = workspace.pool.reserved, len(schema.classes)
-    if request.masking and not workspace.site.name:  # a simulated node acts as one client
-        slices = {request.masking.party: slices[request.masking.party]}
-    sums, counts, on_grid = [], [], []
-    for client, dealt in slices.items():
-        rows = workspace.rows.members(dealt)
-        x, y = workspace.rows.x[rows], workspace.rows.y[rows]
-        label = y[:, None] * (not classes)
-        if least := workspace.min_count:
-            people = workspace.pool.dataset.people
-            x = cell_rule.merged(workspace.rows.x, schema.columns, people, rows, least)
-            if not classes:
-                label = cell_rule.merged(workspace.rows.y[:, None], (), people, rows, least)
-            if request.counts_classes and not request.masking:
-                _refuse_small_class(workspace, y, rows, "reserved for scaling", "class-weight")
-        inputs = x.reshape(-1, x.shape[-1])  # images are summed by channel
-        sums.append(np.hstack([_moments(inputs), _moments(label)]))
-        counts.append((y[:, None] == np.arange(classes * request.counts_classes)).sum(axis=0))
-        if request.grid is not None and client in (request.clients or slices):
-            on_grid.append(x)
-    cells = np.zeros(0)
-    if request.grid is not None:
-        cells = count_on_grid(np.concatenate([x[:0], *on_grid]), schema, request.grid)
+    site, schema, slices = workspace.site, request.setup.schema, workspace.pool.reserved
+    if site.unseen:  # its sums would not be used, so they do not leave
+        slices = {client: dealt[:0] for client, dealt in slices.items()}
+    elif workspace.pool.dataset.reserves:
+        site.check_slice(min(map(len, slices.values())))
+    by_client = [_sum_slice(workspace, request, dealt) for dealt in slices.values()]
+    sums = {name: np.array([own[name] for own in by_client]) for name in by_client[0]}
+
+    on_grid = np.zeros(0)
+    if request.grid is not None:  # a group's first row stands for it, so that people are counted
+        dealt = [slices[client] for client in slices if client in (request.clients or slices)]
+        first_rows = np.concatenate([workspace.pool.test[:0], *dealt])
+        on_grid = count_on_grid(workspace.rows.x[first_rows], schema, request.grid)
     described = site_table.describe(workspace) if request.describes else ()
-    return ColumnSums(tuple(slices), np.array(sums, np.float64), np.array(counts), cells, described)
+    return ColumnSums(tuple(slices), sums, on_grid, described)
+
+
+def _sum_slice(workspace: Workspace, request: SumColumns, dealt: Array) -> Arrays:
+    assert workspace.rows
+    schema, rows = request.setup.schema, workspace.rows.members(dealt)
+    x, y, whose = workspace.rows.x[rows], workspace.rows.y[rows], workspace.whose(rows)
+    label = np.zeros(len(y)) if schema.classes else y
+    if schema.columns:
+        values = np.column_stack([x[:, schema.number_inputs], label]).astype(np.float64)
+    else:  # images are summed by channel, and each pixel counts as a row
+        pixels = x.reshape(-1, x.shape[-1]).astype(np.float64)
+        values, whose = np.column_stack([pixels, np.resize(label, len(pixels))]), None
+    counts, magnitudes = cell_rule.count_values(values, whose), _magnitudes(values)
+    moments = _moments(values)
+    if request.summed is not None:
+        moments[:, np.isin(range(values.shape[1]), request.summed, invert=True)] = 0
+
+    classes = np.arange(len(schema.classes) if request.counts_classes else 0)
+    is_class = (y[:, None] == classes).astype(float)
+    if least := workspace.least_alone(request.masking):
+        is_kept_back = Counts(*counts).single_out(least)
+        moments[:, is_kept_back] = counts[:] = 0
+        of_classes = Counts(*cell_rule.count_values(is_class, workspace.whose(rows)))
+        if cells.is_small(of_classes.non_zero, least).any():
+            raise InputError(
+                f"Among the rows reserved for scaling, a class has fewer than min-count={least}, "
+                "and class-weight would give them away. Set secure-sums=true, or do without it."
+            )
+    return {
+        "moments": moments,
+        "counts": counts,
+        "magnitudes": magnitudes,
+        "classes": is_class.sum(axis=0),
+    }
 
 
 def _moments(x: Array) -> Array:
     """Return [3, columns]: the values' count, their sum, and their scatter about their mean."""
-    x = x.astype(np.float64)
     count, total = (~np.isnan(x)).sum(axis=0), np.nansum(x, axis=0)
     return np.array([count, total, np.nansum((x - total / np.maximum(count, 1)) ** 2, axis=0)])
 
 
-def shard_to_sum(workspace: Workspace, request: RoundRequest, run: Run, rows: Array) -> Shard:
-    """Return rows for an algorithm that sums them, with the small cells merged."""
+def _magnitudes(x: Array) -> Array:
+    """Return [2, columns]: whether any value is not 0, and those values' nearest power of ten."""
+    sizes = np.nan_to_num(np.abs(x))
+    count = np.count_nonzero(sizes, axis=0)
+    means = np.where(count, sizes.sum(axis=0) / np.maximum(count, 1), 1)
+    return np.array([count > 0, np.log10(means).round()])
+
+
+def cell_counts(workspace: Workspace, request: CountCells) -> Arrays:
+    """Count the cells of each run's training rows. Without masks, a site judges them itself."""
+    least, found = workspace.least_alone(request.masking), []
+    for run, members in zip(request.runs, request.members, strict=True):
+        dealt, counts = workspace.dealt(run), []
+        for client, n in members:
+            if not workspace.site.name or client in workspace.clients:
+                rows = dealt.rows.members(dealt.rows_of(client, n).train)
+                counts.append(_count(workspace, run, rows))
+        total = sum(counts, _count(workspace, run, np.zeros(0, int)))
+        if least:
+            left_out = _left_out_alone(workspace, run, total, least)
+            total = np.isin(range(run.task.inputs), left_out)
+        found.append(total)
+    return {"left out" if least else "counts": np.array(found)}
+
+
+def _count(workspace: Workspace, run: Run, rows: Array) -> Array:
     table = workspace.dealt(run).rows
-    if not workspace.min_count:
-        return Shard(workspace.encoded(run).take(rows), table.y[rows])
-    if not request.masking:
-        _refuse_small_class(workspace, table.y[rows], rows, "to be summed", "the exact solver")
-    columns, people = request.setup.schema.columns, _people(workspace, len(table.y))
-    if workspace.learner(run).family.makes_predictions:
-        x = cell_rule.merged(table.x, columns, people, rows, workspace.min_count)
-    else:
-        cell_rule.refuse_small_cells(table.x, columns, people, rows, workspace.min_count)
-        x = table.x[rows]
-    encode = encoder_of(workspace.learner(run), run.task)
-    return Shard(read_only(encode(x)), read_only(table.y[rows]))
+    if not workspace.learner(run).family.makes_predictions:
+        rows = rows[fitted_rows(table.x[rows], table.y[rows], run.task)]
+    schema = workspace.setup.schema
+    return cell_rule.count_cells(table.x[rows], table.y[rows], workspace.whose(rows), schema)
 
 
-def _people(workspace: Workspace, rows: int) -> Array | None:
-    people = workspace.pool.dataset.people if workspace.pool else None
-    return None if people is None else np.resize(people, rows)  # noisy copies follow the rows
+def _left_out_alone(workspace: Workspace, run: Run, counts: Array, least: int) -> list[int]:
+    return cells.inputs_to_leave_out(Counts(*counts), workspace.setup.schema, least)
 
 
-def _refuse_small_class(
-    workspace: Workspace, labels: Array, rows: Array, which: str, user: str
-) -> None:
-    people = _people(workspace, rows.max() + 1)
-    if cell_rule.has_small_class(labels, people, rows, workspace.min_count):
-        raise InputError(
-            f"Among a client's rows {which}, a class has fewer than min-count="
-            f"{workspace.min_count}, and {user} would give them away. Set secure-sums=true, "
-            f"or do without {user}."
-        )
+def shard_to_sum(workspace: Workspace, request: RoundRequest, run: Run, rows: Array) -> Shard:
+    """Return rows for an algorithm that sums them. An input that is left out is 0 once scaled."""
+    table, left_out = workspace.dealt(run).rows, list(run.task.left_out)
+    if least := workspace.least_alone(request.masking):
+        needed = _left_out_alone(workspace, run, _count(workspace, run, rows), least)
+        if not set(needed) <= set(left_out):
+            raise InputError("The request would sum a small cell. Upgrade FedGen on the server.")
+    x = np.array(encoder_of(workspace.learner(run), run.task)(table.x[rows]))
+    if left_out:
+        x.reshape(len(x), -1)[:, left_out] = 0
+    return Shard(read_only(x), read_only(table.y[rows]))

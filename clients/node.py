@@ -7,18 +7,20 @@ from hashlib import sha256
 
 import numpy as np
 
-from clients.data.cell_rule import rare_classes
-from clients.data.dataset import Dataset
+from clients.data.cell_rule import rare_classes, unlisted_classes
+from clients.data.dataset import Dataset, Labels
 from clients.data.read.vetting import unvetted, vetting_notes
 from clients.data.recent import Recent
 from clients.devices import GPU_NEEDS, has_gpu_device
-from clients.exact_sums import column_sums
+from clients.exact_sums import cell_counts, column_sums
 from clients.inspection import count_rows, inspect_runs, learner_notes
 from clients.learners.registry import family_of, takes_task
 from clients.protection.site import Site
-from clients.protocol.errors import InputError, ReadingError, RunError, warning
-from clients.protocol.labels import refuse_mixed_spellings
+from clients.protocol.cells import FEWEST_PEOPLE
+from clients.protocol.errors import InputError, ReadingError, RunError, as_typed, listing, warning
+from clients.protocol.labels import is_usual_answer, refuse_mixed_spellings
 from clients.protocol.messages import (
+    CountCells,
     CountRows,
     Describe,
     Description,
@@ -55,6 +57,8 @@ class Node:
         match request:
             case SumColumns():
                 return column_sums(workspace, request)
+            case CountCells():
+                return cell_counts(workspace, request)
             case CountRows():
                 return count_rows(workspace, request)
             case Inspect():
@@ -96,6 +100,8 @@ class Node:
         are_few = data.classes == "all" and len(classes) <= _FEW_CLASSES
         if are_few and not site.policy:  # which names no rare class
             refuse_mixed_spellings(pool.labels_by_client())
+        if data.classes == "all" and dataset.columns and not site.policy:
+            _refuse_rare_classes(dataset)
         counted = range(len(classes)) if len(classes) <= 2 else ()
         predicts = all(family_of(model).makes_predictions for model in request.models)
         return Description(
@@ -116,7 +122,8 @@ class Node:
             rarest_class_rows=0 if site.name else pool.rarest_class_rows(),
             noise_mark=mark,
             missing_codes=dataset.missing_codes,
-            rare_classes=rare_classes(dataset, data.min_count),
+            min_count=data.min_count,
+            rare_classes=unlisted_classes(dataset, data.min_count) if site.policy else (),
         )
 
     def _has_fixed_inputs(self, models: tuple[str, ...]) -> bool:
@@ -152,3 +159,14 @@ class Node:
             )
             reply.notes += (warning(f"{text} {GPU_NEEDS}"),)
         return reply
+
+
+def _refuse_rare_classes(dataset: Dataset) -> None:
+    """A class's name is in the results, and a model's weights for it describe its rows."""
+    rare = [name for name in rare_classes(dataset, FEWEST_PEOPLE) if not is_usual_answer(name)]
+    if rare and isinstance(dataset.y, Labels):
+        raise InputError(
+            f"Fewer than {FEWEST_PEOPLE} people have the label {listing(rare)}, and the results "
+            "would name it. List the classes to use in the key classes, with or without it, as in "
+            f"{as_typed('classes', ','.join(dataset.y.names[:30]))}."
+        )

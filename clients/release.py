@@ -7,15 +7,16 @@ the rows themselves, so `exact_sums.py` applies the cell rule while it makes the
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from clients.protection import description, log, masks
 from clients.protection.site import Site
-from clients.protocol.errors import InputError, OwnersError, ReadingError, RunError, as_typed
+from clients.protocol.errors import InputError, OwnersError, ReadingError, RunError
 from clients.protocol.messages import (
     ColumnSums,
+    CountCells,
     Describe,
     Description,
     Failure,
@@ -83,33 +84,6 @@ def release_update(model: Array, start: Array, sender: Sender) -> None:
         model[:] = start + update
 
 
-def refuse_categories_that_name_rows(reply: object, request: Request | None, site: Site) -> object:
-    """Refuse a list of categories that is nearly a list of the rows."""
-    if isinstance(reply, Description) and site.min_rows:
-        for column in reply.schema.columns:
-            if len(column.categories) > max(reply.rows_read // 2, 2):
-                raise InputError(
-                    f"Column {column.name!r} has another text in most rows, so its list of "
-                    "categories would name them. Leave it out with "
-                    f"{as_typed('drop-columns', column.name)}."
-                )
-    return reply
-
-
-def guard_column_sums(reply: object, request: Request | None, site: Site) -> object:
-    """Refuse sums over too few rows. An unseen site's would not be used, so they do not leave."""
-    if not isinstance(reply, ColumnSums):
-        return reply
-    if site.unseen:
-        return replace(reply, sums=0 * reply.sums, classes=0 * reply.classes, cells=0 * reply.cells)
-    if (rows := int(reply.sums[:, 0, -1].min())) < site.min_rows:  # every row has a label
-        raise InputError(
-            f"The slice reserved for scaling has {rows} rows, below this site's min-rows="
-            f"{site.min_rows}. The site needs more rows, or a lower min-rows."
-        )
-    return reply
-
-
 def limit_description(reply: object, request: Request | None, site: Site) -> object:
     """Apply a policy to what a site says of its data."""
     if isinstance(reply, Description) and isinstance(request, Describe):
@@ -121,6 +95,8 @@ def mask(reply: object, request: Request | None, site: Site) -> object:
     """Under secure sums, mask all that the server needs only as a total."""
     if isinstance(reply, ColumnSums) and isinstance(request, SumColumns) and request.masking:
         return masks.mask_column_sums(reply, request, site)
+    if isinstance(reply, dict) and isinstance(request, CountCells) and request.masking:
+        return masks.mask_sums(reply, request, site)
     if isinstance(reply, RoundReply) and isinstance(request, RoundRequest) and request.masking:
         return masks.mask_round(reply, request, site)
     return reply
@@ -151,8 +127,6 @@ def write_to_log(reply: object, request: Request | None, site: Site) -> object:
 
 
 REPLY_STEPS: tuple[Callable[[object, Request | None, Site], object], ...] = (
-    refuse_categories_that_name_rows,
-    guard_column_sums,
     limit_description,
     mask,
     keep_cells_out_of_failures,

@@ -76,7 +76,7 @@ def _train_with_hooks(
     train: Callable[[], Array] = partial(learner.train_batch, batch)
     if run.noise:
         train = private_jobs.hide_rows(workspace, request, visits, jobs)
-    elif workspace.min_count and not algorithm.trains:
+    elif workspace.min_count > 1 and not algorithm.trains:
         for visit, job in zip(visits, jobs, strict=True):
             job.shard = shard_to_sum(workspace, request, run, visit.rows[visit.shard.positions])
     return hooks.train_with_hooks(algorithm, learner, run.training, jobs, train)

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from clients.data import cell_rule
-from clients.data.read.vetting import FEWEST_ROWS
+from clients.protocol.cells import FEWEST_PEOPLE, Counts
 from clients.protocol.messages import Described
 from clients.protocol.specs import Array
 from clients.workspace import Workspace
@@ -26,7 +26,7 @@ def _client(workspace: Workspace, client: str) -> Iterator[Described]:
     assert workspace.pool
     assert workspace.rows
     schema, (rows, shares) = workspace.setup.schema, workspace.pool.all_rows(client)
-    rule = workspace.pool.dataset.people, rows, max(workspace.min_count, FEWEST_ROWS)
+    rule = workspace.pool.dataset.people, rows, max(workspace.min_count, FEWEST_PEOPLE)
     entry, y = partial(Described, client), workspace.rows.y[rows]
     yield entry("rows", "count", len(rows))
     if workspace.pool.groups:
@@ -66,6 +66,9 @@ def _shares(cells: Array, people: Array | None, rows: Array, least: int, count: 
 def _mean(values: Array, people: Array | None, rows: Array, least: int) -> tuple[float, float]:
     known = ~np.isnan(values)
     values = values[known].astype(np.float64)
-    if not len(values) or cell_rule.has_small_class(values, people, rows[known], least):
+    counts = cell_rule.count_values(
+        values[:, None], None if people is None else people[rows[known]]
+    )
+    if not len(values) or Counts(*counts).single_out(least).any():
         return np.nan, np.nan
     return float(values.mean()), float(values.std(ddof=1))

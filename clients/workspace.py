@@ -1,6 +1,7 @@
 """What a node holds: its data, dealt and encoded on demand, and its learners."""
 
 import threading
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cache, lru_cache
 
@@ -15,7 +16,7 @@ from clients.data.split.synthetic import deal_regression
 from clients.learners.base import Learner
 from clients.learners.registry import encoder_of, make_learner
 from clients.protection.site import Site
-from clients.protocol.messages import RoundRequest, Setup
+from clients.protocol.messages import Masking, RoundRequest, Setup
 from clients.protocol.specs import Array, DataSpec, Deal, RowSet, Run, Scaling
 
 
@@ -39,6 +40,21 @@ class Workspace:
         self._dealt = Recent[Dealt](self._deal_bytes)
         self._noisy_copies = lru_cache(maxsize=1)(dealing.with_noisy_copies)
         self._noisy_lock = threading.Lock()
+
+    @property
+    def clients(self) -> Collection[str]:
+        """The clients that its data name."""
+        return self.pool.clients if self.pool else ()
+
+    def whose(self, rows: Array) -> Array | None:
+        """Return the person of each of these rows, or None if every row is one."""
+        people = self.pool.dataset.people if self.pool else None
+        return None if people is None else people[rows % len(people)]  # noisy copies follow
+
+    def least_alone(self, masking: Masking | None) -> int:
+        """Return the `min-count` that a site must keep by itself, for want of masks; or 0."""
+        is_alone = self.site.policy and not masking and self.min_count > 1
+        return self.min_count if is_alone else 0
 
     def learner(self, run: Run) -> Learner:
         """Return a run's learner."""

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
-
 from clients.protocol.errors import InputError, as_typed, listing
 from clients.protocol.labels import as_spelt, positive_last, refuse_mixed_spellings
 from clients.protocol.messages import ClientInfo, Describe, Description
-from clients.protocol.specs import Array, Column, Repeats, Scaling, Schema, sorted_labels
+from clients.protocol.specs import Column, Repeats, Scaling, Schema, sorted_labels
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,11 @@ class DataSummary:
     def reserves(self) -> bool:
         """Whether each client reserves a slice of its rows to scale the inputs, as for a table."""
         return self.descriptions[0].scaling is None
+
+    @property
+    def min_count(self) -> int:
+        """The highest `min-count` of the study and of any site."""
+        return max(description.min_count for description in self.descriptions)
 
     @property
     def repeats(self) -> Repeats:
@@ -159,26 +162,3 @@ def _merge_classes(sites: Sequence[Description]) -> tuple[str, ...]:
         )
     refuse_mixed_spellings({site.site: site.schema.classes for site in sites})
     return sorted_labels(set(counts))
-
-
-def fit_scaling(sums: Array, schema: Schema) -> tuple[Scaling, Scaling]:
-    """Return the scaling of the inputs and of the label, from `ColumnSums.sums`.
-
-    The input of a category or a gap stays 0 or 1: standardising a rare one would swamp the kernel.
-    """
-    counts, totals, scatters = sums.transpose(1, 0, 2)
-    count = np.maximum(counts.sum(axis=0), 1)
-    mean = totals.sum(axis=0) / count
-    between = counts * (totals / np.maximum(counts, 1) - mean) ** 2
-    variance = (scatters + between).sum(axis=0) / count
-    numeric = np.ones(len(mean), bool)
-    if schema.columns:
-        numeric[:-1] = [
-            column.kind != "category" and at == 0
-            for column in schema.columns
-            for at in range(column.width)
-        ]
-    deviation = np.sqrt(np.where(numeric & (variance > 1e-26 * mean**2), variance, 1))
-    inputs = Scaling(tuple(mean[:-1].tolist()), tuple(deviation[:-1].tolist()))
-    label = Scaling((float(mean[-1]),), (float(deviation[-1]),))
-    return inputs, label

@@ -16,6 +16,7 @@ from clients.protocol import fixed_point, wire
 from clients.protocol.errors import RunError
 from clients.protocol.messages import (
     ColumnSums,
+    CountCells,
     MaskedReply,
     Masking,
     RoundReply,
@@ -23,7 +24,7 @@ from clients.protocol.messages import (
     Shape,
     SumColumns,
 )
-from clients.protocol.specs import Array
+from clients.protocol.specs import Array, Arrays
 from strategies.federation import Federation
 
 _ROUNDING = 1e-14
@@ -56,23 +57,26 @@ def total(replies: Sequence[object]) -> Any:
     return fixed_point.map_leaves(masked[0].outline, next_array)
 
 
-def column_totals(federation: Federation, request: SumColumns) -> ColumnSums:
-    """Return the sums over the reserved slices, as if all parties were one client."""
-    identifier, is_simulated = new_identifier(), federation.data_summary.simulated
+def ask_for_total(federation: Federation, request: SumColumns | CountCells) -> Arrays:
+    """Return the total of all real sites' masked sums."""
+    identifier = new_identifier()
     messages = [
         federation.message(
-            federation.node_of("" if is_simulated else party),
-            replace(request, masking=Masking(identifier, party)),
-            party,
+            federation.node_of(party), replace(request, masking=Masking(identifier, party)), party
         )
         for party, _ in request.setup.mask_keys
     ]
-    sums = total([wire.from_content(reply.content) for reply in federation.exchange(messages)])
-    count, values, squares = sums["sums"]
+    return dict(total([wire.from_content(r.content) for r in federation.exchange(messages)]))
+
+
+def column_totals(federation: Federation, request: SumColumns) -> ColumnSums:
+    """Return the sums over the reserved slices, as if all sites were one client."""
+    sums = ask_for_total(federation, request)
+    count, values, squares = sums["moments"]
     scatter = squares - values**2 / np.maximum(count, 1)
-    scatter[scatter < _ROUNDING * squares] = 0
-    moments = np.array([[count, values, scatter]])
-    return ColumnSums(("",), moments, sums["classes"][None], sums["cells"])
+    sums["moments"][2] = np.where(scatter < _ROUNDING * squares, 0, scatter)
+    on_grid = sums.pop("cells")
+    return ColumnSums(("",), {name: own[None] for name, own in sums.items()}, on_grid)
 
 
 def unmask_round(parts: Sequence[RoundRequest], replies: Sequence[Any]) -> list[RoundReply]:

@@ -36,6 +36,13 @@ def terms_of(columns: tuple[Column, ...]) -> list[Term]:
     return terms
 
 
+def fitted_rows(x: Array, y: Array, task: Task) -> Array:
+    """Mark a client's complete rows; none if its own intercept explains their single class."""
+    is_complete = np.asarray(~np.isnan(x).any(axis=1))
+    has_one_class = task.classes and task.has_sites and len(set(y[is_complete])) < 2
+    return np.zeros_like(is_complete) if has_one_class else is_complete
+
+
 @dataclass(frozen=True)
 class ReferenceCoding:
     """Gives [rows, terms] in double precision. Numbers are standardised, and a gap stays NaN."""

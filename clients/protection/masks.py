@@ -22,15 +22,17 @@ from clients.protocol.codec import pack
 from clients.protocol.errors import InputError, OwnersError
 from clients.protocol.messages import (
     ColumnSums,
+    CountCells,
     MaskedReply,
     MaskIsUsed,
     RoundReply,
     RoundRequest,
     Shape,
     SumColumns,
+    Summing,
 )
 from clients.protocol.scores import ClientScores
-from clients.protocol.specs import Array
+from clients.protocol.specs import Array, Arrays
 
 _BY_SITE = ("receipt", "steps", "diverged")
 _ERRORS = ("risk", "beyond_tolerance")
@@ -56,13 +58,16 @@ def _private_key(site: Site, party: str) -> X25519PrivateKey:
 
 def mask_column_sums(reply: ColumnSums, request: SumColumns, site: Site) -> object:
     """Mask the count, the sum and the sum of squares, which unlike a scatter can be added."""
-    counts, totals, scatters = reply.sums.transpose(1, 0, 2)
+    counts, totals, scatters = reply.sums["moments"].transpose(1, 0, 2)
     squares = scatters + totals**2 / np.maximum(counts, 1)
-    sums = {
-        "sums": np.array([counts, totals, squares]).sum(axis=1),
-        "classes": reply.classes.sum(0),
-    }
-    values = _values(sums := sums | {"cells": reply.cells})
+    by_client = reply.sums | {"moments": np.stack([counts, totals, squares], axis=1)}
+    sums = {name: own.sum(axis=0) for name, own in by_client.items()}
+    return mask_sums(sums | {"cells": reply.cells}, request, site)
+
+
+def mask_sums(sums: Arrays, request: SumColumns | CountCells, site: Site) -> object:
+    """Mask the sums that a study asks for before its first round."""
+    values = _values(sums)
     if not fixed_point.fits(values, fixed_point.SCALING_WORDS, len(request.setup.mask_keys)):
         raise InputError("A column's values are too large for secure sums. Give it a larger unit.")
     numbers = fixed_point.encode(values, fixed_point.SCALING_WORDS)
@@ -132,7 +137,7 @@ def _outline(sums: object) -> object:
 
 
 def _masked(
-    reply: MaskedReply, request: SumColumns | RoundRequest, common: object, site: Site
+    reply: MaskedReply, request: Summing, common: object, site: Site
 ) -> MaskedReply | MaskIsUsed:
     """Add the masks. `common` is the part of the request that is the same for every party."""
     assert request.masking

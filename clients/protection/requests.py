@@ -11,7 +11,14 @@ from clients.protection.policy import Policy
 from clients.protection.site import Site
 from clients.protocol.errors import InputError, as_typed, listing
 from clients.protocol.labels import fold
-from clients.protocol.messages import Describe, Request, RoundRequest, SumColumns
+from clients.protocol.messages import (
+    CountCells,
+    Describe,
+    Request,
+    RoundRequest,
+    SumColumns,
+    Summing,
+)
 from clients.protocol.specs import AT_SITES, NAMED_DATASETS, DataSpec, Run
 
 _BUILT_IN_PLUGIN = re.compile(r"(fedgen_flwr\.(?:algorithms|metrics)\.(\w+)):(\w+)")
@@ -33,7 +40,7 @@ def check_request(request: Request, site: Site) -> None:
         raise InputError("The policy allows no partition of the site's rows. Leave partition out.")
     if not site.unseen and _needs_masks(request) and not getattr(request, "masking", None):
         raise InputError("Under a policy, this model needs secure sums. Leave secure-sums out.")
-    if policy.secure_sums and not site.unseen and isinstance(request, SumColumns | RoundRequest):
+    if policy.secure_sums and not site.unseen and isinstance(request, Summing):
         _check_masking(request, site.name, policy)
         if isinstance(request, RoundRequest):
             _check_own_part(request, site)
@@ -76,7 +83,7 @@ def _check_noise(request: Request, policy: Policy) -> None:
 
 def _needs_masks(request: Request) -> bool:
     """Whether the sums would be too fine for the cell rule, as those of a tree's deep nodes are."""
-    if isinstance(request, RoundRequest):
+    if isinstance(request, RoundRequest | CountCells):
         return any(family_of(run.training.model).needs_secure_sums for run in request.runs)
     return isinstance(request, SumColumns) and request.grid is not None
 
@@ -111,7 +118,7 @@ def _check_plugin(reference: str, policy: Policy) -> None:
     )
 
 
-def _check_masking(request: SumColumns | RoundRequest, name: str, policy: Policy) -> None:
+def _check_masking(request: Summing, name: str, policy: Policy) -> None:
     required = sorted(set(policy.secure_sums))
     if request.masking is None:
         raise InputError(

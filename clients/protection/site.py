@@ -24,7 +24,7 @@ class Site:
 
     @property
     def records(self) -> Records:
-        """Its log and its ledger. Without a policy it needs them only for their secrets."""
+        """Its log and its ledger. A simulated node needs them only for their secrets."""
         return Records(
             self.records_folder or cache_directory() / "sites" / self.name.encode().hex()
         )
@@ -35,6 +35,14 @@ class Site:
             raise InputError(
                 f"A shard of {rows} rows is below this site's min-rows={self.min_rows}. "
                 "Lower R, or raise n."
+            )
+
+    def check_slice(self, rows: int) -> None:
+        """Refuse the same for the rows that are reserved for scaling."""
+        if rows < self.min_rows:
+            raise InputError(
+                f"The slice reserved for scaling has {rows} rows, below this site's min-rows="
+                f"{self.min_rows}. With the key dictionary, no rows are needed for that."
             )
 
     def check_scored(self, rows: int) -> None:

@@ -22,8 +22,10 @@ _LOGARITHMIC = np.logspace(-20, 3, 369)
 _CROWD = 10
 """A cell is divided from this many rows on, if they are more than a bin should have."""
 _NEW_CELLS = 1024
-_BEYOND = np.array([0, 0.5, 2])
-"""Edges beyond the values that were counted, in deviations. The slice may have missed some."""
+_BEYOND = np.array([0.3, 1.1, 2.9, 7.1, 19, 53])
+"""Edges beyond the outermost quantiles, in widths of the range next to them."""
+_WITHOUT_QUANTILES = np.sinh(np.linspace(-4.5, 4.5, 30))
+"""The edges of a column with too few values, in deviations from its mean."""
 
 
 def first_grid(schema: Schema, scaling: Scaling) -> Grid:
@@ -63,7 +65,7 @@ def _by_input(grid: Grid, counts: Array) -> list[Array]:
 
 
 def bin_edges(
-    grid: Grid, counts: Array, schema: Schema, scaling: Scaling
+    grid: Grid, counts: Array, schema: Schema, scaling: Scaling, least: int
 ) -> tuple[tuple[float, ...], ...]:
     """Return `Task.edges`. A gap's own input has none, since each split has a way for gaps."""
     edges: list[tuple[float, ...]] = []
@@ -72,31 +74,49 @@ def bin_edges(
         if column.kind == "category":
             edges += [(0.5,)] * column.value_width
         else:
-            edges.append(_quantile_edges(*next(numbers), scaling.deviation[len(edges)]))
+            usual = scaling.mean[len(edges)] + scaling.deviation[len(edges)] * _WITHOUT_QUANTILES
+            edges.append(tuple(_quantile_edges(*next(numbers), usual, least).tolist()))
         edges += [()] * column.marks_gaps
     return tuple(edges)
 
 
-def _quantile_edges(counts: Array, boundaries: Array, deviation: float) -> tuple[float, ...]:
-    """Put edges half-way between cells that have values, at about equal shares of the rows.
+def _quantile_edges(counts: Array, boundaries: Array, usual: Array, least: int) -> Array:
+    """Return edges at quantiles with `least` people between them, and others drawn from those.
 
-    No edge lies close to a value that was counted, where rounding would decide a row's side.
+    A model stores its edges, so none may mark where one person's value lies. `usual` has edges
+    that need no counts, for a column with too few quantiles.
     """
-    if not len(filled := np.flatnonzero(counts > 0.5)):  # the slice has no value at all
-        return tuple(np.sinh(np.linspace(-12, 12, MOST_BINS - 2)).tolist())
+    filled = np.flatnonzero(counts)
     lower = boundaries[(filled - 1).clip(0)]
     upper = boundaries[filled.clip(max=len(boundaries) - 1)]
-    between = (upper[:-1] + lower[1:]) / 2
-    below, above = (
-        (between[0] - lower[0], upper[-1] - between[-1]) if len(between) else [deviation / 100] * 2
-    )
-    ends = [lower[0] - below - deviation * _BEYOND, upper[-1] + above + deviation * _BEYOND]
-    if len(between) > (room := MOST_BINS - 1 - 2 * len(_BEYOND)):
-        # A value that many rows share, such as 0, must not use up the edges.
-        shares = np.minimum(counts[filled], counts.sum() / room).cumsum()
-        wanted = np.linspace(0, shares[-1], room + 2)[1:-1]
-        between = between[np.searchsorted(shares, wanted).clip(max=len(between) - 1)]
-    elif 3 * (counts.round() == 1).sum() > len(filled):  # other rows will have values between these
-        cells, parts = np.divmod(np.linspace(0, len(between), room + 2)[1:-1], 1)
-        between = np.interp(cells + parts.clip(0.05, 0.95), range(len(filled)), (lower + upper) / 2)
-    return tuple(np.unique(np.concatenate([between, *ends])).tolist())
+    room = MOST_BINS - 1 - 2 * len(_BEYOND)
+    # A value that many rows share, such as 0, must not use up the edges.
+    fewest = max(least, np.minimum(counts, counts.sum() / room).sum() / room)
+    starts = np.flatnonzero(np.diff(merged_bins(counts[None, filled], fewest))) + 1
+    # Half-way between two values, so that rounding decides no row's side.
+    quantiles = (upper[starts - 1] + lower[starts]) / 2
+    if len(quantiles) < 2:
+        is_two_valued = len(filled) == 2 and len(quantiles)
+        return quantiles if is_two_valued else np.union1d(quantiles, usual)
+    widths, has_several = np.diff(quantiles), np.diff(starts) > 1
+    parts = min((room - len(quantiles)) // max(has_several.sum(), 1), 8)
+    shares = (np.arange(parts) + 1 / np.e) / max(parts, 1)
+    between = quantiles[:-1][has_several, None] + np.outer(widths[has_several], shares)
+    ends = quantiles[0] - widths[0] * _BEYOND, quantiles[-1] + widths[-1] * _BEYOND
+    return np.unique(np.concatenate([quantiles[:room], between.ravel(), *ends]))
+
+
+def merged_bins(people: Array, least: float) -> Array:
+    """Number neighbouring bins alike, until each merged bin has `least` people in every set.
+
+    `people` is [sets, bins]. What is left at the end joins the last merged bin.
+    """
+    below = people.cumsum(axis=1)
+    numbers, before = np.zeros(people.shape[1], int), np.zeros(len(people))
+    while len(numbers):
+        last = max(map(np.searchsorted, below, before + least - 1e-9))
+        if last >= len(numbers) or (below[:, -1] - below[:, last] < least - 1e-9).any():
+            break
+        numbers[last + 1] = 1
+        before = below[:, last]
+    return numbers.cumsum()

@@ -51,6 +51,11 @@ def group_words(column: str) -> tuple[str, str]:
     return word, _PLURALS.get(word, re.sub(r"(?<=[^aeiou])y$", "ie", word) + ending)
 
 
+def is_usual_answer(name: str) -> bool:
+    """Whether a class has a name such as 'yes' or 'benign', which tells of nobody in particular."""
+    return any(name.casefold() in pair for pair in _PAIRS)
+
+
 def _affirms(name: str, other: str) -> bool:
     name, other = name.casefold(), other.casefold()
     negated = re.fullmatch(rf"(no|not|non)[-_ ]?{re.escape(name)}", other)

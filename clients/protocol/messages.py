@@ -55,7 +55,10 @@ class Describe:
 
 @dataclass(frozen=True)
 class ClientInfo:
-    """A client that exists in the data. `rows` leaves out the slice reserved for scaling."""
+    """A client that exists in the data. `rows` leaves out the slice reserved for scaling.
+
+    Its commonest class's share is NaN if that would tell the share of a few people.
+    """
 
     name: str
     rows: int
@@ -72,6 +75,7 @@ class Description:
         rarest_class_rows: In a simulation, how many rows of its rarest class can be dealt.
         missing_codes: The usual codes that it has found, as the key `missing` would name them.
         rare_classes: Those that the cell rule keeps at a site.
+        min_count: That of its policy, or the study's if that is higher.
         secure_sums: The sites with which its policy requires them.
         mask_key: The public key with which it takes part in secure sums.
         noise_mark: Under `epsilon`, a hash by which a change of the noise's secret is noticed.
@@ -96,6 +100,7 @@ class Description:
     missing_codes: tuple[str, ...] = ()
     rare_classes: tuple[str, ...] = ()
     has_policy: bool = False
+    min_count: int = 0
     secure_sums: tuple[str, ...] = ()
     mask_key: str = ""
     noise_mark: str = ""
@@ -136,6 +141,7 @@ class SumColumns:
 
     Attributes:
         describes: Whether to describe each client's rows too, for the report.
+        summed: If set, the only numbers to sum, by their places in the reply.
         grid: If set, count the values of the `clients` on it; see `bins.py`.
     """
 
@@ -143,8 +149,23 @@ class SumColumns:
     counts_classes: bool = False
     masking: Masking | None = None
     describes: bool = False
+    summed: tuple[int, ...] | None = None
     grid: Sequence[Array] | None = None
     clients: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CountCells:
+    """`statistics`: count the cells of the rows that these runs will sum; see `cells.py`.
+
+    `members` has each run's clients, each with its n. The reply has their 'counts' [runs, ...], or
+    from a site without masks, the inputs that it wants 'left out' [runs, inputs].
+    """
+
+    setup: Setup
+    runs: tuple[Run, ...]
+    members: tuple[tuple[tuple[str, int], ...], ...]
+    masking: Masking | None = None
 
 
 @dataclass(frozen=True)
@@ -160,16 +181,18 @@ class Described:
 
 @dataclass(frozen=True)
 class ColumnSums:
-    """`sums` is [clients, 3, inputs + 1], where the last column is a regression's label.
+    """Sums over each client's reserved slice. `cells` has all clients' counts on the grid.
 
-    The three are the values' count, their sum, and their squared distances from their own mean.
-    `classes` is [clients, classes]: the count of each, if that was asked for.
-    `cells` has the counts on the grid, for all clients together.
+    The numbers are the inputs that hold one, and last a regression's label. `sums` has:
+
+    - 'moments' [clients, 3, numbers]: the values' count, sum, and scatter about their own mean;
+    - 'counts' [clients, fields, numbers]: those of `cells.Counts`;
+    - 'magnitudes' [clients, 2, numbers]: whether any value is not 0, and their power of ten;
+    - 'classes' [clients, classes]: the count of each, if that was asked for.
     """
 
     clients: tuple[str, ...]
-    sums: Array
-    classes: Array
+    sums: Arrays
     cells: Array
     described: tuple[Described, ...] = ()
 
@@ -420,7 +443,9 @@ class Failure:
     kept_back: str = ""
 
 
-Request: TypeAlias = Describe | SumColumns | CountRows | Inspect | Initialise | RoundRequest
+Summing: TypeAlias = SumColumns | CountCells | RoundRequest
+"""The requests whose replies can be masked."""
+Request: TypeAlias = Describe | CountRows | Inspect | Initialise | Summing
 
 
 def receipt(positions: Array) -> tuple[int, int]:

@@ -184,6 +184,16 @@ class Schema:
         pairs = zip(self.starts, self.columns, strict=True)
         return tuple((start, start + c.value_width) for start, c in pairs if c.categories)
 
+    @property
+    def input_names(self) -> list[str]:
+        """What each of a table's inputs is called."""
+        names = []
+        for column in self.columns:
+            names += [f"{column.name} = {name}" for name in column.categories] or [column.name]
+            if column.marks_gaps:
+                names.append(f"{column.name} is missing")
+        return names
+
     def with_columns(self, columns: Iterable[Column]) -> "Schema":
         """Return the schema of a table with these columns."""
         columns = tuple(columns)
@@ -209,6 +219,7 @@ class Task:
     With `integers`, a module gets its inputs as whole numbers.
     If the family `needs_columns`, `columns` has the table's, and `has_sites` says whether the
     clients are real ones that the data name.
+    The inputs that are `left_out` by the cell rule are 0 in the rows that an exact solver sums.
     """
 
     shape: tuple[int, ...]
@@ -221,6 +232,7 @@ class Task:
     categories: tuple[tuple[int, int], ...] = ()
     columns: tuple[Column, ...] = ()
     has_sites: bool = False
+    left_out: tuple[int, ...] = ()
 
     @property
     def inputs(self) -> int:

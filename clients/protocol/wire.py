@@ -6,9 +6,9 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from clients.protocol.codec import pack, unpack
 from clients.protocol.errors import InputError, RunError
-from clients.protocol.messages import Failure, Request, RoundRequest, SumColumns
+from clients.protocol.messages import Failure, Request, RoundRequest, Summing
 
-VERSION = 4
+VERSION = 5
 """Changes whenever a server and a node of different releases would misread each other."""
 
 _INLINE_BYTES = 1 << 20
@@ -18,9 +18,7 @@ def message_type(request: Request) -> str:
     """Return the Flower message type of a request."""
     if isinstance(request, RoundRequest) and not request.buffers_only:
         return "train" if request.assignments.trains.any() else "evaluate"
-    return (
-        "query.statistics" if isinstance(request, SumColumns | RoundRequest) else "query.describe"
-    )
+    return "query.statistics" if isinstance(request, Summing) else "query.describe"
 
 
 def to_content(value: object) -> RecordDict:

@@ -24,7 +24,7 @@ from clients.data.read.sheets import (
     with_distinct_headers,
 )
 from clients.data.read.table import Table
-from clients.data.read.vetting import under_cell_rule, vetted
+from clients.data.read.vetting import vetted
 from clients.protocol.errors import InputError, Note, listing, warning
 from clients.protocol.labels import BLANK
 from clients.protocol.specs import REGRESSION, UNLISTED, Array, Column, DataSpec
@@ -179,12 +179,7 @@ def _checked(
     if spec.seeks_identifier or not spec.independent_rows:
         dataset = _with_identifier(dataset, table, roles, spec, is_first & ~copied)
     dataset = counted_once(dataset, copied, spec)
-    if spec.min_count:
-        ruled = under_cell_rule(dataset, spec.min_count)
-        # The rule also empties a column that few rows fill, so one row would change others.
-        dataset = replace(dataset, vetted=ruled.vetted) if spec.is_private else ruled
-    else:
-        dataset = vetted(dataset)
+    dataset = vetted(dataset, spec.min_count)
     limits.check_inputs(len(dataset.x), dataset.vetted or dataset.columns)
     return replace(dataset, notes=(*dataset.notes, *suspect_columns(dataset, spec)))
 
@@ -297,22 +292,23 @@ def _needs_double_precision(values: Array) -> bool:
 
 
 def _names_read(y: Labels | Array, owners: Labels | None, table: Table) -> Iterator[Note]:
-    """Name the classes and the clients, and point at one that has a single row, as a total has."""
+    """Name the classes and the clients, and point at a client with one row, as a total has."""
     if not isinstance(y, Labels) and len(np.unique(y)) == 2:
         yield warning(
             "the label has two values, and is predicted as a number. For error rates of "
             "a linear classifier, set model=logistic."
         )
-    for plural, kind, labels in (("Classes", "class", y), ("Clients", "client", owners)):
-        if isinstance(labels, Labels):
-            yield Note(f"{plural}: {listing(labels.names)}.")
-            counts = np.bincount(labels.codes)
-            if counts.min() == 1 and np.median(counts) > 1:
-                row = int((labels.codes == counts.argmin()).argmax())
-                yield warning(
-                    f"the {kind} {labels.names[counts.argmin()]!r} has only one row "
-                    f"({table.locate(row)}). Correct or remove it if it is a typo or a total."
-                )
+    if isinstance(y, Labels):  # some may be rare, and the results name those that are used
+        yield Note(f"Classes: {listing(y.names)}.", "progress")
+    if owners:
+        yield Note(f"Clients: {listing(owners.names)}.")
+        counts = np.bincount(owners.codes)
+        if counts.min() == 1 and np.median(counts) > 1:
+            row = int((owners.codes == counts.argmin()).argmax())
+            yield warning(
+                f"the client {owners.names[counts.argmin()]!r} has only one row "
+                f"({table.locate(row)}). Correct or remove it if it is a typo or a total."
+            )
 
 
 def _account(

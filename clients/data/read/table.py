@@ -187,8 +187,12 @@ class Table:
             if np.isnan(numbers[text]):
                 return None
         read_as = listing((f"{text!r} as {number:g}" for text, number in numbers.items()), 5)
-        self.notes.append(Note(f"Column {name!r} has limits, and they are read so: {read_as}."))
+        self._tell_only(f"Column {name!r} has limits, and they are read so: {read_as}.")
         return np.asarray(self.columns[name].to_pandas().map(numbers), float)
+
+    def _tell_only(self, text: str) -> None:
+        """Show a note without keeping it in the results, since it may quote one person's cell."""
+        self.notes.append(Note(text, "progress"))
 
     def categories(
         self, name: str, spelling: Literal["auto", "as written", "by value"] = "auto"
@@ -215,7 +219,7 @@ class Table:
             usual.setdefault(words[code].casefold(), words[code])
         if others := [word for word in words if word != usual[word.casefold()]]:
             read_as = listing((f"{word!r} as {usual[word.casefold()]!r}" for word in others), 5)
-            self.notes.append(Note(f"Letter case is ignored in column {name!r}: {read_as}."))
+            self._tell_only(f"Letter case is ignored in column {name!r}: {read_as}.")
         ordered = Labels.of(np.array([usual[word.casefold()] for word in words]))
         return Labels(ordered.codes[codes], ordered.names)
 

@@ -6,8 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from clients.data.cell_rule import cell_sizes
 from clients.data.dataset import Dataset, Labels
 from clients.data.split.groups import Groups
+from clients.protocol.cells import FEWEST_PEOPLE, is_small
 from clients.protocol.errors import InputError, listing
 from clients.protocol.labels import as_spelt
 from clients.protocol.messages import ClientInfo
@@ -174,6 +176,9 @@ class Pool:
             if not self.schema.classes:
                 return np.nan
             rows, shares = self.all_rows(name)
+            people = cell_sizes(self.y[rows], self.dataset.people, rows)
+            if is_small(people, FEWEST_PEOPLE).any():
+                return np.nan
             return float(np.bincount(self.y[rows], shares).max() / shares.sum())
 
         named = sorted(name for name in self.clients if name)
@@ -197,13 +202,20 @@ class Pool:
 
 def expand(x: Array, own: tuple[Column, ...], agreed: tuple[Column, ...]) -> Array:
     """Give each agreed category an input of its own. Any other category sets none of them."""
-    if len(own) == len(agreed) and not any(c.kind == "category" or c.marks_gaps for c in agreed):
+    if own == agreed and not any(c.kind == "category" or c.marks_gaps for c in agreed):
         return x
     by_name = {column.name: (column, values) for column, values in zip(own, x.T, strict=True)}
     blocks = []
     for column in agreed:
         mine, values = by_name[column.name]
         block, missing = values[:, None], np.isnan(values)[:, None]
+        if column.kind == "empty":
+            block = np.full_like(block, np.nan)
+        elif mine.kind != "empty" and (mine.kind, mine.unit) != (column.kind, column.unit):
+            raise InputError(
+                f"The few values of column {column.name!r} here are not of the kind or in the unit "
+                "that the other sites have. Write them alike."
+            )
         if column.kind == "category":
             position = {name: index for index, name in enumerate(mine.categories)}
             hits = block == [position.get(name, -1) for name in column.categories]

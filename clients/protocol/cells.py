@@ -1,0 +1,115 @@
+"""The cell rule: which inputs would give a few people away, were their rows summed exactly.
+
+A sum gives a small cell away row by row: a rare category through its row of the Hessian, and the
+rows that have no category as the intercept less all the rest. The rule reads counts that clients
+can add, so under secure sums it goes by their total. `clients/data/cell_rule.py` makes the counts.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from clients.protocol.errors import InputError
+from clients.protocol.specs import Array, Column, Schema
+
+FEWEST_PEOPLE = 5
+"""Nothing in a results folder is about fewer, whatever `min-count` is."""
+
+
+class Counts(NamedTuple):
+    """How many people have each kind of value. Every array is [..., inputs].
+
+    Attributes:
+        unusual: Those with another value than most people at their client.
+        first_non_zero: Those whose first row is not zero. Unlike `non_zero`, it can be added over
+            categories without counting anyone twice.
+    """
+
+    known: Array
+    missing: Array
+    non_zero: Array
+    unusual: Array
+    first_non_zero: Array
+
+    def single_out(self, least: int) -> Array:
+        """Mark the inputs of numbers whose sums would be about fewer than `least` people."""
+        has_only_gaps_to_vary = (self.unusual == 0) & is_small(self.missing, least)
+        cells = np.array([self.known, self.non_zero, self.unusual])
+        return np.asarray(is_small(cells, least).any(axis=0) | has_only_gaps_to_vary)
+
+
+def is_small(people: Array, least: int) -> Array:
+    """Mark the counts that are neither 0 nor at least `least`."""
+    return np.asarray((people > 0) & (people < least))
+
+
+def columns_of(schema: Schema) -> tuple[Column, ...]:
+    """Return a table's columns. Of other rows, each value is a column of numbers."""
+    return schema.columns or (Column(""),) * int(np.prod(schema.shape))
+
+
+def inputs_to_leave_out(
+    counts: Counts, schema: Schema, least: int, *, within_sites: bool = False
+) -> list[int]:
+    """Return the inputs that must not be summed, or refuse a label that must not be.
+
+    After the inputs, `counts` has two entries for each column: the rows with a category that is
+    no input, and those without a value. Last come the classes, or the number to predict. If inputs
+    are compared `within_sites`, a category must not be rare within its sites either.
+    """
+    columns, labels = columns_of(schema), len(schema.classes) or 1
+    as_numbers, as_categories = counts.single_out(least), is_small(counts.non_zero, least)
+    if (as_categories if schema.classes else as_numbers)[-labels:].any():
+        raise InputError(
+            f"Among the rows to be summed, a class or a value of the label has fewer than "
+            f"min-count={least} people, and exact sums would give them away. Join rare classes "
+            "with the key classes. If other sites have more of them, use secure sums."
+        )
+    if within_sites:
+        as_categories = as_numbers
+
+    left_out: list[int] = []
+    start, inputs = 0, sum(column.width for column in columns)
+    for number, column in enumerate(columns):
+        values, gap = range(start, start + column.value_width), start + column.value_width
+        unlisted, missing = inputs + 2 * number, inputs + 2 * number + 1
+        keeps_gap = column.marks_gaps and not as_categories[gap]
+        keeps_gap &= not is_small(counts.known[start], least)
+        if column.kind == "category":
+            rest = [unlisted] if keeps_gap else [unlisted, missing]
+            left_out += _categories_to_leave_out(counts, values, rest, as_categories, least)
+        elif as_numbers[start]:
+            left_out.append(start)
+        if column.marks_gaps and not keeps_gap:
+            left_out.append(gap)
+        start += column.width
+    return sorted(left_out)
+
+
+def _categories_to_leave_out(
+    counts: Counts, categories: range, rest: list[int], is_rare: Array, least: int
+) -> list[int]:
+    """Leave out the rare ones, and then the smallest until enough people have none of the kept."""
+    left_out = [at for at in categories if is_rare[at]]
+    kept = [at for at in categories if counts.non_zero[at] and not is_rare[at]]
+    for smallest in sorted(kept, key=lambda at: counts.non_zero[at]):
+        cells = [*rest, *left_out]
+        at_least = max(counts.first_non_zero[cells].sum(), counts.non_zero[cells].max())
+        if not 0 < at_least < least:
+            break
+        left_out.append(smallest)
+    return left_out
+
+
+def refuse_leaving_out(counts: Counts, schema: Schema, least: int, *, within_sites: bool) -> None:
+    """Refuse, by its name, a column that would not be summed whole. It may be a confounder."""
+    left_out = inputs_to_leave_out(counts, schema, least, within_sites=within_sites)
+    unlisted = counts.non_zero[schema.shape[0] :: 2]
+    for column, start, others in zip(schema.columns, schema.starts, unlisted, strict=False):
+        if others or any(start <= at < start + column.value_width for at in left_out):
+            raise InputError(
+                f"Some value of column {column.name!r} is too rare for min-count={least} among the "
+                "rows to be fitted, and sums would give those rows away. Join its rare values at "
+                "every site, or if it is no confounder, leave it out with drop-columns. A category "
+                "that is rare at each site, but not in all, can be named in a dictionary."
+            )
