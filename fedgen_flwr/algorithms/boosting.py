@@ -67,7 +67,10 @@ class Boosting(Algorithm):
         from clients.learners.trees.loops import add_rows  # Numba is slow to import
 
         trees, bins = forest.as_forest(job.model, job.task, self.depth), job.shard.x
-        terms = _terms(forest.forest_outputs(trees, bins), job.shard.y, job.task) / job.client_rows
+        terms = _terms(forest.forest_outputs(trees, bins), job.shard.y, job.task)
+        if job.groups is not None:  # a person counts as at most two rows, so a leaf has five people
+            terms[..., 2] = _on_steps(np.repeat(np.minimum(2 / job.groups, 1), job.groups))
+        terms /= job.client_rows
         sent = {}
         for own in _levels(self, job.round, job.task):
             sums = sent[f"tree {own.tree + 1 - job.round}"] = np.zeros(own.shape(job.task))

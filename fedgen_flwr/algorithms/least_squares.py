@@ -26,5 +26,10 @@ class LeastSquares(Algorithm):
 
     def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
         moments = state["moments"] + round.means["moments"]
-        model = np.linalg.lstsq(moments[:, :-1], moments[:, -1])[0]
-        return model, {"moments": moments}
+        if not round.layout.intercept:
+            return np.linalg.lstsq(moments[:, :-1], moments[:, -1])[0], {"moments": moments}
+        # The intercept stays out of the norm, so a row of no known category gets their mean level.
+        means = moments[-1] / moments[-1, -2]
+        centred = moments[:-1] - np.outer(moments[:-1, -2], means)
+        slopes = np.linalg.lstsq(centred[:, :-2], centred[:, -1], rcond=1e-12)[0]
+        return np.append(slopes, means[-1] - slopes @ means[:-2]), {"moments": moments}

@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 from scipy import special
 
-from clients.learners.effects import ROUNDS
+from clients.learners.effects import ROUNDS, fitted_rows, terms_of
 from fedgen_flwr import Algorithm, Array, Arrays, InputError, Job, Round, Task, Update
 
 _CAUTIOUS_ROUNDS = 10
@@ -39,14 +39,14 @@ class WithinSites(Algorithm):
     stores = ("slopes", "standard_errors", "degrees", "verdicts", "deviations", *_COUNTS)
 
     def init(self, model: Array) -> Arrays:
-        return {"slopes": model}
+        return {"all_slopes": model}
 
     def broadcast(self, state: Arrays) -> Arrays:
         """Send the slopes in double precision, which a year beside its square needs.
 
         For the last round there is also the `root` of the inverse Hessian.
         """
-        return {name: state[name] for name in ("slopes", "root") if name in state}
+        return {name: state[name] for name in ("all_slopes", "root") if name in state}
 
     def finish(self, job: Job, trained: Array) -> Update:
         task, rows = job.task, len(job.shard.y)
@@ -56,9 +56,7 @@ class WithinSites(Algorithm):
         groups = np.arange(rows)
         if job.groups is not None:
             groups = np.repeat(np.arange(len(job.groups)), job.groups)
-        # A site's own intercept explains a single class entirely.
-        has_one_class = task.classes and task.has_sites and len(set(y[is_complete])) < 2
-        fitted = is_complete & (not has_one_class)
+        fitted = fitted_rows(x, y, task)
         x, y, groups = x[fitted], y[fitted], groups[fitted]
 
         x, residuals, weights = _at_the_slopes(x, y, job)
@@ -83,17 +81,22 @@ class WithinSites(Algorithm):
         is_moving = ~np.isclose(variances, state.get("variances", variances), rtol=0.01, atol=0)
         is_lone = totals.get("lone_shares", 0 * variances) > 1e-6 * variances
         later = np.select([is_open | is_moving, is_lone], [Verdict.SEPARATES, Verdict.ONE_GROUP])
-        slopes = state["slopes"] - root @ (totals["gradient"] @ root)
+        slopes = state["all_slopes"] - root @ (totals["gradient"] @ root)
         errors, degrees = _standard_errors(variances, totals, state)
         if round.number + 1 >= ROUNDS:
             state = state | {"root": root}
-        return slopes, state | {
+        found = {
             "slopes": slopes,
-            "variances": variances,
-            "verdicts": np.where(state["first_verdicts"], state["first_verdicts"], later),
             "standard_errors": errors,
-            "degrees": np.array(degrees),
+            "verdicts": np.where(state["first_verdicts"], state["first_verdicts"], later),
+            "deviations": state["deviations"],
         }
+        # The term of a column's rare categories may be one person's, so nothing of it is stored.
+        terms = terms_of(round.task.columns)
+        is_hidden = [bool(term.column.categories and not term.category) for term in terms]
+        shown = {name: np.where([*is_hidden, False], 0, own) for name, own in found.items()}
+        state = state | {"all_slopes": slopes, "variances": variances, "degrees": np.array(degrees)}
+        return shown["slopes"], state | shown
 
 
 def _at_the_slopes(x: Array, y: Array, job: Job) -> tuple[Array, Array, Array]:
@@ -101,7 +104,7 @@ def _at_the_slopes(x: Array, y: Array, job: Job) -> tuple[Array, Array, Array]:
     task, has_own_intercept = job.task, job.task.has_sites and len(y)
     if has_own_intercept:
         x = x - x[0]  # so that an input that is constant here becomes exactly 0
-    outputs = x @ job.received["slopes"]
+    outputs = x @ job.received["all_slopes"]
     if task.classes:
         if has_own_intercept:
             outputs += _intercept(outputs, y)

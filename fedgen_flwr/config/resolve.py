@@ -44,7 +44,8 @@ class Setting:
         set_by_sweep: The keys whose default would be another, were it run alone.
         all_rows: Whether a client trains on all its rows in each round.
         floor: If some named clients were too small to be drawn, all that were have more rows.
-        has_fewer_rounds: Whether `R=auto` was lowered to fit the smallest client.
+        has_fewer_rounds: Whether R was lowered, for the smallest client or for the cell rule.
+        has_cell_rule: Whether its algorithm sums rows exactly, under a `min-count`.
         left_out: The client that `unseen=each` keeps out of this setting.
     """
 
@@ -57,6 +58,7 @@ class Setting:
     algorithm: Plugin
     all_rows: bool
     floor: int
+    has_cell_rule: bool
     has_fewer_rounds: bool = False
     left_out: str = ""
 
@@ -144,6 +146,9 @@ def _setting(given: Config, keys: Keys, facts: Facts, *, stores_frozen_layers: b
         omits_frozen_layers=not stores_frozen_layers,
     )
     algorithm = _algorithm(config, training)
+    traits = build(algorithm, Algorithm)
+    # A tree's sums are by node and bin, and no choice of inputs would keep those large.
+    sums_inputs = not (traits.trains or config.family.needs_bins)
     chosen = (k for k in keys.given if given[k] not in (DEFAULTS.get(k), defaults.get(k), None))
     return Setting(
         config=config,
@@ -153,14 +158,17 @@ def _setting(given: Config, keys: Keys, facts: Facts, *, stores_frozen_layers: b
         training=training,
         deal=_deal(config),
         algorithm=algorithm,
-        all_rows=build(algorithm, Algorithm).all_rows or config.schedule == "epochs",
+        all_rows=traits.all_rows or config.schedule == "epochs",
         floor=facts.clients.floor(config),
+        has_cell_rule=sums_inputs and facts.data.min_count > 1,
     )
 
 
 def _fewer_rounds(setting: Setting, keys: Keys, facts: Facts) -> int:
-    """Return the R that fits the smallest client, if `auto` gave more shards than that; or 0."""
+    """Return the R that fits the cell rule, or under `auto` the smallest client; or 0 if R does."""
     config = setting.config
+    if setting.has_cell_rule and not setting.all_rows:  # a shard's cells would be smaller
+        return 1 if config.R > 1 else 0
     is_open = keys.given.get("R", ("auto",)) == ("auto",) and not config.shard_size
     if not is_open or setting.all_rows or config.schedule != "shards":
         return 0

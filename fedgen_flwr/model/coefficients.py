@@ -47,7 +47,8 @@ def coefficients(parameters: Array, card: ModelCard) -> pd.DataFrame:
     table["reference"] = [*(contrast.reference for contrast in contrasts), ""]
     if card.findings:  # from a model of format 3
         return _with_intervals(table, card.findings["standard_errors"], *card.findings["degrees"])
-    return table
+    left_out = [card.schema.input_names[at] for at in card.task.left_out]
+    return table[~table["input"].isin(left_out)].reset_index(drop=True)
 
 
 def effects_table(card: ModelCard) -> pd.DataFrame:

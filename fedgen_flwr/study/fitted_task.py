@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import compress
 
 import numpy as np
 
 from clients.protocol import bins
+from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.messages import ColumnSums, Described, Setup, SumColumns
-from clients.protocol.specs import MADE_CLIENTS, Array, Scaling, Task
+from clients.protocol.specs import MADE_CLIENTS, Array, Arrays, Scaling, Task
 from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.results.cards import ModelCard
-from strategies.data_summary import fit_scaling
+from fedgen_flwr.study import scaling
 from strategies.federation import Federation
 from strategies.secure_sums import column_totals
 
@@ -31,6 +33,7 @@ class Tasks:
     ) -> None:
         self._federation, self._setup, self._card = federation, setup, card
         clients = federation.data_summary.clients
+        self._is_masked = bool(setup.mask_keys) and not federation.data_summary.simulated
         is_small_table = 0 < sum(column.width for column in setup.schema.columns) <= _MOST_DESCRIBED
         self._request = SumColumns(
             setup,
@@ -39,12 +42,16 @@ class Tasks:
             and 0 < len(clients) <= MOST_LISTED_CLIENTS
             and not setup.mask_keys,
         )
+        self._least = max(federation.data_summary.min_count, FEWEST_PEOPLE)
         self._task, self._ask = cache(self._fit), cache(self._sums)
+        self.coarse: set[str] = set()
+        """The columns that had too few reserved values for a mean and a deviation."""
 
     def of(self, config: Config, clients: tuple[str, ...]) -> Task:
-        """Go by the reserved rows of these clients; of all, if none are named."""
+        """Fit the scaling and the bins on these clients' reserved rows; with none, on all."""
         balanced = config.class_weight == "balanced"
-        task = self._task(clients, config.dimension, balanced, config.family.needs_bins)
+        is_exact, has_bins = config.solver == "exact", config.family.needs_bins
+        task = self._task(clients, config.dimension, balanced, is_exact, has_bins)
         if config.family.needs_columns:
             has_sites = bool(clients) and config.client_column != MADE_CLIENTS
             task = replace(task, columns=self._setup.schema.columns, has_sites=has_sites)
@@ -52,11 +59,16 @@ class Tasks:
 
     def described(self) -> list[Described]:
         """Return the table that describes the named clients. It comes with the sums for scaling."""
-        replies = self._ask(self._request, False) if self._request.describes else ()
+        replies = self._ask(self._request) if self._request.describes else ()
         return [entry for reply in replies for entry in reply.described]
 
     def _fit(
-        self, clients: tuple[str, ...], dimension: int, balanced: bool, has_bins: bool
+        self,
+        clients: tuple[str, ...],
+        dimension: int,
+        balanced: bool,
+        is_exact: bool,
+        has_bins: bool,
     ) -> Task:
         schema = self._setup.schema
         if self._card:
@@ -64,46 +76,56 @@ class Tasks:
         elif fixed := self._federation.data_summary.descriptions[0].scaling:
             scalings = fixed, Scaling()
         else:
-            scalings = fit_scaling(self._reserved(clients)[0], schema)
+            scalings = scaling.scalings(self._numbers(clients), schema, is_exact=is_exact)
         task = Task(schema.shape or (dimension,), len(schema.classes), *scalings)
         task = replace(task, integers=self._setup.data.inputs == "integers")
         if balanced:
-            counts = self._reserved(clients)[1].sum(axis=0) + 1  # so that none is 0
+            # The model stores the weights, which must not tell the count of a small class.
+            counts = self._reserved(clients)["classes"].sum(axis=0)
+            added = np.maximum(counts, self._least) - counts
+            counts += added
+            counts[counts.argmax()] = max(counts.max() - added.sum(), self._least)
             task = replace(task, class_weights=tuple((counts.mean() / counts).tolist()))
         if has_bins:
             edges = self._bin_edges(clients, task.scaling)
             task = replace(task, edges=edges, categories=schema.category_inputs)
         return task
 
-    def _bin_edges(
-        self, clients: tuple[str, ...], scaling: Scaling
-    ) -> tuple[tuple[float, ...], ...]:
-        def count_on(grid: bins.Grid) -> Array:
-            request = SumColumns(self._setup, grid=grid, clients=clients)
-            return np.sum([reply.cells for reply in self._sums(request, self._masks(clients))], 0)
+    def _numbers(self, clients: tuple[str, ...]) -> scaling.Numbers:
+        numbers, schema = (
+            scaling.fitted_numbers(self._reserved(clients), self._least),
+            self._setup.schema,
+        )
+        if schema.columns:
+            names = [*(schema.input_names[at] for at in schema.number_inputs), "the label"]
+            self.coarse.update(compress(names, numbers.is_coarse))
+        return numbers
 
-        grid = bins.first_grid(self._setup.schema, scaling)
+    def _bin_edges(self, clients: tuple[str, ...], units: Scaling) -> tuple[tuple[float, ...], ...]:
+        def count_on(grid: bins.Grid) -> Array:
+            request = SumColumns(self._setup, summed=(), grid=grid, clients=clients)
+            return np.sum([reply.cells for reply in self._sums(request)], axis=0)
+
+        grid = bins.first_grid(self._setup.schema, units)
         for _ in range(bins.GRIDS - 1):
             grid = bins.finer_grid(grid, count_on(grid))
-        return bins.bin_edges(grid, count_on(grid), self._setup.schema, scaling)
+        return bins.bin_edges(grid, count_on(grid), self._setup.schema, units, self._least)
 
-    def _masks(self, clients: tuple[str, ...]) -> bool:
-        """Under secure sums every run has all named clients. Dealt ones have no slices."""
-        return bool(self._setup.mask_keys and clients)
+    def _sums(self, request: SumColumns) -> list[ColumnSums]:
+        if not self._is_masked:
+            return self._federation.ask(request, everyone=True)
+        if request.summed is None:  # the counts first, so that no total is about a few people
+            counted = column_totals(self._federation, replace(request, summed=()))
+            is_safe = ~scaling.has_few_people(counted.sums, self._least)
+            request = replace(request, summed=tuple(np.flatnonzero(is_safe).tolist()))
+        return [column_totals(self._federation, request)]
 
-    def _sums(self, request: SumColumns, is_masked: bool) -> list[ColumnSums]:
-        if is_masked:
-            return [column_totals(self._federation, request)]
-        return self._federation.ask(request, everyone=True)
-
-    def _reserved(self, clients: tuple[str, ...]) -> tuple[Array, Array]:
-        """Return the first two arrays of `ColumnSums`, for these clients."""
-        is_masked = self._masks(clients)
-        by_client = {
-            name: own
-            for reply in self._ask(self._request, is_masked)
-            for name, *own in zip(reply.clients, reply.sums, reply.classes, strict=True)
+    def _reserved(self, clients: tuple[str, ...]) -> Arrays:
+        """Return `ColumnSums.sums` of these clients. An empty tuple means all."""
+        replies = self._ask(self._request)
+        names = [name for reply in replies for name in reply.clients]
+        is_wanted = np.isin(names, clients if clients and not self._is_masked else names)
+        return {
+            kind: np.concatenate([reply.sums[kind] for reply in replies])[is_wanted]
+            for kind in replies[0].sums
         }
-        names = clients if clients and not is_masked else sorted(by_client)
-        sums, classes = zip(*map(by_client.__getitem__, names), strict=True)
-        return np.array(sums), np.array(classes)

@@ -8,6 +8,7 @@ from clients.protocol.errors import Note, as_typed, listing, warning
 from clients.protocol.labels import group_words
 from fedgen_flwr.config.catalogue import KEYS
 from fedgen_flwr.results.summary import duration
+from fedgen_flwr.study import small_cells
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.gpus import idle_gpu_warning
 from fedgen_flwr.study.planner import Planner
@@ -21,22 +22,14 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
         for note in node.notes:
             yield replace(note, text=f"{node.site}: {note.text}") if node.site else note
     yield from planner.implied.notes
-    if parties := [party for party, _ in planner.setup.mask_keys]:
-        text = f"Secure sums: {listing(parties)} mask their sums, and only totals are read."
-        yield Note(text + " In a simulation the masks' keys are no secret." * data.simulated)
-        if len(parties) == 2:
-            yield Note(TWO_SITES)
-    has_cell_rule = configs[0].min_count or any(node.has_policy for node in data.descriptions)
-    if has_cell_rule and any(c.solver == "exact" and c.family.makes_predictions for c in configs):
-        yield Note(
-            "The cell rule applies: at each site, a value that too few rows share is summed as its "
-            "column's commonest. So the coefficients can differ from those of the pooled rows."
-        )
+    yield from _on_protection(planner)
     yield from _inputs_that_init_lacks(planner)
     yield from _shared_by_the_sweep(planner)
     if any(config.partition == "natural" for config in configs):
         yield from planner.membership.notes()
-    if lowered := [s.config.R for s in planner.settings if s.has_fewer_rounds]:
+    if any(s.has_fewer_rounds and s.has_cell_rule for s in planner.settings):
+        yield Note("R is 1, since under min-count an exact solver sums all rows at once.")
+    elif lowered := [s.config.R for s in planner.settings if s.has_fewer_rounds]:
         yield Note(
             f"R is {min(lowered)}, as the smallest client has too few rows for more shards. For "
             "more rounds on the same rows, set passes."
@@ -63,6 +56,26 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
     if seconds := expected_seconds(pending):
         yield Note(
             f"Training and scoring will take about {duration(seconds)} on one node.", "progress"
+        )
+
+
+def _on_protection(planner: Planner) -> Iterator[Note]:
+    data = planner.data
+    if parties := [party for party, _ in planner.setup.mask_keys]:
+        text = f"Secure sums: {listing(parties)} mask their sums, and only totals are read."
+        if data.simulated:
+            yield Note(f"{text} In a simulation the masks' keys are no secret.")
+        else:
+            yield Note(f"{text} Each site finds its own figures in `fedgen deploy log`.")
+        if len(parties) == 2:
+            yield Note(TWO_SITES)
+    plans = [entry.plan for entry in planner.entries if not entry.extra]
+    yield from small_cells.notes_on(plans, data.schema, data.min_count)
+    if coarse := sorted(planner.tasks.coarse):
+        yield Note(
+            "Among the rows reserved for scaling, too few people have a value of their own for "
+            f"{listing(coarse, 20)}. Each is scaled by its order of magnitude alone, and a gap "
+            "in it counts as 0. The key dictionary can give its usual range."
         )
 
 

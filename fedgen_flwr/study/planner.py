@@ -9,6 +9,7 @@ from itertools import count
 import numpy as np
 
 from clients.protocol.algorithm import Algorithm
+from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.errors import InputError, listing
 from clients.protocol.messages import (
     CACHE_SHARE,
@@ -22,6 +23,7 @@ from clients.protocol.messages import (
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build, overrides
 from clients.protocol.specs import (
+    NAMED_DATASETS,
     Array,
     Deal,
     Noise,
@@ -45,6 +47,7 @@ from fedgen_flwr.study import baselines, growth, parties, privacy, tuning
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.first_model import FirstModel
 from fedgen_flwr.study.fitted_task import Tasks
+from fedgen_flwr.study.small_cells import without_small_cells
 from strategies.federation import Federation
 from strategies.schedule import Plan
 
@@ -245,13 +248,26 @@ class Planner:
             plan = replace(plan, run=replace(run, noise=privacy.noise_for(config, plan)))
         return plan
 
+    def _plans(self, order: Sequence[tuple[int, int]]) -> list[Plan]:
+        """Plan the runs of these trials and settings, under the cell rule."""
+        plans = [
+            self._plan(self.settings[index], self.conditions[index].algorithm, trial)
+            for trial, index in order
+        ]
+        if ruled := [
+            at for at, (_, index) in enumerate(order) if self.settings[index].has_cell_rule
+        ]:
+            found = without_small_cells([plans[at] for at in ruled], self.setup, self._federation)
+            for at, plan in zip(ruled, found, strict=True):
+                plans[at] = plan
+        return plans
+
     def _entries(self, order: Sequence[tuple[int, int]]) -> Iterator[Entry]:
         """Plan and number the runs of these trials and settings."""
         numbers, extra_numbers = count(), count(-1, -1)
         distinct: dict[Wanted, Wanted] = {}  # a message carries a shared object only once
-        for trial, index in order:
+        for (_, index), plan in zip(order, self._plans(order), strict=True):
             setting, conditions = self.settings[index], self.conditions[index]
-            plan = self._plan(setting, conditions.algorithm, trial)
             wanted = evidence_wanted(conditions, plan)
             if plan.run.checkpoint:
                 require_later_shards(plan, conditions)
@@ -278,8 +294,10 @@ class Planner:
         if deal.partition in ("iid", "natural") or not self.data.schema.classes:
             return []
         trials = self.config.trials if is_split(deal.partition) else 1  # as `_run` has asked
-        counts: list[list[int]] = self.class_counts(deal, trials)[0, :_PICTURED_CLIENTS].tolist()
-        return counts
+        counts = self.class_counts(deal, trials)[0, :_PICTURED_CLIENTS]
+        if self.setup.data.dataset not in NAMED_DATASETS:
+            counts = counts // FEWEST_PEOPLE * FEWEST_PEOPLE
+        return list(counts.tolist())
 
     def first_models(self, entries: Sequence[Entry]) -> Array:
         """Return [runs, parameters]. Only a learner can make a random start, so a node is asked."""

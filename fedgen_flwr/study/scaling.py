@@ -1,0 +1,57 @@
+"""A task's scaling, from sums over the reserved rows. A model stores it, so it must name nobody."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from clients.protocol.cells import Counts
+from clients.protocol.specs import Array, Arrays, Scaling, Schema
+
+
+class Numbers(NamedTuple):
+    """The scaling of the inputs that hold a number, and last of the label; each [numbers].
+
+    One that `is_coarse` is centred on 0, and scaled by a power of ten.
+    """
+
+    mean: Array
+    deviation: Array
+    is_coarse: Array
+
+
+def has_few_people(sums: Arrays, least: int) -> Array:
+    """Mark the numbers whose mean and deviation would give people away, from `ColumnSums.sums`."""
+    return Counts(*sums["counts"].sum(axis=0)).single_out(least)
+
+
+def fitted_numbers(sums: Arrays, least: int) -> Numbers:
+    """Return the means and deviations of `ColumnSums.sums`."""
+    counts, totals, scatters = sums["moments"].transpose(1, 0, 2)
+    count = np.maximum(counts.sum(axis=0), 1)
+    mean = totals.sum(axis=0) / count
+    between = counts * (totals / np.maximum(counts, 1) - mean) ** 2
+    variance = (scatters + between).sum(axis=0) / count
+    deviation = np.sqrt(np.where(variance > 1e-26 * mean**2, variance, 1))
+
+    clients, powers = sums["magnitudes"].sum(axis=0)
+    magnitude = 10 ** (powers / np.maximum(clients, 1)).round()
+    is_coarse = (has_few_people(sums, least) | ~counts.any(axis=0)) & (clients > 0)
+    mean, deviation = np.where(is_coarse, 0, mean), np.where(is_coarse, magnitude, deviation)
+    return Numbers(mean, deviation, is_coarse)
+
+
+def scalings(numbers: Numbers, schema: Schema, *, is_exact: bool) -> tuple[Scaling, Scaling]:
+    """Return the scaling of the inputs and of the label.
+
+    A category's share may be that of one person, so categories are centred as if they were equally
+    common. An exact solver needs no centring, and a row without a category then has only zeros.
+    """
+    mean, deviation = numbers.mean[:-1], numbers.deviation[:-1]
+    if schema.columns:
+        mean, deviation = np.zeros(schema.shape), np.ones(schema.shape)
+        mean[schema.number_inputs] = numbers.mean[:-1]
+        deviation[schema.number_inputs] = numbers.deviation[:-1]
+        for start, stop in schema.category_inputs:
+            mean[start:stop] = 0 if is_exact else 1 / (stop - start)
+    inputs = Scaling(tuple(mean.tolist()), tuple(deviation.tolist()))
+    return inputs, Scaling((float(numbers.mean[-1]),), (float(numbers.deviation[-1]),))

@@ -1,0 +1,60 @@
+"""The server's side of the cell rule: which inputs each run's exact sums leave out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from clients.learners.registry import family_of
+from clients.protocol import cells
+from clients.protocol.errors import Note, listing, warning
+from clients.protocol.messages import CountCells, Setup
+from clients.protocol.specs import Arrays, Schema
+from strategies.federation import Federation
+from strategies.schedule import Plan
+from strategies.secure_sums import ask_for_total
+
+
+def without_small_cells(plans: Sequence[Plan], setup: Setup, federation: Federation) -> list[Plan]:
+    """Count the cells of the rows that these runs sum, and return the runs with `Task.left_out`."""
+    members = tuple(tuple(zip(plan.clients, plan.rows, strict=True)) for plan in plans)
+    request = CountCells(setup, tuple(plan.run for plan in plans), members)
+    if setup.mask_keys and not federation.data_summary.simulated:
+        replies = [ask_for_total(federation, request)]
+    else:
+        replies = federation.ask(request, everyone=True)
+    least, ruled = federation.data_summary.min_count, []
+    for number, plan in enumerate(plans):
+        of_run = [{kind: own[number] for kind, own in reply.items()} for reply in replies]
+        task = replace(plan.run.task, left_out=_left_out(plan, of_run, setup.schema, least))
+        ruled.append(replace(plan, run=replace(plan.run, task=task)))
+    return ruled
+
+
+def _left_out(plan: Plan, replies: list[Arrays], schema: Schema, least: int) -> tuple[int, ...]:
+    left_out = set[int]()
+    for reply in replies:
+        left_out.update(np.flatnonzero(reply.get("left out", ())).tolist())
+    if counted := [reply["counts"] for reply in replies if "counts" in reply]:
+        counts = cells.Counts(*np.sum(counted, axis=0))
+        if family_of(plan.run.training.model).makes_predictions:
+            left_out.update(cells.inputs_to_leave_out(counts, schema, least))
+        else:
+            cells.refuse_leaving_out(counts, schema, least, within_sites=plan.run.task.has_sites)
+    return tuple(sorted(left_out))
+
+
+def notes_on(plans: Sequence[Plan], schema: Schema, least: int) -> Iterator[Note]:
+    """Name the inputs that the runs leave out."""
+    if not (inputs := sorted({at for plan in plans for at in plan.run.task.left_out})):
+        return
+    names = f"{len(inputs)} of them"
+    if schema.columns:
+        names = listing((schema.input_names[at] for at in inputs), 100)
+    runs = sum(bool(plan.run.task.left_out) for plan in plans)
+    where = "" if runs == len(plans) else f" in {runs} of the {len(plans)} runs"
+    yield warning(
+        f"inputs are left out{where}, because their sums would be about fewer than {least} people, "
+        f"or would give such sums away: {names}. No row is changed, and the model is that of the "
+        "other inputs."
+    )
