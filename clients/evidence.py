@@ -10,42 +10,43 @@ from clients.data.split.synthetic import COMMON
 from clients.learners.registry import encoder_of
 from clients.protocol.messages import Assignments, RoundRequest
 from clients.protocol.specs import Array, Arrays, MarginProbe, Run
+from clients.sample import Scored
 from clients.workspace import Workspace
 
 _MARGIN_BINS = 2048
 
 
-def label_sums(
-    run: Run, given: Assignments, sizes: Array, labels: Array, groups: Array | None
-) -> Array:
+def label_sums(run: Run, given: Assignments, scored: Scored) -> Array:
     """Sum what a constant guess needs of the held-out labels, with the weights of the risk."""
-    weights = _row_weights(_population_weights(run, given), sizes, groups)
+    weights = scored.row_weights(scored.weights * _is_counted(run, given))
     centre = 0 if run.task.classes else run.task.label_scaling.mean[0]  # or digits would be lost
-    return run.task.target.label_sums(labels - centre, weights, run.task.classes)
+    sums = run.task.target.label_sums(scored.labels - centre, weights, run.task.classes)
+    return _unless_small(sums, scored)
 
 
-def unseen_labels(
-    run: Run, given: Assignments, sizes: Array, labels: Array, groups: Array | None
-) -> Array:
+def unseen_labels(run: Run, given: Assignments, scored: Scored) -> Array:
     """Sum each class's share over the unseen clients, who count the same in a bound for them."""
-    return np.bincount(labels, _row_weights(given.is_unseen, sizes, groups), run.task.classes)
+    sums = np.bincount(scored.labels, scored.row_weights(given.is_unseen), run.task.classes)
+    return _unless_small(sums, scored)
 
 
-def errors_by_class(
-    run: Run, given: Assignments, sizes: Array, labels: Array, errors: Array, groups: Array | None
-) -> Array:
+def _unless_small(sums: Array, scored: Scored) -> Array:
+    return np.full(len(sums), np.nan) if scored.has_small_class and sums.any() else sums
+
+
+def errors_by_class(run: Run, given: Assignments, scored: Scored) -> Array:
     """Return [2, classes]: the weight of each class's rows in the risk, and that of its errors."""
-    weights = _row_weights(_population_weights(run, given), sizes, groups)
-    return np.array([np.bincount(labels, w, run.task.classes) for w in (weights, weights * errors)])
+    weights = scored.row_weights(_population_weights(run, given))
+    both = weights, weights * scored.losses["risk"]
+    return np.array([np.bincount(scored.labels, own, run.task.classes) for own in both])
 
 
-def _row_weights(client_weights: Array, sizes: Array, groups: Array | None) -> Array:
-    weights = np.repeat(client_weights / np.maximum(sizes, 1), sizes)
-    return weights if groups is None else np.repeat(weights / groups, groups)
+def _is_counted(run: Run, given: Assignments) -> Array:
+    return np.asarray((given.seen > 0) | run.counts_undrawn)
 
 
 def _population_weights(run: Run, given: Assignments) -> Array:
-    return given.weight * ((given.seen > 0) | run.counts_undrawn)
+    return np.asarray(given.weight * _is_counted(run, given))
 
 
 def optima(workspace: Workspace, request: RoundRequest, number: int, given: Assignments) -> Arrays:

@@ -91,6 +91,15 @@ def limit_description(reply: object, request: Request | None, site: Site) -> obj
     return reply
 
 
+def log_own_figures(reply: object, request: Request | None, site: Site) -> object:
+    """Under masks the server gets no figure by site, so a site keeps its own for its owner."""
+    if not (isinstance(reply, RoundReply) and isinstance(request, RoundRequest)):
+        return reply
+    if site.policy and request.masking and (line := log.own_figures(reply, request)):
+        site.records.append(line)
+    return reply
+
+
 def mask(reply: object, request: Request | None, site: Site) -> object:
     """Under secure sums, mask all that the server needs only as a total."""
     if isinstance(reply, ColumnSums) and isinstance(request, SumColumns) and request.masking:
@@ -128,6 +137,7 @@ def write_to_log(reply: object, request: Request | None, site: Site) -> object:
 
 REPLY_STEPS: tuple[Callable[[object, Request | None, Site], object], ...] = (
     limit_description,
+    log_own_figures,
     mask,
     keep_cells_out_of_failures,
     write_to_log,

@@ -1,12 +1,14 @@
-"""One client's rows as a metric sees them."""
+"""Rows that a model was scored on: a whole set, and one client's as a metric sees them."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from clients.protocol.metric import Metric
 from clients.protocol.scores import add_to
-from clients.protocol.specs import Array, Arrays
+from clients.protocol.specs import Array, Arrays, RowSet, read_only
 
 
 class Sample(NamedTuple):
@@ -29,3 +31,40 @@ class Sample(NamedTuple):
                 means, metric.sums(self.outputs[own], self.labels[own]), 1 / size / len(self.groups)
             )
         return means
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One set of a run's rows, of which each client has `sizes`. The next arrays are [rows].
+
+    With `groups`, which has the size of each, `sizes` counts groups.
+
+    Attributes:
+        weights: [clients], how much each counts in a sum over this set.
+        has_small_class, has_small_cell: Whether a site without masks has too few people in a class,
+            or among a class's right or wrong predictions, to send what would tell their number.
+    """
+
+    name: RowSet
+    sizes: Array
+    weights: Array
+    labels: Array
+    losses: Arrays
+    outputs: Array | None
+    groups: Array | None
+    has_small_class: bool = False
+    has_small_cell: bool = False
+
+    def by_client(self) -> Iterator[Sample]:
+        """Yield each client's outputs and labels."""
+        assert self.outputs is not None
+        edges, groups = np.cumsum(self.sizes)[:-1], [None] * len(self.sizes)
+        if self.groups is not None:
+            edges, groups = np.cumsum([0, *self.groups])[edges], np.split(self.groups, edges)  # type: ignore[assignment]
+        pieces = (np.split(read_only(rows), edges) for rows in (self.outputs, self.labels))
+        return map(Sample, *pieces, groups)
+
+    def row_weights(self, client_weights: Array) -> Array:
+        """Divide each client's weight among its groups, and each group's among its rows."""
+        weights = np.repeat(client_weights / np.maximum(self.sizes, 1), self.sizes)
+        return weights if self.groups is None else np.repeat(weights / self.groups, self.groups)

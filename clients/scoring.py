@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from clients import evidence, hooks
+from clients import evidence, hooks, small_counts
 from clients.data.split.pool import Rows
 from clients.jobs import job_on
 from clients.learners.base import NORMALISED_MARGIN
+from clients.metric_sums import RunMetrics
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.errors import warning
 from clients.protocol.messages import Assignments, RoundReply, RoundRequest
-from clients.protocol.metric import Metric
 from clients.protocol.plugins import build
-from clients.protocol.scores import ClientScores, Totals, TotalsBySet, group_means
-from clients.protocol.specs import BY_CLIENT, Array, Arrays, RowSet, Run, read_only
-from clients.sample import Sample
+from clients.protocol.scores import ClientScores, ScoresBySet, Totals, TotalsBySet, group_means
+from clients.protocol.specs import BY_CLIENT, Array, Arrays, RowSet, Run
+from clients.sample import Scored
 from clients.workspace import Workspace
 
 _MOST_SCORES = 1 << 22
@@ -27,6 +27,7 @@ _STATE_IS_LOST = (
     "often a run is scored. Return it from `finish`, as Update(state=...)."
 )
 _WITH_METRICS = (*BY_CLIENT, RowSet.VALIDATION)
+_PersonalRisks = dict[RowSet, list[tuple[Array, Array | None]]]
 
 
 @dataclass(frozen=True)
@@ -36,30 +37,6 @@ class _RunRows:
     number: int
     clients: list[dict[RowSet, Array]]
     index: Array
-
-
-@dataclass(frozen=True)
-class _Scored:
-    """One set of a run's rows, of which each client has `sizes`. The next arrays are [rows].
-
-    With `groups`, which has the size of each, `sizes` counts groups.
-    """
-
-    name: RowSet
-    sizes: Array
-    labels: Array
-    losses: Arrays
-    outputs: Array | None
-    groups: Array | None
-
-    def by_client(self) -> Iterator[Sample]:
-        """Yield each client's outputs and labels."""
-        assert self.outputs is not None
-        edges, groups = np.cumsum(self.sizes)[:-1], [None] * len(self.sizes)
-        if self.groups is not None:
-            edges, groups = np.cumsum([0, *self.groups])[edges], np.split(self.groups, edges)  # type: ignore[assignment]
-        pieces = (np.split(read_only(rows), edges) for rows in (self.outputs, self.labels))
-        return map(Sample, *pieces, groups)
 
 
 def score(workspace: Workspace, request: RoundRequest, reply: RoundReply) -> None:
@@ -77,44 +54,57 @@ def _score_run(
     margins = losses.pop(NORMALISED_MARGIN, None)
     if run.tolerance:
         losses["beyond_tolerance"] = losses["risk"] > run.tolerance**2
-    sets = dict(_by_set(run, rows, workspace.dealt(run).rows, losses))
+    sets = dict(_by_set(run, given, rows, workspace.dealt(run).rows, losses))
+    if least := workspace.least_alone(request.masking):
+        sets, is_changed = small_counts.protected(sets, run.task.classes, least)
+        if is_changed and request.round > run.last_scored:
+            reply.notes += (small_counts.remark(workspace.site.name, least),)
 
     scores = {}
     for name, scored in sets.items():
         if name in BY_CLIENT:
-            positives = scored.labels == 1 if run.task.classes == 2 else None
+            has_counts = run.task.classes == 2 and not scored.has_small_cell
+            positives = scored.labels == 1 if has_counts else None
             scores[name] = ClientScores.of(scored.sizes, scored.losses, positives, scored.groups)
         else:
-            totals[name] = Totals(moments=_moments(run, given, scored))
+            totals[name] = Totals(moments=_moments(run, scored))
     held = sets[RowSet.HELD_OUT]
     if held.groups is not None or not run.task.classes:  # or else the risk tells its own variance
         # In the label's deviations, so that secure sums can hold the squares.
         unit = 1 if run.task.classes else run.task.label_scaling.deviation[0] ** 2
         scaled = replace(held, losses={"risk": held.losses["risk"] / unit})
-        totals[RowSet.HELD_OUT] = Totals(moments=_moments(run, given, scaled))
-    if metrics := _metrics(workspace, request, run):
+        totals[RowSet.HELD_OUT] = Totals(moments=_moments(run, scaled))
+    if request.setup.metrics and (metrics := RunMetrics(workspace, request, rows.number)).metrics:
         for name in (name for name in sets if name in _WITH_METRICS):
-            own_scores = scores.get(name) if request.round > run.last_scored else None
-            _add_metrics(metrics, run, given, sets[name], totals, own_scores)
+            metrics.add(sets[name], totals, scores.get(name))
     if run.personaliser:
-        personal = _personal_risks(workspace, request, reply, rows)
-        for name in BY_CLIENT:
-            means = [group_means(*own).mean() if len(own[0]) else np.nan for own in personal[name]]
-            scores[name].losses["personal_risk"] = np.array(means) * scores[name].rows
-        if (name := RowSet.VALIDATION) in sets:
-            risks = np.concatenate([risks for risks, _ in personal[name]])
-            totals[name].moments = _moments(run, given, replace(sets[name], losses={"risk": risks}))
+        _add_personal(run, _personal_risks(workspace, request, reply, rows), sets, scores, totals)
     for name, found in scores.items():
         reply.scores_of(name, len(request.assignments.run)).put(own, found)
 
     reply.evidence[rows.number].update(_evidence(workspace, request, rows, sets, margins))
 
 
+def _add_personal(
+    run: Run,
+    personal: _PersonalRisks,
+    sets: dict[RowSet, Scored],
+    scores: ScoresBySet,
+    totals: TotalsBySet,
+) -> None:
+    for name in BY_CLIENT:
+        means = [group_means(*own).mean() if len(own[0]) else np.nan for own in personal[name]]
+        scores[name].losses["personal_risk"] = np.array(means) * scores[name].rows
+    if validation := sets.get(RowSet.VALIDATION):
+        risks = np.concatenate([risks for risks, _ in personal[validation.name]])
+        totals[validation.name].moments = _moments(run, replace(validation, losses={"risk": risks}))
+
+
 def _evidence(
     workspace: Workspace,
     request: RoundRequest,
     rows: _RunRows,
-    sets: dict[RowSet, _Scored],
+    sets: dict[RowSet, Scored],
     margins: Array | None,
 ) -> Arrays:
     """Return the sums that a run needs beside its scores."""
@@ -123,22 +113,17 @@ def _evidence(
     trained, held = (sets[name] for name in BY_CLIENT)
     sums: Arrays = {}
     guessed = trained if run.deal.trains_on_slice else held
-    sums["labels"] = evidence.label_sums(run, given, guessed.sizes, guessed.labels, guessed.groups)
+    sums["labels"] = evidence.label_sums(run, given, guessed)
     if given.is_unseen.any() and run.task.classes:
-        sums["unseen labels"] = evidence.unseen_labels(
-            run, given, held.sizes, held.labels, held.groups
-        )
+        sums["unseen labels"] = evidence.unseen_labels(run, given, held)
     if run.deal.population == "test" and run.task.classes:
-        by_class = (
-            evidence.errors_by_class(
-                run, given, own.sizes, own.labels, own.losses["risk"], own.groups
-            )
-            for own in (trained, held)
-        )
-        sums["errors by class"] = np.array(list(by_class))
+        by_class = [evidence.errors_by_class(run, given, own) for own in (trained, held)]
+        sums["errors by class"] = np.array(by_class)
     sums |= evidence.optima(workspace, request, rows.number, given)
     if margins is not None and run.wanted.margins and request.round > run.rounds:
         sums["margins"] = evidence.margin_sums(run.wanted.margins, given, trained.sizes, margins)
+        if trained.has_small_cell:  # the margins' signs are the errors
+            sums["margins"] *= np.nan
     return sums
 
 
@@ -192,8 +177,8 @@ def _losses(
 
 
 def _by_set(
-    run: Run, rows: _RunRows, table: Rows, losses: Arrays
-) -> Iterator[tuple[RowSet, _Scored]]:
+    run: Run, given: Assignments, rows: _RunRows, table: Rows, losses: Arrays
+) -> Iterator[tuple[RowSet, Scored]]:
     start, labels, groups = 0, table.y[rows.index], None
     for name in run.row_sets:
         sizes = np.array([len(sets[name]) for sets in rows.clients])
@@ -201,63 +186,25 @@ def _by_set(
             groups = table.groups.sizes(np.concatenate([sets[name] for sets in rows.clients]))
         own = slice(start, start := start + (sizes if groups is None else groups).sum())
         part = {loss: values[own] for loss, values in losses.items()}
-        yield name, _Scored(name, sizes, labels[own], part, part.pop(_OUTPUTS, None), groups)
+        weights = sizes * ~given.is_unseen if run.pools_rows else given.weight
+        outputs = part.pop(_OUTPUTS, None)
+        yield name, Scored(name, sizes, weights, labels[own], part, outputs, groups)
 
 
-def _moments(run: Run, given: Assignments, scored: _Scored) -> Array:
+def _moments(run: Run, scored: Scored) -> Array:
     """Return `Totals.moments`. A row weighs its client's weight over that client's rows."""
     risks = scored.losses["risk"].astype(float)
     if run.task.class_weights and scored.name == RowSet.VALIDATION:
         risks *= np.array(run.task.class_weights)[scored.labels]  # as in the loss that is trained
-    weights = np.repeat(given.weight / np.maximum(scored.sizes, 1), scored.sizes)
+    weights = np.repeat(scored.weights / np.maximum(scored.sizes, 1), scored.sizes)
     return np.array([weights, weights**2]) @ np.vander(
         group_means(risks, scored.groups), 3, increasing=True
     )
 
 
-def _metrics(workspace: Workspace, request: RoundRequest, run: Run) -> dict[str, Metric]:
-    """Return those of the study's metrics that this run's model can give."""
-    if run.metrics == "none":
-        return {}
-    metrics = {name: build(plugin, Metric) for name, plugin in request.setup.metrics}
-    gives_log_odds = workspace.learner(run).gives_log_odds if metrics else False
-    return {name: m for name, m in metrics.items() if gives_log_odds or not m.needs_probabilities}
-
-
-def _add_metrics(
-    metrics: dict[str, Metric],
-    run: Run,
-    given: Assignments,
-    scored: _Scored,
-    totals: TotalsBySet,
-    scores: ClientScores | None,
-) -> None:
-    """Weigh each client's sums as its rows weigh in the risk, and enter its figures in `scores`."""
-    is_unseen = given.is_unseen
-    for at, sample in enumerate(scored.by_client()):
-        if not scored.sizes[at] or not (is_unseen[at] or given.seen[at] or run.counts_undrawn):
-            continue
-        name, weight = scored.name, given.weight[at]
-        if is_unseen[at]:
-            name, weight = RowSet.UNSEEN, scored.sizes[at] if run.by_size else 1
-        means = {key: sample.means(metric) for key, metric in metrics.items()}
-        totals.setdefault(name, Totals()).add(Totals(1, means), weight)
-        is_listed = run.metrics == "by client"
-        if scores is None or not (is_listed or is_unseen[at]):
-            continue
-        own, units = ClientScores(scores.rows[[at]]), float(scored.sizes[at])
-        for key, metric in metrics.items():
-            own.figures[key] = np.array([metric.unbiased(means[key], units)])
-            own.errors[key] = np.array([metric.standard_error(means[key], units)])
-            has_curve = is_listed and name != RowSet.TRAINED
-            if has_curve and (curve := metric.curve(means[key])) is not None:
-                own.curves[key] = curve[None]
-        scores.put(slice(at, at + 1), own)
-
-
 def _personal_risks(
     workspace: Workspace, request: RoundRequest, reply: RoundReply, rows: _RunRows
-) -> dict[RowSet, list[tuple[Array, Array | None]]]:
+) -> _PersonalRisks:
     """Return the risks of each client's own model, by set and client, with its groups' sizes.
 
     An unseen client makes its model on half of its rows, and is scored on the others.
@@ -266,9 +213,7 @@ def _personal_risks(
     assert run.personaliser
     algorithm, table = build(run.personaliser, Algorithm), workspace.dealt(run).rows
     learner, inputs = workspace.learner(run), workspace.encoded(run)
-    risks: dict[RowSet, list[tuple[Array, Array | None]]] = {
-        name: [] for name in _WITH_METRICS if name in run.row_sets
-    }
+    risks: _PersonalRisks = {name: [] for name in _WITH_METRICS if name in run.row_sets}
     for at, sets in enumerate(rows.clients, given.of_run(rows.number).start):
         tuned_on, model = sets[RowSet.TRAINED], None
         if given.is_unseen[at]:
@@ -287,5 +232,8 @@ def _personal_risks(
             index = table.members(sets[name])
             score = learner.score(models, inputs.take(index), table.y[index]) if len(index) else {}
             sizes = table.groups.sizes(sets[name]) if table.groups and len(index) else None
-            found.append((score["risk"][0] if score else np.zeros(0), sizes))
+            losses = score["risk"][0] if score else np.zeros(0)
+            if least := workspace.least_alone(request.masking):
+                losses = small_counts.raised(losses, sizes, least)
+            found.append((losses, sizes))
     return risks

@@ -12,9 +12,12 @@ import numpy as np
 from flwr.app import Message
 
 from clients.protocol.algorithm import BYTES_PER_VALUE, Round, bytes_of
+from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.fixed_point import ROUND_WORDS
 from clients.protocol.messages import SILENT, Assignments, RoundReply, RoundRequest
-from clients.protocol.scores import add_to
+from clients.protocol.metric import Metric
+from clients.protocol.plugins import build, overrides
+from clients.protocol.scores import add_to, bin_targets
 from clients.protocol.specs import Array, Arrays
 from strategies.audit import checked_update
 from strategies.delivery import Delivery
@@ -24,6 +27,7 @@ from strategies.stack import DivergedError, RunProgress, Stack
 
 _OF_THE_UPDATES = ("noise", "divergences", SILENT)
 
+Exchange: TypeAlias = Callable[[Sequence[Message]], list[Message]]
 Figures: TypeAlias = dict[str, float]
 Measure: TypeAlias = Callable[[Plan, RunProgress, int], Figures]
 """Turns a run's latest scores into the figures of a round, or raises `DivergedError`."""
@@ -52,6 +56,7 @@ def make_request(stack: Stack, round_: int, models: Array) -> RoundRequest:
         states=_client_states(stack, assignments, scored),
         order=stack.plans[0].order,
         each_model=stack.algorithms[0].needs_models,
+        bin_targets=tuple(run.bin_targets for run in runs) if stack.setup.mask_keys else (),
     )
 
 
@@ -211,21 +216,41 @@ def _record_model(stack: Stack, number: int, round_: int, model: Array) -> None:
     stack.keep_model(number, round_)
 
 
-def estimate_buffers(
-    stack: Stack, federation: Federation, exchange: Callable[[Sequence[Message]], list[Message]]
-) -> None:
+def _ask_before(
+    stack: Stack, due: Array, federation: Federation, exchange: Exchange, *, buffers_only: bool
+) -> tuple[Assignments, RoundReply]:
+    """Ask about the models of the runs marked `due`, without any training."""
+    request = make_request(stack, stack.progress.exchanges + 1, stack.progress.models)
+    given = replace(request.assignments, shard=np.full_like(request.assignments.shard, -1))
+    request = replace(request, assignments=given, scored=due, buffers_only=buffers_only)
+    delivery = Delivery(stack, replace(request, states=()), federation)
+    return given, delivery.collect(exchange(delivery.messages()), exchange)
+
+
+def merge_bins(stack: Stack, federation: Federation, exchange: Exchange) -> None:
+    """Before masked runs are scored for the last time: count their scores without the labels."""
+    metrics = [build(plugin, Metric) for _, plugin in stack.setup.metrics]
+    if not stack.setup.mask_keys or not any(overrides(m, Metric, "rows_in_bins") for m in metrics):
+        return
+    done, runs = stack.progress.exchanges, stack.progress.runs
+    is_last = [plan.run.last_scored == done for plan in stack.plans]
+    if (due := stack.scored(done) & is_last & [not run.bin_targets for run in runs]).any():
+        given, reply = _ask_before(stack, due, federation, exchange, buffers_only=False)
+        least = max(federation.data_summary.min_count, FEWEST_PEOPLE)
+        for number in np.flatnonzero(due).tolist():
+            if not reply.values["overflowed"][given.of_run(number)].any():
+                runs[number].bin_targets = bin_targets(reply.totals[number], least)
+
+
+def estimate_buffers(stack: Stack, federation: Federation, exchange: Exchange) -> None:
     """Before a round: have the clients estimate anew the buffers of runs that it will score."""
     done = stack.progress.exchanges
     if not (due := stack.scored(done) & [plan.estimates_buffers for plan in stack.plans]).any():
         return
-    request = make_request(stack, done + 1, stack.progress.models)
-    given = replace(request.assignments, shard=np.full_like(request.assignments.shard, -1))
-    request = replace(request, assignments=given, scored=due, states=(), buffers_only=True)
-    delivery = Delivery(stack, request, federation)
-    sums = delivery.collect(exchange(delivery.messages()), exchange).models
-    assert sums is not None
+    given, reply = _ask_before(stack, due, federation, exchange, buffers_only=True)
+    assert reply.models is not None
     weights = np.bincount(given.run, given.weight * (given.seen > 0))
     buffers = stack.layout.part("buffers")
-    stack.progress.models[due, buffers] = sums[due, buffers] / weights[due, None]
+    stack.progress.models[due, buffers] = reply.models[due, buffers] / weights[due, None]
     for number in np.flatnonzero(due).tolist():
         stack.keep_model(number, done)

@@ -27,6 +27,7 @@ class RunProgress:
         history: A row of figures for each evaluated round.
         scores, totals: Of the latest evaluation. The unseen clients follow those that train.
         evidence: What the run `wanted` collected, and the latest evaluation's other sums.
+        bin_targets: By metric, how the bins of its last evaluation are merged.
         kept_models: The models that it `wanted`, each under its round as text.
         local_steps: How many the first client has taken.
         sends_more: Whether a client has sent, or kept, anything but its model, or held that back.
@@ -41,6 +42,7 @@ class RunProgress:
     scores: ScoresBySet = field(default_factory=dict)
     totals: TotalsBySet = field(default_factory=dict)
     evidence: Arrays = field(default_factory=dict)
+    bin_targets: Arrays = field(default_factory=dict)
     kept_models: Arrays = field(default_factory=dict)
     bytes_sent: int = 0
     local_steps: int = 0

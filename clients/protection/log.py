@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from clients.protection.masks import fingerprint
+from clients.protocol.codec import digest_of
 from clients.protocol.messages import (
     Describe,
     Failure,
@@ -21,6 +22,7 @@ from clients.protocol.messages import (
     RoundRequest,
     Shape,
 )
+from clients.protocol.specs import BY_CLIENT
 
 
 def entry(reply: object, request: Request | None) -> dict[str, Any]:
@@ -39,6 +41,24 @@ def entry(reply: object, request: Request | None) -> dict[str, Any]:
         line["rows"] = np.unique(sizes[sizes > 0]).astype(int).tolist()
     line["texts"], line["numbers"] = _contents(reply, kind)
     return line
+
+
+def own_figures(reply: RoundReply, request: RoundRequest) -> dict[str, Any]:
+    """Return a line with the site's figures for the last models that were scored; or nothing."""
+    found = {}
+    for at, number in enumerate(request.assignments.run.tolist()):
+        run = request.runs[number]
+        if request.scored[number] and request.round > run.last_scored:
+            trained, held = (reply.scores[rows].take(slice(at, at + 1)) for rows in BY_CLIENT)
+            figures = {"training risk": trained.means(), "held-out risk": held.means()}
+            figures |= {"held-out rows": held.rows, **held.figures}
+            found[digest_of(run).hex()[:8]] = {
+                "model": run.training.model,
+                "trial": run.trial,
+                "rounds": run.rounds,
+                **{name: float(own[0]) for name, own in figures.items() if np.isfinite(own[0])},
+            }
+    return {"study": request.setup.study, "own": found} if found else {}
 
 
 def _asked(request: Request) -> dict[str, Any]:

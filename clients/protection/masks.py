@@ -35,8 +35,6 @@ from clients.protocol.scores import ClientScores
 from clients.protocol.specs import Array, Arrays
 
 _BY_SITE = ("receipt", "steps", "diverged")
-_ERRORS = ("risk", "beyond_tolerance")
-"""The losses that stay by site, because the certificates need each site's count of errors."""
 
 
 def public_key(site: Site) -> str:
@@ -76,7 +74,7 @@ def mask_sums(sums: Arrays, request: SumColumns | CountCells, site: Site) -> obj
 
 
 def mask_round(reply: RoundReply, request: RoundRequest, site: Site) -> object:
-    """Mask all but the row counts, the receipts and the counts of errors."""
+    """Mask all but the row counts and the receipts."""
     if any(reply.states) or request.each_model or request.order != "side by side":
         raise InputError(
             "The strategy needs each client's own model or state, and secure sums give only "
@@ -86,9 +84,7 @@ def mask_round(reply: RoundReply, request: RoundRequest, site: Site) -> object:
     by_site = RoundReply.empty(request)
     by_site.notes = reply.notes
     by_site.values = {k: v for k, v in reply.values.items() if k in _BY_SITE}
-    for rows, scores in reply.scores.items():
-        errors = {name: sums for name, sums in scores.losses.items() if name in _ERRORS}
-        by_site.scores[rows] = ClientScores(scores.rows, errors)
+    by_site.scores = {rows: ClientScores(scores.rows) for rows, scores in reply.scores.items()}
 
     sums = tuple(_sums_of_run(reply, request, number) for number in range(len(request.runs)))
     spoilt = by_site.slot("overflowed", (len(given.run),), False)
@@ -108,28 +104,35 @@ def mask_round(reply: RoundReply, request: RoundRequest, site: Site) -> object:
 
 def _sums_of_run(reply: RoundReply, request: RoundRequest, number: int) -> dict[str, Any]:
     own = request.assignments.of_run(number)
-    weights, evidence = request.assignments.weight[own], dict(reply.evidence[number])
+    evidence = dict(reply.evidence[number])
     if np.isnan(evidence.get("optima", 0)).any():  # which means that the model is not linear
         del evidence["optima"]
     sums = {"sent": reply.sent[number], "evidence": evidence, "totals": reply.totals[number]}
-    losses = {
-        rows: {name: _sum_and_weight(scores.means(name)[own], weights) for name in masked}
-        for rows, scores in reply.scores.items()
-        if (masked := scores.losses.keys() - _ERRORS)
-    }
+    losses = {}
+    for rows, scores in reply.scores.items():
+        own_scores = scores.take(own)
+        weights = request.assignments.weight[own]
+        if request.runs[number].pools_rows:
+            weights = own_scores.rows
+        losses[rows] = {name: _sum_and_weight(own_scores, name, weights) for name in scores.losses}
     models = {} if reply.models is None else {"models": reply.models[number]}
     return sums | models | {"losses": losses}
 
 
-def _sum_and_weight(means: Array, weights: Array) -> Array:
-    known = ~np.isnan(means)  # a run lacks the losses that only other runs have
+def _sum_and_weight(scores: ClientScores, loss: str, weights: Array) -> Array:
+    means = scores.means(loss)
+    # A run lacks the losses that only other runs have. A risk that is NaN has diverged.
+    known = scores.rows > 0 if loss == "risk" else ~np.isnan(means)
     return np.array([weights[known] @ means[known], weights[known].sum()])
 
 
 def _values(sums: object) -> Array:
     leaves: list[Array] = []
     fixed_point.map_leaves(sums, lambda leaf: leaves.append(np.ravel(leaf)))
-    return np.concatenate(leaves, dtype=np.float64)
+    values = np.concatenate(leaves, dtype=np.float64)
+    # A count that was divided and multiplied again is off in its last bits, which would tell it.
+    quarters = np.rint(4 * values) / 4
+    return np.where(np.isclose(values, quarters, rtol=1e-13, atol=0), quarters, values)
 
 
 def _outline(sums: object) -> object:

@@ -134,10 +134,11 @@ def _check_masking(request: Summing, name: str, policy: Policy) -> None:
 def _check_own_part(request: RoundRequest, site: Site) -> None:
     """Two totals give away their difference, so a site is in every one, with the same weight."""
     given, runs = request.assignments, request.runs
-    trains = [request.round <= run.rounds and not request.buffers_only for run in runs]
+    trains = [request.round <= run.rounds for run in runs]
     takes_part = (
         np.array_equal(given.run, np.arange(len(runs)))
-        and np.array_equal(given.trains, trains)
+        and (np.array_equal(given.trains, trains) or not given.trains.any())
+        and all(run.pools_rows for run in runs)
         and np.array_equal(given.weight, np.where([run.by_size for run in runs], given.rows, 1))
         and (given.rows > 0).all()
         and (request.round == 1 or (given.seen > 0).all())

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from clients.protocol.histograms import merged_bins
 from clients.protocol.specs import Array, Scaling, Schema
 
 MOST_BINS = 128
@@ -104,19 +105,3 @@ def _quantile_edges(counts: Array, boundaries: Array, usual: Array, least: int) 
     between = quantiles[:-1][has_several, None] + np.outer(widths[has_several], shares)
     ends = quantiles[0] - widths[0] * _BEYOND, quantiles[-1] + widths[-1] * _BEYOND
     return np.unique(np.concatenate([quantiles[:room], between.ravel(), *ends]))
-
-
-def merged_bins(people: Array, least: float) -> Array:
-    """Number neighbouring bins alike, until each merged bin has `least` people in every set.
-
-    `people` is [sets, bins]. What is left at the end joins the last merged bin.
-    """
-    below = people.cumsum(axis=1)
-    numbers, before = np.zeros(people.shape[1], int), np.zeros(len(people))
-    while len(numbers):
-        last = max(map(np.searchsorted, below, before + least - 1e-9))
-        if last >= len(numbers) or (below[:, -1] - below[:, last] < least - 1e-9).any():
-            break
-        numbers[last + 1] = 1
-        before = below[:, last]
-    return numbers.cumsum()

@@ -322,6 +322,7 @@ class RoundRequest:
         states: For each assignment, its client's state; or nothing if no client has one.
         each_model: Whether the reply has every client's model beside their sum.
         carried: [runs, parameters]: where clients that train in turn have got to on other nodes.
+        bin_targets: For each run, how each metric's bins are merged; or nothing if none are.
         buffers_only: As `statistics`: only estimate the buffers anew, on the rows seen so far.
     """
 
@@ -337,6 +338,7 @@ class RoundRequest:
     order: Order = "side by side"
     each_model: bool = False
     carried: Array | None = None
+    bin_targets: tuple[Arrays, ...] = ()
     buffers_only: bool = False
     masking: Masking | None = None
 
@@ -352,6 +354,7 @@ class RoundRequest:
             scored=self.scored[runs],
             received=tuple(self.received[number] for number in runs),
             states=tuple(self.states[at] for at in index) if self.states else (),
+            bin_targets=tuple(self.bin_targets[at] for at in runs) if self.bin_targets else (),
             carried=None if self.carried is None else self.carried[runs],
         )
         return part, runs

@@ -39,6 +39,13 @@ class Metric(ABC):
         """Return the figure, less what chance adds on so few units. Not a public interface."""
         return self.figure(sums)
 
+    def rows_in_bins(self, sums: Arrays) -> Array | None:
+        """If all sums are histograms [..., bins], return each bin's rows. Not a public interface.
+
+        FedGen then merges neighbouring bins, so that no score leaves or is stored beside its label.
+        """
+        return None
+
     def curve(self, sums: Arrays) -> Array | None:
         """Return [3, points] for the report to draw: x, y and a weight. Not a public interface."""
         return None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from clients.protocol.histograms import targets_for
 from clients.protocol.specs import Array, Arrays, RowSet
 
 
@@ -97,24 +98,44 @@ class Totals:
     Attributes:
         weight: That of the clients in `metrics`.
         metrics: By metric, its own sums.
+        people: By metric that is a histogram, how many people each bin has; without weights.
         moments: [2, 3], the sums of each row's weight and of its square, times its risk's powers
             0, 1 and 2; where the clients' own scores do not tell the risk's mean and variance.
     """
 
     weight: float = 0.0
     metrics: dict[str, Arrays] = field(default_factory=dict)
+    people: Arrays = field(default_factory=dict)
     moments: Array = field(default_factory=lambda: np.zeros((2, 3)))
 
     def add(self, other: "Totals", weight: float = 1.0) -> None:
         """Add further clients' totals."""
         self.weight += weight * other.weight
         self.moments = self.moments + weight * other.moments
+        add_to(self.people, other.people)
         for name, sums in other.metrics.items():
             add_to(self.metrics.setdefault(name, {}), sums, weight)
 
     def of_metric(self, name: str) -> Arrays:
-        """Return a metric's sums over rows that weigh 1 in all; nothing if there are none."""
-        return {key: sums / self.weight for key, sums in self.metrics.get(name, {}).items()}
+        """Return a metric's sums over rows that weigh 1 in all; nothing if there are none.
+
+        There are also none if a client has kept its own back, and sent NaN.
+        """
+        found = {key: sums / self.weight for key, sums in self.metrics.get(name, {}).items()}
+        return {} if any(np.isnan(sums).any() for sums in found.values()) else found
+
+
+def bin_targets(totals: "TotalsBySet", least: int) -> Arrays:
+    """Return, by metric, how to merge bins so that each has `least` of every set's people.
+
+    Unseen clients are left out, since they may be far fewer.
+    """
+    by_metric: dict[str, list[Array]] = {}
+    for rows, own in totals.items():
+        if rows != RowSet.UNSEEN:
+            for name, people in own.people.items():
+                by_metric.setdefault(name, []).append(people)
+    return {name: targets_for(sets, least) for name, sets in by_metric.items()}
 
 
 ScoresBySet = dict[RowSet, ClientScores]

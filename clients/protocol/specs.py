@@ -485,6 +485,7 @@ class Run:
         counts_undrawn: Whether the population risk also covers clients that have not trained.
         metrics: Whether the study's metrics are measured: over all clients, or for each as well.
         noise: If set, clients train privately.
+        is_masked: Whether its clients' sums are masked, so that it has no figure by client.
     """
 
     task: Task
@@ -503,6 +504,15 @@ class Run:
     metrics: Literal["none", "overall", "by client"] = "overall"
     counts_undrawn: bool = False
     noise: Noise | None = None
+    is_masked: bool = False
+
+    @property
+    def pools_rows(self) -> bool:
+        """Whether every scored row of a site that trains weighs exactly 1.
+
+        A total of counts with other public weights could be decoded into each site's count.
+        """
+        return self.is_masked and self.deal.partition == "natural"
 
     @property
     def last_scored(self) -> int:
