@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from clients.protocol.targets import CLASSES
@@ -56,6 +57,8 @@ def gains(results: StoredStudy, labels: dict[str, Any]) -> dict[str, Estimate]:
 def over_trials(results: StoredStudy, rows: pd.DataFrame, column: str) -> Estimate:
     """Return one client's mean figure, from its rows of clients.csv in one role."""
     sweep, values = results.sweep, rows.groupby("trial")[column].mean().to_numpy(float)
+    if np.isnan(values).any():  # the trials with enough events for it are no fair sample
+        values = values[:0]
     held, trained = rows[["held_out_rows", "train_rows"]].mean()
     share = (trained if column.startswith("empirical_") else held) / max(held + trained, 1)
     if "population_fixed_rows" in sweep.runs:

@@ -113,17 +113,19 @@ def metric_sums(totals: TotalsBySet, rows: RowSet, metric: str) -> Arrays:
     return totals.get(rows, Totals()).of_metric(metric)
 
 
-def threshold_for(totals: TotalsBySet, target: float) -> float | None:
+def threshold_for(totals: TotalsBySet, targets: Arrays, target: float) -> float | None:
     """Return the highest score that flags `target` of the positive validation rows.
 
-    It is an edge of the histograms that the clients have sent, so the rates at it are exact.
+    It is where a merged bin of the histograms begins, so the rates at it are exact. `targets` is
+    the run's `bin_targets`.
     """
     if not target or not (sums := metric_sums(totals, RowSet.VALIDATION, "auc")):
         return None
     found = sums["counts"][1, ::-1].cumsum()[::-1]
     if not found[0]:
         return None
-    return float(LOWER_EDGES[np.flatnonzero(found >= (target - 1e-12) * found[0])[-1]])
+    last_needed = np.flatnonzero(found >= (target - 1e-12) * found[0])[-1]
+    return float(LOWER_EDGES[np.argmax(targets["auc"] == last_needed)])
 
 
 def at_threshold(
@@ -132,7 +134,8 @@ def at_threshold(
     """Return the rates at a threshold on each group of rows, which is worth so many `units`."""
     figures = {"threshold": threshold}
     for group, count in units.items():
-        counts = metric_sums(totals, SET_OF_GROUP[group], "auc")["counts"]
+        if (counts := metric_sums(totals, SET_OF_GROUP[group], "auc").get("counts")) is None:
+            continue
         classes = np.where(counts.any(axis=1), counts.sum(axis=1), np.nan)
         flagged = counts[:, threshold <= LOWER_EDGES].sum(axis=1) / classes
         errors = error_of_a_share(flagged, count * classes)

@@ -157,7 +157,7 @@ class StoredStudy:
         counted = ~ended | (self.runs["lost_clients"] == self.runs["lost_clients"][ended].min())
         corrected = self.summary["intervals"] == "corrected"
         return Sweep(
-            self._in_the_order_given(self.runs[counted]),
+            self._in_the_order_given(self._with_whole_figures(self.runs[counted])),
             tuple(self.summary["swept"]),
             corrected=corrected,
             target=self.target,
@@ -184,6 +184,18 @@ class StoredStudy:
         weights = clients[size].where(clients["run"].isin(by_size), 1).astype(float)
         totals = weights.groupby([clients[name] for name in within], dropna=False).transform("sum")
         return weights / totals
+
+    def _with_whole_figures(self, runs: pd.DataFrame) -> pd.DataFrame:
+        """Blank a figure that a site kept back in some runs, since the others' mean is biased."""
+        if not self.summary.get("may_lack_figures"):
+            return runs
+        figures = runs.select_dtypes(float).drop(columns=self.summary["swept"], errors="ignore")
+        is_lacking = figures.isna().mul(runs["status"] != "diverged", axis=0)
+        settings = [runs[key] for key in self.summary["swept"] or ["K"]]
+        figures = figures.mask(is_lacking.groupby(settings, dropna=False).transform("any"))
+        return runs.assign(**dict(figures.items())).drop(
+            columns=figures.columns[figures.isna().all()]
+        )
 
     def _in_the_order_given(self, runs: pd.DataFrame) -> pd.DataFrame:
         """Undo the order that `tune`'s picks leave, since the first setting is the reference."""

@@ -16,7 +16,7 @@ class Evidence:
 
     kl: kl_inverse(empirical, (complexity + ln(1/delta)) / samples) / divisor.
     root: empirical + sqrt((complexity + ln(1/delta)) / samples).
-    binomial: the exact limit for empirical * samples errors, at delta / exp(complexity).
+    binomial: the exact limit for empirical * samples errors, at delta / exp(complexity), / divisor.
     fixed: `empirical` itself.
 
     `mu` is the length of a linear certificate's posterior mean, which defines its classifier.
@@ -47,7 +47,8 @@ def values(evidence: pd.DataFrame, delta: float) -> Array:
         "root": empirical + np.sqrt(budget),
         "binomial": binomial_limit(
             np.round(empirical * samples), samples, np.exp(np.log(delta) - complexity.clip(0, 500))
-        ),
+        )
+        / divisor,
     }
     chosen = np.select(
         [method == name for name in candidates], list(candidates.values()), empirical

@@ -42,9 +42,13 @@ class Holdout(Certificate):
             yield Withheld(self.name, reason)
             return
         risk = run.progress.history[-1][f"population_{run.loss}"]
-        evidence = held_out_evidence(
-            risk, run.sizes(RowSet.HELD_OUT), run.weights(RowSet.HELD_OUT), config.delta
-        )
+        rows, weights = run.sizes(RowSet.HELD_OUT), run.weights(RowSet.HELD_OUT)
+        if run.plan.run.pools_rows:
+            # No client weighs more in the certified risk than in the pooled one, over this divisor.
+            divisor = (rows / rows.sum() * weights.sum() / weights).min()
+            evidence = replace(held_out_evidence(risk, rows, rows, config.delta), divisor=divisor)
+        else:
+            evidence = held_out_evidence(risk, rows, weights, config.delta)
         if config.group_column:  # a group's share of errors is not just 0 or 1
             evidence = replace(evidence, method="kl")
         # A first model that was picked on these rows needs a bound that holds for each candidate.

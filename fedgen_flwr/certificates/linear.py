@@ -69,6 +69,11 @@ def _verdicts(
     run: FinishedRun, bounds: Array, empirical: Array, samples: Array, complexity: Array
 ) -> Verdicts:
     """Choose the best of `bounds` [cuts, scales, shifts], which are for the noisy copy."""
+    if np.isnan(empirical).any():
+        yield Withheld(
+            "pac-bayes-linear", "a site without masks has too few errors to send margins"
+        )
+        return
     if samples[0] < FEWEST_SAMPLES:
         yield Withheld("pac-bayes-linear", TOO_FEW_ROWS)
         return

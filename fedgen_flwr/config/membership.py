@@ -15,6 +15,7 @@ from clients.protocol.specs import (
     split_names,
     unseen_rows,
 )
+from fedgen_flwr.config.catalogue import DEFAULTS
 from fedgen_flwr.config.held_out import n_is_a_budget, other_uses, training_rows
 from fedgen_flwr.config.keys import Config
 from strategies.data_summary import DataSummary
@@ -69,6 +70,11 @@ class Membership:
         size = "only one row" if self._floor == 1 else f"{self._floor} rows or fewer"
         share = f"{len(small)} of the {len(self._candidates)} clients"
         return [Note(f"Left out for having {size}: {share} ({listing(small, 5)}).")]
+
+    @property
+    def fewest_rows(self) -> int:
+        """How many rows the smallest named client that can train has."""
+        return min(self._data.clients[name].rows for name in self._eligible)
 
     def floor(self, config: Config) -> int:
         """Return the size up to which named clients are left out, or 0 if none is."""
@@ -255,7 +261,16 @@ class Membership:
                     )
 
     def _rows(self, config: Config, names: Sequence[str]) -> tuple[int, ...]:
-        return training_rows([self._data.clients[name].rows for name in names], config)
+        sizes = [self._data.clients[name].rows for name in names]
+        rows = training_rows(sizes, config)
+        if config.n or config.held_out != DEFAULTS["held-out"]:
+            return rows
+        # By default a small site holds out as many rows as its policy needs for a score.
+        limits = (self._data.site_of[name] for name in names)
+        aside = (other_uses(config) * site.min_rows if site.has_policy else 0 for site in limits)
+        return tuple(
+            max(min(n, size - a), 1) for n, size, a in zip(rows, sizes, aside, strict=True)
+        )
 
     def left_out_in_turn(self, config: Config) -> Sequence[str]:
         """Return the clients that `unseen='each'` goes through, or one empty name."""

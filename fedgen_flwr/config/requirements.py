@@ -222,6 +222,12 @@ TABLE = (
         f"{_EVERY_TOTAL} Leave out per-round and K.",
     ),
     Refusal(
+        lambda c, _: c.secure_sums and _is_named(c) and c.weights == "uniform" and not c.n,
+        "With weights=uniform, each site's rows have a weight of their own, and a total of counts "
+        "can then be decoded into each site's count. Leave weights out, or to let all sites count "
+        "the same, set n.",
+    ),
+    Refusal(
         lambda c, _: c.secure_sums and (c.baselines or c.on_missing == "continue"),
         f"{_EVERY_TOTAL} Leave out baselines and on-missing.",
     ),

@@ -156,7 +156,7 @@ def _setting(given: Config, keys: Keys, facts: Facts, *, stores_frozen_layers: b
         chosen=frozenset(chosen),
         set_by_sweep=_set_by_sweep(given, filled, facts),
         training=training,
-        deal=_deal(config),
+        deal=_deal(config, facts),
         algorithm=algorithm,
         all_rows=traits.all_rows or config.schedule == "epochs",
         floor=facts.clients.floor(config),
@@ -233,11 +233,13 @@ def _algorithm(config: Resolved, training: Training) -> Plugin:
     return plugin(config, "strategy", config.strategy)
 
 
-def _deal(config: Resolved) -> Deal:
+def _deal(config: Resolved, facts: Facts) -> Deal:
     n, spare = config.n, None
     if n and held_out.n_is_a_budget(config):
         n = held_out.training_rows([n] * config.K, config)[0]
         spare = config.n - n
+    elif n and config.secure_sums and config.partition == "natural":
+        spare = facts.clients.fewest_rows - n  # so that the pooled rows weigh all sites the same
     return pick(
         Deal,
         config,

@@ -54,6 +54,11 @@ class AUC(Metric):
         # A row is in each class's AUC, which at most doubles the variance of independent ones.
         return float(np.sqrt(2 * errors @ errors) / len(errors)) if len(errors) else np.nan
 
+    def rows_in_bins(self, sums: Arrays) -> Array | None:
+        if "counts" in sums:
+            return np.asarray(sums["counts"].sum(axis=0))
+        return np.asarray(sums["by_class"].sum(axis=1, keepdims=True))
+
     def curve(self, sums: Arrays) -> Array | None:
         """The ROC curve, at fixed rates of false positives; of more classes, each one's AUC."""
         if "by_class" in sums:

@@ -22,3 +22,6 @@ class AveragePrecision(Metric):
             return np.nan
         precision = positives.cumsum()[found] / (positives + negatives).cumsum()[found]
         return float(np.average(precision, weights=positives[found]))
+
+    def rows_in_bins(self, sums: Arrays) -> Array | None:
+        return AUC().rows_in_bins(sums)

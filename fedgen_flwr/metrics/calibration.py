@@ -10,6 +10,13 @@ _BINS = 10
 _CANDIDATES = 200
 
 
+def by_chance(chances: Array, rows: Array, events: Array) -> Arrays:
+    """Add up the rows and the events that have each of these chances, in ten equal bins."""
+    bins = np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], chances)
+    values = {"rows": rows, "expected": rows * chances, "observed": events}
+    return {name: np.bincount(bins, weights, _BINS) for name, weights in values.items()}
+
+
 class Calibration(Metric):
     """The mean gap between a probability and how often it comes true, in ten equal bins.
 
@@ -23,9 +30,7 @@ class Calibration(Metric):
         p = np.exp(log_probabilities(outputs))
         said = np.ones(len(p), int) if p.shape[1] == 2 else p.argmax(axis=1)
         chance = p[np.arange(len(p)), said]
-        bins = np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], chance)
-        values = {"rows": None, "expected": chance, "observed": labels == said}
-        return {name: np.bincount(bins, weights, _BINS) for name, weights in values.items()}
+        return by_chance(chance, np.ones(len(p)), labels == said)
 
     def figure(self, sums: Arrays) -> float:
         return float(np.abs(sums["expected"] - sums["observed"]).sum())
@@ -39,6 +44,9 @@ class Calibration(Metric):
         z = np.outer(gaps, rows / noise)
         folded = z * special.erf(z / np.sqrt(2)) + np.sqrt(2 / np.pi) * np.exp(-(z**2) / 2)
         return float(np.interp(seen, folded @ noise, gaps))
+
+    def rows_in_bins(self, sums: Arrays) -> Array | None:
+        return sums["rows"]
 
     def curve(self, sums: Arrays) -> Array | None:
         rows = np.maximum(sums["rows"], 1e-300)

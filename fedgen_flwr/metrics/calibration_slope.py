@@ -5,7 +5,7 @@ from scipy import special
 
 from fedgen_flwr import Array, Arrays, InputError, Metric
 from fedgen_flwr.metrics.auc import AUC, LOWER_EDGES
-from fedgen_flwr.metrics.calibration import Calibration
+from fedgen_flwr.metrics.calibration import Calibration, by_chance
 
 _CENTRES = np.append((LOWER_EDGES[:-1] + LOWER_EDGES[1:]) / 2, LOWER_EDGES[-1])
 _MOST_STEPS = 50
@@ -23,7 +23,7 @@ class CalibrationSlope(Metric):
     def sums(self, outputs: Array, labels: Array) -> Arrays:
         if outputs.shape[1] != 2:
             raise InputError("The calibration slope needs two classes. Leave the metric out.")
-        return AUC().sums(outputs, labels) | Calibration().sums(outputs, labels)
+        return AUC().sums(outputs, labels)
 
     def figure(self, sums: Arrays) -> float:
         return _fit(sums["counts"])[0]
@@ -31,8 +31,12 @@ class CalibrationSlope(Metric):
     def standard_error(self, sums: Arrays, units: float) -> float:
         return float(np.sqrt(_fit(sums["counts"])[1] / units))
 
+    def rows_in_bins(self, sums: Arrays) -> Array | None:
+        return AUC().rows_in_bins(sums)
+
     def curve(self, sums: Arrays) -> Array | None:
-        return Calibration().curve(sums)
+        counts = sums["counts"]
+        return Calibration().curve(by_chance(special.expit(_CENTRES), counts.sum(0), counts[1]))
 
 
 def _fit(counts: Array) -> tuple[float, float]:

@@ -32,5 +32,8 @@ class Membership(Metric):
         """One set of rows alone has no figure."""
         return np.nan
 
+    def rows_in_bins(self, sums: Arrays) -> Array | None:
+        return sums["counts"]
+
     def contrast(self, trained: Arrays, held_out: Arrays) -> float:
         return area_under_curve(held_out["counts"], trained["counts"])

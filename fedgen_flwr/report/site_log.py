@@ -6,6 +6,7 @@ from typing import Any
 
 Entry = Mapping[str, Any]
 
+_MOST_RUNS = 10
 PUBLIC_KEY = "The site's public key"
 _TEXTS = {
     "Describe.site": "The site's name",
@@ -35,10 +36,14 @@ _NUMBERS = {
     "Describe.*": "the form of a row, and the site's settings",
     "Inspect.*": "the model's size, and how fast the site trains it",
     "Initialise": "a first model, which is made from no row",
-    "SumColumns.sums": "each input's count, sum and spread, over the rows reserved for scaling",
+    "SumColumns.*moments": "each number's count, sum and spread, among the rows kept for scaling",
+    "SumColumns.*counts": "how many of those rows have a value, and an unusual one, in each number",
+    "SumColumns.*magnitudes": "each number's power of ten among those rows",
+    "CountCells.counts": "how many training rows have each category, class, gap and unusual value",
+    "CountCells.left out": "which inputs have too small a cell to be summed here",
     "SumColumns.described.*": "each column's mean and spread, or its shares, over all rows",
     "SumColumns.cells": "a fine histogram of each column, over the rows reserved for scaling",
-    "SumColumns.classes": "each class's count among the rows reserved for scaling",
+    "SumColumns.*classes": "each class's count among the rows reserved for scaling",
     "RoundRequest.models": "the model as trained on this site's rows",
     "RoundRequest.values.model": "the model as trained on this site's rows",
     "RoundRequest.carried": "the model as trained on this site's rows",
@@ -50,12 +55,13 @@ _NUMBERS = {
     "RoundRequest.values.bytes": "the size of the site's update",
     "RoundRequest.values.*": "whether the training diverged",
     "RoundRequest.scores.*.rows": "how many rows were scored",
-    "RoundRequest.scores.*.losses.risk": "the count of errors, or the sum of their squares",
-    "RoundRequest.scores.*.losses.beyond_tolerance": "the count of large errors",
+    "RoundRequest.*losses*.risk": "the count of errors, or the sum of their squares",
+    "RoundRequest.*losses*.beyond_tolerance": "the count of large errors",
     "RoundRequest.scores.*.counts.*": "the counts of positive rows, and of those that were missed",
     "RoundRequest.*losses.*": "sums of other losses",
     "RoundRequest.scores.*": "the site's own metrics and their curves",
-    "RoundRequest.totals.*.counts": "a fine histogram of the model's scores, for each class",
+    "RoundRequest.totals.*.people.*": "a histogram of the last model's scores, without the labels",
+    "RoundRequest.totals.*.counts": "that histogram by class, in bins of at least min-count people",
     "RoundRequest.totals.*.moments": "sums of the errors and of their squares",
     "RoundRequest.totals.*": "the sums that metrics are made from",
     "RoundRequest.evidence.*labels": "the labels' counts, or their sum and sum of squares",
@@ -77,7 +83,8 @@ def account(entries: Sequence[Entry]) -> dict[str, Any]:
     texts: dict[str, dict[str, None]] = {}
     for place, found in (pair for entry in entries for pair in entry.get("texts", {}).items()):
         texts.setdefault(_words(place, _TEXTS), {}).update(dict.fromkeys(found))
-    whole = [entry for entry in entries if entry]
+    whole = [entry for entry in entries if "asked" in entry]
+    own = {run: found for entry in entries for run, found in entry.get("own", {}).items()}
     asked = [entry["asked"] for entry in whole]
     refusals = (entry["refused"] + _kept_back(entry) for entry in whole if "refused" in entry)
     sizes = [rows for entry in whole for rows in entry.get("rows", ())]
@@ -85,7 +92,7 @@ def account(entries: Sequence[Entry]) -> dict[str, Any]:
         "first": whole[0]["time"] if whole else "",
         "last": whole[-1]["time"] if whole else "",
         "requests": len(whole),
-        "damaged_lines": len(entries) - len(whole),
+        "damaged_lines": sum(not entry for entry in entries),
         "labels": _distinct(one.get("label") for one in asked),
         "models": _distinct(model for one in asked for model in one.get("models", ())),
         "texts": {kind: list(found) for kind, found in texts.items()},
@@ -98,6 +105,7 @@ def account(entries: Sequence[Entry]) -> dict[str, Any]:
             for site, key in entry.get("fingerprints", {}).items()
         ),
         "refused": _distinct(refusals),
+        "own_figures": list(own.values()),
     }
 
 
@@ -147,6 +155,7 @@ def lines(found: Mapping[str, Any], verb: str) -> Iterator[str]:
         ],
         "Fingerprints of the sites' keys. Compare them with the other sites, not through the "
         "server": found["fingerprints"],
+        "This site's own figures, which the server does not get": _own_lines(found["own_figures"]),
         "Refused, with this message to the server": found["refused"],
     }
     for title, items in sections.items():
@@ -155,6 +164,16 @@ def lines(found: Mapping[str, Any], verb: str) -> Iterator[str]:
             yield from (f"    - {item}" for item in items)
     if fewest := found["fewest_rows"]:
         yield f"  The smallest set that was trained on or scored had {fewest} rows or groups."
+
+
+def _own_lines(runs: Sequence[Mapping[str, Any]]) -> list[str]:
+    found = []
+    for run in runs[:_MOST_RUNS]:
+        figures = (f"{name.replace('_', ' ')} {run[name]:.4g}" for name in list(run)[1:])
+        found.append(f"{run['model']}: {', '.join(figures)}")
+    if len(runs) > _MOST_RUNS:
+        found.append(f"--json has all {len(runs):,} runs.")
+    return found
 
 
 def _quoted(texts: Iterable[str]) -> str:

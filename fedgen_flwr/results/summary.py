@@ -90,6 +90,7 @@ class Summary(TypedDict, total=False):
     unknown_history: bool
     omits_undrawn_clients: bool
     is_private: bool
+    may_lack_figures: bool
     foreign: dict[str, str]
     run_config: dict[str, Any]
     headline: Headline | None

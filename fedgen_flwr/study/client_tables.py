@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.metric import Metric
 from clients.protocol.scores import ClientScores
 from clients.protocol.specs import BY_CLIENT, Array, RowSet
@@ -47,7 +48,10 @@ def client_rows(pairs: Pairs, data_summary: DataSummary) -> pd.DataFrame:
     for prefix, scores in (("empirical_", trained), ("", held)):
         columns |= {prefix + name: figures for name, figures in scores.figures.items()}
         columns |= {f"{prefix}{name}_se": errors for name, errors in scores.errors.items()}
-    return table.assign(**columns)
+    table = table.assign(**columns)
+    if plans[0].run.is_masked:  # each such client was given the total's figures
+        table.loc[table["role"] == "participant", "empirical_risk":] = np.nan
+    return table
 
 
 def _errors_of_risks(pairs: Pairs, rows: RowSet) -> Array:
@@ -84,7 +88,10 @@ def _curves(pairs: Pairs, metrics: Mapping[str, Metric]) -> Iterator[tuple[dict[
         for name, metric in metrics.items():
             labels = {"run": entry.number, "metric": name}
             sums = risks.metric_sums(run.totals, RowSet.HELD_OUT, name)
-            if sums and (curve := metric.curve(sums)) is not None:
+            has_enough = (
+                run.scores[RowSet.HELD_OUT].rows[: len(entry.plan.clients)].sum() >= FEWEST_PEOPLE
+            )
+            if sums and has_enough and (curve := metric.curve(sums)) is not None:
                 yield labels | {"client": "", "unseen": False}, curve
             names = entry.plan.clients + entry.plan.unseen
             curves = run.scores[RowSet.HELD_OUT].curves.get(name, ())

@@ -28,6 +28,9 @@ def client_sizes(plan: Plan, run: RunProgress) -> Weights:
 def _weights(plan: Plan, run: RunProgress) -> Weights:
     sizes = client_sizes(plan, run)
     equal, n = sizes.equal(), np.array(plan.rows + (0,) * len(plan.unseen))
+    if plan.run.pools_rows:
+        held = run.scores[RowSet.HELD_OUT].rows * equal.population
+        return Weights(sizes.empirical, held, sizes.unseen if plan.run.by_size else equal.unseen)
     if not plan.run.by_size:
         return equal
     return Weights(n * equal.empirical, n * equal.population, sizes.unseen)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from clients.protocol.errors import InputError
+from clients.protocol.messages import Setup
 from clients.protocol.specs import dealt_names
 from fedgen_flwr.config.resolve import Setting
 from strategies.data_summary import DataSummary
@@ -23,6 +24,14 @@ def mask_keys(settings: Sequence[Setting], data: DataSummary) -> tuple[tuple[str
             f"Some sites require secure sums, and {lacking[0]} does not. Set secure-sums=true."
         )
     return tuple((site.site, site.mask_key) for site in sites)
+
+
+def may_keep_figures_back(setup: Setup, data: DataSummary) -> bool:
+    """Whether some site has a `min-count` and no masks, so that a small count hides figures."""
+    parties = dict(setup.mask_keys)
+    return any(
+        d.has_policy and d.min_count > 1 and d.site not in parties for d in data.descriptions
+    )
 
 
 def require_one_federation(plans: Sequence[Plan]) -> None:

@@ -185,6 +185,7 @@ class Planner:
             if 0 < len(self.data.clients) <= MOST_LISTED_CLIENTS and named
             else "overall",
             counts_undrawn=may_go_undrawn,
+            is_masked=config.secure_sums,
             noise=Noise(config.row_clip, 1.0) if config.is_private else None,  # `_plan` sizes it
         )
         if config.held_out == "checkpoint":

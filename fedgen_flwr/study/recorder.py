@@ -20,8 +20,9 @@ from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.fingerprints import code_fingerprints, edited, require_same_code
 from fedgen_flwr.results.folder import Folder, find_folder
 from fedgen_flwr.results.summary import Summary
-from fedgen_flwr.study import figures, in_memory, tuning
+from fedgen_flwr.study import figures, in_memory, parties, tuning
 from fedgen_flwr.study.entries import Entry
+from fedgen_flwr.study.kept_scores import forget_individuals
 from fedgen_flwr.study.notes import opening_notes
 from fedgen_flwr.study.planner import Planner
 from fedgen_flwr.study.reporter import reporting
@@ -243,6 +244,7 @@ class RecordedStudy:
             "intervals": configs[0].intervals,
             "unknown_history": any(c.history.unknown for c in planner.conditions),
             "is_private": planner.setup.data.is_private,
+            "may_lack_figures": parties.may_keep_figures_back(planner.setup, planner.data),
             "runs_planned": len(self._reported),
         }
         self.folder.write_stages(self._stages)
@@ -265,7 +267,9 @@ class RecordedStudy:
         )
 
     def measure(self, plan: Plan, run: RunProgress, round_: int) -> dict[str, float]:
-        return figures.measure(plan, run, round_, self._planner.metrics)
+        found = figures.measure(plan, run, round_, self._planner.metrics)
+        forget_individuals(plan, run, self._planner.metrics)
+        return found
 
     def on_round(self, stack: Stack) -> None:
         round_, history = stack.progress.exchanges, stack.progress.runs[0].history

@@ -113,7 +113,7 @@ def _keys(entry: Entry) -> dict[str, Any]:
 
 
 def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
-    plan, config = entry.plan, entry.setting.config
+    plan = entry.plan
     row: dict[str, Any] = {"run": entry.number, **dict.fromkeys(RISKS, np.nan)}
     if run.history and not run.failure:
         sizes, held = client_sizes(plan, run), run.scores[RowSet.HELD_OUT]
@@ -123,20 +123,12 @@ def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
         row["held_out_rows"] = int(held.rows[counted].sum())
         units = units_scored(plan, run)
         row |= _fixed_rows(entry, units) | drift.of_run(run.history)
-        if (threshold := risks.threshold_for(run.totals, config.target_sensitivity)) is not None:
+        if (threshold := _threshold(entry, run)) is not None:
             row |= risks.at_threshold(run.totals, threshold, units)
         if plan.run.checkpoint:
             row |= {"checkpoint_round": plan.run.checkpoint, "bytes_sent": run.bytes_sent}
-        if plan.unseen or config.partition == "natural":
-            row |= risks.spread_over_clients(run.scores, sizes)
-        own_rows_differ = config.partition != "iid" and config.population != "test"
-        if own_rows_differ and plan.run.task.classes and len(plan.clients) >= 10 and counted.any():
-            for loss in ("risk", "personal_risk") if plan.run.personaliser else ("risk",):
-                row[f"worst_tenth_{loss}"] = worst = risks.worst_tenth(held, counted, loss)
-                # Chance helps to put a client among the worst, by up to about two of its errors.
-                rows = float(1 / np.mean(1 / held.rows[counted]))
-                row[f"worst_tenth_{loss}_se"] = error_of_a_share(worst, rows / 2)
-        row |= {name: float(rate) for name, rate in risks.detection(held, counted).items()}
+        if not plan.run.is_masked:
+            row |= _over_clients(entry, run)
     return row | {
         "rounds": plan.run.rounds,
         "local_steps": run.local_steps,
@@ -144,6 +136,29 @@ def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
         "remark": run.failure or (f"went on without {', '.join(run.lost)}" if run.lost else ""),
         "lost_clients": len(run.lost),
     }
+
+
+def _threshold(entry: Entry, run: RunProgress) -> float | None:
+    return risks.threshold_for(run.totals, run.bin_targets, entry.setting.config.target_sensitivity)
+
+
+def _over_clients(entry: Entry, run: RunProgress) -> dict[str, float]:
+    """Return the figures that need each client's own scores."""
+    plan, config = entry.plan, entry.setting.config
+    row: dict[str, float] = {}
+    sizes, held = client_sizes(plan, run), run.scores[RowSet.HELD_OUT]
+    counted = sizes.population > 0
+    if plan.unseen or config.partition == "natural":
+        row |= risks.spread_over_clients(run.scores, sizes)
+    own_rows_differ = config.partition != "iid" and config.population != "test"
+    if own_rows_differ and plan.run.task.classes and len(plan.clients) >= 10 and counted.any():
+        for loss in ("risk", "personal_risk") if plan.run.personaliser else ("risk",):
+            row[f"worst_tenth_{loss}"] = worst = risks.worst_tenth(held, counted, loss)
+            # Chance helps to put a client among the worst, by up to about two of its errors.
+            rows = float(1 / np.mean(1 / held.rows[counted]))
+            row[f"worst_tenth_{loss}_se"] = error_of_a_share(worst, rows / 2)
+    rates = risks.detection(held, counted)  # which lacks the clients that were blanked since
+    return row | {name: float(run.evidence.get(name, rate)) for name, rate in rates.items()}
 
 
 def _fixed_rows(entry: Entry, units: Mapping[str, float]) -> dict[str, float]:
@@ -170,7 +185,7 @@ def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:
         replace(run.training, model=entry.conditions.model.factory or run.training.model),
         stack.layout,
         (*setup.known, rows),
-        threshold=risks.threshold_for(progress.totals, entry.setting.config.target_sensitivity),
+        threshold=_threshold(entry, progress),
         pretrained=entry.conditions.history.pretrained,
         # One trial's validation rows are another's held-out rows, so tuning counts as picking.
         picked_from=entry.conditions.history.candidates * entry.conditions.candidates,
