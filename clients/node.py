@@ -97,12 +97,12 @@ class Node:
             dataset = unvetted(dataset)
         pool = pool_at(site, dataset, data)
         classes = pool.schema.classes
-        are_few = data.classes == "all" and len(classes) <= _FEW_CLASSES
+        are_few = not data.names_classes and len(classes) <= _FEW_CLASSES
         if are_few and not site.policy:  # which names no rare class
             refuse_mixed_spellings(pool.labels_by_client())
-        if data.classes == "all" and dataset.columns and not site.policy:
+        if not data.names_classes and dataset.columns and not site.policy:
             _refuse_rare_classes(dataset)
-        counted = range(len(classes)) if len(classes) <= 2 else ()
+        counted = range(len(classes)) if len(classes) <= 2 and not data.names_classes else ()
         predicts = all(family_of(model).makes_predictions for model in request.models)
         return Description(
             site=site.name,
@@ -114,6 +114,7 @@ class Node:
             test_rows=len(pool.test),
             fingerprint=dataset.fingerprint,
             notes=(*dataset.notes, *vetting_notes(dataset, data.min_count, fills_gaps=predicts)),
+            reserves=dataset.reserves,
             unseen=site.unseen,
             min_rows=site.min_rows,
             class_rows=tuple(int((pool.y == label).sum()) for label in counted),

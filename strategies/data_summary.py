@@ -8,7 +8,7 @@ from functools import cached_property
 from clients.protocol.errors import InputError, as_typed, listing
 from clients.protocol.labels import as_spelt, positive_last, refuse_mixed_spellings
 from clients.protocol.messages import ClientInfo, Describe, Description
-from clients.protocol.specs import Column, Repeats, Scaling, Schema, sorted_labels
+from clients.protocol.specs import Column, DataSpec, Repeats, Scaling, Schema, sorted_labels
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class DataSummary:
 
     @property
     def reserves(self) -> bool:
-        """Whether each client reserves a slice of its rows to scale the inputs, as for a table."""
-        return self.descriptions[0].scaling is None
+        """Whether each client reserves a slice of its rows for scaling or for bins."""
+        return self.descriptions[0].reserves
 
     @property
     def min_count(self) -> int:
@@ -69,7 +69,7 @@ def summarise_data(descriptions: Sequence[Description], request: Describe) -> Da
     sites, data = tuple(sorted(descriptions, key=lambda site: site.site)), request.data
     if sites[0].site:
         sites = _in_one_spelling(sites) if sites[0].schema.columns else sites
-        schema = _merge_schemas(sites, classes_named=data.classes != "all")
+        schema = _merge_schemas(sites, data)
     else:
         sites, schema = sites[:1], sites[0].schema
     if schema.columns:
@@ -80,11 +80,11 @@ def summarise_data(descriptions: Sequence[Description], request: Describe) -> Da
                 f"No input is left, since no text in {listing(names)} has several rows. Add a "
                 "column of numbers or of categories."
             )
-    is_open = data.classes == "all" and not request.has_weights
+    is_open = not data.names_classes and not request.has_weights
     if is_open and len(schema.classes) == 2:
         rows = dict.fromkeys(schema.classes, 0)
         for site in sites:
-            for name, count in zip(site.schema.classes, site.class_rows, strict=True):
+            for name, count in zip(site.schema.classes, site.class_rows, strict=False):
                 rows[name] += count
         schema = replace(schema, classes=positive_last(rows))
     return DataSummary(sites, schema)
@@ -101,7 +101,7 @@ def _in_one_spelling(sites: Sequence[Description]) -> tuple[Description, ...]:
     return tuple(respelt)
 
 
-def _merge_schemas(sites: Sequence[Description], *, classes_named: bool) -> Schema:
+def _merge_schemas(sites: Sequence[Description], data: DataSpec) -> Schema:
     for site in sites:
         if not site.clients:
             raise InputError(f"Site {site.site} has no rows of these classes. Check its labels.")
@@ -122,8 +122,10 @@ def _merge_schemas(sites: Sequence[Description], *, classes_named: bool) -> Sche
             if site.schema.columns:
                 difference = f"extra columns [{listing(extra)}] and lacks [{listing(lacking)}]"
             raise InputError(f"Site {site.site} has {difference}. Give all sites the same form.")
+    if data.dictionary:
+        return sites[0].schema
     columns = tuple(_merge_column(sites, at) for at in range(len(sites[0].schema.columns)))
-    classes = sites[0].schema.classes if classes_named else _merge_classes(sites)
+    classes = sites[0].schema.classes if data.names_classes else _merge_classes(sites)
     return Schema(sites[0].schema.shape, classes, columns)
 
 

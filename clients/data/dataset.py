@@ -92,6 +92,8 @@ class Dataset:
         """Hash the content, and not the form of the file that it came in."""
         columns = [(column.name, column.kind, column.categories) for column in self.columns]
         digest = sha256(digest_of(self.x.shape, columns, self.test_rows))
+        if declared := [column for column in self.columns if column.is_declared]:
+            digest.update(digest_of(declared, self.reserves))
         for part in (self.x.astype(np.float32) if self.is_widened else self.x, self.y, self.owners):
             if isinstance(part, Labels):
                 digest.update(digest_of(part.names) + part.codes.tobytes())

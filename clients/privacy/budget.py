@@ -12,16 +12,17 @@ from clients.protocol.specs import Run
 from clients.workspace import Workspace
 
 
-def check_private(run: Run, request: RoundRequest) -> None:
+def check_private(workspace: Workspace, run: Run, request: RoundRequest) -> None:
     """Refuse a private run in which a row might count twice in an epoch, or move another.
 
     An honest server has refused these already, with the key's name.
     """
     assert run.noise
     data, deal = request.setup.data, run.deal
+    is_scaled_by_rows = bool(workspace.pool and workspace.pool.dataset.reserves)
     is_private = (
         data.is_private
-        and not (data.time_column or data.trains_on_slice or deal.in_time)
+        and not (data.time_column or (data.trains_on_slice and is_scaled_by_rows) or deal.in_time)
         and not (run.training.steps or run.training.local or run.task.class_weights)
         and request.order != "as one"
         and run.training.epochs > 0

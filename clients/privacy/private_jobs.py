@@ -41,7 +41,7 @@ def hide_rows(
     for visit, job in zip(visits, jobs, strict=True):
         run = request.runs[visit.run]
         assert run.noise
-        budget.check_private(run, request)
+        budget.check_private(workspace, run, request)
         sizes = np.ones(len(job.shard.y), int) if visit.shard.groups is None else visit.shard.groups
         shards.append(shard := PrivateShard(job.shard, sizes, run.noise, b""))
         job.shard, job.step_count = _Hidden(), shard.step_count(run.training)
@@ -55,20 +55,27 @@ def hide_rows(
                     "The strategy changes a job's rows, batches or sharpness, which private steps "
                     "cannot follow. Leave out epsilon, or choose another strategy."
                 )
-            digest, run = _digest(request, visit, job, shard), request.runs[visit.run]
+            run = request.runs[visit.run]
+            learner = workspace.learner(run)
+            digest = _digest(request, visit, job, shard, learner.device)
             budget.charge(workspace, request, visit, digest.hex())
             keyed = replace(shard, key=hmac.digest(secret, digest, "sha256"))
-            models.append(private_sgd.train(workspace.learner(run), job, keyed, run.training))
+            models.append(private_sgd.train(learner, job, keyed, run.training))
         return np.array(models)
 
     return train
 
 
-def _digest(request: RoundRequest, visit: Visit, job: Job, shard: PrivateShard) -> bytes:
-    """Hash all that a job depends on. Equal noise on two different sums would cancel."""
+def _digest(
+    request: RoundRequest, visit: Visit, job: Job, shard: PrivateShard, device: str
+) -> bytes:
+    """Hash all that a job depends on. Equal noise on two different sums would cancel.
+
+    That includes the device that really trains it, since dropout draws otherwise on a GPU.
+    """
     run = request.runs[visit.run]
     who = (request.setup.study, run.trial, run.repeat, run.deal, visit.client, request.round)
-    how = (run.task, replace(run.training, device=""), run.noise, run.algorithm, run.rounds)
+    how = (run.task, replace(run.training, device=device), run.noise, run.algorithm, run.rounds)
     steps = (int(job.seed), float(job.lr), float(job.lr_ratio), float(job.proximal))
     digest = sha256(digest_of(__version__, who, how, steps))
     offset = np.zeros(0) if job.gradient_offset is None else job.gradient_offset

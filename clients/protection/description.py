@@ -38,7 +38,7 @@ def _budget(site: Site, policy: Policy, study: str) -> tuple[float, float] | Non
 def _without_rare_classes(reply: Description, request: Describe, policy: Policy) -> Description:
     least, classes, rare = policy.min_count, reply.schema.classes, reply.rare_classes
     rows = dict(zip(classes, reply.class_rows, strict=False))
-    if request.data.classes == "all":  # otherwise the names are the server's own
+    if not request.data.names_classes:  # otherwise the names are the server's own
         classes = tuple(name for name in classes if name not in rare)
     if reply.rows < policy.min_rows or (reply.schema.classes and not classes):
         raise InputError(
@@ -46,7 +46,7 @@ def _without_rare_classes(reply: Description, request: Describe, policy: Policy)
             f"{least} and min-rows={policy.min_rows}. Check label-column and classes. To predict a "
             "number, set model=linear."
         )
-    rounded = tuple(rows.get(name, 0) // least * least for name in classes if len(classes) <= 2)
+    rounded = tuple(rows.get(name, 0) // least * least for name in classes if rows)
     reply = replace(reply, schema=replace(reply.schema, classes=classes), class_rows=rounded)
     return replace(_without_shares(reply) if rare else reply, rare_classes=())
 

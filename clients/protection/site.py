@@ -42,7 +42,8 @@ class Site:
         if rows < self.min_rows:
             raise InputError(
                 f"The slice reserved for scaling has {rows} rows, below this site's min-rows="
-                f"{self.min_rows}. With the key dictionary, no rows are needed for that."
+                f"{self.min_rows}. With the key dictionary, only trees and class-weight need "
+                "such a slice."
             )
 
     def check_scored(self, rows: int) -> None:

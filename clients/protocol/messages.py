@@ -71,7 +71,8 @@ class Description:
 
     Attributes:
         rows: How many of the `rows_read` can be dealt.
-        class_rows: Where there are at most two classes, how many rows each has.
+        reserves: Whether each client sets a slice of its rows aside, for scaling or for bins.
+        class_rows: Where the rarer of two classes is to be the positive one, their rows.
         rarest_class_rows: In a simulation, how many rows of its rarest class can be dealt.
         missing_codes: The usual codes that it has found, as the key `missing` would name them.
         rare_classes: Those that the cell rule keeps at a site.
@@ -91,6 +92,7 @@ class Description:
     test_rows: int
     fingerprint: str
     notes: tuple[Note, ...] = ()
+    reserves: bool = False
     unseen: bool = False
     min_rows: int = 0
     class_rows: tuple[int, ...] = ()

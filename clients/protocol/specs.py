@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from clients.protocol.labels import fold
 from clients.protocol.targets import CLASSES, NUMBER, Target
 
 Array: TypeAlias = NDArray[Any]
@@ -68,6 +69,43 @@ BY_CLIENT = (RowSet.TRAINED, RowSet.HELD_OUT)
 
 
 @dataclass(frozen=True)
+class Column:
+    """A table's input column. An `empty` one has no values, and so fits either other kind.
+
+    If it `marks_gaps`, one more input follows its own, which is 1 where the value is missing.
+    `date_form` is how its dates were written, by which a few new ones can be read.
+    One that `is_declared` comes from a dictionary, which also gives a number's `usual` range.
+    """
+
+    name: str
+    kind: Literal["number", "category", "empty"] = "number"
+    categories: tuple[str, ...] = ()
+    unit: str = ""
+    marks_gaps: bool = False
+    date_form: str = field(default="", compare=False)
+    is_declared: bool = False
+    usual: tuple[float, ...] = ()
+
+    @property
+    def value_width(self) -> int:
+        """The number of inputs that hold its value: one for each category."""
+        return len(self.categories) if self.kind == "category" else 1
+
+    @property
+    def width(self) -> int:
+        """The number of inputs that the column becomes."""
+        return self.value_width + self.marks_gaps
+
+    @property
+    def reference(self) -> str:
+        """The category that others are compared with: the first, unless another means 'none'."""
+        if self.is_declared:
+            return self.categories[0]
+        usual = (name for name in _USUAL_REFERENCES if name in self.categories)
+        return next(usual, self.categories[0])
+
+
+@dataclass(frozen=True)
 class DataSpec:
     """Where the data are and how to read them. A site replaces the location by its own."""
 
@@ -86,6 +124,12 @@ class DataSpec:
     independent_rows: bool = False
     min_count: int = 0
     group_column: str = ""
+    dictionary: tuple[Column, ...] = ()
+    """If there is one, it has every input. `missing` then has its codes."""
+    reserves: bool = True
+    """False if a dictionary leaves nothing to be fitted on reserved rows."""
+    has_label: bool = True
+    """False for the draft of a dictionary, which reads every column alike."""
     trains_on_slice: bool = False
     """Whether the rows that are reserved for scaling train too, as under `held-out=0`."""
     inputs: Literal["standardised", "raw", "integers"] = "standardised"
@@ -101,6 +145,16 @@ class DataSpec:
     """Set by a site whose policy lists the columns that may be read."""
     quirks: tuple[Quirk, ...] = ()
     """How the rows of a saved model were read, where a new study reads them otherwise."""
+
+    @property
+    def declared_label(self) -> Column | None:
+        """The dictionary's entry for the label."""
+        return next((c for c in self.dictionary if c.name == fold(self.label_column)), None)
+
+    @property
+    def names_classes(self) -> bool:
+        """Whether the classes and their order are the user's, and do not follow from the rows."""
+        return self.classes != "all" or bool(self.dictionary)
 
     @property
     def leaves_out_copies(self) -> bool:
@@ -125,38 +179,6 @@ class Repeats:
     shared_groups: int = 0
     are_kept: bool = False
     rival: str = ""
-
-
-@dataclass(frozen=True)
-class Column:
-    """A table's input column. An `empty` one has no values, and so fits either other kind.
-
-    If it `marks_gaps`, one more input follows its own, which is 1 where the value is missing.
-    `date_form` is how its dates were written, by which a few new ones can be read.
-    """
-
-    name: str
-    kind: Literal["number", "category", "empty"] = "number"
-    categories: tuple[str, ...] = ()
-    unit: str = ""
-    marks_gaps: bool = False
-    date_form: str = field(default="", compare=False)
-
-    @property
-    def value_width(self) -> int:
-        """The number of inputs that hold its value: one for each category."""
-        return len(self.categories) if self.kind == "category" else 1
-
-    @property
-    def width(self) -> int:
-        """The number of inputs that the column becomes."""
-        return self.value_width + self.marks_gaps
-
-    @property
-    def reference(self) -> str:
-        """The category that others are compared with: one that means 'none', or else the first."""
-        usual = (name for name in _USUAL_REFERENCES if name in self.categories)
-        return next(usual, self.categories[0])
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from clients.data.dataset import Dataset, Labels
 from clients.data.read import cells, limits
 from clients.data.read.column_warnings import ask_about_codes, suspect_columns
 from clients.data.read.copies import counted_once, find_copies
+from clients.data.read.declared import read_declared, with_declared_classes
 from clients.data.read.grouping import group_names, people, with_groups
 from clients.data.read.identifiers import is_named_like_one, names_a_person, repeated_identifiers
 from clients.data.read.label_faults import label_fault
@@ -33,6 +34,7 @@ _FINEST_DETAIL = 1e-4
 """Single precision serves while it rounds a column by less than this share of its deviation."""
 _ROW_NAMES = ("unnamed_1", "unnamed:_0", "rownames")
 """What the first column is called where R or pandas has saved its rows' names."""
+_NO_LABEL = "(no_label)"
 
 
 @dataclass(frozen=True)
@@ -67,19 +69,17 @@ class _Codes:
 def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) -> Dataset:
     """Interpret sheets, of which the last `test_sheets` are the test split."""
     sheets = [with_distinct_headers(sheet, spec) for sheet in sheets]
+    if not spec.has_label:
+        sheets, spec = list(map(_with_a_blank_label, sheets)), replace(spec, label_column=_NO_LABEL)
     table, training_sheets = Table(sheets, spec), len(sheets) - test_sheets
     roles = _roles(table, sheets, spec)
     label, client, time = roles.label, roles.client, roles.time
 
-    numeric = [name for name in roles.inputs if name not in roles.categorical]
-    quantities = [*numeric, label] if spec.classes == REGRESSION else numeric
-    quantities = [*quantities, time] if time else quantities
     table.blank_missing()
     errors = [
         NamedValue(n, e) for n in (*roles.inputs, label) for e in error_cells(table.columns[n])
     ]
-    table.find_quantities(quantities)
-    mark = table.settle_numbers(quantities)
+    mark = _settle_numbers(table, roles, spec)
     blanks = table.columns[label].null_count
     _keep_usable_rows(table, roles, training_sheets)
     if time:
@@ -90,7 +90,8 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
 
     y = table.numbers(label, mark) if spec.classes == REGRESSION else table.labels(label)
     assert y is not None
-    codes.look_at(label, _label_numbers(y))
+    if not (spec.dictionary and isinstance(y, Labels)):
+        codes.look_at(label, _label_numbers(y))
     if isinstance(y, Labels) and len(y.names) > limits.MOST_CATEGORIES:
         raise InputError(
             f"label-column={label!r} has {len(y.names):,} values, and the limit is "
@@ -117,7 +118,31 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
         dataset = replace(dataset, is_widened=not any(map(_needs_double_precision, numbers)))
     if roles.group:
         dataset = with_groups(dataset, table.columns[roles.group], roles.group)
-    return _checked(dataset, table, roles, spec, table.numbers(time, mark) if time else None)
+    dataset = _checked(dataset, table, roles, spec, table.numbers(time, mark) if time else None)
+    if (declared := spec.declared_label) and declared.categories:
+        dataset = with_declared_classes(dataset, declared)
+    return dataset
+
+
+def _with_a_blank_label(sheet: Sheet) -> Sheet:
+    zeros = np.zeros(sheet.cells.num_rows, int)
+    return replace(sheet, cells=sheet.cells.append_column(_NO_LABEL, [zeros]))
+
+
+def _settle_numbers(table: Table, roles: _Roles, spec: DataSpec) -> str:
+    """Take the units off the columns that may hold numbers, and return the decimal mark."""
+    names = [name for name in roles.inputs if name not in roles.categorical]
+    if spec.classes == REGRESSION:
+        names.append(roles.label)
+    if roles.time:
+        names.append(roles.time)
+    declared = {column.name: column for column in spec.dictionary if column.usual}
+    table.find_quantities([name for name in names if name not in declared])
+    for name in names:
+        if name in declared and declared[name].unit:
+            with table.noting_fault(name):
+                table.require_unit(declared[name])
+    return table.settle_numbers(names)
 
 
 def _keep_usable_rows(table: Table, roles: _Roles, training_sheets: int) -> None:
@@ -161,7 +186,11 @@ def _roles(table: Table, sheets: Sequence[Sheet], spec: DataSpec) -> _Roles:
         if cells.as_numbers(table.columns[name], ".")[1].any():
             categorical.append(name)
     inputs = set(names) - {label, client, time, group, *dropped}
-    if "keeps row names" not in spec.quirks and names[0] in inputs.intersection(_ROW_NAMES):
+    if spec.dictionary:
+        categorical = [column.name for column in spec.dictionary if column.categories]
+        dropped += sorted(inputs - {column.name for column in spec.dictionary})
+        inputs -= set(dropped)
+    elif "keeps row names" not in spec.quirks and names[0] in inputs.intersection(_ROW_NAMES):
         longest = np.bincount(table.sheet_numbers()).max()
         if pc.count_distinct(table.columns[names[0]]).as_py() >= longest:
             inputs.remove(names[0])
@@ -179,7 +208,8 @@ def _checked(
     if spec.seeks_identifier or not spec.independent_rows:
         dataset = _with_identifier(dataset, table, roles, spec, is_first & ~copied)
     dataset = counted_once(dataset, copied, spec)
-    dataset = vetted(dataset, spec.min_count)
+    if not spec.dictionary:
+        dataset = vetted(dataset, spec.min_count)
     limits.check_inputs(len(dataset.x), dataset.vetted or dataset.columns)
     return replace(dataset, notes=(*dataset.notes, *suspect_columns(dataset, spec)))
 
@@ -261,10 +291,17 @@ def _inputs(
     exact = "single precision" not in spec.quirks
     precision = np.float64 if spec.is_private else np.float32
     x: Array = np.empty((len(table.rows), len(roles.inputs)), precision)
-    columns = []
+    columns, declared = [], {column.name: column for column in spec.dictionary}
     for index, name in enumerate(roles.inputs):
         with table.noting_fault(name):
-            values, column = _read_column(table, name, mark, is_category=name in roles.categorical)
+            if name in declared:
+                values, column = read_declared(table, declared[name], mark)
+            else:
+                values, column = _read_column(
+                    table, name, mark, is_category=name in roles.categorical
+                )
+            if not spec.has_label:  # which may be any column, and whose spelling matters
+                column = table.as_spelt(column)
             if column.kind == "number":
                 codes.look_at(name, values)
             if exact and column.kind == "number" and _needs_double_precision(values):
@@ -287,8 +324,8 @@ def _read_column(table: Table, name: str, mark: str, *, is_category: bool) -> tu
 
 def _needs_double_precision(values: Array) -> bool:
     known = values[~np.isnan(values)]
-    rounding = np.abs(known - known.astype(np.float32)).max()
-    return bool(np.ptp(known) and rounding > _FINEST_DETAIL * known.std())
+    rounding = np.abs(known - known.astype(np.float32)).max(initial=0)
+    return bool(rounding and np.ptp(known) and rounding > _FINEST_DETAIL * known.std())
 
 
 def _names_read(y: Labels | Array, owners: Labels | None, table: Table) -> Iterator[Note]:

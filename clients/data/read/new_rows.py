@@ -9,6 +9,7 @@ import pyarrow as pa
 from clients.data.dataset import Labels
 from clients.data.read import arrays, cells, files, sources
 from clients.data.read.as_asked import all_resized
+from clients.data.read.declared import read_declared
 from clients.data.read.hub import read_hub
 from clients.data.read.missing_codes import named_values
 from clients.data.read.sheets import Sheet, find_column, find_label, with_distinct_headers
@@ -90,7 +91,11 @@ def read_sheet(
     headers = {fold(header) for header in sheet.cells.column_names}
     named = named_values(spec.missing, {*headers, *names, fold(spec.label_column)})
     missing = ",".join(str(value) for value in named if value.column in headers)
-    table = Table([sheet], replace(spec, missing=missing), keep_empty=keep_empty)
+    table = Table(
+        [sheet],
+        replace(spec, missing=missing, dictionary=(), is_private=False),
+        keep_empty=keep_empty,
+    )
     for name in names:
         find_column(f"{sheet.name} lacks an input of the model", name, list(table.columns))
     label = [find_label(list(table.columns), spec.label_column)] if labelled else []
@@ -127,6 +132,8 @@ def read_sheet(
 
 
 def _read_column(table: Table, column: Column, mark: str) -> tuple[Array | float | None, Column]:
+    if column.is_declared:
+        return read_declared(table, column, mark)
     if column.kind != "category":
         values = table.numbers(column.name, mark) if column.kind == "number" else np.nan
         return values, column

@@ -71,6 +71,8 @@ def _load(source: Path | str, spec: DataSpec, stamps: object) -> Dataset:
         dataset = as_asked(_decode(source, spec), spec)
         if spec.time_column and not dataset.columns:
             raise InputError("time-column is for tables, and these are images. Leave it out.")
+        if spec.dictionary and not dataset.columns:
+            raise InputError("dictionary is for tables. Leave it out, and name classes instead.")
         if not dataset.columns and spec.dataset not in NAMED_DATASETS:
             from clients.data.read.copies import (  # pandas is slow to import
                 counted_once,
@@ -82,6 +84,7 @@ def _load(source: Path | str, spec: DataSpec, stamps: object) -> Dataset:
             mean, deviation = _PIXEL_SCALING.get(spec.dataset, _OTHER_PIXELS)
             scaling = Scaling(tuple(255 * m for m in mean), tuple(255 * d for d in deviation))
             dataset = replace(dataset, scaling=scaling)
+        dataset = replace(dataset, reserves=spec.reserves and not dataset.scaling)
         return replace(dataset, fingerprint=dataset.digest())
 
     return cached((str(source), spec, stamps), decode)

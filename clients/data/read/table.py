@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -39,6 +40,8 @@ class Table:
                 self.unlisted[name] = self.columns.pop(name)
             if not self.columns:
                 raise ColumnError("No column of the file may be read.")
+        for column in spec.dictionary:
+            find_column("dictionary", column.name, list(self.columns))
         self.named = named_values(spec.missing, self.columns)
         for value in self.named:
             find_column("missing", value.column, list(self.columns))
@@ -150,6 +153,10 @@ class Table:
             rest |= {n: self.columns[n].slice(0, 1000) for n in sure[:1]}
             mark = read.decimal_mark(rest, hint, self.locate)
             self.columns |= converted
+            if mark == "," and self._spec.is_private:  # one cell would decide how others are read
+                raise InputError(
+                    "The numbers have decimal commas. Under epsilon, set decimal=comma."
+                )
         for name, value in self._named_missing():
             unit, form = self.units.get(name, ""), self.date_forms.get(name, "")
             if (number := quantities.as_number(value, unit, form)) is not None:
@@ -210,6 +217,14 @@ class Table:
             codes, words = read.as_words(cells)
         column = Column(name, "category" if words else "empty", tuple(words))
         return np.where(codes < 0, np.nan, codes), column
+
+    def as_spelt(self, column: Column) -> Column:
+        """Return a column whose categories have the letter case of its cells."""
+        if not column.categories:
+            return column
+        words = read.as_words(self.columns[column.name], as_written=True)[1]
+        spelt = {word.lower(): word for word in words}
+        return replace(column, categories=tuple(spelt.get(c, c) for c in column.categories))
 
     def labels(self, name: str) -> Labels:
         """Return a column of names without gaps. The commoner of 'Yes' and 'yes' names both."""

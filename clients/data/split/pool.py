@@ -131,7 +131,7 @@ class Pool:
         self.clients: dict[str, Array] = {}
         self.reserved: dict[str, Array] = {}
         for name, rows in self._by_owner(np.flatnonzero(kept[:first_test])).items():
-            count = 0 if dataset.scaling else reserved_count(len(rows))
+            count = reserved_count(len(rows)) if dataset.reserves else 0
             # The same slice under every seed and in every trial, so that they share one scaling.
             chosen = stream(0, Purpose.RESERVE, client=name).choice(len(rows), count, replace=False)
             self.reserved[name] = rows[chosen]
