@@ -97,6 +97,8 @@ def is_picked(results: StoredStudy) -> bool:
 def is_picked_without_noise(results: StoredStudy, run: int) -> bool:
     """Whether the saved model follows from risks on rows that also train, and so has no ε."""
     is_first = run == results.runs["run"].iloc[0]  # or else an earlier one has diverged
+    if results.holds_nothing_out:
+        return False
     return len(_first_valued(results)) < len(results.sweep.keys) or not is_first
 
 

@@ -34,6 +34,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "evaluate": models.evaluate,
     "export": models.export,
     "example": models.example,
+    "dictionary": models.dictionary,
     "keys": catalogue.keys,
     "recipes": catalogue.recipes,
     "bound": catalogue.bound,

@@ -37,6 +37,9 @@ RecordsFolder: TypeAlias = Annotated[
 Columns: TypeAlias = Annotated[
     str, typer.Option(help="The columns that may be read, separated by commas; or `all`.")
 ]
+DictionaryFile: TypeAlias = Annotated[
+    Path | None, typer.Option(help="A data dictionary, whose columns may be read too.")
+]
 GroupColumn: TypeAlias = Annotated[
     str, typer.Option(help="The column that tells patients apart, if they have several rows.")
 ]
@@ -62,6 +65,7 @@ def init(
     ] = 9093,
     connection: Annotated[str, typer.Option(help="The name to give to --engine.")] = "fedgen",
     columns: Columns = "",
+    dictionary: DictionaryFile = None,
     group_column: GroupColumn = "",
     as_json: Json = False,
 ) -> None:
@@ -76,7 +80,7 @@ def init(
         port,
         control_port,
         connection,
-        split_names(columns),
+        _allowed(columns, dictionary),
         group_column,
     )
     deployment.write()
@@ -93,6 +97,7 @@ def policy(
     folder: Folder,
     sites: Annotated[str, typer.Option(help="All sites that train, separated by commas.")],
     columns: Columns = "",
+    dictionary: DictionaryFile = None,
     group_column: GroupColumn = "",
 ) -> None:
     """At a site whose folder has no policy.toml, write one."""
@@ -103,7 +108,7 @@ def policy(
 
     if (path := folder / POLICY_FILE).exists():
         raise InputError(f"{path} exists, and is never overwritten. Edit it.")
-    path.write_bytes(first_policy(split_names(sites), split_names(columns), group_column))
+    path.write_bytes(first_policy(split_names(sites), _allowed(columns, dictionary), group_column))
     print(printable(f"Wrote {path}. Read it before you start the site."))
 
 
@@ -145,6 +150,14 @@ def check(
     else:
         print(printable("\n".join(map(str, found))))
     raise typer.Exit(0 if all(finding.ready for finding in found) else 1)
+
+
+def _allowed(columns: str, dictionary: Path | None) -> tuple[str, ...]:
+    from clients.protocol.specs import split_names
+    from fedgen_flwr.config.dictionary import read_dictionary
+
+    declared = read_dictionary(dictionary).columns if dictionary else ()
+    return (*split_names(columns), *(column.name for column in declared))
 
 
 def _site(folder: Path, data: Path, records: Path | None) -> "SiteFolder":

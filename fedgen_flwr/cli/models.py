@@ -76,18 +76,41 @@ def export(
 
 
 def example(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = Path()) -> None:
-    """Write the tutorial's tables of made-up patients: patients.csv and new-site.csv."""
-    from fedgen_flwr.deploy.example_tables import example_tables
+    """Write the tutorial's made-up patients: patients.csv, new-site.csv and dictionary.toml."""
+    from fedgen_flwr.deploy.example_tables import DICTIONARY, example_tables
     from fedgen_flwr.results.files import to_csv, write_atomically
 
     tables = {folder / name: table for name, table in example_tables().items()}
-    for path in tables:
+    for path in (*tables, folder / "dictionary.toml"):
         _require_new(path)
     for path, table in tables.items():
         write_atomically(path, to_csv(table).encode())
         print(
             printable(f"Wrote {path}, with {len(table)} synthetic patients. None of them is real.")
         )
+    write_atomically(folder / "dictionary.toml", DICTIONARY.encode())
+    print(printable(f"Wrote {folder / 'dictionary.toml'}, which declares their columns."))
+
+
+def dictionary(
+    table: Annotated[str, typer.Argument(help="A table, as the key dataset takes it.")],
+    pairs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE ...]",
+            help="Keys that say how to read it, such as label-column, client-column and missing.",
+            show_default=False,
+        ),
+    ] = None,
+) -> None:
+    """Print a draft of a table's data dictionary: fedgen dictionary TABLE > dictionary.toml"""
+    from fedgen_flwr.config.recipes import split_pairs
+    from fedgen_flwr.config.resolve import data_spec
+    from fedgen_flwr.config.sweeps import Keys
+    from fedgen_flwr.study.draft import draft
+
+    keys = Keys.parse(split_pairs(pairs or ()) | {"dataset": table})
+    print(draft(data_spec(keys.settings())), end="")
 
 
 def predict(

@@ -16,10 +16,16 @@ class Implied(NamedTuple):
     notes: list[Note]
 
 
-def implied_keys(config: Config, data: DataSummary) -> Implied:
-    """Make a repeated identifier the group, and the usual codes missing."""
+def implied_keys(config: Config, data: DataSummary, *, is_private: bool) -> Implied:
+    """Make a repeated identifier the group, and the usual codes missing; or refuse to guess."""
     implied = Implied({}, [])
     if not config.group_column and (column := _identifier(data)):
+        if is_private:
+            raise InputError(
+                f"Column {column!r} looks like an identifier that several rows share. Under "
+                "epsilon the rows must not decide that, so set "
+                f"{as_typed('group-column', column)}. {_INDEPENDENT}"
+            )
         implied.keys["group-column"] = column
         text = (
             f"Column {column!r} identifies someone or something with several rows, so this study "
@@ -27,11 +33,17 @@ def implied_keys(config: Config, data: DataSummary) -> Implied:
         )
         implied.notes.append(Note(text))
     if codes := sorted({code for site in data.descriptions for code in site.missing_codes}):
+        kept = as_typed("missing", "!=".join(codes[0].rsplit("=", 1)))
+        if config.dictionary:
+            raise InputError(
+                f"These look like codes for a missing value: {listing(codes, 30)}. Add each to its "
+                f"column's missing in the dictionary, or keep it as it is, as in {kept}."
+            )
         implied.keys["missing"] = ",".join(filter(None, [config.missing, *codes]))
         text = (
             f"These are usual codes for a missing value, and are read as missing: "
             f"{listing(codes, 30)}. To keep one as it is, write it with != in the key missing, as "
-            f"in {as_typed('missing', '!='.join(codes[0].rsplit('=', 1)))}."
+            f"in {kept}."
         )
         implied.notes.append(Note(text))
     return implied

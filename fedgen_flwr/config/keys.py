@@ -79,6 +79,9 @@ class _Data(_Group):
     time_column: Single[str] = ""
     """A column of dates or numbers. Shards then follow it, the latest rows are held out, and FedGen
     tests for drift. The synthetic regression takes `time`."""
+    dictionary: Single[str] = ""
+    """A [data dictionary](dictionary.md): a file that declares a table's columns, so that nothing
+    about them is guessed, and no rows are reserved for scaling."""
     drop_columns: Single[str] = ""
     """Columns to leave out, separated by commas."""
     categorical_columns: Single[str] = ""
@@ -95,8 +98,8 @@ class _Data(_Group):
     """Your statement that every row is a separate case, although rows repeat each other or a column
     looks like a repeated identifier. All rows are then used, and none are grouped."""
     min_count: Single[Whole] = 0
-    """Apply the cell rule of a site's policy with this count, so that a simulation predicts the
-    deployment. A site's own `min-count` holds if it is higher."""
+    """Apply the cell rule of a site's policy with this count, so that a simulation predicts a
+    deployment with secure sums. A site's own `min-count` holds if it is higher."""
     dimension: Annotated[int, Field(ge=1, le=500)] = 10
     """Synthetic regression: the number of inputs."""
     spread: Amount = 0.5

@@ -1,17 +1,15 @@
 """Reading keys from recipes and from KEY=VALUE pairs."""
 
-import re
-import tomllib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from clients.data.read.decoding import decode
 from clients.protocol.errors import InputError, suggest
 from fedgen_flwr.collisions import require_ours
 from fedgen_flwr.config.sweeps import Keys
+from fedgen_flwr.config.toml_files import read_toml
 
 Table: TypeAlias = dict[str, Any]
 _QUOTES = {"'": "'", '"': '"', "\u2018": "\u2019", "\u201c": "\u201d"}
@@ -57,22 +55,6 @@ def read_recipe(name: str | Path, upgrade: Callable[[Table], Table] = dict) -> R
         return Recipe(str(title), Keys.parse(table), first)
     except InputError as error:
         raise InputError(f"{path.name}: {error}") from None
-
-
-def read_toml(path: Path) -> Table:
-    """Read TOML in any encoding and with any line ends that an editor may have saved it in."""
-    text, _ = decode(path.read_bytes(), path.name)
-    try:
-        return tomllib.loads(re.sub(r"\r\n?", "\n", text))
-    except RecursionError:
-        raise InputError(
-            f"{path.name} is nested too deeply. Write one `key = value` a line."
-        ) from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f"{path.name} is not valid TOML: {error}. Write one `key = value` a line, with text "
-            "and sweeps in straight quotes: R = '1,2,5'."
-        ) from None
 
 
 def split_pairs(words: Iterable[str]) -> dict[str, str]:

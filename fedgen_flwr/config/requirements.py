@@ -10,6 +10,7 @@ from clients.protection.policy import FEWEST_PARTIES
 from clients.protocol.errors import InputError
 from clients.protocol.specs import SYNTHETIC, is_split
 from fedgen_flwr.config.defaults import Facts
+from fedgen_flwr.config.dictionary import read_dictionary
 from fedgen_flwr.config.held_out import n_is_a_budget
 from fedgen_flwr.config.keys import MOST_ROUNDS, Config
 
@@ -56,7 +57,9 @@ _NOT_PRIVATE: dict[str, Callable[[Any], object]] = {
         lambda c: c.time_column or c.drift
     ),
     "class-weight, which repeats a row by its label": lambda c: c.class_weight != "none",
-    "held-out=0, where the training rows also scale the columns": lambda c: c.holds_nothing_out,
+    "target-sensitivity, whose threshold comes from rows without noise": (
+        lambda c: c.target_sensitivity
+    ),
     "local={c.local}, whose steps FedGen cannot clip row by row": lambda c: c.local,
     "normalisation=estimate, which reads the rows without noise": (
         lambda c: c.normalisation == "estimate"
@@ -75,6 +78,27 @@ def _not_private(what: str, applies: Callable[[Any], object]) -> Refusal:
 
 TABLE = (
     *(_not_private(*pair) for pair in _NOT_PRIVATE.items()),
+    Refusal(
+        lambda c, facts: c.is_private and facts.data.schema.columns and not c.dictionary,
+        "On a table, epsilon needs a data dictionary, or the model's file would hold exact means "
+        "and categories. Draft one with `fedgen dictionary TABLE > dictionary.toml`, check it, set "
+        "public = true in it, and add dictionary=dictionary.toml.",
+    ),
+    Refusal(
+        lambda c, _: c.is_private and c.dictionary and not read_dictionary(c.dictionary).is_public,
+        "dictionary={c.dictionary} is not marked as public, and epsilon does not cover it. Check "
+        "that its ranges and categories may be published, and then set public = true in it.",
+    ),
+    Refusal(
+        lambda c, facts: c.is_private and facts.data.reserves and not c.dictionary,
+        "Under epsilon nothing may be scaled by the rows, as images of 16 bits are. Save them as "
+        "uint8, or scale them yourself by public constants and save them as floats.",
+    ),
+    Refusal(
+        lambda c, facts: c.is_private and facts.is_own and not facts.spec.names_classes,
+        "Under epsilon the classes must not follow from the rows. List them in the key classes, "
+        "as in classes=cat,dog.",
+    ),
     Refusal(
         lambda c, _: c.shard_size and c.n != c.R * c.shard_size,
         "n={c.n} and shard-size={c.shard_size} both set n. Give one.",

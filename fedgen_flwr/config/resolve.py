@@ -24,6 +24,7 @@ from clients.protocol.specs import (
 from fedgen_flwr.config import catalogue, held_out
 from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, UNCHANGED, Value
 from fedgen_flwr.config.defaults import Facts, with_defaults
+from fedgen_flwr.config.dictionary import read_dictionary, with_dictionary
 from fedgen_flwr.config.idle_keys import SGD_ONLY
 from fedgen_flwr.config.keys import Config, Resolved
 from fedgen_flwr.config.membership import Membership
@@ -267,7 +268,7 @@ def _sgd_keys(configs: Sequence[Config]) -> list[str]:
 def _set_by_sweep(given: Config, filled: Config, facts: Facts) -> tuple[str, ...]:
     spec = data_spec([given])
     asks_for_sgd = bool(_sgd_keys([given]))
-    spec = replace(spec, is_private=facts.spec.is_private)
+    spec = replace(spec, is_private=facts.spec.is_private, reserves=facts.spec.reserves)
     if (spec, asks_for_sgd) == (facts.spec, facts.asks_for_sgd):
         return ()
     alone = with_defaults(given, replace(facts, spec=spec, asks_for_sgd=asks_for_sgd))[0]
@@ -312,7 +313,7 @@ def data_spec(configs: Sequence[Config]) -> DataSpec:
             f"The models {listing(families)} take their inputs in different forms. Run a study for "
             "each, and `fedgen compare` them."
         )
-    return pick(
+    spec = pick(
         DataSpec,
         config,
         classes=classes,
@@ -324,7 +325,14 @@ def data_spec(configs: Sequence[Config]) -> DataSpec:
         seeks_identifier=False,
         only_columns=None,
         quirks=(),
+        dictionary=(),
+        reserves=True,
+        has_label=True,
     )
+    if not config.dictionary:
+        return spec
+    needs_rows = any(c.family.needs_bins or c.class_weight != "none" for c in configs)
+    return with_dictionary(spec, read_dictionary(config.dictionary), reserves=needs_rows)
 
 
 def pick(kind: type[T], config: Config, **replaced: object) -> T:

@@ -13,6 +13,29 @@ _SITES = {
     "synthetic-new": (200, 60, 0.2, 0.1),
 }
 _PAIN = {"none": -0.8, "mild": 0.0, "severe": 1.5}
+DICTIONARY = """\
+# What the columns of the made-up patients hold. None of it comes from the rows.
+public = true
+
+[age]
+usual = [40, 80]
+
+[blood_pressure]
+usual = [100, 160]
+
+[cholesterol]
+usual = [160, 320]
+missing = [""]
+
+[smoker]
+categories = ["no", "yes"]
+
+[pain]
+categories = ["none", "mild", "severe"]
+
+[disease]
+categories = ["no", "yes"]
+"""
 
 
 def example_tables() -> dict[str, pd.DataFrame]:

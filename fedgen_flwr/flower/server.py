@@ -8,10 +8,11 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from clients.protocol.errors import InputError, RunError
-from fedgen_flwr.config.sweeps import Keys
+from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.report.terminal import TerminalWatcher, make_console, print_summary
 from fedgen_flwr.report.watcher import EventWatcher, Watcher
 from fedgen_flwr.results.summary import Summary
+from fedgen_flwr.study import in_memory
 from fedgen_flwr.study.recorder import RecordedStudy
 from strategies.strategy import ShardStrategy
 
@@ -42,8 +43,11 @@ def study_app(
     return server
 
 
-def submitted_app(raw: Mapping[str, Any], label: str) -> ServerApp:
-    """Return the ServerApp of a bundle that `fedgen run` submits, which reports back in events."""
+def submitted_app(raw: Mapping[str, Any], label: str, dictionary: bytes) -> ServerApp:
+    """Return the ServerApp of a bundle that `fedgen run` submits, which reports back in events.
+
+    `dictionary` is the content of that key's file, which need not be on the server's machine.
+    """
     from fedgen_flwr.flower.fleet import shorten_back_off  # the local engine need not load it
 
     shorten_back_off()
@@ -52,7 +56,13 @@ def submitted_app(raw: Mapping[str, Any], label: str) -> ServerApp:
     @server.main()
     def run_submitted(grid: Grid, context: Context) -> None:
         try:
-            study_app(Keys.parse(raw), EventWatcher(), label)(grid, context)
+            keys = Keys.parse(raw)
+            if dictionary:
+                folder = output_directory(keys.first.output_dir) / ".data"
+                keys = keys.updated(
+                    {"dictionary": in_memory.store_file(dictionary, "toml", folder)}
+                )
+            study_app(keys, EventWatcher(), label)(grid, context)
         except Exception as error:
             known = isinstance(error, InputError | RunError)
             EventWatcher.emit(

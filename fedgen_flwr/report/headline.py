@@ -121,6 +121,7 @@ def _of_a_fit(results: StoredStudy) -> Headline:
     return common | Headline(
         description=description(results, row, scope_of(results, row)),
         guarantee=["This model has no certificate and no error on new rows, as none was held out."],
+        privacy=on_privacy(results, row),
         question=question(results, row),
         next=next_step(results, row),
         finding=(

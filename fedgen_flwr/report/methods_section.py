@@ -1,8 +1,11 @@
 """A paragraph for a paper's methods section, made from a study's own facts, and its references."""
 
+import math
+
 from clients.protocol.errors import listing
 from fedgen_flwr.analysis.statistics import label
 from fedgen_flwr.analysis.stored_study import StoredStudy
+from fedgen_flwr.report.privacy import not_covered, rounded_up, saved_privacy
 from fedgen_flwr.results.summary import Headline
 
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
@@ -66,11 +69,16 @@ def _training(results: StoredStudy, run: int) -> list[str]:
             )
     if results.value_in(row, "secure-sums") is True:
         found.append("The clients' sums were masked (Bonawitz et al. 2017).")
-    if results.is_private and (epsilon := float(results.value_in(row, "epsilon"))) < float("inf"):
-        found.append(
-            f"Gradients were clipped and given Gaussian noise for ε = {epsilon:g} in each run, by "
-            "the accounting of Dong et al. 2022."
-        )
+    if results.is_private and float(results.value_in(row, "epsilon")) < math.inf:
+        found.append("Gradients were clipped and given Gaussian noise.")
+        if privacy := saved_privacy(results, run):
+            epsilon, delta = map(rounded_up, (privacy.epsilon, privacy.delta))
+            found.append(
+                f"By the accounting of Dong et al. 2022, the model has ε = {epsilon:g} at δ = "
+                f"{delta:g}, which does not cover {not_covered(card)}."
+            )
+        else:
+            found.append("The model has no ε, since rows also shaped it without noise.")
     return found
 
 

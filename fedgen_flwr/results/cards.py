@@ -30,8 +30,9 @@ class Privacy:
 
     Attributes:
         mu: Its Gaussian privacy, from which ε follows for any δ.
-        runs: How many runs on the same rows that adds up: candidates of `tune`, and first models.
+        runs: How many runs on the same rows that adds up, with those of its first models.
         rests_on_statement: Whether it holds only given `independent-init`, and so for these rows.
+        covers_the_file: False if its scaling and categories came from the rows, without noise.
     """
 
     epsilon: float
@@ -39,6 +40,7 @@ class Privacy:
     mu: float
     runs: int = 1
     rests_on_statement: bool = False
+    covers_the_file: bool = False
 
 
 @dataclass(frozen=True)

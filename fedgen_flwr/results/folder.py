@@ -26,8 +26,8 @@ from safetensors import SafetensorError, safe_open
 from clients.protocol.errors import InputError, listing, suggest
 from clients.protocol.specs import Array
 from fedgen_flwr.config.catalogue import shapes
-from fedgen_flwr.config.recipes import read_toml
 from fedgen_flwr.config.sweeps import Keys, output_directory
+from fedgen_flwr.config.toml_files import read_toml
 from fedgen_flwr.results import checkpoint, migrate
 from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.cards import Fields, ModelCard, as_changes, card_from

@@ -108,7 +108,7 @@ class FirstModel:
             return schema
         own = self.card.schema
         classes = [as_spelt(name, own.classes) if own.columns else name for name in schema.classes]
-        if data.classes == "all" and set(own.classes) == set(classes):
+        if not data.names_classes and set(own.classes) == set(classes):
             schema = replace(schema, classes=own.classes)
         kinds = {column.name: column.kind for column in schema.columns}
         if own.columns and kinds.keys() == {column.name for column in own.columns}:
@@ -171,6 +171,8 @@ class FirstModel:
         # Its ε is for its own unit, and leaves out the rows that it was picked on.
         is_alike = fold(self.card.data.group_column) == fold(setup.data.group_column)
         covers_all = is_alike and self.card.picked_from == 1 and not spent.rests_on_statement
+        if not spent.covers_the_file and setup.schema.columns:  # its scaling would be passed on
+            covers_all = False
         return (spent.mu if covers_all or self._config.independent_init else math.inf), spent.runs
 
     def clients_met(self, setup: Setup, clients: Iterable[str]) -> frozenset[str]:

@@ -92,10 +92,10 @@ class Tasks:
         return task
 
     def _numbers(self, clients: tuple[str, ...]) -> scaling.Numbers:
-        numbers, schema = (
-            scaling.fitted_numbers(self._reserved(clients), self._least),
-            self._setup.schema,
-        )
+        data, schema = self._setup.data, self._setup.schema
+        if data.dictionary:
+            return scaling.declared_numbers(schema, data.declared_label)
+        numbers = scaling.fitted_numbers(self._reserved(clients), self._least)
         if schema.columns:
             names = [*(schema.input_names[at] for at in schema.number_inputs), "the label"]
             self.coarse.update(compress(names, numbers.is_coarse))

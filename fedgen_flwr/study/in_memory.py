@@ -50,7 +50,7 @@ def store(data: Any, folder: Path) -> dict[str, str]:
             f"dataset is a {type(data).__name__}. Give a name, a path, a DataFrame, a tuple (x, y) "
             "or (x, y, clients), or a FederatedDataset."
         )
-    return {"dataset": _write(buffer.getvalue(), suffix, folder), **keys}
+    return {"dataset": store_file(buffer.getvalue(), suffix, folder), **keys}
 
 
 def store_partition(
@@ -85,13 +85,13 @@ def store_partition(
         )
     numbers = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
     np.save(buffer := io.BytesIO(), np.array([numbers, members]))
-    return {"partition": _write(buffer.getvalue(), "partition.npy", folder), "K": len(parts)}
+    return {"partition": store_file(buffer.getvalue(), "partition.npy", folder), "K": len(parts)}
 
 
 def store_weights(tensors: Arrays, folder: Path) -> str:
     """Store a first model for the key `init`."""
     plain = {name: np.ascontiguousarray(tensor, np.float32) for name, tensor in tensors.items()}
-    return _write(safetensors.numpy.save(plain), "safetensors", folder)
+    return store_file(safetensors.numpy.save(plain), "safetensors", folder)
 
 
 def _values(column: Labels | Array) -> Array:
@@ -101,7 +101,8 @@ def _values(column: Labels | Array) -> Array:
     return (names.astype(int) if np.char.isdigit(names).all() else names)[column.codes]
 
 
-def _write(content: bytes, suffix: str, folder: Path) -> str:
+def store_file(content: bytes, suffix: str, folder: Path) -> str:
+    """Store bytes under their hash, and return the file's path."""
     path = folder / f"{sha256(content).hexdigest()[:16]}.{suffix}"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -36,9 +36,10 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
         )
     if data.reserves and not configs[0].holds_nothing_out:
         units = group_words(configs[0].group_column)[1] if configs[0].group_column else "rows"
+        aim = "for bins or class weights" if configs[0].dictionary else "to scale the columns"
         yield Note(
             f"A tenth of each client's {units} (at most 1,000, and of a small client up to a "
-            "quarter) is set aside to scale the columns, and counts in no figure."
+            f"quarter) is set aside {aim}, and counts in no figure."
         )
     infos = [conditions.model for conditions in planner.conditions]
     if data.simulated and all(i.device == "cpu" for i in infos):

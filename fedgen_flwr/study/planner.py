@@ -79,7 +79,8 @@ class Planner:
         self.tuned, self._federation = tuning.tuned_keys(keys), federation
         self.first_model = first = FirstModel(keys.first)
         found = federation.discover(self._describing(keys, study))
-        self.implied = implied_keys(keys.first, found)
+        is_private = any(config.is_private for config in keys.settings())
+        self.implied = implied_keys(keys.first, found, is_private=is_private)
         if self.implied.keys:
             keys, *earlier = (stage.updated(self.implied.keys) for stage in (keys, *earlier))
             found = federation.discover(self._describing(keys, study))

@@ -32,13 +32,13 @@ def _steps_of_a_row(plan: Plan) -> Array:
 def privacy_of(entry: Entry) -> Privacy | None:
     """Return the ε of a run's model. It counts all runs on the same rows that have shaped it."""
     config, history = entry.setting.config, entry.conditions.history
-    if not config.is_private or history.mu == math.inf:
+    is_tuned = entry.conditions.candidates > 1  # by validation rows, which have no noise
+    if not config.is_private or history.mu == math.inf or is_tuned:
         return None
-    delta, candidates = delta_for(sum(entry.plan.rows)), entry.conditions.candidates
-    mu = math.sqrt(candidates * mu_for(config.epsilon, delta) ** 2 + history.mu**2)
-    runs = candidates + history.private_runs
+    delta, runs = delta_for(sum(entry.plan.rows)), 1 + history.private_runs
+    mu = math.hypot(mu_for(config.epsilon, delta), history.mu)
     epsilon = config.epsilon if runs == 1 else epsilon_of(mu, delta)
-    return Privacy(epsilon, delta, mu, runs, history.is_vouched_for)
+    return Privacy(epsilon, delta, mu, runs, history.is_vouched_for, covers_the_file=True)
 
 
 def require_budgets(entries: Sequence[Entry], data: DataSummary) -> None:

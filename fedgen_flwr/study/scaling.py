@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clients.protocol.cells import Counts
-from clients.protocol.specs import Array, Arrays, Scaling, Schema
+from clients.protocol.specs import Array, Arrays, Column, Scaling, Schema
 
 
 class Numbers(NamedTuple):
@@ -38,6 +38,13 @@ def fitted_numbers(sums: Arrays, least: int) -> Numbers:
     is_coarse = (has_few_people(sums, least) | ~counts.any(axis=0)) & (clients > 0)
     mean, deviation = np.where(is_coarse, 0, mean), np.where(is_coarse, magnitude, deviation)
     return Numbers(mean, deviation, is_coarse)
+
+
+def declared_numbers(schema: Schema, label: Column | None) -> Numbers:
+    """Centre each number on its usual range, and scale it by a quarter of that range."""
+    ranges = [column.usual for column in schema.columns if column.usual]
+    low, high = np.array([*ranges, (-2, 2) if schema.classes or not label else label.usual]).T
+    return Numbers((low + high) / 2, (high - low) / 4, np.zeros(len(low), bool))
 
 
 def scalings(numbers: Numbers, schema: Schema, *, is_exact: bool) -> tuple[Scaling, Scaling]:

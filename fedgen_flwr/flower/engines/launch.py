@@ -94,7 +94,7 @@ def _local_grid(keys: Keys, nodes: int | None) -> LocalGrid:
 def _with_absolute_paths(keys: Keys) -> Keys:
     """Make the stored configuration work from any folder, and under another home."""
     changes = {}
-    for key in ("dataset", "data-dir", "output-dir", "init", "resume"):
+    for key in ("dataset", "data-dir", "output-dir", "init", "resume", "dictionary"):
         value = str(keys.given.get(key, ("",))[0])
         path = Path(value).expanduser()
         is_word = value in ("", *NAMED_DATASETS, "auto", "zeros", "sphere") and key in (

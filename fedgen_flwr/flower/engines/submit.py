@@ -25,7 +25,7 @@ _RECONNECT_SECONDS = 120
 _SERVER_MODULE = """\
 from fedgen_flwr.flower.server import submitted_app
 
-app = submitted_app({keys!r}, {label!r})
+app = submitted_app({keys!r}, {label!r}, {dictionary!r})
 """
 
 
@@ -55,9 +55,9 @@ def write_bundle(folder: Path, keys: Keys, label: str) -> None:
         "tool": {"flwr": {"app": {"publisher": "fedgen", "components": components}}},
     }
     (folder / "pyproject.toml").write_text(tomli_w.dumps(project), "utf-8")
-    (folder / "fedgen_server.py").write_text(
-        _SERVER_MODULE.format(keys=keys.flat(), label=label), "utf-8"
-    )
+    dictionary = keys.first.dictionary and Path(keys.first.dictionary).expanduser().read_bytes()
+    module = _SERVER_MODULE.format(keys=keys.flat(), label=label, dictionary=dictionary or b"")
+    (folder / "fedgen_server.py").write_text(module, "utf-8")
     for module in {re.split(r"[.:]", reference)[0] for reference in keys.references()}:
         if module == "__main__":
             raise InputError(

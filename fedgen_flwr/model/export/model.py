@@ -138,8 +138,9 @@ def _description(card: ModelCard, outputs: list[str]) -> str:
         "Outputs": outputs,
         "Classes": [card.schema.classes[at] for at in card.listed_order],
         "Flagged is": card.schema.classes[1:] if card.threshold is not None else (),
-        "Differential privacy": [f"epsilon {p.epsilon}", f"delta {p.delta}"]
-        if (p := card.privacy)
-        else (),
     }
+    if privacy := card.privacy:
+        kinds["Differential privacy"] = [f"epsilon {privacy.epsilon}", f"delta {privacy.delta}"]
+        if not privacy.covers_the_file:
+            kinds["Not covered by epsilon"] = ["the scaling", "the categories"]
     return " ".join(f"{kind}: {listing(names, 100)}." for kind, names in kinds.items() if names)

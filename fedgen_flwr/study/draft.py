@@ -1,0 +1,137 @@
+"""`fedgen dictionary`: a draft of a table's data dictionary, for its user to check."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from clients.data.cell_rule import cell_sizes, count
+from clients.data.dataset import Dataset
+from clients.data.read import sources
+from clients.data.read.column_warnings import is_identifier
+from clients.data.read.missing_codes import named_values
+from clients.data.read.quantities import DATE
+from clients.data.read.sheets import find_label
+from clients.protocol.cells import FEWEST_PEOPLE
+from clients.protocol.errors import ColumnError, InputError
+from clients.protocol.labels import positive_last
+from clients.protocol.specs import REGRESSION, Array, Column, DataSpec
+
+_HEADING = """\
+# A draft from the table's rows, for the key dictionary. Check every entry.
+# usual: the range of most values; others may lie outside it.
+# categories: the reference first; for the label, the positive class last.
+# missing: the codes for a missing value. With this entry, whether one is missing is an input.
+# Set public = true once all of this may be published. Only then can epsilon be used.
+public = false
+"""
+_MOST_CLASSES = 30
+
+
+def draft(spec: DataSpec) -> str:
+    """Return a dictionary with rounded ranges, and no category of only a few people."""
+    reading = replace(spec, classes="all", has_label=False, dictionary=())
+    dataset = sources.load(reading)
+    if not dataset.columns:
+        raise InputError("A dictionary is for a table. For images, name the classes with classes.")
+    if dataset.missing_codes:
+        missing = ",".join(filter(None, [spec.missing, *dataset.missing_codes]))
+        dataset = sources.load(reading := replace(reading, missing=missing))
+    names, label = [column.name for column in dataset.columns], ""
+    if spec.label_column:
+        find_label(names, spec.label_column)
+    with suppress(ColumnError):
+        label = "" if spec.classes == REGRESSION else find_label(names, spec.label_column)
+
+    parts = [_HEADING]
+    for at, column in enumerate(dataset.vetted):
+        lines = list(_entries(dataset, at, is_label=column.name == label))
+        codes = [
+            v.text for v in named_values(reading.missing, names) if v[::2] == (column.name, True)
+        ]
+        if lines and (codes or column.marks_gaps):
+            lines.append(f"missing = {_list([_plain(code) for code in codes] or [''])}")
+        if lines:
+            parts.append("\n".join([f"[{_header(column.name)}]", *lines, ""]))
+        else:
+            reason = "it names people, or too few share a value"
+            parts.append(f"# {_header(column.name)} is left out: {reason}.\n")
+    return "\n".join(parts)
+
+
+def _entries(dataset: Dataset, at: int, *, is_label: bool) -> Iterator[str]:
+    column, rows = dataset.columns[at], np.flatnonzero(~np.isnan(dataset.x[:, at]))
+    values = dataset.x[rows, at].astype(float)
+    is_a_name = column.name == dataset.identifier or is_identifier(column, dataset.x[:, at])
+    if is_a_name or count(dataset.people, rows) < FEWEST_PEOPLE:
+        return
+    distinct, codes = np.unique(values, return_inverse=True)
+    people = cell_sizes(codes, dataset.people, rows)
+    are_classes = is_label and len(distinct) <= _MOST_CLASSES and not (distinct % 1).any()
+    if column.categories or are_classes or set(distinct) == {0, 1}:
+        names = column.categories or [f"{value:.0f}" for value in distinct]
+        common = {n: size for n, size in zip(names, people, strict=True) if size >= FEWEST_PEOPLE}
+        if common:
+            yield f"categories = {_list(_in_order(common, is_label=is_label))}"
+    elif ends := _usual_range(values, distinct[people.argmax()], dataset, rows):
+        if column.unit == DATE:
+            yield "usual = [{}, {}]".format(*(np.datetime64(round(end), "D") for end in ends))
+            return
+        yield "usual = [{:.15g}, {:.15g}]".format(*ends)
+        if column.unit:
+            yield f"unit = {_text(column.unit)}"
+
+
+def _in_order(people: dict[str, int], *, is_label: bool) -> list[str]:
+    names = list(people)
+    if len(names) == 2:
+        names = list(positive_last(people))
+    if is_label:
+        return names
+    reference = Column("", "category", tuple(name.lower() for name in names)).reference
+    return sorted(names, key=lambda name: name.lower() != reference)
+
+
+def _usual_range(values: Array, commonest: float, dataset: Dataset, rows: Array) -> list[float]:
+    """Return the 5th and 95th percentiles, rounded outwards to one digit of their distance.
+
+    Each person counts once, and an end has a few people beyond it, so that it is nobody's value.
+    """
+    is_other = values != commonest
+    if count(dataset.people, rows[is_other]) < FEWEST_PEOPLE:
+        return []
+    if dataset.people is not None:
+        values = values[np.unique(dataset.people[rows], return_index=True)[1]]
+    tail = min(max(0.05, FEWEST_PEOPLE / len(values)), 0.25)
+    low, high = np.quantile(values, [tail, 1 - tail])
+    if low == high:  # nearly all have one value
+        others = values[values != low]
+        low, high = sorted([low, np.median(others) if len(others) else low + 1])
+    if low == high:
+        low, high = low - 1, high + 1
+    step = 10.0 ** math.floor(math.log10(high - low) + 1e-6)
+    return [math.floor(low / step + 1e-4) * step, math.ceil(high / step - 1e-4) * step]
+
+
+def _header(name: str) -> str:
+    if name == "public":  # letter case is ignored in a column's name
+        return "Public"
+    return name if re.fullmatch(r"[a-z0-9_-]+", name) else _text(name)
+
+
+def _plain(code: str) -> str | int:
+    return int(code) if re.fullmatch(r"-?(0|[1-9]\d{0,14})", code) else code
+
+
+def _list(values: list[str] | list[str | int]) -> str:
+    return f"[{', '.join(map(_text, values))}]"
+
+
+def _text(value: str | int) -> str:
+    """Write a value for TOML, with escapes for what a terminal would act on."""
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)
