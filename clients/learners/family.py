@@ -49,12 +49,16 @@ class PrivateSteps:
         noise: The deviation that all the noise may add to each parameter of the final model.
         most_lr: The largest step size at which steps on whole shards stay stable.
         steps: In how many steps a row takes part.
+        anneal: The share of its first value to which the step size falls.
+        most_batches: Into how many batches a shard is cut at most, if the noise allows.
     """
 
     clip: float = 2.0
     noise: float = 0.07
     most_lr: float = 1.5
     steps: int = 40
+    anneal: float = 1.0
+    most_batches: int = 1
 
 
 @dataclass(frozen=True)

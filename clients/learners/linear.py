@@ -18,7 +18,7 @@ def _defaults_for(keys: Keys, data: DataFacts) -> dict[str, object]:
 
 
 def _private_steps(keys: Keys, data: DataFacts) -> PrivateSteps:
-    return PrivateSteps(data.length / 2, 0.35 / data.length, 1.5 / data.length**2, 100)
+    return PrivateSteps(data.length / 2, 0.7 / data.length, 1.5 / data.length**2, 200, anneal=0.3)
 
 
 def _refusal(keys: Keys, data: DataFacts) -> str:

@@ -40,8 +40,11 @@ def _defaults_for(keys: Keys, data: DataFacts) -> dict[str, object]:
 
 def _private_steps(keys: Keys, data: DataFacts) -> PrivateSteps:
     room = min(data.classes / 2, 4)  # more classes need larger weights, and curve the loss less
-    curvature = data.length**2 / (1 if data.squared_length else 4)  # pixels share little of it
-    return PrivateSteps(data.length / 2, 0.3 * room / data.length, 8 * room / curvature, 100)
+    if data.squared_length:  # a dictionary's ranges are off-centre, which takes longer steps
+        noise = 0.7 * room / data.length
+        return PrivateSteps(0.75 * data.length, noise, 8 * room / data.length**2, 200)
+    # Pixels share little of the curvature.
+    return PrivateSteps(data.length / 2, 0.3 * room / data.length, 32 * room / data.length**2, 100)
 
 
 def _refusal(keys: Keys, data: DataFacts) -> str:

@@ -15,13 +15,27 @@ def private_default(key: str, config: Any, steps: PrivateSteps, data: DataSummar
     match key:
         case "epochs":
             return math.ceil(steps.steps / _visits(config))
-        case "batch-size":  # sampling earns no credit, so the whole shard is the best batch
-            return config.n or data.rows
+        case "batch-size":
+            return _batch_size(config, steps, data)
         case "row-clip":
             return rounded(steps.clip)
         case "lr":
-            return rounded(min(steps.noise / _noise_per_step_size(config, data), steps.most_lr))
-    return {"solver": "sgd", "anneal": 1.0}.get(key)
+            noise = _noise_per_step_size(
+                config, data, config.batch_size, config.row_clip, config.anneal
+            )
+            return rounded(min(steps.noise / noise, steps.most_lr))
+    return {"solver": "sgd", "anneal": steps.anneal}.get(key)
+
+
+def _batch_size(config: Any, steps: PrivateSteps, data: DataSummary) -> int:
+    """Return the whole shard, since sampling earns no credit; or less, to take more steps.
+
+    Smaller batches cost no privacy. But in B batches the final model has B^1.5 times the noise.
+    """
+    whole = int(config.n or data.rows)
+    noise = steps.most_lr * _noise_per_step_size(config, data, whole, steps.clip, steps.anneal)
+    batches = min(math.floor((steps.noise / noise) ** (2 / 3)), steps.most_batches)
+    return math.ceil(_shard_rows(config, data) / batches) if batches > 1 else whole
 
 
 def _visits(config: Any) -> int:
@@ -31,15 +45,27 @@ def _visits(config: Any) -> int:
     return math.ceil(config.R * (config.per_round or config.K) / max(config.K, 1))
 
 
-def _noise_per_step_size(config: Any, data: DataSummary) -> float:
+def _training_rows(config: Any, data: DataSummary) -> float:
+    owners = len(data.clients) if config.partition == "natural" else 0
+    return float(
+        max(config.n or _USUAL_TRAINING_SHARE * data.rows / (owners or max(config.K, 1)), 1)
+    )
+
+
+def _shard_rows(config: Any, data: DataSummary) -> float:
+    n, K = _training_rows(config, data), max(config.K, 1)
+    return n if config.schedule == "epochs" else float(n * K / (config.per_round or K) / config.R)
+
+
+def _noise_per_step_size(
+    config: Any, data: DataSummary, batch_size: int, clip: float, anneal: float
+) -> float:
     """Return the deviation that the noise adds to each parameter of the final model, at lr=1."""
-    K = max(config.K, 1)
-    clients, owners = config.per_round or K, len(data.clients) * (config.partition == "natural")
-    n = max(config.n or _USUAL_TRAINING_SHARE * data.rows / (owners or K), 1)
-    shard = n if config.schedule == "epochs" else n * K / clients / config.R
-    batches = math.ceil(shard / config.batch_size)
+    K, shard = max(config.K, 1), _shard_rows(config, data)
+    batches = math.ceil(shard / batch_size)
     steps = config.R * config.passes * config.epochs * batches
-    mu = mu_for(config.epsilon, delta_for(round(K * n)))
+    mu = mu_for(config.epsilon, delta_for(round(K * _training_rows(config, data))))
     multiplier = math.sqrt(config.epochs * _visits(config)) / mu
-    in_a_step = config.row_clip * multiplier / (shard / batches) / math.sqrt(clients)
-    return float(in_a_step * math.sqrt(steps) / (1 - config.momentum))
+    in_a_step = clip * multiplier / (shard / batches) / math.sqrt(config.per_round or K)
+    mean_square = 1 if anneal == 1 else (anneal**2 - 1) / (2 * math.log(anneal))
+    return float(in_a_step * math.sqrt(steps * mean_square) / (1 - config.momentum))

@@ -55,7 +55,8 @@ def pictures(results: StoredStudy) -> Iterator[Picture]:
     for size in ("K", "n"):
         if size in sweep.keys and "excess_risk" in sweep.figures:
             yield power_laws(sweep, size)
-    if "unseen_risk" in sweep.figures or "guess_risk" in results.clients:
+    has_clients = "unseen_risk" in sweep.figures or "guess_risk" in results.clients
+    if has_clients and results.clients["risk"].notna().any():  # secure sums give none
         yield over_clients(results)
     yield from sites.pictures(results)
 
@@ -202,7 +203,7 @@ def over_clients(results: StoredStudy) -> Picture:
     # A dealt client is another one in each trial, so only named clients are averaged.
     if "guess_risk" not in clients:
         clients = clients[clients["run"] == clients["run"].iloc[0]]
-    top = clients.groupby(["client", "role"])["risk"].mean().nlargest(8)[::-1]
+    top = clients.groupby(["client", "role"])["risk"].mean().dropna().nlargest(8)[::-1]
     worst.barh(range(len(top)), top.to_numpy(), color=[colours[role] for _, role in top.index])
     names, fonts, remark = drawable([printable(name)[:24] for name, _ in top.index])
     worst.set_yticks(range(len(top)), names, fontfamily=fonts)

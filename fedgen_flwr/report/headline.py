@@ -57,8 +57,8 @@ def headline(results: StoredStudy) -> Headline:
     clients = by_client.client_table(results, labels)
     worst: Records = []
     if len(clients) > by_client.MOST_LISTED_CLIENTS:
-        risk = clients.filter(["risk", "as_unseen"]).mean(axis=1)
-        worst = clients.assign(risk=risk).nlargest(5, "risk")[["client", "risk"]].to_dict("records")
+        risks = clients[["client"]].assign(risk=clients.filter(["risk", "as_unseen"]).mean(axis=1))
+        worst = risks.dropna().nlargest(5, "risk").to_dict("records")
         clients = clients.iloc[:0]
     picks = runs.loc[runs["run"] == run].filter([*results.tuned, "left_out"]).dropna(axis=1)
     unit = group_words(scope.group_column)[1] if scope.group_column else "rows"

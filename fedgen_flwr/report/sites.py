@@ -36,6 +36,7 @@ def pictures(results: StoredStudy) -> Iterator[Picture]:
             yield _curves(points, _CURVES[str(metric)], where)
     if "guess_risk" in results.clients and not results.foreign:
         clients = results.clients[results.clients["run"].isin(setting.runs["run"])]
+        clients = clients.dropna(subset="risk")
         if 1 < clients["client"].nunique() <= MOST_LISTED_CLIENTS:
             yield _by_site(results, clients, labels)
 

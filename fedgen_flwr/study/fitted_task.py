@@ -50,8 +50,8 @@ class Tasks:
     def of(self, config: Config, clients: tuple[str, ...]) -> Task:
         """Fit the scaling and the bins on these clients' reserved rows; with none, on all."""
         balanced = config.class_weight == "balanced"
-        is_exact, has_bins = config.solver == "exact", config.family.needs_bins
-        task = self._task(clients, config.dimension, balanced, is_exact, has_bins)
+        fit = "private" if config.is_private else config.solver
+        task = self._task(clients, config.dimension, balanced, fit, config.family.needs_bins)
         if config.family.needs_columns:
             has_sites = bool(clients) and config.client_column != MADE_CLIENTS
             task = replace(task, columns=self._setup.schema.columns, has_sites=has_sites)
@@ -67,7 +67,7 @@ class Tasks:
         clients: tuple[str, ...],
         dimension: int,
         balanced: bool,
-        is_exact: bool,
+        fit: scaling.Fit,
         has_bins: bool,
     ) -> Task:
         schema = self._setup.schema
@@ -76,7 +76,7 @@ class Tasks:
         elif fixed := self._federation.data_summary.descriptions[0].scaling:
             scalings = fixed, Scaling()
         else:
-            scalings = scaling.scalings(self._numbers(clients), schema, is_exact=is_exact)
+            scalings = scaling.scalings(self._numbers(clients), schema, fit)
         task = Task(schema.shape or (dimension,), len(schema.classes), *scalings)
         task = replace(task, integers=self._setup.data.inputs == "integers")
         if balanced:

@@ -1,11 +1,15 @@
 """A task's scaling, from sums over the reserved rows. A model stores it, so it must name nobody."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from clients.protocol.cells import Counts
 from clients.protocol.specs import Array, Arrays, Column, Scaling, Schema
+
+Fit: TypeAlias = Literal["exact", "sgd", "private"]
+_PRIVATE_CATEGORY = 2 / 3
+"""A dictionary's numbers have deviations above 1, and in the noise would drown the categories."""
 
 
 class Numbers(NamedTuple):
@@ -47,7 +51,7 @@ def declared_numbers(schema: Schema, label: Column | None) -> Numbers:
     return Numbers((low + high) / 2, (high - low) / 4, np.zeros(len(low), bool))
 
 
-def scalings(numbers: Numbers, schema: Schema, *, is_exact: bool) -> tuple[Scaling, Scaling]:
+def scalings(numbers: Numbers, schema: Schema, fit: Fit) -> tuple[Scaling, Scaling]:
     """Return the scaling of the inputs and of the label.
 
     A category's share may be that of one person, so categories are centred as if they were equally
@@ -59,6 +63,7 @@ def scalings(numbers: Numbers, schema: Schema, *, is_exact: bool) -> tuple[Scali
         mean[schema.number_inputs] = numbers.mean[:-1]
         deviation[schema.number_inputs] = numbers.deviation[:-1]
         for start, stop in schema.category_inputs:
-            mean[start:stop] = 0 if is_exact else 1 / (stop - start)
+            mean[start:stop] = 0 if fit == "exact" else 1 / (stop - start)
+            deviation[start:stop] = _PRIVATE_CATEGORY if fit == "private" else 1
     inputs = Scaling(tuple(mean.tolist()), tuple(deviation.tolist()))
     return inputs, Scaling((float(numbers.mean[-1]),), (float(numbers.deviation[-1]),))
