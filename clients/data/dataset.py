@@ -49,7 +49,7 @@ class Dataset:
         identifier: The column that looks like one, by a name that stays at a site.
         missing_codes: The usual codes that the key `missing` does not name yet.
         label_fault: Why the study is refused unless the key `classes` names the classes.
-        reserves: Whether each client sets a slice of its rows aside, for scaling or for bins.
+        is_all_declared: Whether a dictionary leaves nothing to be fitted on reserved rows.
         is_widened: Whether `x` is in float64 only because of `epsilon`, which its hash ignores.
     """
 
@@ -68,8 +68,13 @@ class Dataset:
     identifier: str = ""
     missing_codes: tuple[str, ...] = ()
     label_fault: str = ""
-    reserves: bool = True
+    is_all_declared: bool = False
     is_widened: bool = False
+
+    @property
+    def reserves(self) -> bool:
+        """Whether each client sets a slice of its rows aside, for scaling or for bins."""
+        return not (self.scaling or self.is_all_declared)
 
     @property
     def targets(self) -> Array:

@@ -40,7 +40,7 @@ def _without_rare_classes(reply: Description, request: Describe, policy: Policy)
     rows = dict(zip(classes, reply.class_rows, strict=False))
     if not request.data.names_classes:  # otherwise the names are the server's own
         classes = tuple(name for name in classes if name not in rare)
-    if reply.rows < policy.min_rows or (reply.schema.classes and not classes):
+    if 0 < reply.rows < policy.min_rows or (reply.schema.classes and not classes):
         raise InputError(
             f"The label has too many different values, or its classes too few rows, for min-count="
             f"{least} and min-rows={policy.min_rows}. Check label-column and classes. To predict a "

@@ -69,7 +69,9 @@ def over_trials(results: StoredStudy, rows: pd.DataFrame, column: str) -> Estima
 def measures_by_client(results: StoredStudy, labels: dict[str, Any]) -> list[dict[str, Any]]:
     """Return each client's risk and metrics on its training rows, held-out rows, and as unseen."""
     clients, records = _clients(results, labels).dropna(subset="risk"), []
-    names = [name for name in results.summary.get("metrics", ()) if f"empirical_{name}" in clients]
+    metrics = results.summary.get("metrics", ())
+    clients = clients.assign(**{name: np.nan for name in metrics if name not in clients})
+    names = [name for name in metrics if f"empirical_{name}" in clients]
     names = ["risk", *(name for name in names if clients[name].notna().any())]
     kinds = {
         "participant": (("training", "empirical_"), ("held out", "")),

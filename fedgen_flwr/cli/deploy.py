@@ -139,7 +139,8 @@ def check(
     if keys and can_read:
         entries, refusal = rehearse(site, keys)
         account = site_log.account(entries)
-        account["fingerprints"].clear()  # they are the stand-ins'
+        for name in ("fingerprints", "own_figures"):  # which depend on the stand-ins
+            account[name].clear()
         if site_log.PUBLIC_KEY in account["texts"]:
             account["texts"][site_log.PUBLIC_KEY] = ["the one whose fingerprint is above"]
         verdict = refusal or "The policy allows it. It was rehearsed here, and nothing was sent."

@@ -46,9 +46,7 @@ def make_client_app(learner: Factory, rows: OwnRows, *, min_rows: int = 0) -> Cl
             x, y = (np.concatenate(part) for part in zip(*own.values(), strict=True))
             owners = Labels.of(np.repeat(list(own), [len(labels) for _, labels in own.values()]))
             labels = y.astype(np.float64) if spec.classes == REGRESSION else Labels.of(y)
-            dataset = Dataset(
-                x.astype(np.float32), labels, owners, scaling=Scaling(), reserves=False
-            )
+            dataset = Dataset(x.astype(np.float32), labels, owners, scaling=Scaling())
             dataset = counted_once(dataset, find_copies(dataset, spec), spec)
             return replace(dataset, fingerprint=dataset.digest())
 

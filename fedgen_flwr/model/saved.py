@@ -38,7 +38,11 @@ class SavedModel:
             "format_version": str(FORMAT_VERSION),
             "card": json.dumps(fields_of(self.card)),
         }
-        write_atomically(path, safetensors.numpy.save({"model": self.parameters}, metadata))
+        content = safetensors.numpy.save({"model": self.parameters}, metadata)
+        # The library writes the metadata in a random order, and equal models are to be equal files.
+        end = 8 + int.from_bytes(content[:8], "little")
+        header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":"))
+        write_atomically(path, content[:8] + header.encode().ljust(end - 8) + content[end:])
 
     def require_predictions(self) -> None:
         """Refuse a model that makes none. Not part of the public interface."""

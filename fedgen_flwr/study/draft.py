@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -30,6 +31,7 @@ _HEADING = """\
 public = false
 """
 _MOST_CLASSES = 30
+_Role: TypeAlias = Literal["input", "classes", "number"]
 
 
 def draft(spec: DataSpec) -> str:
@@ -45,11 +47,14 @@ def draft(spec: DataSpec) -> str:
     if spec.label_column:
         find_label(names, spec.label_column)
     with suppress(ColumnError):
-        label = "" if spec.classes == REGRESSION else find_label(names, spec.label_column)
+        label = find_label(names, spec.label_column)
 
     parts = [_HEADING]
     for at, column in enumerate(dataset.vetted):
-        lines = list(_entries(dataset, at, is_label=column.name == label))
+        role: _Role = "input"
+        if column.name == label:
+            role = "number" if spec.classes == REGRESSION else "classes"
+        lines = list(_entries(dataset, at, role))
         codes = [
             v.text for v in named_values(reading.missing, names) if v[::2] == (column.name, True)
         ]
@@ -63,7 +68,7 @@ def draft(spec: DataSpec) -> str:
     return "\n".join(parts)
 
 
-def _entries(dataset: Dataset, at: int, *, is_label: bool) -> Iterator[str]:
+def _entries(dataset: Dataset, at: int, role: _Role) -> Iterator[str]:
     column, rows = dataset.columns[at], np.flatnonzero(~np.isnan(dataset.x[:, at]))
     values = dataset.x[rows, at].astype(float)
     is_a_name = column.name == dataset.identifier or is_identifier(column, dataset.x[:, at])
@@ -71,8 +76,9 @@ def _entries(dataset: Dataset, at: int, *, is_label: bool) -> Iterator[str]:
         return
     distinct, codes = np.unique(values, return_inverse=True)
     people = cell_sizes(codes, dataset.people, rows)
+    is_label, is_flag = role == "classes", role == "input" and set(distinct) == {0, 1}
     are_classes = is_label and len(distinct) <= _MOST_CLASSES and not (distinct % 1).any()
-    if column.categories or are_classes or set(distinct) == {0, 1}:
+    if column.categories or are_classes or is_flag:
         names = column.categories or [f"{value:.0f}" for value in distinct]
         common = {n: size for n, size in zip(names, people, strict=True) if size >= FEWEST_PEOPLE}
         if common:

@@ -84,7 +84,7 @@ def _load(source: Path | str, spec: DataSpec, stamps: object) -> Dataset:
             mean, deviation = _PIXEL_SCALING.get(spec.dataset, _OTHER_PIXELS)
             scaling = Scaling(tuple(255 * m for m in mean), tuple(255 * d for d in deviation))
             dataset = replace(dataset, scaling=scaling)
-        dataset = replace(dataset, reserves=spec.reserves and not dataset.scaling)
+        dataset = replace(dataset, is_all_declared=not spec.reserves)
         return replace(dataset, fingerprint=dataset.digest())
 
     return cached((str(source), spec, stamps), decode)
