@@ -5,6 +5,7 @@ import io
 import json
 import signal
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -24,6 +25,8 @@ ROOT = Path(__file__).parent.parent
 RISKS = ["empirical_risk", "population_risk", "generalization_error"]
 SMALL = {"K": 4, "n": 24, "R": 3, "features": 600, "epochs": 6, "lr": 0.2}
 HOSPITALS = {"label_column": "ill", "client_column": "site"}
+DECLARED = {"dictionary": str(ROOT / "tests/fixtures/patients.toml")}
+"""The dictionary of `patients`."""
 
 
 def run(*recipe, **keys):
@@ -65,6 +68,17 @@ def patients(sizes=(160, 140, 120), seed=0):
     table["ill"] = np.where(risk + rng.normal(size=rows) > 0.7, "yes", "no")
     table.loc[rng.random(rows) < 0.05, "marker"] = np.nan
     return table
+
+
+def dictionary_of(table, **keys):
+    """Draft a table's dictionary, mark it as public, and return its file."""
+    folder = Path(tempfile.mkdtemp(dir=Path.home()))
+    table.to_csv(folder / "table.csv", index=False)
+    draft = command("dictionary", folder / "table.csv", *(f"{k}={v}" for k, v in keys.items())).out
+    (path := folder / "dictionary.toml").write_text(
+        draft.replace("\npublic = false", "\npublic = true")
+    )
+    return str(path)
 
 
 def site_configs(table, folder, policy=OPEN, **extra):

@@ -21,7 +21,7 @@ SAFE = {
     "secure-sums": SITES,
     "epsilon": float("inf"),
 }
-OPEN = {"min_count": 1, "secure_sums": [], "plug_ins": ["tests.plugins:five_inputs"]}
+OPEN = {"min_count": 1, "secure_sums": [], "plug_ins": ["examples.scaffold:Scaffold"]}
 """The changes with which a policy holds nothing back."""
 ALONE = {"age": 47, "pressure": 163, "cholesterol": 301, "ill": "yes"}
 """The patient at north who is alone in a cell."""
@@ -88,6 +88,15 @@ def input_names(columns):
         names += [f"{column.name}={category}" for category in column.categories] or [column.name]
         names += [f"{column.name} is missing"] * column.marks_gaps
     return names
+
+
+def totals_heard(heard):
+    """Return each exchange under masks: one of its requests, and all sites' total."""
+    exchanges = {}
+    for request, reply in heard.pairs():
+        if masking := getattr(request, "masking", None):
+            exchanges.setdefault(masking.identifier, []).append((request, reply))
+    return [(own[0][0], secure_sums.total([r for _, r in own])) for own in exchanges.values()]
 
 
 def first_sums_of_north(heard):

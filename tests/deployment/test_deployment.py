@@ -4,12 +4,13 @@ import shutil
 import subprocess
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import fedgen_flwr
 from fedgen_flwr.deploy.credentials import server_credentials, site_keys
 from tests.deployment.harness import compose, until
-from tests.support import HOSPITALS, RISKS, ROOT, command, models, patients, run
+from tests.support import DECLARED, HOSPITALS, RISKS, ROOT, command, models, patients, run
 from tests.wards import (
     ALONE,
     AT_SITES,
@@ -76,12 +77,14 @@ def test_three_sites_over_tls_get_the_local_engines_models_in_the_exchanges_of_o
     for site in federation.files:
         (examples := federation.folder / "sites" / site / "examples").mkdir()
         shutil.copy(ROOT / "examples/scaffold.py", examples)
-    with federation.sites_with(secure_sums=[], plug_ins=["examples.scaffold:Scaffold"]):
+    with federation.sites_with(
+        secure_sums=[], min_count=1, plug_ins=["examples.scaffold:Scaffold"]
+    ):
         output = federation.finish(federation.study("svm", label_column="ill", **keys))
     assert f"Results: {federation.results('svm')}" in output
     real, local = (
         fedgen_flwr.load(federation.results("svm")),
-        run(dataset=patients(), **HOSPITALS, **keys, min_count=5),
+        run(dataset=patients(), **HOSPITALS, **keys),
     )
     np.testing.assert_allclose(models(real), models(local), atol=1e-5)
     np.testing.assert_allclose(real.runs[RISKS], local.runs[RISKS], atol=1e-9)
@@ -109,8 +112,9 @@ def test_forbidden_requests_are_refused_and_logged_and_the_bundle_never_runs(fed
 def test_the_server_receives_no_name_and_no_note(federation):
     table, secrets = with_names_and_notes(3)
     tries = ({}, {"independent_rows": True}, {"label_column": "name"}, {"time_column": "note"})
-    with federation.sites_with(table):
-        outcomes = federation.overhear(*(AT_SITES | EXACT | keys for keys in tries))
+    with federation.sites_with(table, group_column="code"):
+        grouped = AT_SITES | EXACT | {"group_column": "code"}
+        outcomes = federation.overhear(*(grouped | keys for keys in tries))
     assert [bool(heard.error) for heard in outcomes] == [False, False, True, True]
     everything = b"".join(heard.bytes for heard in outcomes).lower()
     assert b"cholesterol" in everything
@@ -124,8 +128,45 @@ def test_no_patient_is_recovered_from_a_sites_own_sums(federation):
     for least, expected in ((1, ALONE), (5, None)):
         with federation.sites_with(table, secure_sums=[], min_count=least):
             (heard,) = federation.overhear(AT_SITES | EXACT)
+        sums = first_sums_of_north(heard)
         for *_, name in CELLS.values():
-            assert recover(*first_sums_of_north(heard), name) == expected
+            assert (
+                recover(*sums, name) == expected
+                if expected
+                else not sums[-1][sums[0].index(name)].any()
+            )
+
+
+def test_exact_fits_under_the_default_policy_are_those_without_protection(federation, tmp_path):
+    table = with_one_alone("a category")
+    table["lone"] = (table.index == 3).astype(int)
+    with federation.sites_with(table):
+        for keys in ({"model": "logistic"}, {"model": "linear", "label_column": "age"}):
+            keys = {"label_column": "ill"} | keys
+            output = federation.finish(federation.study(keys["model"], **keys))
+            assert "would give such sums away: lone." in " ".join(output.split())
+            real = fedgen_flwr.load(federation.results(keys["model"]))
+            plain = run(dataset=table, **HOSPITALS | keys, drop_columns="lone")
+            pd.testing.assert_frame_equal(
+                real.coefficients(), plain.coefficients(), atol=1e-6, rtol=1e-6
+            )
+        keys = {"model": "effects", "label_column": "ill"}
+        assert "column 'lone'" in federation.finish(federation.study("refused", **keys), code=2)
+        federation.finish(federation.study("effects", **keys, drop_columns="lone"))
+    real = fedgen_flwr.load(federation.results("effects"))
+    plain = run(dataset=table, **HOSPITALS | keys, drop_columns="lone")
+    pd.testing.assert_frame_equal(real.coefficients(), plain.coefficients(), atol=1e-6, rtol=1e-6)
+
+
+def test_a_dictionary_on_the_operators_machine_travels_with_the_study(federation):
+    federation.finish(
+        federation.study(
+            "private", label_column="ill", model="logistic", epsilon=2, passes=2, **DECLARED
+        )
+    )
+    results = fedgen_flwr.load(federation.results("private"))
+    assert results.model().card.privacy.epsilon == 2
+    assert results.config["dictionary"] != DECLARED["dictionary"]
 
 
 def test_bad_input_at_the_sites_exits_2(federation):

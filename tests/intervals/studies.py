@@ -11,7 +11,7 @@ from scipy import special, stats
 
 import fedgen_flwr
 from tests.intervals.worlds import FRESH_ROWS, SLOPES, World, outputs_of, true_figures
-from tests.support import command, run
+from tests.support import ROOT, command, run
 
 TRIALS = (1, 2, 3, 10)
 TABLE = {"label_column": "y", "model": "logistic", "certificates": False, "nodes": 1}
@@ -53,6 +53,7 @@ def study(world, rng, keys, *, draws_sites=False):
     named = {"client_column": "site", "baselines": False} if len(sites) > 1 else {"K": 2}
     named |= {"group_column": "patient"} if world.visits > 1 else {}
     named |= {"classes": "0 vs 1"} if world.classes == 2 else {}
+    named |= {"dictionary": str(ROOT / "tests/intervals/world.toml")} if "epsilon" in keys else {}
     return sites, run(dataset=world.table(rng, sites), **TABLE | QUICK | named | keys)
 
 

@@ -108,7 +108,11 @@ def assert_as_alone(whole, keys, values):
             found, expected = (numbers(t, *values) for t in (own(getattr(whole, name)), expected))
             shared = found.columns.intersection(expected.columns)
             assert {"value", "risk", "population_risk"} & set(shared)
-            pd.testing.assert_frame_equal(found[shared], expected[shared], check_dtype=False)
+            # Rounding can move a row's margin into the next bin of a certificate's histogram.
+            atol = 1e-4 if name == "certificates" else 1e-8
+            pd.testing.assert_frame_equal(
+                found[shared], expected[shared], check_dtype=False, atol=atol
+            )
 
     method = own(whole.methods()).iloc[0]
     for end in ("", "_low", "_high"):

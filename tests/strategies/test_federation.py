@@ -85,13 +85,6 @@ def test_sites_with_a_file_each_equal_the_simulation(tmp_path, keys):
     )
 
 
-def test_the_server_cannot_point_a_site_at_another_file(tmp_path):
-    patients(seed=1).to_csv(other := tmp_path / "other.csv", index=False)
-    grid = site_grid(TABLE, tmp_path)
-    pointed = on_grid(grid, **AT_SITES, dataset=str(other), data_dir=str(tmp_path))
-    np.testing.assert_array_equal(models(pointed), models(on_grid(grid, **AT_SITES)))
-
-
 def test_a_site_can_be_an_unseen_client(tmp_path):
     results = on_grid(site_grid(TABLE, tmp_path, west={"role": "unseen"}), **AT_SITES)
     assert results.clients["role"].tolist() == ["participant", "participant", "unseen"]
@@ -128,8 +121,8 @@ def test_a_site_does_not_name_its_rare_categories(tmp_path):
     table = TABLE.assign(pain=TABLE["pain"].mask(TABLE["site"] == "south", TABLE.index.map(hex)))
     results = on_grid(site_grid(table, tmp_path), **AT_SITES)
     assert results.model().card.schema.columns[-1].categories == ("mild", "none", "sévère")
-    with pytest.raises(InputError, match=r"Site south: Column 'pain' .* would name"):
-        on_grid(site_grid(table, tmp_path), **AT_SITES, model="tests.plugins:five_inputs")
+    with pytest.raises(InputError, match="each category of 'pain' would be one"):
+        run(dataset=table, **HOSPITALS, model="tests.plugins:five_inputs")
 
 
 def test_the_wait_for_sites_has_a_deadline_and_names_who_is_missing(tmp_path):

@@ -17,7 +17,7 @@ from clients.protocol.accounting import mu_for
 from clients.protocol.job import Job, Shard
 from clients.protocol.specs import Noise, Task, Training
 from experiments.benchmarks.tables import trials_of
-from tests.support import run
+from tests.support import dictionary_of, run
 
 
 def normalised(task):
@@ -99,6 +99,7 @@ def audited_mu(family, monkeypatch, runs, **keys):
     keys = FAMILIES[family] | {"K": 1, "n": 12, "epochs": 2, "batch_size": 12, "R": 1} | keys
     keys |= {"epsilon": 4, "row_clip": 0.001, "lr": 0.1, "weight_decay": 0, "metrics": ""}
     keys |= {"certificates": False, "evaluate_every": 0, "nodes": 1}
+    keys["dictionary"] = dictionary_of(table, model=keys.get("model", "svm"))
     first = run(dataset=table, **keys)
     row = next(trials_of(first)).train[0]
     table.loc[row, ["a", "b"]] = 20.0

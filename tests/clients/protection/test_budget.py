@@ -9,10 +9,10 @@ from clients.protection.records import Records
 from clients.protocol.accounting import mu_for
 from fedgen_flwr import InputError
 from fedgen_flwr.study import privacy
-from tests.support import patients
+from tests.support import DECLARED, patients
 
 BUDGET = {"epsilon": 2, "secure_sums": []}
-KEYS = {"model": "logistic", "epsilon": 1, "epochs": 3, "R": 4, "passes": 2}
+KEYS = DECLARED | {"model": "logistic", "epsilon": 1, "epochs": 3, "R": 4, "passes": 2}
 ONE = mu_for(1, 1e-5) ** 2
 
 
@@ -32,7 +32,7 @@ def test_rounds_on_disjoint_shards_are_free_and_studies_add_up(sites):
 
 
 def test_a_whole_budget_can_go_into_one_study_under_secure_sums(sites):
-    results = sites.hold(patients(), {"epsilon": 2}).study(model="logistic", epsilon=2)
+    results = sites.hold(patients(), {"epsilon": 2}).study(model="logistic", epsilon=2, **DECLARED)
     assert results.model().card.privacy.epsilon == 2
 
 

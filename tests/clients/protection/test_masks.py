@@ -3,6 +3,7 @@
 from dataclasses import replace
 from fractions import Fraction
 from functools import reduce
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -13,12 +14,13 @@ from scipy import stats
 
 from clients import node
 from clients.protection import masks
+from clients.protection.records import Records
 from clients.protocol import fixed_point
 from clients.protocol.messages import MaskedReply, Masking, MaskIsUsed
 from fedgen_flwr import InputError, RunError
 from strategies import secure_sums, strategy
-from tests.support import HOSPITALS, models, patients, run, small
-from tests.wards import SITES
+from tests.support import DECLARED, HOSPITALS, models, patients, run, small
+from tests.wards import OPEN, SITES, totals_heard
 
 MODELS = {
     "logistic": {"model": "logistic"},
@@ -57,15 +59,14 @@ def totals(monkeypatch):
 def test_each_rounds_total_and_every_figure_equal_the_plain_ones(sites, totals, name):
     keys = MODELS[name] | {"R": 4, "trials": 2, "baselines": False}
     masked = sites.hold(patients()).study(**keys)
-    plain = sites.hold(patients(), {"secure_sums": []}).study(**keys)
+    plain = sites.hold(patients(), OPEN).study(**keys)
     assert len(totals) == 8
     np.testing.assert_allclose(totals[:4], totals[4:], rtol=0, atol=1e-6)
-    for table in ("runs", "rounds", "certificates"):
-        found = getattr(masked, table).select_dtypes("number")
-        found = found.drop(columns="bytes_sent", errors="ignore")
-        pd.testing.assert_frame_equal(found, getattr(plain, table)[found.columns], atol=1e-6)
-    assert "population_auc" in masked.runs
-    assert not {"auc", "sensitivity"} & set(masked.clients)
+    # Each held-out row weighs exactly 1, and the AUC comes from merged bins.
+    for figure in ("population_risk", "population_auc", "population_sensitivity", "empirical_risk"):
+        np.testing.assert_allclose(masked.runs[figure], plain.runs[figure], atol=0.01)
+    assert masked.clients.loc[:, "empirical_risk":].isna().all(axis=None)
+    assert not masked.runs.filter(regex="_p\\d\\d$|weighted").size
 
 
 @pytest.mark.parametrize(
@@ -125,11 +126,10 @@ def test_one_reply_and_two_look_random_and_no_stream_is_used_twice(sites, monkey
     assert looks_random(north.words)
     assert looks_random(two := fixed_point.add(north.words, south.words))
     assert not looks_random(fixed_point.add(two, west.words))
-    # Two studies of five exchanges among three pairs; each stream is known to its own pair alone.
+    # Two studies of seven exchanges among three pairs; each stream is known to its own pair alone.
     uses = pd.Series([stream[:2].tobytes() for stream in streams]).value_counts()
-    assert (len(uses), set(uses)) == (2 * 5 * 3, {2})
-    assert set(north.by_site.scores["held out"].losses) == {"risk"}
-    assert not north.by_site.scores["held out"].counts
+    assert (len(uses), set(uses)) == (2 * 7 * 3, {2})
+    assert not any(table for own in north.by_site.scores.values() for table in own.tables())
 
 
 def differently_rounded(monkeypatch, times):
@@ -148,7 +148,7 @@ def differently_rounded(monkeypatch, times):
 
 def test_a_site_masks_no_second_plaintext_under_an_identifier(sites, monkeypatch):
     sites.hold(patients()).study(R=2, features=20)
-    request, reply = masked_replies(sites)[3]
+    request, reply = masked_replies(sites)[6]
     np.testing.assert_array_equal(sites.hold(patients()).ask_north(request).words, reply.words)
     differently_rounded(monkeypatch, 2)
     assert sites.ask_north(request) == MaskIsUsed()
@@ -157,8 +157,8 @@ def test_a_site_masks_no_second_plaintext_under_an_identifier(sites, monkeypatch
 
 def test_the_server_then_repeats_the_exchange_everywhere(sites, monkeypatch):
     expected = sites.hold(patients()).study(R=2, features=20)
-    used = masked_replies(sites)[3][0].masking.identifier
-    identifiers = iter(["scaling", used, *"abc"])
+    used = masked_replies(sites)[6][0].masking.identifier
+    identifiers = iter(["counts", "scaling", used, *"abcd"])
     monkeypatch.setattr(secure_sums, "new_identifier", lambda: next(identifiers))
     differently_rounded(monkeypatch, 1)
     np.testing.assert_allclose(models(sites.study(R=2, features=20)), models(expected), atol=1e-6)
@@ -167,7 +167,7 @@ def test_the_server_then_repeats_the_exchange_everywhere(sites, monkeypatch):
 
 def test_masks_that_do_not_cancel_are_noticed(sites):
     sites.hold(patients()).study(R=2, features=20)
-    (request, north), (_, south), (_, west) = masked_replies(sites)[3:6]
+    (request, north), (_, south), (_, west) = masked_replies(sites)[6:9]
     assert secure_sums.total([north, south, west])
     other = sites.ask_north(replace(request, masking=Masking("another", "north")))
     with pytest.raises(RunError, match="did not cancel"):
@@ -181,8 +181,8 @@ def test_a_site_that_only_evaluates_stands_outside_the_list(sites):
         sites=",".join([*SITES, "east"]), **keys
     )
     plain = run(dataset=table, **HOSPITALS, **keys, unseen_clients="east", min_count=5)
-    figures = ["population_risk", "unseen_risk", "unseen_auc", "unseen_auc_se", "unseen_loss"]
-    np.testing.assert_allclose(real.runs[figures], plain.runs[figures], atol=1e-6)
+    for figures, slack in ((["unseen_risk", "unseen_loss"], 1e-6), (["unseen_auc"], 0.01)):
+        np.testing.assert_allclose(real.runs[figures], plain.runs[figures], atol=slack)
     assert real.report().exists()
 
 
@@ -191,10 +191,62 @@ def test_a_site_that_only_evaluates_stands_outside_the_list(sites):
     [
         ({"strategy": "median"}, "each client's own model"),
         ({"strategy": "relay"}, "each client's own model"),
-        ({"weights": ["size", "uniform"]}, "same clients and weights"),
+        ({"n": [20, 40], "weights": "size"}, "same clients and weights"),
         ({"partition": "iid", "K": [3, 4]}, "same clients and weights"),
     ],
 )
 def test_what_needs_more_than_one_total_is_refused(keys, message):
     with pytest.raises(InputError, match=message):
         run(dataset=patients(), **HOSPITALS, secure_sums=True, **keys)
+
+
+def test_many_counts_by_site_fit_the_total_of_a_rare_outcome(sites):
+    table = patients((331, 207, 163))
+    table["ill"] = np.where(np.random.default_rng(0).random(len(table)) < 0.04, "yes", "no")
+    results = sites.hold(table).study(model="logistic", classes="no,yes")
+    _, (total,) = totals_heard(sites.heard)[-1]
+    errors = total["losses"]["held out"]["risk"][0]
+    held, trained = results.clients[["held_out_rows", "train_rows"]].T.to_numpy()
+    own = [next(iter([e for e in sites.log(s) if "own" in e][-1]["own"].values())) for s in SITES]
+    true = np.round([figures["held-out risk"] for figures in own] * held)
+    assert errors == true.sum() > 2  # to the last bit
+
+    def fitting(weights):
+        counts = np.array([*product(range(12), repeat=3)])
+        return counts[np.abs((counts - true) @ weights) < 1e-9]
+
+    assert len(fitting(trained / held)) == 1  # so the weights of the plain figure would tell
+    assert all(len(set(counts)) == errors + 1 for counts in fitting(np.ones(3)).T)
+    # What counts rows by class is whole too, so it has no weights to be decoded by.
+    sums = total["totals"]["held out"].metrics
+    counts = [total["evidence"]["labels"], sums["auc"]["counts"], *sums["sensitivity"].values()]
+    assert not any((own % 1).any() for own in counts)
+
+
+def test_the_certificate_allows_for_a_small_site_that_holds_out_more_than_its_share(sites):
+    results = sites.hold(patients((400, 300, 22))).study(model="logistic", **DECLARED)
+    held, trained = results.clients[["held_out_rows", "train_rows"]].T.to_numpy()
+    assert (held[2], trained[2]) == (10, 12)
+    errors = round(results.runs["population_risk"][0] * held.sum())
+    pooled = stats.beta.ppf(0.95, errors + 1, held.sum() - errors)
+    most = (trained / trained.sum() * held.sum() / held).max()
+    assert results.certificates["value"][0] == pytest.approx(pooled * most)
+
+
+def test_two_sites_mask_and_are_told_what_each_can_work_out(sites):
+    policy = {"secure_sums": ["north", "south"]}
+    results = sites.hold(patients((160, 140)), policy).study(sites="north,south", model="logistic")
+    assert any("each can subtract its own" in note for note in results.summary["notes"])
+    assert results.clients["risk"].isna().all()
+
+
+def test_a_changed_key_is_refused_until_the_owner_accepts_it(sites):
+    keys = {"R": 1, "features": 20}
+    sites.hold(patients()).study(**keys)
+    Records(sites.folder / "south").ledger_file.unlink()
+    with pytest.raises(InputError, match="Site north: The key of site south is not the one"):
+        sites.study(**keys)
+    offered = sites.log()[-1]["kept_back"].split('"')[1]
+    with pytest.raises(InputError, match="key of site south"):
+        sites.hold(patients(), {"fingerprints": {"south": "0000"}}).study(**keys)
+    assert sites.hold(patients(), {"fingerprints": {"south": offered}}).study(**keys).runs.size

@@ -7,16 +7,20 @@ import numpy as np
 import pandas as pd
 import pytest
 from flwr.app import RecordDict
+from sklearn.linear_model import LinearRegression
 
 from clients.protection.policy import read_policy
 from clients.protection.records import Records
 from clients.protocol import wire
+from clients.protocol.specs import RowSet
 from fedgen_flwr import InputError, RunError
 from fedgen_flwr.config.membership import Membership
+from fedgen_flwr.study import small_cells
 from tests.support import HOSPITALS, ROOT, models, patients, run
 from tests.wards import (
     ALONE,
     CELLS,
+    OPEN,
     first_sums_of_north,
     recover,
     with_names_and_notes,
@@ -61,7 +65,6 @@ def test_a_listed_plug_in_is_loaded_and_an_unlisted_column_is_not_named(sites):
     assert b"pain" not in sites.heard.bytes
 
 
-@pytest.mark.parametrize("visits", [3, 6])
 @pytest.mark.parametrize(
     "keys",
     [
@@ -82,10 +85,10 @@ def test_a_listed_plug_in_is_loaded_and_an_unlisted_column_is_not_named(sites):
     ids=str,
 )
 @pytest.mark.slow
-def test_no_name_or_note_leaves_whatever_the_keys(sites, visits, keys):
-    table, secrets = with_names_and_notes(visits)
+def test_no_name_or_note_leaves_whatever_the_keys(sites, keys):
+    table, secrets = with_names_and_notes(3)
     try:
-        sites.hold(table).study(**EXACT | keys)
+        sites.hold(table, {"group_column": "code"}).study(**EXACT | {"group_column": "code"} | keys)
     except InputError:
         assert keys
     heard = sites.heard.bytes.lower().replace(b"'zebedee-4'", b"")  # which the server said itself
@@ -93,18 +96,21 @@ def test_no_name_or_note_leaves_whatever_the_keys(sites, visits, keys):
     assert [secret for secret in secrets if secret.encode() in heard] == []
 
 
-def test_without_a_policy_the_same_search_finds_them(sites):
-    sites.hold(with_names_and_notes(6)[0], None).study(**EXACT, independent_rows=True)
+def test_the_same_search_finds_names_that_the_owner_calls_categories(sites):
+    table = with_names_and_notes(30)[0]
+    sites.hold(table, {"independent_rows": True}).study(**EXACT)
     assert b"zebedee" in sites.heard.bytes
 
 
 @pytest.mark.parametrize("keys", [{}, {"client_column": "patient_id"}, {"group_column": "visit"}])
-def test_one_patients_category_stays_whatever_role_the_identifier_is_given(sites, keys):
+def test_a_repeated_identifier_is_refused_whatever_role_the_identifier_is_given(sites, keys):
     table = with_names_and_notes(6)[0].rename(columns={"code": "patient_id"})
     table = table.drop(columns=["name", "note"]).assign(visit=table.index)
     table.loc[:5, "blood"] = "bombay"
-    sites.hold(table).study(**EXACT | keys, independent_rows=True)
+    with pytest.raises(InputError, match="several rows for one person"):
+        sites.hold(table).study(**EXACT | keys, independent_rows=True)
     assert b"bombay" not in sites.heard.bytes
+    assert 'set group-column = "patient_id"' in sites.log()[-1]["kept_back"]
 
 
 def test_a_policy_that_names_the_patients_counts_them(sites):
@@ -147,7 +153,7 @@ def test_effects_at_sites_with_a_policy_are_masked_and_those_of_the_pooled_rows(
 def test_an_identifier_that_may_not_be_read_is_refused_without_its_name(sites):
     policy = {"columns": ["age", "pressure", "ill"]}
     table = with_names_and_notes(3)[0].rename(columns={"code": "patient_id"})
-    with pytest.raises(InputError, match="name that column as group-column in the policy"):
+    with pytest.raises(InputError, match="several rows for one person"):
         sites.hold(table, policy).study(**EXACT)
     assert b"patient_id" not in sites.heard.bytes
 
@@ -160,45 +166,102 @@ def test_the_second_releases_first_message_gave_a_patient_away(cell):
 
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.slow
-def test_a_patient_who_is_alone_in_a_cell_is_recovered_only_without_a_policy(sites, cell):
-    sites.hold(with_one_alone(cell), None).study(**EXACT)
+def test_a_patient_who_is_alone_in_a_cell_is_recovered_only_without_the_cell_rule(sites, cell):
+    sites.hold(with_one_alone(cell), OPEN).study(**EXACT)
     assert recover(*first_sums_of_north(sites.heard), CELLS[cell][2]) == ALONE
-    sites.hold(with_one_alone(cell), UNMASKED).study(**EXACT)
-    sums = first_sums_of_north(sites.heard)
-    assert recover(*sums, CELLS[cell][2]) is None
-    # Nothing else can be read off either: the sums are those of a patient in the commonest cell.
-    sites.hold(with_one_alone(), UNMASKED).study(**EXACT)
-    np.testing.assert_equal(sums, first_sums_of_north(sites.heard))
+    results = sites.hold(with_one_alone(cell), UNMASKED).study(**EXACT)
+    inputs, _, _, gradient, hessian = first_sums_of_north(sites.heard)
+    at = inputs.index(CELLS[cell][2])
+    assert not np.append(hessian[at], gradient[at]).any()
+    assert CELLS[cell][2].replace("=", " = ") in results.summary["warnings"][0]
+
+
+def test_a_site_without_masks_refuses_to_sum_a_small_cell(sites, monkeypatch):
+    monkeypatch.setattr(small_cells, "_left_out", lambda *_: ())  # a careless server
+    with pytest.raises(InputError, match="Site north: The request would sum a small cell"):
+        sites.hold(with_one_alone("a single 1"), UNMASKED).study(**EXACT)
 
 
 def test_two_laboratory_values_are_in_no_sum_for_scaling(sites):
     table = patients().assign(load=np.nan)
     table.loc[::9, "load"] = np.arange(47) + 1000.5
-    for policy, counts in ((None, {1, 2, 3, 4}), (UNMASKED, set())):
-        sites.hold(table, policy).study(**EXACT)
-        found = {r.sums[0, 0, 1] for _, r in sites.heard.pairs() if hasattr(r, "sums")} - {0}
+    for policy, counts in ((OPEN, {1, 2, 3, 4}), (UNMASKED, set())):
+        results = sites.hold(table, policy).study(**EXACT)
+        sums = [reply.sums for _, reply in sites.heard.pairs() if hasattr(reply, "sums")]
+        found = {own["moments"][0, 0, 1] for own in sums} - {0}
         assert found <= counts
         assert bool(found) == bool(counts)
+    assert results.model().card.task.scaling.deviation[1] == 1000
+
+
+def test_a_min_count_above_a_sites_scaling_rows_keeps_the_scaling(sites):
+    table, keys = patients((100, 100, 100)), {"model": "logistic", "solver": "sgd", "R": 2}
+    strict = sites.hold(table, {"min_count": 11}).study(**keys).model().card.task.scaling
+    plain = run(dataset=table, **HOSPITALS, **keys).model().card.task.scaling
+    assert strict.deviation[0] == pytest.approx(plain.deviation[0]) != 1
+
+
+def test_a_site_without_masks_sends_no_small_count(sites):
+    table = patients((160, 140, 120, 60))
+    table.loc[table["site"] == "east", ["age", "marker", "ill"]] = [35, 1, "no"]
+    table.loc[table.index[-60:], "age"] += np.arange(60) % 9
+    table.loc[table.index[-60:], "marker"] += np.arange(60) / 99
+    table.loc[table.index[-2:], "ill"] = "yes"
+    sites.hold(table, east={"role": "unseen"})
+    results = sites.study(sites="north,south,west,east", model="logistic", classes="no,yes")
+    reply = [r for asked, r in sites.heard.pairs() if getattr(asked, "masking", 1) is None][-1]
+    scores = reply.scores["held out"]
+    assert (scores.losses["risk"], scores.counts, scores.figures) == ([5], {}, {})
+    sums = [
+        own for metric in reply.totals[0][RowSet.UNSEEN].metrics.values() for own in metric.values()
+    ]
+    assert all(
+        np.isnan(own).all()
+        for own in (scores.losses["loss"], reply.evidence[0]["unseen labels"], *sums)
+    )
+    assert any(
+        "site east sends its figures without masks" in w for w in results.summary["warnings"]
+    )
+    assert results.report().exists()
 
 
 def test_a_small_class_is_summed_only_under_masks_and_its_name_stays(sites):
     table = patients()
     table.loc[table.query("site == 'north' and ill == 'yes'").index[3:], "ill"] = "no"
-    with pytest.raises(InputError, match=r"Site north: .* a class has fewer than min-count=5"):
+    with pytest.raises(InputError, match=r"Site north: .* has fewer than min-count=5"):
         sites.hold(table, UNMASKED).study(**EXACT)
     assert sites.hold(table).study(**EXACT).summary["classes"] == ["no", "yes"]
     assert sites.log()[0]["texts"]["Describe.schema.classes"] == ["no"]
 
 
 @pytest.mark.parametrize(
-    "keys", [{"model": "logistic"}, {"model": "linear", "label_column": "age"}]
+    "keys",
+    [{"model": "logistic"}, {"model": "linear", "label_column": "age"}, {"model": "effects"}],
 )
-def test_a_simulation_with_the_cell_rule_predicts_the_deployment(sites, keys):
+def test_a_cell_that_is_small_at_one_site_changes_nothing_under_masks(sites, keys):
     table = with_one_alone("a category")
-    real = sites.hold(table).study(R=5, trials=2, **keys)
-    same = {"dataset": table, "R": 5, "trials": 2, "baselines": False} | HOSPITALS | keys
-    np.testing.assert_allclose(models(real), models(run(**same, min_count=5)), atol=1e-6)
-    assert np.abs(models(real) - models(run(**same))).max() > 1e-3
+    real, plain = sites.hold(table).study(**keys), run(dataset=table, **HOSPITALS | keys)
+    np.testing.assert_allclose(models(real), models(plain), atol=1e-6)
+
+
+def test_a_lone_category_takes_the_next_smallest_with_it_and_the_rest_is_the_plain_fit(sites):
+    table = patients((300, 300, 201)).drop(columns="marker")
+    table["pain"] = np.random.default_rng(0).permutation(["none"] * 500 + ["mild"] * 300 + ["odd"])
+    results = sites.hold(table).study(model="linear", label_column="age", held_out=0, R=5)
+    assert "pain = mild" in results.summary["warnings"][0]
+    assert "pain = mild" not in set(results.coefficients()["input"])
+    x = np.column_stack([table["pain"] == "none", table["ill"] == "yes"])
+    expected = LinearRegression().fit(x, table["age"]).predict(x)
+    np.testing.assert_allclose(results.estimator().predict(table), expected, rtol=1e-6)
+    simulated = run(
+        dataset=table,
+        client_column="site",
+        model="linear",
+        label_column="age",
+        held_out=0,
+        min_count=5,
+    )
+    np.testing.assert_allclose(models(results), models(simulated), atol=1e-6)
 
 
 def test_a_reason_that_quotes_a_cell_stays_in_the_log(sites):
@@ -213,7 +276,7 @@ def test_a_reason_that_quotes_a_cell_stays_in_the_log(sites):
 def test_every_text_of_every_reply_is_in_the_log_and_nothing_leaves_without_it(sites, monkeypatch):
     sites.hold(patients()).study(**EXACT)
     assert (
-        len(sites.log()) == len(sites.heard.contents) // 3 + 1
+        sum("asked" in entry for entry in sites.log()) == len(sites.heard.contents) // 3 + 1
     )  # north alone is asked for a model
     logged = json.dumps(sites.log(), ensure_ascii=False)
     assert all(text in logged for text in ("sévère", "marker", "yes", "a logistic regression"))
@@ -270,7 +333,7 @@ def test_a_site_refuses_to_be_left_out_of_a_total_or_weighed_anew(sites):
     given, uniform = request.assignments, tuple(replace(r, by_size=False) for r in request.runs)
     for changed, message in (
         (replace(request, assignments=replace(given, weight=0 * given.weight)), "every total"),
-        (replace(request, assignments=replace(given, shard=given.shard - 1)), "every total"),
+        (replace(request, runs=(replace(request.runs[0], is_masked=False),)), "every total"),
         (replace(request, runs=uniform, assignments=replace(given, weight=np.ones(1))), "weight"),
     ):
         with pytest.raises(InputError, match=message):

@@ -158,7 +158,7 @@ def test_no_bin_of_a_column_holds_many_different_values(draw):
     grid = bins.first_grid(schema, scaling)
     grid = bins.finer_grid(grid, bins.count_on_grid(counted[:, None], schema, grid))
     counts = bins.count_on_grid(counted[:, None], schema, grid)
-    (edges,) = bins.bin_edges(grid, counts, schema, scaling)
+    (edges,) = bins.bin_edges(grid, counts, schema, scaling, 5)
     assert len(edges) < bins.MOST_BINS
     assert np.bincount(np.searchsorted(edges, np.unique(new))).max() < 50
 
@@ -231,3 +231,28 @@ def test_a_model_whose_classes_tie_is_scored_by_what_it_predicts():
     table = pd.DataFrame({"x": 1.0 + np.arange(24) / 7, "ill": ["no", "yes"] * 12})
     results = run(**TREES, dataset=table, label_column="ill", K=1, R=1, n=2, trials=8)
     assert set(results.runs["empirical_risk"]) == {0, 0.5}  # one row of each class makes a tie
+
+
+def test_no_edge_follows_an_outlier_and_no_leaf_is_one_persons():
+    schema, edges = Schema((1,), (), (Column("a"),)), []
+    for outlier in (5, 7.7):
+        values = np.append(np.random.default_rng(0).normal(size=60), outlier)[:, None]
+        grid = bins.first_grid(schema, Scaling())
+        edges += bins.bin_edges(
+            grid, bins.count_on_grid(values, schema, grid), schema, Scaling(), 5
+        )
+    assert edges[0] == edges[1]
+
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"patient_id": np.arange(2400) // 12, "a": rng.normal(size=2400)})
+    table["height"] = rng.normal(size=200)[table["patient_id"]]
+    table["y"] = rng.normal(size=200)[table["patient_id"]]
+    keys = {
+        "dataset": table.drop(columns="a"),
+        "independent_rows": True,
+        "group_column": "patient_id",
+    }
+    results = run(**keys, model="trees", classes="none", R=1, held_out=0)
+    people = table.assign(leaf=results.estimator().predict(table)).groupby("leaf")["patient_id"]
+    assert people.ngroups > 1
+    assert people.nunique().min() >= 5

@@ -14,17 +14,23 @@ from fedgen_flwr.config.recipes import split_pairs
 from fedgen_flwr.config.resolve import resolve
 from fedgen_flwr.config.sweeps import Keys
 from strategies.data_summary import DataSummary
+from tests.support import DECLARED
 
 COLUMNS = tuple(Column(name) for name in "abcd")
 CLIENTS = (ClientInfo("north", 500, 0.5), ClientInfo("south", 300, 0.5))
 THREE = (*CLIENTS, ClientInfo("west", 200, 0.5))
 IMAGES = Description("", 1, Schema((8, 8, 1), ("0", "1", "2")), Scaling(), (), 5000, 0, "")
 TABLE = Description("", 1, Schema((4,), ("no", "yes"), COLUMNS), None, CLIENTS, 800, 0, "")
+TABLE = replace(TABLE, reserves=True)
+DICTIONARY = f"label-column=ill dictionary={DECLARED['dictionary']}"
 NUMBERS = replace(TABLE, schema=Schema((4,), (), COLUMNS))
 DATA = {
     "images": ("classes=all", IMAGES),
     "split": ("classes=all", replace(IMAGES, test_rows=1000)),
     "table": ("dataset=t.csv", TABLE),
+    "declared": (f"dataset=t.csv {DICTIONARY}", replace(TABLE, reserves=False)),
+    "own images": ("dataset=i.npz", IMAGES),
+    "deep images": ("dataset=i.npz", replace(IMAGES, scaling=None, reserves=True)),
     "numbers": ("dataset=t.csv model=linear", NUMBERS),
     "site": ("sites=north,south", replace(TABLE, site="north")),
     "three sites": ("dataset=t.csv", replace(TABLE, clients=THREE, secure_sums=("a", "b", "c"))),
@@ -44,10 +50,12 @@ DEFAULTS = [
     ("table", "model=trees R=10", "R", 10),
     ("images", "model=mlp", "optimizer", "sgd"),
     ("images", "model=mlp optimizer=adam", "lr", 0.001),
-    ("table", "epsilon=1", "R", 1),
-    ("table", "epsilon=1", "passes", 10),
-    ("table", "epsilon=1 R=5", "passes", 1),
-    ("table", "epsilon=1 model=logistic", "row-clip", 1.12),  # half of the root of 4 + 1
+    ("declared", "epsilon=1", "R", 1),
+    ("declared", "epsilon=1", "passes", 10),
+    ("declared", "epsilon=1 R=5", "passes", 1),
+    ("declared", "epsilon=1 model=logistic", "row-clip", 1.68),  # 3/4 of the root of 4 + 1
+    ("images", "epsilon=1 model=mlp n=400", "batch-size", 400),
+    ("images", "epsilon=100 model=mlp n=400", "batch-size", 200),
     ("table", "model=trees", "depth", 7),
     ("table", "model=trees lr=0.3", "solver", "exact"),
     ("numbers", "", "classes", "none"),
@@ -91,7 +99,11 @@ REFUSALS = [
     ("table", "epsilon=1 partition=classes", "other rows' labels"),
     ("table", "epsilon=1 time-column=t", "other rows' times"),
     ("table", "epsilon=1 class-weight=balanced", "repeats a row"),
-    ("table", "epsilon=1 held-out=0", "also scale the columns"),
+    ("table", "epsilon=1 target-sensitivity=0.9", "threshold comes from rows"),
+    ("table", "epsilon=1", "needs a data dictionary"),
+    ("declared", "epsilon=1 dictionary=DRAFT", "is not marked as public"),
+    ("deep images", "epsilon=1", "images of 16 bits"),
+    ("own images", "epsilon=1", "classes must not follow from the rows"),
     ("images", "epsilon=1 model=mlp local=a:b", "cannot clip row by row"),
     ("images", "epsilon=1 model=mlp normalisation=estimate", "reads the rows without noise"),
     ("table", "epsilon=1 personalise=finetune", "which trains without noise"),
@@ -128,7 +140,8 @@ REFUSALS = [
     ("three sites", "model=effects K=2", "fits the rows of every site"),
     ("table", "held-out=0 partition=iid K=3", "equal clients"),
     ("images", "secure-sums=true unseen=2", "Leave out unseen and"),
-    ("table", "secure-sums=true", "need 3 to 100 clients"),
+    ("table", "secure-sums=true K=1", "need 2 to 100 clients"),
+    ("three sites", "weights=uniform", "decoded into each site's count"),
     ("three sites", "per-round=2", "Leave out per-round and K"),
     ("three sites", "baselines=true", "Leave out baselines and"),
 ]
@@ -140,9 +153,10 @@ def test_auto_becomes_what_the_manual_says(data, words, key, value):
 
 
 @pytest.mark.parametrize(("data", "words", "message"), REFUSALS)
-def test_keys_that_do_not_go_together_are_refused(data, words, message):
+def test_keys_that_do_not_go_together_are_refused(data, words, message, tmp_path):
+    (draft := tmp_path / "draft.toml").write_text('[ill]\ncategories = ["no", "yes"]')
     with pytest.raises(InputError, match=message):
-        resolved(data, words)
+        resolved(data, words.replace("DRAFT", str(draft)))
 
 
 def test_every_row_of_both_tables_has_a_case():

@@ -54,11 +54,14 @@ def test_the_check_foretells_what_the_log_then_shows(folders):
         {
             line
             for line in bullets(text)
-            if not line.startswith(("- The site's pub", "- north", "- south", "- west"))
+            if not line.startswith(
+                ("- The site's pub", "- north", "- south", "- west", "- logistic")
+            )
         }
         for text in (found["study"]["text"], log)
     )
     assert before == after
+    assert "- logistic: trial 0, rounds 10, training risk 0." in log
     assert not any("Describe." in line or "Request." in line for line in after)  # all have words
 
 
@@ -81,7 +84,7 @@ def test_a_damaged_line_of_the_log_hides_no_other(folders):
     on_grid(grid, **AT_SITES, model="logistic", R=1)
     log = command("deploy", "log", "--folder", folders[0].folder).out
     assert "1 lines of the log are damaged" in log
-    assert "Requests from the server: 5," in log
+    assert "Requests from the server: 8," in log
 
 
 def test_a_folder_without_a_policy_is_refused_with_the_command_that_writes_one(folders):

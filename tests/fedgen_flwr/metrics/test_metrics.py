@@ -8,7 +8,6 @@ import pytest
 import statsmodels.api as sm
 from scipy import special
 from sklearn import metrics
-from sklearn.calibration import calibration_curve
 from sklearn.linear_model import LogisticRegression
 
 from clients.data.read import sources
@@ -95,9 +94,12 @@ def test_each_metric_equals_scikit_learns_by_site_and_overall():
     y, p = rows["ill"] == "yes", results.estimator().predict_proba(rows)[:, 1]
     curves = results.curves.query("client == 'north' and weight > 0").groupby("metric")
     drawn, roc = curves.get_group("calibration_slope"), curves.get_group("auc")
-    np.testing.assert_allclose(
-        [drawn["y"], drawn["x"]], calibration_curve(y, p, n_bins=10), atol=1e-6
-    )
+    # Each point is that of five or more neighbouring rows.
+    sizes = (drawn["weight"] * len(y)).round().astype(int)
+    points = np.repeat(range(len(drawn)), sizes)[np.argsort(np.argsort(p))]
+    assert sizes.min() >= 5
+    np.testing.assert_allclose(drawn["y"], y.groupby(points).mean(), atol=1e-6)
+    np.testing.assert_allclose(drawn["x"], pd.Series(p).groupby(points).mean(), atol=0.03)
     assert np.trapezoid(roc["y"], roc["x"]) == pytest.approx(metrics.roc_auc_score(y, p), abs=0.01)
 
 

@@ -64,5 +64,5 @@ def test_each_classs_figures_equal_scikit_learns():
     areas = roc_auc_score(
         rows["target"], estimator.predict_proba(rows), multi_class="ovr", average=None
     )
-    np.testing.assert_allclose(found["auc"], areas, atol=2e-3)
+    np.testing.assert_allclose(found["auc"], areas, atol=0.01)  # from bins of five rows
     assert results.runs["population_auc"][0] == pytest.approx(areas.mean(), abs=1e-3)

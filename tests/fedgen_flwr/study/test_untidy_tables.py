@@ -67,11 +67,12 @@ def test_a_few_unrelated_values_are_no_identifier_for_being_named_pid():
     assert not run(dataset=table, **HOSPITALS, **QUICK).config.get("group-column")
 
 
-def test_an_identifier_that_one_site_finds_groups_the_rows_of_all(tmp_path):
+def test_an_identifier_that_one_site_finds_is_for_its_owner_to_name(tmp_path):
     table = visits(600, 4, "patient_id").replace({"site": {0: "north", 1: "south", 2: "west"}})
-    table = table[(table["site"] != "west") | ~table["patient_id"].duplicated()]
+    table = table[(table["site"] == "south") | ~table["patient_id"].duplicated()]
     keys = {"sites": "north,south,west", "label_column": "ill", **QUICK}
-    assert on_grid(site_grid(table, tmp_path), **keys).config["group-column"] == "patient_id"
+    with pytest.raises(InputError, match="Site south: Its file seems to have several rows"):
+        on_grid(site_grid(table, tmp_path), **keys)
 
 
 def test_two_identifiers_that_cut_across_each_other_are_refused_with_remedies_that_work():
@@ -201,6 +202,9 @@ def test_a_stray_label_is_refused_with_its_line_and_a_remedy_that_works(stray, r
 def test_classes_that_only_look_alike_stay_apart():
     grades = np.resize(["stage 1", "stage 2", "B+", "B-"], len(TABLE))
     grades[0] = "stage 3"
+    with pytest.raises(InputError, match="Fewer than 5 people have the label stage 3"):
+        run(dataset=TABLE.assign(ill=grades), **HOSPITALS, **QUICK)
+    grades[:5] = "stage 3"
     results = run(dataset=TABLE.assign(ill=grades), **HOSPITALS, **QUICK)
     assert len(results.summary["classes"]) == 5
 
