@@ -31,6 +31,8 @@ def check_request(request: Request, site: Site) -> None:
     _check_data(request.data if isinstance(request, Describe) else request.setup.data, policy)
     for reference in _references(request):
         _check_plugin(reference, policy)
+    if not (policy.small_totals or site.unseen):
+        _refuse_small_totals(request)
     if policy.has_budget and not site.unseen:
         _check_noise(request, policy)
     if isinstance(request, Describe):
@@ -81,8 +83,19 @@ def _check_noise(request: Request, policy: Policy) -> None:
         )
 
 
+def _refuse_small_totals(request: Request) -> None:
+    models = [run.training.model for run in _runs(request)]
+    for model in request.models if isinstance(request, Describe) else models:
+        if family_of(model).has_small_totals:
+            raise InputError(
+                f"model={model} needs sums over cells so small that even all sites' total can be "
+                "one patient's, with the outcome. Use another model, or have each site's owner "
+                "accept that with small-totals = true in the policy."
+            )
+
+
 def _needs_masks(request: Request) -> bool:
-    """Whether the sums would be too fine for the cell rule, as those of a tree's deep nodes are."""
+    """Whether a single site's sums would be too fine for the cell rule."""
     if isinstance(request, RoundRequest | CountCells):
         return any(family_of(run.training.model).needs_secure_sums for run in request.runs)
     return isinstance(request, SumColumns) and request.grid is not None

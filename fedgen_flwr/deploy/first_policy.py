@@ -32,6 +32,10 @@ min-rows = 10
 # The fewest that a name, a count or a sum may be about.
 min-count = 5
 
+# Boosted trees need sums over cells so small that even all sites' total can be one patient's, with
+# the outcome. With true, the site sends those all the same, masked.
+small-totals = false
+
 # The sites that mask their sums together, so that the server reads only their total. All of them
 # then train in every study. With [], the server sees this site's own sums.
 {remark}secure-sums = {parties}

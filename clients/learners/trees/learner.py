@@ -34,6 +34,7 @@ class BoostedTrees(Learner):
         grows=True,
         needs_bins=True,
         needs_secure_sums=True,
+        has_small_totals=True,
     )
     survives_fork = True
     honours = frozenset(("lr", "weight-decay", "depth", "class-weight", "solver"))

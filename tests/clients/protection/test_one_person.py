@@ -109,6 +109,8 @@ def test_nothing_that_the_server_gets_holds_the_person(sites, seed):
     rng = np.random.default_rng([35, seed])
     table, rows, group = planted(rng)
     keys = random_keys(rng, seed) | {"drop_columns": "patient_id"}
+    if keys.get("model") == "trees":  # which the default policy refuses
+        keys["model"] = "logistic"
     try:
         results = sites.hold(table, {"group_column": group}).study(**keys, group_column=group)
     except InputError as refusal:  # six rows can be enough for a site to notice the identifier
@@ -124,7 +126,7 @@ def test_nothing_that_the_server_gets_holds_the_person(sites, seed):
         if hasattr(request, "round"):
             for run_, sums in zip(request.runs, total, strict=True):
                 assert_no_lone_score(sums["totals"])
-                if request.round == 1 and not (run_.task.edges or run_.task.class_weights):
+                if request.round == 1 and not run_.task.class_weights:
                     per_site = 1 if run_.by_size else run_.deal.n
                     sent = {name: per_site * own for name, own in sums["sent"].items()}
                     assert_no_lone_cell(sent, request.setup.schema, rows)

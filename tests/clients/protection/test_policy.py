@@ -134,8 +134,19 @@ def test_a_file_without_a_header_does_not_send_its_first_row_as_the_columns(site
     assert b"zebedee" not in sites.heard.bytes.lower()
 
 
+def test_trees_need_the_owners_consent(sites):
+    sites.hold(patients(), {"small_totals": True}).study(model="trees", R=3)
+    asked = next(request for request, _ in sites.heard.pairs() if hasattr(request, "round"))
+    with pytest.raises(InputError, match="small-totals = true"):
+        sites.hold(patients()).study(model="logistic,trees")
+    assert sites.heard.pairs() == []
+    with pytest.raises(InputError, match="small-totals = true"):
+        sites.ask_north(asked)
+
+
 def test_trees_need_secure_sums_under_any_policy(sites):
-    assert sites.hold(patients(), UNMASKED).study(model="trees", R=3).config["secure-sums"]
+    sites.hold(patients(), UNMASKED | {"small_totals": True})
+    assert sites.study(model="trees", R=3).config["secure-sums"]
     with pytest.raises(InputError, match="Site north: Under a policy, this model needs secure"):
         sites.study(model="trees", R=3, secure_sums=False)
 

@@ -72,6 +72,8 @@ def test_the_check_says_why_a_study_would_be_refused(folders):
 
 
 def test_the_check_has_words_for_all_that_trees_send(folders):
+    policy = folders[0].folder / "policy.toml"
+    policy.write_text(policy.read_text().replace("small-totals = false", "small-totals = true"))
     found = check(folders[0], "label-column=ill", "model=trees", "R=2")["study"]
     assert found["ready"]
     assert not any("Request." in line or "Sums." in line for line in bullets(found["text"]))
