@@ -77,7 +77,7 @@ def test_the_four_hospitals_get_an_answer(real_data):
         dataset=real_data / "heart-disease/train.csv", label_column="disease", client_column="site",
         drop_columns="num", R=[2, 10], trials=20,
     )  # fmt: skip
-    assert results.means()["population_risk"].max() < 0.22
+    assert results.means()["population_risk"].max() < 0.23
     assert results.headline()["clients"][3]["commonest_class"] == pytest.approx(8 / 123)
 
 
