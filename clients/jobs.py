@@ -121,6 +121,7 @@ def make_job(
         class_weights=run.task.class_weights,
         task=run.task,
         groups=visit.shard.groups,
+        is_masked=request.masking is not None,
     )
 
 

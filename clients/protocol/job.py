@@ -49,6 +49,7 @@ class Job:
         momentum: That of the local steps; read-only.
         class_weights: Under the key `class-weight`. `batches` already repeats rows by them.
         groups: Under `group-column`, the size of each of the shard's groups, in their order.
+        is_masked: Whether the server reads only the total of what the clients send.
         train: In `finish`, trains a further job and returns its whole flat model.
     """
 
@@ -74,6 +75,7 @@ class Job:
     class_weights: tuple[float, ...] = ()
     task: Task = field(default_factory=lambda: Task((), 0))
     groups: Array | None = None
+    is_masked: bool = False
     train: Callable[["Job"], Array] = field(default=_not_now, repr=False)
 
     @property

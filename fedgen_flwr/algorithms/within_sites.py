@@ -39,7 +39,8 @@ class WithinSites(Algorithm):
     stores = ("slopes", "standard_errors", "degrees", "verdicts", "deviations", *_COUNTS)
 
     def init(self, model: Array) -> Arrays:
-        return {"all_slopes": model}
+        """Start away from 0, where a total would be a fraction that tells each site's events."""
+        return {"all_slopes": model + 0.2 / np.sqrt(len(model))}
 
     def broadcast(self, state: Arrays) -> Arrays:
         """Send the slopes in double precision, which a year beside its square needs.
@@ -51,24 +52,24 @@ class WithinSites(Algorithm):
     def finish(self, job: Job, trained: Array) -> Update:
         task, rows = job.task, len(job.shard.y)
         x, y = np.column_stack([job.shard.x, np.ones(rows)]), job.shard.y.astype(np.float64)
-        gaps = np.isnan(x)
-        is_complete = ~gaps.any(axis=1)
+        is_complete = ~np.isnan(x).any(axis=1)
         groups = np.arange(rows)
         if job.groups is not None:
             groups = np.repeat(np.arange(len(job.groups)), job.groups)
         fitted = fitted_rows(x, y, task)
+        # Under masks the rows of a site without events count too, or their number would name it.
+        counted = is_complete if job.is_masked else fitted
+        counts = _counts(x, groups, counted) if job.round == 1 else {}
         x, y, groups = x[fitted], y[fitted], groups[fitted]
 
         x, residuals, weights = _at_the_slopes(x, y, job)
-        sums = {"gradient": residuals @ x, "hessian": x.T * weights @ x, "weight": weights.sum()}
+        sums = {"gradient": residuals @ x, "hessian": x.T * weights @ x} | counts
         if job.groups is not None and "root" in job.received:
             sums |= _influences(x, residuals, weights, groups, job)
         elif not task.classes:
             sums["squares"] = residuals @ residuals
         if job.round == 1:
-            sums["has_groups"] = job.groups is not None
-            counts = (rows, is_complete.sum(), len(y), len(set(groups)), len(y) > 0, gaps.sum(0))
-            sums |= dict(zip(_COUNTS, counts, strict=False))
+            sums["has_groups"] = np.array(job.groups is not None)
         return Update(trained, send={name: sum_ / job.client_rows for name, sum_ in sums.items()})
 
     def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
@@ -97,6 +98,23 @@ class WithinSites(Algorithm):
         shown = {name: np.where([*is_hidden, False], 0, own) for name, own in found.items()}
         state = state | {"all_slopes": slopes, "variances": variances, "degrees": np.array(degrees)}
         return shown["slopes"], state | shown
+
+
+def _counts(x: Array, groups: Array, counted: Array) -> Arrays:
+    """Return a client's counts, and each input's sum of squares about its mean."""
+    gaps, own = np.isnan(x), x[counted]
+    scatters = len(own) * own.var(axis=0) if len(own) else np.zeros(x.shape[1])
+    fractions, powers = np.frexp(scatters)
+    return {
+        "rows": np.array(len(x)),
+        "complete_rows": np.array(np.sum(~gaps.any(axis=1))),
+        "fitted_rows": np.array(len(own)),
+        "fitted_groups": np.array(len(set(groups[counted]))),
+        "clients": np.array(len(own) > 0),
+        "gaps": gaps.sum(axis=0),
+        # To one digit, since the exact sum for an input of 0s and 1s would tell a site's count.
+        "scatters": np.ldexp(fractions.round(1), powers),
+    }
 
 
 def _at_the_slopes(x: Array, y: Array, job: Job) -> tuple[Array, Array, Array]:
@@ -177,6 +195,11 @@ def _first_look(totals: Arrays, is_open: Array, rank: int, task: Task) -> Arrays
             "It needs rows without a gap, at sites that have more than one outcome. Leave out the "
             "columns with most gaps with drop-columns."
         )
+    if not totals["hessian"].any():
+        raise InputError(
+            "No input varies within a site that has more than one outcome, so model=effects can "
+            "compare nothing. Check label-column and client-column."
+        )
     if task.classes and rows < _FEWEST_ROWS_A_SITE * sites:
         raise InputError(
             f"The sites have {rows / sites:.1f} complete rows on average. With fewer than "
@@ -192,7 +215,7 @@ def _first_look(totals: Arrays, is_open: Array, rank: int, task: Task) -> Arrays
     verdicts = np.select([spreads == 0, is_open], [Verdict.CONSTANT, Verdict.COLLINEAR])
     return found | {
         "first_verdicts": verdicts,
-        "deviations": np.sqrt(spreads / totals["weight"]),
+        "deviations": np.sqrt(totals["scatters"] / rows),
         "spare_rows": rows - parameters,
     }
 
