@@ -15,6 +15,9 @@ from clients.protocol.messages import ColumnSums, CountCells, RoundRequest, SumC
 from clients.protocol.specs import Array, Arrays, Run, read_only
 from clients.workspace import Workspace
 
+_UNUSUAL = Counts._fields.index("unusual")
+"""It is counted from each site's own commonest value, so its exact total can tell one site's."""
+
 
 def column_sums(workspace: Workspace, request: SumColumns) -> ColumnSums:
     """Sum the inputs that are numbers, and last the label, over each client's reserved slice."""
@@ -48,6 +51,8 @@ def _sum_slice(workspace: Workspace, request: SumColumns, dealt: Array) -> Array
         pixels = x.reshape(-1, x.shape[-1]).astype(np.float64)
         values, whose = np.column_stack([pixels, np.resize(label, len(pixels))]), None
     counts, magnitudes = cell_rule.count_values(values, whose), _magnitudes(values)
+    if request.masking:
+        counts[_UNUSUAL] = cell_rule.blurred(counts[_UNUSUAL], request.least, values)
     moments = _moments(values)
     if request.summed is not None:
         moments[:, np.isin(range(values.shape[1]), request.summed, invert=True)] = 0
@@ -89,12 +94,16 @@ def cell_counts(workspace: Workspace, request: CountCells) -> Arrays:
     """Count the cells of each run's training rows. Without masks, a site judges them itself."""
     least, found = workspace.least_alone(request.masking), []
     for run, members in zip(request.runs, request.members, strict=True):
-        dealt, counts = workspace.dealt(run), []
+        dealt, counts = workspace.dealt(run), [_count(workspace, run, np.zeros(0, int))]
         for client, n in members:
             if not workspace.site.name or client in workspace.clients:
                 rows = dealt.rows.members(dealt.rows_of(client, n).train)
-                counts.append(_count(workspace, run, rows))
-        total = sum(counts, _count(workspace, run, np.zeros(0, int)))
+                counts.append(own := _count(workspace, run, rows))
+                if request.masking:
+                    # A fit within sites skips one without events, which any exact total would name.
+                    hidden = slice(None) if run.task.has_sites else _UNUSUAL
+                    own[hidden] = cell_rule.blurred(own[hidden], request.least, dealt.rows.x[rows])
+        total = np.sum(counts, axis=0)
         if least:
             left_out = _left_out_alone(workspace, run, total, least)
             total = np.isin(range(run.task.inputs), left_out)

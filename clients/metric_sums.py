@@ -8,8 +8,8 @@ from clients.protocol.messages import RoundRequest
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build
 from clients.protocol.scores import ClientScores, Totals, TotalsBySet
-from clients.protocol.specs import Array, Arrays, RowSet
-from clients.sample import Scored
+from clients.protocol.specs import BY_CLIENT, Array, Arrays, RowSet
+from clients.sample import Sample, Scored
 from clients.workspace import Workspace
 
 
@@ -21,6 +21,7 @@ class RunMetrics:
         self._given = request.assignments.take(request.assignments.of_run(number))
         self._is_last, self._is_masked = request.round > run.last_scored, bool(request.masking)
         self._targets = request.bin_targets[number] if request.bin_targets else {}
+        self.has_small_class = request.has_small_class[number] if request.has_small_class else None
         self._is_alone = bool(workspace.least_alone(request.masking))
         self._least = max(workspace.min_count, FEWEST_PEOPLE)
         self.metrics: dict[str, Metric] = {}
@@ -43,7 +44,7 @@ class RunMetrics:
             rows, weight = scored.name, scored.weights[at]
             if is_unseen:
                 rows, weight = RowSet.UNSEEN, units if run.by_size else 1
-            totals.setdefault(rows, Totals()).add(self._to_add(means, units), weight)
+            totals.setdefault(rows, Totals()).add(self._to_add(means, units, sample, rows), weight)
             if scores and self._is_last and (run.metrics == "by client" or is_unseen):
                 own = self._own_figures(means, units, has_curves=rows != RowSet.TRAINED)
                 scores.put(slice(at, at + 1), own)
@@ -63,15 +64,26 @@ class RunMetrics:
             return means
         return histograms.moved(means, histograms.targets_for([shares * units], self._least))
 
-    def _to_add(self, means: dict[str, Arrays], units: float) -> Totals:
+    def _to_add(
+        self, means: dict[str, Arrays], units: float, sample: Sample, rows: RowSet
+    ) -> Totals:
         """Return one client's part of the totals. A site sends only the last model's histograms.
 
-        Under masks it first sends their counts without labels, and then the merged bins.
+        Under masks it first sends their counts without labels, and then the merged bins. It treats
+        a sum of probabilities likewise, since that over a class of one is a patient's score.
         """
         totals = Totals(1)
         for name, own in means.items():
-            shares: Array | None = self.metrics[name].rows_in_bins(own)
-            if shares is None:
+            metric = self.metrics[name]
+            shares: Array | None = metric.rows_in_bins(own)
+            if shares is None and self._is_masked and metric.needs_probabilities:
+                if not self._is_last or rows not in BY_CLIENT:
+                    continue
+                if self.has_small_class is None:
+                    totals.class_sizes[name] = sample.class_sizes(self._run.task.classes)
+                elif not self.has_small_class:
+                    totals.metrics[name] = own
+            elif shares is None:
                 totals.metrics[name] = own
             elif name in self._targets and self._is_masked:
                 totals.metrics[name] = histograms.moved(own, self._targets[name])

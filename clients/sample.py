@@ -32,6 +32,13 @@ class Sample(NamedTuple):
             )
         return means
 
+    def class_sizes(self, classes: int) -> Array:
+        """Return how many rows each class has, or how many groups have a row of it."""
+        is_class = self.labels[:, None] == np.arange(classes)
+        if self.groups is not None:
+            is_class = np.logical_or.reduceat(is_class, np.cumsum(self.groups) - self.groups)
+        return np.asarray(is_class.sum(axis=0), float)
+
 
 @dataclass(frozen=True)
 class Scored:

@@ -26,6 +26,11 @@ _STATE_IS_LOST = (
     "what `personalise` writes to job.state is not kept, since results would then depend on how "
     "often a run is scored. Return it from `finish`, as Update(state=...)."
 )
+_SMALL_CLASS = (
+    "a class has fewer than min-count people among the scored rows of all sites together. Metrics "
+    "that add up probabilities, such as the Brier score, would give their scores away and are "
+    "missing. A larger held-out can bring them back."
+)
 _WITH_METRICS = (*BY_CLIENT, RowSet.VALIDATION)
 _PersonalRisks = dict[RowSet, list[tuple[Array, Array | None]]]
 
@@ -77,6 +82,8 @@ def _score_run(
     if request.setup.metrics and (metrics := RunMetrics(workspace, request, rows.number)).metrics:
         for name in (name for name in sets if name in _WITH_METRICS):
             metrics.add(sets[name], totals, scores.get(name))
+        if metrics.has_small_class:
+            reply.notes += (warning(_SMALL_CLASS),)
     if run.personaliser:
         _add_personal(run, _personal_risks(workspace, request, reply, rows), sets, scores, totals)
     for name, found in scores.items():

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from clients.data import cell_rule
+from clients.data.read.quantities import DATE
 from clients.protocol.cells import FEWEST_PEOPLE, Counts
 from clients.protocol.messages import Described
 from clients.protocol.specs import Array
@@ -47,7 +48,8 @@ def _client(workspace: Workspace, client: str) -> Iterator[Described]:
             for category, share in zip(column.categories, known, strict=True):
                 yield entry(f"{column.name} = {category}", "share", share)
         else:
-            yield entry(column.name, "mean", *_mean(x[:, 0], *rule))
+            name = f"{column.name}, in days since 1970" if column.unit == DATE else column.name
+            yield entry(name, "mean", *_mean(x[:, 0], *rule))
             gaps = _shares(missing.astype(int), *rule, 2)[1]
         if column.marks_gaps:
             yield entry(f"{column.name} is missing", "share", gaps)
@@ -60,6 +62,7 @@ def _shares(cells: Array, people: Array | None, rows: Array, least: int, count: 
     shares = np.bincount(cells, minlength=count) / len(cells)
     if len(small := np.flatnonzero((sizes > 0) & (sizes < least))):
         shares[[*small, sizes.argmax()]] = np.nan
+        shares[shares == 0] = np.nan  # or the few would be known by the cells that they are not in
     return list(shares.tolist())
 
 

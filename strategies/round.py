@@ -17,7 +17,7 @@ from clients.protocol.fixed_point import ROUND_WORDS
 from clients.protocol.messages import SILENT, Assignments, RoundReply, RoundRequest
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build, overrides
-from clients.protocol.scores import add_to, bin_targets
+from clients.protocol.scores import add_to, bin_targets, has_small_class
 from clients.protocol.specs import Array, Arrays
 from strategies.audit import checked_update
 from strategies.delivery import Delivery
@@ -57,6 +57,7 @@ def make_request(stack: Stack, round_: int, models: Array) -> RoundRequest:
         order=stack.plans[0].order,
         each_model=stack.algorithms[0].needs_models,
         bin_targets=tuple(run.bin_targets for run in runs) if stack.setup.mask_keys else (),
+        has_small_class=tuple(run.has_small_class for run in runs if stack.setup.mask_keys),
     )
 
 
@@ -227,19 +228,22 @@ def _ask_before(
     return given, delivery.collect(exchange(delivery.messages()), exchange)
 
 
-def merge_bins(stack: Stack, federation: Federation, exchange: Exchange) -> None:
-    """Before masked runs are scored for the last time: count their scores without the labels."""
+def count_before_scoring(stack: Stack, federation: Federation, exchange: Exchange) -> None:
+    """Before masked runs are scored for the last time: count their classes and scores, apart."""
     metrics = [build(plugin, Metric) for _, plugin in stack.setup.metrics]
-    if not stack.setup.mask_keys or not any(overrides(m, Metric, "rows_in_bins") for m in metrics):
+    has_scores = any(m.needs_probabilities or overrides(m, Metric, "rows_in_bins") for m in metrics)
+    if not (stack.setup.mask_keys and has_scores):
         return
     done, runs = stack.progress.exchanges, stack.progress.runs
     is_last = [plan.run.last_scored == done for plan in stack.plans]
-    if (due := stack.scored(done) & is_last & [not run.bin_targets for run in runs]).any():
+    is_uncounted = [run.has_small_class is None for run in runs]
+    if (due := stack.scored(done) & is_last & is_uncounted).any():
         given, reply = _ask_before(stack, due, federation, exchange, buffers_only=False)
         least = max(federation.data_summary.min_count, FEWEST_PEOPLE)
         for number in np.flatnonzero(due).tolist():
             if not reply.values["overflowed"][given.of_run(number)].any():
                 runs[number].bin_targets = bin_targets(reply.totals[number], least)
+                runs[number].has_small_class = has_small_class(reply.totals[number], least)
 
 
 def estimate_buffers(stack: Stack, federation: Federation, exchange: Exchange) -> None:

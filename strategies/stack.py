@@ -28,6 +28,7 @@ class RunProgress:
         scores, totals: Of the latest evaluation. The unseen clients follow those that train.
         evidence: What the run `wanted` collected, and the latest evaluation's other sums.
         bin_targets: By metric, how the bins of its last evaluation are merged.
+        has_small_class: Whether a set of that evaluation has a small class, if that was counted.
         kept_models: The models that it `wanted`, each under its round as text.
         local_steps: How many the first client has taken.
         sends_more: Whether a client has sent, or kept, anything but its model, or held that back.
@@ -43,6 +44,7 @@ class RunProgress:
     totals: TotalsBySet = field(default_factory=dict)
     evidence: Arrays = field(default_factory=dict)
     bin_targets: Arrays = field(default_factory=dict)
+    has_small_class: bool | None = None
     kept_models: Arrays = field(default_factory=dict)
     bytes_sent: int = 0
     local_steps: int = 0

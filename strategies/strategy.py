@@ -12,7 +12,7 @@ from clients.protocol.errors import InputError, Note, warning
 from clients.protocol.specs import Arrays
 from strategies.delivery import Delivery
 from strategies.federation import Federation, Patience, SitesAwayError
-from strategies.round import estimate_buffers, make_request, merge_bins, settle
+from strategies.round import count_before_scoring, estimate_buffers, make_request, settle
 from strategies.schedule import Plan
 from strategies.stack import RunProgress, Stack
 
@@ -144,7 +144,7 @@ class ShardStrategy(Strategy):
         """Play a round, or after the last one the evaluation. Return the round before's metrics."""
         stack = self._stack
         estimate_buffers(stack, self._federation, self._exchange)
-        merge_bins(stack, self._federation, self._exchange)
+        count_before_scoring(stack, self._federation, self._exchange)
         if round_ <= stack.rounds:
             messages = self.configure_train(round_, _arrays(stack), ConfigRecord(), grid)
             _, metrics = self.aggregate_train(round_, self._exchange(list(messages)))

@@ -3,6 +3,8 @@
 `people` [rows] says whose each row of a data set is. Without it, every row counts as one person.
 """
 
+from hashlib import sha256
+
 import numpy as np
 
 from clients.data.dataset import Dataset, Labels
@@ -76,3 +78,13 @@ def count_cells(x: Array, y: Array, whose: Array | None, schema: Schema) -> Arra
         start += column.width
     labels = y[:, None] == np.arange(len(schema.classes)) if schema.classes else y[:, None]
     return count_values(np.column_stack([x, *others, labels]), whose)
+
+
+def blurred(counts: Array, least: int, rows: Array) -> Array:
+    """Add a large number to each count that is not small, so that a total says only that.
+
+    The numbers follow from the client's `rows`, which the server lacks, so a retry is exact.
+    """
+    seed = int.from_bytes(sha256(np.ascontiguousarray(rows).tobytes()).digest())
+    added = np.random.default_rng(seed).integers(2**30, size=counts.shape)
+    return np.where(counts < least, counts, counts + added)

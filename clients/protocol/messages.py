@@ -142,6 +142,7 @@ class SumColumns:
     """`statistics`: sum the inputs over each client's reserved slice.
 
     Attributes:
+        least: The count below which the server takes a cell to be small.
         describes: Whether to describe each client's rows too, for the report.
         summed: If set, the only numbers to sum, by their places in the reply.
         grid: If set, count the values of the `clients` on it; see `bins.py`.
@@ -154,6 +155,7 @@ class SumColumns:
     summed: tuple[int, ...] | None = None
     grid: Sequence[Array] | None = None
     clients: tuple[str, ...] = ()
+    least: int = 0
 
 
 @dataclass(frozen=True)
@@ -161,12 +163,14 @@ class CountCells:
     """`statistics`: count the cells of the rows that these runs will sum; see `cells.py`.
 
     `members` has each run's clients, each with its n. The reply has their 'counts' [runs, ...], or
-    from a site without masks, the inputs that it wants 'left out' [runs, inputs].
+    from a site without masks, the inputs that it wants 'left out' [runs, inputs]. `least` is the
+    count below which the server takes a cell to be small.
     """
 
     setup: Setup
     runs: tuple[Run, ...]
     members: tuple[tuple[tuple[str, int], ...], ...]
+    least: int
     masking: Masking | None = None
 
 
@@ -325,6 +329,8 @@ class RoundRequest:
         each_model: Whether the reply has every client's model beside their sum.
         carried: [runs, parameters]: where clients that train in turn have got to on other nodes.
         bin_targets: For each run, how each metric's bins are merged; or nothing if none are.
+        has_small_class: For each masked run, whether a set to be scored has too few people of a
+            class; None until they have been counted.
         buffers_only: As `statistics`: only estimate the buffers anew, on the rows seen so far.
     """
 
@@ -341,6 +347,7 @@ class RoundRequest:
     each_model: bool = False
     carried: Array | None = None
     bin_targets: tuple[Arrays, ...] = ()
+    has_small_class: tuple[bool | None, ...] = ()
     buffers_only: bool = False
     masking: Masking | None = None
 
@@ -357,6 +364,7 @@ class RoundRequest:
             received=tuple(self.received[number] for number in runs),
             states=tuple(self.states[at] for at in index) if self.states else (),
             bin_targets=tuple(self.bin_targets[at] for at in runs) if self.bin_targets else (),
+            has_small_class=tuple(self.has_small_class[at] for at in runs if self.has_small_class),
             carried=None if self.carried is None else self.carried[runs],
         )
         return part, runs

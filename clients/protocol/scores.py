@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from clients.protocol.cells import is_small
 from clients.protocol.histograms import targets_for
 from clients.protocol.specs import Array, Arrays, RowSet
 
@@ -99,6 +100,7 @@ class Totals:
         weight: That of the clients in `metrics`.
         metrics: By metric, its own sums.
         people: By metric that is a histogram, how many people each bin has; without weights.
+        class_sizes: By metric that sums scores, how many people each class has.
         moments: [2, 3], the sums of each row's weight and of its square, times its risk's powers
             0, 1 and 2; where the clients' own scores do not tell the risk's mean and variance.
     """
@@ -106,6 +108,7 @@ class Totals:
     weight: float = 0.0
     metrics: dict[str, Arrays] = field(default_factory=dict)
     people: Arrays = field(default_factory=dict)
+    class_sizes: Arrays = field(default_factory=dict)
     moments: Array = field(default_factory=lambda: np.zeros((2, 3)))
 
     def add(self, other: "Totals", weight: float = 1.0) -> None:
@@ -113,6 +116,7 @@ class Totals:
         self.weight += weight * other.weight
         self.moments = self.moments + weight * other.moments
         add_to(self.people, other.people)
+        add_to(self.class_sizes, other.class_sizes)
         for name, sums in other.metrics.items():
             add_to(self.metrics.setdefault(name, {}), sums, weight)
 
@@ -136,6 +140,12 @@ def bin_targets(totals: "TotalsBySet", least: int) -> Arrays:
             for name, people in own.people.items():
                 by_metric.setdefault(name, []).append(people)
     return {name: targets_for(sets, least) for name, sets in by_metric.items()}
+
+
+def has_small_class(totals: "TotalsBySet", least: int) -> bool:
+    """Whether some set whose classes were counted has one of fewer than `least` people."""
+    sizes = (sizes for own in totals.values() for sizes in own.class_sizes.values())
+    return any(is_small(own, least).any() for own in sizes)
 
 
 ScoresBySet = dict[RowSet, ClientScores]

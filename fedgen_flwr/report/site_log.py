@@ -61,6 +61,7 @@ _NUMBERS = {
     "RoundRequest.*losses.*": "sums of other losses",
     "RoundRequest.scores.*": "the site's own metrics and their curves",
     "RoundRequest.totals.*.people.*": "a histogram of the last model's scores, without the labels",
+    "RoundRequest.totals.*.class_sizes.*": "how many of the scored rows each class has",
     "RoundRequest.totals.*.counts": "that histogram by class, in bins of at least min-count people",
     "RoundRequest.totals.*.moments": "sums of the errors and of their squares",
     "RoundRequest.totals.*": "the sums that metrics are made from",

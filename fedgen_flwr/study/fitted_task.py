@@ -35,14 +35,15 @@ class Tasks:
         clients = federation.data_summary.clients
         self._is_masked = bool(setup.mask_keys) and not federation.data_summary.simulated
         is_small_table = 0 < sum(column.width for column in setup.schema.columns) <= _MOST_DESCRIBED
+        self._least = max(federation.data_summary.min_count, FEWEST_PEOPLE)
         self._request = SumColumns(
             setup,
+            least=self._least,
             counts_classes=any(config.class_weight == "balanced" for config in configs),
             describes=is_small_table
             and 0 < len(clients) <= MOST_LISTED_CLIENTS
             and not setup.mask_keys,
         )
-        self._least = max(federation.data_summary.min_count, FEWEST_PEOPLE)
         self._task, self._ask = cache(self._fit), cache(self._sums)
         self.coarse: set[str] = set()
         """The columns that had too few reserved values for a mean and a deviation."""
@@ -103,7 +104,9 @@ class Tasks:
 
     def _bin_edges(self, clients: tuple[str, ...], units: Scaling) -> tuple[tuple[float, ...], ...]:
         def count_on(grid: bins.Grid) -> Array:
-            request = SumColumns(self._setup, summed=(), grid=grid, clients=clients)
+            request = SumColumns(
+                self._setup, summed=(), grid=grid, clients=clients, least=self._least
+            )
             return np.sum([reply.cells for reply in self._sums(request)], axis=0)
 
         grid = bins.first_grid(self._setup.schema, units)

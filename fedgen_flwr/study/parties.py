@@ -27,11 +27,8 @@ def mask_keys(settings: Sequence[Setting], data: DataSummary) -> tuple[tuple[str
 
 
 def may_keep_figures_back(setup: Setup, data: DataSummary) -> bool:
-    """Whether some site has a `min-count` and no masks, so that a small count hides figures."""
-    parties = dict(setup.mask_keys)
-    return any(
-        d.has_policy and d.min_count > 1 and d.site not in parties for d in data.descriptions
-    )
+    """Whether a small count can hide figures: in a masked total, or at a site without masks."""
+    return bool(setup.mask_keys) or any(d.has_policy and d.min_count > 1 for d in data.descriptions)
 
 
 def require_one_federation(plans: Sequence[Plan]) -> None:

@@ -18,12 +18,13 @@ from strategies.secure_sums import ask_for_total
 def without_small_cells(plans: Sequence[Plan], setup: Setup, federation: Federation) -> list[Plan]:
     """Count the cells of the rows that these runs sum, and return the runs with `Task.left_out`."""
     members = tuple(tuple(zip(plan.clients, plan.rows, strict=True)) for plan in plans)
-    request = CountCells(setup, tuple(plan.run for plan in plans), members)
+    least = federation.data_summary.min_count
+    request = CountCells(setup, tuple(plan.run for plan in plans), members, least)
     if setup.mask_keys and not federation.data_summary.simulated:
         replies = [ask_for_total(federation, request)]
     else:
         replies = federation.ask(request, everyone=True)
-    least, ruled = federation.data_summary.min_count, []
+    ruled = []
     for number, plan in enumerate(plans):
         of_run = [{kind: own[number] for kind, own in reply.items()} for reply in replies]
         task = replace(plan.run.task, left_out=_left_out(plan, of_run, setup.schema, least))
@@ -56,5 +57,5 @@ def notes_on(plans: Sequence[Plan], schema: Schema, least: int) -> Iterator[Note
     yield warning(
         f"inputs are left out{where}, because their sums would be about fewer than {least} people, "
         f"or would give such sums away: {names}. No row is changed, and the model is that of the "
-        "other inputs."
+        "other inputs. So the categories that a column leaves out share one weight."
     )

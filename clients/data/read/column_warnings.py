@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from clients.data.dataset import Dataset
+from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.errors import Note, as_typed, warning
 from clients.protocol.specs import Array, Column, DataSpec
 
@@ -74,6 +75,8 @@ def _gives_away(column: Column, values: Array, labels: Array) -> bool:
     counts = np.zeros((len(distinct), labels.max() + 1), np.int64)
     np.add.at(counts, (groups, labels), 1)
     totals = counts.sum(axis=0)
+    if _guessed_wrongly(labels) < FEWEST_PEOPLE:  # which may be chance, and would tell of those few
+        return False
     if 10 * len(distinct) <= len(values):  # look the label up by the value
         right = counts.max(axis=1).sum()
     elif column.kind == "number":  # or tell it by one threshold
