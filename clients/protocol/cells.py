@@ -9,11 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clients.protocol.errors import InputError
+from clients.protocol.errors import InputError, listing
 from clients.protocol.specs import Array, Column, Schema
 
 FEWEST_PEOPLE = 5
 """Nothing in a results folder is about fewer, whatever `min-count` is."""
+
+_DECLARE_THEM = (
+    " A category that is rare at each site, but not in all, can be named in a dictionary."
+)
 
 
 class Counts(NamedTuple):
@@ -63,7 +67,7 @@ def inputs_to_leave_out(
         raise InputError(
             f"Among the rows to be summed, a class or a value of the label has fewer than "
             f"min-count={least} people, and exact sums would give them away. Join rare classes "
-            "with the key classes. If other sites have more of them, use secure sums."
+            "with the key classes. Under secure sums, all sites' people count together."
         )
     if within_sites:
         as_categories = as_numbers
@@ -105,11 +109,16 @@ def refuse_leaving_out(counts: Counts, schema: Schema, least: int, *, within_sit
     """Refuse, by its name, a column that would not be summed whole. It may be a confounder."""
     left_out = inputs_to_leave_out(counts, schema, least, within_sites=within_sites)
     unlisted = counts.non_zero[schema.shape[0] :: 2]
-    for column, start, others in zip(schema.columns, schema.starts, unlisted, strict=False):
-        if others or any(start <= at < start + column.value_width for at in left_out):
-            raise InputError(
-                f"Some value of column {column.name!r} is too rare for min-count={least} among the "
-                "rows to be fitted, and sums would give those rows away. Join its rare values at "
-                "every site, or if it is no confounder, leave it out with drop-columns. A category "
-                "that is rare at each site, but not in all, can be named in a dictionary."
-            )
+    names = [
+        column.name
+        for column, start, others in zip(schema.columns, schema.starts, unlisted, strict=False)
+        if others or any(start <= at < start + column.value_width for at in left_out)
+    ]
+    if not names:
+        return
+    remedy = "" if schema.columns[0].is_declared else _DECLARE_THEM
+    raise InputError(
+        f"These columns have a value that is too rare for min-count={least} among the rows to be "
+        f"fitted, and sums would give those rows away: {listing(names, 100)}. Join a column's rare "
+        f"values at every site, or if it is no confounder, leave it out with drop-columns.{remedy}"
+    )

@@ -107,7 +107,8 @@ def with_dictionary(spec: DataSpec, dictionary: Dictionary, *, reserves: bool) -
 
     if spec.categorical_columns:
         raise InputError(
-            "The dictionary says which columns are categories. Leave out categorical-columns."
+            "With a dictionary, give such a column categories = [...] there, in place of usual. "
+            "Leave out categorical-columns."
         )
     names = [column.name for column in dictionary.columns]
     spec = replace(

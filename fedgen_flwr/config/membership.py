@@ -246,6 +246,12 @@ class Membership:
         shards, named = _shards(config, all_rows=all_rows), config.partition == "natural"
         for rows, name in sorted(zip(members.rows, members.clients, strict=True)):
             least = self._data.site_of[name].min_rows if named else 0
+            if 0 < rows < least:
+                raise InputError(
+                    f"Client {name!r} would have {rows} training rows, and its site needs min-rows="
+                    f"{least}. Leave it more: a dictionary reserves none, and a lower held-out or "
+                    "a higher n trains on more."
+                )
             if rows // shards < max(least, 1):
                 limit = f"its site's min-rows={least}" if least else "one row"
                 raise InputError(

@@ -91,7 +91,10 @@ def resolve(
     """
     configs = keys.settings()
     if len(classes := data.schema.classes) == 1:
-        raise InputError(f"The data have only the class {classes[0]!r}. Check label-column.")
+        remedy = "Check label-column."
+        if any(site.has_policy for site in data.descriptions):
+            remedy += " A site keeps a rare class's name back, so list all in the key classes."
+        raise InputError(f"The data have only the class {classes[0]!r}. {remedy}")
     spec = data_spec(configs)
     sgd_keys = _sgd_keys(configs)
     if sgd_keys and all(c.solver == "exact" or not c.family.has_sgd for c in configs):

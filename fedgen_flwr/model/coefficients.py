@@ -48,7 +48,9 @@ def coefficients(parameters: Array, card: ModelCard) -> pd.DataFrame:
     if card.findings:  # from a model of format 3
         return _with_intervals(table, card.findings["standard_errors"], *card.findings["degrees"])
     left_out = [card.schema.input_names[at] for at in card.task.left_out]
-    return table[~table["input"].isin(left_out)].reset_index(drop=True)
+    # A category that is left out still differs from a reference that is not.
+    is_idle = table["input"].isin(left_out) & ~values.any(axis=1)
+    return table[~is_idle].reset_index(drop=True)
 
 
 def effects_table(card: ModelCard) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 import math
 
 from clients.protocol.errors import listing
+from clients.protocol.labels import group_words
 from fedgen_flwr.analysis.statistics import label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.privacy import not_covered, rounded_up, saved_privacy
@@ -67,10 +68,17 @@ def _training(results: StoredStudy, run: int) -> list[str]:
                 f"Each client's rows were cut into disjoint shards, of which a round used one "
                 f"(R = {row['R']}; Sefidgaran et al. 2024)."
             )
+    if card.task.left_out and card.schema.columns:
+        names = listing((card.schema.input_names[at] for at in card.task.left_out), 100)
+        found.append(f"These inputs were left out to protect small cells: {names}.")
     if results.value_in(row, "secure-sums") is True:
         found.append("The clients' sums were masked (Bonawitz et al. 2017).")
     if results.is_private and float(results.value_in(row, "epsilon")) < math.inf:
-        found.append("Gradients were clipped and given Gaussian noise.")
+        unit = group_words(card.data.group_column)[0] if card.data.group_column else "row"
+        found.append(
+            f"Each {unit}'s gradient was clipped to the norm "
+            f"{float(results.value_in(row, 'row-clip')):g}, and each client added Gaussian noise."
+        )
         if privacy := saved_privacy(results, run):
             epsilon, delta = map(rounded_up, (privacy.epsilon, privacy.delta))
             found.append(

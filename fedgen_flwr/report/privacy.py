@@ -56,7 +56,7 @@ def not_covered(card: ModelCard) -> str:
         )
     return (
         f"{first}, the counts of rows, the reported figures, or the other files in the results "
-        "folder; and the noise is floating-point"
+        "folder; nor attacks on floating-point noise"
     )
 
 

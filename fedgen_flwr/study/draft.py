@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Literal, TypeAlias
 
 import numpy as np
+import pandas as pd
 
 from clients.data.cell_rule import cell_sizes, count
 from clients.data.dataset import Dataset
@@ -31,6 +32,7 @@ _HEADING = """\
 public = false
 """
 _MOST_CLASSES = 30
+_MOST_DAYS_ROUNDED = 1000
 _Role: TypeAlias = Literal["input", "classes", "number"]
 
 
@@ -83,7 +85,11 @@ def _entries(dataset: Dataset, at: int, role: _Role) -> Iterator[str]:
         common = {n: size for n, size in zip(names, people, strict=True) if size >= FEWEST_PEOPLE}
         if common:
             yield f"categories = {_list(_in_order(common, is_label=is_label))}"
-    elif ends := _usual_range(values, distinct[people.argmax()], dataset, rows):
+            if len(common) < len(names):
+                yield f"# Any of fewer than {FEWEST_PEOPLE} people are missing here."
+        return
+    longest_step = _MOST_DAYS_ROUNDED if column.unit == DATE else math.inf
+    if ends := _usual_range(values, distinct[people.argmax()], dataset, rows, longest_step):
         if column.unit == DATE:
             yield "usual = [{}, {}]".format(*(np.datetime64(round(end), "D") for end in ends))
             return
@@ -94,32 +100,33 @@ def _entries(dataset: Dataset, at: int, role: _Role) -> Iterator[str]:
 
 def _in_order(people: dict[str, int], *, is_label: bool) -> list[str]:
     names = list(people)
-    if len(names) == 2:
-        names = list(positive_last(people))
     if is_label:
-        return names
+        return list(positive_last(people)) if len(names) == 2 else names
     reference = Column("", "category", tuple(name.lower() for name in names)).reference
     return sorted(names, key=lambda name: name.lower() != reference)
 
 
-def _usual_range(values: Array, commonest: float, dataset: Dataset, rows: Array) -> list[float]:
+def _usual_range(
+    values: Array, commonest: float, dataset: Dataset, rows: Array, longest_step: float
+) -> list[float]:
     """Return the 5th and 95th percentiles, rounded outwards to one digit of their distance.
 
-    Each person counts once, and an end has a few people beyond it, so that it is nobody's value.
+    An end has a few people beyond it, so that it is nobody's value.
     """
     is_other = values != commonest
     if count(dataset.people, rows[is_other]) < FEWEST_PEOPLE:
         return []
-    if dataset.people is not None:
-        values = values[np.unique(dataset.people[rows], return_index=True)[1]]
-    tail = min(max(0.05, FEWEST_PEOPLE / len(values)), 0.25)
-    low, high = np.quantile(values, [tail, 1 - tail])
-    if low == high:  # nearly all have one value
+    low, high = np.quantile(values, [0.05, 0.95])
+    by_person = pd.Series(values).groupby(rows if dataset.people is None else dataset.people[rows])
+    tail = min(FEWEST_PEOPLE / by_person.ngroups, 0.25)
+    low = max(low, by_person.min().quantile(tail))
+    high = min(high, by_person.max().quantile(1 - tail))
+    if low >= high:  # nearly all have one value
         others = values[values != low]
         low, high = sorted([low, np.median(others) if len(others) else low + 1])
     if low == high:
         low, high = low - 1, high + 1
-    step = 10.0 ** math.floor(math.log10(high - low) + 1e-6)
+    step = min(10.0 ** math.floor(math.log10(high - low) + 1e-6), longest_step)
     return [math.floor(low / step + 1e-4) * step, math.ceil(high / step - 1e-4) * step]
 
 

@@ -151,7 +151,7 @@ def test_exact_fits_under_the_default_policy_are_those_without_protection(federa
                 real.coefficients(), plain.coefficients(), atol=1e-6, rtol=1e-6
             )
         keys = {"model": "effects", "label_column": "ill"}
-        assert "column 'lone'" in federation.finish(federation.study("refused", **keys), code=2)
+        assert "away: lone" in federation.finish(federation.study("refused", **keys), code=2)
         federation.finish(federation.study("effects", **keys, drop_columns="lone"))
     real = fedgen_flwr.load(federation.results("effects"))
     plain = run(dataset=table, **HOSPITALS | keys, drop_columns="lone")

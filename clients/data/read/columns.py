@@ -12,7 +12,7 @@ from clients.data.dataset import Dataset, Labels
 from clients.data.read import cells, limits
 from clients.data.read.column_warnings import ask_about_codes, suspect_columns
 from clients.data.read.copies import counted_once, find_copies
-from clients.data.read.declared import read_declared, with_declared_classes
+from clients.data.read.declared import check_declared, read_declared, with_declared_classes
 from clients.data.read.grouping import group_names, people, with_groups
 from clients.data.read.identifiers import is_named_like_one, names_a_person, repeated_identifiers
 from clients.data.read.label_faults import label_fault
@@ -296,6 +296,7 @@ def _inputs(
         with table.noting_fault(name):
             if name in declared:
                 values, column = read_declared(table, declared[name], mark)
+                check_declared(table, column, values)
             else:
                 values, column = _read_column(
                     table, name, mark, is_category=name in roles.categorical

@@ -8,8 +8,10 @@ import numpy as np
 from clients.data.dataset import Dataset, Labels
 from clients.data.read import cells
 from clients.data.read.table import Table
-from clients.protocol.errors import as_typed, listing, warning
+from clients.protocol.errors import InputError, as_typed, listing, warning
 from clients.protocol.specs import Array, Column
+
+_FEWEST_ROWS, _MOST_FAR_OUTSIDE = 20, 0.25
 
 
 def read_declared(table: Table, column: Column, mark: str) -> tuple[Array, Column]:
@@ -23,11 +25,31 @@ def read_declared(table: Table, column: Column, mark: str) -> tuple[Array, Colum
     places = np.append(_places(words, column.categories), np.nan)[codes]
     if others := int((places == len(column.categories)).sum()):
         text = (
-            f"{others:,} rows have a text in column {column.name!r} that the dictionary does not "
-            "list. They count as having none of its categories."
+            f"column {column.name!r} has a text that the dictionary does not list, in "
+            f"{others:,} of its rows. Such a row has none of the column's categories."
         )
         table.notes.append(warning(text))
     return places, replace(column, categories=tuple(map(_folded, column.categories)))
+
+
+def check_declared(table: Table, column: Column, values: Array) -> None:
+    """Refuse categories that no row to be trained on has, and warn of a range that is far off."""
+    values = values[~np.isnan(values)]
+    if len(values) < _FEWEST_ROWS:
+        return
+    if column.usual:
+        low, high = column.usual
+        if np.mean(abs(values - (low + high) / 2) > 2 * (high - low)) > _MOST_FAR_OUTSIDE:
+            text = (
+                f"many values of column {column.name!r} lie far outside its usual range, which "
+                "spoils SGD and private training. Check its range and its unit in the dictionary."
+            )
+            table.notes.append(warning(text, quotes_no_cell=True))
+    elif (values == len(column.categories)).all():
+        raise InputError(
+            f"No row of column {column.name!r} has one of the dictionary's categories, "
+            f"{listing(column.categories)}. List them as the table writes them."
+        )
 
 
 def with_declared_classes(dataset: Dataset, label: Column) -> Dataset:

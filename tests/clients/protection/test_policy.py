@@ -260,10 +260,11 @@ def test_a_lone_category_takes_the_next_smallest_with_it_and_the_rest_is_the_pla
     table["pain"] = np.random.default_rng(0).permutation(["none"] * 500 + ["mild"] * 300 + ["odd"])
     results = sites.hold(table).study(model="linear", label_column="age", held_out=0, R=5)
     assert "pain = mild" in results.summary["warnings"][0]
-    assert "pain = mild" not in set(results.coefficients()["input"])
     x = np.column_stack([table["pain"] == "none", table["ill"] == "yes"])
-    expected = LinearRegression().fit(x, table["age"]).predict(x)
-    np.testing.assert_allclose(results.estimator().predict(table), expected, rtol=1e-6)
+    expected = LinearRegression().fit(x, table["age"])
+    np.testing.assert_allclose(results.estimator().predict(table), expected.predict(x), rtol=1e-6)
+    weights = results.coefficients().set_index("input")["coefficient"]
+    assert weights["pain = mild"] == pytest.approx(-expected.coef_[0], abs=1e-4)
     simulated = run(
         dataset=table,
         client_column="site",

@@ -120,3 +120,18 @@ def test_deploy_init_takes_the_allowed_columns_from_it(tmp_path, monkeypatch):
     command("deploy", "init", tmp_path / "d", "--dictionary", DECLARED["dictionary"])
     policy = tomllib.loads((tmp_path / "d/sites/site-1/policy.toml").read_text())
     assert policy["columns"] == ["age", "ill", "marker", "pain"]
+
+
+def test_a_drafts_range_is_that_of_all_visits():
+    table = patients().assign(patient_id=np.arange(420) // 7, day=np.arange(420) % 7 * 100)
+    drafted = tomllib.loads(Path(dictionary_of(table, **{"label-column": "ill"})).read_text())
+    assert drafted["day"]["usual"] == [0, 600]
+
+
+def test_a_dictionary_that_does_not_fit_the_table_is_noticed(tmp_path):
+    keys = edited(tmp_path, '["none", "mild", "sévère"]', '["0", "1", "2"]')
+    with pytest.raises(InputError, match="No row of column 'pain'"):
+        run(dataset=patients(), **HOSPITALS, **keys)
+    in_months = patients().assign(age=lambda table: 12 * table["age"])
+    results = run(dataset=in_months, **HOSPITALS, **DECLARED, model="logistic")
+    assert "column 'age' lie far outside" in results.summary["warnings"][0]
