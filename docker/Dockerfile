@@ -34,7 +34,8 @@ RUN sh /src/install.sh cpu
 # PyTorch's wheels bring the CUDA libraries, and NVIDIA's container toolkit brings the driver.
 FROM whole AS cuda
 RUN sh /src/install.sh cuda
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# PyTorch would compile some kernels as it runs, and the image has no C compiler.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility TORCH_DISABLE_NATIVE_JIT=1
 
 FROM small AS site-small
 COPY . /src

@@ -21,6 +21,7 @@ x-flower: &flower
   environment:
     FEDGEN_HEALTH_PORT: ${FEDGEN_CONTROL_PORT:?}
     FEDGEN_OUTPUT_DIR: /results
+    no_proxy: 127.0.0.1  # Docker can hand its own proxy to containers
 
 services:
   superlink:

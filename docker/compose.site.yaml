@@ -10,12 +10,11 @@ services:
       target: ${FEDGEN_TARGET:-site}
       args: { BASE_IMAGE: "${FEDGEN_BASE_IMAGE:-python:3.11.9-slim-bookworm}" }
     user: ${FEDGEN_USER:?export FEDGEN_USER=$$(id -u):$$(id -g)}
-    # Without limit: after a crash Flower refuses the node for about a minute, and it exits.
     restart: unless-stopped
     init: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
-    command: [fedgen, deploy, site, "--port=${FEDGEN_RUNTIME_PORT:-9094}"]
+    command: [fedgen, deploy, site]
     environment:
       FEDGEN_FOLDER: /secrets
       FEDGEN_DATA: /data/rows${FEDGEN_FILE:+/${FEDGEN_FILE}}
@@ -23,7 +22,13 @@ services:
       FEDGEN_SERVER: ${FEDGEN_SERVER:?}
       FEDGEN_ROLE: ${FEDGEN_ROLE:-train}
       FEDGEN_RECORDS: /records
-      FEDGEN_HEALTH_PORT: ${FEDGEN_RUNTIME_PORT:-9094}
+      HTTPS_PROXY: ${HTTPS_PROXY:-${https_proxy:-}}
+      NO_PROXY: ${NO_PROXY:-${no_proxy:-}}
+    # The site touches this file whenever the server has confirmed that it is online.
+    healthcheck:
+      test: [CMD-SHELL, "find /records/online -mmin -1 | grep -q ."]
+      interval: 10s
+      start_period: 90s
     # Compose takes a relative path to start in docker/, and must not make an empty folder there.
     volumes:
       - type: bind

@@ -18,12 +18,13 @@ x-site: &site
   init: true
   cap_drop: [ALL]
   depends_on: [proxy]
+  command: [fedgen, deploy, site, --folder=/secrets, --data=/data/rows, --records=/records]
+  environment: { no_proxy: 127.0.0.1 }
+  healthcheck: { disable: true }
 
 services:
   site-1:
     <<: *site
-    command: [fedgen, deploy, site, --folder=/secrets, --data=/data/rows, --port=9101]
-    environment: { FEDGEN_HEALTH_PORT: "9101", FEDGEN_RECORDS: /records }
     volumes:
       - ${FEDGEN_FOLDER:?}/sites/${FEDGEN_SITE_1:?}:/secrets:ro
       - ${FEDGEN_FOLDER:?}/sites/${FEDGEN_SITE_1:?}/records:/records
@@ -31,8 +32,6 @@ services:
 
   site-2:
     <<: *site
-    command: [fedgen, deploy, site, --folder=/secrets, --data=/data/rows, --port=9102]
-    environment: { FEDGEN_HEALTH_PORT: "9102", FEDGEN_RECORDS: /records }
     volumes:
       - ${FEDGEN_FOLDER:?}/sites/${FEDGEN_SITE_2:?}:/secrets:ro
       - ${FEDGEN_FOLDER:?}/sites/${FEDGEN_SITE_2:?}/records:/records
@@ -40,8 +39,6 @@ services:
 
   site-3:
     <<: *site
-    command: [fedgen, deploy, site, --folder=/secrets, --data=/data/rows, --port=9103]
-    environment: { FEDGEN_HEALTH_PORT: "9103", FEDGEN_RECORDS: /records }
     volumes:
       - ${FEDGEN_FOLDER:?}/sites/${FEDGEN_SITE_3:?}:/secrets:ro
       - ${FEDGEN_FOLDER:?}/sites/${FEDGEN_SITE_3:?}/records:/records

@@ -19,6 +19,7 @@ TWO_SITES = (
     "With only two sites, each can subtract its own sums from a total, and so work out the other's "
     "from the models and results that it sees. The server cannot."
 )
+DIFFERENCE = "Two studies that differ only by this site give its own sums away."
 NO_POLICY = (
     "A site answers nothing without a policy. Its owner can write one with `fedgen deploy policy "
     "--folder FOLDER --sites SITE,SITE,... --columns COLUMN,COLUMN,...`."

@@ -11,6 +11,9 @@ from clients.protocol.messages import Failure, Request, RoundRequest, Summing
 VERSION = 5
 """Changes whenever a server and a node of different releases would misread each other."""
 
+PING = "query.ping"
+"""The type of an empty message that a site answers at once, with an empty reply."""
+
 _INLINE_BYTES = 1 << 20
 
 

@@ -1,21 +1,30 @@
 """A site's folder, and the process that serves the server from it."""
 
 import os
-import socket
+import ssl
 import sys
-import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
 from clients.protection.policy import read_policy
 from clients.protocol.errors import InputError, RunError
+from fedgen_flwr.flower.connection import Connection, StudyEndedError
 
 POLICY_FILE = "policy.toml"
+_HEALTH_FILE = "online"
+
+
+def read_variables(path: Path) -> dict[str, str]:
+    """Return FedGen's variables in a file of the kind that Compose takes as --env-file."""
+    lines = path.read_text("utf-8-sig").splitlines()
+    pairs = (line.strip().partition("=") for line in lines if line.startswith("FEDGEN_"))
+    return {name: value.strip("\"'") for name, _, value in pairs}
 
 
 @dataclass(frozen=True)
@@ -30,14 +39,13 @@ class SiteFolder:
     def settings(self) -> dict[str, str]:
         """The variables of site.env. The environment overrides them, as in Compose."""
         try:
-            lines = (self.folder / "site.env").read_text("utf-8-sig").splitlines()
+            found = read_variables(self.folder / "site.env")
         except OSError as error:
             raise InputError(
                 f"{self.folder / 'site.env'} cannot be read ({error.strerror}). Name the folder "
                 "that this site was handed, and in a container set FEDGEN_USER to its owner."
             ) from None
-        pairs = (line.strip().partition("=") for line in lines if line.startswith("FEDGEN_"))
-        return {name: os.environ.get(name, value.strip("\"'")) for name, _, value in pairs}
+        return {name: os.environ.get(name, value) for name, value in found.items()}
 
     @property
     def node_config(self) -> dict[str, str | int]:
@@ -50,32 +58,37 @@ class SiteFolder:
             "records": str(self.records),
         }
 
-    def key(self) -> ec.EllipticCurvePrivateKey:
-        """Return the key by which the server knows this site."""
-        key = load_ssh_private_key((self.folder / "site.key").read_bytes(), None)
+    def connection(self, timeout: float) -> Connection:
+        """Return a connection to the server, whose calls wait `timeout` seconds for an answer."""
+        try:
+            key = load_ssh_private_key((self.folder / "site.key").read_bytes(), None)
+            trust = ssl.create_default_context(cafile=self.folder / "ca.crt")
+        except (OSError, ValueError) as error:
+            raise InputError(f"{self.folder} is not whole ({error}). Ask for it again.") from None
         assert isinstance(key, ec.EllipticCurvePrivateKey)
-        return key
+        return Connection(self.settings["FEDGEN_SERVER"], trust, key, timeout)
 
     def offer_plugins(self) -> None:
         """Let the modules in this folder be imported, behind the installed ones."""
         sys.path.append(str(self.folder))
 
 
-def run_site(site: SiteFolder, port: int) -> None:
-    """Serve the server until stopped. `port` is open on loopback, for a health check."""
+def run_site(site: SiteFolder) -> None:
+    """Serve the server until stopped. Each heartbeat touches a file, for a health check."""
     from fedgen_flwr.client_app import app
     from fedgen_flwr.flower.fleet import serve
 
     config = site.node_config
     read_policy(Path(str(config["policy"])))
     site.offer_plugins()
-    listener = socket.create_server(("127.0.0.1", port))
-    threading.Thread(target=_accept, args=(listener,), daemon=True).start()
-    with suppress(KeyboardInterrupt):
-        serve(app, config, site.settings["FEDGEN_SERVER"], site.folder / "ca.crt", site.key())
-        raise RunError("The connection to the server was lost; the reason is above. Start again.")
-
-
-def _accept(listener: socket.socket) -> None:
-    while True:
-        listener.accept()[0].close()
+    site.records.mkdir(mode=0o700, parents=True, exist_ok=True)
+    health = site.records / _HEALTH_FILE
+    with suppress(KeyboardInterrupt), closing(site.connection(timeout=30)) as connection:
+        try:
+            with connection.online(on_heartbeat=health.touch):
+                serve(app, config, connection)
+        except (httpx.HTTPError, StudyEndedError) as error:
+            raise RunError(
+                f"The server refused a call ({str(error) or 'HTTP 403'}). Run `fedgen deploy "
+                "check`, and see that the server and this site have the same release."
+            ) from None

@@ -29,6 +29,7 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
+from clients.protection.policy import DIFFERENCE
 from clients.protocol.errors import RunError
 
 SHORTEST_PAUSE = 0.03
@@ -36,8 +37,7 @@ _LONGEST_RETRY_PAUSE = 10
 _HEARTBEAT_SECONDS = HEARTBEAT_DEFAULT_INTERVAL / 2
 UNKNOWN_KEY = (
     "The server does not accept this site's key. Ask its operator to run `flwr supernode register` "
-    "for this site. If the site has been removed, note that two studies which differ only by this "
-    "site give its sums away."
+    f"for this site, or ask whether it has been removed. If so, mind this: {DIFFERENCE}"
 )
 _log = logging.getLogger("flwr")
 _Request = TypeVar("_Request")

@@ -1,82 +1,80 @@
-"""A site's process, which stays up, and all that it needs of Flower that is not public.
+"""A site's process, which stays up.
 
 Flower's own SuperNode downloads the app bundle and starts a Python on it for each message. This
-node speaks the same Fleet API, but never asks for the bundle: the ClientApp that it was given
-answers every message.
+node never asks for the bundle: the ClientApp that it was given answers every message.
 """
 
+import gc
 import logging
 import time
 from collections.abc import Mapping
-from functools import partial
-from pathlib import Path
 from typing import Any
 
-from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
-from flwr.supercore.inflatable import inflatable_utils
-from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
+from flwr.proto.message_pb2 import ObjectTree
 from flwr.supercore.task_identity import TaskIdentity
-from flwr.supernode.fleet_http_connection import http_request_response
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.03, 3.0
+from clients.protocol.errors import RunError
+from clients.protocol.wire import PING
+from fedgen_flwr.flower.connection import (
+    SHORTEST_PAUSE,
+    Connection,
+    StudyEndedError,
+    shorten_back_off,
+)
+
+_LONGEST_PAUSE = 3.0
 _log = logging.getLogger("flwr")
 
 
-def shorten_back_off() -> None:
-    """Ask again sooner for a message's content, which follows the message by a moment.
+def serve(app: ClientApp, config: Mapping[str, Any], connection: Connection) -> None:
+    """Answer messages one at a time, and in their order. `strategies/pings.py` relies on both."""
+    shorten_back_off()
+    _log.info("SuperNode ID: %s", connection.node.node_id)
+    last_work, last_run = -float("inf"), 0
+    while True:
+        if not (arrived := connection.next_message()):
+            # Polling costs the SuperLink, so it is quick only while a study is under way.
+            idle = time.monotonic() - last_work
+            time.sleep(min(SHORTEST_PAUSE + idle / 20, _LONGEST_PAUSE))
+            continue
+        envelope, outline = arrived
+        run = envelope.metadata.run_id
+        TaskIdentity.run_id, TaskIdentity.task_id = run, 1
+        TaskIdentity.node_id = connection.node.node_id
+        _log.info("Answering a message: %s", envelope.metadata.message_type)
+        try:
+            connection.send(_reply(app, config, connection, envelope, outline))
+        except StudyEndedError:
+            _log.info("The study has been stopped, so its message is dropped.")
+        except RunError:
+            raise
+        except Exception as error:  # the server notices that, and asks again
+            _log.error("The reply could not be sent: %s", error)
+        # Each HTTP response is a reference cycle that holds both bodies. Going through the old
+        # objects too takes a tenth of a second, so that is done once for each study.
+        gc.collect(1 if run == last_run else 2)
+        last_work, last_run = time.monotonic(), run
 
-    Flower waits a second, which would be most of an exchange.
-    """
-    for pull in (inflatable_utils.pull_objects, inflatable_utils.pull_and_inflate_object_from_tree):
-        assert pull.__kwdefaults__
-        pull.__kwdefaults__["initial_backoff"] = _SHORTEST_PAUSE
 
-
-def serve(
+def _reply(
     app: ClientApp,
     config: Mapping[str, Any],
-    address: str,
-    authority: Path,
-    key: ec.EllipticCurvePrivateKey,
-) -> None:
-    """Answer a SuperLink's messages, one at a time, until the connection fails for good."""
-    shorten_back_off()
-    keys = key, key.public_key()
-    with http_request_response(address, False, str(authority), keys) as connection:
-        node, receive, send, _, _, pull, push, confirm = connection
-        _log.info("SuperNode ID: %s", node)
-        last_work = -float("inf")
-        while True:
-            if not (arrived := receive()):
-                # Polling costs the SuperLink, so it is quick only while a study is under way.
-                idle = time.monotonic() - last_work
-                time.sleep(min(_SHORTEST_PAUSE + idle / 20, _LONGEST_PAUSE))
-                continue
-            (envelope, tree), began = arrived, time.monotonic()
-            run = envelope.metadata.run_id
-            TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = run, node, 1
-            _log.info("Answering a message: %s", envelope.metadata.message_type)
-            try:
-                message = inflatable_utils.pull_and_inflate_object_from_tree(
-                    tree, partial(pull, run), partial(confirm, run), return_type=Message
-                )
-                vars(message.metadata)["_message_id"] = tree.object_id
-                reply = app(message, Context(run, node, dict(config), RecordDict(), {}))
-            except Exception as error:
-                _log.error("The message could not be answered: %s", error)
-                reason = f"The site could not take the message ({type(error).__name__})."
-                reply = Message(Error(ErrorCode.MESSAGE_UNAVAILABLE, reason), reply_to=envelope)
-            try:
-                vars(reply.metadata)["_message_id"] = reply.object_id
-                wanted, session = send(reply, get_object_tree(reply), time.monotonic() - began)
-                inflatable_utils.push_objects(
-                    get_all_nested_objects(reply),
-                    partial(push, run, session),
-                    object_ids_to_push=wanted,
-                )
-            except Exception as error:  # as when the study has been stopped meanwhile
-                _log.error("The reply could not be sent: %s", error)
-            last_work = time.monotonic()
+    connection: Connection,
+    envelope: Message,
+    outline: ObjectTree,
+) -> Message:
+    run, node = envelope.metadata.run_id, connection.node.node_id
+    try:
+        message = connection.download(run, outline)
+        if message.metadata.message_type == PING:
+            return Message(RecordDict(), reply_to=message)
+        return app(message, Context(run, node, dict(config), RecordDict(), {}))
+    except (StudyEndedError, RunError):
+        raise
+    except Exception as error:
+        _log.error("The message could not be answered: %s", error)
+        reason = f"The site could not take the message ({type(error).__name__})."
+        return Message(Error(ErrorCode.MESSAGE_UNAVAILABLE, reason), reply_to=envelope)

@@ -48,7 +48,7 @@ def submitted_app(raw: Mapping[str, Any], label: str, dictionary: bytes) -> Serv
 
     `dictionary` is the content of that key's file, which need not be on the server's machine.
     """
-    from fedgen_flwr.flower.fleet import shorten_back_off  # the local engine need not load it
+    from fedgen_flwr.flower.connection import shorten_back_off  # the local engine need not load it
 
     shorten_back_off()
     server = ServerApp()

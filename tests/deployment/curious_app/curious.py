@@ -27,7 +27,7 @@ def main(grid, context):
 
     from fedgen_flwr.config.membership import Membership
     from fedgen_flwr.config.sweeps import Keys
-    from fedgen_flwr.flower.fleet import shorten_back_off
+    from fedgen_flwr.flower.connection import shorten_back_off
     from fedgen_flwr.flower.server import study_app
     from fedgen_flwr.report.watcher import Watcher
 
