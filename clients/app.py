@@ -101,6 +101,11 @@ def read_at_site(site: Site, path: Path, spec: DataSpec) -> Dataset:
         raise ReadingError(str(error)) from None
     if not (site.policy.group_column or site.policy.independent_rows):
         _refuse_several_rows_a_person(dataset, spec)
+    if spec.client_column and dataset.owners and len(dataset.owners.names) > 1:
+        raise InputError(
+            f"A real site is one client, and client-column={spec.client_column!r} names several. "
+            "Leave that key out. Unless the column is to be an input, add it to drop-columns."
+        )
     return owned_by(dataset, site.name)
 
 

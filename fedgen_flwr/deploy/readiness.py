@@ -2,22 +2,18 @@
 
 import math
 import os
-import ssl
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography import x509
 from flwr.app import Context, RecordDict
 from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
-from flwr.proto.fleet_pb2 import ActivateNodeRequest
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
-from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from clients.app import configured_node, read_at_site
 from clients.data.read import arrays, files
@@ -32,20 +28,22 @@ from clients.protocol.specs import DataSpec
 from fedgen_flwr.config.resolve import data_spec
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.deploy.site import SiteFolder
+from fedgen_flwr.flower.connection import UNKNOWN_KEY
 
 _SECONDS = 5
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One check's result. If it is not `ready`, the text has the remedy."""
+    """One check's result. If it is not `ready`, the text has the remedy. None means unsure."""
 
     subject: str
-    ready: bool
+    ready: bool | None
     text: str
 
     def __str__(self) -> str:
-        return f"{'ok' if self.ready else 'FAILED':<7}{self.subject:<8}{self.text}"
+        verdict = {True: "ok", False: "FAILED", None: "unsure"}[self.ready]
+        return f"{verdict:<7}{self.subject:<8}{self.text}"
 
 
 def findings(site: SiteFolder, keys: Mapping[str, str]) -> Iterator[Finding]:
@@ -105,6 +103,7 @@ def _data(site: Site, path: Path, keys: Mapping[str, str]) -> Finding:
             text = f"{count:,} files can be opened. Add label-column=NAME to read them."
         else:
             cells = files.read_sheet(path, spec).cells
+            _look_for_identifier(site, path, spec)
             text = f"{cells.num_rows:,} rows have the columns {listing(cells.column_names)}."
     except OwnersError as error:
         return Finding("data", False, error.remedy)
@@ -116,6 +115,16 @@ def _data(site: Site, path: Path, keys: Mapping[str, str]) -> Finding:
     return Finding("data", True, text)
 
 
+def _look_for_identifier(site: Site, path: Path, spec: DataSpec) -> None:
+    """Raise what the policy must say of a repeated patient number, whatever the label will be."""
+    try:
+        read_at_site(site, path.absolute(), replace(spec, has_label=False))
+    except OwnersError:
+        raise
+    except InputError:  # a study's keys may put that right
+        return
+
+
 def _listed_but_absent(site: Site, path: Path, spec: DataSpec) -> list[str]:
     if not site.policy or not path.is_file() or arrays.is_npz(path) or files.holds_images(path):
         return []
@@ -125,17 +134,15 @@ def _listed_but_absent(site: Site, path: Path, spec: DataSpec) -> list[str]:
 
 
 def _server(site: SiteFolder, address: str) -> Iterator[Finding]:
-    folder = site.folder
     try:
-        key = site.key()
-        trust = ssl.create_default_context(cafile=folder / "ca.crt")
-    except (OSError, ValueError) as error:
-        yield Finding("key", False, f"{folder} is not whole ({error}). Ask for it again.")
+        with closing(site.connection(_SECONDS)) as connection:
+            response = connection.ask_about_key()
+    except InputError as error:
+        yield Finding("key", False, str(error))
         return
-    try:
-        response = _ask_about(key, address, trust)
     except httpx.TransportError as error:
         remedy = "Check that it is up, and that no firewall closes its port."
+        remedy += " If this site reaches it through a proxy, set HTTPS_PROXY."
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             remedy = (
                 "Use the ca.crt and the address that its operator gave you, and check the date."
@@ -150,36 +157,14 @@ def _server(site: SiteFolder, address: str) -> Iterator[Finding]:
         )
         yield Finding("server", False, text)
         return
-    yield Finding("server", True, f"{address} answers, and its certificate is trusted.")
+    authorities = x509.load_pem_x509_certificates((site.folder / "ca.crt").read_bytes())
+    end = max(authority.not_valid_after_utc for authority in authorities)
+    yield Finding("server", True, f"{address} answers, and is trusted until {end:%Y-%m-%d}.")
     yield (clock := _clock(response))
     if response.status_code == httpx.codes.BAD_REQUEST:
         yield Finding("key", True, "The server knows this site's key.")
     elif clock.ready:
-        remedy = "Ask its operator to run `flwr supernode register` for this site."
-        yield Finding("key", False, f"The server does not accept this site's key. {remedy}")
-
-
-def _ask_about(
-    key: ec.EllipticCurvePrivateKey, address: str, trust: ssl.SSLContext
-) -> httpx.Response:
-    """Ask to be activated with a heartbeat that is not allowed, so that nothing is activated.
-
-    Flower looks the key up first. It answers 400 if it knows the key, and otherwise 412.
-    """
-    signer = NodeAuthHttpInterceptor(key, key.public_key())
-    request = ActivateNodeRequest(
-        public_key=public_key_to_bytes(key.public_key()), heartbeat_interval=0
-    )
-    with FleetHttpClient(
-        f"https://{address}", interceptors=[signer], verify=trust, timeout=_SECONDS
-    ) as client:
-        try:
-            client.ActivateNode(request)
-        except httpx.HTTPStatusError as refusal:
-            return refusal.response
-    raise InputError(
-        f"{address} is not the SuperLink of this version of FedGen. Check the address."
-    )
+        yield Finding("key", False, UNKNOWN_KEY)
 
 
 def _clock(response: httpx.Response) -> Finding:
@@ -205,8 +190,26 @@ def _gpu() -> Finding:
     try:
         import torch
 
-        torch.ones(1, device="cuda").sum().item()
-    except (ImportError, RuntimeError, AssertionError) as error:
-        reason = str(error).partition("\n")[0]
-        return Finding("GPU", False, f"There is one, but it cannot be used ({reason}). {GPU_NEEDS}")
-    return Finding("GPU", True, f"PyTorch can use the {torch.cuda.get_device_name()}.")
+        train_a_step("cuda")
+    except Exception as error:  # drivers and compilers raise errors of every kind
+        reason, remedy = str(error).partition("\n")[0], GPU_NEEDS
+        if "compiler" in reason:
+            remedy = "Install a C compiler, or set TORCH_DISABLE_NATIVE_JIT=1."
+        return Finding("GPU", False, f"There is one, but it cannot train ({reason}). {remedy}")
+    return Finding(
+        "GPU", True, f"PyTorch has trained a step on the {torch.cuda.get_device_name()}."
+    )
+
+
+def train_a_step(device: str) -> None:
+    """Take one step of SGD through the kinds of kernel that FedGen's networks use."""
+    import torch
+
+    layers = (torch.nn.Conv2d(1, 2, 3), torch.nn.BatchNorm2d(2), torch.nn.Flatten())
+    network = torch.nn.Sequential(*layers, torch.nn.Linear(8, 2)).to(device)
+    outputs = network(torch.rand(4, 1, 4, 4, device=device))
+    # On a GPU, PyTorch 2.14 compiles a product of inner size 1, which needs a C compiler.
+    loss = torch.bmm(outputs[:, :, None], outputs[:, None, :]).mean()
+    torch.autograd.backward(loss)
+    torch.optim.SGD(network.parameters(), lr=0.1).step()
+    loss.item()  # which waits for the device

@@ -1,13 +1,16 @@
 """What would leave a site: a study that is run on its machine alone, through its own exit."""
 
+import math
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
+
+import tomli_w
 
 from clients.learners.registry import family_of
-from clients.protection.policy import read_policy
+from clients.protection.policy import Policy, read_policy
 from clients.protection.records import Records
 from clients.protocol.errors import InputError, RunError
 from fedgen_flwr.client_app import app
@@ -17,7 +20,20 @@ from fedgen_flwr.flower.engines.local import LocalGrid
 from fedgen_flwr.flower.server import study_app
 from fedgen_flwr.report.watcher import Watcher
 
-_STAND_INS = ("stand-in-1", "stand-in-2", "stand-in-3")
+_STAND_IN = "stand-in"
+_ALLOWED = "The policy allows it. It was rehearsed here, and nothing was sent."
+_UNSURE = (
+    "The policy refused nothing, but the rehearsal stopped early. The other sites are played by "
+    "copies of this site's file, so the real study may get further. The reason was:"
+)
+
+
+class Rehearsal(NamedTuple):
+    """The site's log of one trial. `is_allowed` is None if only the real study can tell."""
+
+    entries: list[dict[str, Any]]
+    is_allowed: bool | None
+    verdict: str
 
 
 class _Silent(Watcher):
@@ -25,29 +41,57 @@ class _Silent(Watcher):
         """The site's log has all that matters here."""
 
 
-def rehearse(site: SiteFolder, pairs: Mapping[str, str]) -> tuple[list[dict[str, Any]], str]:
-    """Return the log of one trial, and why the study would stop, if it would.
+def rehearse(site: SiteFolder, pairs: Mapping[str, str]) -> Rehearsal:
+    """Run one trial. Where it needs other sites, stand-ins read this site's own file.
 
-    Where a study needs other sites, stand-ins read this site's own file. Nothing is sent or kept.
+    Nothing is sent or kept.
     """
-    own, asked = site.node_config, Keys.parse(pairs)
+    asked, name = Keys.parse(pairs), str(site.node_config["name"])
     site.offer_plugins()
-    others = read_policy(Path(str(own["policy"]))).secure_sums
-    are_masked = asked.first.secure_sums is True or family_of(asked.first.model).needs_secure_sums
-    if not others and (are_masked or own["role"] == "unseen"):
-        others = _STAND_INS
     with TemporaryDirectory() as scratch:
-        configs = {name: own | {"name": name, "role": "train"} for name in others}
-        configs[str(own["name"])] = own
-        nodes = [c | {"records": f"{scratch}/{at}"} for at, c in enumerate(configs.values())]
-        keys = {"sites": ",".join(configs), "trials": 1, "report": False, "output-dir": scratch}
-        records = Records(Path(str(nodes[list(configs).index(str(own["name"]))]["records"])))
+        nodes = _nodes(site, asked, Path(scratch))
+        records = Records(Path(nodes[0]["records"]))
         if (ledger := Records(site.records).ledger_file).exists():  # for what the budget has left
             records.folder.mkdir()
             shutil.copy(ledger, records.ledger_file)
+        sites = ",".join(node["name"] for node in nodes)
+        keys = {"sites": sites, "trials": 1, "report": False, "output-dir": scratch}
         reason = ""
         try:
             LocalGrid(app, map(dict, nodes)).serve(study_app(asked.updated(keys), _Silent()))
         except (InputError, RunError) as error:
             reason = str(error)
-        return list(records.entries()) if records.log_file.exists() else [], reason
+        entries = list(records.entries()) if records.log_file.exists() else []
+    if refusals := [entry["refused"] for entry in entries if "refused" in entry]:
+        return Rehearsal(entries, False, refusals[0])
+    if not reason:
+        return Rehearsal(entries, True, _ALLOWED)
+    if len(nodes) == 1 or not entries or repr(name) in reason:
+        return Rehearsal(entries, False, reason)
+    return Rehearsal(entries, None, f"{_UNSURE} {reason}")
+
+
+def _nodes(site: SiteFolder, asked: Keys, scratch: Path) -> list[dict[str, Any]]:
+    """Return the configurations of this site, and then of its stand-ins."""
+    own = site.node_config
+    policy, trains = read_policy(Path(str(own["policy"]))), own["role"] == "train"
+    are_masked = asked.first.secure_sums is True or family_of(asked.first.model).needs_secure_sums
+    others = len(set(policy.secure_sums) - {own["name"]})
+    if not others and (are_masked or not trains):
+        others = 3
+    stand_ins = [f"{_STAND_IN}-{number}" for number in range(1, others + 1)]
+    if policy.secure_sums:
+        parties = [own["name"], *stand_ins] if trains else stand_ins
+        policy = policy.model_copy(update={"secure_sums": parties if len(parties) > 1 else []})
+    # Only this site's own limits are to stop the study.
+    lenient = {"min_rows": 1, "epsilon": math.inf, "small_totals": True}
+    stand_in = own | {"role": "train", "policy": _saved(policy, lenient, scratch / "lenient.toml")}
+    nodes = [own | {"policy": _saved(policy, {}, scratch / "policy.toml")}]
+    nodes += [stand_in | {"name": name} for name in stand_ins]
+    return [node | {"records": str(scratch / str(at))} for at, node in enumerate(nodes)]
+
+
+def _saved(policy: Policy, changes: Mapping[str, Any], path: Path) -> str:
+    entries = policy.model_copy(update=changes).model_dump(by_alias=True, warnings=False)
+    path.write_text(tomli_w.dumps(entries), "utf-8")
+    return str(path)

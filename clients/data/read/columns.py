@@ -70,7 +70,9 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
     """Interpret sheets, of which the last `test_sheets` are the test split."""
     sheets = [with_distinct_headers(sheet, spec) for sheet in sheets]
     if not spec.has_label:
-        sheets, spec = list(map(_with_a_blank_label, sheets)), replace(spec, label_column=_NO_LABEL)
+        sheets = list(map(_with_a_blank_label, sheets))
+        allowed = spec.only_columns and (*spec.only_columns, _NO_LABEL)
+        spec = replace(spec, label_column=_NO_LABEL, only_columns=allowed)
     table, training_sheets = Table(sheets, spec), len(sheets) - test_sheets
     roles = _roles(table, sheets, spec)
     label, client, time = roles.label, roles.client, roles.time
@@ -99,9 +101,8 @@ def to_dataset(sheets: Sequence[Sheet], spec: DataSpec, test_sheets: int = 0) ->
             "or classes=none for effects, trees or a network."
         )
     owners = table.labels(client) if client else None
-    if sheets[0].owner:
+    if sheets[0].owner and not spec.site:
         owners = Labels.of(np.array([sheet.owner for sheet in sheets])[table.sheet_numbers()])
-    owners = None if spec.site else owners
     notes = (
         Note(_account(sheets, x, columns, roles, mark)),
         *_names_read(y, owners, table),

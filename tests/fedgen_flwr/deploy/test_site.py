@@ -2,14 +2,16 @@
 
 import inspect
 
+import pandas as pd
 import pytest
 from flwr.supercore.inflatable import inflatable_utils
 
 from fedgen_flwr import client_app
+from fedgen_flwr.deploy.readiness import train_a_step
 from fedgen_flwr.deploy.site import SiteFolder
+from fedgen_flwr.flower.connection import shorten_back_off
 from fedgen_flwr.flower.engines.local import LocalGrid
 from fedgen_flwr.flower.engines.processes import free_port
-from fedgen_flwr.flower.fleet import shorten_back_off
 from tests.support import command, on_grid, patients, site_configs
 from tests.wards import AT_SITES, SITES
 
@@ -55,12 +57,20 @@ def test_the_check_foretells_what_the_log_then_shows(folders):
             line
             for line in bullets(text)
             if not line.startswith(
-                ("- The site's pub", "- north", "- south", "- west", "- logistic")
+                (
+                    "- The site's pub",
+                    "- The sites that",
+                    "- north",
+                    "- south",
+                    "- west",
+                    "- logistic",
+                )
             )
         }
         for text in (found["study"]["text"], log)
     )
     assert before == after
+    assert check(north, "label-column=ill", "model=logistic")["study"]["ready"]  # with pinned keys
     assert "- logistic: trial 0, rounds 10, training risk 0." in log
     assert not any("Describe." in line or "Request." in line for line in after)  # all have words
 
@@ -69,6 +79,44 @@ def test_the_check_says_why_a_study_would_be_refused(folders):
     found = check(folders[0], "label-column=ill", "R=50")["study"]
     assert not found["ready"]
     assert "min-rows=10" in found["text"]
+
+
+@pytest.mark.parametrize(("key", "words"), [("R=50", "'west'"), ("model=trees", "small-totals")])
+def test_the_check_blames_no_other_site(folders, key, words):
+    text = check(folders[2], "label-column=ill", key)["study"]["text"].splitlines()[0]
+    assert words in text
+    assert [name for name in ("north", "south", "stand-in") if name in text] == []
+
+
+def test_a_small_site_that_only_evaluates_passes_the_check(folders):
+    west = folders[2]
+    pd.read_csv(west.data).head(18).to_csv(west.data, index=False)
+    settings = west.folder / "site.env"
+    settings.write_text(settings.read_text().replace("ROLE=train", "ROLE=unseen"))
+    assert check(west, "label-column=ill", "R=2", "classes=no,yes")["study"]["ready"]
+
+
+def test_the_check_is_unsure_where_only_the_other_sites_rows_can_tell(folders):
+    west = folders[2]
+    table = pd.read_csv(west.data)
+    table.assign(ill=["yes"] + ["no"] * (len(table) - 1)).to_csv(west.data, index=False)
+    found = check(west, "label-column=ill", "model=logistic", "classes=no,yes")["study"]
+    assert found["ready"] is None
+
+
+def test_the_check_finds_a_repeated_patient_number_without_a_study(folders):
+    north = folders[0]
+    table = pd.read_csv(north.data)
+    table.assign(patient_id=table.index // 2).to_csv(north.data, index=False)
+    found = check(north)["data"]
+    assert (found["ready"], 'group-column = "patient_id"' in found["text"]) == (False, True)
+
+
+def test_a_step_of_training_is_what_the_check_of_a_gpu_takes(monkeypatch):
+    steps = []
+    monkeypatch.setattr("torch.optim.SGD.step", lambda own: steps.extend(own.param_groups))
+    train_a_step("cpu")
+    assert all(weights.grad is not None for weights in steps[0]["params"])
 
 
 def test_the_check_has_words_for_all_that_trees_send(folders):
