@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from clients.protocol.errors import InputError, Note, RunError, listing
 from clients.protocol.messages import Describe, Description, Request
 from clients.protocol.specs import DataSpec
 from strategies.data_summary import DataSummary, summarise_data
+from strategies.pings import Pings
 
 _ATTEMPTS = 4
 _LONGEST_PAUSE = 0.25
@@ -166,23 +168,24 @@ class Federation:
         self._send(list(waiting.values()))
         replies: dict[int, Message] = {}
         began = roll_call = time.monotonic()
+        pings = Pings(self._grid)
         while waiting:
             owners = {id_: index for index, pending in waiting.items() for id_ in pending.ids}
-            arrived = list(self._grid.pull_messages(list(owners))) if owners else []
+            arrived = list(self._grid.pull_messages([*owners, *pings.ids])) if owners else []
             for reply in arrived:
                 # An error reply may name another source, so match on the message's id.
-                if (index := owners[reply.metadata.reply_to_message_id]) not in waiting:
+                if (index := owners.get(reply.metadata.reply_to_message_id, -1)) not in waiting:
                     continue
                 if not reply.has_error():
                     replies[index] = reply
                     del waiting[index]
                 elif patient:
-                    self._note_error(waiting[index], reply)
-                elif re.search("No query function|Invalid message type", reply.error.reason or ""):
-                    raise InputError(_NOT_OUR_APP)
+                    waiting[index].ids.remove(reply.metadata.reply_to_message_id)
+                    _note_failure(waiting[index], _last_line(reply))
                 else:
-                    self._tell(Note(f"A node could not describe its data: {_last_line(reply)}"))
+                    self._give_up_on_description(reply)
                     del waiting[index]
+            self._find_lost_messages(list(waiting.values()), pings, arrived)
             now = time.monotonic()
             if not patient and self._patience.sites and now - began > max(self._patience.wait, 60):
                 break
@@ -192,6 +195,33 @@ class Federation:
             if waiting and not arrived:
                 time.sleep(min(0.001 + (now - began) / 20, _LONGEST_PAUSE))
         return [replies[index] for index in sorted(replies)]
+
+    def _give_up_on_description(self, reply: Message) -> None:
+        if re.search("No query function|Invalid message type", reply.error.reason or ""):
+            raise InputError(_NOT_OUR_APP)
+        self._tell(Note(f"A node could not describe its data: {_last_line(reply)}"))
+
+    def _find_lost_messages(
+        self, waiting: list[_Pending], pings: Pings, arrived: list[Message]
+    ) -> None:
+        """Ping the real sites that are silent, and send again what a ping has overtaken."""
+        answered = pings.answered(arrived)
+        for pending in waiting:
+            node = pending.message.metadata.dst_node_id
+            if not self._patience.sites or pending.sent_at is None:
+                continue
+            if any(own == node and sent_at > pending.sent_at for own, sent_at in answered):
+                _note_failure(pending, "the message was lost on its way")
+                self._send_again(pending, node)
+            else:
+                with suppress(ObjectPushError):
+                    pings.send_if_due(node, pending.sent_at)
+
+    def _send_again(self, pending: _Pending, node: int) -> None:
+        self._tell(Note(f"Sending a message to {pending.site or 'a node'} again.", "progress"))
+        old, content = pending.message.metadata, pending.message.content
+        pending.message = self._addressed(content, node, old.message_type, old.group_id)
+        self._send([pending])
 
     def _send(self, waiting: list[_Pending]) -> None:
         try:
@@ -206,25 +236,15 @@ class Federation:
                 pending.ids.append(id_)
                 pending.sent_at = time.monotonic()
 
-    def _note_error(self, pending: _Pending, reply: Message) -> None:
-        pending.ids.remove(reply.metadata.reply_to_message_id)
-        pending.sent_at = None
-        if pending.attempts >= _ATTEMPTS:
-            reason = f"failed {_ATTEMPTS} times ({_last_line(reply)})"
-            raise (
-                SitesAwayError([pending.site], reason)
-                if pending.site
-                else RunError(f"A node {reason}.")
-            )
-
     def _look_after(self, waiting: list[_Pending]) -> None:
         """Send again what failed or went unanswered, once its site is there."""
         online, now = set(self._grid.get_node_ids()), time.monotonic()
         if any(pending.site and self.node_of(pending.site) not in online for pending in waiting):
             self._meet()  # without node authentication, a site comes back under a new id
         for pending in waiting:
-            old = pending.message.metadata
-            node = self.node_of(pending.site) if pending.site else old.dst_node_id
+            node = pending.message.metadata.dst_node_id
+            if pending.site:
+                node = self.node_of(pending.site)
             if pending.site and node not in online:
                 if pending.away_since is None:
                     self._tell(
@@ -240,17 +260,22 @@ class Federation:
                 )
                 raise SitesAwayError([pending.site], reason)
             if late or pending.sent_at is None:
-                self._tell(
-                    Note(f"Sending a message to {pending.site or 'a node'} again.", "progress")
-                )
-                content = pending.message.content
-                pending.message = self._addressed(content, node, old.message_type, old.group_id)
-                self._send([pending])
+                self._send_again(pending, node)
         wait = self._patience.wait
         if away := [
             e.site for e in waiting if e.away_since is not None and now - e.away_since >= wait
         ]:
             raise SitesAwayError(away, f"stayed away for wait={wait:g} s")
+
+
+def _note_failure(pending: _Pending, reason: str) -> None:
+    """Mark a message as due again, or give up on its node."""
+    pending.sent_at = None
+    if pending.attempts >= _ATTEMPTS:
+        reason = f"failed {_ATTEMPTS} times ({reason})"
+        if pending.site:
+            raise SitesAwayError([pending.site], reason)
+        raise RunError(f"A node {reason}.")
 
 
 def _last_line(reply: Message) -> str:

@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from flwr.app import Error, Message
+from flwr.app import Error, Message, RecordDict
 
 import fedgen_flwr
+from clients.protocol.wire import PING
 from fedgen_flwr import InputError, RunError, client_app
 from fedgen_flwr.flower.engines.local import LocalGrid
-from strategies import federation
+from strategies import federation, pings
 from tests.support import (
     HOSPITALS,
     RISKS,
@@ -37,6 +38,11 @@ class Faulty(LocalGrid):
 
     def get_node_ids(self):
         return list(super().get_node_ids())[: -1 if self.gone else None]
+
+    def _answer(self, message):
+        if message.metadata.message_type == PING:  # as a site's process does
+            return Message(RecordDict(), reply_to=message)
+        return super()._answer(message)
 
     def push_messages(self, messages):
         ids = list(super().push_messages(messages))
@@ -117,6 +123,11 @@ def test_a_site_that_does_not_match_is_refused_by_name(tmp_path, spoil, message)
         on_grid(grid, **AT_SITES)
 
 
+def test_a_real_site_is_one_client(tmp_path):
+    with pytest.raises(InputError, match="client-column='pain' names several"):
+        on_grid(site_grid(TABLE, tmp_path), **AT_SITES, client_column="pain")
+
+
 def test_a_site_does_not_name_its_rare_categories(tmp_path):
     table = TABLE.assign(pain=TABLE["pain"].mask(TABLE["site"] == "south", TABLE.index.map(hex)))
     results = on_grid(site_grid(table, tmp_path), **AT_SITES)
@@ -141,6 +152,14 @@ def test_a_retry_is_exact(tmp_path, fault):
     np.testing.assert_array_equal(
         models(disturbed), models(on_grid(grid, **AT_SITES, update_noise=0.1))
     )
+
+
+def test_a_ping_finds_a_lost_message_long_before_the_timeout(tmp_path, monkeypatch):
+    monkeypatch.setattr(pings, "PING_SECONDS", 0.01)
+    grid = faulty(tmp_path, "lost", times=2)
+    disturbed = on_grid(grid, **AT_SITES)
+    assert grid.times == 0
+    np.testing.assert_array_equal(models(disturbed), models(on_grid(grid, **AT_SITES)))
 
 
 @pytest.mark.parametrize("fault", ["gone", "lost", "error"])
