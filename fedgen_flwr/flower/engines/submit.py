@@ -37,7 +37,15 @@ def flower_environment() -> dict[str, str]:
         "FLWR_DISABLE_UPDATE_CHECK": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
-    return {**os.environ, **quiet, "PATH": path, "PYTHONUNBUFFERED": "1"}
+    return {**os.environ, **quiet, **no_proxy_for_loopback(), "PATH": path, "PYTHONUNBUFFERED": "1"}
+
+
+def no_proxy_for_loopback() -> dict[str, str]:
+    """Return the variables without which Flower calls even this machine through a user's proxy."""
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
+    if direct != "*":
+        direct = ",".join(filter(None, [direct, "127.0.0.1", "localhost"]))
+    return {"no_proxy": direct, "NO_PROXY": direct}
 
 
 def write_bundle(folder: Path, keys: Keys, label: str) -> None:

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -60,6 +61,17 @@ def test_ray_agrees_with_local_with_a_users_rule_beside_ours(tmp_path, monkeypat
     figures = [*RISKS, "population_balancederror"]
     np.testing.assert_allclose(ray.runs[figures], local.runs[figures], atol=1e-9)
     assert set(ray.differences("strategy")["strategy"]) == set(keys["strategy"].split(",")[1:])
+
+
+def test_ray_sends_nothing_to_the_users_proxy(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:  # which never answers
+        for name in ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("NO_PROXY", "example.org")
+        assert run(**SMALL, engine="ray", nodes=1).status == "finished"
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
 
 
 def test_ray_agrees_with_local_on_personalised_and_compressed_methods(tmp_path, monkeypatch):
