@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
 
+from clients.protocol.specs import split_names
 from fedgen_flwr.cli.options import Command, Json, emit
 from fedgen_flwr.report.text import printable
 
@@ -43,6 +44,13 @@ DictionaryFile: TypeAlias = Annotated[
 GroupColumn: TypeAlias = Annotated[
     str, typer.Option(help="The column that tells patients apart, if they have several rows.")
 ]
+DeploymentFolder: TypeAlias = Annotated[
+    Path, typer.Option("--deployment", help="The folder that `fedgen deploy init` wrote.")
+]
+SiteName: TypeAlias = Annotated[str, typer.Argument(metavar="SITE", help="The site's name.")]
+Evaluators: TypeAlias = Annotated[
+    str, typer.Option(help="All sites that only evaluate, separated by commas.")
+]
 
 
 @app.command(cls=Command)
@@ -70,7 +78,6 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Write certificates, a key, a policy and a folder for each site, and the Flower connection."""
-    from clients.protocol.specs import split_names
     from fedgen_flwr.deploy.layout import Deployment
 
     deployment = Deployment(
@@ -93,6 +100,40 @@ def init(
 
 
 @app.command(cls=Command)
+def add(
+    name: SiteName,
+    folder: DeploymentFolder = Path("deployment"),
+    columns: Columns = "",
+    dictionary: DictionaryFile = None,
+    group_column: GroupColumn = "",
+    unseen: Evaluators = "",
+) -> None:
+    """On the running server, write and register a further site."""
+    from fedgen_flwr.deploy.changes import ServerFolder
+
+    server, allowed = ServerFolder(folder.absolute()), _allowed(columns, dictionary)
+    print(printable(server.add_site(name, split_names(unseen), allowed, group_column)))
+
+
+@app.command(cls=Command)
+def remove(
+    name: SiteName, folder: DeploymentFolder = Path("deployment"), unseen: Evaluators = ""
+) -> None:
+    """On the running server, stop accepting a site."""
+    from fedgen_flwr.deploy.changes import ServerFolder
+
+    print(printable(ServerFolder(folder.absolute()).remove_site(name, split_names(unseen))))
+
+
+@app.command(cls=Command)
+def renew(folder: DeploymentFolder = Path("deployment")) -> None:
+    """On the server, make a new TLS certificate. The sites keep their keys and policies."""
+    from fedgen_flwr.deploy.changes import ServerFolder
+
+    print(printable(ServerFolder(folder.absolute()).renew()))
+
+
+@app.command(cls=Command)
 def policy(
     folder: Folder,
     sites: Annotated[str, typer.Option(help="All sites that train, separated by commas.")],
@@ -102,7 +143,6 @@ def policy(
 ) -> None:
     """At a site whose folder has no policy.toml, write one."""
     from clients.protocol.errors import InputError
-    from clients.protocol.specs import split_names
     from fedgen_flwr.deploy.first_policy import first_policy
     from fedgen_flwr.deploy.site import POLICY_FILE
 
@@ -137,24 +177,22 @@ def check(
     found = list(findings(site, keys))
     can_read = any(finding.subject == "data" and finding.ready for finding in found)
     if keys and can_read:
-        entries, refusal = rehearse(site, keys)
-        account = site_log.account(entries)
+        rehearsal = rehearse(site, keys)
+        account = site_log.account(rehearsal.entries)
         for name in ("fingerprints", "own_figures"):  # which depend on the stand-ins
             account[name].clear()
         if site_log.PUBLIC_KEY in account["texts"]:
             account["texts"][site_log.PUBLIC_KEY] = ["the one whose fingerprint is above"]
-        verdict = refusal or "The policy allows it. It was rehearsed here, and nothing was sent."
-        lines = [verdict, *site_log.lines(account, "would leave")]
-        found.append(Finding("study", not refusal, "\n".join(lines)))
+        lines = [rehearsal.verdict, *site_log.lines(account, "would leave")]
+        found.append(Finding("study", rehearsal.is_allowed, "\n".join(lines)))
     if as_json:
         emit(found)
     else:
         print(printable("\n".join(map(str, found))))
-    raise typer.Exit(0 if all(finding.ready for finding in found) else 1)
+    raise typer.Exit(1 if any(finding.ready is False for finding in found) else 0)
 
 
 def _allowed(columns: str, dictionary: Path | None) -> tuple[str, ...]:
-    from clients.protocol.specs import split_names
     from fedgen_flwr.config.dictionary import read_dictionary
 
     declared = read_dictionary(dictionary).columns if dictionary else ()
@@ -174,17 +212,16 @@ def _site(folder: Path, data: Path, records: Path | None) -> "SiteFolder":
 def site(
     folder: Folder,
     data: Data,
-    port: Annotated[int, typer.Option(help="A free port on this machine's loopback.")] = 9094,
     records: RecordsFolder = None,
 ) -> None:
-    """Print those checks, and answer the server from now on. The site's container runs this."""
+    """At a site, print the checks, and then answer the server until stopped."""
     from fedgen_flwr.deploy.readiness import findings
     from fedgen_flwr.deploy.site import run_site
 
     own = _site(folder, data, records)
-    for finding in findings(own, {}):  # Flower's own refusals do not say why
+    for finding in findings(own, {}):
         print(printable(str(finding)), flush=True)
-    run_site(own, port)
+    run_site(own)
 
 
 @app.command(cls=Command)

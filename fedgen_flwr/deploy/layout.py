@@ -1,10 +1,10 @@
 """The folder that `fedgen deploy init` writes, and the Flower connection to go with it."""
 
 import io
-import os
 import re
 import shlex
 import tomllib
+from collections.abc import Mapping
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,42 @@ from fedgen_flwr.deploy.proxy import NGINX_CONF
 from fedgen_flwr.deploy.site import POLICY_FILE
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
+
+
+def check_name(name: str) -> None:
+    """Refuse a name that cannot be that of a folder, or stand in a command."""
+    if not re.fullmatch(_NAME, name):
+        raise InputError(f"The name {name!r} is not allowed. Use letters, digits, '-' and '_'.")
+
+
+def site_files(
+    site: str, address: str, authority: bytes, policy: bytes, role: str = "train"
+) -> dict[str, bytes]:
+    """Return a new site's folder and its public key, by their paths in the deployment."""
+    private, public = site_keys()
+    settings = (
+        f"FEDGEN_SITE={site}\nFEDGEN_SERVER={address}\n"
+        f"# 'unseen' makes this site evaluate only.\nFEDGEN_ROLE={role}\n"
+        "# The image. For networks set it to 'site', which has PyTorch.\n"
+        "FEDGEN_TARGET=site-small\n"
+    )
+    return {
+        f"server/{site}.pub": public,
+        f"sites/{site}/.gitignore": b"*\n",
+        f"sites/{site}/ca.crt": authority,
+        f"sites/{site}/site.key": private,
+        f"sites/{site}/site.env": settings.encode(),
+        f"sites/{site}/{POLICY_FILE}": policy,
+    }
+
+
+def write_secrets(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write new files, readable by their owner alone."""
+    for name, content in files.items():
+        for parent in reversed(Path(name).parents):
+            (folder / parent).mkdir(mode=0o700, exist_ok=True)
+        (folder / name).touch(mode=0o600, exist_ok=False)
+        (folder / name).write_bytes(content)
 
 
 @dataclass(frozen=True)
@@ -55,29 +91,11 @@ class Deployment:
             "server/server.env": self._server_environment().encode(),
         }
         for site in self.sites:
-            private, files[f"server/{site}.pub"] = site_keys()
-            files |= {
-                f"sites/{site}/.gitignore": b"*\n",
-                f"sites/{site}/ca.crt": credentials.authority,
-                f"sites/{site}/site.key": private,
-                f"sites/{site}/site.env": self._site_environment(site).encode(),
-                f"sites/{site}/{POLICY_FILE}": policy,
-            }
+            files |= site_files(site, f"{self.server}:{self.port}", credentials.authority, policy)
         self.folder.parent.mkdir(parents=True, exist_ok=True)
-        for name in (
-            "",
-            "server",
-            "state",
-            "results",
-            "sites",
-            *(f"sites/{site}" for site in self.sites),
-        ):
+        for name in ("", "state", "results"):
             (self.folder / name).mkdir(mode=0o700)
-        for name, content in files.items():
-            with os.fdopen(
-                os.open(self.folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb"
-            ) as file:
-                file.write(content)
+        write_secrets(self.folder, files)
         connection = {
             "address": f"127.0.0.1:{self.control_port}",
             "root-certificates": str(self.folder / "server/ca.crt"),
@@ -91,10 +109,7 @@ class Deployment:
                 f"{self.folder} exists, and keys are never overwritten. Name a new folder."
             )
         for name in (*self.sites, self.connection):
-            if not re.fullmatch(_NAME, name):
-                raise InputError(
-                    f"The name {name!r} is not allowed. Use letters, digits, '-' and '_'."
-                )
+            check_name(name)
         if not self.sites or len({site.casefold() for site in self.sites}) < len(self.sites):
             raise InputError(
                 f"--sites {','.join(self.sites)!r}: name at least one site, and none twice."
@@ -130,14 +145,6 @@ class Deployment:
             f"# For the trial on one machine:\n{first_three}FEDGEN_TARGET=site-small\n"
         )
 
-    def _site_environment(self, site: str) -> str:
-        return (
-            f"FEDGEN_SITE={site}\nFEDGEN_SERVER={self.server}:{self.port}\n"
-            "# 'unseen' makes this site evaluate only.\nFEDGEN_ROLE=train\n"
-            "# The image. For networks set it to 'site', which has PyTorch.\n"
-            "FEDGEN_TARGET=site-small\n"
-        )
-
     def next_steps(self) -> str:
         """Return the commands that come next."""
         folder = shlex.quote(str(self.folder))
@@ -153,7 +160,7 @@ class Deployment:
 Wrote {self.folder}. Run the Docker commands in FedGen's folder, as a user other than root.
 {of_two}
 1. On this machine, start the server and register the sites:
-{low_port}     export FEDGEN_USER=$(id -u):$(id -g)
+{low_port}     export FEDGEN_USER=$(id -u):$(id -g) no_proxy=$no_proxy,127.0.0.1
      docker compose -f docker/compose.server.yaml \\
        --env-file {folder}/server/server.env up -d --build --wait
 {registrations}
