@@ -16,6 +16,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from clients.protection.records import Records
 from fedgen_flwr.deploy.trial import compose_command
 from fedgen_flwr.flower.engines.processes import end_process_tree, free_port
 from fedgen_flwr.flower.engines.submit import flower_environment
@@ -48,6 +49,13 @@ def until(condition, seconds, what):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
         time.sleep(0.2)
     return found
+
+
+def rounds_of(process):
+    """Yield the number of each round that the command logs."""
+    for line in iter(process.stderr.readline, ""):
+        if found := re.match(r"round +(\d+)", line):
+            yield int(found[1])
 
 
 class Network:
@@ -105,6 +113,8 @@ class Service:
         targets = "|".join(sorted(map(re.escape, mounts), key=len, reverse=True))
 
         def mounted(text):
+            if not mounts:
+                return text
             return re.sub(
                 rf"(?<![\w.])({targets})(?![\w.])", lambda found: str(mounts[found[1]]), text
             )
@@ -159,13 +169,17 @@ class Service:
 class Federation:
     """`fedgen deploy init` and the commands that it prints, for sites that have these files.
 
-    Sites that `are_stock` are Flower's own SuperNodes, for a benchmark.
+    Sites that `are_stock` are Flower's own SuperNodes, for a benchmark. A `faulty` site connects
+    through `faulty_proxy.py`, and the `later` ones have a machine but are not yet in it.
     """
 
-    def __init__(self, folder: Path, files: dict[str, Path], *, are_stock=False):
-        self._are_stock = are_stock
+    def __init__(
+        self, folder: Path, files: dict[str, Path], *, are_stock=False, faulty="", later=()
+    ):
+        self._are_stock, self._faulty = are_stock, faulty
+        self.faults = folder / "faults"
         self.folder, self.files, self.services = folder / "deployment", files, {}
-        self._homes, self.network = folder / "homes", Network(["server", *files])
+        self._homes, self.network = folder / "homes", Network(["server", *files, *later])
         self.port, self.control_port = free_port(), free_port()
         self.environment = flower_environment() | {"FLWR_HOME": str(folder / "operator")}
 
@@ -195,7 +209,21 @@ class Federation:
             self.operate(
                 "flwr", "supernode", "register", self.folder / f"server/{site}.pub", "fedgen"
             )
+            if site == self._faulty:
+                self._put_a_faulty_proxy_before(site)
             self.start_site(site, site, self.folder / "sites" / site)
+
+    def _put_a_faulty_proxy_before(self, site):
+        self.faults.mkdir()
+        port, settings = free_port(), self.folder / "sites" / site / "site.env"
+        settings.write_text(settings.read_text().replace(f":{self.port}", f":{port}"))
+        words = [ROOT / "tests/deployment/faulty_proxy.py", self.network.address["server"], port]
+        words += [self.port, self.folder / "server", self.faults]
+        spec = {"command": ["python", *map(str, words)], "volumes": [], "restart": "no"}
+        self.services["faulty"] = Service(spec, self.network, "server", self._homes / "faulty")
+
+    def records(self, site):
+        return Records(self._homes / site)
 
     @contextmanager
     def sites_with(self, table=None, **policy):
@@ -228,11 +256,7 @@ class Federation:
         return command("deploy", "log", *words).out
 
     def start_site(self, name, machine, folder, **options):
-        variables = {
-            "FEDGEN_FOLDER": folder,
-            "FEDGEN_DATA": self.files[machine],
-            "FEDGEN_RUNTIME_PORT": free_port(),
-        }
+        variables = {"FEDGEN_FOLDER": folder, "FEDGEN_DATA": self.files[machine]}
         spec = compose("site", env_file=folder / "site.env", **variables)["site"]
         if self._are_stock:
             spec["command"] = [
@@ -240,7 +264,7 @@ class Federation:
                 f"--superlink={spec['environment']['FEDGEN_SERVER']}",
                 "--root-certificates=/secrets/ca.crt",
                 "--auth-supernode-private-key=/secrets/site.key",
-                f"--port={variables['FEDGEN_RUNTIME_PORT']}",
+                f"--port={free_port()}",
             ]
         self.services[name] = Service(spec, self.network, machine, self._homes / name, **options)
         return self.services[name]

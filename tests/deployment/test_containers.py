@@ -141,7 +141,7 @@ class Consortium:
         call("fedgen", "deploy", "init", self.folder, *options, **self.operator)
         call("chown", "-R", USER, self.folder)
         (root / "shared.yaml").write_text("services: {site: {network_mode: host}}")
-        self.ports = {site: free_port() for site in sites}
+        self.sites = sites
         request.addfinalizer(lambda: self.server("down"))
         for site in sites:
             (root / site).mkdir()
@@ -163,12 +163,11 @@ class Consortium:
             "FEDGEN_USER": USER,
             "FEDGEN_FOLDER": self.folder / "sites" / site,
             "FEDGEN_DATA": self.root / site,
-            "FEDGEN_RUNTIME_PORT": self.ports[site],
         }
         return call(*compose_command(), *files, *own, *words, code=code, **variables | changed)
 
     def register(self):
-        for site in self.ports:
+        for site in self.sites:
             key = self.folder / f"server/{site}.pub"
             call("flwr", "supernode", "register", key, "fedgen", **self.operator)
 
@@ -250,7 +249,7 @@ def test_resnet56_trains_across_two_sites_with_pytorch(photos, tmp_path, request
     consortium = Consortium(tmp_path, request, ("north", "south"), **variables)
     consortium.server("up", "--detach", "--wait")
     consortium.register()
-    for site in consortium.ports:
+    for site in consortium.sites:
         own = photos["client"] == site
         np.savez(tmp_path / site / "rows.npz", x=photos["x"][own], y=photos["y"][own])
         consortium.at(site, "up", "--detach", "--wait")

@@ -188,12 +188,8 @@ def test_a_site_with_wrong_credentials_is_refused(federation, tmp_path, file, co
     (folder / file).write_bytes(content)
     stranger = federation.start_site(f"wrong-{file}", "north", folder, restart=False)
     until(lambda: complaint in stranger.log.read_text(), 60, f"{complaint} in {stranger.log}")
-    until(
-        lambda: re.search("Failed to activate|SSL", stranger.log.read_text().partition("GPU")[2]),
-        60,
-        "Flower's refusal",
-    )
-    stranger.stop()
+    assert stranger.process.wait(60) == 1
+    assert complaint in stranger.log.read_text().partition("Error: ")[2]
     assert "SuperNode ID" not in stranger.log.read_text()
     assert "SuperNode ID" in federation.services["north"].log.read_text()
 

@@ -10,7 +10,7 @@ import pytest
 
 import fedgen_flwr
 from fedgen_flwr.flower.engines.ray import short_scratch
-from tests.deployment.harness import Federation, Network, Service, compose, until
+from tests.deployment.harness import Federation, Network, Service, compose, rounds_of, until
 from tests.support import HOSPITALS, SMALL, models, patients, run
 from tests.wards import AT_SITES, totals_by_round
 
@@ -50,13 +50,6 @@ def main(grid, context):
         print(f"took {time.monotonic() - began}", flush=True)
 """,
 }
-
-
-def rounds_of(process):
-    """Yield the number of each round that the command logs."""
-    for line in iter(process.stderr.readline, ""):
-        if found := re.match(r"round +(\d+)", line):
-            yield int(found[1])
 
 
 def kill_a_site(federation):
