@@ -26,7 +26,7 @@ test-engines: .venv/dev
 
 # These two need nginx and Docker Compose, but no Docker engine; see docs/architecture.md.
 test-deployment: .venv/dev
-	$(BIN)/pytest -m deployment
+	$(BIN)/pytest -m deployment -n 2 --dist loadfile
 
 test-faults: .venv/dev
 	$(BIN)/pytest -m faults -s

@@ -60,7 +60,8 @@ def need():
 
 @pytest.fixture(scope="session")
 def real_data():
-    skip_unless(os.environ["FEDGEN_TEST_DATA"], "FEDGEN_DATA_DIR is not set")
+    if not os.environ["FEDGEN_TEST_DATA"]:
+        pytest.skip("FEDGEN_DATA_DIR is not set")
     return Path(os.environ["FEDGEN_TEST_DATA"])
 
 
