@@ -8,7 +8,7 @@ from scipy import special
 from clients.learners.effects import ROUNDS, fitted_rows, terms_of
 from fedgen_flwr import Algorithm, Array, Arrays, InputError, Job, Round, Task, Update
 
-_CAUTIOUS_ROUNDS = 10
+_CAUTIOUS_ROUNDS = 14
 _FLAT = 1e-11
 """A direction with so little curvature, where each term alone has 1, is not determined."""
 _FEWEST_ROWS_A_SITE, _FEWEST_GROUPS = 20, 10
@@ -128,8 +128,10 @@ def _at_the_slopes(x: Array, y: Array, job: Job) -> tuple[Array, Array, Array]:
             outputs += _intercept(outputs, y)
         residuals = np.where(y, -special.expit(-outputs), special.expit(outputs))
         weights = special.expit(outputs) * special.expit(-outputs) + 1e-300
-        if job.round <= _CAUTIOUS_ROUNDS:  # or a rare input with a large effect would overshoot
-            weights = np.maximum(weights, np.abs(residuals) / 3)
+        # Without this, a rare input with a large effect would overshoot. It must not depend on
+        # the outcome, or two rounds' Hessians would differ by the events' own rows.
+        if job.round <= _CAUTIOUS_ROUNDS:
+            weights += 0.25 * 0.6**job.round
     else:
         label = (y - task.label_scaling.mean[0]) / task.label_scaling.deviation[0]
         residuals, weights = outputs - label, np.ones(len(y))
