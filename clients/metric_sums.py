@@ -5,7 +5,7 @@ import numpy as np
 from clients.protocol import histograms
 from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.messages import RoundRequest
-from clients.protocol.metric import Metric
+from clients.protocol.metric import Metric, reads_scores
 from clients.protocol.plugins import build
 from clients.protocol.scores import ClientScores, Totals, TotalsBySet
 from clients.protocol.specs import BY_CLIENT, Array, Arrays, RowSet
@@ -30,6 +30,12 @@ class RunMetrics:
             is_possible = workspace.learner(run).gives_log_odds or not metric.needs_probabilities
             if is_possible and run.metrics != "none":
                 self.metrics[name] = metric
+
+    @property
+    def keeps_scores_back(self) -> bool:
+        """Whether no sum of scores may leave, since the classes are uncounted or one is small."""
+        is_cleared = self._is_last and self.has_small_class is False
+        return self._is_masked and not is_cleared and any(map(reads_scores, self.metrics.values()))
 
     def add(self, scored: Scored, totals: TotalsBySet, scores: ClientScores | None) -> None:
         """Weigh each client's sums as its rows weigh in the risk, and enter its own figures."""
@@ -73,15 +79,13 @@ class RunMetrics:
         a sum of probabilities likewise, since that over a class of one is a patient's score.
         """
         totals = Totals(1)
+        if self.keeps_scores_back and self._is_last and rows in BY_CLIENT:
+            totals.class_sizes = {"people": sample.class_sizes(self._run.task.classes)}
         for name, own in means.items():
             metric = self.metrics[name]
             shares: Array | None = metric.rows_in_bins(own)
-            if shares is None and self._is_masked and metric.needs_probabilities:
-                if not self._is_last or rows not in BY_CLIENT:
-                    continue
-                if self.has_small_class is None:
-                    totals.class_sizes[name] = sample.class_sizes(self._run.task.classes)
-                elif not self.has_small_class:
+            if shares is None and metric.needs_probabilities and self._is_masked:
+                if not self.keeps_scores_back and rows in BY_CLIENT:
                     totals.metrics[name] = own
             elif shares is None:
                 totals.metrics[name] = own

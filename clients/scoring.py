@@ -27,9 +27,9 @@ _STATE_IS_LOST = (
     "often a run is scored. Return it from `finish`, as Update(state=...)."
 )
 _SMALL_CLASS = (
-    "a class has fewer than min-count people among the scored rows of all sites together. Metrics "
-    "that add up probabilities, such as the Brier score, would give their scores away and are "
-    "missing. A larger held-out can bring them back."
+    "a class has fewer than min-count people among the scored rows of all sites together. The loss "
+    "and metrics such as the Brier score add up scores, which would give theirs away, so they "
+    "are missing. A larger held-out can bring them back."
 )
 _WITH_METRICS = (*BY_CLIENT, RowSet.VALIDATION)
 _PersonalRisks = dict[RowSet, list[tuple[Array, Array | None]]]
@@ -60,10 +60,11 @@ def _score_run(
     if run.tolerance:
         losses["beyond_tolerance"] = losses["risk"] > run.tolerance**2
     sets = dict(_by_set(run, given, rows, workspace.dealt(run).rows, losses))
-    if least := workspace.least_alone(request.masking):
-        sets, is_changed = small_counts.protected(sets, run.task.classes, least)
-        if is_changed and request.round > run.last_scored:
-            reply.notes += (small_counts.remark(workspace.site.name, least),)
+    metrics = RunMetrics(workspace, request, rows.number) if request.setup.metrics else None
+    sets = _without_small_counts(workspace, request, reply, run, sets)
+    if metrics and metrics.keeps_scores_back:
+        # With the histogram of all scores, the log loss would give the sum of the events' scores.
+        sets = {name: replace(s, losses={"risk": s.losses["risk"]}) for name, s in sets.items()}
 
     scores = {}
     for name, scored in sets.items():
@@ -79,7 +80,7 @@ def _score_run(
         unit = 1 if run.task.classes else run.task.label_scaling.deviation[0] ** 2
         scaled = replace(held, losses={"risk": held.losses["risk"] / unit})
         totals[RowSet.HELD_OUT] = Totals(moments=_moments(run, scaled))
-    if request.setup.metrics and (metrics := RunMetrics(workspace, request, rows.number)).metrics:
+    if metrics and metrics.metrics:
         for name in (name for name in sets if name in _WITH_METRICS):
             metrics.add(sets[name], totals, scores.get(name))
         if metrics.has_small_class:
@@ -90,6 +91,22 @@ def _score_run(
         reply.scores_of(name, len(request.assignments.run)).put(own, found)
 
     reply.evidence[rows.number].update(_evidence(workspace, request, rows, sets, margins))
+
+
+def _without_small_counts(
+    workspace: Workspace,
+    request: RoundRequest,
+    reply: RoundReply,
+    run: Run,
+    sets: dict[RowSet, Scored],
+) -> dict[RowSet, Scored]:
+    """Return the sets as a site without masks may sum them, and remark on any change."""
+    if not (least := workspace.least_alone(request.masking)):
+        return sets
+    sets, is_changed = small_counts.protected(sets, run.task.classes, least)
+    if is_changed and request.round > run.last_scored:
+        reply.notes += (small_counts.remark(workspace.site.name, least),)
+    return sets
 
 
 def _add_personal(
@@ -129,6 +146,8 @@ def _evidence(
     sums |= evidence.optima(workspace, request, rows.number, given)
     if margins is not None and run.wanted.margins and request.round > run.rounds:
         sums["margins"] = evidence.margin_sums(run.wanted.margins, given, trained.sizes, margins)
+        if request.masking:  # the later cuts weigh each site's rows differently
+            sums["margins"][1:] = 0
         if trained.has_small_cell:  # the margins' signs are the errors
             sums["margins"] *= np.nan
     return sums

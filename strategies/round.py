@@ -15,8 +15,8 @@ from clients.protocol.algorithm import BYTES_PER_VALUE, Round, bytes_of
 from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.fixed_point import ROUND_WORDS
 from clients.protocol.messages import SILENT, Assignments, RoundReply, RoundRequest
-from clients.protocol.metric import Metric
-from clients.protocol.plugins import build, overrides
+from clients.protocol.metric import Metric, reads_scores
+from clients.protocol.plugins import build
 from clients.protocol.scores import add_to, bin_targets, has_small_class
 from clients.protocol.specs import Array, Arrays
 from strategies.audit import checked_update
@@ -231,8 +231,7 @@ def _ask_before(
 def count_before_scoring(stack: Stack, federation: Federation, exchange: Exchange) -> None:
     """Before masked runs are scored for the last time: count their classes and scores, apart."""
     metrics = [build(plugin, Metric) for _, plugin in stack.setup.metrics]
-    has_scores = any(m.needs_probabilities or overrides(m, Metric, "rows_in_bins") for m in metrics)
-    if not (stack.setup.mask_keys and has_scores):
+    if not (stack.setup.mask_keys and any(map(reads_scores, metrics))):
         return
     done, runs = stack.progress.exchanges, stack.progress.runs
     is_last = [plan.run.last_scored == done for plan in stack.plans]

@@ -53,3 +53,8 @@ class Metric(ABC):
     def contrast(self, trained: Arrays, held_out: Arrays) -> float:
         """Return a figure that compares the two sets' sums. Not a public interface."""
         return math.nan
+
+
+def reads_scores(metric: Metric) -> bool:
+    """Whether a metric's sums are of scores, and not only of right and wrong predictions."""
+    return metric.needs_probabilities or type(metric).rows_in_bins is not Metric.rows_in_bins

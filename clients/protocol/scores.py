@@ -100,7 +100,7 @@ class Totals:
         weight: That of the clients in `metrics`.
         metrics: By metric, its own sums.
         people: By metric that is a histogram, how many people each bin has; without weights.
-        class_sizes: By metric that sums scores, how many people each class has.
+        class_sizes: Under 'people', how many each class has, where that must be known first.
         moments: [2, 3], the sums of each row's weight and of its square, times its risk's powers
             0, 1 and 2; where the clients' own scores do not tell the risk's mean and variance.
     """

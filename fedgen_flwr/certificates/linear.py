@@ -57,9 +57,11 @@ class LinearPacBayes(Certificate):
 
 
 def _against_learned_priors(conditions: Conditions, plan: Plan) -> str:
-    """Return why an early round's model may depend on the later shards, or ''."""
+    """Return why no early round's model can serve as a prior, or ''."""
     if conditions.history.same_data or conditions.history.unknown:
         return "the first model may have been fitted on the later shards"
+    if plan.run.is_masked:
+        return "under secure sums, a total over the later shards would tell each site's errors"
     if plan.sampled:
         return "not every client trains in every round"
     return "later rounds train on the early rounds' rows again" if plan.reuses_rows else ""

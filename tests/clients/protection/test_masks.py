@@ -83,9 +83,14 @@ def test_a_simulation_gives_the_plain_figures(keys):
     masked, plain = small(**keys, secure_sums=True), small(**keys)
     np.testing.assert_allclose(models(masked), models(plain), atol=1e-6)
     for table in ("runs", "certificates"):
-        found = getattr(masked, table).select_dtypes("number")
-        found = found.drop(columns="bytes_sent", errors="ignore")
-        pd.testing.assert_frame_equal(found, getattr(plain, table)[found.columns], atol=1e-6)
+        found, expected = getattr(masked, table), getattr(plain, table)
+        if table == "certificates":  # under masks, this one has no learned prior
+            found, expected = (
+                own[~own["certificate"].str.startswith("pac-bayes-linear")].reset_index()
+                for own in (found, expected)
+            )
+        found = found.select_dtypes("number").drop(columns=["bytes_sent", "index"], errors="ignore")
+        pd.testing.assert_frame_equal(found, expected[found.columns], atol=1e-6)
     assert (masked.runs["bytes_sent"] > 2 * plain.runs["bytes_sent"]).all()
 
 

@@ -68,8 +68,17 @@ def test_the_scores_of_a_few_held_out_events_are_not_summed(sites, events, is_se
     ]
     assert rounds == ([11] if is_sent else [])  # several rounds' sums would tell the inputs
     assert ("population_brier" in results.runs) == is_sent
+    losses = [s["losses"].get(RowSet.HELD_OUT, {}) for _, (s,) in totals_of(sites, RoundRequest)]
+    assert sum("loss" in own for own in losses) == is_sent
     assert any("Brier" in text for text in results.summary["warnings"]) != is_sent
     assert results.runs["population_risk"].notna().all()
+
+
+def test_no_total_of_margins_weighs_the_sites_differently(sites):
+    sites.hold(with_events((5, 2, 1))).study(features=0, R=4, **NAMED)
+    margins = totals_of(sites, RoundRequest)[-1][1][0]["evidence"]["margins"]
+    assert margins[0].any()
+    assert not margins[1:].any()
 
 
 def test_a_site_does_not_remark_that_its_one_event_has_the_highest_value(sites):
