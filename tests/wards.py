@@ -18,9 +18,11 @@ SAFE = {
     "plug-ins": [],
     "min-rows": 10,
     "min-count": 5,
+    "revealing-models": True,
     "secure-sums": SITES,
     "epsilon": float("inf"),
 }
+"""The default policy, except that it admits every model."""
 OPEN = {"min_count": 1, "secure_sums": [], "plug_ins": ["examples.scaffold:Scaffold"]}
 """The changes with which a policy holds nothing back."""
 ALONE = {"age": 47, "pressure": 163, "cholesterol": 301, "ill": "yes"}

@@ -98,6 +98,7 @@ class Effects(Learner):
         is_light=True,
         needs_columns=True,
         needs_secure_sums=True,
+        reveals_rows=False,
         makes_predictions=False,
     )
     survives_fork = True

@@ -87,7 +87,7 @@ class Family:
         makes_predictions: If False, it is fitted for its estimates. No row is held out or scored,
             and the cell rule refuses where it would change one.
         needs_secure_sums: Whether a site with a policy sends its algorithm's sums only masked.
-        has_small_totals: Whether even all sites' total can be about one person.
+        reveals_rows: Whether, without noise, even all sites' total update can be solved for rows.
         scales_label: Whether a module of it predicts a regression's standardised label.
         input_keys: The keys that decide what its parameters mean, beside their number.
         inputs: How a module gets its rows: 'standardised', 'raw' as floats, or as 'integers'.
@@ -117,7 +117,7 @@ class Family:
     needs_columns: bool = False
     makes_predictions: bool = True
     needs_secure_sums: bool = False
-    has_small_totals: bool = False
+    reveals_rows: bool = True
     inputs: Literal["standardised", "raw", "integers"] = "standardised"
     image_size: tuple[int, ...] = ()
     private_steps: Callable[[Keys, DataFacts], PrivateSteps] = lambda keys, data: PrivateSteps()

@@ -37,6 +37,7 @@ class LinearRegression(Learner):
     family = Family(
         "a linear regression",
         predicts=("number",),
+        reveals_rows=False,
         defaults={"epochs": 10, "batch-size": 10, "lr": 0.01, "init": "zeros"},
         defaults_for=_defaults_for,
         private_steps=_private_steps,

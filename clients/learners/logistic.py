@@ -65,6 +65,7 @@ class LogisticRegression(Learner):
     family = Family(
         "a logistic regression",
         predicts=("classes",),
+        reveals_rows=False,
         defaults={
             "epochs": 20, "batch-size": 10, "lr": 0.1, "weight-decay": 1e-4, "init": "zeros",
             "intercept": True,

@@ -33,7 +33,7 @@ _ENTRIES = {
     "plug-ins": 'a list such as ["module:factory"], or []',
     "min-rows": "a whole number from 1",
     "min-count": "a whole number from 1",
-    "small-totals": "true or false",
+    "revealing-models": "true or false",
     "secure-sums": f"a list of {FEWEST_PARTIES} or more different sites, or []",
     "epsilon": "a number from 0.01 to 1000, or inf",
     "fingerprints": 'a table such as { south = "1a2b 3c4d ..." }',
@@ -55,7 +55,7 @@ class Policy(BaseModel):
     secure_sums: tuple[()] | Annotated[tuple[str, ...], Field(min_length=FEWEST_PARTIES)]
     epsilon: Annotated[Epsilon, Field(strict=True)]
     independent_rows: Annotated[bool, Field(strict=True)] = False
-    small_totals: Annotated[bool, Field(strict=True)] = False
+    revealing_models: Annotated[bool, Field(strict=True)] = False
     fingerprints: dict[str, str] = {}
 
     def __hash__(self) -> int:

@@ -31,8 +31,8 @@ def check_request(request: Request, site: Site) -> None:
     _check_data(request.data if isinstance(request, Describe) else request.setup.data, policy)
     for reference in _references(request):
         _check_plugin(reference, policy)
-    if not (policy.small_totals or site.unseen):
-        _refuse_small_totals(request)
+    if not (policy.revealing_models or site.unseen):
+        _refuse_revealing_models(request)
     if policy.has_budget and not site.unseen:
         _check_noise(request, policy)
     if isinstance(request, Describe):
@@ -83,14 +83,16 @@ def _check_noise(request: Request, policy: Policy) -> None:
         )
 
 
-def _refuse_small_totals(request: Request) -> None:
-    models = [run.training.model for run in _runs(request)]
-    for model in request.models if isinstance(request, Describe) else models:
-        if family_of(model).has_small_totals:
+def _refuse_revealing_models(request: Request) -> None:
+    models = [run.training.model for run in _runs(request) if not run.noise]
+    if isinstance(request, Describe) and not request.data.is_private:
+        models = list(request.models)
+    for model in models:
+        if family_of(model).reveals_rows:
             raise InputError(
-                f"model={model} needs sums over cells so small that even all sites' total can be "
-                "one patient's, with the outcome. Use another model, or have each site's owner "
-                "accept that with small-totals = true in the policy."
+                f"From the updates of model={model}, even from all sites' total, the server could "
+                "rebuild single patients' rows. Use logistic, linear or effects, or set epsilon. "
+                "Or each site's owner can accept that, with revealing-models = true in the policy."
             )
 
 

@@ -32,9 +32,9 @@ min-rows = 10
 # The fewest that a name, a count or a sum may be about.
 min-count = 5
 
-# Boosted trees need sums over cells so small that even all sites' total can be one patient's, with
-# the outcome. With true, the site sends those all the same, masked.
-small-totals = false
+# From the updates of an SVM, a network or trees, a server can rebuild single patients' rows, even
+# under secure sums. With false, the site trains only regressions, and other models with epsilon.
+revealing-models = false
 
 # The sites that mask their sums together, so that the server reads only their total. All of them
 # then train in every study. With [], the server sees this site's own sums.

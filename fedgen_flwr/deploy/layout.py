@@ -174,4 +174,5 @@ Wrote {self.folder}. Run the Docker commands in FedGen's folder, as a user other
      docker compose --env-file $FEDGEN_FOLDER/site.env up -d
 
 3. On this machine, run a study. Its results appear in {folder}/results.
-     fedgen run sites={",".join(self.sites)} label-column=LABEL R=5 --engine {self.connection}"""
+     fedgen run sites={",".join(self.sites)} label-column=LABEL model=logistic \\
+       --engine {self.connection}"""

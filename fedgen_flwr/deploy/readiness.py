@@ -82,6 +82,8 @@ def _policy(site: Site) -> Finding:
     if policy.has_budget:
         spent = epsilon_of(math.sqrt(site.records.spent()), USUAL_DELTA)
         noise = f"Training needs noise, and has spent epsilon={spent:.3g} of {policy.epsilon:g}"
+    if not (policy.revealing_models or policy.has_budget):
+        noise = "Only regressions may train without noise"
     return Finding(
         "policy", True, f"{columns}. {counted}. {sums}. {noise}. This site's fingerprint is {own}."
     )

@@ -84,7 +84,7 @@ def _nodes(site: SiteFolder, asked: Keys, scratch: Path) -> list[dict[str, Any]]
         parties = [own["name"], *stand_ins] if trains else stand_ins
         policy = policy.model_copy(update={"secure_sums": parties if len(parties) > 1 else []})
     # Only this site's own limits are to stop the study.
-    lenient = {"min_rows": 1, "epsilon": math.inf, "small_totals": True}
+    lenient = {"min_rows": 1, "epsilon": math.inf, "revealing_models": True}
     stand_in = own | {"role": "train", "policy": _saved(policy, lenient, scratch / "lenient.toml")}
     nodes = [own | {"policy": _saved(policy, {}, scratch / "policy.toml")}]
     nodes += [stand_in | {"name": name} for name in stand_ins]

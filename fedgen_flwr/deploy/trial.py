@@ -57,7 +57,7 @@ def run_trial(folder: Path, *, build: bool) -> Path:
         for site in sites:
             call("flwr", "supernode", "register", folder / f"server/{site}.pub", "trial")
         call(*up)
-        keys = [f"sites={','.join(sites)}", "label-column=disease", "R=3", "name=trial"]
+        keys = [f"sites={','.join(sites)}", "label-column=disease", "model=logistic", "name=trial"]
         call("fedgen", "run", *keys, "--engine", "trial")
     finally:
         subprocess.run([*compose, "down", "--volumes"], env=environment, check=False)

@@ -58,6 +58,12 @@ def rounds_of(process):
             yield int(found[1])
 
 
+def admit_every_model(site_folder):
+    policy = site_folder / "policy.toml"
+    text = policy.read_text()
+    policy.write_text(text.replace("revealing-models = false", "revealing-models = true"))
+
+
 class Network:
     """Machines on a bridge of their own, with no route out; or, without the right, loopback."""
 
@@ -209,6 +215,7 @@ class Federation:
             self.operate(
                 "flwr", "supernode", "register", self.folder / f"server/{site}.pub", "fedgen"
             )
+            admit_every_model(self.folder / "sites" / site)
             if site == self._faulty:
                 self._put_a_faulty_proxy_before(site)
             self.start_site(site, site, self.folder / "sites" / site)

@@ -16,7 +16,7 @@ from fedgen_flwr.deploy.example_tables import example_tables
 from fedgen_flwr.deploy.trial import compose_command
 from fedgen_flwr.flower.engines.processes import free_port
 from fedgen_flwr.flower.engines.submit import flower_environment
-from tests.deployment.harness import until
+from tests.deployment.harness import admit_every_model, until
 from tests.support import HOSPITALS, ROOT, models, patients, run
 
 pytestmark = pytest.mark.containers
@@ -122,7 +122,9 @@ def test_a_change_to_the_code_reinstalls_no_dependency(images, tmp_path):
 def test_one_command_tries_the_deployment(tmp_path):
     call("fedgen", "deploy", "trial", tmp_path / "trial", "--no-build")
     table = example_tables()["patients.csv"].query("site != 'synthetic-west'")
-    local = run(dataset=table, label_column="disease", client_column="site", R=3, min_count=5)
+    local = run(
+        dataset=table, label_column="disease", client_column="site", model="logistic", min_count=5
+    )
     real = fedgen_flwr.load(tmp_path / "trial/results/trial")
     np.testing.assert_allclose(models(real), models(local), atol=1e-5)
     log = call("fedgen", "deploy", "log", "--folder", tmp_path / "trial/sites/synthetic-east")
@@ -139,6 +141,8 @@ class Consortium:
         options = ["--server", "127.0.0.1", "--sites", ",".join(sites)]
         options += ["--port", free_port(), "--control-port", free_port(), "--columns", "all"]
         call("fedgen", "deploy", "init", self.folder, *options, **self.operator)
+        for site in sites:
+            admit_every_model(self.folder / "sites" / site)
         call("chown", "-R", USER, self.folder)
         (root / "shared.yaml").write_text("services: {site: {network_mode: host}}")
         self.sites = sites

@@ -34,7 +34,6 @@ class BoostedTrees(Learner):
         grows=True,
         needs_bins=True,
         needs_secure_sums=True,
-        has_small_totals=True,
     )
     survives_fork = True
     honours = frozenset(("lr", "weight-decay", "depth", "class-weight", "solver"))

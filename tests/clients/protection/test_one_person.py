@@ -109,7 +109,7 @@ def test_nothing_that_the_server_gets_holds_the_person(sites, seed):
     rng = np.random.default_rng([35, seed])
     table, rows, group = planted(rng)
     keys = random_keys(rng, seed) | {"drop_columns": "patient_id"}
-    if keys.get("model") == "trees":  # which the default policy refuses
+    if keys.get("model") == "trees":  # whose cells are no secret to a server that may train them
         keys["model"] = "logistic"
     try:
         results = sites.hold(table, {"group_column": group}).study(**keys, group_column=group)

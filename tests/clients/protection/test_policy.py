@@ -16,7 +16,7 @@ from clients.protocol.specs import RowSet
 from fedgen_flwr import InputError, RunError
 from fedgen_flwr.config.membership import Membership
 from fedgen_flwr.study import small_cells
-from tests.support import HOSPITALS, ROOT, models, patients, run
+from tests.support import DECLARED, HOSPITALS, ROOT, models, patients, run
 from tests.wards import (
     ALONE,
     CELLS,
@@ -134,18 +134,27 @@ def test_a_file_without_a_header_does_not_send_its_first_row_as_the_columns(site
     assert b"zebedee" not in sites.heard.bytes.lower()
 
 
-def test_trees_need_the_owners_consent(sites):
-    sites.hold(patients(), {"small_totals": True}).study(model="trees", R=3)
+@pytest.mark.parametrize("model", ["trees", "svm", "mlp"])
+def test_a_model_that_reveals_rows_needs_the_owners_consent(sites, model):
+    sites.hold(patients()).study(model=model, R=3)
     asked = next(request for request, _ in sites.heard.pairs() if hasattr(request, "round"))
-    with pytest.raises(InputError, match="small-totals = true"):
-        sites.hold(patients()).study(model="logistic,trees")
+    with pytest.raises(InputError, match="revealing-models = true"):
+        sites.hold(patients(), {"revealing_models": False}).study(model=f"logistic,{model}")
     assert sites.heard.pairs() == []
-    with pytest.raises(InputError, match="small-totals = true"):
+    with pytest.raises(InputError, match="revealing-models = true"):
         sites.ask_north(asked)
 
 
+def test_with_noise_it_needs_none(sites):
+    sites.hold(patients(), {"revealing_models": False})
+    keys = DECLARED | {"features": 20, "passes": 2}
+    assert sites.study(epsilon=1, **keys).status == "finished"
+    with pytest.raises(InputError, match="revealing-models = true"):
+        sites.study(epsilon="1,inf", **keys)
+
+
 def test_trees_need_secure_sums_under_any_policy(sites):
-    sites.hold(patients(), UNMASKED | {"small_totals": True})
+    sites.hold(patients(), UNMASKED)
     assert sites.study(model="trees", R=3).config["secure-sums"]
     with pytest.raises(InputError, match="Site north: Under a policy, this model needs secure"):
         sites.study(model="trees", R=3, secure_sums=False)

@@ -15,6 +15,8 @@ from fedgen_flwr.flower.engines.processes import free_port
 from tests.support import command, on_grid, patients, site_configs
 from tests.wards import AT_SITES, SITES
 
+SGD = ("model=logistic", "solver=sgd")
+
 
 @pytest.fixture
 def folders(tmp_path, monkeypatch):
@@ -76,14 +78,14 @@ def test_the_check_foretells_what_the_log_then_shows(folders):
 
 
 def test_the_check_says_why_a_study_would_be_refused(folders):
-    found = check(folders[0], "label-column=ill", "R=50")["study"]
+    found = check(folders[0], "label-column=ill", *SGD, "R=50")["study"]
     assert not found["ready"]
     assert "min-rows=10" in found["text"]
 
 
-@pytest.mark.parametrize(("key", "words"), [("R=50", "'west'"), ("model=trees", "small-totals")])
-def test_the_check_blames_no_other_site(folders, key, words):
-    text = check(folders[2], "label-column=ill", key)["study"]["text"].splitlines()[0]
+@pytest.mark.parametrize(("keys", "words"), [((*SGD, "R=50"), "'west'"), ((), "revealing-models")])
+def test_the_check_blames_no_other_site(folders, keys, words):
+    text = check(folders[2], "label-column=ill", *keys)["study"]["text"].splitlines()[0]
     assert words in text
     assert [name for name in ("north", "south", "stand-in") if name in text] == []
 
@@ -121,7 +123,9 @@ def test_a_step_of_training_is_what_the_check_of_a_gpu_takes(monkeypatch):
 
 def test_the_check_has_words_for_all_that_trees_send(folders):
     policy = folders[0].folder / "policy.toml"
-    policy.write_text(policy.read_text().replace("small-totals = false", "small-totals = true"))
+    policy.write_text(
+        policy.read_text().replace("revealing-models = false", "revealing-models = true")
+    )
     found = check(folders[0], "label-column=ill", "model=trees", "R=2")["study"]
     assert found["ready"]
     assert not any("Request." in line or "Sums." in line for line in bullets(found["text"]))
