@@ -190,7 +190,9 @@ def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:
         # One trial's validation rows are another's held-out rows, so tuning counts as picking.
         picked_from=entry.conditions.history.candidates * entry.conditions.candidates,
         title=entry.setting.config.family.title,
-        findings={name: progress.server_state[name].ravel().tolist() for name in algorithm.stores},
+        findings={
+            name: np.ravel(progress.server_state[name]).tolist() for name in algorithm.stores
+        },
         privacy=privacy_of(entry),
         lacks_own_layers=bool(algorithm.stays(stack.layout).any()),
     )

@@ -9,6 +9,7 @@ from scipy import special, stats
 
 import fedgen_flwr
 from fedgen_flwr import InputError
+from tests.fedgen_flwr.study.test_resume import interrupt_after
 from tests.support import command, run
 
 SITES = {"label_column": "y", "client_column": "site", "model": "effects"}
@@ -202,3 +203,12 @@ def test_tiny_sites_are_refused_for_odds_ratios_and_exact_for_a_number():
         run(dataset=patients(sizes=[12] * 30), **SITES)
     table = patients(sizes=[12] * 30, number=True)
     assert_equal_to(run(dataset=table, classes="none", **SITES), reference(table))
+
+
+def test_an_interrupted_fit_resumes_to_the_same_estimates(monkeypatch):
+    with monkeypatch.context() as patch:
+        interrupt_after(patch, 8)
+        with pytest.raises(KeyboardInterrupt):
+            run(dataset=patients(), **SITES, name="cut", nodes=1)
+    expected = run(dataset=patients(), **SITES).coefficients()
+    pd.testing.assert_frame_equal(fedgen_flwr.resume("cut").coefficients(), expected)
