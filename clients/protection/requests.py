@@ -28,6 +28,8 @@ def check_request(request: Request, site: Site) -> None:
     """Refuse a request for other files, other code, or sums that are not masked as required."""
     if not (policy := site.policy):
         return
+    if isinstance(request, Describe) and request.sites and site.name not in request.sites:
+        raise InputError("The study does not name this site, so it takes no part.")
     _check_data(request.data if isinstance(request, Describe) else request.setup.data, policy)
     for reference in _references(request):
         _check_plugin(reference, policy)

@@ -44,6 +44,7 @@ class Describe:
         has_weights: Whether the first model was trained elsewhere, on the table as it is.
         for_secure_sums: Whether the study asks for them, whatever the sites require.
         study: Its name, for a site's log.
+        sites: Those that the study names. Any other site says nothing of its data.
     """
 
     data: DataSpec
@@ -51,6 +52,7 @@ class Describe:
     has_weights: bool = False
     for_secure_sums: bool = False
     study: str = ""
+    sites: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

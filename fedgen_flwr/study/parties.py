@@ -1,9 +1,10 @@
 """Who takes part in a study's secure sums."""
 
+import json
 from collections.abc import Sequence
 
-from clients.protocol.errors import InputError
-from clients.protocol.messages import Setup
+from clients.protocol.errors import InputError, listing
+from clients.protocol.messages import Description, Setup
 from clients.protocol.specs import dealt_names
 from fedgen_flwr.config.resolve import Setting
 from strategies.data_summary import DataSummary
@@ -23,7 +24,21 @@ def mask_keys(settings: Sequence[Setting], data: DataSummary) -> tuple[tuple[str
         raise InputError(
             f"Some sites require secure sums, and {lacking[0]} does not. Set secure-sums=true."
         )
+    _require_accepted(sites)
     return tuple((site.site, site.mask_key) for site in sites)
+
+
+def _require_accepted(sites: Sequence[Description]) -> None:
+    """Name the sites whose policies list other sites than those that train."""
+    names = sorted(site.site for site in sites)
+    lists = {site.site: sorted(site.secure_sums) for site in sites if site.secure_sums}
+    if others := {name: own for name, own in lists.items() if own != names}:
+        found = "; ".join(f"{name} lists {listing(own, 100)}" for name, own in others.items())
+        raise InputError(
+            f"The study trains with {listing(names, 100)}, and each policy must list exactly those "
+            f"for secure sums, but {found}. To accept the study's, the owner of "
+            f"{listing(others, 100)} must change secure-sums to {json.dumps(names)}."
+        )
 
 
 def may_keep_figures_back(setup: Setup, data: DataSummary) -> bool:

@@ -30,6 +30,7 @@ from clients.protocol.specs import (
     Run,
     Wanted,
     is_split,
+    split_names,
 )
 from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS
 from fedgen_flwr.certificates.base import Conditions
@@ -131,7 +132,8 @@ class Planner:
         configs = keys.settings()
         models = tuple(dict.fromkeys(config.model for config in configs))
         is_masked = keys.first.secure_sums is True
-        return Describe(data_spec(configs), models, self.first_model.is_plain, is_masked, study)
+        spec, sites = data_spec(configs), split_names(keys.first.sites)
+        return Describe(spec, models, self.first_model.is_plain, is_masked, study, sites)
 
     def _refuse_many_runs(self) -> None:
         copies = self.config.trials * self.config.repeats

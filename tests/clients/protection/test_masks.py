@@ -86,7 +86,7 @@ def test_a_simulation_gives_the_plain_figures(keys):
         found, expected = getattr(masked, table), getattr(plain, table)
         if table == "certificates":  # under masks, this one has no learned prior
             found, expected = (
-                own[~own["certificate"].str.startswith("pac-bayes-linear")].reset_index()
+                own[~own["name"].str.startswith("pac-bayes-linear")].reset_index()
                 for own in (found, expected)
             )
         found = found.select_dtypes("number").drop(columns=["bytes_sent", "index"], errors="ignore")

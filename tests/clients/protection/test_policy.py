@@ -145,6 +145,11 @@ def test_a_model_that_reveals_rows_needs_the_owners_consent(sites, model):
         sites.ask_north(asked)
 
 
+def test_a_site_that_a_study_does_not_name_says_nothing_of_its_data(sites):
+    sites.hold(patients(), UNMASKED).study(sites="north,south", model="logistic")
+    assert ["refused" in entry for entry in sites.log("west")] == [True]
+
+
 def test_with_noise_it_needs_none(sites):
     sites.hold(patients(), {"revealing_models": False})
     keys = DECLARED | {"features": 20, "passes": 2}
