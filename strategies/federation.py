@@ -78,7 +78,7 @@ class Federation:
         while (missing := self._missing(self._meet())) is not None:
             if time.monotonic() > deadline:
                 raise RunError(
-                    f"After wait={self._patience.wait:g} seconds, {missing}. Start the SuperNodes "
+                    f"After wait={self._patience.wait:g} seconds, {missing}. Start the sites "
                     "and check their logs, or raise wait."
                 )
             if missing != announced and (self._patience.sites or self._described):

@@ -217,7 +217,7 @@ TABLE = (
         lambda c, facts: c.holds_nothing_out and _measures_new_rows(c, facts),
         "With model={c.model} and held-out=0, one model is fitted on every row, and "
         "nothing is measured on new rows. Leave out trials, repeats, unseen clients, baselines, "
-        "population, time-column, personalise and target-sensitivity.",
+        "population, time-column, personalise, target-sensitivity, and sites that only evaluate.",
     ),
     Refusal(
         lambda c, facts: (

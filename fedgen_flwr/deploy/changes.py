@@ -47,8 +47,13 @@ class ServerFolder:
         """Write and register a new site. `evaluators` are the sites that do not train."""
         check_name(site)
         own = self._folder / "sites" / site
-        if site.casefold() in map(str.casefold, self._sites) or own.exists():
-            raise InputError(f"The name {site!r} is taken, or {own} exists. Choose another name.")
+        if site.casefold() in map(str.casefold, self._sites):
+            raise InputError(f"There is a site {site!r} already. Choose another name.")
+        if own.exists():
+            raise InputError(
+                f"{own} exists, and is never overwritten. To admit that site again, move the "
+                "folder away. The site should keep its records, which hold its log and its budget."
+            )
         trainers = self._trainers([*self._sites, site], evaluators)
         policy = first_policy(trainers, columns, group_column)
         if site in trainers:
@@ -108,10 +113,12 @@ Wrote a certificate that lasts {VALID_DAYS} days. The server uses the old one un
      docker compose -f docker/compose.server.yaml \\
        --env-file {settings} up -d --force-recreate --wait"""
 
-    @staticmethod
-    def _trainers(sites: Sequence[str], evaluators: Sequence[str]) -> list[str]:
+    def _trainers(self, sites: Sequence[str], evaluators: Sequence[str]) -> list[str]:
         if unknown := [name for name in evaluators if name not in sites]:
             raise InputError(f"--unseen has {unknown[0]!r}. The sites are {listing(sites, 100)}.")
+        for settings in self._folder.glob("sites/*/site.env"):
+            if read_variables(settings).get("FEDGEN_ROLE") == "unseen":
+                evaluators = [*evaluators, settings.parent.name]
         return sorted(set(sites) - set(evaluators))
 
     @contextmanager
@@ -138,7 +145,7 @@ def _as_registered(public_key: bytes) -> bytes:
 def _new_list(site: str, trainers: list[str]) -> str:
     tell = f"Tell {site}'s owner this before the next study: {DIFFERENCE}"
     if len(trainers) < FEWEST_PARTIES:
-        return f"{tell}\n\nToo few sites are left for secure sums."
+        return f"{tell}\n\nOne site cannot mask its sums. Add another before the next study."
     of_two = f"\n{TWO_SITES}" if len(trainers) == 2 else ""
     return f"""\
 {tell}

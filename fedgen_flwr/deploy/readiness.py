@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.request import getproxies
 
 import httpx
 from cryptography import x509
@@ -72,7 +73,9 @@ def _policy(site: Site) -> Finding:
         counted = f"The limits count the values of {policy.group_column}"
     own = fingerprint(public_key(site))
     sums = "Secure sums are not required"
-    if policy.secure_sums and not site.unseen:
+    if site.unseen:
+        sums = "This site only evaluates, and sends its scores without masks"
+    elif policy.secure_sums:
         sums = f"Secure sums are required, among {listing(policy.secure_sums, 100)}"
         if site.name not in policy.secure_sums:
             return Finding("policy", False, f"Add this site, {site.name}, to secure-sums.")
@@ -140,11 +143,16 @@ def _server(site: SiteFolder, address: str) -> Iterator[Finding]:
         with closing(site.connection(_SECONDS)) as connection:
             response = connection.ask_about_key()
     except InputError as error:
-        yield Finding("key", False, str(error))
+        yield Finding("server", False, str(error))
         return
     except httpx.TransportError as error:
         remedy = "Check that it is up, and that no firewall closes its port."
         remedy += " If this site reaches it through a proxy, set HTTPS_PROXY."
+        if {"https", "all"} & getproxies().keys():
+            remedy = (
+                "HTTPS_PROXY names a proxy, so check that one first. It must be up and allow this "
+                "port, and may need a login, as in http://USER:PASSWORD@HOST:PORT."
+            )
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             remedy = (
                 "Use the ca.crt and the address that its operator gave you, and check the date."

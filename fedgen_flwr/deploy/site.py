@@ -66,7 +66,12 @@ class SiteFolder:
         except (OSError, ValueError) as error:
             raise InputError(f"{self.folder} is not whole ({error}). Ask for it again.") from None
         assert isinstance(key, ec.EllipticCurvePrivateKey)
-        return Connection(self.settings["FEDGEN_SERVER"], trust, key, timeout)
+        try:
+            return Connection(self.settings["FEDGEN_SERVER"], trust, key, timeout)
+        except (ImportError, ValueError, httpx.InvalidURL):  # as for a SOCKS proxy
+            raise InputError(
+                "The proxy in HTTPS_PROXY or ALL_PROXY cannot be used. Give one as http://HOST:PORT."
+            ) from None
 
     def offer_plugins(self) -> None:
         """Let the modules in this folder be imported, behind the installed ones."""

@@ -193,7 +193,7 @@ class Connection:
                 if "CERTIFICATE_VERIFY_FAILED" in fault:
                     raise RunError(
                         f"The server's certificate is not trusted ({fault}). If it has been "
-                        "renewed, put the new ca.crt into this site's folder."
+                        "renewed, start this site again, with the new ca.crt in its folder."
                     ) from None
             _log.warning("No answer from %s (%s). Trying again.", self._address, fault)
             if self._closed.wait(pause):

@@ -59,7 +59,8 @@ def on_effects(card: ModelCard, data: str) -> Headline:
             }
             for row in table.to_dict("records")
         ],
-        next="Check that the table has every confounder. coefficients.csv has all the estimates.",
+        next="Check that the table has every confounder. The report's coefficients.csv, and "
+        "`results.coefficients()`, have all the estimates.",
     )
 
 
@@ -67,7 +68,7 @@ def effects_block(records: Sequence[Record]) -> Block:
     """Each effect with its interval."""
     legend = (
         "Each figure holds the other columns fixed. A number's is for the step that it names, and "
-        "a category's is against its reference. coefficients.csv has a number's for one unit."
+        "a category's is against its reference. The coefficients have a number's for one unit."
     )
     rows = [list(record.values()) for record in records]
     return Block("Effects", list(records[0]), rows, [legend]) if records else Block("")

@@ -94,7 +94,10 @@ def print_summary(
         if summary["error"]:
             say(console, f"Error: {summary['error']}", "red")
         if status != "running" and summary["runs_planned"] and "foreign" not in summary:
-            say(console, f"Go on with: fedgen resume {shlex.quote(str(folder))}")
+            resume = f"fedgen resume {shlex.quote(str(folder))}"
+            if "data" not in summary.get("fingerprint", ["data"]):  # real sites have one each
+                resume = f"fedgen resume {shlex.quote(folder.name)} --engine CONNECTION"
+            say(console, f"Go on with: {resume}")
     say(console, f"Results: {folder}")
     if (report := folder / "report.html").exists():
         say(console, f"Report: {report}")

@@ -104,8 +104,8 @@ class Submission:
         if not self._run_id:
             raise InputError(
                 f"--engine {self._connection}: Flower could not submit the study "
-                f"({self._last_words()}). Give local, ray, or a running SuperLink that `flwr "
-                "config list` names."
+                f"({self._last_words()}). If that is your server, start it. Otherwise give "
+                "local, ray, or a SuperLink that `flwr config list` names."
             )
         # The stream broke off, as it does when the SuperLink restarts.
         deadline = time.monotonic() + _RECONNECT_SECONDS

@@ -131,7 +131,7 @@ def test_ray_leaves_no_process_after_kill_9(out):
 def test_an_unknown_connection_is_bad_input():
     outcome = command("run", "--engine", "nowhere")
     assert outcome.code == 2
-    assert "Give local, ray, or a running SuperLink" in outcome.err
+    assert "local, ray, or a SuperLink" in outcome.err
 
 
 @pytest.fixture
