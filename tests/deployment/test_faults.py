@@ -118,7 +118,7 @@ def test_a_study_that_lost_a_site_resumes_to_the_same_model(federation, model):
 def test_with_secure_sums_each_rounds_total_is_the_plain_one(federation):
     studies = [AT_SITES | keys | {"R": 2, "baselines": False} for keys in MODELS.values()]
     masked = federation.overhear(*studies)
-    with federation.sites_with(secure_sums=[]):
+    with federation.sites_with(secure_sums=[], min_count=1):
         plain = federation.overhear(*studies)
     for one, other in zip(masked, plain, strict=True):
         assert all(hasattr(reply, "words") for _, reply in one.pairs()[-9:])
