@@ -10,10 +10,9 @@ from functools import partial
 import numpy as np
 
 from clients.data import cell_rule
-from clients.data.read.quantities import DATE
 from clients.protocol.cells import FEWEST_PEOPLE, Counts
 from clients.protocol.messages import Described
-from clients.protocol.specs import Array
+from clients.protocol.specs import DATE, Array
 from clients.workspace import Workspace
 
 

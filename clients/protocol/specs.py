@@ -28,6 +28,8 @@ PARTS: tuple[PartKind, ...] = ("weights", "intercept", "buffers", "counters")
 
 SYNTHETIC = "synthetic-regression"
 NAMED_DATASETS = ("digits", "mnist", "cifar10", "femnist", SYNTHETIC)
+DATE = "date"
+"""The unit of a column of dates, whose numbers are days since 1970."""
 REGRESSION = "none"
 """The value of the key `classes` under which the label is a number to predict."""
 

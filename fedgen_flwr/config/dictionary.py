@@ -9,7 +9,7 @@ from typing import Any
 
 from clients.protocol.errors import InputError, as_typed, listing, suggest
 from clients.protocol.labels import fold
-from clients.protocol.specs import REGRESSION, Column, DataSpec
+from clients.protocol.specs import DATE, REGRESSION, Column, DataSpec
 from fedgen_flwr.config.toml_files import read_toml
 
 _ENTRIES = ("usual", "categories", "missing", "unit")
@@ -72,7 +72,7 @@ def _column(name: str, entry: Any) -> Column:
     usual, unit = entry["usual"], str(entry.get("unit", ""))
     ends = usual if isinstance(usual, list) else []
     if all(isinstance(end, date) for end in ends):
-        ends, unit = [end.toordinal() - _FIRST_DAY for end in ends], "date"
+        ends, unit = [end.toordinal() - _FIRST_DAY for end in ends], DATE
     are_numbers = all(type(end) in (int, float) and math.isfinite(end) for end in ends)
     if not (len(ends) == 2 and are_numbers and ends[0] < ends[1]):
         raise InputError("usual must be two numbers or two dates, the lower first, as in [30, 80].")

@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 
 from clients.data.read.cells import Cells, Locate, as_numbers, blank_among_numbers, matches, present
 from clients.protocol.errors import InputError, as_typed, listing
-from clients.protocol.specs import Array
+from clients.protocol.specs import DATE, Array
 
-DATE = "date"
 """The unit of a column of dates, whose numbers are days since 1970."""
 
 CLOCK = "time of day in hours"
