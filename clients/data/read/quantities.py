@@ -13,8 +13,6 @@ from clients.data.read.cells import Cells, Locate, as_numbers, blank_among_numbe
 from clients.protocol.errors import InputError, as_typed, listing
 from clients.protocol.specs import DATE, Array
 
-"""The unit of a column of dates, whose numbers are days since 1970."""
-
 CLOCK = "time of day in hours"
 _FEW_TEXTS = 20
 _SAMPLED_CELLS = 2000

@@ -17,7 +17,7 @@ from clients.data.read.missing_codes import NamedValue, named_values
 from clients.data.read.sheets import Sheet, find_column
 from clients.protocol.errors import ColumnError, InputError, Note, listing
 from clients.protocol.labels import BLANK, fold
-from clients.protocol.specs import Array, Column, DataSpec
+from clients.protocol.specs import DATE, Array, Column, DataSpec
 
 _MOST_FAULTS = 20
 
@@ -120,7 +120,7 @@ class Table:
         for name in names:
             with self.noting_fault(name):
                 found = quantities.as_quantity(self.columns[name], name, self.locate)
-                if found[1] == quantities.DATE:
+                if found[1] == DATE:
                     self.date_forms[name] = quantities.date_form(self.columns[name])
                 self.columns[name], self.units[name] = found
 
@@ -128,7 +128,7 @@ class Table:
         """Read a column in the unit that a model was trained on."""
         name, unit, form = column.name, column.unit, column.date_form
         self.units[name], self.date_forms[name] = unit, form
-        if unit == quantities.DATE:
+        if unit == DATE:
             self.columns[name] = quantities.as_days(self.columns[name], name, self.locate, form)
             return
         if unit == quantities.CLOCK:
