@@ -98,11 +98,12 @@ def cell_counts(workspace: Workspace, request: CountCells) -> Arrays:
         for client, n in members:
             if not workspace.site.name or client in workspace.clients:
                 rows = dealt.rows.members(dealt.rows_of(client, n).train)
-                counts.append(own := _count(workspace, run, rows))
+                own = _count(workspace, run, rows)
                 if request.masking:
                     # A fit within sites skips one without events, which any exact total would name.
                     hidden = slice(None) if run.task.has_sites else _UNUSUAL
                     own[hidden] = cell_rule.blurred(own[hidden], request.least, dealt.rows.x[rows])
+                counts.append(own)
         total = np.sum(counts, axis=0)
         if least:
             left_out = _left_out_alone(workspace, run, total, least)

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 
+from clients.protocol.plugins import overrides
 from clients.protocol.specs import Array, Arrays
 
 
@@ -57,4 +58,4 @@ class Metric(ABC):
 
 def reads_scores(metric: Metric) -> bool:
     """Whether a metric's sums are of scores, and not only of right and wrong predictions."""
-    return metric.needs_probabilities or type(metric).rows_in_bins is not Metric.rows_in_bins
+    return metric.needs_probabilities or overrides(metric, Metric, "rows_in_bins")
