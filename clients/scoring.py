@@ -27,7 +27,7 @@ _STATE_IS_LOST = (
     "often a run is scored. Return it from `finish`, as Update(state=...)."
 )
 _SMALL_CLASS = (
-    "a class has fewer than min-count people among the scored rows of all sites together. The loss "
+    "a class has too few people among the scored rows of all sites together. The loss "
     "and metrics such as the Brier score add up scores, which would give theirs away, so they "
     "are missing. A larger held-out can bring them back."
 )

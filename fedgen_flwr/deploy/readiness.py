@@ -169,7 +169,8 @@ def _server(site: SiteFolder, address: str) -> Iterator[Finding]:
         return
     authorities = x509.load_pem_x509_certificates((site.folder / "ca.crt").read_bytes())
     end = max(authority.not_valid_after_utc for authority in authorities)
-    yield Finding("server", True, f"{address} answers, and is trusted until {end:%Y-%m-%d}.")
+    text = f"{address} answers, and its certificate is trusted. ca.crt lasts until {end:%Y-%m-%d}."
+    yield Finding("server", True, text)
     yield (clock := _clock(response))
     if response.status_code == httpx.codes.BAD_REQUEST:
         yield Finding("key", True, "The server knows this site's key.")

@@ -85,7 +85,7 @@ def _entries(dataset: Dataset, at: int, role: _Role) -> Iterator[str]:
         if common:
             yield f"categories = {_list(_in_order(common, is_label=is_label))}"
             if len(common) < len(names):
-                yield f"# Any of fewer than {FEWEST_PEOPLE} people are missing here."
+                yield f"# Categories of fewer than {FEWEST_PEOPLE} people are not listed."
         return
     longest_step = _MOST_DAYS_ROUNDED if column.unit == DATE else math.inf
     if ends := _usual_range(values, distinct[people.argmax()], dataset, rows, longest_step):
