@@ -69,13 +69,21 @@ class Node:
                 return self._round(workspace, request)
 
     def _dataset(self, data: DataSpec) -> Dataset | None:
-        return None if data.dataset == SYNTHETIC and not self.site.name else self._read(data)
+        if data.dataset == SYNTHETIC and not self.site.name:
+            return None
+        dataset = self._read(data)
+        if self.site.policy:  # a hash of the rows would confirm a guess at them
+            return replace(dataset, fingerprint=self.site.records.alias(dataset.fingerprint))
+        return dataset
 
     def _workspace(self, setup: Setup) -> Workspace:
         with _lock:
             dataset = self._dataset(setup.data)
             if dataset and dataset.fingerprint not in setup.fingerprints:
-                raise RunError("The data have changed since the study began. Put them back.")
+                raise RunError(
+                    "The data have changed since the study began, or a site has lost its records. "
+                    "Put them back, or start a new study."
+                )
             key = (self.site, dataset and dataset.fingerprint, setup)
             return _workspaces.get(
                 key, lambda: Workspace(self.site, dataset, setup), _MOST_WORKSPACES

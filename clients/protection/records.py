@@ -57,6 +57,10 @@ class Records:
         """Return the secret from which the noise of private training is drawn."""
         return self.first("secret of the noise", secrets.token_hex(32)).encode()
 
+    def alias(self, fingerprint: str) -> str:
+        """Return the random name under which the data with this hash are known outside the site."""
+        return self.first(f"alias of {fingerprint}", secrets.token_hex(10))
+
     def charge(self, entry: tuple[str, str, str, int, float], most: float) -> bool:
         """Enter a job with its study, cut, shard and μ², unless the total would pass `most`."""
         with self._ledger() as ledger:

@@ -18,7 +18,7 @@ _TEXTS = {
     "Describe.repeats.*": "The column that looks like an identifier",
     "Describe.missing_codes": "Usual codes for a missing value that some row has",
     "Describe.noise_mark": "A hash of the secret that the noise is drawn from",
-    "Describe.fingerprint": "A hash of the data",
+    "Describe.fingerprint": "A random name for this version of the data",
     "Describe.secure_sums": "The sites that the policy lists for secure sums",
     "Describe.mask_key": PUBLIC_KEY,
     "SumColumns.described.*": "Headings of the table that describes the site",

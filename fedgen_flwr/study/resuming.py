@@ -77,5 +77,5 @@ def require_same_data(before: dict[str, str] | None, now: dict[str, str]) -> Non
     if before and (changed := [name for name in before | now if before.get(name) != now.get(name)]):
         raise InputError(
             f"Since this study began, these have changed: {listing(changed)}. Put back what it "
-            "began with, or start a new study."
+            "began with, at a real site its records too, or start a new study."
         )
