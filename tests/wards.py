@@ -19,10 +19,13 @@ SAFE = {
     "min-rows": 10,
     "min-count": 5,
     "revealing-models": True,
+    "several-splits": True,
     "secure-sums": SITES,
     "epsilon": float("inf"),
 }
-"""The default policy, except that it admits every model."""
+"""The default policy, except that it admits every model, and several trials."""
+DEFAULT = {"revealing_models": False, "several_splits": False}
+"""The changes that make it the default policy."""
 OPEN = {"min_count": 1, "secure_sums": [], "plug_ins": ["examples.scaffold:Scaffold"]}
 """The changes with which a policy holds nothing back."""
 ALONE = {"age": 47, "pressure": 163, "cholesterol": 301, "ill": "yes"}

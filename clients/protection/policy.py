@@ -34,6 +34,7 @@ _ENTRIES = {
     "min-rows": "a whole number from 1",
     "min-count": "a whole number from 1",
     "revealing-models": "true or false",
+    "several-splits": "true or false",
     "secure-sums": f"a list of {FEWEST_PARTIES} or more different sites, or []",
     "epsilon": "a number from 0.01 to 1000, or inf",
     "fingerprints": 'a table such as { south = "1a2b 3c4d ..." }',
@@ -56,6 +57,7 @@ class Policy(BaseModel):
     epsilon: Annotated[Epsilon, Field(strict=True)]
     independent_rows: Annotated[bool, Field(strict=True)] = False
     revealing_models: Annotated[bool, Field(strict=True)] = False
+    several_splits: Annotated[bool, Field(strict=True)] = False
     fingerprints: dict[str, str] = {}
 
     def __hash__(self) -> int:

@@ -14,6 +14,7 @@ from clients.protocol.labels import fold
 from clients.protocol.messages import (
     CountCells,
     Describe,
+    Inspect,
     Request,
     RoundRequest,
     SumColumns,
@@ -48,6 +49,8 @@ def check_request(request: Request, site: Site) -> None:
         _check_masking(request, site.name, policy)
         if isinstance(request, RoundRequest):
             _check_own_part(request, site)
+    if not (policy.several_splits or site.unseen) and isinstance(request, Inspect | Summing):
+        _refuse_several_splits(request, site)
 
 
 def _check_data(data: DataSpec, policy: Policy) -> None:
@@ -96,6 +99,33 @@ def _refuse_revealing_models(request: Request) -> None:
                 "rebuild single patients' rows. Use logistic, linear or effects, or set epsilon. "
                 "Or each site's owner can accept that, with revealing-models = true in the policy."
             )
+
+
+def _refuse_several_splits(request: Inspect | Summing, site: Site) -> None:
+    """Hold a study to one choice of the rows that train and the rows that are scored."""
+    if isinstance(request, Inspect):  # which comes before any training, but does not know n
+        are_several = request.trials > 1 or len({run.deal for run in request.runs}) > 1
+    else:
+        entry = f"split in {request.setup.study}"
+        are_several = any(site.records.first(entry, one) != one for one in _splits(request, site))
+    if are_several:
+        raise InputError(
+            "Totals over two splits of the same rows can differ by one patient, and so give that "
+            "patient away. Set trials=1, which has intervals too; give seed, n and held-out one "
+            "value each; and use no earlier study's name. Or each site's owner can accept that, "
+            "with several-splits = true in the policy."
+        )
+
+
+def _splits(request: Summing, site: Site) -> set[str]:
+    """Return a text for each way in which a request deals this site's rows."""
+    sizes = []
+    if isinstance(request, CountCells):
+        sizes = [(at, dict(own).get(site.name, 0)) for at, own in enumerate(request.members)]
+    elif isinstance(request, RoundRequest):
+        sizes = list(zip(request.assignments.run, request.assignments.rows.tolist(), strict=True))
+    runs = _runs(request)
+    return {repr((runs[at].deal, runs[at].trial, n)) for at, n in sizes if n}
 
 
 def _needs_masks(request: Request) -> bool:

@@ -36,6 +36,10 @@ min-count = 5
 # under secure sums. With false, the site trains only regressions, and other models with epsilon.
 revealing-models = false
 
+# Totals over two splits of the same rows can differ by one patient, who is then given away. With
+# false, a study has one trial, and one value each of seed, n and held-out.
+several-splits = false
+
 # The sites that mask their sums together, so that the server reads only their total. All of them
 # then train in every study. With [], the server sees this site's own sums.
 {remark}secure-sums = {parties}

@@ -87,9 +87,11 @@ def _policy(site: Site) -> Finding:
         noise = f"Training needs noise, and has spent epsilon={spent:.3g} of {policy.epsilon:g}"
     if not (policy.revealing_models or policy.has_budget):
         noise = "Only regressions may train without noise"
-    return Finding(
-        "policy", True, f"{columns}. {counted}. {sums}. {noise}. This site's fingerprint is {own}."
-    )
+    splits = "A study has one split of the rows"
+    if policy.several_splits or site.unseen:
+        splits = "A study may have several trials"
+    text = f"{columns}. {counted}. {sums}. {noise}. {splits}. This site's fingerprint is {own}."
+    return Finding("policy", True, text)
 
 
 def _data(site: Site, path: Path, keys: Mapping[str, str]) -> Finding:

@@ -47,15 +47,18 @@ def rehearse(site: SiteFolder, pairs: Mapping[str, str]) -> Rehearsal:
     Nothing is sent or kept.
     """
     asked, name = Keys.parse(pairs), str(site.node_config["name"])
+    policy = read_policy(Path(str(site.node_config["policy"])))
+    trains = site.node_config["role"] == "train"
+    trials = asked.first.trials if trains and not policy.several_splits else 1  # to be refused
     site.offer_plugins()
     with TemporaryDirectory() as scratch:
-        nodes = _nodes(site, asked, Path(scratch))
+        nodes = _nodes(site, policy, asked, Path(scratch))
         records = Records(Path(nodes[0]["records"]))
         if (ledger := Records(site.records).ledger_file).exists():  # for what the budget has left
             records.folder.mkdir()
             shutil.copy(ledger, records.ledger_file)
         sites = ",".join(node["name"] for node in nodes)
-        keys = {"sites": sites, "trials": 1, "report": False, "output-dir": scratch}
+        keys = {"sites": sites, "trials": trials, "report": False, "output-dir": scratch}
         reason = ""
         try:
             LocalGrid(app, map(dict, nodes)).serve(study_app(asked.updated(keys), _Silent()))
@@ -71,10 +74,10 @@ def rehearse(site: SiteFolder, pairs: Mapping[str, str]) -> Rehearsal:
     return Rehearsal(entries, None, f"{_UNSURE} {reason}")
 
 
-def _nodes(site: SiteFolder, asked: Keys, scratch: Path) -> list[dict[str, Any]]:
+def _nodes(site: SiteFolder, policy: Policy, asked: Keys, scratch: Path) -> list[dict[str, Any]]:
     """Return the configurations of this site, and then of its stand-ins."""
     own = site.node_config
-    policy, trains = read_policy(Path(str(own["policy"]))), own["role"] == "train"
+    trains = own["role"] == "train"
     are_masked = asked.first.secure_sums is True or family_of(asked.first.model).needs_secure_sums
     others = len(set(policy.secure_sums) - {own["name"]})
     if not others and (are_masked or not trains):
@@ -84,7 +87,7 @@ def _nodes(site: SiteFolder, asked: Keys, scratch: Path) -> list[dict[str, Any]]
         parties = [own["name"], *stand_ins] if trains else stand_ins
         policy = policy.model_copy(update={"secure_sums": parties if len(parties) > 1 else []})
     # Only this site's own limits are to stop the study.
-    lenient = {"min_rows": 1, "epsilon": math.inf, "revealing_models": True}
+    lenient = {"min_rows": 1, "epsilon": math.inf, "revealing_models": True, "several_splits": True}
     stand_in = own | {"role": "train", "policy": _saved(policy, lenient, scratch / "lenient.toml")}
     nodes = [own | {"policy": _saved(policy, {}, scratch / "policy.toml")}]
     nodes += [stand_in | {"name": name} for name in stand_ins]

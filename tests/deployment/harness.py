@@ -58,10 +58,12 @@ def rounds_of(process):
             yield int(found[1])
 
 
-def admit_every_model(site_folder):
+def admit_every_study(site_folder):
     policy = site_folder / "policy.toml"
     text = policy.read_text()
-    policy.write_text(text.replace("revealing-models = false", "revealing-models = true"))
+    for entry in ("revealing-models", "several-splits"):
+        text = text.replace(f"{entry} = false", f"{entry} = true")
+    policy.write_text(text)
 
 
 class Network:
@@ -215,7 +217,7 @@ class Federation:
             self.operate(
                 "flwr", "supernode", "register", self.folder / f"server/{site}.pub", "fedgen"
             )
-            admit_every_model(self.folder / "sites" / site)
+            admit_every_study(self.folder / "sites" / site)
             if site == self._faulty:
                 self._put_a_faulty_proxy_before(site)
             self.start_site(site, site, self.folder / "sites" / site)

@@ -16,7 +16,7 @@ from fedgen_flwr.deploy.example_tables import example_tables
 from fedgen_flwr.deploy.trial import compose_command
 from fedgen_flwr.flower.engines.processes import free_port
 from fedgen_flwr.flower.engines.submit import flower_environment
-from tests.deployment.harness import admit_every_model, until
+from tests.deployment.harness import admit_every_study, until
 from tests.support import HOSPITALS, ROOT, models, patients, run
 
 pytestmark = pytest.mark.containers
@@ -142,7 +142,7 @@ class Consortium:
         options += ["--port", free_port(), "--control-port", free_port(), "--columns", "all"]
         call("fedgen", "deploy", "init", self.folder, *options, **self.operator)
         for site in sites:
-            admit_every_model(self.folder / "sites" / site)
+            admit_every_study(self.folder / "sites" / site)
         call("chown", "-R", USER, self.folder)
         (root / "shared.yaml").write_text("services: {site: {network_mode: host}}")
         self.sites = sites

@@ -54,21 +54,9 @@ def test_the_check_foretells_what_the_log_then_shows(folders):
     assert log.startswith("Study first, begun 20")
     fingerprint = found["policy"]["text"].rpartition(" is ")[2].rstrip(".")
     assert f"- north: {fingerprint}" in bullets(log)
+    differing = ("The site's pub", "The sites that", "A random name", *SITES, "logistic")
     before, after = (
-        {
-            line
-            for line in bullets(text)
-            if not line.startswith(
-                (
-                    "- The site's pub",
-                    "- The sites that",
-                    "- north",
-                    "- south",
-                    "- west",
-                    "- logistic",
-                )
-            )
-        }
+        {line for line in bullets(text) if not line.removeprefix("- ").startswith(differing)}
         for text in (found["study"]["text"], log)
     )
     assert before == after
@@ -83,7 +71,14 @@ def test_the_check_says_why_a_study_would_be_refused(folders):
     assert "min-rows=10" in found["text"]
 
 
-@pytest.mark.parametrize(("keys", "words"), [((*SGD, "R=50"), "'west'"), ((), "revealing-models")])
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ((*SGD, "R=50"), "'west'"),
+        ((), "revealing-models"),
+        (("model=logistic", "trials=5"), "several-splits"),
+    ],
+)
 def test_the_check_blames_no_other_site(folders, keys, words):
     text = check(folders[2], "label-column=ill", *keys)["study"]["text"].splitlines()[0]
     assert words in text
