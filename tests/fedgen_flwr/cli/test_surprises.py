@@ -146,7 +146,7 @@ def test_leaving_each_site_out_encodes_each_scaling_once_even_if_not_all_fit(mon
 
 def test_a_few_new_dates_are_read_as_the_training_rows_were_written():
     days = pd.date_range("2021-01-01", periods=400)
-    table = pd.DataFrame({"day": days.strftime("%d/%m/%Y"), "y": days.dayofyear + 0.0})[:360]
+    table = pd.DataFrame({"day": days.strftime("%d/%m/%Y"), "y": days.day_of_year + 0.0})[:360]
     model = run(dataset=table, model="linear").estimator()
     assert model.predict(pd.DataFrame({"day": ["01/02/2021"]})) == pytest.approx([32], abs=0.01)
 
