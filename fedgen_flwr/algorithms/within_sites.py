@@ -8,7 +8,7 @@ from scipy import special
 from clients.learners.effects import ROUNDS, fitted_rows, terms_of
 from fedgen_flwr import Algorithm, Array, Arrays, InputError, Job, Round, Task, Update
 
-_CAUTIOUS_ROUNDS = 14
+_CAUTIOUS_STEPS = 14
 _FLAT = 1e-11
 """A direction with so little curvature, where each term alone has 1, is not determined."""
 _FEWEST_ROWS_A_SITE, _FEWEST_GROUPS = 20, 10
@@ -60,7 +60,9 @@ class WithinSites(Algorithm):
         # Under masks the rows of a site without events count too, or their number would name it.
         counted = is_complete if job.is_masked else fitted
         counts = _counts(x, groups, counted) if job.round == 1 else {}
-        x, y, groups = x[fitted], y[fitted], groups[fitted]
+        # So they do in the damping, which two rounds' Hessians would give away.
+        used = is_complete if _damping(job) else fitted
+        x, y, groups = x[used], y[used], groups[used]
 
         x, residuals, weights = _at_the_slopes(x, y, job)
         sums = {"gradient": residuals @ x, "hessian": x.T * weights @ x} | counts
@@ -82,7 +84,9 @@ class WithinSites(Algorithm):
         is_moving = ~np.isclose(variances, state.get("variances", variances), rtol=0.01, atol=0)
         is_lone = totals.get("lone_shares", 0 * variances) > 1e-6 * variances
         later = np.select([is_open | is_moving, is_lone], [Verdict.SEPARATES, Verdict.ONE_GROUP])
-        slopes = state["all_slopes"] - root @ (totals["gradient"] @ root)
+        slopes = state["all_slopes"]
+        if round.number > 1:  # the first Hessian is not damped, since it is there to be looked at
+            slopes = slopes - root @ (totals["gradient"] @ root)
         errors, degrees = _standard_errors(variances, totals, state)
         if round.number + 1 >= ROUNDS:
             state = state | {"root": root}
@@ -127,11 +131,7 @@ def _at_the_slopes(x: Array, y: Array, job: Job) -> tuple[Array, Array, Array]:
         if has_own_intercept:
             outputs += _intercept(outputs, y)
         residuals = np.where(y, -special.expit(-outputs), special.expit(outputs))
-        weights = special.expit(outputs) * special.expit(-outputs) + 1e-300
-        # Without this, a rare input with a large effect would overshoot. It must not depend on
-        # the outcome, or two rounds' Hessians would differ by the events' own rows.
-        if job.round <= _CAUTIOUS_ROUNDS:
-            weights += 0.25 * 0.6**job.round
+        weights = special.expit(outputs) * special.expit(-outputs) + 1e-300 + _damping(job)
     else:
         label = (y - task.label_scaling.mean[0]) / task.label_scaling.deviation[0]
         residuals, weights = outputs - label, np.ones(len(y))
@@ -142,6 +142,15 @@ def _at_the_slopes(x: Array, y: Array, job: Job) -> tuple[Array, Array, Array]:
     return x, residuals, weights
 
 
+def _damping(job: Job) -> float:
+    """Return the curvature to add to each row, so that a rare input does not overshoot.
+
+    It must not depend on the outcome, or two rounds' Hessians would differ by the events' own rows.
+    """
+    steps = job.round - 1
+    return 0.25 * 0.6**steps if job.task.classes and 0 < steps <= _CAUTIOUS_STEPS else 0.0
+
+
 def _intercept(outputs: Array, y: Array) -> float:
     """Return the log odds to add, so that as many events are expected as there are."""
     from scipy.optimize import brentq  # which is slow to import
@@ -150,7 +159,9 @@ def _intercept(outputs: Array, y: Array) -> float:
         log_odds = outputs + intercept
         return float(special.expit(log_odds[y == 0]).sum() - special.expit(-log_odds[y == 1]).sum())
 
-    usual = special.logit(y.mean())
+    usual = float(special.logit(y.mean()))
+    if np.isinf(usual):  # all rows have one class
+        return usual
     return float(brentq(surplus, usual - outputs.max() - 1, usual - outputs.min() + 1, maxiter=500))
 
 
