@@ -6,6 +6,7 @@ from clients import site_table
 from clients.data import cell_rule
 from clients.learners.effects import fitted_rows
 from clients.learners.registry import encoder_of
+from clients.protection.policy import UNLESS_REVEALING, Policy
 from clients.protocol import cells
 from clients.protocol.bins import count_on_grid
 from clients.protocol.cells import Counts
@@ -92,24 +93,51 @@ def _magnitudes(x: Array) -> Array:
 
 def cell_counts(workspace: Workspace, request: CountCells) -> Arrays:
     """Count the cells of each run's training rows. Without masks, a site judges them itself."""
-    least, found = workspace.least_alone(request.masking), []
+    least = workspace.least_alone(request.masking)
+    counts, varies_at = [], []
     for run, members in zip(request.runs, request.members, strict=True):
-        dealt, counts = workspace.dealt(run), [_count(workspace, run, np.zeros(0, int))]
+        dealt, by_client = workspace.dealt(run), [np.zeros(0, int)]
         for client, n in members:
             if not workspace.site.name or client in workspace.clients:
-                rows = dealt.rows.members(dealt.rows_of(client, n).train)
-                own = _count(workspace, run, rows)
-                if request.masking:
-                    # A fit within sites skips one without events, which any exact total would name.
-                    hidden = slice(None) if run.task.has_sites else _UNUSUAL
-                    own[hidden] = cell_rule.blurred(own[hidden], request.least, dealt.rows.x[rows])
-                counts.append(own)
-        total = np.sum(counts, axis=0)
-        if least:
-            left_out = _left_out_alone(workspace, run, total, least)
-            total = np.isin(range(run.task.inputs), left_out)
-        found.append(total)
-    return {"left out" if least else "counts": np.array(found)}
+                by_client.append(dealt.rows.members(dealt.rows_of(client, n).train))
+        counts.append(sum(_count_to_send(workspace, request, run, rows) for rows in by_client))
+        varies_at.append(sum(_varies(workspace, run, rows) for rows in by_client))
+    if not least:
+        return {"counts": np.array(counts), "varies at": np.array(varies_at, float)}
+    left_out = [
+        np.isin(range(run.task.inputs), _left_out_alone(workspace, run, own, least))
+        for run, own in zip(request.runs, np.array(counts), strict=True)
+    ]
+    return {"left out": np.array(left_out)}
+
+
+def _count_to_send(workspace: Workspace, request: CountCells, run: Run, rows: Array) -> Array:
+    counts, table = _count(workspace, run, rows), workspace.dealt(run).rows
+    if run.task.has_sites and not run.task.classes and len(rows):
+        _refuse_differences_of_risks(table.y[rows], workspace.site.policy)
+    if request.masking:
+        # A fit within sites skips one without events, which any exact total would name.
+        hidden = slice(None) if run.task.has_sites else _UNUSUAL
+        counts[hidden] = cell_rule.blurred(counts[hidden], request.least, table.x[rows])
+    return counts
+
+
+def _refuse_differences_of_risks(y: Array, policy: Policy | None) -> None:
+    """The squares of 0s and 1s about each site's mean add up to a sum that few counts fit."""
+    if policy and not policy.revealing_models and len(np.unique(y)) <= 2:
+        raise InputError(
+            "For a label with two values, the standard errors of differences within sites would "
+            "tell each site's count of events. Leave out classes=none, to get odds ratios. "
+            + UNLESS_REVEALING
+        )
+
+
+def _varies(workspace: Workspace, run: Run, rows: Array) -> Array:
+    """Mark the inputs that vary among a client's rows. The outcome has no say in which count."""
+    table = workspace.dealt(run).rows
+    if not workspace.learner(run).family.makes_predictions:
+        rows = rows[~np.isnan(table.x[rows]).any(axis=1)]
+    return cell_rule.varies(table.x[rows], workspace.setup.schema)
 
 
 def _count(workspace: Workspace, run: Run, rows: Array) -> Array:

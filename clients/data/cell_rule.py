@@ -69,6 +69,20 @@ def count_values(x: Array, whose: Array | None) -> Array:
 
 def count_cells(x: Array, y: Array, whose: Array | None, schema: Schema) -> Array:
     """Return the counts that `inputs_to_leave_out` reads, of raw inputs and their labels."""
+    labels = y[:, None] == np.arange(len(schema.classes)) if schema.classes else y[:, None]
+    return count_values(np.column_stack([_entries(x, schema), labels]), whose)
+
+
+def varies(x: Array, schema: Schema) -> Array:
+    """Mark what `count_cells` counts, up to the label, if it has several values in these rows."""
+    entries = _entries(x, schema)
+    for start, stop in schema.category_inputs:  # a gap is summed as having no category
+        entries[:, start:stop] = np.nan_to_num(entries[:, start:stop])
+    lowest = np.fmin.reduce(entries, initial=np.inf)
+    return np.asarray(lowest < np.fmax.reduce(entries, initial=-np.inf))
+
+
+def _entries(x: Array, schema: Schema) -> Array:
     x = x.reshape(len(x), np.prod(x.shape[1:], dtype=int)).astype(np.result_type(x, np.float32))
     others, start = [], 0
     for column in columns_of(schema):
@@ -76,8 +90,7 @@ def count_cells(x: Array, y: Array, whose: Array | None, schema: Schema) -> Arra
         has_none = (values == 0).all(axis=1) & (column.kind == "category")
         others += [has_none, np.isnan(values[:, 0])]
         start += column.width
-    labels = y[:, None] == np.arange(len(schema.classes)) if schema.classes else y[:, None]
-    return count_values(np.column_stack([x, *others, labels]), whose)
+    return np.column_stack([x, *others])
 
 
 def blurred(counts: Array, least: int, rows: Array) -> Array:

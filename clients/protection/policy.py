@@ -20,6 +20,9 @@ TWO_SITES = (
     "from the models and results that it sees. The server cannot."
 )
 DIFFERENCE = "Two studies that differ only by this site give its own sums away."
+UNLESS_REVEALING = (
+    "Or each site's owner can accept that, with revealing-models = true in the policy."
+)
 NO_POLICY = (
     "A site answers nothing without a policy. Its owner can write one with `fedgen deploy policy "
     "--folder FOLDER --sites SITE,SITE,... --columns COLUMN,COLUMN,...`."

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from clients.learners.registry import BUILT_IN, family_of
-from clients.protection.policy import Policy
+from clients.protection.policy import UNLESS_REVEALING, Policy
 from clients.protection.site import Site
 from clients.protocol.errors import InputError, as_typed, listing
 from clients.protocol.labels import fold
@@ -97,7 +97,19 @@ def _refuse_revealing_models(request: Request) -> None:
             raise InputError(
                 f"From the updates of model={model}, even from all sites' total, the server could "
                 "rebuild single patients' rows. Use logistic, linear or effects, or set epsilon. "
-                "Or each site's owner can accept that, with revealing-models = true in the policy."
+                + UNLESS_REVEALING
+            )
+    for run in (run for run in _runs(request) if not run.noise):
+        if run.training.solver != "exact":
+            raise InputError(
+                "SGD sums a few rows at a time and has no cell rule, so its updates could give "
+                "single patients away. Set solver=exact and leave out the keys that only SGD has, "
+                f"or set epsilon. {UNLESS_REVEALING}"
+            )
+        if run.task.class_weights:
+            raise InputError(
+                "Sums that weigh the rare class far more could give its patients away. Leave out "
+                f"class-weight; target-sensitivity moves the threshold too. {UNLESS_REVEALING}"
             )
 
 

@@ -3,6 +3,9 @@
 A sum gives a small cell away row by row: a rare category through its row of the Hessian, and the
 rows that have no category as the intercept less all the rest. The rule reads counts that clients
 can add, so under secure sums it goes by their total. `clients/data/cell_rule.py` makes the counts.
+
+An input can also give a site away. If it varies within none, it marks the sites, and its total
+tells their counts of events. If a number varies within only one, its total is that site's own sum.
 """
 
 from typing import NamedTuple
@@ -53,13 +56,21 @@ def columns_of(schema: Schema) -> tuple[Column, ...]:
 
 
 def inputs_to_leave_out(
-    counts: Counts, schema: Schema, least: int, *, within_sites: bool = False
+    counts: Counts,
+    schema: Schema,
+    least: int,
+    varies_at: Array | None = None,
+    *,
+    within_sites: bool = False,
 ) -> list[int]:
     """Return the inputs that must not be summed, or refuse a label that must not be.
 
     After the inputs, `counts` has two entries for each column: the rows with a category that is
     no input, and those without a value. Last come the classes, or the number to predict. If inputs
     are compared `within_sites`, a category must not be rare within its sites either.
+
+    `varies_at` is given if no site's own sums may show. For each entry before the label, it has the
+    number of sites within which that varies.
     """
     columns, labels = columns_of(schema), len(schema.classes) or 1
     as_numbers, as_categories = counts.single_out(least), is_small(counts.non_zero, least)
@@ -69,8 +80,13 @@ def inputs_to_leave_out(
             f"min-count={least} people, and exact sums would give them away. Join rare classes "
             "with the key classes. Under secure sums, all sites' people count together."
         )
-    if within_sites:
-        as_categories = as_numbers
+    marks_sites, is_of_one_site = np.zeros((2, len(as_numbers)), bool)
+    if varies_at is not None:
+        is_of_one_site[:-labels] = varies_at == 1
+        if not within_sites:  # where such an input's sums are 0
+            marks_sites[:-labels] = (varies_at == 0) & (counts.non_zero[:-labels] > 0)
+    as_numbers |= marks_sites | is_of_one_site
+    as_categories = as_numbers if within_sites else as_categories | marks_sites
 
     left_out: list[int] = []
     start, inputs = 0, sum(column.width for column in columns)
@@ -81,7 +97,9 @@ def inputs_to_leave_out(
         keeps_gap &= not is_small(counts.known[start], least)
         if column.kind == "category":
             rest = [unlisted] if keeps_gap else [unlisted, missing]
-            left_out += _categories_to_leave_out(counts, values, rest, as_categories, least)
+            left_out += _categories_to_leave_out(
+                counts, values, rest, as_categories, marks_sites, least
+            )
         elif as_numbers[start]:
             left_out.append(start)
         if column.marks_gaps and not keeps_gap:
@@ -91,23 +109,31 @@ def inputs_to_leave_out(
 
 
 def _categories_to_leave_out(
-    counts: Counts, categories: range, rest: list[int], is_rare: Array, least: int
+    counts: Counts,
+    categories: range,
+    rest: list[int],
+    is_rare: Array,
+    marks_sites: Array,
+    least: int,
 ) -> list[int]:
-    """Leave out the rare ones, and then the smallest until enough people have none of the kept."""
+    """Leave out the rare ones, and then the smallest until the rest of the column is no secret."""
     left_out = [at for at in categories if is_rare[at]]
     kept = [at for at in categories if counts.non_zero[at] and not is_rare[at]]
     for smallest in sorted(kept, key=lambda at: counts.non_zero[at]):
         cells = [*rest, *left_out]
         at_least = max(counts.first_non_zero[cells].sum(), counts.non_zero[cells].max())
-        if not 0 < at_least < least:
+        is_spread = counts.non_zero[cells][~marks_sites[cells]].any()
+        if not at_least or (at_least >= least and is_spread):
             break
         left_out.append(smallest)
     return left_out
 
 
-def refuse_leaving_out(counts: Counts, schema: Schema, least: int, *, within_sites: bool) -> None:
+def refuse_leaving_out(
+    counts: Counts, schema: Schema, least: int, varies_at: Array | None, *, within_sites: bool
+) -> None:
     """Refuse, by its name, a column that would not be summed whole. It may be a confounder."""
-    left_out = inputs_to_leave_out(counts, schema, least, within_sites=within_sites)
+    left_out = inputs_to_leave_out(counts, schema, least, varies_at, within_sites=within_sites)
     unlisted = counts.non_zero[schema.shape[0] :: 2]
     names = [
         column.name
@@ -117,8 +143,10 @@ def refuse_leaving_out(counts: Counts, schema: Schema, least: int, *, within_sit
     if not names:
         return
     remedy = "" if schema.columns[0].is_declared else _DECLARE_THEM
+    or_local = "" if varies_at is None else " or that varies within one site only,"
     raise InputError(
-        f"These columns have a value that is too rare for min-count={least} among the rows to be "
-        f"fitted, and sums would give those rows away: {listing(names, 100)}. Join a column's rare "
-        f"values at every site, or if it is no confounder, leave it out with drop-columns.{remedy}"
+        f"These columns have a value that is too rare for min-count={least} among the rows without "
+        f"a gap,{or_local} and sums would give those rows away: {listing(names, 100)}. Join a "
+        "column's rare values at every site. Or if it is no confounder, leave it out with "
+        f"drop-columns, and likewise a column whose gaps leave few rows.{remedy}"
     )

@@ -164,9 +164,9 @@ class SumColumns:
 class CountCells:
     """`statistics`: count the cells of the rows that these runs will sum; see `cells.py`.
 
-    `members` has each run's clients, each with its n. The reply has their 'counts' [runs, ...], or
-    from a site without masks, the inputs that it wants 'left out' [runs, inputs]. `least` is the
-    count below which the server takes a cell to be small.
+    `members` has each run's clients, each with its n. The reply has their 'counts' and 'varies at'
+    [runs, ...], or from a site without masks, the inputs that it wants 'left out' [runs, inputs].
+    `least` is the count below which the server takes a cell to be small.
     """
 
     setup: Setup

@@ -33,7 +33,7 @@ min-rows = 10
 min-count = 5
 
 # From the updates of an SVM, a network or trees, a server can rebuild single patients' rows, even
-# under secure sums. With false, the site trains only regressions, and other models with epsilon.
+# under secure sums. With false, the site fits only exact regressions, or trains with epsilon.
 revealing-models = false
 
 # Totals over two splits of the same rows can differ by one patient, who is then given away. With

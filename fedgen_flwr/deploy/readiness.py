@@ -86,7 +86,7 @@ def _policy(site: Site) -> Finding:
         spent = epsilon_of(math.sqrt(site.records.spent()), USUAL_DELTA)
         noise = f"Training needs noise, and has spent epsilon={spent:.3g} of {policy.epsilon:g}"
     if not (policy.revealing_models or policy.has_budget):
-        noise = "Only regressions may train without noise"
+        noise = "Only exact regressions may be fitted without noise"
     splits = "A study has one split of the rows"
     if policy.several_splits or site.unseen:
         splits = "A study may have several trials"

@@ -332,10 +332,11 @@ def _needs_double_precision(values: Array) -> bool:
 
 def _names_read(y: Labels | Array, owners: Labels | None, table: Table) -> Iterator[Note]:
     """Name the classes and the clients, and point at a client with one row, as a total has."""
-    if not isinstance(y, Labels) and len(np.unique(y)) == 2:
+    if not isinstance(y, Labels) and len(np.unique(y)) <= 2:  # a site without events says it too
         yield warning(
-            "the label has two values, and is predicted as a number. For error rates of "
-            "a linear classifier, set model=logistic."
+            "the label has no more than two values, and is predicted as a number. For error rates "
+            "of a linear classifier, set model=logistic.",
+            quotes_no_cell=True,
         )
     if isinstance(y, Labels):  # some may be rare, and the results name those that are used
         yield Note(f"Classes: {listing(y.names)}.", "progress")

@@ -7,8 +7,9 @@ import pytest
 from clients.protocol.cells import Counts
 from clients.protocol.messages import CountCells, RoundRequest
 from clients.protocol.specs import RowSet
+from fedgen_flwr import InputError
 from tests.support import HOSPITALS, run
-from tests.wards import SITES, totals_heard
+from tests.wards import DEFAULT, SITES, totals_heard
 
 SIZES = (137, 263, 611)
 NAMED = {"classes": "no vs yes"}
@@ -48,6 +49,80 @@ def test_effects_do_not_tell_which_site_has_no_event(sites):
     assert not np.isin(heard.round(), [SIZES[1], SIZES[0] + SIZES[2]]).any()
     plain = run(dataset=table, **HOSPITALS, model="effects", **NAMED)
     pd.testing.assert_frame_equal(results.coefficients(), plain.coefficients(), rtol=1e-6)
+
+
+def test_nor_does_the_difference_of_two_rounds_hessians(sites):
+    sites.hold(with_events((6, 0, 14)), DEFAULT).study(model="effects", **NAMED)
+    first, second = (own[0]["sent"]["hessian"] for _, own in totals_of(sites, RoundRequest)[:2])
+    deviation = totals_of(sites, RoundRequest)[0][0].runs[0].task.scaling.deviation[1]
+    damped_rows = (second - first)[1, 1] / 0.15 * deviation**2 / 0.25  # half of all smoke
+    assert damped_rows == pytest.approx(sum(SIZES), rel=0.03)
+
+
+def test_a_risk_difference_within_sites_needs_consent_and_all_sites_say_the_same_of_it(sites):
+    table = with_events((6, 0, 14))
+    table["ill"] = table["ill"].eq("yes").astype(int)
+    with pytest.raises(InputError, match=r"odds ratios.*revealing-models"):
+        sites.hold(table, DEFAULT).study(model="effects", classes="none")
+    assert len({sites.log(site)[-1]["refused"] for site in SITES}) == 1
+    remarks = [reply.notes[1:] for _, reply in sites.heard.pairs() if hasattr(reply, "rows_read")]
+    assert len(set(remarks)) == 1
+    assert sites.hold(table).study(model="effects", classes="none").status == "finished"
+
+
+@pytest.mark.parametrize(
+    "keys", [{"solver": "sgd", "R": 2}, {"class_weight": "balanced"}, {"epochs": 2}], ids=str
+)
+def test_sums_that_the_cell_rule_cannot_guard_need_consent(sites, keys):
+    with pytest.raises(InputError, match="revealing-models = true"):
+        sites.hold(with_events((6, 3, 14)), DEFAULT).study(model="logistic", **NAMED | keys)
+    assert totals_of(sites, RoundRequest) == []
+
+
+def marking_north(kind):
+    """Return a table with a further column, of which some input is about north alone."""
+    table, rng = with_events((9, 20, 40)), np.random.default_rng(1)
+    is_north, number = table["site"] == "north", rng.normal(size=len(table))
+    wards = rng.choice(["a", "b", "c"], len(table), p=[0.5, 0.3, 0.2])
+    columns = {
+        "never recorded there": np.where(is_north, np.nan, number),
+        "recorded only there": np.where(is_north, number, np.nan),
+        "a category of all its rows": np.where(is_north, "own", wards),
+        "a category of some": np.where(is_north & (number > 0), "own", wards),
+        "a number for each site": table["site"].map({"north": 900, "south": 250, "west": 250}),
+    }
+    return table.assign(extra=columns[kind])
+
+
+@pytest.mark.parametrize(
+    ("kind", "left_out"),
+    [
+        ("never recorded there", ["extra is missing"]),
+        ("recorded only there", ["extra", "extra is missing"]),
+        ("a category of all its rows", ["extra = c", "extra = own"]),
+        ("a category of some", []),
+        ("a number for each site", ["extra"]),
+    ],
+)
+def test_an_input_that_singles_out_a_site_is_left_out(sites, kind, left_out):
+    table, keys = marking_north(kind), NAMED | {"model": "logistic", "held_out": 0}
+    results = sites.hold(table, DEFAULT).study(**keys)
+    card = results.model().card
+    assert [card.schema.input_names[at] for at in card.task.left_out] == left_out
+    said = " ".join(results.summary["warnings"])
+    assert ("single site" in said) == bool(left_out)
+    assert ", ".join(left_out) in said
+    simulated = run(dataset=table, **HOSPITALS, **keys, secure_sums=True, min_count=5)
+    assert simulated.model().card.task.left_out == card.task.left_out
+    assert sites.hold(table, {"secure_sums": []}).study(**keys).model().card.task.left_out == ()
+
+
+def test_effects_refuse_an_input_that_varies_at_one_site_and_absorb_one_that_varies_at_none(sites):
+    with pytest.raises(InputError, match=r"within one site only, .*: extra\."):
+        sites.hold(marking_north("a category of some"), DEFAULT).study(model="effects", **NAMED)
+    sites.hold(marking_north("a number for each site"), DEFAULT)
+    effects = sites.study(model="effects", **NAMED).coefficients().set_index("input")
+    assert effects["coefficient"].isna().to_dict() == {"age": False, "smokes": False, "extra": True}
 
 
 def test_the_cells_do_not_tell_the_count_of_a_site_where_most_are_ill(sites):

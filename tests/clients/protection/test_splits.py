@@ -6,8 +6,8 @@ import pytest
 
 from fedgen_flwr import InputError
 from tests.support import patients
-from tests.wards import DEFAULT
 
+ONE_SPLIT = {"several_splits": False}
 UNMASKED = {"secure_sums": []}
 REFUSED = "Site north: .*several-splits = true"
 
@@ -23,7 +23,7 @@ def rounds_heard(sites):
 def test_a_second_split_is_refused_before_anything_is_summed_over_it(sites, keys, solver):
     keys = keys | {"model": "logistic", "solver": solver, "R": 2, "baselines": False}
     with pytest.raises(InputError, match=REFUSED):
-        sites.hold(patients(), DEFAULT | UNMASKED).study(**keys)
+        sites.hold(patients(), ONE_SPLIT | UNMASKED).study(**keys)
     assert [asked for asked, _ in sites.heard.pairs() if hasattr(asked, "members")] == []
     assert rounds_heard(sites) == []
     assert len(sites.hold(patients(), UNMASKED).study(**keys).runs) == 2
@@ -40,17 +40,17 @@ def test_a_second_split_is_refused_before_anything_is_summed_over_it(sites, keys
     ids=str,
 )
 def test_settings_that_share_a_split_are_allowed(sites, keys):
-    assert sites.hold(patients(), DEFAULT).study(model="logistic", **keys).status == "finished"
+    assert sites.hold(patients(), ONE_SPLIT).study(model="logistic", **keys).status == "finished"
 
 
 @pytest.mark.parametrize("keys", [{"baselines": True}, {"unseen": "each"}], ids=str)
 def test_so_are_baselines_and_each_site_left_out_in_turn(sites, keys):
-    sites.hold(patients(), DEFAULT | UNMASKED).study(model="logistic", **keys)
+    sites.hold(patients(), ONE_SPLIT | UNMASKED).study(model="logistic", **keys)
     assert len(rounds_heard(sites)[0].runs) > 1
 
 
 def test_a_study_gets_no_second_split_later(sites):
-    results = sites.hold(patients(), DEFAULT).study(model="logistic")
+    results = sites.hold(patients(), ONE_SPLIT).study(model="logistic")
     asked = rounds_heard(sites)[0]
     with pytest.raises(InputError, match=REFUSED):
         sites.study(model="logistic", resume=str(results.path), trials=2)
