@@ -16,6 +16,7 @@ from clients.protocol.messages import ColumnSums, CountCells, RoundRequest, SumC
 from clients.protocol.specs import Array, Arrays, Run, read_only
 from clients.workspace import Workspace
 
+_MOST_DECIMALS = 12
 _UNUSUAL = Counts._fields.index("unusual")
 """It is counted from each site's own commonest value, so its exact total can tell one site's."""
 
@@ -84,11 +85,16 @@ def _moments(x: Array) -> Array:
 
 
 def _magnitudes(x: Array) -> Array:
-    """Return [2, columns]: whether any value is not 0, and those values' nearest power of ten."""
+    """Return [3, columns]: whether any value is not 0, their power of ten, and their decimals."""
     sizes = np.nan_to_num(np.abs(x))
     count = np.count_nonzero(sizes, axis=0)
     means = np.where(count, sizes.sum(axis=0) / np.maximum(count, 1), 1)
-    return np.array([count > 0, np.log10(means).round()])
+    decimals = np.zeros(x.shape[1])
+    for tried in range(_MOST_DECIMALS):
+        open_ = sizes[:, decimals == tried]
+        is_exact = np.isclose(open_.round(tried), open_, rtol=2e-7, atol=0)  # as float32 allows
+        decimals[decimals == tried] += ~is_exact.all(axis=0)
+    return np.array([count > 0, np.log10(means).round(), decimals])
 
 
 def cell_counts(workspace: Workspace, request: CountCells) -> Arrays:

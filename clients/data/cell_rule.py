@@ -99,5 +99,7 @@ def blurred(counts: Array, least: int, rows: Array) -> Array:
     The numbers follow from the client's `rows`, which the server lacks, so a retry is exact.
     """
     seed = int.from_bytes(sha256(np.ascontiguousarray(rows).tobytes()).digest())
-    added = np.random.default_rng(seed).integers(2**30, size=counts.shape)
+    rng = np.random.default_rng(seed)
+    # A limit of its own, or the mean of many totals would tell how many clients have added one.
+    added = rng.integers(2 ** rng.integers(24, 44), size=counts.shape)
     return np.where(counts < least, counts, counts + added)

@@ -5,7 +5,7 @@ rows that have no category as the intercept less all the rest. The rule reads co
 can add, so under secure sums it goes by their total. `clients/data/cell_rule.py` makes the counts.
 
 An input can also give a site away. If it varies within none, it marks the sites, and its total
-tells their counts of events. If a number varies within only one, its total is that site's own sum.
+tells their counts of events. If it varies within only one, its total is that site's own sum.
 """
 
 from typing import NamedTuple
@@ -80,25 +80,28 @@ def inputs_to_leave_out(
             f"min-count={least} people, and exact sums would give them away. Join rare classes "
             "with the key classes. Under secure sums, all sites' people count together."
         )
-    marks_sites, is_of_one_site = np.zeros((2, len(as_numbers)), bool)
+    marks_sites, is_local = np.zeros((2, len(as_numbers)), bool)
     if varies_at is not None:
-        is_of_one_site[:-labels] = varies_at == 1
         if not within_sites:  # where such an input's sums are 0
             marks_sites[:-labels] = (varies_at == 0) & (counts.non_zero[:-labels] > 0)
-    as_numbers |= marks_sites | is_of_one_site
-    as_categories = as_numbers if within_sites else as_categories | marks_sites
+        is_local[:-labels] = marks_sites[:-labels] | (varies_at == 1)
+    if within_sites:
+        as_categories = as_numbers
+    # Gaps at one site only are usual, and to hide them would cost the column a category.
+    as_gaps = as_categories | marks_sites
+    as_numbers, as_categories = as_numbers | is_local, as_categories | is_local
 
     left_out: list[int] = []
     start, inputs = 0, sum(column.width for column in columns)
     for number, column in enumerate(columns):
         values, gap = range(start, start + column.value_width), start + column.value_width
         unlisted, missing = inputs + 2 * number, inputs + 2 * number + 1
-        keeps_gap = column.marks_gaps and not as_categories[gap]
+        keeps_gap = column.marks_gaps and not as_gaps[gap]
         keeps_gap &= not is_small(counts.known[start], least)
         if column.kind == "category":
             rest = [unlisted] if keeps_gap else [unlisted, missing]
             left_out += _categories_to_leave_out(
-                counts, values, rest, as_categories, marks_sites, least
+                counts, values, rest, as_categories, is_local, least
             )
         elif as_numbers[start]:
             left_out.append(start)
@@ -113,7 +116,7 @@ def _categories_to_leave_out(
     categories: range,
     rest: list[int],
     is_rare: Array,
-    marks_sites: Array,
+    is_local: Array,
     least: int,
 ) -> list[int]:
     """Leave out the rare ones, and then the smallest until the rest of the column is no secret."""
@@ -122,7 +125,7 @@ def _categories_to_leave_out(
     for smallest in sorted(kept, key=lambda at: counts.non_zero[at]):
         cells = [*rest, *left_out]
         at_least = max(counts.first_non_zero[cells].sum(), counts.non_zero[cells].max())
-        is_spread = counts.non_zero[cells][~marks_sites[cells]].any()
+        is_spread = counts.non_zero[cells][~is_local[cells]].any()
         if not at_least or (at_least >= least and is_spread):
             break
         left_out.append(smallest)

@@ -195,7 +195,7 @@ class ColumnSums:
 
     - 'moments' [clients, 3, numbers]: the values' count, sum, and scatter about their own mean;
     - 'counts' [clients, fields, numbers]: those of `cells.Counts`;
-    - 'magnitudes' [clients, 2, numbers]: whether any value is not 0, and their power of ten;
+    - 'magnitudes' [clients, 3, numbers]: whether any is not 0, their power of ten, and decimals;
     - 'classes' [clients, classes]: the count of each, if that was asked for.
     """
 

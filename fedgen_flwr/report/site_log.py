@@ -38,7 +38,7 @@ _NUMBERS = {
     "Initialise": "a first model, which is made from no row",
     "SumColumns.*moments": "each number's count, sum and spread, among the rows kept for scaling",
     "SumColumns.*counts": "how many of those rows have a value, and an unusual one, in each number",
-    "SumColumns.*magnitudes": "each number's power of ten among those rows",
+    "SumColumns.*magnitudes": "each number's power of ten and decimals among those rows",
     "CountCells.counts": "how many training rows have each category, class, gap and unusual value",
     "CountCells.varies at": "which inputs have more than one value here",
     "CountCells.left out": "which inputs have too small a cell to be summed here",

@@ -77,7 +77,9 @@ class Tasks:
         elif fixed := self._federation.data_summary.descriptions[0].scaling:
             scalings = fixed, Scaling()
         else:
-            scalings = scaling.scalings(self._numbers(clients), schema, fit)
+            numbers = self._numbers(clients)
+            sums_inputs = fit == "exact" and not has_bins
+            scalings = scaling.scalings(numbers.rounded() if sums_inputs else numbers, schema, fit)
         task = Task(schema.shape or (dimension,), len(schema.classes), *scalings)
         task = replace(task, integers=self._setup.data.inputs == "integers")
         if balanced:

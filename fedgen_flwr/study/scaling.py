@@ -21,6 +21,16 @@ class Numbers(NamedTuple):
     mean: Array
     deviation: Array
     is_coarse: Array
+    decimals: Array
+
+    def rounded(self) -> "Numbers":
+        """Centre each input on a number that is written as its values are.
+
+        A gap is filled with the centre. If that had more decimals than the values, those of an
+        exact sum would tell the sums over the rows with a gap, even if they are one person's.
+        """
+        unit = 10.0 ** self.decimals[:-1]
+        return self._replace(mean=np.append((self.mean[:-1] * unit).round() / unit, self.mean[-1]))
 
 
 def has_few_people(sums: Arrays, least: int) -> Array:
@@ -37,18 +47,23 @@ def fitted_numbers(sums: Arrays, least: int) -> Numbers:
     variance = (scatters + between).sum(axis=0) / count
     deviation = np.sqrt(np.where(variance > 1e-26 * mean**2, variance, 1))
 
-    clients, powers = sums["magnitudes"].sum(axis=0)
+    clients, powers, decimals = sums["magnitudes"].sum(axis=0)
     magnitude = 10 ** (powers / np.maximum(clients, 1)).round()
     is_coarse = (has_few_people(sums, least) | ~counts.any(axis=0)) & (clients > 0)
     mean, deviation = np.where(is_coarse, 0, mean), np.where(is_coarse, magnitude, deviation)
-    return Numbers(mean, deviation, is_coarse)
+    return Numbers(mean, deviation, is_coarse, np.ceil(decimals / np.maximum(clients, 1)))
 
 
 def declared_numbers(schema: Schema, label: Column | None) -> Numbers:
     """Centre each number on its usual range, and scale it by a quarter of that range."""
     ranges = [column.usual for column in schema.columns if column.usual]
     low, high = np.array([*ranges, (-2, 2) if schema.classes or not label else label.usual]).T
-    return Numbers((low + high) / 2, (high - low) / 4, np.zeros(len(low), bool))
+    decimals = np.array([max(map(_decimals, ends)) for ends in zip(low, high, strict=True)])
+    return Numbers((low + high) / 2, (high - low) / 4, np.zeros(len(low), bool), decimals)
+
+
+def _decimals(number: float) -> int:
+    return len(np.format_float_positional(number).partition(".")[2])
 
 
 def scalings(numbers: Numbers, schema: Schema, fit: Fit) -> tuple[Scaling, Scaling]:

@@ -89,6 +89,7 @@ def marking_north(kind):
         "recorded only there": np.where(is_north, number, np.nan),
         "a category of all its rows": np.where(is_north, "own", wards),
         "a category of some": np.where(is_north & (number > 0), "own", wards),
+        "gaps only there": np.where(is_north & (number > 0), None, wards),
         "a number for each site": table["site"].map({"north": 900, "south": 250, "west": 250}),
     }
     return table.assign(extra=columns[kind])
@@ -100,7 +101,8 @@ def marking_north(kind):
         ("never recorded there", ["extra is missing"]),
         ("recorded only there", ["extra", "extra is missing"]),
         ("a category of all its rows", ["extra = c", "extra = own"]),
-        ("a category of some", []),
+        ("a category of some", ["extra = c", "extra = own"]),
+        ("gaps only there", []),
         ("a number for each site", ["extra"]),
     ],
 )
@@ -115,6 +117,28 @@ def test_an_input_that_singles_out_a_site_is_left_out(sites, kind, left_out):
     simulated = run(dataset=table, **HOSPITALS, **keys, secure_sums=True, min_count=5)
     assert simulated.model().card.task.left_out == card.task.left_out
     assert sites.hold(table, {"secure_sums": []}).study(**keys).model().card.task.left_out == ()
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+@pytest.mark.parametrize(("gaps", "decimals"), [(1, 0), (SIZES[0], 0), (SIZES[0], 1)])
+def test_the_last_digits_of_a_total_do_not_tell_of_the_rows_with_a_gap(
+    sites, gaps, decimals, is_declared
+):
+    """A gap that is filled with 60.37 leaves .37 in a sum of whole numbers, for each event."""
+    table = with_events((3, 6, 14)).round({"age": decimals})
+    table.loc[table.index[:gaps], ["age", "ill"]] = np.nan, None
+    table["ill"] = table["ill"].fillna(pd.Series(np.where(table.index < 3, "yes", "no")))
+    keys = NAMED | {"model": "logistic", "held_out": 0}
+    if is_declared:
+        keys["dictionary"] = sites.folder / "columns.toml"
+        keys["dictionary"].write_text(
+            '[age]\nusual = [40, 85]\n[smokes]\nusual = [0, 1]\n[ill]\ncategories = ["no", "yes"]'
+        )
+    sites.hold(table, DEFAULT).study(**keys)
+    request, (total,) = totals_of(sites, RoundRequest)[0]
+    of_events = 2 * total["sent"]["hessian"][-1] - total["sent"]["gradient"]
+    ages = of_events[0] * request.runs[0].task.scaling.deviation[0]
+    assert ages == pytest.approx(round(ages, decimals), abs=1e-4)
 
 
 def test_effects_refuse_an_input_that_varies_at_one_site_and_absorb_one_that_varies_at_none(sites):
