@@ -1,5 +1,7 @@
 """Exact sums over rows, for scaling and exact solvers, under the cell rule."""
 
+from functools import partial
+
 import numpy as np
 
 from clients import site_table
@@ -99,25 +101,20 @@ def _magnitudes(x: Array) -> Array:
 
 def cell_counts(workspace: Workspace, request: CountCells) -> Arrays:
     """Count the cells of each run's training rows. Without masks, a site judges them itself."""
-    least = workspace.least_alone(request.masking)
-    counts, varies_at = [], []
+    least, found = workspace.least_alone(request.masking), []
+    count = _spread if request.of_sites else partial(_count_to_send, request)
     for run, members in zip(request.runs, request.members, strict=True):
-        dealt, by_client = workspace.dealt(run), [np.zeros(0, int)]
+        dealt, total = workspace.dealt(run), count(workspace, run, np.zeros(0, int))
         for client, n in members:
             if not workspace.site.name or client in workspace.clients:
-                by_client.append(dealt.rows.members(dealt.rows_of(client, n).train))
-        counts.append(sum(_count_to_send(workspace, request, run, rows) for rows in by_client))
-        varies_at.append(sum(_varies(workspace, run, rows) for rows in by_client))
-    if not least:
-        return {"counts": np.array(counts), "varies at": np.array(varies_at, float)}
-    left_out = [
-        np.isin(range(run.task.inputs), _left_out_alone(workspace, run, own, least))
-        for run, own in zip(request.runs, np.array(counts), strict=True)
-    ]
-    return {"left out": np.array(left_out)}
+                total += count(workspace, run, dealt.rows.members(dealt.rows_of(client, n).train))
+        if least:
+            total = np.isin(range(run.task.inputs), _left_out_alone(workspace, run, total, least))
+        found.append(total)
+    return {"left out" if least else "spread" if request.of_sites else "counts": np.array(found)}
 
 
-def _count_to_send(workspace: Workspace, request: CountCells, run: Run, rows: Array) -> Array:
+def _count_to_send(request: CountCells, workspace: Workspace, run: Run, rows: Array) -> Array:
     counts, table = _count(workspace, run, rows), workspace.dealt(run).rows
     if run.task.has_sites and not run.task.classes and len(rows):
         _refuse_differences_of_risks(table.y[rows], workspace.site.policy)
@@ -138,12 +135,12 @@ def _refuse_differences_of_risks(y: Array, policy: Policy | None) -> None:
         )
 
 
-def _varies(workspace: Workspace, run: Run, rows: Array) -> Array:
-    """Mark the inputs that vary among a client's rows. The outcome has no say in which count."""
+def _spread(workspace: Workspace, run: Run, rows: Array) -> Array:
+    """Say how a client's inputs are spread. The outcome has no say in which rows count."""
     table = workspace.dealt(run).rows
     if not workspace.learner(run).family.makes_predictions:
         rows = rows[~np.isnan(table.x[rows]).any(axis=1)]
-    return cell_rule.varies(table.x[rows], workspace.setup.schema)
+    return cell_rule.spread(table.x[rows], workspace.setup.schema)
 
 
 def _count(workspace: Workspace, run: Run, rows: Array) -> Array:

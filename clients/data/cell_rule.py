@@ -73,13 +73,15 @@ def count_cells(x: Array, y: Array, whose: Array | None, schema: Schema) -> Arra
     return count_values(np.column_stack([_entries(x, schema), labels]), whose)
 
 
-def varies(x: Array, schema: Schema) -> Array:
-    """Mark what `count_cells` counts, up to the label, if it has several values in these rows."""
+def spread(x: Array, schema: Schema) -> Array:
+    """Return the fields of `Spread` for one site's raw inputs."""
     entries = _entries(x, schema)
     for start, stop in schema.category_inputs:  # a gap is summed as having no category
         entries[:, start:stop] = np.nan_to_num(entries[:, start:stop])
-    lowest = np.fmin.reduce(entries, initial=np.inf)
-    return np.asarray(lowest < np.fmax.reduce(entries, initial=-np.inf))
+    varies = np.fmin.reduce(entries, initial=np.inf) < np.fmax.reduce(entries, initial=-np.inf)
+    known = (~np.isnan(entries)).sum(axis=0)
+    share = np.count_nonzero(np.nan_to_num(entries), axis=0) / np.where(known, known, np.nan)
+    return np.array([varies, share >= 0.9, (share > 0.1) & (share < 0.9), share <= 0.1], float)
 
 
 def _entries(x: Array, schema: Schema) -> Array:

@@ -22,6 +22,7 @@ from clients.protocol.messages import (
 )
 from clients.protocol.specs import AT_SITES, NAMED_DATASETS, DataSpec, Run
 
+_MOST_EPSILON = 10
 _BUILT_IN_PLUGIN = re.compile(r"(fedgen_flwr\.(?:algorithms|metrics)\.(\w+)):(\w+)")
 
 
@@ -99,6 +100,11 @@ def _refuse_revealing_models(request: Request) -> None:
                 "rebuild single patients' rows. Use logistic, linear or effects, or set epsilon. "
                 + UNLESS_REVEALING
             )
+    if isinstance(request, Describe) and request.epsilon > _MOST_EPSILON:
+        raise InputError(
+            f"With an epsilon above {_MOST_EPSILON}, the noise is too weak to hide single patients "
+            f"in the updates. Set a lower one. {UNLESS_REVEALING}"
+        )
     for run in (run for run in _runs(request) if not run.noise):
         if run.training.solver != "exact":
             raise InputError(

@@ -3,11 +3,9 @@
 A sum gives a small cell away row by row: a rare category through its row of the Hessian, and the
 rows that have no category as the intercept less all the rest. The rule reads counts that clients
 can add, so under secure sums it goes by their total. `clients/data/cell_rule.py` makes the counts.
-
-An input can also give a site away. If it varies within none, it marks the sites, and its total
-tells their counts of events. If it varies within only one, its total is that site's own sum.
 """
 
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +43,31 @@ class Counts(NamedTuple):
         return np.asarray(is_small(cells, least).any(axis=0) | has_only_gaps_to_vary)
 
 
+class Spread(NamedTuple):
+    """How many sites have each kind of input. The entries are those of `Counts` before the label.
+
+    Attributes:
+        varies: Those within which it has several values.
+        mostly, partly, hardly: Those where 90% of its values or more are not 0, or 10% or fewer.
+    """
+
+    varies: Array
+    mostly: Array
+    partly: Array
+    hardly: Array
+
+    @property
+    def marks_sites(self) -> Array:
+        """Mark the inputs that say little but the site, so that a total tells a site's events."""
+        is_all_or_nothing = (self.partly == 0) & (self.hardly > 0)
+        return np.asarray((self.mostly > 0) & (is_all_or_nothing | (self.varies == 0)))
+
+    @property
+    def is_of_one_site(self) -> Array:
+        """Mark the inputs whose total is one site's own sum."""
+        return np.asarray(self.varies == 1)
+
+
 def is_small(people: Array, least: int) -> Array:
     """Mark the counts that are neither 0 nor at least `least`."""
     return np.asarray((people > 0) & (people < least))
@@ -59,7 +82,7 @@ def inputs_to_leave_out(
     counts: Counts,
     schema: Schema,
     least: int,
-    varies_at: Array | None = None,
+    spread: Spread | None = None,
     *,
     within_sites: bool = False,
 ) -> list[int]:
@@ -68,9 +91,7 @@ def inputs_to_leave_out(
     After the inputs, `counts` has two entries for each column: the rows with a category that is
     no input, and those without a value. Last come the classes, or the number to predict. If inputs
     are compared `within_sites`, a category must not be rare within its sites either.
-
-    `varies_at` is given if no site's own sums may show. For each entry before the label, it has the
-    number of sites within which that varies.
+    The `spread` is given if no site's own sums may show.
     """
     columns, labels = columns_of(schema), len(schema.classes) or 1
     as_numbers, as_categories = counts.single_out(least), is_small(counts.non_zero, least)
@@ -81,10 +102,9 @@ def inputs_to_leave_out(
             "with the key classes. Under secure sums, all sites' people count together."
         )
     marks_sites, is_local = np.zeros((2, len(as_numbers)), bool)
-    if varies_at is not None:
-        if not within_sites:  # where such an input's sums are 0
-            marks_sites[:-labels] = (varies_at == 0) & (counts.non_zero[:-labels] > 0)
-        is_local[:-labels] = marks_sites[:-labels] | (varies_at == 1)
+    if spread:
+        marks_sites[:-labels] = spread.marks_sites
+        is_local[:-labels] = spread.marks_sites | spread.is_of_one_site
     if within_sites:
         as_categories = as_numbers
     # Gaps at one site only are usual, and to hide them would cost the column a category.
@@ -132,11 +152,9 @@ def _categories_to_leave_out(
     return left_out
 
 
-def refuse_leaving_out(
-    counts: Counts, schema: Schema, least: int, varies_at: Array | None, *, within_sites: bool
-) -> None:
+def refuse_leaving_out(counts: Counts, schema: Schema, least: int, *, within_sites: bool) -> None:
     """Refuse, by its name, a column that would not be summed whole. It may be a confounder."""
-    left_out = inputs_to_leave_out(counts, schema, least, varies_at, within_sites=within_sites)
+    left_out = inputs_to_leave_out(counts, schema, least, within_sites=within_sites)
     unlisted = counts.non_zero[schema.shape[0] :: 2]
     names = [
         column.name
@@ -146,10 +164,19 @@ def refuse_leaving_out(
     if not names:
         return
     remedy = "" if schema.columns[0].is_declared else _DECLARE_THEM
-    or_local = "" if varies_at is None else " or that varies within one site only,"
     raise InputError(
-        f"These columns have a value that is too rare for min-count={least} among the rows without "
-        f"a gap,{or_local} and sums would give those rows away: {listing(names, 100)}. Join a "
-        "column's rare values at every site. Or if it is no confounder, leave it out with "
-        f"drop-columns, and likewise a column whose gaps leave few rows.{remedy}"
+        f"These columns have a value that is too rare for min-count={least} among the rows to be "
+        f"fitted, and sums would give those rows away: {listing(names, 100)}. Join a column's rare "
+        f"values at every site, or if it is no confounder, leave it out with drop-columns.{remedy}"
     )
+
+
+def refuse_inputs_of_one_site(spread: Spread, schema: Schema) -> None:
+    """Refuse them by their names. Sums within sites are 0 for an input that only marks sites."""
+    if names := list(compress(schema.input_names, spread.is_of_one_site)):
+        raise InputError(
+            "Among the rows without a gap, these inputs vary within one site only, so their totals "
+            f"would be that site's own sums: {listing(names, 100)}. Have all sites write a "
+            "category in the same way. Or leave out with drop-columns such a column, if it is no "
+            "confounder, or one that the other sites hardly record."
+        )

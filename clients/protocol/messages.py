@@ -45,6 +45,7 @@ class Describe:
         for_secure_sums: Whether the study asks for them, whatever the sites require.
         study: Its name, for a site's log.
         sites: Those that the study names. Any other site says nothing of its data.
+        epsilon: The largest among its private settings.
     """
 
     data: DataSpec
@@ -53,6 +54,7 @@ class Describe:
     for_secure_sums: bool = False
     study: str = ""
     sites: tuple[str, ...] = ()
+    epsilon: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -164,9 +166,10 @@ class SumColumns:
 class CountCells:
     """`statistics`: count the cells of the rows that these runs will sum; see `cells.py`.
 
-    `members` has each run's clients, each with its n. The reply has their 'counts' and 'varies at'
-    [runs, ...], or from a site without masks, the inputs that it wants 'left out' [runs, inputs].
-    `least` is the count below which the server takes a cell to be small.
+    `members` has each run's clients, each with its n. The reply has their 'counts' [runs, ...], or
+    from a site without masks, the inputs that it wants 'left out' [runs, inputs]. `least` is the
+    count below which the server takes a cell to be small. With `of_sites`, which is for secure
+    sums, the reply has only the 'spread' [runs, ...].
     """
 
     setup: Setup
@@ -174,6 +177,7 @@ class CountCells:
     members: tuple[tuple[tuple[str, int], ...], ...]
     least: int
     masking: Masking | None = None
+    of_sites: bool = False
 
 
 @dataclass(frozen=True)

@@ -133,7 +133,8 @@ class Planner:
         models = tuple(dict.fromkeys(config.model for config in configs))
         is_masked = keys.first.secure_sums is True
         spec, sites = data_spec(configs), split_names(keys.first.sites)
-        return Describe(spec, models, self.first_model.is_plain, is_masked, study, sites)
+        epsilon = max((c.epsilon for c in keys.settings() if c.is_private), default=0.0)
+        return Describe(spec, models, self.first_model.is_plain, is_masked, study, sites, epsilon)
 
     def _refuse_many_runs(self) -> None:
         copies = self.config.trials * self.config.repeats

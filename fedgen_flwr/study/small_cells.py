@@ -7,9 +7,10 @@ import numpy as np
 
 from clients.learners.registry import family_of
 from clients.protocol import cells
+from clients.protocol.cells import Spread
 from clients.protocol.errors import Note, listing, warning
 from clients.protocol.messages import CountCells, Setup
-from clients.protocol.specs import Array, Arrays, Schema
+from clients.protocol.specs import Arrays, Schema
 from strategies.federation import Federation
 from strategies.schedule import Plan
 from strategies.secure_sums import ask_for_total
@@ -20,25 +21,40 @@ def without_small_cells(plans: Sequence[Plan], setup: Setup, federation: Federat
     members = tuple(tuple(zip(plan.clients, plan.rows, strict=True)) for plan in plans)
     least = federation.data_summary.min_count
     request = CountCells(setup, tuple(plan.run for plan in plans), members, least)
-    if setup.mask_keys and not federation.data_summary.simulated:
-        replies = [ask_for_total(federation, request)]
-    else:
-        replies = federation.ask(request, everyone=True)
-    data, ruled = federation.data_summary, []
-    hides_sites = data.simulated or any(site.secure_sums for site in data.descriptions)
-    for number, plan in enumerate(plans):
+    spreads, replies = _spreads(request, federation), _ask(request, federation)
+    ruled = []
+    for number, (plan, spread) in enumerate(zip(plans, spreads, strict=True)):
         of_run = [{kind: own[number] for kind, own in reply.items()} for reply in replies]
-        varies_at = None
-        if hides_sites and plan.run.pools_rows:
-            varies_at = np.sum([reply["varies at"] for reply in of_run], axis=0)
-        left_out = _left_out(plan, of_run, setup.schema, least, varies_at)
-        task = replace(plan.run.task, left_out=left_out)
+        task = replace(plan.run.task, left_out=_left_out(plan, of_run, setup.schema, least, spread))
         ruled.append(replace(plan, run=replace(plan.run, task=task)))
     return ruled
 
 
+def _ask(request: CountCells, federation: Federation) -> list[Arrays]:
+    if request.setup.mask_keys and not federation.data_summary.simulated:
+        return [ask_for_total(federation, request)]
+    return federation.ask(request, everyone=True)
+
+
+def _spreads(request: CountCells, federation: Federation) -> Sequence[Spread | None]:
+    """Ask how each run's inputs are spread over the sites, if those want their own sums hidden.
+
+    A refusal comes before the cells are counted, since one site's own cell tells if it has events.
+    """
+    data = federation.data_summary
+    hides_sites = data.simulated or any(site.secure_sums for site in data.descriptions)
+    if not (hides_sites and request.runs[0].pools_rows):
+        return [None] * len(request.runs)
+    replies = _ask(replace(request, of_sites=True), federation)
+    spreads = [Spread(*own) for own in np.sum([reply["spread"] for reply in replies], axis=0)]
+    for run, spread in zip(request.runs, spreads, strict=True):
+        if run.task.has_sites:
+            cells.refuse_inputs_of_one_site(spread, request.setup.schema)
+    return spreads
+
+
 def _left_out(
-    plan: Plan, replies: list[Arrays], schema: Schema, least: int, varies_at: Array | None
+    plan: Plan, replies: list[Arrays], schema: Schema, least: int, spread: Spread | None
 ) -> tuple[int, ...]:
     left_out = set[int]()
     for reply in replies:
@@ -46,10 +62,9 @@ def _left_out(
     if counted := [reply["counts"] for reply in replies if "counts" in reply]:
         counts = cells.Counts(*np.sum(counted, axis=0))
         if family_of(plan.run.training.model).makes_predictions:
-            left_out.update(cells.inputs_to_leave_out(counts, schema, least, varies_at))
+            left_out.update(cells.inputs_to_leave_out(counts, schema, least, spread))
         else:
-            has_sites = plan.run.task.has_sites
-            cells.refuse_leaving_out(counts, schema, least, varies_at, within_sites=has_sites)
+            cells.refuse_leaving_out(counts, schema, least, within_sites=plan.run.task.has_sites)
     return tuple(sorted(left_out))
 
 

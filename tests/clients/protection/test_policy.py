@@ -150,10 +150,12 @@ def test_a_site_that_a_study_does_not_name_says_nothing_of_its_data(sites):
     assert ["refused" in entry for entry in sites.log("west")] == [True]
 
 
-def test_with_noise_it_needs_none(sites):
+def test_with_enough_noise_it_needs_none(sites):
     sites.hold(patients(), {"revealing_models": False})
     keys = DECLARED | {"features": 20, "passes": 2}
-    assert sites.study(epsilon=1, **keys).status == "finished"
+    assert sites.study(epsilon=10, **keys).status == "finished"
+    with pytest.raises(InputError, match="epsilon above 10"):
+        sites.study(epsilon=10.1, **keys)
     with pytest.raises(InputError, match="revealing-models = true"):
         sites.study(epsilon="1,inf", **keys)
 

@@ -43,7 +43,7 @@ def test_the_first_sums_of_effects_do_not_follow_from_the_sites_counts_alone(sit
 def test_effects_do_not_tell_which_site_has_no_event(sites):
     table = with_events((6, 0, 14))
     results = sites.hold(table).study(model="effects", **NAMED)
-    ((_, cells),) = totals_of(sites, CountCells)
+    _, cells = totals_of(sites, CountCells)[-1]
     sent = totals_of(sites, RoundRequest)[0][1][0]["sent"]
     heard = np.concatenate([*map(np.ravel, (cells["counts"], *sent.values()))])
     assert not np.isin(heard.round(), [SIZES[1], SIZES[0] + SIZES[2]]).any()
@@ -86,6 +86,9 @@ def marking_north(kind):
     wards = rng.choice(["a", "b", "c"], len(table), p=[0.5, 0.3, 0.2])
     columns = {
         "never recorded there": np.where(is_north, np.nan, number),
+        "hardly recorded there": np.where(
+            is_north ^ (rng.random(len(table)) < 0.04), np.nan, number
+        ),
         "recorded only there": np.where(is_north, number, np.nan),
         "a category of all its rows": np.where(is_north, "own", wards),
         "a category of some": np.where(is_north & (number > 0), "own", wards),
@@ -99,6 +102,7 @@ def marking_north(kind):
     ("kind", "left_out"),
     [
         ("never recorded there", ["extra is missing"]),
+        ("hardly recorded there", ["extra is missing"]),
         ("recorded only there", ["extra", "extra is missing"]),
         ("a category of all its rows", ["extra = c", "extra = own"]),
         ("a category of some", ["extra = c", "extra = own"]),
@@ -116,7 +120,11 @@ def test_an_input_that_singles_out_a_site_is_left_out(sites, kind, left_out):
     assert ", ".join(left_out) in said
     simulated = run(dataset=table, **HOSPITALS, **keys, secure_sums=True, min_count=5)
     assert simulated.model().card.task.left_out == card.task.left_out
-    assert sites.hold(table, {"secure_sums": []}).study(**keys).model().card.task.left_out == ()
+
+
+def test_sites_that_show_their_own_sums_keep_such_an_input(sites):
+    sites.hold(marking_north("a category of all its rows"), {"secure_sums": []})
+    assert sites.study(model="logistic", **NAMED).model().card.task.left_out == ()
 
 
 @pytest.mark.parametrize("is_declared", [False, True])
@@ -142,8 +150,9 @@ def test_the_last_digits_of_a_total_do_not_tell_of_the_rows_with_a_gap(
 
 
 def test_effects_refuse_an_input_that_varies_at_one_site_and_absorb_one_that_varies_at_none(sites):
-    with pytest.raises(InputError, match=r"within one site only, .*: extra\."):
+    with pytest.raises(InputError, match=r"within one site only, .*: extra = own\."):
         sites.hold(marking_north("a category of some"), DEFAULT).study(model="effects", **NAMED)
+    assert [list(total) for _, total in totals_of(sites, CountCells)] == [["spread"]]
     sites.hold(marking_north("a number for each site"), DEFAULT)
     effects = sites.study(model="effects", **NAMED).coefficients().set_index("input")
     assert effects["coefficient"].isna().to_dict() == {"age": False, "smokes": False, "extra": True}
@@ -151,7 +160,7 @@ def test_effects_refuse_an_input_that_varies_at_one_site_and_absorb_one_that_var
 
 def test_the_cells_do_not_tell_the_count_of_a_site_where_most_are_ill(sites):
     sites.hold(with_events((130, 3, 14))).study(model="logistic", held_out=0, **NAMED)
-    counts = Counts(*totals_of(sites, CountCells)[0][1]["counts"][0])
+    counts = Counts(*totals_of(sites, CountCells)[-1][1]["counts"][0])
     assert counts.non_zero[-1] == 130 + 3 + 14
     assert counts.unusual[-1] > sum(SIZES)
 

@@ -171,8 +171,11 @@ def test_the_cell_rule_changes_no_row_and_names_a_column_with_a_small_cell():
     table.loc[table["site"] == "site 3", "treated"] = ["yes"] * 48 + ["no"] * 2
     assert_equal_to(run(dataset=table, min_count=3, secure_sums=True, **SITES), reference(table))
     table["treated"] = table["treated"].where(table["site"] == "site 3", "yes")
-    with pytest.raises(InputError, match="away: treated"):
+    with pytest.raises(InputError, match="own sums: treated = yes"):
         run(dataset=table, min_count=3, secure_sums=True, **SITES)
+    table.loc[table.dropna().index[0], "treated"] = "no"
+    with pytest.raises(InputError, match="away: treated"):
+        run(dataset=table, min_count=4, secure_sums=True, **SITES)
 
 
 @pytest.mark.parametrize(
