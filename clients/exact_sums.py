@@ -140,7 +140,7 @@ def _spread(workspace: Workspace, run: Run, rows: Array) -> Array:
     table = workspace.dealt(run).rows
     if not workspace.learner(run).family.makes_predictions:
         rows = rows[~np.isnan(table.x[rows]).any(axis=1)]
-    return cell_rule.spread(table.x[rows], workspace.setup.schema)
+    return cell_rule.spread(table.x[rows], workspace.setup.schema, run.task.scaling)
 
 
 def _count(workspace: Workspace, run: Run, rows: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from clients.data.dataset import Dataset, Labels
 from clients.protocol.cells import Counts, columns_of
-from clients.protocol.specs import Array, Schema
+from clients.protocol.specs import Array, Scaling, Schema
 
 _USUAL_TEXTS, _MOST_TEXTS, _ROWS_PER_FURTHER_TEXT = 10, 40, 25
 
@@ -73,15 +73,23 @@ def count_cells(x: Array, y: Array, whose: Array | None, schema: Schema) -> Arra
     return count_values(np.column_stack([_entries(x, schema), labels]), whose)
 
 
-def spread(x: Array, schema: Schema) -> Array:
-    """Return the fields of `Spread` for one site's raw inputs."""
+def spread(x: Array, schema: Schema, scaling: Scaling) -> Array:
+    """Return the rows of a `Spread` for one site's raw inputs."""
     entries = _entries(x, schema)
     for start, stop in schema.category_inputs:  # a gap is summed as having no category
         entries[:, start:stop] = np.nan_to_num(entries[:, start:stop])
     varies = np.fmin.reduce(entries, initial=np.inf) < np.fmax.reduce(entries, initial=-np.inf)
-    known = (~np.isnan(entries)).sum(axis=0)
-    share = np.count_nonzero(np.nan_to_num(entries), axis=0) / np.where(known, known, np.nan)
-    return np.array([varies, share >= 0.9, (share > 0.1) & (share < 0.9), share <= 0.1], float)
+    centres = np.full(entries.shape[1], np.nan)
+    if schema.columns:
+        centres[schema.number_inputs] = np.take(scaling.mean, schema.number_inputs)
+    return np.array([varies, *_how_common(np.abs(entries)), *_how_common(entries - centres)], float)
+
+
+def _how_common(values: Array) -> list[Array]:
+    """Mark the columns where hardly any, some, and nearly all of the known values are positive."""
+    known = (~np.isnan(values)).sum(axis=0)
+    share = (values > 0).sum(axis=0) / np.where(known, known, np.nan)
+    return [share <= 0.1, (share > 0.1) & (share < 0.9), share >= 0.9]
 
 
 def _entries(x: Array, schema: Schema) -> Array:

@@ -48,24 +48,39 @@ class Spread(NamedTuple):
 
     Attributes:
         varies: Those within which it has several values.
-        mostly, partly, hardly: Those where 90% of its values or more are not 0, or 10% or fewer.
+        non_zero: [3, entries]: those where hardly any, some, and nearly all values are not 0.
+        above: The same for a number's values that lie above its centre.
     """
 
     varies: Array
-    mostly: Array
-    partly: Array
-    hardly: Array
+    non_zero: Array
+    above: Array
+
+    @classmethod
+    def from_rows(cls, rows: Array) -> "Spread":
+        """Read the fields as they travel, one below the other."""
+        return cls(rows[0], rows[1:4], rows[4:])
+
+    @property
+    def lies_apart(self) -> Array:
+        """Mark the numbers whose values hardly overlap between sites, as in different units."""
+        return np.asarray(_is_all_or_nothing(self.above) & (self.varies > 0))
 
     @property
     def marks_sites(self) -> Array:
         """Mark the inputs that say little but the site, so that a total tells a site's events."""
-        is_all_or_nothing = (self.partly == 0) & (self.hardly > 0)
-        return np.asarray((self.mostly > 0) & (is_all_or_nothing | (self.varies == 0)))
+        is_the_sites_own = (self.varies == 0) & (self.non_zero[-1] > 0)
+        return np.asarray(is_the_sites_own | _is_all_or_nothing(self.non_zero) | self.lies_apart)
 
     @property
     def is_of_one_site(self) -> Array:
         """Mark the inputs whose total is one site's own sum."""
         return np.asarray(self.varies == 1)
+
+
+def _is_all_or_nothing(sites: Array) -> Array:
+    hardly_any, some, nearly_all = sites
+    return np.asarray((hardly_any > 0) & (some == 0) & (nearly_all > 0))
 
 
 def is_small(people: Array, least: int) -> Array:
@@ -179,4 +194,10 @@ def refuse_inputs_of_one_site(spread: Spread, schema: Schema) -> None:
             f"would be that site's own sums: {listing(names, 100)}. Have all sites write a "
             "category in the same way. Or leave out with drop-columns such a column, if it is no "
             "confounder, or one that the other sites hardly record."
+        )
+    if names := list(compress(schema.input_names, spread.lies_apart)):
+        raise InputError(
+            "The sites' values of these inputs hardly overlap, so a total could be one site's own "
+            f"sum: {listing(names, 100)}. Have all sites use the same unit. Or if a column is no "
+            "confounder within a site, leave it out with drop-columns."
         )

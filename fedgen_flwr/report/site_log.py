@@ -40,7 +40,7 @@ _NUMBERS = {
     "SumColumns.*counts": "how many of those rows have a value, and an unusual one, in each number",
     "SumColumns.*magnitudes": "each number's power of ten and decimals among those rows",
     "CountCells.counts": "how many training rows have each category, class, gap and unusual value",
-    "CountCells.spread": "which inputs vary here, and which are nearly always or never 0",
+    "CountCells.spread": "which inputs vary here, and which are nearly always 0, or above average",
     "CountCells.left out": "which inputs have too small a cell to be summed here",
     "SumColumns.described.*": "each column's mean and spread, or its shares, over all rows",
     "SumColumns.cells": "a fine histogram of each column, over the rows reserved for scaling",

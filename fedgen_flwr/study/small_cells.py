@@ -46,7 +46,7 @@ def _spreads(request: CountCells, federation: Federation) -> Sequence[Spread | N
     if not (hides_sites and request.runs[0].pools_rows):
         return [None] * len(request.runs)
     replies = _ask(replace(request, of_sites=True), federation)
-    spreads = [Spread(*own) for own in np.sum([reply["spread"] for reply in replies], axis=0)]
+    spreads = [*map(Spread.from_rows, np.sum([reply["spread"] for reply in replies], axis=0))]
     for run, spread in zip(request.runs, spreads, strict=True):
         if run.task.has_sites:
             cells.refuse_inputs_of_one_site(spread, request.setup.schema)
@@ -77,9 +77,12 @@ def notes_on(plans: Sequence[Plan], schema: Schema, least: int) -> Iterator[Note
         names = listing((schema.input_names[at] for at in inputs), 100)
     runs = sum(bool(plan.run.task.left_out) for plan in plans)
     where = "" if runs == len(plans) else f" in {runs} of the {len(plans)} runs"
-    or_site = " or a single site" if plans[0].run.pools_rows else ""
+    or_site, advice = "", ""
+    if plans[0].run.pools_rows:
+        or_site, advice = " or a single site", " Check that all sites share units and spellings."
     yield warning(
         f"inputs are left out{where}, because their sums would be about fewer than {least} people"
         f"{or_site}, or would give such sums away: {names}. No row is changed, and the model is "
         "that of the other inputs. So the categories that a column leaves out share one weight."
+        + advice
     )

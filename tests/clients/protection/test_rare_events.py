@@ -92,6 +92,8 @@ def marking_north(kind):
         "recorded only there": np.where(is_north, number, np.nan),
         "a category of all its rows": np.where(is_north, "own", wards),
         "a category of some": np.where(is_north & (number > 0), "own", wards),
+        "another unit there": (1.7 + number / 10) * np.where(is_north, 100, 1),
+        "higher there": 50 + 10 * number + 15 * is_north,
         "gaps only there": np.where(is_north & (number > 0), None, wards),
         "a number for each site": table["site"].map({"north": 900, "south": 250, "west": 250}),
     }
@@ -107,6 +109,8 @@ def marking_north(kind):
         ("a category of all its rows", ["extra = c", "extra = own"]),
         ("a category of some", ["extra = c", "extra = own"]),
         ("gaps only there", []),
+        ("another unit there", ["extra"]),
+        ("higher there", []),
         ("a number for each site", ["extra"]),
     ],
 )
@@ -153,6 +157,8 @@ def test_effects_refuse_an_input_that_varies_at_one_site_and_absorb_one_that_var
     with pytest.raises(InputError, match=r"within one site only, .*: extra = own\."):
         sites.hold(marking_north("a category of some"), DEFAULT).study(model="effects", **NAMED)
     assert [list(total) for _, total in totals_of(sites, CountCells)] == [["spread"]]
+    with pytest.raises(InputError, match=r"own sum: extra\. Have all sites use the same unit"):
+        sites.hold(marking_north("another unit there"), DEFAULT).study(model="effects", **NAMED)
     sites.hold(marking_north("a number for each site"), DEFAULT)
     effects = sites.study(model="effects", **NAMED).coefficients().set_index("input")
     assert effects["coefficient"].isna().to_dict() == {"age": False, "smokes": False, "extra": True}
