@@ -138,7 +138,7 @@ def test_no_patient_is_recovered_from_a_sites_own_sums(federation):
 
 
 def test_exact_fits_under_the_default_policy_are_those_without_protection(federation, tmp_path):
-    table = with_one_alone("a category")
+    table = with_one_alone("a category").drop(columns="implant")  # which only south has
     table["lone"] = (table.index == 3).astype(int)
     with federation.sites_with(table):
         for keys in ({"model": "logistic"}, {"model": "linear", "label_column": "age"}):
@@ -151,7 +151,7 @@ def test_exact_fits_under_the_default_policy_are_those_without_protection(federa
                 real.coefficients(), plain.coefficients(), atol=1e-6, rtol=1e-6
             )
         keys = {"model": "effects", "label_column": "ill"}
-        assert "away: lone" in federation.finish(federation.study("refused", **keys), code=2)
+        assert "own sums: lone" in federation.finish(federation.study("refused", **keys), code=2)
         federation.finish(federation.study("effects", **keys, drop_columns="lone"))
     real = fedgen_flwr.load(federation.results("effects"))
     plain = run(dataset=table, **HOSPITALS | keys, drop_columns="lone")

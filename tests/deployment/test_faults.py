@@ -191,7 +191,7 @@ def test_four_hospitals_as_supernodes_equal_the_simulation(tools, real_data, tmp
         real = fedgen_flwr.load(hospitals.results("heart"))
     np.testing.assert_allclose(
         models(real),
-        models(run(dataset=table, client_column="site", min_count=5, **keys)),
+        models(run(dataset=table, client_column="site", min_count=5, secure_sums=True, **keys)),
         atol=1e-5,
     )
 
