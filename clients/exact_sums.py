@@ -111,7 +111,9 @@ def cell_counts(workspace: Workspace, request: CountCells) -> Arrays:
         if least:
             total = np.isin(range(run.task.inputs), _left_out_alone(workspace, run, total, least))
         found.append(total)
-    return {"left out" if least else "spread" if request.of_sites else "counts": np.array(found)}
+    if least:
+        return {"left out": np.array(found)}
+    return {"spread" if request.of_sites else "counts": np.array(found)}
 
 
 def _count_to_send(request: CountCells, workspace: Workspace, run: Run, rows: Array) -> Array:

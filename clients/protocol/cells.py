@@ -186,8 +186,8 @@ def refuse_leaving_out(counts: Counts, schema: Schema, least: int, *, within_sit
     )
 
 
-def refuse_inputs_of_one_site(spread: Spread, schema: Schema) -> None:
-    """Refuse them by their names. Sums within sites are 0 for an input that only marks sites."""
+def refuse_singling_out(spread: Spread, schema: Schema) -> None:
+    """Refuse the inputs whose sums within sites would be one site's own, by their names."""
     if names := list(compress(schema.input_names, spread.is_of_one_site)):
         raise InputError(
             "Among the rows without a gap, these inputs vary within one site only, so their totals "

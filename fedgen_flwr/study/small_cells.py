@@ -49,7 +49,7 @@ def _spreads(request: CountCells, federation: Federation) -> Sequence[Spread | N
     spreads = [*map(Spread.from_rows, np.sum([reply["spread"] for reply in replies], axis=0))]
     for run, spread in zip(request.runs, spreads, strict=True):
         if run.task.has_sites:
-            cells.refuse_inputs_of_one_site(spread, request.setup.schema)
+            cells.refuse_singling_out(spread, request.setup.schema)
     return spreads
 
 
