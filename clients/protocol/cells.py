@@ -116,14 +116,11 @@ def inputs_to_leave_out(
             f"min-count={least} people, and exact sums would give them away. Join rare classes "
             "with the key classes. Under secure sums, all sites' people count together."
         )
-    marks_sites, is_local = np.zeros((2, len(as_numbers)), bool)
+    is_local = np.zeros(len(as_numbers), bool)
     if spread:
-        marks_sites[:-labels] = spread.marks_sites
         is_local[:-labels] = spread.marks_sites | spread.is_of_one_site
     if within_sites:
         as_categories = as_numbers
-    # Gaps at one site only are usual, and to hide them would cost the column a category.
-    as_gaps = as_categories | marks_sites
     as_numbers, as_categories = as_numbers | is_local, as_categories | is_local
 
     left_out: list[int] = []
@@ -131,7 +128,7 @@ def inputs_to_leave_out(
     for number, column in enumerate(columns):
         values, gap = range(start, start + column.value_width), start + column.value_width
         unlisted, missing = inputs + 2 * number, inputs + 2 * number + 1
-        keeps_gap = column.marks_gaps and not as_gaps[gap]
+        keeps_gap = column.marks_gaps and not as_categories[gap]
         keeps_gap &= not is_small(counts.known[start], least)
         if column.kind == "category":
             rest = [unlisted] if keeps_gap else [unlisted, missing]

@@ -266,7 +266,8 @@ def test_a_small_class_is_summed_only_under_masks_and_its_name_stays(sites):
     [{"model": "logistic"}, {"model": "linear", "label_column": "age"}, {"model": "effects"}],
 )
 def test_a_cell_that_is_small_at_one_site_changes_nothing_under_masks(sites, keys):
-    table = with_one_alone("a category").drop(columns="implant")  # which only south has
+    # Only south has implants and gaps, which would be left out for that.
+    table = with_one_alone("a category").drop(columns="implant").fillna({"smoker": "no"})
     real, plain = sites.hold(table).study(**keys), run(dataset=table, **HOSPITALS | keys)
     np.testing.assert_allclose(models(real), models(plain), atol=1e-6)
 

@@ -94,7 +94,9 @@ def marking_north(kind):
         "a category of some": np.where(is_north & (number > 0), "own", wards),
         "another unit there": (1.7 + number / 10) * np.where(is_north, 100, 1),
         "higher there": 50 + 10 * number + 15 * is_north,
-        "gaps only there": np.where(is_north & (number > 0), None, wards),
+        "gaps in a category only there": np.where(is_north & (number > 0), None, wards),
+        "gaps in a number only there": np.where(is_north & (wards == "a"), np.nan, number),
+        "gaps everywhere": np.where(wards == "a", np.nan, number),
         "a number for each site": table["site"].map({"north": 900, "south": 250, "west": 250}),
     }
     return table.assign(extra=columns[kind])
@@ -108,7 +110,9 @@ def marking_north(kind):
         ("recorded only there", ["extra", "extra is missing"]),
         ("a category of all its rows", ["extra = c", "extra = own"]),
         ("a category of some", ["extra = c", "extra = own"]),
-        ("gaps only there", []),
+        ("gaps in a category only there", ["extra = c", "extra is missing"]),
+        ("gaps in a number only there", ["extra is missing"]),
+        ("gaps everywhere", []),
         ("another unit there", ["extra"]),
         ("higher there", []),
         ("a number for each site", ["extra"]),
