@@ -1,5 +1,6 @@
 """The requests that a site's policy forbids. They are refused before anything is loaded."""
 
+import math
 import re
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -9,6 +10,7 @@ import numpy as np
 from clients.learners.registry import BUILT_IN, family_of
 from clients.protection.policy import UNLESS_REVEALING, Policy
 from clients.protection.site import Site
+from clients.protocol.accounting import USUAL_DELTA, mu_for
 from clients.protocol.errors import InputError, as_typed, listing
 from clients.protocol.labels import fold
 from clients.protocol.messages import (
@@ -37,6 +39,7 @@ def check_request(request: Request, site: Site) -> None:
         _check_plugin(reference, policy)
     if not (policy.revealing_models or site.unseen):
         _refuse_revealing_models(request)
+        _refuse_weak_noise(request)
     if policy.has_budget and not site.unseen:
         _check_noise(request, policy)
     if isinstance(request, Describe):
@@ -100,11 +103,6 @@ def _refuse_revealing_models(request: Request) -> None:
                 "rebuild single patients' rows. Use logistic, linear or effects, or set epsilon. "
                 + UNLESS_REVEALING
             )
-    if isinstance(request, Describe) and request.epsilon > _MOST_EPSILON:
-        raise InputError(
-            f"With an epsilon above {_MOST_EPSILON}, the noise is too weak to hide single patients "
-            f"in the updates. Set a lower one. {UNLESS_REVEALING}"
-        )
     for run in (run for run in _runs(request) if not run.noise):
         if run.training.solver != "exact":
             raise InputError(
@@ -117,6 +115,30 @@ def _refuse_revealing_models(request: Request) -> None:
                 "Sums that weigh the rare class far more could give its patients away. Leave out "
                 f"class-weight; target-sensitivity moves the threshold too. {UNLESS_REVEALING}"
             )
+
+
+def _refuse_weak_noise(request: Request) -> None:
+    """Go by the ε that a study states at its start, and later by the noise that it asks for."""
+    is_weak = isinstance(request, Describe) and request.epsilon > _MOST_EPSILON
+    if isinstance(request, RoundRequest):
+        is_weak = _largest_mu(request) > mu_for(_MOST_EPSILON, USUAL_DELTA) * (1 + 1e-9)
+    if is_weak:
+        raise InputError(
+            f"With an epsilon above {_MOST_EPSILON}, the noise is too weak to hide single patients "
+            f"in the updates. Set a lower one. {UNLESS_REVEALING}"
+        )
+
+
+def _largest_mu(request: RoundRequest) -> float:
+    """Return the largest μ that a private run in this request has at this site."""
+    training, largest = request.assignments.take(request.assignments.trains), 0.0
+    for number, shards in zip(training.run, training.shards, strict=True):
+        run = request.runs[number]
+        if run.noise:
+            # Without masks a site may sit rounds out, so only this pass is certain.
+            passes = max(1, run.rounds // shards) if request.masking else 1
+            largest = max(largest, math.sqrt(run.training.epochs * passes) / run.noise.multiplier)
+    return largest
 
 
 def _refuse_several_splits(request: Inspect | Summing, site: Site) -> None:

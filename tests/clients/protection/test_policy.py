@@ -16,10 +16,12 @@ from clients.protocol.specs import RowSet
 from fedgen_flwr import InputError, RunError
 from fedgen_flwr.config.membership import Membership
 from fedgen_flwr.study import small_cells
+from fedgen_flwr.study.privacy import noise_for
 from tests.support import DECLARED, HOSPITALS, ROOT, models, patients, run
 from tests.wards import (
     ALONE,
     CELLS,
+    DEFAULT,
     OPEN,
     first_sums_of_north,
     recover,
@@ -158,6 +160,23 @@ def test_with_enough_noise_it_needs_none(sites):
         sites.study(epsilon=10.1, **keys)
     with pytest.raises(InputError, match="revealing-models = true"):
         sites.study(epsilon="1,inf", **keys)
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"R": 2, "passes": 3}, {"schedule": "epochs", "R": 3}], ids=str
+)
+def test_a_site_goes_by_the_noise_and_not_by_the_epsilon_that_is_stated(sites, monkeypatch, keys):
+    def too_little(config, plan):
+        return replace(
+            noise_for(config, plan), multiplier=0.99 * noise_for(config, plan).multiplier
+        )
+
+    sites.hold(patients(), DEFAULT)
+    keys = DECLARED | keys | {"model": "logistic", "epsilon": 10}
+    assert sites.study(**keys).status == "finished"
+    monkeypatch.setattr("fedgen_flwr.study.privacy.noise_for", too_little)
+    with pytest.raises(InputError, match="epsilon above 10"):
+        sites.study(**keys)
 
 
 def test_trees_need_secure_sums_under_any_policy(sites):
