@@ -7,12 +7,13 @@ from hashlib import sha256
 
 import numpy as np
 
+from clients.cell_counts import cell_counts
+from clients.column_sums import column_sums
 from clients.data.cell_rule import rare_classes, unlisted_classes
 from clients.data.dataset import Dataset, Labels
 from clients.data.read.vetting import unvetted, vetting_notes
 from clients.data.recent import Recent
 from clients.devices import GPU_NEEDS, has_gpu_device
-from clients.exact_sums import cell_counts, column_sums
 from clients.inspection import count_rows, inspect_runs, learner_notes
 from clients.learners.registry import family_of, takes_task
 from clients.protection.site import Site

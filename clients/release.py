@@ -2,7 +2,7 @@
 
 `UPDATE_STEPS` change each client's trained model before it is added to the others. `REPLY_STEPS`
 see every reply, those of the set-up and the failures too, just before it is sent. Exact sums need
-the rows themselves, so `exact_sums.py` applies the cell rule while it makes them.
+the rows themselves, so `column_sums.py` and `cell_counts.py` apply the cell rule as they go.
 """
 
 import logging

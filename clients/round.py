@@ -11,7 +11,7 @@ from scipy.linalg.blas import daxpy
 
 from clients import hooks, relay
 from clients.batching import alike_jobs, pack
-from clients.exact_sums import shard_to_sum
+from clients.cell_counts import shard_to_sum
 from clients.jobs import Visit, cut_shards, job_on, step_count
 from clients.learners.base import Batch
 from clients.privacy import private_jobs

@@ -43,6 +43,10 @@ class Counts(NamedTuple):
         return np.asarray(is_small(cells, least).any(axis=0) | has_only_gaps_to_vary)
 
 
+UNUSUAL = Counts._fields.index("unusual")
+"""This field goes by each site's own commonest value, so its exact total can tell one site's."""
+
+
 class Spread(NamedTuple):
     """How many sites have each kind of input. The entries are those of `Counts` before the label.
 
