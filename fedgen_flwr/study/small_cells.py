@@ -75,8 +75,9 @@ def notes_on(plans: Sequence[Plan], schema: Schema, least: int) -> Iterator[Note
     names = f"{len(inputs)} of them"
     if schema.columns:
         names = listing((schema.input_names[at] for at in inputs), 100)
-    runs = sum(bool(plan.run.task.left_out) for plan in plans)
-    where = "" if runs == len(plans) else f" in {runs} of the {len(plans)} runs"
+    where = ""
+    if len({plan.run.task.left_out for plan in plans}) > 1:
+        where = f", each in some or all of the {len(plans)} runs"
     or_site, advice = "", ""
     if plans[0].run.pools_rows:
         or_site, advice = " or a single site", " Check that all sites share units and spellings."

@@ -130,6 +130,15 @@ def test_an_input_that_singles_out_a_site_is_left_out(sites, kind, left_out):
     assert simulated.model().card.task.left_out == card.task.left_out
 
 
+def test_the_warning_says_if_trials_leave_out_different_inputs():
+    table = with_events((9, 20, 40))
+    table["implant"] = (table.index % 160 == 0).astype(int)  # 7 patients, of whom 5 must train
+    table["pump"] = (table.index % 340 == 1).astype(int)
+    keys = HOSPITALS | NAMED | {"model": "logistic", "secure_sums": True, "min_count": 5}
+    for trials, where in ((1, "left out, because"), (8, "left out, each in some or all of the 8")):
+        assert where in " ".join(run(dataset=table, **keys, trials=trials).summary["warnings"])
+
+
 def test_sites_that_show_their_own_sums_keep_such_an_input(sites):
     sites.hold(marking_north("a category of all its rows"), {"secure_sums": []})
     assert sites.study(model="logistic", **NAMED).model().card.task.left_out == ()
