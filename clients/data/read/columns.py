@@ -297,7 +297,7 @@ def _inputs(
         with table.noting_fault(name):
             if name in declared:
                 values, column = read_declared(table, declared[name], mark)
-                check_declared(table, column, values)
+                check_declared(table, column, values, is_private=spec.is_private)
             else:
                 values, column = _read_column(
                     table, name, mark, is_category=name in roles.categorical

@@ -11,7 +11,7 @@ from clients.data.read.table import Table
 from clients.protocol.errors import InputError, as_typed, listing, warning
 from clients.protocol.specs import Array, Column
 
-_FEWEST_ROWS, _MOST_FAR_OUTSIDE = 20, 0.25
+_FEWEST_ROWS, _MOST_FAR_OUTSIDE, _MOST_ON_ONE_SIDE = 20, 0.25, 0.9
 
 
 def read_declared(table: Table, column: Column, mark: str) -> tuple[Array, Column]:
@@ -32,24 +32,36 @@ def read_declared(table: Table, column: Column, mark: str) -> tuple[Array, Colum
     return places, replace(column, categories=tuple(map(_folded, column.categories)))
 
 
-def check_declared(table: Table, column: Column, values: Array) -> None:
-    """Refuse categories that no row to be trained on has, and warn of a range that is far off."""
+def check_declared(table: Table, column: Column, values: Array, *, is_private: bool) -> None:
+    """Refuse categories that no row to be trained on has, and warn of a range that is far off.
+
+    Private training refuses that range too: a site with another unit would have one end of the
+    scores to itself, and the histogram would count its events.
+    """
     values = values[~np.isnan(values)]
     if len(values) < _FEWEST_ROWS:
         return
     if column.usual:
-        low, high = column.usual
-        if np.mean(abs(values - (low + high) / 2) > 2 * (high - low)) > _MOST_FAR_OUTSIDE:
-            text = (
-                f"many values of column {column.name!r} lie far outside its usual range, which "
-                "spoils SGD and private training. Check its range and its unit in the dictionary."
-            )
-            table.notes.append(warning(text, quotes_no_cell=True))
+        if not _is_far_off(values, *column.usual):
+            return
+        text = (
+            f"{column.name!r} has many values far outside its usual range, which spoils SGD and "
+            "private training. Check its range and its unit in the dictionary."
+        )
+        if is_private:
+            raise InputError(f"Column {text}")
+        table.notes.append(warning(f"column {text}", quotes_no_cell=True))
     elif (values == len(column.categories)).all():
         raise InputError(
             f"No row of column {column.name!r} has one of the dictionary's categories, "
             f"{listing(column.categories)}. List them as the table writes them."
         )
+
+
+def _is_far_off(values: Array, low: float, high: float) -> bool:
+    far_outside = np.mean(abs(values - (low + high) / 2) > 2 * (high - low))
+    on_one_side = max(np.mean(values < low), np.mean(values > high))
+    return bool(far_outside > _MOST_FAR_OUTSIDE or on_one_side > _MOST_ON_ONE_SIDE)
 
 
 def with_declared_classes(dataset: Dataset, label: Column) -> Dataset:

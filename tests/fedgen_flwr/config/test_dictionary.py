@@ -134,4 +134,11 @@ def test_a_dictionary_that_does_not_fit_the_table_is_noticed(tmp_path):
         run(dataset=patients(), **HOSPITALS, **keys)
     in_months = patients().assign(age=lambda table: 12 * table["age"])
     results = run(dataset=in_months, **HOSPITALS, **DECLARED, model="logistic")
-    assert "column 'age' lie far outside" in results.summary["warnings"][0]
+    assert "column 'age' has many values far outside" in results.summary["warnings"][0]
+
+
+@pytest.mark.parametrize("factor", [12, 0.1])
+def test_private_training_refuses_a_column_in_another_unit(factor):
+    table = patients().assign(age=lambda table: factor * table["age"])
+    with pytest.raises(InputError, match="'age' has many values far outside"):
+        run(dataset=table, **HOSPITALS, **DECLARED, model="logistic", epsilon=1)
