@@ -8,7 +8,7 @@ from hashlib import sha256
 import numpy as np
 
 from clients.data.dataset import Dataset, Labels
-from clients.protocol.cells import Counts, columns_of
+from clients.protocol.cells import CUTS, Counts, columns_of
 from clients.protocol.specs import Array, Scaling, Schema
 
 _USUAL_TEXTS, _MOST_TEXTS, _ROWS_PER_FURTHER_TEXT = 10, 40, 25
@@ -82,7 +82,8 @@ def spread(x: Array, schema: Schema, scaling: Scaling) -> Array:
     centres = np.full(entries.shape[1], np.nan)
     if schema.columns:
         centres[schema.number_inputs] = np.take(scaling.mean, schema.number_inputs)
-    return np.array([varies, *_how_common(np.abs(entries)), *_how_common(entries - centres)], float)
+    above = [row for share in CUTS for row in _how_common(entries - share * centres)]
+    return np.array([varies, *_how_common(np.abs(entries)), *above], float)
 
 
 def _how_common(values: Array) -> list[Array]:

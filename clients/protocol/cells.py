@@ -16,6 +16,10 @@ from clients.protocol.specs import Array, Column, Schema
 FEWEST_PEOPLE = 5
 """Nothing in a results folder is about fewer, whatever `min-count` is."""
 
+CUTS = (1, 0.5, 0.25)
+"""The shares of a number's centre at which sites' values are compared. A small site whose values
+are far lower hardly moves the centre, which then lies amid the other sites' values."""
+
 _DECLARE_THEM = (
     " A category that is rare at each site, but not in all, can be named in a dictionary."
 )
@@ -53,7 +57,7 @@ class Spread(NamedTuple):
     Attributes:
         varies: Those within which it has several values.
         non_zero: [3, entries]: those where hardly any, some, and nearly all values are not 0.
-        above: The same for a number's values that lie above its centre.
+        above: [3, cuts, entries]: the same for a number's values that lie above each of `CUTS`.
     """
 
     varies: Array
@@ -63,12 +67,12 @@ class Spread(NamedTuple):
     @classmethod
     def from_rows(cls, rows: Array) -> "Spread":
         """Read the fields as they travel, one below the other."""
-        return cls(rows[0], rows[1:4], rows[4:])
+        return cls(rows[0], rows[1:4], rows[4:].reshape(len(CUTS), 3, -1).swapaxes(0, 1))
 
     @property
     def lies_apart(self) -> Array:
         """Mark the numbers whose values hardly overlap between sites, as in different units."""
-        return np.asarray(_is_all_or_nothing(self.above) & (self.varies > 0))
+        return np.asarray(_is_all_or_nothing(self.above).any(axis=0) & (self.varies > 0))
 
     @property
     def marks_sites(self) -> Array:
