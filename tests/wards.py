@@ -118,7 +118,7 @@ def first_sums_of_north(heard):
         inputs,
         *map(np.array, (scaling.mean, scaling.deviation)),
         sent["gradient"],
-        sent["hessian"],
+        sent["hessian"] if "hessian" in sent else sent["squares"] / 4,
     )
 
 

@@ -73,7 +73,8 @@ class Family:
         private_steps: Returns what suits private training, for a setting and its data.
         refusal: Returns why it cannot take a setting and its data, with the remedy; or ''.
         algorithm: Its own way of fitting, which `solver=exact` means; a class or a built-in name.
-        fitted_by: How a report names that way.
+        guarded_algorithm: The built-in one that replaces `algorithm` under the cell rule, if any.
+        fitted_by: How a report names its own way of fitting.
         solver_keys: The keys of SGD that it acts on too. Its fields get the values of `Training`.
         has_sgd: Whether its learner can `train`. If not, its algorithm is the only way.
         needs_torch: Whether it is refused where PyTorch is not installed.
@@ -101,6 +102,7 @@ class Family:
     defaults_for: Callable[[Keys, DataFacts], Mapping[str, Any]] = lambda keys, data: {}
     refusal: Callable[[Keys, DataFacts], str] = lambda keys, data: ""
     algorithm: type[Algorithm] | str = ""
+    guarded_algorithm: str = ""
     has_sgd: bool = True
     needs_torch: bool = False
     is_light: bool = False

@@ -74,6 +74,7 @@ class LogisticRegression(Learner):
         private_steps=_private_steps,
         refusal=_refusal,
         algorithm="newton",
+        guarded_algorithm="bfgs",
         solver_keys=("weight-decay",),
         is_light=True,
         gets_baselines=True,

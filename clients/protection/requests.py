@@ -40,6 +40,7 @@ def check_request(request: Request, site: Site) -> None:
     if not (policy.revealing_models or site.unseen):
         _refuse_revealing_models(request)
         _refuse_weak_noise(request)
+    _require_guarded_solvers(request, policy)
     if policy.has_budget and not site.unseen:
         _check_noise(request, policy)
     if isinstance(request, Describe):
@@ -115,6 +116,17 @@ def _refuse_revealing_models(request: Request) -> None:
                 "Sums that weigh the rare class far more could give its patients away. Leave out "
                 f"class-weight; target-sensitivity moves the threshold too. {UNLESS_REVEALING}"
             )
+
+
+def _require_guarded_solvers(request: Request, policy: Policy) -> None:
+    """Refuse a model's usual exact solver, if it has another that keeps to the cell rule."""
+    if policy.min_count == 1 or not isinstance(request, RoundRequest):
+        return
+    for run in request.runs:
+        guarded = family_of(run.training.model).guarded_algorithm
+        reference = run.algorithm.reference if run.algorithm else ""
+        if guarded and run.training.solver == "exact" and f".{guarded}:" not in reference:
+            raise InputError("This solver breaks the cell rule. Upgrade FedGen on the server.")
 
 
 def _refuse_weak_noise(request: Request) -> None:

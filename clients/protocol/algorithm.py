@@ -93,6 +93,7 @@ class Algorithm:
             again.
         stores: The entries of the server's last state that are saved with the model. Not a public
             interface.
+        fewest_rounds: How many rounds it needs, to which a smaller R is raised. Nor is this public.
     """
 
     needs_models: bool = False
@@ -103,6 +104,7 @@ class Algorithm:
     memoryless: bool = True
     keeps_privacy: bool = True
     stores: tuple[str, ...] = ()
+    fewest_rounds: int = 1
 
     def stays(self, layout: Layout) -> Array:
         """Mark the entries of a flat model that each client keeps for itself, [layout.size].

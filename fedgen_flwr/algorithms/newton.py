@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from fedgen_flwr import Algorithm, Array, Arrays, Job, Round, Update
+from fedgen_flwr import Algorithm, Array, Arrays, Job, Layout, Round, Update
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,12 @@ class Newton(Algorithm):
         return {"model": model, "loss": np.array(np.inf)}
 
     def finish(self, job: Job, trained: Array) -> Update:
-        y, layout = job.shard.y, job.layout
+        y = job.shard.y
         x = job.shard.x.reshape(len(y), -1).astype(np.float64)
-        outputs = layout.weights // x.shape[1]
-        # places[output, input] is where that coefficient lies in the flat model.
-        places = np.arange(layout.weights).reshape(outputs, -1)
-        if layout.intercept:
+        places = places_of(job.layout, inputs=x.shape[1])
+        outputs = len(places)
+        if job.layout.intercept:
             x = np.column_stack([x, np.ones(len(x))])
-            places = np.column_stack([places, layout.weights + np.arange(outputs)])
         scores = x @ trained[places].T
         if outputs == 1:  # of two classes, the first has the score 0
             scores = np.column_stack([np.zeros(len(x)), scores])
@@ -42,23 +40,44 @@ class Newton(Algorithm):
 
         shares = np.array(job.class_weights)[y] if job.class_weights else np.ones(len(y))
         shares /= job.client_rows
-        gradient, hessian = np.zeros(len(trained)), np.zeros((len(trained), len(trained)))
+        gradient = np.zeros(len(trained))
         gradient[places] = (p - is_true).T * shares @ x
+        sums = {"loss": -log_p[np.arange(len(y)), y] @ shares, "gradient": gradient}
+        return Update(trained, send=sums | self._curvature(job, x, p, shares, places))
+
+    def _curvature(self, job: Job, x: Array, p: Array, shares: Array, places: Array) -> Arrays:
+        """Return a client's second derivatives, from its probabilities `p` [rows, outputs]."""
+        hessian = np.zeros((places.size, places.size))
         for output, own in enumerate(places):
-            curvature = p[:, [output]] * ((np.arange(outputs) == output) - p)
+            curvature = p[:, [output]] * ((np.arange(len(places)) == output) - p)
             weighted = (curvature[:, :, None] * x[:, None, :]).reshape(len(x), -1)
             hessian[np.ix_(own, places.ravel())] = x.T * shares @ weighted
-        loss = -log_p[np.arange(len(y)), y] @ shares
-        return Update(trained, send={"loss": loss, "gradient": gradient, "hessian": hessian})
+        return {"hessian": hessian}
 
     def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
-        decay = self.weight_decay * (np.arange(len(round.model)) < round.layout.weights)
-        loss = round.means["loss"] + decay @ round.model**2 / 2
+        decay, loss, gradient = self._penalised(round)
         if loss > state["loss"] + 1e-9:
             return (state["model"] + round.model) / 2, state
-        gradient = round.means["gradient"] + decay * round.model
-        # Of least norm, since adding a number to every class's intercept changes nothing.
-        step = np.linalg.lstsq(round.means["hessian"] + np.diag(decay), gradient, rcond=1e-12)[0]
+        step = solve(round.means["hessian"] + np.diag(decay), gradient)
         if round.number == 1:  # where all classes are equally likely, many make it overshoot
             step *= min(1, 4 / max(round.layout.intercept, 1))
-        return round.model - step, {"model": round.model, "loss": np.array(loss)}
+        return round.model - step, {"model": round.model, "loss": loss}
+
+    def _penalised(self, round: Round) -> tuple[Array, Array, Array]:
+        """Return each parameter's weight decay, and the loss and the gradient with the penalty."""
+        decay = self.weight_decay * (np.arange(len(round.model)) < round.layout.weights)
+        loss = np.array(round.means["loss"] + decay @ round.model**2 / 2)
+        return decay, loss, round.means["gradient"] + decay * round.model
+
+
+def places_of(layout: Layout, inputs: int) -> Array:
+    """Return where each coefficient lies in the flat model: [outputs, inputs and the intercept]."""
+    places = np.arange(layout.weights).reshape(-1, inputs)
+    if layout.intercept:
+        return np.column_stack([places, layout.weights + np.arange(len(places))])
+    return places
+
+
+def solve(hessian: Array, gradient: Array) -> Array:
+    """Return the step of least norm, since a number added to all intercepts changes nothing."""
+    return np.linalg.lstsq(hessian, gradient, rcond=1e-12)[0]

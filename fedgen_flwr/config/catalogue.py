@@ -51,9 +51,10 @@ def _found_in(package: str) -> dict[str, str]:
 
 _ALGORITHMS = _found_in("fedgen_flwr.algorithms")
 _SOLVERS = {
-    f.algorithm: _ALGORITHMS.pop(str(f.algorithm))
-    for f in registry.FAMILIES.values()
-    if f.algorithm
+    name: _ALGORITHMS.pop(str(name))
+    for family in registry.FAMILIES.values()
+    for name in (family.algorithm, family.guarded_algorithm)
+    if name
 }
 """Each fits one model only, so `solver=exact` chooses it and `strategy` cannot."""
 
@@ -72,9 +73,11 @@ def reference(key: str, name: str) -> str:
     return BUILT_IN[key].get(name, name)
 
 
-def solver_of(family: Family) -> str:
+def solver_of(family: Family, *, has_cell_rule: bool) -> str:
     """Return the `module:factory` of a family's own algorithm."""
     own = family.algorithm
+    if has_cell_rule and family.guarded_algorithm:
+        own = family.guarded_algorithm
     return _SOLVERS[own] if isinstance(own, str) else f"{own.__module__}:{own.__qualname__}"
 
 

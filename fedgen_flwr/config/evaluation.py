@@ -30,6 +30,8 @@ def evaluated_rounds(
         count = 3 * trained_rows(config, members.rows) // (4 * scored)
     elif untraced or (has_features and data.rows * config.features > _MANY_FEATURES):
         count = 1
+    elif config.solver == "exact" and config.family.guarded_algorithm and data.min_count > 1:
+        count = _FEWEST_CURVE_POINTS  # of many rounds, which change the error little
     else:
         count = _MOST_TRACED_ROUNDS if in_sweep else rounds
     if config.schedule == "epochs":  # where methods are compared by their learning curves

@@ -45,7 +45,7 @@ class Setting:
         set_by_sweep: The keys whose default would be another, were it run alone.
         all_rows: Whether a client trains on all its rows in each round.
         floor: If some named clients were too small to be drawn, all that were have more rows.
-        has_fewer_rounds: Whether R was lowered, for the smallest client or for the cell rule.
+        has_fitted_rounds: Whether R was changed, for the smallest client or for the cell rule.
         has_cell_rule: Whether its algorithm sums rows exactly, under a `min-count`.
         left_out: The client that `unseen=each` keeps out of this setting.
     """
@@ -60,7 +60,7 @@ class Setting:
     all_rows: bool
     floor: int
     has_cell_rule: bool
-    has_fewer_rounds: bool = False
+    has_fitted_rounds: bool = False
     left_out: str = ""
 
     @property
@@ -111,10 +111,10 @@ def resolve(
     settings = []
     for given in configs:
         setting = _setting(given, keys, facts, stores_frozen_layers=has_frozen_layers)
-        if R := _fewer_rounds(setting, keys, facts):
+        if R := _rounds_that_fit(setting, keys, facts):
             fitted = given.model_copy(update={"R": R})
             setting = _setting(fitted, keys, facts, stores_frozen_layers=has_frozen_layers)
-            setting = replace(setting, has_fewer_rounds=True)
+            setting = replace(setting, has_fitted_rounds=True)
         _check_algorithm(setting)
         facts.clients.check_shards(setting.config, all_rows=setting.all_rows)
         for name in facts.clients.left_out_in_turn(setting.config):
@@ -122,8 +122,10 @@ def resolve(
             settings.append(replace(setting, labels=labels, left_out=name))
     _spell_mixed_labels(settings)
     if len({tuple(setting.labels.values()) for setting in settings}) < len(settings):
+        rounds = [s.config.R for s in settings if s.has_fitted_rounds and s.has_cell_rule]
+        why = f", since under min-count the exact solver sets R to {rounds[0]}" if rounds else ""
         raise InputError(
-            f"Two values of the swept {', '.join(keys.swept)} come to the same. Drop one."
+            f"Two values of the swept {', '.join(keys.swept)} come to the same{why}. Drop one."
         )
     return settings
 
@@ -149,7 +151,8 @@ def _setting(given: Config, keys: Keys, facts: Facts, *, stores_frozen_layers: b
         rounds=config.R * config.family.grows,
         omits_frozen_layers=not stores_frozen_layers,
     )
-    algorithm = _algorithm(config, training)
+    has_min_count = facts.data.min_count > 1
+    algorithm = _algorithm(config, training, has_cell_rule=has_min_count)
     traits = build(algorithm, Algorithm)
     # A tree's sums are by node and bin, and no choice of inputs would keep those large.
     sums_inputs = not (traits.trains or config.family.needs_bins)
@@ -164,15 +167,18 @@ def _setting(given: Config, keys: Keys, facts: Facts, *, stores_frozen_layers: b
         algorithm=algorithm,
         all_rows=traits.all_rows or config.schedule == "epochs",
         floor=facts.clients.floor(config),
-        has_cell_rule=sums_inputs and facts.data.min_count > 1,
+        has_cell_rule=sums_inputs and has_min_count,
     )
 
 
-def _fewer_rounds(setting: Setting, keys: Keys, facts: Facts) -> int:
+def _rounds_that_fit(setting: Setting, keys: Keys, facts: Facts) -> int:
     """Return the R that fits the cell rule, or under `auto` the smallest client; or 0 if R does."""
     config = setting.config
     if setting.has_cell_rule and not setting.all_rows:  # a shard's cells would be smaller
         return 1 if config.R > 1 else 0
+    fewest = build(setting.algorithm, Algorithm).fewest_rounds
+    if fewest > config.R:
+        return fewest
     is_open = keys.given.get("R", ("auto",)) == ("auto",) and not config.shard_size
     if not is_open or setting.all_rows or config.schedule != "shards":
         return 0
@@ -228,9 +234,9 @@ def _require_a_hook(named: Plugin) -> None:
         )
 
 
-def _algorithm(config: Resolved, training: Training) -> Plugin:
+def _algorithm(config: Resolved, training: Training, *, has_cell_rule: bool) -> Plugin:
     if config.solver == "exact" and config.family.algorithm:
-        reference = catalogue.solver_of(config.family)
+        reference = catalogue.solver_of(config.family, has_cell_rule=has_cell_rule)
         own = own_fields(load_factory("solver", reference))
         options = tuple(pair for pair in vars(training).items() if pair[0] in own)
         return Plugin("solver", reference, options)

@@ -45,7 +45,7 @@ def coefficients(parameters: Array, card: ModelCard) -> pd.DataFrame:
     if len(classes) == 2:
         table["odds_ratio"] = np.exp(values[:, -1].clip(-700, 700))
     table["reference"] = [*(contrast.reference for contrast in contrasts), ""]
-    if card.findings:  # from a model of format 3
+    if "standard_errors" in card.findings:  # from a model of format 3
         return _with_intervals(table, card.findings["standard_errors"], *card.findings["degrees"])
     left_out = [card.schema.input_names[at] for at in card.task.left_out]
     # A category that is left out still differs from a reference that is not.

@@ -18,6 +18,7 @@ _USELESS = 0.95
 """A model that keeps this share of a constant guess's risk has learned next to nothing."""
 _FAIR_AUC, _GOOD_AUC = 0.6, 0.7
 _FEWEST_OF_A_CLASS = 4.5
+_LARGEST_LAST_STEP = 1e-3
 
 
 def coverage(results: StoredStudy) -> str:
@@ -81,6 +82,11 @@ def warnings(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> lis
             f"Warning: about {rare_rows:.0f} of the held-out "
             f"{group_words(column)[1] if column else 'rows'} have the rarer class. That is too few "
             "to judge an AUC, a sensitivity or a threshold by, and some may be missing."
+        )
+    if max(results.card(row["run"]).findings.get("last_step", [0])) > _LARGEST_LAST_STEP:
+        found.append(
+            "Warning: the exact solver was still moving in its last round, so the weights are not "
+            f"yet those of the pooled fit. Set R={2 * row['rounds']}, or a larger weight-decay."
         )
     found += _on_own_models(results)
     if results.card(row["run"]).lacks_own_layers:

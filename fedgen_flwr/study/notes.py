@@ -27,9 +27,11 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
     yield from _shared_by_the_sweep(planner)
     if any(config.partition == "natural" for config in configs):
         yield from planner.membership.notes()
-    if any(s.has_fewer_rounds and s.has_cell_rule for s in planner.settings):
-        yield Note("R is 1, since under min-count an exact solver sums all rows at once.")
-    elif lowered := [s.config.R for s in planner.settings if s.has_fewer_rounds]:
+    fitted = [setting for setting in planner.settings if setting.has_fitted_rounds]
+    for R in sorted({setting.config.R for setting in fitted if setting.has_cell_rule}):
+        does = "sums all rows at once" if R == 1 else "sends no Hessian, and so needs more rounds"
+        yield Note(f"R is {R}, since under min-count the exact solver {does}.")
+    if lowered := [setting.config.R for setting in fitted if not setting.has_cell_rule]:
         yield Note(
             f"R is {min(lowered)}, as the smallest client has too few rows for more shards. For "
             "more rounds on the same rows, set passes."

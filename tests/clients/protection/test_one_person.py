@@ -145,7 +145,9 @@ def assert_no_lone_score(totals):
 
 def assert_no_lone_cell(sent, schema, rows):
     """The first round's sums of squares count the rows that have each input."""
-    if "hessian" in sent:
+    if "squares" in sent:
+        squares = sent["squares"]
+    elif "hessian" in sent:
         squares = 4 * sent["hessian"]
     elif "moments" in sent:
         squares = sent["moments"][:, :-1]

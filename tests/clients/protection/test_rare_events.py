@@ -3,12 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import special
 
 from clients.protocol.cells import Counts
 from clients.protocol.messages import CountCells, RoundRequest
 from clients.protocol.specs import RowSet
 from fedgen_flwr import InputError
-from tests.support import HOSPITALS, run
+from tests.support import HOSPITALS, models, run
 from tests.wards import DEFAULT, SITES, totals_heard
 
 SIZES = (137, 263, 611)
@@ -93,6 +94,7 @@ def marking_north(kind):
         "a category of all its rows": np.where(is_north, "own", wards),
         "a category of some": np.where(is_north & (number > 0), "own", wards),
         "another unit there": (1.7 + number / 10) * np.where(is_north, 100, 1),
+        "a smaller unit there": (80 + 20 * number) / np.where(is_north, 18, 1),
         "higher there": 50 + 10 * number + 15 * is_north,
         "gaps in a category only there": np.where(is_north & (number > 0), None, wards),
         "gaps in a number only there": np.where(is_north & (wards == "a"), np.nan, number),
@@ -114,6 +116,7 @@ def marking_north(kind):
         ("gaps in a number only there", ["extra is missing"]),
         ("gaps everywhere", []),
         ("another unit there", ["extra"]),
+        ("a smaller unit there", ["extra"]),
         ("higher there", []),
         ("a number for each site", ["extra"]),
     ],
@@ -161,9 +164,49 @@ def test_the_last_digits_of_a_total_do_not_tell_of_the_rows_with_a_gap(
         )
     sites.hold(table, DEFAULT).study(**keys)
     request, (total,) = totals_of(sites, RoundRequest)[0]
-    of_events = 2 * total["sent"]["hessian"][-1] - total["sent"]["gradient"]
+    of_events = 2 * total["sent"]["squares"][-1] / 4 - total["sent"]["gradient"]
     ages = of_events[0] * request.runs[0].task.scaling.deviation[0]
     assert ages == pytest.approx(round(ages, decimals), abs=1e-4)
+
+
+def sharing_one_patient():
+    """Return a table in which 41 patients have an implant, 31 a pump, and just one has both."""
+    table = with_events((9, 20, 40)).round({"age": 0})
+    both = table.index == 500
+    return table.assign(
+        implant=((table.index % 25 == 24) | both).astype(int),
+        pump=((table.index % 25 == 3) & (table.index % 100 > 3) | both).astype(int),
+    )
+
+
+def test_no_total_is_the_curvature_of_the_one_patient_whom_two_cells_share(sites):
+    """Newton's Hessians have it, and it can be solved for that patient's row."""
+    table, found = sharing_one_patient(), {}
+    for min_count in (1, 5):
+        sites.hold(table, {"min_count": min_count}).study(model="logistic", held_out=0, **NAMED)
+        request, (total,) = totals_of(sites, RoundRequest)[3]
+        scaling, weights = request.runs[0].task.scaling, request.models[0].astype(float)
+        raw = table.loc[500, ["age", "implant", "pump", "smokes"]].to_numpy(float)
+        p = special.expit((raw - scaling.mean) / scaling.deviation @ weights[:-1] + weights[-1])
+        unscale = np.diag([*scaling.deviation, 1])
+        unscale[:-1, -1] = scaling.mean
+        matrices = [own for own in total["sent"].values() if np.shape(own) == unscale.shape]
+        found[min_count] = [(unscale @ own @ unscale.T)[1, 2] / (p * (1 - p)) for own in matrices]
+    assert found == {1: [pytest.approx(1, rel=1e-4)], 5: []}
+
+
+def test_a_site_refuses_to_send_a_hessian_and_a_smaller_r_is_raised(sites):
+    table, keys = sharing_one_patient(), NAMED | {"model": "logistic", "R": 10}
+    newton = sites.hold(table, {"min_count": 1}).study(**keys)
+    asked = totals_of(sites, RoundRequest)[0][0]
+    sites.hold(table, DEFAULT)
+    with pytest.raises(InputError, match="breaks the cell rule"):
+        sites.ask_north(asked)
+    guarded = sites.study(**keys)
+    assert guarded.runs["R"].tolist() == [50]
+    np.testing.assert_allclose(models(guarded), models(newton), atol=1e-6)
+    last_models = {request.models.tobytes() for request, _ in totals_of(sites, RoundRequest)[25:]}
+    assert len(last_models) == 1
 
 
 def test_effects_refuse_an_input_that_varies_at_one_site_and_absorb_one_that_varies_at_none(sites):
@@ -193,7 +236,7 @@ def test_the_scores_of_a_few_held_out_events_are_not_summed(sites, events, is_se
         for rows, totals in sums["totals"].items()
         if rows == RowSet.HELD_OUT and {"brier", "observed_over_expected"} & totals.metrics.keys()
     ]
-    assert rounds == ([11] if is_sent else [])  # several rounds' sums would tell the inputs
+    assert rounds == ([51] if is_sent else [])  # several rounds' sums would tell the inputs
     assert ("population_brier" in results.runs) == is_sent
     losses = [s["losses"].get(RowSet.HELD_OUT, {}) for _, (s,) in totals_of(sites, RoundRequest)]
     assert sum("loss" in own for own in losses) == is_sent

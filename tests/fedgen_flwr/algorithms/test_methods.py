@@ -15,7 +15,8 @@ from clients.learners.registry import encoder_of, make_learner
 from clients.protocol.plugins import build
 from clients.protocol.seeds import Purpose, batch_seed, stream
 from clients.protocol.specs import Plugin, Run
-from fedgen_flwr import Algorithm, Job, Round, Shard
+from fedgen_flwr import Algorithm, InputError, Job, Round, Shard
+from fedgen_flwr.algorithms.bfgs import BFGS
 from fedgen_flwr.config.catalogue import reference as built_in
 from strategies.schedule import Plan
 from tests import plugins, reference
@@ -143,10 +144,11 @@ def test_the_step_size_decays_from_round_to_round():
     np.testing.assert_allclose(models(results)[0], model, atol=1e-6)
 
 
+@pytest.mark.parametrize("min_count", [0, 2])
 @pytest.mark.parametrize("label", ["ill", "pain"])
-def test_exact_logistic_regression_is_scikit_learns_pooled_fit(label):
+def test_exact_logistic_regression_is_scikit_learns_pooled_fit(label, min_count):
     keys = {"client_column": "site", "label_column": label, "weight_decay": 0.01}
-    results = run(dataset=patients((160, 90, 40)), model="logistic", **keys)
+    results = run(dataset=patients((160, 90, 40)), model="logistic", min_count=min_count, **keys)
     card, learner, x, y, rows_of = dealt(results)
     who = card.trained_on[0]
     rows = np.concatenate(
@@ -157,6 +159,17 @@ def test_exact_logistic_regression_is_scikit_learns_pooled_fit(label):
     scores = learner.predict(models(results), x.astype(np.float32))[0]
     np.testing.assert_allclose(models(results)[0][: fit.coef_.size], fit.coef_.ravel(), atol=1e-5)
     np.testing.assert_allclose(torch.tensor(scores).softmax(1), fit.predict_proba(x), atol=1e-5)
+
+
+def test_the_cell_rule_raises_r_and_a_fit_that_has_not_settled_says_so(monkeypatch, caplog):
+    keys = {"dataset": patients(), **HOSPITALS, "model": "logistic", "min_count": 2, "R": 3}
+    run(**keys)
+    assert "still moving" not in caplog.text
+    with pytest.raises(InputError, match="exact solver sets R to 50"):
+        run(**keys | {"R": [1, 5]})
+    monkeypatch.setattr(BFGS, "fewest_rounds", 1)
+    run(**keys)
+    assert "still moving" in caplog.text
 
 
 def test_fine_tuning_helps_clients_that_differ_also_unseen_ones():

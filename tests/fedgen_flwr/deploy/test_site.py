@@ -61,7 +61,7 @@ def test_the_check_foretells_what_the_log_then_shows(folders):
     )
     assert before == after
     assert check(north, "label-column=ill", "model=logistic")["study"]["ready"]  # with pinned keys
-    assert "- logistic: trial 0, rounds 10, training risk 0." in log
+    assert "- logistic: trial 0, rounds 50, training risk 0." in log
     assert not any("Describe." in line or "Request." in line for line in after)  # all have words
 
 
@@ -130,10 +130,10 @@ def test_a_damaged_line_of_the_log_hides_no_other(folders):
     grid = LocalGrid(client_app.app, [site.node_config for site in folders])
     folders[0].records.mkdir()
     (folders[0].records / "log.jsonl").write_bytes(b'{"time": "\xe2')
-    on_grid(grid, **AT_SITES, model="logistic", R=1)
+    on_grid(grid, **AT_SITES, model="logistic")
     log = command("deploy", "log", "--folder", folders[0].folder).out
     assert "1 lines of the log are damaged" in log
-    assert "Requests from the server: 9," in log
+    assert "Requests from the server: 58," in log
 
 
 def test_a_folder_without_a_policy_is_refused_with_the_command_that_writes_one(folders):
