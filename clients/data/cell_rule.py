@@ -105,12 +105,14 @@ def _entries(x: Array, schema: Schema) -> Array:
 
 
 def blurred(counts: Array, least: int, rows: Array) -> Array:
-    """Add a large number to each count that is not small, so that a total says only that.
-
-    The numbers follow from the client's `rows`, which the server lacks, so a retry is exact.
-    """
-    seed = int.from_bytes(sha256(np.ascontiguousarray(rows).tobytes()).digest())
-    rng = np.random.default_rng(seed)
+    """Add a large number to each count that is not small, so that a total says only that."""
+    rng = secret_generator(rows)
     # A limit of its own, or the mean of many totals would tell how many clients have added one.
     added = rng.integers(2 ** rng.integers(24, 44), size=counts.shape)
     return np.where(counts < least, counts, counts + added)
+
+
+def secret_generator(rows: Array) -> np.random.Generator:
+    """Return one that follows from a client's rows, which the server lacks. So a retry is exact."""
+    seed = int.from_bytes(sha256(np.ascontiguousarray(rows).tobytes()).digest())
+    return np.random.default_rng(seed)

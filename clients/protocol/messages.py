@@ -166,10 +166,10 @@ class SumColumns:
 class CountCells:
     """`statistics`: count the cells of the rows that these runs will sum; see `cells.py`.
 
-    `members` has each run's clients, each with its n. The reply has their 'counts' [runs, ...], or
-    from a site without masks, the inputs that it wants 'left out' [runs, inputs]. `least` is the
-    count below which the server takes a cell to be small. With `of_sites`, which is for secure
-    sums, the reply has only the 'spread' [runs, ...].
+    `members` has each run's clients, each with its n. The reply has the `sums` [runs, ...] under
+    their name, or from a site without masks, the inputs that it wants 'left out' [runs, inputs].
+    `least` is the count below which the server takes a cell to be small. The 'span', and the
+    'products' of each run's `residuals`, are those of `near_copies.py`.
     """
 
     setup: Setup
@@ -177,7 +177,8 @@ class CountCells:
     members: tuple[tuple[tuple[str, int], ...], ...]
     least: int
     masking: Masking | None = None
-    of_sites: bool = False
+    sums: Literal["spread", "counts", "span", "products"] = "counts"
+    residuals: tuple[Array, ...] = ()
 
 
 @dataclass(frozen=True)

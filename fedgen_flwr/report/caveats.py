@@ -86,7 +86,8 @@ def warnings(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> lis
     if max(results.card(row["run"]).findings.get("last_step", [0])) > _LARGEST_LAST_STEP:
         found.append(
             "Warning: the exact solver was still moving in its last round, so the weights are not "
-            f"yet those of the pooled fit. Set R={2 * row['rounds']}, or a larger weight-decay."
+            "yet those of the pooled fit. If an input separates the classes, raise weight-decay. "
+            f"Otherwise set R={2 * row['rounds']}."
         )
     found += _on_own_models(results)
     if results.card(row["run"]).lacks_own_layers:

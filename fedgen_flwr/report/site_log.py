@@ -41,6 +41,8 @@ _NUMBERS = {
     "SumColumns.*magnitudes": "each number's power of ten and decimals among those rows",
     "CountCells.counts": "how many training rows have each category, class, gap and unusual value",
     "CountCells.spread": "which inputs vary here, and which are nearly always 0, or above average",
+    "CountCells.span": "which inputs follow from others among the rows that do not stand out",
+    "CountCells.products": "for how many patients those inputs do not, singly and in pairs",
     "CountCells.left out": "which inputs have too small a cell to be summed here",
     "SumColumns.described.*": "each column's mean and spread, or its shares, over all rows",
     "SumColumns.cells": "a fine histogram of each column, over the rows reserved for scaling",

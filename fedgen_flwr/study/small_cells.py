@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from clients.learners.registry import family_of
-from clients.protocol import cells
+from clients.protocol import cells, near_copies
 from clients.protocol.cells import Spread
-from clients.protocol.errors import Note, listing, warning
+from clients.protocol.errors import InputError, Note, listing, warning
 from clients.protocol.messages import CountCells, Setup
-from clients.protocol.specs import Arrays, Schema
+from clients.protocol.specs import Array, Arrays, Schema
 from strategies.federation import Federation
 from strategies.schedule import Plan
 from strategies.secure_sums import ask_for_total
@@ -22,18 +22,46 @@ def without_small_cells(plans: Sequence[Plan], setup: Setup, federation: Federat
     least = federation.data_summary.min_count
     request = CountCells(setup, tuple(plan.run for plan in plans), members, least)
     spreads, replies = _spreads(request, federation), _ask(request, federation)
-    ruled = []
+    left_outs = []
     for number, (plan, spread) in enumerate(zip(plans, spreads, strict=True)):
         of_run = [{kind: own[number] for kind, own in reply.items()} for reply in replies]
-        task = replace(plan.run.task, left_out=_left_out(plan, of_run, setup.schema, least, spread))
-        ruled.append(replace(plan, run=replace(plan.run, task=task)))
-    return ruled
+        left_outs.append(_left_out(plan, of_run, setup.schema, least, spread))
+    if any("counts" in reply for reply in replies):  # or else each site has looked by itself
+        left_outs = list(_with_near_copies(request, federation, left_outs))
+    return [
+        replace(plan, run=replace(plan.run, task=replace(plan.run.task, left_out=left_out)))
+        for plan, left_out in zip(plans, left_outs, strict=True)
+    ]
 
 
 def _ask(request: CountCells, federation: Federation) -> list[Arrays]:
     if request.setup.mask_keys and not federation.data_summary.simulated:
         return [ask_for_total(federation, request)]
     return federation.ask(request, everyone=True)
+
+
+def _total(request: CountCells, federation: Federation) -> Array:
+    sums = [reply[request.sums] for reply in _ask(request, federation) if request.sums in reply]
+    return np.asarray(np.sum(sums, axis=0))
+
+
+def _with_near_copies(
+    request: CountCells, federation: Federation, left_outs: list[tuple[int, ...]]
+) -> Iterator[tuple[int, ...]]:
+    """Add to each run's inputs that are left out those that nearly follow from the others."""
+    spans = _total(replace(request, sums="span"), federation)
+    residuals = tuple(map(near_copies.residuals_of_suspects, spans, left_outs))
+    totals = _total(replace(request, sums="products", residuals=residuals), federation)
+    for run, products, left_out in zip(request.runs, totals, left_outs, strict=True):
+        copies = near_copies.inputs_to_leave_out(products, request.least)
+        if copies and not family_of(run.training.model).makes_predictions:
+            names = listing((request.setup.schema.input_names[at] for at in copies), 100)
+            raise InputError(
+                f"These inputs follow from earlier columns for all but fewer than {request.least} "
+                f"people, and sums would give those rows away: {names}. Leave out such a column "
+                "with drop-columns, or join its rare values at every site."
+            )
+        yield tuple(sorted([*left_out, *copies]))
 
 
 def _spreads(request: CountCells, federation: Federation) -> Sequence[Spread | None]:
@@ -45,8 +73,7 @@ def _spreads(request: CountCells, federation: Federation) -> Sequence[Spread | N
     hides_sites = data.simulated or any(site.secure_sums for site in data.descriptions)
     if not (hides_sites and request.runs[0].pools_rows):
         return [None] * len(request.runs)
-    replies = _ask(replace(request, of_sites=True), federation)
-    spreads = [*map(Spread.from_rows, np.sum([reply["spread"] for reply in replies], axis=0))]
+    spreads = [*map(Spread.from_rows, _total(replace(request, sums="spread"), federation))]
     for run, spread in zip(request.runs, spreads, strict=True):
         if run.task.has_sites:
             cells.refuse_singling_out(spread, request.setup.schema)
@@ -83,7 +110,7 @@ def notes_on(plans: Sequence[Plan], schema: Schema, least: int) -> Iterator[Note
         or_site, advice = " or a single site", " Check that all sites share units and spellings."
     yield warning(
         f"inputs are left out{where}, because their sums would be about fewer than {least} people"
-        f"{or_site}, or would give such sums away: {names}. No row is changed, and the model is "
-        "that of the other inputs. So the categories that a column leaves out share one weight."
-        + advice
+        f"{or_site}, or would give such sums away: {names}. A near copy of other inputs does that "
+        "too. No row is changed, and the model is that of the other inputs. So the categories that "
+        "a column leaves out share one weight." + advice
     )

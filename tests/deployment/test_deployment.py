@@ -139,6 +139,7 @@ def test_no_patient_is_recovered_from_a_sites_own_sums(federation):
 
 def test_exact_fits_under_the_default_policy_are_those_without_protection(federation, tmp_path):
     table = with_one_alone("a category").drop(columns="implant")  # which only south has
+    table.loc[::25, "blood"], table.loc[::31, "smoker"] = "rare", None  # now all sites have these
     table["lone"] = (table.index == 3).astype(int)
     with federation.sites_with(table):
         for keys in ({"model": "logistic"}, {"model": "linear", "label_column": "age"}):

@@ -70,7 +70,7 @@ def restart_the_superlink(federation):
 
 LONG = {"R": 3, "passes": 5, "baselines": False, "report": False}
 MODELS = {
-    "logistic": {"model": "logistic", "R": 15, "passes": 1},
+    "logistic": {"model": "logistic", "R": 50, "passes": 1},
     "svm": {"features": 200},
     "mlp": {"model": "mlp", "hidden": "16", "device": "cpu", "evaluate_every": 1},
 }
@@ -117,7 +117,8 @@ def test_a_study_that_lost_a_site_resumes_to_the_same_model(federation, model):
 @pytest.mark.deployment
 def test_with_secure_sums_each_rounds_total_is_the_plain_one(federation):
     studies = [AT_SITES | keys | {"R": 2, "baselines": False} for keys in MODELS.values()]
-    masked = federation.overhear(*studies)
+    with federation.sites_with(min_count=1):  # for the same solver
+        masked = federation.overhear(*studies)
     with federation.sites_with(secure_sums=[], min_count=1):
         plain = federation.overhear(*studies)
     for one, other in zip(masked, plain, strict=True):

@@ -58,7 +58,7 @@ def totals(monkeypatch):
 @pytest.mark.slow
 def test_each_rounds_total_and_every_figure_equal_the_plain_ones(sites, totals, name):
     keys = MODELS[name] | {"R": 4, "trials": 2, "baselines": False}
-    masked = sites.hold(patients()).study(**keys)
+    masked = sites.hold(patients(), {"min_count": 1}).study(**keys)  # for the same solver
     plain = sites.hold(patients(), OPEN).study(**keys)
     assert len(totals) == 8
     np.testing.assert_allclose(totals[:4], totals[4:], rtol=0, atol=1e-6)

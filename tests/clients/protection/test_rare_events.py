@@ -44,7 +44,7 @@ def test_the_first_sums_of_effects_do_not_follow_from_the_sites_counts_alone(sit
 def test_effects_do_not_tell_which_site_has_no_event(sites):
     table = with_events((6, 0, 14))
     results = sites.hold(table).study(model="effects", **NAMED)
-    _, cells = totals_of(sites, CountCells)[-1]
+    _, cells = totals_of(sites, CountCells)[1]
     sent = totals_of(sites, RoundRequest)[0][1][0]["sent"]
     heard = np.concatenate([*map(np.ravel, (cells["counts"], *sent.values()))])
     assert not np.isin(heard.round(), [SIZES[1], SIZES[0] + SIZES[2]]).any()
@@ -69,6 +69,15 @@ def test_a_risk_difference_within_sites_needs_consent_and_all_sites_say_the_same
     remarks = [reply.notes[1:] for _, reply in sites.heard.pairs() if hasattr(reply, "rows_read")]
     assert len(set(remarks)) == 1
     assert sites.hold(table).study(model="effects", classes="none").status == "finished"
+
+
+@pytest.mark.parametrize("categorical", ["", "smokes"])
+def test_the_odds_ratio_of_a_single_yes_or_no_needs_consent(sites, categorical):
+    sites.hold(with_events((6, 3, 14)), DEFAULT)
+    keys = NAMED | {"model": "effects", "categorical_columns": categorical}
+    with pytest.raises(InputError, match=r"Adjust for a column of numbers.*revealing-models"):
+        sites.study(**keys, drop_columns="age")
+    assert totals_of(sites, RoundRequest) == []
 
 
 @pytest.mark.parametrize(
@@ -222,7 +231,7 @@ def test_effects_refuse_an_input_that_varies_at_one_site_and_absorb_one_that_var
 
 def test_the_cells_do_not_tell_the_count_of_a_site_where_most_are_ill(sites):
     sites.hold(with_events((130, 3, 14))).study(model="logistic", held_out=0, **NAMED)
-    counts = Counts(*totals_of(sites, CountCells)[-1][1]["counts"][0])
+    counts = Counts(*totals_of(sites, CountCells)[1][1]["counts"][0])
     assert counts.non_zero[-1] == 130 + 3 + 14
     assert counts.unusual[-1] > sum(SIZES)
 
