@@ -17,13 +17,19 @@ def usual_span(x: Array, whose: Array | None, scaling: Scaling, least: int) -> A
 
     If a sum of inputs is ±1 for k people and 0 for all others, each of them has a leverage of at
     least 1/k. So without such rows, that sum is 0 on the whole span.
+
+    A span that rests on single rows would show them. So those of the rest that have a direction to
+    themselves go too, and the span is empty unless many more people remain than it has dimensions.
     """
     rows = _in_steps(x, scaling)
-    weights = _shares(np.ones((len(x), 1)), whose)
-    left, _ = _singular_vectors(np.sqrt(weights) * rows)
-    leverages = (left**2 / weights).sum(axis=1)
-    _, right = _singular_vectors(rows[leverages * (least - 1) < 1 - _ROUNDING])
-    return np.asarray(right.T @ right)
+    people = np.arange(len(x)) if whose is None else whose
+    for most in (1 / (least - 1), 1):
+        is_usual = _leverages(rows, people) < most * (1 - _ROUNDING)
+        rows, people = rows[is_usual], people[is_usual]
+    _, basis = _singular_vectors(rows)
+    if len(np.unique(people)) < max(least, 2 * len(basis)):
+        basis = basis[:0]
+    return np.asarray(basis.T @ basis)
 
 
 def residual_products(x: Array, whose: Array | None, scaling: Scaling, residuals: Array) -> Array:
@@ -45,6 +51,13 @@ def _in_steps(x: Array, scaling: Scaling) -> Array:
     unit = np.where((deviation > 0.01) & (deviation < 1), 1, deviation)
     values = (np.where(np.isnan(x), mean, x) - mean.round()) / unit
     return np.column_stack([np.ones(len(x)), values.reshape(len(x), np.prod(x.shape[1:]))])
+
+
+def _leverages(rows: Array, people: Array) -> Array:
+    """Return each row's leverage in a regression in which each person has a weight of 1."""
+    weights = _shares(np.ones((len(rows), 1)), people)
+    left, _ = _singular_vectors(np.sqrt(weights) * rows)
+    return np.asarray((left**2 / weights).sum(axis=1))
 
 
 def _shares(marks: Array, whose: Array | None) -> Array:

@@ -55,6 +55,17 @@ def test_the_server_learns_only_how_many_differ():
     assert products[products != 0].tolist() == [1]
 
 
+@pytest.mark.parametrize("visits", [1, 3])
+def test_the_span_of_a_small_site_shows_no_number(visits):
+    """It is empty, or it has every number's whole axis."""
+    rng, ranks = np.random.default_rng(0), set()
+    for patients in range(10, 80):
+        x = np.repeat(rng.normal(size=(patients, 10)), visits, axis=0)
+        span = usual_span(x, np.arange(len(x)) // visits, Scaling(), 5)
+        ranks.add(round(span.trace()))
+    assert ranks == {0, 11}
+
+
 def test_sites_at_which_every_row_stands_out_find_a_copy_of_categories_too():
     assert found_in(with_a_copy("any of three", 2, seed=0), 60)[0] == [7]
     assert found_in(with_a_copy("any of three", 12, seed=0), 60)[0] == []
