@@ -244,18 +244,19 @@ class Membership:
     def check_rows(self, config: Config, members: Members, *, all_rows: bool) -> None:
         """Refuse clients whose training rows are too few for their shards."""
         shards, named = _shards(config, all_rows=all_rows), config.partition == "natural"
+        units = "groups" if config.group_column else "rows"
         for rows, name in sorted(zip(members.rows, members.clients, strict=True)):
             least = self._data.site_of[name].min_rows if named else 0
             if 0 < rows < least:
                 raise InputError(
-                    f"Client {name!r} would have {rows} training rows, and its site needs min-rows="
-                    f"{least}. Leave it more: a dictionary reserves none, and a lower held-out or "
-                    "a higher n trains on more."
+                    f"Client {name!r} would have {rows} training {units}, and its site needs "
+                    f"min-rows={least}. Leave it more: a dictionary reserves none, and a lower "
+                    "held-out or a higher n trains on more."
                 )
             if rows // shards < max(least, 1):
                 limit = f"its site's min-rows={least}" if least else "one row"
                 raise InputError(
-                    f"R={config.R} would cut the {rows} training rows of client {name!r} into "
+                    f"R={config.R} would cut the {rows} training {units} of client {name!r} into "
                     f"shards below {limit}. Lower R{_MORE_ROUNDS}"
                 )
             if named and self._data.site_of[name].has_policy and other_uses(config):
