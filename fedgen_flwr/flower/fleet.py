@@ -16,6 +16,7 @@ from flwr.common.constant import ErrorCode
 from flwr.proto.message_pb2 import ObjectTree
 from flwr.supercore.task_identity import TaskIdentity
 
+from clients.learners.allocator import return_freed_memory
 from clients.protocol.errors import RunError
 from clients.protocol.wire import PING
 from fedgen_flwr.flower.connection import (
@@ -26,6 +27,7 @@ from fedgen_flwr.flower.connection import (
 )
 
 _LONGEST_PAUSE = 3.0
+_RESTING_AFTER = 5.0
 _log = logging.getLogger("flwr")
 
 
@@ -33,11 +35,15 @@ def serve(app: ClientApp, config: Mapping[str, Any], connection: Connection) -> 
     """Answer messages one at a time, and in their order. `strategies/pings.py` relies on both."""
     shorten_back_off()
     _log.info("SuperNode ID: %s", connection.node.node_id)
-    last_work, last_run = -float("inf"), 0
+    last_work, last_run, is_resting = -float("inf"), 0, True
     while True:
         if not (arrived := connection.next_message()):
             # Polling costs the SuperLink, so it is quick only while a study is under way.
             idle = time.monotonic() - last_work
+            if idle > _RESTING_AFTER and not is_resting:  # or it would hold its peak for months
+                gc.collect()
+                return_freed_memory()
+                is_resting = True
             time.sleep(min(SHORTEST_PAUSE + idle / 20, _LONGEST_PAUSE))
             continue
         envelope, outline = arrived
@@ -56,7 +62,7 @@ def serve(app: ClientApp, config: Mapping[str, Any], connection: Connection) -> 
         # Each HTTP response is a reference cycle that holds both bodies. Going through the old
         # objects too takes a tenth of a second, so that is done once for each study.
         gc.collect(1 if run == last_run else 2)
-        last_work, last_run = time.monotonic(), run
+        last_work, last_run, is_resting = time.monotonic(), run, False
 
 
 def _reply(

@@ -95,7 +95,7 @@ def test_a_sites_memory_does_not_grow(tools, tmp_path, rounds, growth):
     keys = QUIET | {"model": "mlp", "hidden": "1600-1600", "schedule": "epochs", "batch_size": 64}
     keys |= {"evaluate_every": 0, "certificates": False}
     with Federation(tmp_path, files_of(patients((160,)), tmp_path)) as alone:
-        site, resident = alone.services["north"], []
+        site, at_once, resident = alone.services["north"], [], []
         first_process = site.process
         for number in range(5):
             is_stopped = number in (1, 3)
@@ -105,8 +105,12 @@ def test_a_sites_memory_does_not_grow(tools, tmp_path, rounds, growth):
                 until(lambda due=due: answered(site) >= due, 600, "enough rounds")
                 process.terminate()
             alone.finish(process, code=130 if is_stopped else 0)
+            at_once.append(psutil.Process(site.process.pid).memory_info().rss / 1e6)
+            time.sleep(8)  # after which an idle site has returned what it freed
             resident.append(psutil.Process(site.process.pid).memory_info().rss / 1e6)
-        print(f"\nThe site's memory after each study: {np.round(resident)} MB")
+        print(
+            f"\nThe site's MB as each study ends: {np.round(at_once)}; idle: {np.round(resident)}"
+        )
         assert site.process is first_process
     assert max(resident) < growth * resident[0]
 
