@@ -74,6 +74,7 @@ MODELS = {
     "svm": {"features": 200},
     "mlp": {"model": "mlp", "hidden": "16", "device": "cpu", "evaluate_every": 1},
 }
+FIRST_LOGGED = {"logistic": 5, "svm": 2, "mlp": 2}
 
 
 def assert_as_the_plain_simulation(real, keys):
@@ -96,7 +97,7 @@ def assert_as_the_plain_simulation(real, keys):
 def test_a_disturbed_run_ends_in_the_undisturbed_model(federation, disturb, model):
     name, keys = f"{disturb.__name__}-{model}", LONG | MODELS[model]
     process = federation.study(name, label_column="ill", **keys)
-    assert next(rounds_of(process)) <= 5
+    assert next(rounds_of(process)) == FIRST_LOGGED[model]
     disturb(federation)
     assert process.poll() is None
     federation.finish(process)
@@ -107,7 +108,7 @@ def test_a_disturbed_run_ends_in_the_undisturbed_model(federation, disturb, mode
 def test_a_study_that_lost_a_site_resumes_to_the_same_model(federation, model):
     name, keys = f"resumed-{model}", LONG | MODELS[model]
     process = federation.study(name, label_column="ill", wait=5, **keys)
-    assert next(rounds_of(process)) <= 5
+    assert next(rounds_of(process)) == FIRST_LOGGED[model]
     with federation.services["west"].stopped():
         assert "stayed away" in federation.finish(process, code=1)
     federation.operate("fedgen", "resume", name, "wait=120", "--engine", "fedgen")
