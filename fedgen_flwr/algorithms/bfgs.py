@@ -12,7 +12,7 @@ _SETTLED = 1e-6
 
 @dataclass(frozen=True)
 class BFGS(Newton):
-    """Reaches the fit of Newton's method in more rounds, and without any Hessian.
+    """Reaches the fit of Newton's method in more rounds, with no Hessian after the first.
 
     Two large cells can share a single patient. Their entry of the Hessian is then that patient's
     p (1 - p), and a few rounds' entries can be solved for the whole row. So clients send the mean

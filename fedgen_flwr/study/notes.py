@@ -29,7 +29,7 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
         yield from planner.membership.notes()
     fitted = [setting for setting in planner.settings if setting.has_fitted_rounds]
     for R in sorted({setting.config.R for setting in fitted if setting.has_cell_rule}):
-        does = "sums all rows at once" if R == 1 else "sends no Hessian, and so needs more rounds"
+        does = "sums all rows at once" if R == 1 else "sends a Hessian in its first round only"
         yield Note(f"R is {R}, since under min-count the exact solver {does}.")
     if lowered := [setting.config.R for setting in fitted if not setting.has_cell_rule]:
         yield Note(
