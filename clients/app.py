@@ -18,8 +18,8 @@ from clients.protection.policy import NO_POLICY, read_policy
 from clients.protection.requests import check_request
 from clients.protection.site import Site
 from clients.protocol import wire
+from clients.protocol.data import DataSpec
 from clients.protocol.errors import ColumnError, InputError, OwnersError, ReadingError
-from clients.protocol.specs import DataSpec
 from clients.release import failure, release_reply
 
 _thread_pools = cache(ThreadpoolController)

@@ -9,9 +9,10 @@ import numpy as np
 from clients.data.encoded import Encoded
 from clients.jobs import Visit, make_job, seed_of
 from clients.learners.base import Batch
+from clients.protocol.arrays import Array, read_only
 from clients.protocol.job import Job, Shard
 from clients.protocol.messages import RoundRequest
-from clients.protocol.specs import SHARED_GRAM_ROWS, Array, read_only
+from clients.protocol.model import SHARED_GRAM_ROWS
 from clients.workspace import Workspace
 
 

@@ -7,12 +7,14 @@ from clients.learners.effects import fitted_rows
 from clients.learners.registry import encoder_of
 from clients.protection.policy import UNLESS_REVEALING
 from clients.protocol import cells
+from clients.protocol.arrays import Array, Arrays, read_only
 from clients.protocol.cells import Counts
 from clients.protocol.errors import InputError
 from clients.protocol.job import Shard
 from clients.protocol.messages import CountCells, RoundRequest
+from clients.protocol.model import Task
 from clients.protocol.near_copies import inputs_to_leave_out, residuals_of_suspects
-from clients.protocol.specs import Array, Arrays, Run, Task, read_only
+from clients.protocol.run import Run
 from clients.workspace import Workspace
 
 

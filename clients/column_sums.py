@@ -5,11 +5,11 @@ import numpy as np
 from clients import site_table
 from clients.data import cell_rule
 from clients.protocol import cells
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.bins import count_on_grid
 from clients.protocol.cells import Counts
 from clients.protocol.errors import InputError
 from clients.protocol.messages import ColumnSums, SumColumns
-from clients.protocol.specs import Array, Arrays
 from clients.workspace import Workspace
 
 _MOST_DECIMALS = 12

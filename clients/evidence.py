@@ -8,8 +8,9 @@ from scipy import special
 from clients.data.split.row_sets import shard_start
 from clients.data.split.synthetic import COMMON
 from clients.learners.registry import encoder_of
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.messages import Assignments, RoundRequest
-from clients.protocol.specs import Array, Arrays, MarginProbe, Run
+from clients.protocol.run import MarginProbe, Run
 from clients.sample import Scored
 from clients.workspace import Workspace
 

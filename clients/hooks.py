@@ -11,10 +11,12 @@ import numpy as np
 
 from clients.learners.base import Learner, honoured_by
 from clients.protocol.algorithm import BYTES_PER_VALUE, Algorithm, Update, bytes_of
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
 from clients.protocol.job import Job
+from clients.protocol.model import Training
 from clients.protocol.plugins import build
-from clients.protocol.specs import Array, Run, Training
+from clients.protocol.run import Run
 
 _OWN = "own layers"
 """In a client's state, the entries that an algorithm `stays` with it."""

@@ -11,11 +11,13 @@ from clients.learners.base import Learner, honoured_by
 from clients.learners.encoders import FourierFeatures, Standardise
 from clients.learners.registry import encoder_of
 from clients.memory import require_room
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError, Note, warning
 from clients.protocol.messages import CACHE_SHARE, CountRows, Inspect, ModelInfo, Speed
 from clients.protocol.metric import Metric
+from clients.protocol.model import PARTS
 from clients.protocol.plugins import build
-from clients.protocol.specs import PARTS, Array, Run, dealt_names, is_split
+from clients.protocol.run import Run, dealt_names, is_split
 from clients.timing import speed_of
 from clients.workspace import Workspace
 

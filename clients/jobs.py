@@ -6,10 +6,11 @@ from functools import cache
 import numpy as np
 
 from clients.data.split import row_sets
+from clients.protocol.arrays import Array, read_only
 from clients.protocol.job import Job, Shard
 from clients.protocol.messages import RoundRequest, receipt
+from clients.protocol.model import Layout, Training
 from clients.protocol.seeds import batch_seed
-from clients.protocol.specs import Array, Layout, Training, read_only
 from clients.workspace import Workspace
 
 

@@ -7,7 +7,7 @@ import psutil
 
 from clients.learners.registry import BUILT_IN, Factory, builder, family_of
 from clients.protocol.errors import InputError
-from clients.protocol.specs import Run
+from clients.protocol.run import Run
 
 _BYTES_PER_TRAINED_VALUE = 64
 """A model is at once in the modules, in a job, and in float64 in a message and its reply."""

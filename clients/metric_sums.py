@@ -3,12 +3,13 @@
 import numpy as np
 
 from clients.protocol import histograms
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.messages import RoundRequest
 from clients.protocol.metric import Metric, reads_scores
 from clients.protocol.plugins import build
+from clients.protocol.run import BY_CLIENT, RowSet
 from clients.protocol.scores import ClientScores, Totals, TotalsBySet
-from clients.protocol.specs import BY_CLIENT, Array, Arrays, RowSet
 from clients.sample import Sample, Scored
 from clients.workspace import Workspace
 

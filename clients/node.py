@@ -17,7 +17,9 @@ from clients.devices import GPU_NEEDS, has_gpu_device
 from clients.inspection import count_rows, inspect_runs, learner_notes
 from clients.learners.registry import family_of, takes_task
 from clients.protection.site import Site
+from clients.protocol.arrays import Array
 from clients.protocol.cells import FEWEST_PEOPLE
+from clients.protocol.data import SYNTHETIC, DataSpec, Scaling, Schema
 from clients.protocol.errors import InputError, ReadingError, RunError, as_typed, listing, warning
 from clients.protocol.labels import is_usual_answer, refuse_mixed_spellings
 from clients.protocol.messages import (
@@ -34,7 +36,6 @@ from clients.protocol.messages import (
     SumColumns,
 )
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.specs import SYNTHETIC, Array, DataSpec, Scaling, Schema
 from clients.round import estimate_buffers, play_round
 from clients.workspace import Workspace, pool_at
 

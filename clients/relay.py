@@ -8,8 +8,9 @@ import numpy as np
 
 from clients.jobs import ShardRows, Visit
 from clients.protocol.algorithm import Update
+from clients.protocol.arrays import Array
 from clients.protocol.messages import RoundReply, RoundRequest
-from clients.protocol.specs import Array, Layout
+from clients.protocol.model import Layout
 
 
 def in_order(request: RoundRequest, visits: list[Visit]) -> Iterable[list[Visit]]:

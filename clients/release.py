@@ -13,6 +13,7 @@ import numpy as np
 
 from clients.protection import description, log, masks
 from clients.protection.site import Site
+from clients.protocol.arrays import Array, add_to
 from clients.protocol.errors import InputError, OwnersError, ReadingError, RunError
 from clients.protocol.messages import (
     ColumnSums,
@@ -25,9 +26,8 @@ from clients.protocol.messages import (
     RoundRequest,
     SumColumns,
 )
-from clients.protocol.scores import add_to
+from clients.protocol.run import Run
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.specs import Array, Run
 
 
 @dataclass(frozen=True)

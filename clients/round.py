@@ -16,9 +16,9 @@ from clients.jobs import Visit, cut_shards, job_on, step_count
 from clients.learners.base import Batch
 from clients.privacy import private_jobs
 from clients.protocol.algorithm import Algorithm, Update
+from clients.protocol.arrays import Array, add_to
 from clients.protocol.messages import SILENT, RoundReply, RoundRequest
-from clients.protocol.scores import add_to
-from clients.protocol.specs import Array, RowSet
+from clients.protocol.run import RowSet
 from clients.release import Sender, release_update
 from clients.scoring import score
 from clients.workspace import Workspace

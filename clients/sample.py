@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from clients.protocol.arrays import Array, Arrays, add_to, read_only
 from clients.protocol.metric import Metric
-from clients.protocol.scores import add_to
-from clients.protocol.specs import Array, Arrays, RowSet, read_only
+from clients.protocol.run import RowSet
 
 
 class Sample(NamedTuple):

@@ -12,11 +12,12 @@ from clients.jobs import job_on
 from clients.learners.base import NORMALISED_MARGIN
 from clients.metric_sums import RunMetrics
 from clients.protocol.algorithm import Algorithm
+from clients.protocol.arrays import Array, Arrays, group_means
 from clients.protocol.errors import warning
 from clients.protocol.messages import Assignments, RoundReply, RoundRequest
 from clients.protocol.plugins import build
-from clients.protocol.scores import ClientScores, ScoresBySet, Totals, TotalsBySet, group_means
-from clients.protocol.specs import BY_CLIENT, Array, Arrays, RowSet, Run
+from clients.protocol.run import BY_CLIENT, RowSet, Run
+from clients.protocol.scores import ClientScores, ScoresBySet, Totals, TotalsBySet
 from clients.sample import Scored
 from clients.workspace import Workspace
 

@@ -10,9 +10,10 @@ from functools import partial
 import numpy as np
 
 from clients.data import cell_rule
+from clients.protocol.arrays import Array
 from clients.protocol.cells import FEWEST_PEOPLE, Counts
+from clients.protocol.data import DATE
 from clients.protocol.messages import Described
-from clients.protocol.specs import DATE, Array
 from clients.workspace import Workspace
 
 

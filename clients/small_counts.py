@@ -9,9 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from clients.data.cell_rule import cell_sizes
+from clients.protocol.arrays import Array
 from clients.protocol.cells import is_small
 from clients.protocol.errors import Note, warning
-from clients.protocol.specs import Array, RowSet
+from clients.protocol.run import RowSet
 from clients.sample import Scored
 
 

@@ -6,11 +6,12 @@ from collections.abc import Callable
 import numpy as np
 
 from clients.learners.registry import encoder_of
+from clients.protocol.arrays import Array
 from clients.protocol.job import Job, Shard
 from clients.protocol.messages import Speed
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build
-from clients.protocol.specs import Array, Run
+from clients.protocol.run import Run
 from clients.workspace import Workspace
 
 _SAMPLED_ROWS = 256

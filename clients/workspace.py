@@ -16,8 +16,10 @@ from clients.data.split.synthetic import deal_regression
 from clients.learners.base import Learner
 from clients.learners.registry import encoder_of, make_learner
 from clients.protection.site import Site
+from clients.protocol.arrays import Array
+from clients.protocol.data import DataSpec, Scaling
 from clients.protocol.messages import Masking, RoundRequest, Setup
-from clients.protocol.specs import Array, DataSpec, Deal, RowSet, Run, Scaling
+from clients.protocol.run import Deal, RowSet, Run
 
 
 def pool_at(site: Site, dataset: Dataset, data: DataSpec) -> Pool:

@@ -21,9 +21,11 @@ from clients.learners.neural import networks
 from clients.learners.neural.captured import STEPS_BEFORE_CAPTURE
 from clients.learners.neural.choice import exact_convolutions
 from clients.learners.neural.learner import NetworkLearner, choose_device
+from clients.protocol.arrays import Array
+from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError, RunError
 from clients.protocol.job import Job, Shard
-from clients.protocol.specs import Array, Scaling, Task, Training
+from clients.protocol.model import Task, Training
 from experiments.benchmarks import small_networks
 
 _BUDGET_SECONDS = 240

@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from clients.learners.family import Family
     from clients.learners.neural.local import LocalRule
     from clients.protocol.algorithm import Algorithm, Round, Update
+    from clients.protocol.arrays import Array, Arrays
     from clients.protocol.errors import InputError, RunError
     from clients.protocol.job import Job, Shard
     from clients.protocol.metric import Metric
-    from clients.protocol.specs import Array, Arrays, Layout, Task, Training
+    from clients.protocol.model import Layout, Task, Training
     from fedgen_flwr.api import resume, run
     from fedgen_flwr.flower.measured.app import measured
     from fedgen_flwr.flower.measured.client import measuring_mod, rows_to_score
@@ -37,7 +38,8 @@ _HOMES = {
     "clients.protocol.errors": ("InputError", "RunError"),
     "clients.protocol.job": ("Job", "Shard"),
     "clients.protocol.metric": ("Metric",),
-    "clients.protocol.specs": ("Array", "Arrays", "Layout", "Task", "Training"),
+    "clients.protocol.arrays": ("Array", "Arrays"),
+    "clients.protocol.model": ("Layout", "Task", "Training"),
     "fedgen_flwr.api": ("resume", "run"),
     "fedgen_flwr.flower.own_app": ("make_client_app", "make_strategy"),
     "fedgen_flwr.flower.measured.app": ("measured",),

@@ -5,10 +5,11 @@ from functools import lru_cache
 import numpy as np
 
 from clients.protocol.algorithm import Round
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.errors import RunError
 from clients.protocol.messages import RoundReply, RoundRequest, receipt
+from clients.protocol.run import BY_CLIENT, Plugin, RowSet
 from clients.protocol.seeds import step_batches
-from clients.protocol.specs import BY_CLIENT, Array, Arrays, Plugin, RowSet
 
 
 def audit(request: RoundRequest, reply: object, sender: str) -> RoundReply:

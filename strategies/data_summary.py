@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from clients.protocol.data import Column, DataSpec, Repeats, Scaling, Schema, sorted_labels
 from clients.protocol.errors import InputError, as_typed, listing
 from clients.protocol.labels import as_spelt, positive_last, refuse_mixed_spellings
 from clients.protocol.messages import ClientInfo, Describe, Description
-from clients.protocol.specs import Column, DataSpec, Repeats, Scaling, Schema, sorted_labels
 
 
 @dataclass(frozen=True)

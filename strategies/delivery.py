@@ -7,10 +7,10 @@ import numpy as np
 from flwr.app import Message
 
 from clients.protocol import wire
+from clients.protocol.arrays import Array, add_to
 from clients.protocol.errors import RunError
 from clients.protocol.messages import Masking, MaskIsUsed, RoundReply, RoundRequest
-from clients.protocol.scores import Totals, add_to
-from clients.protocol.specs import Array
+from clients.protocol.scores import Totals
 from strategies import relay, secure_sums
 from strategies.audit import audit
 from strategies.federation import Federation

@@ -12,9 +12,9 @@ from flwr.serverapp import Grid
 from flwr.supercore.inflatable.inflatable_utils import ObjectPushError
 
 from clients.protocol import wire
+from clients.protocol.data import DataSpec
 from clients.protocol.errors import InputError, Note, RunError, listing
 from clients.protocol.messages import Describe, Description, Request
-from clients.protocol.specs import DataSpec
 from strategies.data_summary import DataSummary, summarise_data
 from strategies.pings import Pings
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from clients.protocol.arrays import Array
 from clients.protocol.messages import RoundReply, RoundRequest
-from clients.protocol.specs import Array, Layout
+from clients.protocol.model import Layout
 
 
 def carry_on(request: RoundRequest, whole: RoundReply, part: RoundReply, runs: Array) -> None:

@@ -12,13 +12,13 @@ import numpy as np
 from flwr.app import Message
 
 from clients.protocol.algorithm import BYTES_PER_VALUE, Round, bytes_of
+from clients.protocol.arrays import Array, Arrays, add_to
 from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.fixed_point import ROUND_WORDS
 from clients.protocol.messages import SILENT, Assignments, RoundReply, RoundRequest
 from clients.protocol.metric import Metric, reads_scores
 from clients.protocol.plugins import build
-from clients.protocol.scores import add_to, bin_targets, has_small_class
-from clients.protocol.specs import Array, Arrays
+from clients.protocol.scores import bin_targets, has_small_class
 from strategies.audit import checked_update
 from strategies.delivery import Delivery
 from strategies.federation import Federation

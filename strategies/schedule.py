@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
+from clients.protocol.arrays import Array
 from clients.protocol.messages import Order
+from clients.protocol.run import Plugin, Run
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.specs import Array, Plugin, Run
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from clients.protocol import fixed_point, wire
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.errors import RunError
 from clients.protocol.messages import (
     ColumnSums,
@@ -24,7 +25,6 @@ from clients.protocol.messages import (
     Shape,
     SumColumns,
 )
-from clients.protocol.specs import Array, Arrays
 from strategies.federation import Federation
 
 _ROUNDING = 1e-14

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from clients.protocol.algorithm import Algorithm
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.messages import Assignments, Setup
+from clients.protocol.model import Layout
 from clients.protocol.plugins import build
 from clients.protocol.scores import ScoresBySet, TotalsBySet
-from clients.protocol.specs import Array, Arrays, Layout
 from strategies.schedule import Plan
 
 

@@ -8,8 +8,8 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from clients.protocol.arrays import Arrays
 from clients.protocol.errors import InputError, Note, warning
-from clients.protocol.specs import Arrays
 from strategies.delivery import Delivery
 from strategies.federation import Federation, Patience, SitesAwayError
 from strategies.round import count_before_scoring, estimate_buffers, make_request, settle

@@ -8,8 +8,9 @@ from hashlib import sha256
 import numpy as np
 
 from clients.data.dataset import Dataset, Labels
+from clients.protocol.arrays import Array
 from clients.protocol.cells import CUTS, Counts, columns_of
-from clients.protocol.specs import Array, Scaling, Schema
+from clients.protocol.data import Scaling, Schema
 
 _USUAL_TEXTS, _MOST_TEXTS, _ROWS_PER_FURTHER_TEXT = 10, 40, 25
 

@@ -5,9 +5,10 @@ from hashlib import sha256
 
 import numpy as np
 
+from clients.protocol.arrays import Array
 from clients.protocol.codec import digest_of
+from clients.protocol.data import Column, Repeats, Scaling, sorted_labels
 from clients.protocol.errors import Note
-from clients.protocol.specs import Array, Column, Repeats, Scaling, sorted_labels
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from clients.data.recent import Recent
 from clients.data.split.pool import Rows
 from clients.learners.encoders import Encoder, Raw
-from clients.protocol.specs import Array, read_only
+from clients.protocol.arrays import Array, read_only
 
 _BLOCK_VALUES = 1 << 21
 _CACHE_LINE = 64

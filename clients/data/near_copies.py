@@ -6,7 +6,8 @@
 import numpy as np
 
 from clients.data.cell_rule import secret_generator
-from clients.protocol.specs import Array, Scaling
+from clients.protocol.arrays import Array
+from clients.protocol.data import Scaling
 
 _ROUNDING = 1e-4
 """What single precision can leave of a residual that is 0, in units of about a deviation."""

@@ -10,10 +10,11 @@ import numpy as np
 
 from clients.learners.encoders import Encoder
 from clients.learners.family import Family
+from clients.protocol.arrays import Array, read_only
 from clients.protocol.errors import InputError, Note, listing
 from clients.protocol.job import Job, Shard
+from clients.protocol.model import Layout, RowGradients
 from clients.protocol.plugins import declared
-from clients.protocol.specs import Array, Layout, RowGradients, read_only
 
 NORMALISED_MARGIN = "normalised_margin"
 """The name under which a linear two-class learner scores y<w, x> / (|w| |x|)."""

@@ -10,7 +10,9 @@ import numpy as np
 
 from clients.learners.base import Learner, linear_outputs
 from clients.learners.family import DataFacts, Family, Keys
-from clients.protocol.specs import Array, Column, Layout, Task, Training
+from clients.protocol.arrays import Array
+from clients.protocol.data import Column
+from clients.protocol.model import Layout, Task, Training
 
 ROUNDS = 30
 """A finite estimate is reached in far fewer. The rest tell it from one that grows without end."""

@@ -6,8 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
+from clients.protocol.arrays import Array
+from clients.protocol.data import Scaling
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.specs import Array, Scaling
 
 
 class Encoder(Protocol):

@@ -8,7 +8,7 @@ computed on its own or cut from that of all its client's rows.
 import numpy as np
 
 from clients.learners.compiling import compiled
-from clients.protocol.specs import Array
+from clients.protocol.arrays import Array
 
 
 @compiled(fastmath={"reassoc", "contract"})

@@ -11,8 +11,9 @@ import numba
 import numpy as np
 
 from clients.learners.compiling import compiled
+from clients.protocol.arrays import Array
 from clients.protocol.job import Job
-from clients.protocol.specs import Array, Training
+from clients.protocol.model import Training
 
 # Sums may be vectorised, but NaN must still propagate: it is how divergence is noticed.
 _FAST_MATH = {"reassoc", "contract"}

@@ -6,8 +6,10 @@ import numpy as np
 
 from clients.learners.base import SGD_KEYS, Learner, affine_gradients, quick_outputs, sphere_point
 from clients.learners.family import DataFacts, Family, Keys, PrivateSteps, rounded
+from clients.protocol.arrays import Array
+from clients.protocol.data import Scaling
 from clients.protocol.job import Job
-from clients.protocol.specs import Array, Layout, RowGradients, Scaling, Task, Training
+from clients.protocol.model import Layout, RowGradients, Task, Training
 
 
 def _defaults_for(keys: Keys, data: DataFacts) -> dict[str, object]:

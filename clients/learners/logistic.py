@@ -16,8 +16,9 @@ from clients.learners.base import (
     with_first_class,
 )
 from clients.learners.family import DataFacts, Family, Keys, PrivateSteps, rounded
+from clients.protocol.arrays import Array, read_only
 from clients.protocol.job import Job
-from clients.protocol.specs import Array, Layout, RowGradients, Task, Training, read_only
+from clients.protocol.model import Layout, RowGradients, Task, Training
 
 _NEWTON_BY_DEFAULT = 500
 _MOST_FOR_NEWTON = 2000

@@ -17,8 +17,8 @@ from clients.learners.neural import families as neural
 from clients.learners.svm import SVM
 from clients.learners.trees.learner import BoostedTrees
 from clients.protocol.errors import InputError
+from clients.protocol.model import NODES_LEARNER, Task, Training
 from clients.protocol.plugins import arguments_for, load_factory
-from clients.protocol.specs import NODES_LEARNER, Task, Training
 
 _LEARNERS = {
     "svm": SVM,

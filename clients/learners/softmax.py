@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from clients.learners.compiling import compiled
-from clients.protocol.specs import Array
+from clients.protocol.arrays import Array
 
 _FAST_MATH = {"reassoc", "contract"}  # NaN must still propagate: it is how divergence is noticed
 _compile = compiled(fastmath=_FAST_MATH, error_model="numpy")

@@ -17,17 +17,10 @@ from clients.learners.base import (
 )
 from clients.learners.encoders import FourierFeatures, MixedFeatures
 from clients.learners.family import DataFacts, Family, Keys, PrivateSteps, rounded
+from clients.protocol.arrays import Array, read_only
 from clients.protocol.errors import InputError
 from clients.protocol.job import Job
-from clients.protocol.specs import (
-    SHARED_GRAM_ROWS,
-    Array,
-    Layout,
-    RowGradients,
-    Task,
-    Training,
-    read_only,
-)
+from clients.protocol.model import SHARED_GRAM_ROWS, Layout, RowGradients, Task, Training
 
 _NO_GRAM = read_only(np.empty((0, 0), np.float32))
 _MOST_GRAM_ROWS = 4096

@@ -8,7 +8,7 @@ from clients.protocol.accounting import USUAL_DELTA, epsilon_of
 from clients.protocol.codec import digest_of
 from clients.protocol.errors import InputError
 from clients.protocol.messages import RoundRequest
-from clients.protocol.specs import Run
+from clients.protocol.run import Run
 from clients.workspace import Workspace
 
 

@@ -13,8 +13,10 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from scipy import special
 
 from clients.learners.base import Learner
+from clients.protocol.arrays import Array
 from clients.protocol.job import Job, Shard
-from clients.protocol.specs import Array, Layout, Noise, RowGradients, Training
+from clients.protocol.model import Layout, RowGradients, Training
+from clients.protocol.run import Noise
 
 _MOST_VALUES = 1 << 23
 _UNDERFLOW = 1e-30

@@ -22,7 +22,7 @@ from clients.protocol.messages import (
     RoundRequest,
     Shape,
 )
-from clients.protocol.specs import BY_CLIENT
+from clients.protocol.run import BY_CLIENT
 
 
 def entry(reply: object, request: Request | None) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from clients.protection.policy import FEWEST_PARTIES
 from clients.protection.site import Site
 from clients.protocol import fixed_point
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.codec import pack
 from clients.protocol.errors import InputError, OwnersError
 from clients.protocol.messages import (
@@ -32,7 +33,6 @@ from clients.protocol.messages import (
     Summing,
 )
 from clients.protocol.scores import ClientScores
-from clients.protocol.specs import Array, Arrays
 
 _BY_SITE = ("receipt", "steps", "diverged")
 

@@ -10,9 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from clients.data.read.decoding import decode
 from clients.protocol.accounting import USUAL_DELTA, mu_for
+from clients.protocol.data import DataSpec
 from clients.protocol.errors import InputError
 from clients.protocol.ranges import Epsilon
-from clients.protocol.specs import DataSpec
 
 FEWEST_PARTIES = 2
 TWO_SITES = (

@@ -11,6 +11,7 @@ from clients.learners.registry import BUILT_IN, family_of
 from clients.protection.policy import UNLESS_REVEALING, Policy
 from clients.protection.site import Site
 from clients.protocol.accounting import USUAL_DELTA, mu_for
+from clients.protocol.data import AT_SITES, NAMED_DATASETS, DataSpec
 from clients.protocol.errors import InputError, as_typed, listing
 from clients.protocol.labels import fold
 from clients.protocol.messages import (
@@ -22,7 +23,7 @@ from clients.protocol.messages import (
     SumColumns,
     Summing,
 )
-from clients.protocol.specs import AT_SITES, NAMED_DATASETS, DataSpec, Run
+from clients.protocol.run import Run
 
 _MOST_EPSILON = 10
 _BUILT_IN_PLUGIN = re.compile(r"(fedgen_flwr\.(?:algorithms|metrics)\.(\w+)):(\w+)")

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.job import Job
-from clients.protocol.specs import Array, Arrays, Layout, Task
+from clients.protocol.model import Layout, Task
 
 BYTES_PER_VALUE = 4
 HOOKS = ("init", "broadcast", "prepare", "finish", "update", "personalise", "stays")

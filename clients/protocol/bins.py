@@ -10,8 +10,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from clients.protocol.arrays import Array
+from clients.protocol.data import Scaling, Schema
 from clients.protocol.histograms import merged_bins
-from clients.protocol.specs import Array, Scaling, Schema
 
 MOST_BINS = 128
 GRIDS = 3

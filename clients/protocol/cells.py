@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from clients.protocol.arrays import Array
+from clients.protocol.data import Column, Schema
 from clients.protocol.errors import InputError, listing
-from clients.protocol.specs import Array, Column, Schema
 
 FEWEST_PEOPLE = 5
 """Nothing in a results folder is about fewer, whatever `min-count` is."""

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from clients.protocol import errors, messages, scores, specs
-from clients.protocol.specs import Array
+from clients.protocol import data, errors, messages, model, run, scores
+from clients.protocol.arrays import Array
 
 _HEADER = "header"
 _SHARED_TYPES = {
     value.__name__: value
-    for module in (errors, specs, scores, messages)
+    for module in (errors, data, model, run, scores, messages)
     for value in vars(module).values()
     if isinstance(value, type) and is_dataclass(value)
 }

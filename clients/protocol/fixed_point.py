@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from clients.protocol.arrays import Array
 from clients.protocol.scores import Totals
-from clients.protocol.specs import Array
 
 ROUND_WORDS = 2
 SCALING_WORDS = 4

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from clients.protocol.specs import Array, Arrays
+from clients.protocol.arrays import Array, Arrays
 
 _ROUNDING = 1e-6
 

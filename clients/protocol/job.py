@@ -6,8 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.errors import InputError
-from clients.protocol.specs import Array, Arrays, Layout, Task
+from clients.protocol.model import Layout, Task
 
 
 class Shard:

@@ -8,22 +8,12 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from clients.protocol.arrays import Array, Arrays
+from clients.protocol.data import DataSpec, Repeats, Scaling, Schema
 from clients.protocol.errors import Note
+from clients.protocol.model import Layout
+from clients.protocol.run import Deal, Plugin, RowSet, Run, TrainedRows
 from clients.protocol.scores import ClientScores, ScoresBySet, TotalsBySet
-from clients.protocol.specs import (
-    Array,
-    Arrays,
-    DataSpec,
-    Deal,
-    Layout,
-    Plugin,
-    Repeats,
-    RowSet,
-    Run,
-    Scaling,
-    Schema,
-    TrainedRows,
-)
 
 CACHE_SHARE = 0.65
 """The share of the key `memory` that nodes may spend on encoded rows."""

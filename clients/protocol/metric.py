@@ -3,8 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.plugins import overrides
-from clients.protocol.specs import Array, Arrays
 
 
 class Metric(ABC):

@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from clients.protocol.specs import Array
+from clients.protocol.arrays import Array
 
 _ZERO = 1e-8
 

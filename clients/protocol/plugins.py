@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from clients.protocol.errors import InputError, suggest
-from clients.protocol.specs import Options, Plugin
+from clients.protocol.model import Options
+from clients.protocol.run import Plugin
 
 T = TypeVar("T")
 

@@ -8,22 +8,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from clients.protocol.arrays import Array, Arrays, add_to, group_means
 from clients.protocol.cells import is_small
 from clients.protocol.histograms import targets_for
-from clients.protocol.specs import Array, Arrays, RowSet
-
-
-def add_to(totals: Arrays, arrays: Arrays, weight: float = 1.0) -> None:
-    """Add named arrays to their running sums."""
-    for name, array in arrays.items():
-        totals[name] = totals.get(name, 0.0) + weight * np.asarray(array, np.float64)
-
-
-def group_means(values: Array, sizes: Array | None) -> Array:
-    """Return the mean of each group of values [rows]. Without groups, each row is one."""
-    if sizes is None:
-        return values
-    return np.asarray(np.add.reduceat(values, np.cumsum(sizes) - sizes, dtype=np.float64) / sizes)
+from clients.protocol.run import RowSet
 
 
 @dataclass

@@ -6,7 +6,8 @@ from hashlib import blake2b
 
 import numpy as np
 
-from clients.protocol.specs import Array, Run
+from clients.protocol.arrays import Array
+from clients.protocol.run import Run
 
 
 class Purpose(IntEnum):

@@ -7,7 +7,7 @@ unit with a surprising value, and none gives 0.
 import math
 from typing import TypeVar
 
-from clients.protocol.specs import Array
+from clients.protocol.arrays import Array
 
 Values = TypeVar("Values", float, Array)
 LARGE_ERROR = 9

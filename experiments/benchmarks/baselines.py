@@ -8,7 +8,8 @@ from sklearn.linear_model import SGDClassifier
 from clients.data.read import sources
 from clients.data.split.pool import Pool
 from clients.learners.encoders import FourierFeatures
-from clients.protocol.specs import Array, DataSpec
+from clients.protocol.arrays import Array
+from clients.protocol.data import DataSpec
 
 EPOCHS = 40
 CLASSES = {"mnist": "1 vs 6", "digits": "0,1,2,3,4 vs 5,6,7,8,9"}

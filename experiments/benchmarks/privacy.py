@@ -12,8 +12,8 @@ from torch import nn
 import fedgen_flwr
 from clients.data.read import sources
 from clients.learners.encoders import Standardise
+from clients.protocol.data import DataSpec
 from clients.protocol.errors import InputError
-from clients.protocol.specs import DataSpec
 
 _BATCH, _EPOCHS = 512, 10
 _STEP_SIZES = {"logistic": 0.5, "mlp": 1.0}

@@ -16,9 +16,11 @@ from torch.utils.data import DataLoader, Dataset
 from clients.learners.allocator import claim_process
 from clients.learners.neural.learner import NetworkLearner, choose_device
 from clients.learners.neural.networks import ARCHITECTURES
+from clients.protocol.arrays import Array
+from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError, listing
 from clients.protocol.job import Job, Shard
-from clients.protocol.specs import Array, Scaling, Task, Training
+from clients.protocol.model import Task, Training
 from experiments.benchmarks.timing import median_seconds
 
 MEAN, DEVIATION = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)

@@ -11,8 +11,9 @@ from threadpoolctl import threadpool_limits
 from clients.learners.base import Batch
 from clients.learners.gram import gram_matrix
 from clients.learners.svm import SVM
+from clients.protocol.arrays import Array, read_only
 from clients.protocol.job import Job, Shard
-from clients.protocol.specs import Array, Task, Training, read_only
+from clients.protocol.model import Task, Training
 from experiments.benchmarks import baselines
 
 K = 10

@@ -14,8 +14,9 @@ from clients.data.read import sources
 from clients.data.split.dealing import ClientRows, deal_rows
 from clients.data.split.pool import Pool
 from clients.learners.encoders import Standardise
+from clients.protocol.arrays import Array
+from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError
-from clients.protocol.specs import Array, Scaling
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 from threadpoolctl import threadpool_limits
 
 import fedgen_flwr
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
-from clients.protocol.specs import Array
 from experiments.benchmarks.tables import Trial, trials_of
 from fedgen_flwr.analysis.intervals import estimate
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
-from clients.protocol.specs import Array
 from clients.protocol.targets import CLASSES
 from fedgen_flwr.analysis.intervals import paired_floor, t_quantile
 from fedgen_flwr.analysis.statistics import Sweep

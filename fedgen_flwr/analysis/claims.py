@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from clients.protocol.specs import Repeats
+from clients.protocol.data import Repeats
 from fedgen_flwr.analysis.advice import fewest_rounds
 from fedgen_flwr.analysis.statistics import Sweep
 from fedgen_flwr.analysis.stored_study import StoredStudy

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
-from clients.protocol.specs import Array
+from clients.protocol.arrays import Array
 
 LEVEL = 0.05
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from clients.protocol.specs import Array
+from clients.protocol.arrays import Array
 from clients.protocol.standard_errors import units_of_a_share
 
 Limits: TypeAlias = tuple[float, float]

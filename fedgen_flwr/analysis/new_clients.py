@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from pandas.core.groupby import DataFrameGroupBy
 
-from clients.protocol.specs import Array, dealt_names
+from clients.protocol.arrays import Array
+from clients.protocol.run import dealt_names
 from fedgen_flwr.analysis.intervals import Estimate, Limits, of_trained_models, over_clients
 
 

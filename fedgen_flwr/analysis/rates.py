@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from clients.protocol.specs import Array
+from clients.protocol.arrays import Array
 from fedgen_flwr.analysis.intervals import Estimate, estimate
 from fedgen_flwr.analysis.statistics import FIGURES, Sweep, label
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from clients.protocol.arrays import Array, Arrays
+from clients.protocol.run import RowSet
 from clients.protocol.scores import ClientScores, ScoresBySet, Totals, TotalsBySet
-from clients.protocol.specs import Array, Arrays, RowSet
 from clients.protocol.standard_errors import error_of_a_share
 from fedgen_flwr.analysis.statistics import GROUPS, PERCENTILES
 from fedgen_flwr.metrics.auc import LOWER_EDGES

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError, listing, suggest
-from clients.protocol.specs import Array
 from clients.protocol.standard_errors import units_of_a_share
 from clients.protocol.targets import CLASSES, Target
 from fedgen_flwr.analysis.intervals import (

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from clients.protocol.arrays import Array
+from clients.protocol.data import MADE_CLIENTS
 from clients.protocol.errors import InputError
-from clients.protocol.specs import MADE_CLIENTS, Array, is_split
+from clients.protocol.run import is_split
 from clients.protocol.targets import CLASSES, NUMBER, Target
 from fedgen_flwr.analysis import methods, rates
 from fedgen_flwr.analysis.new_clients import NewClients

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from pydantic import Field
 from scipy import special
 
+from clients.protocol.arrays import Array
 from clients.protocol.ranges import Amount, Inside, Positive, Share
-from clients.protocol.specs import Array
 from fedgen_flwr.bounds.base import Bound, Count, formula, require
 
 FEWEST_SAMPLES = 8

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from clients.protocol.algorithm import Algorithm
+from clients.protocol.arrays import Array
+from clients.protocol.data import MADE_CLIENTS, Repeats
 from clients.protocol.messages import ModelInfo
-from clients.protocol.specs import MADE_CLIENTS, Array, Repeats, RowSet, Wanted, is_split
+from clients.protocol.run import RowSet, Wanted, is_split
 from fedgen_flwr.bounds.risk import FEWEST_SAMPLES
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.evidence import Evidence

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from clients.protocol.specs import Array
+from clients.protocol.arrays import Array
 from fedgen_flwr.bounds.risk import binomial_limit, invert_kl
 
 

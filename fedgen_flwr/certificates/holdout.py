@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
-from clients.protocol.specs import Array, RowSet
+from clients.protocol.run import RowSet
 from fedgen_flwr.certificates.base import (
     Certificate,
     Conditions,

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from clients.protocol.specs import Repeats, RowSet, Wanted
+from clients.protocol.data import Repeats
+from clients.protocol.run import RowSet, Wanted
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.base import (
     UNKNOWN_HISTORY,

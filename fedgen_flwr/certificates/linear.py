@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
-from clients.protocol.specs import Array, MarginProbe, RowSet, Wanted
+from clients.protocol.arrays import Array
+from clients.protocol.run import MarginProbe, RowSet, Wanted
 from fedgen_flwr.bounds.risk import FEWEST_SAMPLES, invert_kl
 from fedgen_flwr.certificates.base import (
     TOO_FEW_ROWS,

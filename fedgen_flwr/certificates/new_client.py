@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from clients.protocol.specs import Array, RowSet
+from clients.protocol.arrays import Array
+from clients.protocol.run import RowSet
 from fedgen_flwr import bounds
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.base import Certificate, FinishedRun, Granted, Verdicts, Withheld

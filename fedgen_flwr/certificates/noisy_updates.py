@@ -7,7 +7,7 @@ import numpy as np
 
 from clients.protocol.algorithm import HOOKS
 from clients.protocol.plugins import declared
-from clients.protocol.specs import RowSet, Wanted
+from clients.protocol.run import RowSet, Wanted
 from fedgen_flwr import bounds
 from fedgen_flwr.bounds.risk import FEWEST_SAMPLES
 from fedgen_flwr.certificates.about import About

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
 
-from clients.protocol.specs import split_names
+from clients.protocol.data import split_names
 from fedgen_flwr.cli.options import Command, Json, emit
 from fedgen_flwr.report.text import printable
 

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from clients.learners.family import DataFacts
 from clients.learners.registry import FAMILIES
-from clients.protocol.specs import NAMED_DATASETS, Array, DataSpec, Deal, is_split
+from clients.protocol.arrays import Array
+from clients.protocol.data import NAMED_DATASETS, DataSpec
+from clients.protocol.run import Deal, is_split
 from fedgen_flwr.config.catalogue import Value
 from fedgen_flwr.config.keys import USUAL_ROUNDS, Config
 from fedgen_flwr.config.membership import Membership

@@ -7,9 +7,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from clients.protocol.data import DATE, REGRESSION, Column, DataSpec
 from clients.protocol.errors import InputError, as_typed, listing, suggest
 from clients.protocol.labels import fold
-from clients.protocol.specs import DATE, REGRESSION, Column, DataSpec
 from fedgen_flwr.config.toml_files import read_toml
 
 _ENTRIES = ("usual", "categories", "missing", "unit")

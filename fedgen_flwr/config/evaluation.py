@@ -1,6 +1,6 @@
 """After which rounds a run is scored, beside its last."""
 
-from clients.protocol.specs import NAMED_DATASETS
+from clients.protocol.data import NAMED_DATASETS
 from fedgen_flwr.config.keys import Resolved
 from fedgen_flwr.config.membership import Members
 from strategies.data_summary import DataSummary

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from clients.learners.base import SGD_KEYS
+from clients.protocol.data import NAMED_DATASETS, SYNTHETIC
 from clients.protocol.errors import InputError, Note, listing, warning
 from clients.protocol.messages import ModelInfo
-from clients.protocol.specs import NAMED_DATASETS, SYNTHETIC, is_split
+from clients.protocol.run import is_split
 from fedgen_flwr.config.catalogue import KEYS, UNCHANGED
 from fedgen_flwr.config.held_out import n_is_a_budget
 from fedgen_flwr.config.keys import Config

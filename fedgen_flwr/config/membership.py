@@ -4,17 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
+from clients.protocol.arrays import Array
+from clients.protocol.data import NAMED_DATASETS, SYNTHETIC, split_names
 from clients.protocol.errors import InputError, Note, listing, suggest
+from clients.protocol.run import dealt_names, is_split, unseen_rows
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.specs import (
-    NAMED_DATASETS,
-    SYNTHETIC,
-    Array,
-    dealt_names,
-    is_split,
-    split_names,
-    unseen_rows,
-)
 from fedgen_flwr.config.catalogue import DEFAULTS
 from fedgen_flwr.config.held_out import n_is_a_budget, other_uses, training_rows
 from fedgen_flwr.config.keys import Config

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from clients.protocol.data import Schema, split_names
 from clients.protocol.errors import InputError
 from clients.protocol.messages import ModelInfo
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build, own_fields
-from clients.protocol.specs import Plugin, Schema, split_names
+from clients.protocol.run import Plugin
 from fedgen_flwr.config.catalogue import BUILT_IN
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.resolve import own_options, plugin

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from clients.protection.policy import FEWEST_PARTIES
+from clients.protocol.data import SYNTHETIC
 from clients.protocol.errors import InputError
-from clients.protocol.specs import SYNTHETIC, is_split
+from clients.protocol.run import is_split
 from fedgen_flwr.config.defaults import Facts
 from fedgen_flwr.config.dictionary import read_dictionary
 from fedgen_flwr.config.held_out import n_is_a_budget

@@ -7,20 +7,12 @@ from dataclasses import dataclass, fields, replace
 from typing import TypeVar
 
 from clients.protocol.algorithm import HOOKS, Algorithm
+from clients.protocol.arrays import Array
+from clients.protocol.data import REGRESSION, SYNTHETIC, DataSpec
 from clients.protocol.errors import InputError, listing, suggest
+from clients.protocol.model import Options, Training
 from clients.protocol.plugins import build, declared, load_factory, overrides, own_fields
-from clients.protocol.specs import (
-    BY_CLIENT,
-    REGRESSION,
-    SYNTHETIC,
-    Array,
-    DataSpec,
-    Deal,
-    Options,
-    Plugin,
-    RowSet,
-    Training,
-)
+from clients.protocol.run import BY_CLIENT, Deal, Plugin, RowSet
 from fedgen_flwr.config import catalogue, held_out
 from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, UNCHANGED, Value
 from fedgen_flwr.config.defaults import Facts, with_defaults

@@ -10,8 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from clients.protocol.data import split_names
 from clients.protocol.errors import InputError, suggest
-from clients.protocol.specs import split_names
 from fedgen_flwr.config.catalogue import (
     BUILT_IN,
     DOCUMENTED,

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
+from clients.protocol.data import split_names
 from clients.protocol.errors import InputError, listing, suggest
-from clients.protocol.specs import split_names
 from fedgen_flwr.config.catalogue import BUILT_IN, Key, Value
 
 MOST_SETTINGS = 10_000

@@ -23,9 +23,9 @@ from clients.protection.masks import fingerprint, public_key
 from clients.protection.policy import TWO_SITES
 from clients.protection.site import Site
 from clients.protocol.accounting import USUAL_DELTA, epsilon_of
+from clients.protocol.data import DataSpec
 from clients.protocol.errors import InputError, OwnersError, listing
 from clients.protocol.labels import fold
-from clients.protocol.specs import DataSpec
 from fedgen_flwr.config.resolve import data_spec
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.deploy.site import SiteFolder

@@ -15,8 +15,9 @@ from clients.data.read.copies import counted_once, find_copies
 from clients.learners.registry import Factory
 from clients.node import Node
 from clients.protection.site import Site
+from clients.protocol.data import REGRESSION, DataSpec, Scaling
 from clients.protocol.errors import InputError
-from clients.protocol.specs import NODES_LEARNER, REGRESSION, DataSpec, Scaling
+from clients.protocol.model import NODES_LEARNER
 
 if TYPE_CHECKING:
     from strategies.strategy import ShardStrategy

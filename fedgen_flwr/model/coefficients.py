@@ -8,7 +8,8 @@ import pandas as pd
 from scipy import special
 
 from clients.learners.registry import encoder_of, make_learner
-from clients.protocol.specs import Array, Column, Schema
+from clients.protocol.arrays import Array
+from clients.protocol.data import Column, Schema
 from fedgen_flwr.model.effects import effects_of
 from fedgen_flwr.results.cards import ModelCard
 

@@ -15,8 +15,8 @@ from clients.data.read import new_rows
 from clients.data.read.arrays import array_names
 from clients.data.read.cells import word_for
 from clients.data.read.files import frame_sheet
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError, listing
-from clients.protocol.specs import Array
 from fedgen_flwr.model.predicting import Predictor
 from fedgen_flwr.model.unusual import unusual_inputs, unusual_notes
 

@@ -13,10 +13,10 @@ from clients.data.read.cells import as_words
 from clients.data.read.copies import copied_rows
 from clients.data.read.identifiers import repeated_identifiers
 from clients.data.read.new_rows import NewRows
+from clients.protocol.arrays import Array, group_means
 from clients.protocol.errors import InputError, listing
 from clients.protocol.labels import as_spelt, fold, group_words
-from clients.protocol.scores import ClientScores, group_means
-from clients.protocol.specs import Array
+from clients.protocol.scores import ClientScores
 from clients.protocol.standard_errors import LARGE_ERROR, error_of_a_mean
 from clients.protocol.targets import CLASSES
 from fedgen_flwr.analysis.intervals import Estimate, of_trained_models

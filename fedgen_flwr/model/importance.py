@@ -6,7 +6,7 @@ import pandas as pd
 from clients.learners.registry import make_learner
 from clients.learners.trees.forest import features_of, importances
 from clients.learners.trees.learner import BoostedTrees
-from clients.protocol.specs import Array
+from clients.protocol.arrays import Array
 from fedgen_flwr.results.cards import ModelCard
 
 

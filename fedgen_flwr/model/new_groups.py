@@ -7,9 +7,9 @@ import pyarrow as pa
 from clients.data.read.cells import as_words, blank
 from clients.data.read.grouping import group_names
 from clients.data.read.new_rows import NewRows
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
 from clients.protocol.labels import fold
-from clients.protocol.specs import Array
 from fedgen_flwr.model.trained_rows import trained_groups
 from fedgen_flwr.results.cards import ModelCard
 

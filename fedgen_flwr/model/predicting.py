@@ -12,8 +12,8 @@ from clients.data.read import new_rows
 from clients.data.read.new_rows import NewRows
 from clients.learners.base import Learner
 from clients.learners.registry import encoder_of
+from clients.protocol.arrays import Array
 from clients.protocol.errors import RunError
-from clients.protocol.specs import Array
 from fedgen_flwr.model.saved import SavedModel
 from fedgen_flwr.model.unusual import unusual_inputs, unusual_notes
 

@@ -9,8 +9,10 @@ from safetensors import SafetensorError, safe_open
 
 from clients.learners.base import Learner
 from clients.learners.registry import make_learner
+from clients.protocol.arrays import Array
+from clients.protocol.data import Schema
 from clients.protocol.errors import InputError
-from clients.protocol.specs import NODES_LEARNER, Array, Layout, Schema, Training
+from clients.protocol.model import NODES_LEARNER, Layout, Training
 from fedgen_flwr.results import migrate
 from fedgen_flwr.results.cards import ModelCard, card_from, fields_of
 from fedgen_flwr.results.files import write_atomically

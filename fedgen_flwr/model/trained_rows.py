@@ -12,8 +12,9 @@ from clients.data.dataset import Dataset, Labels
 from clients.data.read import sources
 from clients.data.split.dealing import known_rows
 from clients.data.split.pool import Pool
+from clients.protocol.arrays import Array
+from clients.protocol.data import SYNTHETIC
 from clients.protocol.errors import InputError
-from clients.protocol.specs import SYNTHETIC, Array
 from fedgen_flwr.results import migrate
 from fedgen_flwr.results.cards import ModelCard
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from clients.protocol.arrays import Array
 from clients.protocol.errors import listing
-from clients.protocol.specs import Array
 from fedgen_flwr.results.cards import ModelCard
 
 DEVIATIONS = 8

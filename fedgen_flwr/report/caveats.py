@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from clients.learners.registry import FAMILIES
+from clients.protocol.data import SYNTHETIC
 from clients.protocol.labels import group_words
-from clients.protocol.specs import SYNTHETIC
 from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.amounts import Amounts

@@ -7,9 +7,9 @@ from typing import Any
 
 import pandas as pd
 
+from clients.protocol.data import NAMED_DATASETS
 from clients.protocol.errors import as_typed, listing
 from clients.protocol.labels import group_words
-from clients.protocol.specs import NAMED_DATASETS
 from fedgen_flwr.analysis.claims import Scope
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.config.keys import Config

@@ -11,7 +11,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from clients.protocol.specs import Array
+from clients.protocol.arrays import Array
 from fedgen_flwr.analysis.intervals import Estimate
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.blocks import words

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from clients.protocol.specs import Array
+from clients.protocol.arrays import Array
 from fedgen_flwr import bounds
 from fedgen_flwr.analysis.claims import chosen_setting
 from fedgen_flwr.analysis.intervals import Estimate

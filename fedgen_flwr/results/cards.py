@@ -9,16 +9,9 @@ from pydantic import TypeAdapter
 
 from clients.learners.family import Family
 from clients.learners.registry import FAMILIES, family_of
-from clients.protocol.specs import (
-    NAMED_DATASETS,
-    DataSpec,
-    Layout,
-    Schema,
-    Task,
-    TrainedRows,
-    Training,
-    sorted_labels,
-)
+from clients.protocol.data import NAMED_DATASETS, DataSpec, Schema, sorted_labels
+from clients.protocol.model import Layout, Task, Training
+from clients.protocol.run import TrainedRows
 
 Fields: TypeAlias = dict[str, Any]
 PRIVATE_DATA = "(private)"

@@ -3,8 +3,8 @@
 from typing import Any
 
 from clients.protocol.codec import pack, unpack
+from clients.protocol.run import RowSet
 from clients.protocol.scores import ClientScores, Totals
-from clients.protocol.specs import RowSet
 from strategies.stack import RunProgress, StackProgress
 
 

@@ -23,8 +23,8 @@ from pyarrow import ArrowException
 from pydantic_core import to_json
 from safetensors import SafetensorError, safe_open
 
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError, listing, suggest
-from clients.protocol.specs import Array
 from fedgen_flwr.config.catalogue import shapes
 from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.config.toml_files import read_toml

@@ -20,10 +20,11 @@ import safetensors.numpy
 
 from clients.data.dataset import Dataset, Labels
 from clients.data.read import sources
+from clients.protocol.data import DataSpec, Quirk
 from clients.protocol.errors import InputError
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build
-from clients.protocol.specs import DataSpec, Plugin, Quirk
+from clients.protocol.run import Plugin
 from clients.protocol.standard_errors import error_of_a_share
 from fedgen_flwr.config.catalogue import BUILT_IN, KEYS, OWN_KEYS
 from fedgen_flwr.config.sweeps import Keys

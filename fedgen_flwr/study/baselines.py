@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from clients.protocol.specs import Array, Layout, Plugin, RowSet, Wanted
+from clients.protocol.arrays import Array
+from clients.protocol.model import Layout
+from clients.protocol.run import Plugin, RowSet, Wanted
 from fedgen_flwr.config.catalogue import reference
 from fedgen_flwr.config.keys import Config
 from strategies.schedule import Plan

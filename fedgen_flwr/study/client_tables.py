@@ -6,10 +6,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from clients.protocol.arrays import Array
 from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.metric import Metric
+from clients.protocol.run import BY_CLIENT, RowSet
 from clients.protocol.scores import ClientScores
-from clients.protocol.specs import BY_CLIENT, Array, RowSet
 from fedgen_flwr.analysis import risks
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.standard_errors import error_of_a_risk

@@ -17,10 +17,11 @@ from clients.data.read import sources
 from clients.data.read.column_warnings import is_identifier
 from clients.data.read.missing_codes import named_values
 from clients.data.read.sheets import find_label
+from clients.protocol.arrays import Array
 from clients.protocol.cells import FEWEST_PEOPLE
+from clients.protocol.data import DATE, REGRESSION, Column, DataSpec
 from clients.protocol.errors import ColumnError, InputError
 from clients.protocol.labels import positive_last
-from clients.protocol.specs import DATE, REGRESSION, Array, Column, DataSpec
 
 _HEADING = """\
 # A draft from the table's rows, for the key dictionary. Check every entry.

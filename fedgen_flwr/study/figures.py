@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from clients.protocol.metric import Metric
-from clients.protocol.specs import BY_CLIENT, RowSet
+from clients.protocol.run import BY_CLIENT, RowSet
 from fedgen_flwr.analysis import drift, risks
 from fedgen_flwr.analysis.risks import Weights
 from fedgen_flwr.analysis.statistics import GROUPS

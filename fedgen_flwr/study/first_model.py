@@ -11,10 +11,13 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
+from clients.protocol.arrays import Array
+from clients.protocol.data import DataSpec, Schema
 from clients.protocol.errors import InputError, listing
 from clients.protocol.labels import as_spelt, fold
 from clients.protocol.messages import ModelInfo, Setup
-from clients.protocol.specs import Array, DataSpec, Layout, Schema, TrainedRows, Training
+from clients.protocol.model import Layout, Training
+from clients.protocol.run import TrainedRows
 from fedgen_flwr.certificates.base import History
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.model.saved import SavedModel, has_card, open_model

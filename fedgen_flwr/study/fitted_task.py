@@ -8,9 +8,11 @@ from itertools import compress
 import numpy as np
 
 from clients.protocol import bins
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.cells import FEWEST_PEOPLE
+from clients.protocol.data import MADE_CLIENTS, Scaling
 from clients.protocol.messages import ColumnSums, Described, Setup, SumColumns
-from clients.protocol.specs import MADE_CLIENTS, Array, Arrays, Scaling, Task
+from clients.protocol.model import Task
 from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.results.cards import ModelCard

@@ -14,8 +14,9 @@ import safetensors.numpy
 from clients.data.dataset import Dataset, Labels
 from clients.data.read.files import frame_sheet
 from clients.data.split import partitioners
+from clients.protocol.arrays import Array, Arrays
+from clients.protocol.data import MADE_CLIENTS, DataSpec
 from clients.protocol.errors import InputError, listing
-from clients.protocol.specs import MADE_CLIENTS, Array, Arrays, DataSpec
 from fedgen_flwr.results.files import write_atomically
 
 

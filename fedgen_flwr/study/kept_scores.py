@@ -7,8 +7,8 @@ import numpy as np
 from clients.protocol import histograms
 from clients.protocol.cells import FEWEST_PEOPLE, is_small
 from clients.protocol.metric import Metric
+from clients.protocol.run import RowSet
 from clients.protocol.scores import ClientScores, bin_targets
-from clients.protocol.specs import RowSet
 from fedgen_flwr.analysis import risks
 from fedgen_flwr.study.figures import client_sizes
 from strategies.schedule import Plan

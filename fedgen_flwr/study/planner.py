@@ -9,7 +9,9 @@ from itertools import count
 import numpy as np
 
 from clients.protocol.algorithm import Algorithm
+from clients.protocol.arrays import Array
 from clients.protocol.cells import FEWEST_PEOPLE
+from clients.protocol.data import NAMED_DATASETS, split_names
 from clients.protocol.errors import InputError, listing
 from clients.protocol.messages import (
     CACHE_SHARE,
@@ -22,16 +24,7 @@ from clients.protocol.messages import (
 )
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build, overrides
-from clients.protocol.specs import (
-    NAMED_DATASETS,
-    Array,
-    Deal,
-    Noise,
-    Run,
-    Wanted,
-    is_split,
-    split_names,
-)
+from clients.protocol.run import Deal, Noise, Run, Wanted, is_split
 from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS
 from fedgen_flwr.certificates.base import Conditions
 from fedgen_flwr.certificates.holdout import require_later_shards

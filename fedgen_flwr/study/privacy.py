@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from clients.protocol.accounting import USUAL_DELTA, delta_for, epsilon_of, mu_for
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
-from clients.protocol.specs import Array, Noise
+from clients.protocol.run import Noise
 from fedgen_flwr.config.keys import Resolved
 from fedgen_flwr.results.cards import Privacy
 from fedgen_flwr.study.entries import Entry

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
+from clients.protocol.arrays import Arrays
+from clients.protocol.data import AT_SITES, NAMED_DATASETS, split_names
 from clients.protocol.errors import InputError, Note, RunError, listing, warning
-from clients.protocol.specs import AT_SITES, NAMED_DATASETS, Arrays, split_names
 from fedgen_flwr.config.evaluation import trained_rows
 from fedgen_flwr.config.idle_keys import check_learner_keys, idle_keys, refuse_idle_keys
 from fedgen_flwr.config.resolve import data_spec, resolved_keys

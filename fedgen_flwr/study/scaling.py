@@ -4,8 +4,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.cells import Counts
-from clients.protocol.specs import Array, Arrays, Column, Scaling, Schema
+from clients.protocol.data import Column, Scaling, Schema
 
 Fit: TypeAlias = Literal["exact", "sgd", "private"]
 _PRIVATE_CATEGORY = 2 / 3

@@ -7,10 +7,11 @@ import numpy as np
 
 from clients.learners.registry import family_of
 from clients.protocol import cells, near_copies
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.cells import Spread
+from clients.protocol.data import Schema
 from clients.protocol.errors import InputError, Note, listing, warning
 from clients.protocol.messages import CountCells, Setup
-from clients.protocol.specs import Array, Arrays, Schema
 from strategies.federation import Federation
 from strategies.schedule import Plan
 from strategies.secure_sums import ask_for_total

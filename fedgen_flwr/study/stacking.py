@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from clients.protocol.algorithm import Algorithm
+from clients.protocol.data import NAMED_DATASETS
 from clients.protocol.messages import CACHE_SHARE
+from clients.protocol.model import SHARED_GRAM_ROWS
 from clients.protocol.plugins import overrides
-from clients.protocol.specs import NAMED_DATASETS, SHARED_GRAM_ROWS
 from fedgen_flwr.config.evaluation import trained_rows
 from fedgen_flwr.study.entries import Entry
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 
+from clients.protocol.arrays import Array
+from clients.protocol.model import Task
+from clients.protocol.run import RowSet
 from clients.protocol.scores import TotalsBySet
-from clients.protocol.specs import Array, RowSet, Task
 from clients.protocol.standard_errors import LARGE_ERROR, Values, error_of_a_mean, error_of_a_share
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from clients.protocol.data import SYNTHETIC
 from clients.protocol.metric import Metric
-from clients.protocol.specs import SYNTHETIC, RowSet, TrainedRows
+from clients.protocol.run import RowSet, TrainedRows
 from clients.protocol.standard_errors import error_of_a_share
 from fedgen_flwr.analysis import drift, risks
 from fedgen_flwr.certificates.base import FinishedRun

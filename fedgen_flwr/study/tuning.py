@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from clients.protocol.data import split_names
 from clients.protocol.errors import InputError, listing
-from clients.protocol.specs import split_names
 from fedgen_flwr.config.catalogue import KEYS
 from fedgen_flwr.config.resolve import Setting
 from fedgen_flwr.config.sweeps import Keys, canonical

@@ -15,9 +15,11 @@ from clients.learners.encoders import Standardise
 from clients.node import Node
 from clients.protection.site import Site
 from clients.protocol import codec
+from clients.protocol.data import DataSpec, Scaling, Schema
 from clients.protocol.errors import InputError
 from clients.protocol.messages import Assignments, RoundRequest, Setup
-from clients.protocol.specs import DataSpec, Deal, Run, Scaling, Schema, Task, Training, dealt_names
+from clients.protocol.model import Task, Training
+from clients.protocol.run import Deal, Run, dealt_names
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(200, 5)).astype(np.float32), Labels.of(RNG.integers(2, size=200))

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from clients.protocol.specs import Deal, Plugin, Run, Task, Training
+from clients.protocol.model import Task, Training
+from clients.protocol.run import Deal, Plugin, Run
 from strategies.schedule import Plan
 
 

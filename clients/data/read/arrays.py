@@ -12,8 +12,9 @@ from clients.data.dataset import Dataset, Labels
 from clients.data.read import limits
 from clients.data.read.columns import to_dataset
 from clients.data.read.sheets import Sheet
+from clients.protocol.arrays import Array
+from clients.protocol.data import REGRESSION, DataSpec, Scaling
 from clients.protocol.errors import InputError, Note, listing
-from clients.protocol.specs import REGRESSION, Array, DataSpec, Scaling
 
 _NAMINGS = (
     ("x", "y"),

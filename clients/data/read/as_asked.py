@@ -6,8 +6,9 @@ import numpy as np
 
 from clients.data.dataset import Dataset
 from clients.data.read import limits
+from clients.protocol.arrays import Array
+from clients.protocol.data import DataSpec, Scaling
 from clients.protocol.errors import InputError
-from clients.protocol.specs import Array, DataSpec, Scaling
 
 
 def as_asked(dataset: Dataset, spec: DataSpec) -> Dataset:

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
-from clients.protocol.specs import Array
 
 Cells: TypeAlias = pa.ChunkedArray
 Locate: TypeAlias = Callable[[int], str]

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from clients.data.dataset import Dataset
+from clients.protocol.arrays import Array
 from clients.protocol.cells import FEWEST_PEOPLE
+from clients.protocol.data import Column, DataSpec
 from clients.protocol.errors import Note, as_typed, warning
-from clients.protocol.specs import Array, Column, DataSpec
 
 _SAMPLE = 20_000
 _FEWEST_ROWS = 20

@@ -26,9 +26,10 @@ from clients.data.read.sheets import (
 )
 from clients.data.read.table import Table
 from clients.data.read.vetting import vetted
+from clients.protocol.arrays import Array
+from clients.protocol.data import REGRESSION, UNLISTED, Column, DataSpec
 from clients.protocol.errors import InputError, Note, listing, warning
 from clients.protocol.labels import BLANK
-from clients.protocol.specs import REGRESSION, UNLISTED, Array, Column, DataSpec
 
 _FINEST_DETAIL = 1e-4
 """Single precision serves while it rounds a column by less than this share of its deviation."""

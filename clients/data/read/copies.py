@@ -9,8 +9,9 @@ from scipy import special
 
 from clients.data.dataset import Dataset
 from clients.data.read.column_warnings import is_identifier
+from clients.protocol.arrays import Array
+from clients.protocol.data import DataSpec
 from clients.protocol.errors import listing, warning
-from clients.protocol.specs import Array, DataSpec
 
 _WIDE = 32
 _LEVEL = 0.001

@@ -8,8 +8,9 @@ import numpy as np
 from clients.data.dataset import Dataset, Labels
 from clients.data.read import cells
 from clients.data.read.table import Table
+from clients.protocol.arrays import Array
+from clients.protocol.data import Column
 from clients.protocol.errors import InputError, as_typed, listing, warning
-from clients.protocol.specs import Array, Column
 
 _FEWEST_ROWS, _MOST_FAR_OUTSIDE, _MOST_ON_ONE_SIDE = 20, 0.25, 0.9
 

@@ -11,9 +11,9 @@ import pyarrow.csv
 
 from clients.data.read import limits
 from clients.data.read.sheets import SAMPLED_LINES, Sheet, find_header
+from clients.protocol.data import DataSpec
 from clients.protocol.errors import InputError
 from clients.protocol.labels import fold
-from clients.protocol.specs import DataSpec
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _SAMPLED_CHARACTERS = 1 << 22

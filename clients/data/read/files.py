@@ -26,9 +26,9 @@ from clients.data.read.columns import to_dataset
 from clients.data.read.decoding import decode
 from clients.data.read.delimited import read_delimited
 from clients.data.read.sheets import Sheet
+from clients.protocol.data import DataSpec
 from clients.protocol.errors import InputError, listing
 from clients.protocol.labels import fold
-from clients.protocol.specs import DataSpec
 
 _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,

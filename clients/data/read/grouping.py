@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 
 from clients.data.dataset import Dataset, Labels
 from clients.data.read.cells import Cells, as_words
+from clients.protocol.arrays import Array
+from clients.protocol.data import Repeats
 from clients.protocol.errors import Note, warning
-from clients.protocol.specs import Array, Repeats
 
 
 def with_groups(dataset: Dataset, cells: Cells, column: str) -> Dataset:

@@ -14,9 +14,10 @@ from clients.data.read import limits
 from clients.data.read.as_asked import resized
 from clients.data.read.columns import to_dataset
 from clients.data.read.sheets import Sheet, find_column, find_label
+from clients.protocol.arrays import Array
+from clients.protocol.data import REGRESSION, DataSpec
 from clients.protocol.errors import InputError, Note, listing
 from clients.protocol.labels import fold
-from clients.protocol.specs import REGRESSION, Array, DataSpec
 
 PATIENT_SECONDS = 5
 _BATCH = 1024

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clients.data.read.cells import Cells, as_numbers
-from clients.protocol.specs import Array
+from clients.protocol.arrays import Array
 
 _PERSON = (
     "patient|pat|pt|subject|subj|person|participant|respondent|individual|customer|user|member|"

@@ -7,9 +7,9 @@ import numpy as np
 
 from clients.data.dataset import Labels
 from clients.data.read.cells import Locate
+from clients.protocol.arrays import Array
 from clients.protocol.errors import as_typed
 from clients.protocol.labels import BLANK
-from clients.protocol.specs import Array
 
 _PUNCTUATION = " .,;:!?'\"*"
 _MOST_CLASSES = 30

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from clients.protocol.data import Column
 from clients.protocol.errors import InputError, as_typed
-from clients.protocol.specs import Column
 
 MOST_BYTES = 4 << 30
 MOST_ROWS = 20_000_000

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clients.data.read.cells import ERROR_CELL, Cells, matches
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
 from clients.protocol.labels import fold
-from clients.protocol.specs import Array
 
 _DOUBTFUL = re.compile(r"-?(9+|9+[78]|88+|77+)(\.9+)?|-1|0")
 _SIZES = [

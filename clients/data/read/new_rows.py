@@ -15,9 +15,11 @@ from clients.data.read.missing_codes import named_values
 from clients.data.read.sheets import Sheet, find_column, find_label, with_distinct_headers
 from clients.data.read.table import Table
 from clients.data.split.pool import expand
+from clients.protocol.arrays import Array
+from clients.protocol.data import REGRESSION, Column, DataSpec, Schema
 from clients.protocol.errors import InputError, listing, warning
 from clients.protocol.labels import fold
-from clients.protocol.specs import REGRESSION, Array, Column, DataSpec, Schema, Task
+from clients.protocol.model import Task
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clients.data.read.cells import Cells, Locate, as_numbers, blank_among_numbers, matches, present
+from clients.protocol.arrays import Array
+from clients.protocol.data import DATE
 from clients.protocol.errors import InputError, as_typed, listing
-from clients.protocol.specs import DATE, Array
 
 CLOCK = "time of day in hours"
 _FEW_TEXTS = 20

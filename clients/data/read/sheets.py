@@ -8,9 +8,9 @@ from itertools import count, pairwise, zip_longest
 import pyarrow as pa
 
 from clients.data.read.cells import MISSING
+from clients.protocol.data import DataSpec
 from clients.protocol.errors import ColumnError, InputError, listing, suggest
 from clients.protocol.labels import fold
-from clients.protocol.specs import DataSpec
 
 SAMPLED_LINES = 200
 """How many lines are looked at to find the header and the separator."""

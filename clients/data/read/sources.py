@@ -11,8 +11,8 @@ import numpy as np
 from clients.data.dataset import Dataset, Labels
 from clients.data.read.as_asked import as_asked
 from clients.data.read.cache import cached
+from clients.protocol.data import NAMED_DATASETS, REGRESSION, DataSpec, Scaling
 from clients.protocol.errors import InputError, listing, suggest
-from clients.protocol.specs import NAMED_DATASETS, REGRESSION, DataSpec, Scaling
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".csv.gz", ".tsv.gz")
 _HUB_IDS = {"mnist": "ylecun/mnist", "cifar10": "uoft-cs/cifar10", "femnist": "flwrlabs/femnist"}

@@ -15,9 +15,10 @@ from clients.data.read import limits, quantities
 from clients.data.read.cells import Cells
 from clients.data.read.missing_codes import NamedValue, named_values
 from clients.data.read.sheets import Sheet, find_column
+from clients.protocol.arrays import Array
+from clients.protocol.data import DATE, Column, DataSpec
 from clients.protocol.errors import ColumnError, InputError, Note, listing
 from clients.protocol.labels import BLANK, fold
-from clients.protocol.specs import DATE, Array, Column, DataSpec
 
 _MOST_FAULTS = 20
 

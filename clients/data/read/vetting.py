@@ -8,8 +8,8 @@ import numpy as np
 from clients.data.cell_rule import cell_sizes, count, has_too_many_texts
 from clients.data.dataset import Dataset
 from clients.protocol.cells import FEWEST_PEOPLE
+from clients.protocol.data import Column
 from clients.protocol.errors import InputError, Note, listing
-from clients.protocol.specs import Column
 
 
 def vetted(dataset: Dataset, min_count: int) -> Dataset:

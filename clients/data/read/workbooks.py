@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 from clients.data.read import limits
 from clients.data.read.cells import MISSING
 from clients.data.read.sheets import SAMPLED_LINES, Sheet, find_header
+from clients.protocol.data import DataSpec
 from clients.protocol.errors import InputError, as_typed, listing
 from clients.protocol.labels import fold
-from clients.protocol.specs import DataSpec
 
 Cells = list[tuple[object, ...]]
 _HOLDS_CELLS = re.compile(r"worksheets/[^/]*\.xml$|sharedStrings\.xml$")

@@ -10,9 +10,11 @@ import numpy as np
 from clients.data.dataset import Dataset
 from clients.data.split.partitioners import split_rows
 from clients.data.split.pool import Pool, Rows
+from clients.protocol.arrays import Array
+from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError
+from clients.protocol.run import Deal, TrainedRows, dealt_names, unseen_rows
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.specs import Array, Deal, Scaling, TrainedRows, dealt_names, unseen_rows
 
 
 class ClientRows(NamedTuple):

@@ -6,7 +6,7 @@ Only what reads the rows turns those into all of the group's.
 
 import numpy as np
 
-from clients.protocol.specs import Array
+from clients.protocol.arrays import Array
 
 
 class Groups:

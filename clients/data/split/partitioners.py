@@ -8,9 +8,10 @@ import numpy as np
 
 from clients.data.recent import Recent
 from clients.data.split.pool import Pool
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
+from clients.protocol.run import Deal
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.specs import Array, Deal
 
 ROW = "fedgen_row"
 FEWEST_ROWS = 10

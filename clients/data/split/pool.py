@@ -9,12 +9,13 @@ import numpy as np
 from clients.data.cell_rule import cell_sizes
 from clients.data.dataset import Dataset, Labels
 from clients.data.split.groups import Groups
+from clients.protocol.arrays import Array
 from clients.protocol.cells import FEWEST_PEOPLE, is_small
+from clients.protocol.data import REGRESSION, Column, Schema
 from clients.protocol.errors import InputError, listing
 from clients.protocol.labels import as_spelt
 from clients.protocol.messages import ClientInfo
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.specs import REGRESSION, Array, Column, Schema
 
 _FEW_CLASSES = 20
 

@@ -8,8 +8,9 @@ from typing import TypeVar
 import numpy as np
 
 from clients.data.split.dealing import ClientRows
+from clients.protocol.arrays import Array
+from clients.protocol.run import RowSet, Run
 from clients.protocol.seeds import step_batches
-from clients.protocol.specs import Array, RowSet, Run
 
 Count = TypeVar("Count", int, Array)
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from clients.data.split.dealing import ClientRows, Dealt
 from clients.data.split.pool import Rows
+from clients.protocol.arrays import Array
+from clients.protocol.run import Deal, dealt_names
 from clients.protocol.seeds import Purpose, stream
-from clients.protocol.specs import Array, Deal, dealt_names
 
 HELD_OUT_ROWS = 50
 COMMON = ""

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from clients.learners.neural.plain import Feed
 from clients.learners.neural.replica import Replica, generator_of
+from clients.protocol.arrays import Array
 from clients.protocol.errors import Note, warning
 from clients.protocol.job import Job
-from clients.protocol.specs import Array, Task, Training
+from clients.protocol.model import Task, Training
 
 MOST_STREAMS = 8
 MOST_GRAPHS = 2

@@ -15,9 +15,10 @@ from clients.learners.neural.plain import Trainer
 from clients.learners.neural.replica import Replica
 from clients.learners.neural.stacked import StackedNetwork, StackTrainer
 from clients.learners.neural.tracing import Trace, mixes_rows, trace
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
 from clients.protocol.job import Job, Shard
-from clients.protocol.specs import Array, Task, Training
+from clients.protocol.model import Task, Training
 
 _SMALL_STEP = 100_000
 """Up to this many parameters and activations, a step costs more in calls than in arithmetic."""

@@ -5,8 +5,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from clients.protocol.arrays import Array
 from clients.protocol.job import Job
-from clients.protocol.specs import Array, Task
+from clients.protocol.model import Task
 
 PADDING = 4
 

@@ -19,10 +19,12 @@ from clients.learners.neural.plain import Trainer
 from clients.learners.neural.replica import generator_of
 from clients.learners.neural.replicas import Replicas
 from clients.learners.neural.row_gradients import GradientsByRow
+from clients.protocol.arrays import Array
+from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError, Note, RunError
 from clients.protocol.job import Job, Shard
+from clients.protocol.model import RowGradients, Task, Training
 from clients.protocol.plugins import overrides
-from clients.protocol.specs import Array, RowGradients, Scaling, Task, Training
 
 _BATCH_BYTES = {"cpu": 32 << 20, "cuda": 400 << 20}
 _TRY_CAPTURED = (

@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from clients.protocol.errors import InputError
 from clients.protocol.job import Job
+from clients.protocol.model import Training
 from clients.protocol.plugins import build, overrides
-from clients.protocol.specs import Plugin, Training
+from clients.protocol.run import Plugin
 
 
 class LocalRule:

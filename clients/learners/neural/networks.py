@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clients.protocol.errors import InputError
-from clients.protocol.specs import Task, Training
+from clients.protocol.model import Task, Training
 
 
 class _Block(nn.Module):

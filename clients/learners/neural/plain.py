@@ -8,8 +8,9 @@ from torch import Tensor
 
 from clients.learners.neural.inputs import draw_moves, step_draws
 from clients.learners.neural.replica import Replica, generator_of
+from clients.protocol.arrays import Array
 from clients.protocol.job import Job
-from clients.protocol.specs import Array, Training
+from clients.protocol.model import Training
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from clients.learners.neural.frozen import freeze_statistics, frozen_tensors
 from clients.learners.neural.inputs import Inputs
 from clients.learners.neural.local import LocalRule, local_rule
+from clients.protocol.arrays import Array
 from clients.protocol.job import Job
+from clients.protocol.model import Layout, Task, TensorInfo, Training
 from clients.protocol.plugins import overrides
-from clients.protocol.specs import Array, Layout, Task, TensorInfo, Training
 
 
 class Replica:

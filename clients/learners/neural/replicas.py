@@ -7,7 +7,7 @@ from torch import nn
 
 from clients.learners.neural import frozen
 from clients.learners.neural.replica import Replica
-from clients.protocol.specs import Task, Training
+from clients.protocol.model import Task, Training
 
 
 class Replicas:

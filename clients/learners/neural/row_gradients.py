@@ -12,8 +12,9 @@ from clients.learners.neural.inputs import draw_moves
 from clients.learners.neural.local import LocalRule
 from clients.learners.neural.replica import Replica, generator_of
 from clients.learners.neural.tracing import trace
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
-from clients.protocol.specs import Array, RowGradients, Training
+from clients.protocol.model import RowGradients, Training
 
 _MOST_VALUES = 1 << 23
 

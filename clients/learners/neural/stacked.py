@@ -16,8 +16,9 @@ from torch import Tensor
 from clients.learners.neural.replica import Replica
 from clients.learners.neural.stacked_rows import StackedRows, Step, batch_sizes
 from clients.learners.neural.tracing import Trace
+from clients.protocol.arrays import Array
 from clients.protocol.job import Job
-from clients.protocol.specs import Array, Training
+from clients.protocol.model import Training
 
 Gradient: TypeAlias = list[Tensor | tuple[Tensor, Tensor]]
 """For each trained tensor its gradient [jobs, ...], or two stacks of matrices with that product."""

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from clients.learners.trees.layout import BITS, GAIN, INPUT, MISSING, SET
-from clients.protocol.specs import Array, Task
+from clients.protocol.arrays import Array
+from clients.protocol.model import Task
 
 _ROOM = 200 << 20
 

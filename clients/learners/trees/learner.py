@@ -7,8 +7,9 @@ import numpy as np
 from clients.learners.base import Learner, class_scores, with_first_class
 from clients.learners.family import DataFacts, Family, Keys
 from clients.learners.trees import forest
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
-from clients.protocol.specs import Array, Layout, Task, Training
+from clients.protocol.model import Layout, Task, Training
 
 _MOST_SUMS = 20_000_000
 

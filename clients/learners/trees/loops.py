@@ -15,7 +15,7 @@ from clients.learners.trees.layout import (
     MISSING_LEFT,
     SET,
 )
-from clients.protocol.specs import Array
+from clients.protocol.arrays import Array
 
 _SMOOTHING = 10.0
 """Added to each curvature when categories are ordered, so that rare ones lie in the middle."""

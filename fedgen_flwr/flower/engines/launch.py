@@ -5,8 +5,8 @@ from pathlib import Path
 
 from clients.app import build_app, configured_node
 from clients.learners.registry import forget_learners
+from clients.protocol.data import NAMED_DATASETS
 from clients.protocol.errors import InputError, Note
-from clients.protocol.specs import NAMED_DATASETS
 from fedgen_flwr.config.recipes import Recipe
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.engines import cores

@@ -11,8 +11,8 @@ from flwr.server import Server
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import Strategy
 
+from clients.protocol.data import split_names
 from clients.protocol.errors import InputError, warning
-from clients.protocol.specs import split_names
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.measured.grid import MeasuringGrid
 from fedgen_flwr.flower.measured.record import Record

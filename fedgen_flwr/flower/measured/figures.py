@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from clients.protocol.run import RowSet
 from clients.protocol.scores import ClientScores, ScoresBySet
-from clients.protocol.specs import RowSet
 from fedgen_flwr.analysis.intervals import estimate
 from fedgen_flwr.analysis.risks import Weights, mean_losses, spread_over_clients
 from fedgen_flwr.certificates.about import About

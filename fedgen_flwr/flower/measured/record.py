@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from clients.protocol.data import Repeats
 from clients.protocol.errors import Note, warning
-from clients.protocol.specs import Repeats
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.base import Verdicts, Withheld
 from fedgen_flwr.certificates.judging import as_tables, shared_identifier, with_repeats

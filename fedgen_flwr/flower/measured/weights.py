@@ -8,9 +8,11 @@ import numpy as np
 from clients.data.read import files, limits, sources
 from clients.data.split.pool import Pool
 from clients.learners.registry import encoder_of, make_learner
+from clients.protocol.arrays import Array
+from clients.protocol.data import DataSpec, Scaling
 from clients.protocol.errors import InputError, Note, listing, warning
 from clients.protocol.labels import fold
-from clients.protocol.specs import Array, DataSpec, Scaling, Task, Training
+from clients.protocol.model import Task, Training
 from fedgen_flwr.config.catalogue import KEYS
 from fedgen_flwr.config.resolve import data_spec, own_options
 from fedgen_flwr.config.sweeps import Keys

@@ -6,7 +6,7 @@ from onnx import TensorProto
 from clients.data.read.cells import MISSING, are_whole_numbers
 from clients.data.read.missing_codes import named_values
 from clients.data.read.quantities import as_number
-from clients.protocol.specs import Column
+from clients.protocol.data import Column
 from fedgen_flwr.model.export import spellings
 from fedgen_flwr.model.export.graph import Graph
 from fedgen_flwr.results.cards import ModelCard

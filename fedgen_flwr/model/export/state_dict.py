@@ -6,8 +6,8 @@ import safetensors.torch
 import torch
 
 from clients.learners.neural.learner import NetworkLearner
+from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError
-from clients.protocol.specs import Scaling
 from fedgen_flwr.model.saved import SavedModel
 
 

@@ -5,7 +5,8 @@ from onnx import TensorProto
 
 from clients.learners.trees.forest import Feature, features_of, finished
 from clients.learners.trees.layout import BITS, BY_SET, CUT, INPUT, LEAF, MISSING_LEFT, SET
-from clients.protocol.specs import Array, Task
+from clients.protocol.arrays import Array
+from clients.protocol.model import Task
 from fedgen_flwr.model.export.graph import Graph
 
 

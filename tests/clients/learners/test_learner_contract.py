@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from clients.learners.registry import FAMILIES, encoder_of, make_learner
+from clients.protocol.arrays import read_only
 from clients.protocol.job import Job, Shard
-from clients.protocol.specs import Task, Training, read_only
+from clients.protocol.model import Task, Training
 
 IMAGES, TABLE, NUMBERS = Task((8, 8, 1), 3), Task((6,), 2), Task((6,), 0)
 

@@ -15,9 +15,10 @@ from clients.learners.neural.learner import NetworkLearner, choose_device
 from clients.learners.neural.local import LocalRule
 from clients.learners.neural.networks import ARCHITECTURES
 from clients.learners.neural.replica import Replica
+from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError, RunError
 from clients.protocol.job import Job, Shard
-from clients.protocol.specs import Scaling, Task, Training
+from clients.protocol.model import Task, Training
 
 TASK = Task((12, 12, 3), 4, Scaling((120.0,), (60.0,)))
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -10,8 +10,10 @@ from clients.learners.encoders import FourierFeatures
 from clients.learners.gram import gram_matrix
 from clients.learners.hinge import shuffled_epochs
 from clients.learners.svm import SVM
+from clients.protocol.arrays import read_only
+from clients.protocol.data import Scaling
 from clients.protocol.job import Job, Shard
-from clients.protocol.specs import Scaling, Task, Training, read_only
+from clients.protocol.model import Task, Training
 from tests import reference
 
 

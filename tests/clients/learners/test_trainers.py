@@ -15,9 +15,10 @@ from torch.nn import functional
 from clients.learners.neural import captured
 from clients.learners.neural.learner import NetworkLearner
 from clients.learners.neural.replica import Replica
+from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError, RunError
 from clients.protocol.job import Job, Shard
-from clients.protocol.specs import Scaling, Task, Training
+from clients.protocol.model import Task, Training
 from tests.clients.learners.test_neural import DEVICES
 
 TASK = Task((6, 6, 1), 3, Scaling((120.0,), (60.0,)))

@@ -15,7 +15,8 @@ from clients.learners.registry import make_learner
 from clients.privacy import private_sgd
 from clients.protocol.accounting import mu_for
 from clients.protocol.job import Job, Shard
-from clients.protocol.specs import Noise, Task, Training
+from clients.protocol.model import Task, Training
+from clients.protocol.run import Noise
 from experiments.benchmarks.tables import trials_of
 from tests.support import dictionary_of, run
 

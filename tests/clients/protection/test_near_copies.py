@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from clients.data.near_copies import residual_products, usual_span
+from clients.protocol.data import Scaling
 from clients.protocol.messages import CountCells, RoundRequest
 from clients.protocol.near_copies import inputs_to_leave_out, residuals_of_suspects
-from clients.protocol.specs import Scaling
 from fedgen_flwr import InputError
 from tests.support import HOSPITALS, run
 from tests.wards import DEFAULT, SITES, totals_heard

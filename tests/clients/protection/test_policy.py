@@ -12,7 +12,7 @@ from sklearn.linear_model import LinearRegression
 from clients.protection.policy import read_policy
 from clients.protection.records import Records
 from clients.protocol import wire
-from clients.protocol.specs import RowSet
+from clients.protocol.run import RowSet
 from fedgen_flwr import InputError, RunError
 from fedgen_flwr.config.membership import Membership
 from fedgen_flwr.study import small_cells

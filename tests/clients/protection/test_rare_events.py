@@ -7,7 +7,7 @@ from scipy import special
 
 from clients.protocol.cells import Counts
 from clients.protocol.messages import CountCells, RoundRequest
-from clients.protocol.specs import RowSet
+from clients.protocol.run import RowSet
 from fedgen_flwr import InputError
 from tests.support import HOSPITALS, models, run
 from tests.wards import DEFAULT, SITES, totals_heard

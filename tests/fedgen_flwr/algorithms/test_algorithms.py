@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from clients.protocol.plugins import build
-from clients.protocol.specs import Plugin
+from clients.protocol.run import Plugin
 from fedgen_flwr import Algorithm, Round
 from fedgen_flwr.algorithms.fedadam import FedAdam
 from fedgen_flwr.algorithms.fedavgm import FedAvgM

@@ -10,7 +10,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 
 from clients.learners.trees import forest, loops
 from clients.protocol import bins
-from clients.protocol.specs import Column, Scaling, Schema
+from clients.protocol.data import Column, Scaling, Schema
 from experiments.benchmarks.tables import pooled_risk, trials_of
 from fedgen_flwr import InputError
 from tests.support import HOSPITALS, command, models, patients, run

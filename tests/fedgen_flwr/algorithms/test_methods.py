@@ -13,8 +13,8 @@ from clients.data.split.pool import Pool
 from clients.learners.hinge import shuffled_epochs
 from clients.learners.registry import encoder_of, make_learner
 from clients.protocol.plugins import build
+from clients.protocol.run import Plugin, Run
 from clients.protocol.seeds import Purpose, batch_seed, stream
-from clients.protocol.specs import Plugin, Run
 from fedgen_flwr import Algorithm, InputError, Job, Round, Shard
 from fedgen_flwr.algorithms.bfgs import BFGS
 from fedgen_flwr.config.catalogue import reference as built_in

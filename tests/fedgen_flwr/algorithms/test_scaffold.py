@@ -15,8 +15,8 @@ from clients.data.split.pool import Pool
 from clients.learners.hinge import shuffled_epochs
 from clients.learners.registry import encoder_of, make_learner
 from clients.learners.svm import SVM
+from clients.protocol.run import Plugin, Run
 from clients.protocol.seeds import Purpose, batch_seed, stream
-from clients.protocol.specs import Plugin, Run
 from examples.scaffold import Scaffold
 from fedgen_flwr import Job, Round, Shard
 from strategies.schedule import Plan

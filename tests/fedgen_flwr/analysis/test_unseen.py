@@ -5,7 +5,7 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 from clients.data.split.synthetic import COMMON, deal_regression
-from clients.protocol.specs import Deal, dealt_names
+from clients.protocol.run import Deal, dealt_names
 from fedgen_flwr import InputError, Layout, Learner
 from tests.support import HOSPITALS, command, models, patients, run, small
 

@@ -10,10 +10,11 @@ from scipy import special, stats
 from clients.data.dataset import Dataset, Labels
 from clients.data.split.dealing import deal_rows
 from clients.data.split.pool import Pool
-from clients.protocol.specs import Deal, Scaling
+from clients.protocol.data import Scaling
+from clients.protocol.run import Deal
 from fedgen_flwr import bounds
+from fedgen_flwr.analysis.claims import certificates_of
 from fedgen_flwr.certificates import evidence, linear
-from fedgen_flwr.report.headline import certificates_of
 from fedgen_flwr.results.folder import Folder
 from tests.support import HOSPITALS, models, patients, run, small
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from clients.protocol.data import Column, Scaling, Schema
 from clients.protocol.errors import InputError
 from clients.protocol.messages import ClientInfo, Description
-from clients.protocol.specs import Column, Scaling, Schema
 from fedgen_flwr.config import defaults, requirements
 from fedgen_flwr.config.recipes import split_pairs
 from fedgen_flwr.config.resolve import resolve

@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 from PIL import Image
 
 from clients.data.read import hub, sources
-from clients.protocol.specs import DataSpec
+from clients.protocol.data import DataSpec
 from fedgen_flwr import InputError
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.engines import ray

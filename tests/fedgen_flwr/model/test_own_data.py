@@ -14,7 +14,8 @@ from sklearn import metrics
 from clients.data.read import sources
 from clients.data.split.dealing import deal_rows
 from clients.data.split.pool import Pool
-from clients.protocol.specs import DataSpec, Deal
+from clients.protocol.data import DataSpec
+from clients.protocol.run import Deal
 from fedgen_flwr import InputError
 from tests.support import HOSPITALS, command, models, patients, run
 

@@ -12,8 +12,10 @@ from clients.data.read import sources
 from clients.data.split.dealing import deal_rows
 from clients.data.split.pool import Pool
 from clients.learners.neural.networks import ARCHITECTURES
+from clients.protocol.data import DataSpec
+from clients.protocol.model import Task, Training
+from clients.protocol.run import Deal, Run, dealt_names
 from clients.protocol.seeds import Purpose, step_batches, stream
-from clients.protocol.specs import DataSpec, Deal, Run, Task, Training, dealt_names
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.engines import ray
 from fedgen_flwr.study import gpus

@@ -15,8 +15,10 @@ from clients.data.split.dealing import deal_rows
 from clients.data.split.pool import Pool
 from clients.learners.encoders import FourierFeatures
 from clients.learners.hinge import shuffled_epochs
+from clients.protocol.data import DataSpec
+from clients.protocol.model import Task, Training
+from clients.protocol.run import Deal, Run, dealt_names
 from clients.protocol.seeds import batch_seed
-from clients.protocol.specs import DataSpec, Deal, Run, Task, Training, dealt_names
 from tests import reference
 from tests.support import RISKS, SMALL, models, run, small
 

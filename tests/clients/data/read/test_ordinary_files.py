@@ -12,7 +12,7 @@ from PIL import Image
 
 from clients.data.read import sources
 from clients.data.read.files import read_sheet
-from clients.protocol.specs import DataSpec
+from clients.protocol.data import DataSpec
 from fedgen_flwr import InputError
 from tests.support import HOSPITALS, command, patients, run
 

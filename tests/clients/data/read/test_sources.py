@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from clients.data.read import limits, sources
+from clients.protocol.data import DataSpec
 from clients.protocol.errors import InputError
-from clients.protocol.specs import DataSpec
 from tests.support import HOSPITALS, patients
 
 TABLE = patients()

@@ -14,9 +14,11 @@ from clients.data.read import cache
 from clients.data.split import dealing, row_sets
 from clients.data.split.pool import Pool
 from clients.data.split.synthetic import unit_noise
+from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError
+from clients.protocol.model import Task, Training
+from clients.protocol.run import Deal, Run, dealt_names
 from clients.protocol.seeds import step_batches
-from clients.protocol.specs import Deal, Run, Scaling, Task, Training, dealt_names
 
 
 def pool_of(counts):

@@ -1,0 +1,29 @@
+"""Named arrays, and adding them up."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Arrays: TypeAlias = dict[str, Array]
+
+
+def read_only(array: Array) -> Array:
+    """Return a view of `array` that cannot be written through."""
+    view: Array = np.asarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+def add_to(totals: Arrays, arrays: Arrays, weight: float = 1.0) -> None:
+    """Add named arrays to their running sums."""
+    for name, array in arrays.items():
+        totals[name] = totals.get(name, 0.0) + weight * np.asarray(array, np.float64)
+
+
+def group_means(values: Array, sizes: Array | None) -> Array:
+    """Return the mean of each group of values [rows]. Without groups, each row is one."""
+    if sizes is None:
+        return values
+    return np.asarray(np.add.reduceat(values, np.cumsum(sizes) - sizes, dtype=np.float64) / sizes)

@@ -1,0 +1,204 @@
+"""Plain descriptions of a run: how rows are dealt to its clients, and what they do with them."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+from clients.protocol.model import Options, Task, Training
+
+
+class RowSet(StrEnum):
+    """The sets of a client's rows that a model can be scored on.
+
+    `clients/data/split/row_sets.py` makes them. An unseen client has only held-out rows, whose
+    totals go under `UNSEEN`.
+    """
+
+    TRAINED = "trained on so far"
+    HELD_OUT = "held out"
+    VALIDATION = "validation"
+    NEXT = "the next shard"
+    LATEST = "held out, at the clients that train next"
+    UNSEEN = "held out, at unseen clients"
+
+
+BY_CLIENT = (RowSet.TRAINED, RowSet.HELD_OUT)
+"""Every run is scored on these, for each client. Of the other sets, only totals leave a node."""
+
+
+@dataclass(frozen=True)
+class Deal:
+    """The configuration keys that decide which rows a client gets in a trial.
+
+    Attributes:
+        validation: Whether some of the rows that do not train serve to pick among candidates.
+        spare: How many rows beyond its training rows a client may use; None for all that it has.
+        holds_out: False if it needs no held-out rows, as where later shards stand in for them.
+        in_time: Whether a client trains on its earliest rows, in order, and holds out the latest.
+    """
+
+    seed: int = 0
+    partition: str = "iid"
+    K: int = 1
+    n: int = 0
+    unseen: int = 0
+    alpha: float = 0.5
+    population: str = "held-out"
+    noisy_clients: float = 0.0
+    input_noise: float = 0.0
+    dimension: int = 10
+    spread: float = 0.5
+    label_noise: float = 0.05
+    tail: str = "gaussian"
+    classes_per_client: int = 2
+    validation: bool = False
+    spare: int | None = None
+    holds_out: bool = True
+    in_time: bool = False
+    drift: float = 0.0
+    trains_on_slice: bool = False
+
+
+def is_split(partition: str) -> bool:
+    """Whether a partition divides all rows at once, so that its clients are not independent."""
+    return partition not in ("auto", "iid", "dirichlet", "natural")
+
+
+@dataclass(frozen=True)
+class TrainedRows:
+    """How a saved model's training rows were dealt. Only their owners can rebuild them."""
+
+    fingerprints: tuple[str, ...]
+    classes: str
+    deal: Deal
+    trial: int
+    clients: tuple[str, ...]
+    rows: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """What the configuration key `key` names, as `module:factory`, and its own keys' values."""
+
+    key: str
+    reference: str
+    options: Options = ()
+
+
+@dataclass(frozen=True)
+class MarginProbe:
+    """Asks for sums of Φ(shift - scale * margin), for every scale and shift.
+
+    There is one such grid for each of `cuts`, over the training rows from that share of a
+    client's shards onwards.
+    """
+
+    scales: tuple[float, ...]
+    shifts: tuple[float, ...]
+    cuts: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a run must collect beside its risks, because something reads it afterwards.
+
+    Attributes:
+        models: The rounds after which the server keeps the model; 0 is the first model.
+        margins: What the last evaluation sums over the training rows' margins.
+        divergences: Whether clients say how far each noisy update is from pure noise.
+        noise: Whether clients also send the sum of their noise.
+    """
+
+    models: tuple[int, ...] = ()
+    margins: MarginProbe | None = None
+    divergences: bool = False
+    noise: bool = False
+
+    def __or__(self, other: "Wanted") -> "Wanted":
+        return Wanted(
+            tuple(sorted({*self.models, *other.models})),
+            self.margins or other.margins,
+            self.divergences or other.divergences,
+            self.noise or other.noise,
+        )
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Private training: each row's gradient is cut to the length `clip`, and a step's sum gets
+    Gaussian noise of `multiplier` times that length."""
+
+    clip: float
+    multiplier: float
+
+
+@dataclass(frozen=True)
+class Run:
+    """One federation, as a node sees it.
+
+    Attributes:
+        algorithm: None if it has no hooks on the clients' side.
+        personaliser: The algorithm that makes each client's own model before it is scored, if any.
+        by_size: Whether clients count by their rows, in the mean model and in the risks.
+        checkpoint: If set, the round whose model is the run's result. Later ones are not scored.
+        tolerance: If set, a regression also counts the rows whose error is above it.
+        row_sets: What its models are scored on; nothing if they make no predictions.
+        counts_undrawn: Whether the population risk also covers clients that have not trained.
+        metrics: Whether the study's metrics are measured: over all clients, or for each as well.
+        noise: If set, clients train privately.
+        is_masked: Whether its clients' sums are masked, so that it has no figure by client.
+    """
+
+    task: Task
+    training: Training
+    deal: Deal
+    trial: int = 0
+    repeat: int = 0
+    rounds: int = 1
+    algorithm: Plugin | None = None
+    by_size: bool = False
+    wanted: Wanted = Wanted()
+    personaliser: Plugin | None = None
+    checkpoint: int = 0
+    tolerance: float = 0.0
+    row_sets: tuple[RowSet, ...] = BY_CLIENT
+    metrics: Literal["none", "overall", "by client"] = "overall"
+    counts_undrawn: bool = False
+    noise: Noise | None = None
+    is_masked: bool = False
+
+    @property
+    def pools_rows(self) -> bool:
+        """Whether every scored row of a site that trains weighs exactly 1.
+
+        A total of counts with other public weights could be decoded into each site's count.
+        """
+        return self.is_masked and self.deal.partition == "natural"
+
+    @property
+    def last_scored(self) -> int:
+        """The round whose model the run's figures are about."""
+        return self.checkpoint or self.rounds
+
+    @property
+    def lr_ratio(self) -> float:
+        """The factor by which the step size falls within each round."""
+        return float(self.training.anneal ** (1 / self.rounds))
+
+    def lr(self, round_: int) -> float:
+        """Return the mean step size in a round, counted from 1."""
+        lr = self.training.lr * self.training.lr_decay ** (round_ - 1)
+        if (ratio := self.lr_ratio) == 1:
+            return lr
+        return lr * ratio ** (round_ - 1) * (ratio - 1) / math.log(ratio)
+
+
+def dealt_names(count: int, *, unseen: bool = False) -> tuple[str, ...]:
+    """Name the clients of a partition that has no names of its own, in sorted order."""
+    return tuple(f"{'unseen' if unseen else 'client'}-{index:06d}" for index in range(count))
+
+
+def unseen_rows(pool_rows: int, unseen: int) -> int:
+    """The size of a dealt unseen client: independent of K and n, so that sweeps share it."""
+    return min(100, pool_rows // (4 * unseen)) if unseen else 0
