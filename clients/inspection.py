@@ -5,19 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from clients.data.split.dealing import deal_rows, was_redrawn
-from clients.data.split.partitioners import split_rows
+from clients.data.split.dealing import was_redrawn
 from clients.learners.base import Learner, honoured_by
 from clients.learners.encoders import FourierFeatures, Standardise
 from clients.learners.registry import encoder_of
 from clients.memory import require_room
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError, Note, warning
-from clients.protocol.messages import CACHE_SHARE, CountRows, Inspect, ModelInfo, Speed
-from clients.protocol.metric import Metric
+from clients.protocol.messages import CACHE_SHARE, Inspect, ModelInfo, Speed
 from clients.protocol.model import PARTS
-from clients.protocol.plugins import build
-from clients.protocol.run import Run, dealt_names, is_split
+from clients.protocol.run import Run, dealt_names
+from clients.protocol.seeds import Purpose, stream
 from clients.timing import speed_of
 from clients.workspace import Workspace
 
@@ -27,7 +25,6 @@ _SAMPLE_ROWS = 200
 def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...]:
     """Build each run's learner, and refuse now a deal that would fail in a later trial."""
     deal_notes = _check_deals(workspace, request)
-    _check_metrics(request)
     infos: dict[object, ModelInfo] = {}
     speeds: dict[object, Speed] = {}
     for run in {(run.training.model, run.training.hidden): run for run in request.runs}.values():
@@ -40,7 +37,7 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
         learner = workspace.learner(run)
         _check_predictions(workspace, run)
         kind = (run.training.model, run.training.batch_size, run.training.features, not run.noise)
-        if request.timed and kind not in speeds:
+        if request.asks == "speed" and kind not in speeds:
             speeds[kind] = speed_of(workspace, run)
         notes = (*deal_notes, *_kernel_warnings(workspace, run), *learner_notes(learner))
         notes += _memory_warnings(workspace, run)
@@ -65,21 +62,21 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
     return tuple(infos[run.task, run.training] for run in request.runs)
 
 
-def count_rows(workspace: Workspace, request: CountRows) -> Array:
-    """Count the rows that a partition gives each client: for `dirichlet`, its training rows."""
-    if workspace.site.name or not (workspace.pool and workspace.rows):
-        raise InputError("Only a simulation can divide its rows. Leave partition out.")
-    pool, deal, counts = workspace.pool, request.deal, []
-    classes = len(pool.schema.classes)
-    for trial in range(request.trials):
-        if is_split(deal.partition):
-            parts = split_rows(pool, deal, trial)
-        else:
-            rows_of = deal_rows(pool, deal, trial, workspace.known)
-            parts = [rows_of(name, deal.n).train for name in dealt_names(deal.K)]
-        labels = [workspace.rows.y[rows] if classes else np.zeros(len(rows), int) for rows in parts]
-        counts.append([np.bincount(own, minlength=classes or 1) for own in labels])
-    return np.array(counts)
+def first_models(workspace: Workspace, request: Inspect) -> Array:
+    """Return each run's first model as its learner draws it, [runs, parameters]."""
+    models = []
+    for run in request.runs:
+        learner = workspace.learner(run)
+        models.append(
+            learner.initial(stream(run.training.seed, Purpose.START, run.trial, run.repeat))
+        )
+        if np.shape(models[-1]) != (learner.layout.size,):
+            raise InputError(
+                f"model={run.training.model!r}: `initial` returned shape "
+                f"{np.shape(models[-1])}. It must have the layout's size, "
+                f"{learner.layout.size}."
+            )
+    return np.array(models, np.float32)
 
 
 def learner_notes(learner: Learner) -> tuple[Note, ...]:
@@ -110,16 +107,6 @@ def _check_deals(workspace: Workspace, request: Inspect) -> list[Note]:
                 )
                 notes.append(Note(text))
     return notes
-
-
-def _check_metrics(request: Inspect) -> None:
-    """Let each metric refuse a task that it is not for, before anything is trained."""
-    classes = request.runs[0].task.classes
-    for _, plugin in request.setup.metrics:
-        labels = np.arange(classes) if classes else np.arange(2.0)
-        sums = build(plugin, Metric).sums(np.eye(len(labels), classes or 1), labels)
-        if not isinstance(sums, dict):
-            raise InputError(f"metrics={plugin.reference!r}: `sums` must return a dict of arrays.")
 
 
 def _is_pretrained(learner: Learner) -> bool:

@@ -5,11 +5,15 @@ from functools import cache
 
 import numpy as np
 
+from clients.data.near_copies import left_out_alone
 from clients.data.split import row_sets
+from clients.learners.registry import encoder_of
 from clients.protocol.arrays import Array, read_only
+from clients.protocol.errors import InputError
 from clients.protocol.job import Job, Shard
 from clients.protocol.messages import RoundRequest, receipt
 from clients.protocol.model import Layout, Training
+from clients.protocol.run import Run
 from clients.protocol.seeds import batch_seed
 from clients.workspace import Workspace
 
@@ -151,3 +155,23 @@ def job_on(workspace: Workspace, request: RoundRequest, at: int, rows: Array) ->
     shard = Shard(read_only(inputs.take(rows)), read_only(workspace.dealt(run).rows.y[rows]))
     visit = Visit(at, number, client, 0.0, rows, ShardRows(np.arange(len(rows))), size)
     return make_job(request, visit, shard, request.models[number], workspace.learner(run).layout)
+
+
+def shard_to_sum(workspace: Workspace, request: RoundRequest, run: Run, rows: Array) -> Shard:
+    """Return rows for an algorithm that sums them. An input that is left out is 0 once scaled."""
+    table, left_out = workspace.dealt(run).rows, list(run.task.left_out)
+    if least := workspace.least_alone(request.masking):
+        needed = left_out_alone(
+            table.x[rows],
+            table.y[rows],
+            workspace.whose(rows),
+            request.setup.schema,
+            run.task.scaling,
+            least,
+        )
+        if not set(needed) <= set(left_out):
+            raise InputError("The request would sum a small cell. Upgrade FedGen on the server.")
+    x = np.array(encoder_of(workspace.learner(run), run.task)(table.x[rows]))
+    if left_out:
+        x.reshape(len(x), -1)[:, left_out] = 0
+    return Shard(read_only(x), read_only(table.y[rows]))

@@ -5,38 +5,27 @@ from collections.abc import Callable
 from dataclasses import replace
 from hashlib import sha256
 
-import numpy as np
-
-from clients.cell_counts import cell_counts
-from clients.column_sums import column_sums
 from clients.data.cell_rule import rare_classes, unlisted_classes
 from clients.data.dataset import Dataset, Labels
 from clients.data.read.vetting import unvetted, vetting_notes
 from clients.data.recent import Recent
 from clients.devices import GPU_NEEDS, has_gpu_device
-from clients.inspection import count_rows, inspect_runs, learner_notes
+from clients.inspection import first_models, inspect_runs, learner_notes
 from clients.learners.registry import family_of, takes_task
 from clients.protection.site import Site
-from clients.protocol.arrays import Array
 from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.data import SYNTHETIC, DataSpec, Scaling, Schema
 from clients.protocol.errors import InputError, ReadingError, RunError, as_typed, listing, warning
 from clients.protocol.labels import is_usual_answer, refuse_mixed_spellings
 from clients.protocol.messages import (
-    CountCells,
-    CountRows,
     Describe,
     Description,
-    Initialise,
-    Inspect,
+    Reply,
     Request,
-    RoundReply,
     RoundRequest,
     Setup,
-    SumColumns,
 )
-from clients.protocol.seeds import Purpose, stream
-from clients.round import estimate_buffers, play_round
+from clients.round import play_round
 from clients.workspace import Workspace, pool_at
 
 _MOST_WORKSPACES = 4
@@ -56,19 +45,11 @@ class Node:
         if isinstance(request, Describe):
             return self._describe(request)
         workspace = self._workspace(request.setup)
-        match request:
-            case SumColumns():
-                return column_sums(workspace, request)
-            case CountCells():
-                return cell_counts(workspace, request)
-            case CountRows():
-                return count_rows(workspace, request)
-            case Inspect():
-                return inspect_runs(workspace, request)
-            case Initialise():
-                return self._first_models(workspace, request)
-            case RoundRequest():
-                return self._round(workspace, request)
+        if isinstance(request, RoundRequest):
+            return self._round(workspace, request)
+        if request.asks == "first models":
+            return first_models(workspace, request)
+        return inspect_runs(workspace, request)
 
     def _dataset(self, data: DataSpec) -> Dataset | None:
         if data.dataset == SYNTHETIC and not self.site.name:
@@ -141,26 +122,12 @@ class Node:
         """Whether some model is built without a look at the task, for the table as it is."""
         return any(not takes_task(model, self.site.learner) for model in models)
 
-    @staticmethod
-    def _first_models(workspace: Workspace, request: Initialise) -> Array:
-        models = []
-        for run in request.runs:
-            learner = workspace.learner(run)
-            models.append(
-                learner.initial(stream(run.training.seed, Purpose.START, run.trial, run.repeat))
-            )
-            if np.shape(models[-1]) != (learner.layout.size,):
-                raise InputError(
-                    f"model={run.training.model!r}: `initial` returned shape "
-                    f"{np.shape(models[-1])}. It must have the layout's size, "
-                    f"{learner.layout.size}."
-                )
-        return np.array(models, np.float32)
-
-    def _round(self, workspace: Workspace, request: RoundRequest) -> RoundReply:
+    def _round(self, workspace: Workspace, request: RoundRequest) -> Reply:
         if self.site.unseen and request.assignments.rows.any():
             raise InputError("This site only evaluates (role='unseen'), and was asked to train.")
-        reply = (estimate_buffers if request.buffers_only else play_round)(workspace, request)
+        reply = play_round(workspace, request)
+        if not request.round:
+            return reply
         learner = workspace.learner(request.runs[0])
         reply.notes += learner_notes(learner)
         could_use_one = learner.layout.tensors and request.runs[0].training.device == "auto"

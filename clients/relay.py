@@ -1,4 +1,4 @@
-"""A node's side of clients that train in turn or as one. `strategies/relay.py` is the other."""
+"""A node's side of clients that train in turn or as one."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,8 +8,8 @@ import numpy as np
 
 from clients.jobs import ShardRows, Visit
 from clients.protocol.algorithm import Update
-from clients.protocol.arrays import Array
-from clients.protocol.messages import RoundReply, RoundRequest
+from clients.protocol.arrays import Array, add_to
+from clients.protocol.messages import MODEL, Reply, RoundRequest
 from clients.protocol.model import Layout
 
 
@@ -39,25 +39,26 @@ def _as_one(visits: list[Visit]) -> Visit:
     )
 
 
-def first_models(request: RoundRequest, reply: RoundReply) -> Array:
+def first_models(request: RoundRequest) -> Array:
     """Return what each run's next job starts from, [runs, parameters]. `hand_on` changes it."""
     if request.order != "in turn":
         return request.models
-    reply.carried = (request.models if request.carried is None else request.carried).copy()
-    return reply.carried
+    return (request.models if request.carried is None else request.carried).copy()
 
 
 def hand_on(
     request: RoundRequest,
-    reply: RoundReply,
+    reply: Reply,
+    starts: Array,
     visits: list[Visit],
     models: Array,
     updates: list[Update],
     layout: Layout,
 ) -> None:
-    """Where clients train in turn, give the next one these weights, but not the intercept."""
-    if reply.carried is not None:
-        runs, intercept = [visit.run for visit in visits], layout.part("intercept")
-        models[:, intercept] = request.models[runs, intercept]
-        sent = [update.model is not None for update in updates] or [True] * len(runs)
-        reply.carried[np.compress(sent, runs)] = models[sent]
+    """Give the next client these weights, but not the intercept. Sum how far the model moved."""
+    intercept = layout.part("intercept")
+    for at, (visit, model) in enumerate(zip(visits, models.astype(np.float32), strict=True)):
+        if not updates or updates[at].model is not None:
+            model[intercept] = request.models[visit.run, intercept]
+            add_to(reply.sums[visit.run][MODEL], {"moved": model.astype(float) - starts[visit.run]})
+            starts[visit.run] = model

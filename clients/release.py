@@ -1,8 +1,8 @@
 """The one way out of a node. Whatever is to protect a site's rows goes into one of two lists.
 
 `UPDATE_STEPS` change each client's trained model before it is added to the others. `REPLY_STEPS`
-see every reply, those of the set-up and the failures too, just before it is sent. Exact sums need
-the rows themselves, so `column_sums.py` and `cell_counts.py` apply the cell rule as they go.
+see every reply, those of the set-up and the failures too, just before it is sent. What a statistic
+may send follows from its trait, in `protection/traits.py`.
 """
 
 import logging
@@ -16,15 +16,14 @@ from clients.protection.site import Site
 from clients.protocol.arrays import Array, add_to
 from clients.protocol.errors import InputError, OwnersError, ReadingError, RunError
 from clients.protocol.messages import (
-    ColumnSums,
-    CountCells,
+    NOISE,
     Describe,
     Description,
     Failure,
+    Reply,
     Request,
-    RoundReply,
     RoundRequest,
-    SumColumns,
+    Sums,
 )
 from clients.protocol.run import Run
 from clients.protocol.seeds import Purpose, stream
@@ -32,15 +31,14 @@ from clients.protocol.seeds import Purpose, stream
 
 @dataclass(frozen=True)
 class Sender:
-    """Whose update it is, and the `reply` in which a step can leave evidence."""
+    """Whose update it is, and its run's `sums`, to which a step can add."""
 
     run: Run
-    run_number: int
     client: str
     weight: float
     round: int
     scale: float
-    reply: RoundReply
+    sums: Sums
 
 
 def clip(update: Array, sender: Sender) -> Array:
@@ -51,19 +49,18 @@ def clip(update: Array, sender: Sender) -> Array:
 
 def add_noise(update: Array, sender: Sender) -> Array:
     """Add the key `update-noise`. It follows from the seed, so it gives no privacy."""
-    run, reply = sender.run, sender.reply
+    run = sender.run
     if not (deviation := run.training.update_noise):
         return update
     key = (run.trial, run.repeat, sender.client, sender.round)
     noise = deviation * stream(run.training.seed, Purpose.UPDATE_NOISE, *key).standard_normal(
         len(update)
     )
-    if run.wanted.divergences:
-        kl = update @ update / (2 * deviation**2)
-        divergences = np.array([kl, kl + update @ noise / deviation**2])
-        add_to(reply.evidence[sender.run_number], {"divergences": divergences})
-    if run.wanted.noise:
-        add_to(reply.evidence[sender.run_number], {"noise": noise}, sender.weight)
+    # How far the noisy update is from pure noise: on average, and as it was drawn.
+    kl = update @ update / (2 * deviation**2)
+    sums = sender.sums.setdefault(NOISE, {})
+    add_to(sums, {"kl": kl, "log_ratio": kl + update @ noise / deviation**2})
+    add_to(sums, {"sum": noise}, sender.weight)
     return update + noise
 
 
@@ -93,7 +90,7 @@ def limit_description(reply: object, request: Request | None, site: Site) -> obj
 
 def log_own_figures(reply: object, request: Request | None, site: Site) -> object:
     """Under masks the server gets no figure by site, so a site keeps its own for its owner."""
-    if not (isinstance(reply, RoundReply) and isinstance(request, RoundRequest)):
+    if not (isinstance(reply, Reply) and isinstance(request, RoundRequest)):
         return reply
     if site.policy and request.masking and (line := log.own_figures(reply, request)):
         site.records.append(line)
@@ -102,12 +99,8 @@ def log_own_figures(reply: object, request: Request | None, site: Site) -> objec
 
 def mask(reply: object, request: Request | None, site: Site) -> object:
     """Under secure sums, mask all that the server needs only as a total."""
-    if isinstance(reply, ColumnSums) and isinstance(request, SumColumns) and request.masking:
-        return masks.mask_column_sums(reply, request, site)
-    if isinstance(reply, dict) and isinstance(request, CountCells) and request.masking:
-        return masks.mask_sums(reply, request, site)
-    if isinstance(reply, RoundReply) and isinstance(request, RoundRequest) and request.masking:
-        return masks.mask_round(reply, request, site)
+    if isinstance(reply, Reply) and isinstance(request, RoundRequest) and request.masking:
+        return masks.mask(reply, request, site)
     return reply
 
 

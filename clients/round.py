@@ -1,4 +1,4 @@
-"""A node's side of a round: cut shards, prepare, train, finish, release, sum, score.
+"""A node's side of a round: cut shards, prepare, train, finish, release, sum, measure.
 
 A request holds many runs and clients, so each step works on a batch of jobs at a time.
 """
@@ -7,37 +7,33 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.linalg.blas import daxpy
 
 from clients import hooks, relay
 from clients.batching import alike_jobs, pack
-from clients.cell_counts import shard_to_sum
-from clients.jobs import Visit, cut_shards, job_on, step_count
+from clients.jobs import Visit, cut_shards, shard_to_sum, step_count
 from clients.learners.base import Batch
+from clients.measuring.loop import measure
 from clients.privacy import private_jobs
 from clients.protocol.algorithm import Algorithm, Update
 from clients.protocol.arrays import Array, add_to
-from clients.protocol.messages import SILENT, RoundReply, RoundRequest
-from clients.protocol.run import RowSet
+from clients.protocol.messages import JOB, MODEL, SENT, Reply, RoundRequest
 from clients.release import Sender, release_update
-from clients.scoring import score
 from clients.workspace import Workspace
 
 _LARGEST_SQUARE = float(np.finfo(np.float32).max) ** 2
-_MOST_BATCHES_FOR_BUFFERS = 100
 
 
-def play_round(workspace: Workspace, request: RoundRequest) -> RoundReply:
-    """Train every client that has a shard in this round, and score the round before's models."""
-    reply, count = RoundReply.empty(request), len(request.assignments.run)
-    starts = relay.first_models(request, reply)
+def play_round(workspace: Workspace, request: RoundRequest) -> Reply:
+    """Train every client that has a shard in this round, and measure the round before's models."""
+    reply, starts = Reply.empty(request), relay.first_models(request)
     for assignments in alike_jobs(workspace, request):
         visits = cut_shards(workspace, request, assignments)
-        run, places = request.runs[visits[0].run], [visit.assignment for visit in visits]
-        receipts = reply.slot("receipt", (count, 2), 0)  # for the server to audit
-        receipts[places] = [visit.shard.receipt for visit in visits]
-        steps = reply.slot("steps", (count,), 0)
-        steps[places] = [step_count(run.training, visit.shard) for visit in visits]
+        run = request.runs[visits[0].run]
+        receipts = [visit.shard.receipt for visit in visits]  # for the server to audit
+        steps = [step_count(run.training, visit.shard) for visit in visits]
+        _enter(request, reply, visits, receipt=receipts, steps=steps)
         learner, algorithm = workspace.learner(run), hooks.algorithm_of(run)
         for side_by_side in relay.in_order(request, visits):
             for batch_visits, batch in pack(workspace, request, side_by_side, starts):
@@ -50,7 +46,7 @@ def play_round(workspace: Workspace, request: RoundRequest) -> RoundReply:
                     )
                     # Under class weights the steps depend on the labels, which masks are to hide.
                     if not (request.masking and run.task.class_weights and algorithm.trains):
-                        steps[[visit.assignment for visit in batch_visits]] = taken
+                        _enter(request, reply, batch_visits, steps=taken)
                 trained = learner.layout.trained
                 _release(
                     request, reply, batch_visits, models[:, trained], starts[:, trained], updates
@@ -58,9 +54,32 @@ def play_round(workspace: Workspace, request: RoundRequest) -> RoundReply:
                 if algorithm and run.algorithm and algorithm.trains:
                     _mark_silent(request, reply, batch_visits, models[:, trained], updates)
                 _add_up(request, reply, batch_visits, models, updates)
-                relay.hand_on(request, reply, batch_visits, models, updates, learner.layout)
-    score(workspace, request, reply)
+                if request.order == "in turn":
+                    relay.hand_on(
+                        request, reply, starts, batch_visits, models, updates, learner.layout
+                    )
+    measure(workspace, request, reply)
     return reply
+
+
+def _enter(request: RoundRequest, reply: Reply, visits: list[Visit], **values: ArrayLike) -> None:
+    """Enter what the server gets of each of these jobs."""
+    arrays = {name: np.asarray(own) for name, own in values.items()}
+    reply.enter(JOB, arrays, [visit.assignment for visit in visits], len(request.assignments.run))
+
+
+def _mark_silent(
+    request: RoundRequest, reply: Reply, visits: list[Visit], models: Array, updates: list[Update]
+) -> None:
+    """Give clients that send no model the global one, which the server takes out of the sum."""
+    are_silent = [update.model is None for update in updates]
+    for visit, model, is_silent in zip(visits, models, are_silent, strict=True):
+        if is_silent:
+            model[:] = request.models[visit.run, : len(model)]
+        sums = reply.sums[visit.run].setdefault(MODEL, {})
+        add_to(sums, {"silent": np.array(is_silent)}, visit.weight)
+    if request.each_model:
+        _enter(request, reply, visits, silent=are_silent)
 
 
 def _train_with_hooks(
@@ -82,26 +101,9 @@ def _train_with_hooks(
     return hooks.train_with_hooks(algorithm, learner, run.training, jobs, train)
 
 
-def _mark_silent(
-    request: RoundRequest,
-    reply: RoundReply,
-    visits: list[Visit],
-    models: Array,
-    updates: list[Update],
-) -> None:
-    """Give clients that send no model the global one, which the server takes out of the sum."""
-    for visit, model, update in zip(visits, models, updates, strict=True):
-        is_silent = update.model is None
-        if is_silent:
-            model[:] = request.models[visit.run, : len(model)]
-        add_to(reply.evidence[visit.run], {SILENT: np.array(visit.weight if is_silent else 0)})
-        if request.each_model:
-            reply.slot(SILENT, (len(request.assignments.run),), False)[visit.assignment] = is_silent
-
-
 def _release(
     request: RoundRequest,
-    reply: RoundReply,
+    reply: Reply,
     visits: list[Visit],
     models: Array,
     starts: Array,
@@ -113,52 +115,38 @@ def _release(
     if not (training.clip or training.update_noise or set(scales) != {1}):
         return
     for visit, model, scale in zip(visits, models, scales, strict=True):
-        who = request.runs[visit.run], visit.run, visit.client, visit.weight
-        release_update(model, starts[visit.run], Sender(*who, request.round, scale, reply))
+        run, sums = request.runs[visit.run], reply.sums[visit.run]
+        sender = Sender(run, visit.client, visit.weight, request.round, scale, sums)
+        release_update(model, starts[visit.run], sender)
 
 
 def _add_up(
-    request: RoundRequest,
-    reply: RoundReply,
-    visits: list[Visit],
-    models: Array,
-    updates: list[Update],
+    request: RoundRequest, reply: Reply, visits: list[Visit], models: Array, updates: list[Update]
 ) -> None:
     """Add trained models [visits, parameters], and what else their clients send, to the sums."""
-    count, assignments = len(request.assignments.run), [visit.assignment for visit in visits]
-    if reply.models is None:
-        reply.models = np.zeros(request.models.shape)
     with np.errstate(over="ignore", invalid="ignore"):
         diverged = ~(np.vecdot(models, models) < _LARGEST_SQUARE)
-    reply.slot("diverged", (count,), False)[assignments] = diverged
+    _enter(request, reply, visits, diverged=diverged)
     models[diverged] = 0
+    for number in {visit.run for visit in visits}:
+        if "sum" not in reply.sums[number].setdefault(MODEL, {}):
+            reply.sums[number][MODEL]["sum"] = np.zeros(models.shape[1])
     for visit, model in zip(visits, models, strict=True):
-        daxpy(model, reply.models[visit.run], a=visit.weight)  # in place, and keeping the GIL
+        daxpy(
+            model, reply.sums[visit.run][MODEL]["sum"], a=visit.weight
+        )  # in place, and keeping the GIL
     for visit, update in zip(visits, updates, strict=False):
-        sums = reply.sent[visit.run]
+        sums = reply.sums[visit.run].setdefault(SENT, {})
         for name, sent in update.send.items():
             if np.ndim(sent) and np.size(sent) and np.shape(sent) == np.shape(sums.get(name, 0)):
                 sums[name] = np.ascontiguousarray(sums[name])
                 daxpy(np.ravel(sent), sums[name].reshape(-1), a=visit.weight)
             else:
                 add_to(sums, {name: sent}, visit.weight)
-        if not request.masking:  # under which every number is sent in full
-            reply.slot("bytes", (count,), 0)[visit.assignment] = update.size
         if update.state:
-            reply.states = reply.states or [{} for _ in range(count)]
+            reply.states = reply.states or [{} for _ in request.assignments.run]
             reply.states[visit.assignment].update(update.state)
+    if updates:
+        _enter(request, reply, visits, bytes=np.array([update.size for update in updates], int))
     if request.each_model:
-        reply.slot("model", (count, models.shape[1]), np.float32(0))[assignments] = models
-
-
-def estimate_buffers(workspace: Workspace, request: RoundRequest) -> RoundReply:
-    """Return the weighted sums of the models, each with buffers from its client's trained rows."""
-    given, reply = request.assignments, RoundReply.empty(request)
-    reply.models = np.zeros(request.models.shape)
-    for number, run in enumerate(request.runs):
-        for at, sets in enumerate(workspace.row_sets(request, number), given.of_run(number).start):
-            seen = sets[RowSet.TRAINED][: _MOST_BATCHES_FOR_BUFFERS * run.training.batch_size]
-            workspace.site.check_shard(len(seen))
-            model = workspace.learner(run).calibrate(job_on(workspace, request, at, seen))
-            reply.models[number] += given.weight[at] * np.asarray(model, np.float64)
-    return reply
+        _enter(request, reply, visits, model=models.astype(np.float32))

@@ -9,9 +9,9 @@ from clients.learners.registry import encoder_of
 from clients.protocol.arrays import Array
 from clients.protocol.job import Job, Shard
 from clients.protocol.messages import Speed
-from clients.protocol.metric import Metric
-from clients.protocol.plugins import build
+from clients.protocol.metric import statistic_of
 from clients.protocol.run import Run
+from clients.protocol.statistic import Sample
 from clients.workspace import Workspace
 
 _SAMPLED_ROWS = 256
@@ -25,12 +25,12 @@ def speed_of(workspace: Workspace, run: Run) -> Speed:
     encode, raw, y = encoder_of(learner, run.task), rows.x[sample], rows.y[sample]
     x, times_over = encode(raw), rows.usable / len(sample)
     scoring = times_over * _seconds(lambda: learner.score(model[None], x, y))
-    metrics = [build(plugin, Metric) for _, plugin in workspace.setup.metrics]
-    if metrics := [m for m in metrics if learner.gives_log_odds or not m.needs_probabilities]:
-        outputs = learner.predict(model[None], x)[0]
-        # Most of that is a fixed cost for each client's training rows and held-out rows.
+    statistics = [own for own in map(statistic_of, run.measurements) if own.needs_outputs]
+    if statistics:
+        # Most of their time is a fixed cost for each client's training rows and held-out rows.
+        few_rows = Sample.made_up(workspace.setup.schema, run.task)
         calls = max(2 * run.deal.K, times_over / 4)
-        scoring = 2 * scoring + calls * _seconds(lambda: [m.sums(outputs, y) for m in metrics])
+        scoring = 2 * scoring + calls * _seconds(lambda: [s.sums(few_rows) for s in statistics])
     encoding = times_over * _seconds(lambda: encode(raw))
     if run.training.solver == "exact":  # its sums take about as long as scoring the rows
         return Speed(rows.usable * run.training.epochs / scoring, encoding, scoring)

@@ -11,15 +11,14 @@ from clients.data.recent import Recent
 from clients.data.split import dealing
 from clients.data.split.dealing import Dealt
 from clients.data.split.pool import Pool
-from clients.data.split.row_sets import row_sets
 from clients.data.split.synthetic import deal_regression
 from clients.learners.base import Learner
 from clients.learners.registry import encoder_of, make_learner
 from clients.protection.site import Site
 from clients.protocol.arrays import Array
 from clients.protocol.data import DataSpec, Scaling
-from clients.protocol.messages import Masking, RoundRequest, Setup
-from clients.protocol.run import Deal, RowSet, Run
+from clients.protocol.messages import Masking, Setup
+from clients.protocol.run import Deal, Run
 
 
 def pool_at(site: Site, dataset: Dataset, data: DataSpec) -> Pool:
@@ -74,19 +73,6 @@ class Workspace:
         units = run.task.scaling if run.deal.noisy_clients else None
         key = (run.deal, run.trial, units)
         return self._dealt.get(key, lambda: self._deal(*key), self.setup.cache_bytes // 8)
-
-    def row_sets(self, request: RoundRequest, number: int) -> list[dict[RowSet, Array]]:
-        """Return the sets of rows of each of a run's clients."""
-        run, given = request.runs[number], request.assignments
-        rows_of, own, found = self.dealt(run).rows_of, given.of_run(number), []
-        columns = (given.client, given.rows, given.shards, given.shard, given.seen)
-        for client, n, *progress in zip(*(column[own].tolist() for column in columns), strict=True):
-            name = request.names[client]
-            found.append(row_sets(run, name, rows_of(name, n), *progress))
-        if self.site.policy:
-            for rows in (rows for sets in found for rows in sets.values()):
-                self.site.check_scored(len(rows))
-        return found
 
     def _deal_bytes(self, dealt: Dealt) -> int:
         return 24 * dealt.rows.usable + (0 if self.pool else dealt.rows.x.nbytes)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from clients.protocol.job import Job, Shard
     from clients.protocol.metric import Metric
     from clients.protocol.model import Layout, Task, Training
+    from clients.protocol.statistic import Reveals, Sample, Statistic
     from fedgen_flwr.api import resume, run
     from fedgen_flwr.flower.measured.app import measured
     from fedgen_flwr.flower.measured.client import measuring_mod, rows_to_score
@@ -40,6 +41,7 @@ _HOMES = {
     "clients.protocol.metric": ("Metric",),
     "clients.protocol.arrays": ("Array", "Arrays"),
     "clients.protocol.model": ("Layout", "Task", "Training"),
+    "clients.protocol.statistic": ("Reveals", "Sample", "Statistic"),
     "fedgen_flwr.api": ("resume", "run"),
     "fedgen_flwr.flower.own_app": ("make_client_app", "make_strategy"),
     "fedgen_flwr.flower.measured.app": ("measured",),
@@ -47,10 +49,10 @@ _HOMES = {
     "fedgen_flwr.study.results": ("Results", "compare", "load"),
 }
 __all__ = [
-    "Algorithm", "Array", "Arrays", "Family", "InputError", "Job", "Layout",
-    "Learner", "LocalRule", "Metric", "Results", "Round", "RunError", "Shard", "Task", "Training",
-    "Update", "__version__", "compare", "load", "make_client_app", "make_strategy", "measured",
-    "measuring_mod", "resume", "rows_to_score", "run",
+    "Algorithm", "Array", "Arrays", "Family", "InputError", "Job", "Layout", "Learner", "LocalRule",
+    "Metric", "Results", "Reveals", "Round", "RunError", "Sample", "Shard", "Statistic", "Task",
+    "Training", "Update", "__version__", "compare", "load", "make_client_app", "make_strategy",
+    "measured", "measuring_mod", "resume", "rows_to_score", "run",
 ]  # fmt: skip
 
 

@@ -7,28 +7,28 @@ import numpy as np
 from clients.protocol.algorithm import Round
 from clients.protocol.arrays import Array, Arrays
 from clients.protocol.errors import RunError
-from clients.protocol.messages import RoundReply, RoundRequest, receipt
-from clients.protocol.run import BY_CLIENT, Plugin, RowSet
+from clients.protocol.messages import JOB, MODEL, ROWS, Reply, RoundRequest, receipt
+from clients.protocol.run import Plugin, RowSet
 from clients.protocol.seeds import step_batches
 
 
-def audit(request: RoundRequest, reply: object, sender: str) -> RoundReply:
+def audit(request: RoundRequest, reply: object, sender: str) -> Reply:
     """Return the reply if it has the shape asked for, is finite, and kept to the schedule."""
     who, given = f"Site {sender}" if sender else "A node", request.assignments
-    if not isinstance(reply, RoundReply):
+    if not isinstance(reply, Reply):
         raise RunError(f"{who} did not send what round {request.round} asked for.")
     if fault := _malformed(request, reply):
         raise RunError(f"{who} sent {fault} in round {request.round}. The reply was not used.")
     if given.trains.any():
-        _check_receipts(request, reply.values["receipt"])
-    if scores := reply.scores.get(RowSet.TRAINED):
+        _check_receipts(request, reply.by_client[JOB]["receipt"])
+    if (trained := reply.by_client.get(ROWS, {}).get(RowSet.TRAINED)) is not None:
         sharded = np.array([not run.training.steps for run in request.runs])
         due = given.rows * given.seen // given.shards
-        wrong = (request.scored & sharded)[given.run] & (scores.rows != due)
+        wrong = (request.scored & sharded)[given.run] & (trained != due)
         if wrong.any():
             raise RunError(
-                f"Client {request.names[given.client[wrong.argmax()]]} measured its empirical risk "
-                "on other rows than it has trained on."
+                f"Client {request.names[given.client[wrong.argmax()]]} was scored on other "
+                "training rows than it has trained on."
             )
     return reply
 
@@ -46,27 +46,32 @@ def checked_update(updated: object, round_: Round, algorithm: Plugin) -> tuple[A
     return updated
 
 
-def _malformed(request: RoundRequest, reply: RoundReply) -> str:
-    runs, count, stack = len(request.runs), len(request.assignments.run), request.models.shape
-    has_risks = all(s in reply.scores and "risk" in reply.scores[s].losses for s in BY_CLIENT)
-    if request.scored.any() and not request.buffers_only and not has_risks:
-        return "no risks"
-    arrays = list(reply.values.values())
-    for scores in reply.scores.values():
-        arrays += [scores.rows, *(array for table in scores.tables() for array in table.values())]
-    lengths = {len(reply.states) or count, *map(len, arrays)}
-    if lengths != {count} or {len(reply.sent), len(reply.evidence), len(reply.totals)} != {runs}:
+def _malformed(request: RoundRequest, reply: Reply) -> str:
+    clients, size = request.assignments, request.models.shape[1]
+    count, arrays = len(clients.run), (a for own in reply.by_client.values() for a in own.values())
+    if {len(reply.states) or count, *map(len, arrays)} != {count}:
         return "sums of the wrong shape"
-    trains = bool(request.assignments.trains.any())
-    expected: list[tuple[bool, Array | None, tuple[int, ...]]] = [
-        (trains or request.buffers_only, reply.models, stack),
-        (trains, reply.values.get("receipt"), (count, 2)),
-        (trains, reply.values.get("steps"), (count,)),
-        (trains, reply.values.get("diverged"), (count,)),
-        (trains and request.each_model, reply.values.get("model"), (count, stack[1])),
-        (trains and request.order == "in turn", reply.carried, stack),
+    if len(reply.sums) != len(request.runs):
+        return "sums of the wrong shape"
+    for number in np.flatnonzero(request.scored).tolist():
+        for one in request.runs[number].due_in(request.round):
+            if not all(one.key(rows) in reply.sums[number] for rows in one.rows):
+                return f"no sums for {one.name}"
+    if not clients.trains.any():
+        return ""
+
+    jobs = reply.by_client.get(JOB, {})
+    expected: list[tuple[Array | None, tuple[int, ...]]] = [
+        (jobs.get("receipt"), (count, 2)),
+        (jobs.get("steps"), (count,)),
+        (jobs.get("diverged"), (count,)),
     ]
-    for _, array, shape in filter(lambda entry: entry[0], expected):
+    for number in set(clients.run[clients.trains].tolist()):
+        expected.append((reply.sums[number].get(MODEL, {}).get("sum"), (size,)))
+    if request.each_model:
+        each = jobs.get("model", np.zeros(count))[clients.trains]
+        expected.append((each, (len(each), size)))
+    for array, shape in expected:
         if array is None or array.shape != shape:
             return f"an array of shape {getattr(array, 'shape', None)} in place of {shape}"
         if not np.isfinite(array).all():

@@ -1,20 +1,33 @@
 """A round's transport: which assignments go to which node, and the sum of what comes back."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 from flwr.app import Message
 
 from clients.protocol import wire
-from clients.protocol.arrays import Array, add_to
-from clients.protocol.errors import RunError
-from clients.protocol.messages import Masking, MaskIsUsed, RoundReply, RoundRequest
-from clients.protocol.scores import Totals
-from strategies import relay, secure_sums
+from clients.protocol.arrays import Array
+from clients.protocol.errors import InputError, RunError
+from clients.protocol.messages import (
+    JOB,
+    MODEL,
+    NO_SHARD,
+    Assignments,
+    Masking,
+    MaskIsUsed,
+    Reply,
+    RoundRequest,
+    Setup,
+    Sums,
+)
+from clients.protocol.run import Run
+from strategies import secure_sums
 from strategies.audit import audit
 from strategies.federation import Federation
-from strategies.stack import Stack
+
+Exchange: TypeAlias = Callable[[Sequence[Message]], list[Message]]
 
 _MOST_REPEATS = 3
 
@@ -39,21 +52,19 @@ def balance(loads: Array, nodes: int) -> Array:
 
 
 class Delivery:
-    """Splits a stack's request among the nodes, audits their replies, and joins them into one.
+    """Splits a request among the nodes, audits their replies, and joins them into one.
 
     All nodes are asked at once, unless real sites train in turn.
     """
 
-    def __init__(self, stack: Stack, request: RoundRequest, federation: Federation) -> None:
-        self.request, self._federation, self._layout = request, federation, stack.layout
-        self._reply, given = RoundReply.empty(request), request.assignments
-        trains = given.trains
-        needed = given.seen > 0 if request.buffers_only else ~stack.dropped()
-        self._waiting = self._destinations(
-            np.flatnonzero(trains | needed & request.scored[given.run])
-        )
+    def __init__(self, request: RoundRequest, federation: Federation, skipped: Array) -> None:
+        """`skipped` marks the assignments whose clients are not to be measured."""
+        self.request, self._federation, self._reply = request, federation, Reply.empty(request)
+        clients = request.assignments
+        is_asked = clients.trains | ~skipped & request.scored[clients.run]
+        self._waiting = self._destinations(np.flatnonzero(is_asked))
         at_sites = not federation.data_summary.simulated
-        self._one_by_one = request.order == "in turn" and trains.any() and at_sites
+        self._one_by_one = request.order == "in turn" and clients.trains.any() and at_sites
         self._sent: dict[str, tuple[_Destination, RoundRequest, Array]] = {}
 
     def _destinations(self, index: Array) -> list[_Destination]:
@@ -65,9 +76,11 @@ class Delivery:
             sites = np.array([site_of[name].site for name in request.names])[client]
             in_order = dict.fromkeys(sites[np.argsort(client)].tolist())
             return [
-                _Destination(s, federation.node_of(s), index[sites == s], s * (s in parties))
+                _Destination(s, federation.node_of(s), index[sites == s], s if s in parties else "")
                 for s in in_order
             ]
+        if not request.round:  # one node has all rows, and a simulation hides none of these sums
+            return [_Destination("", federation.node_of(""), index)]
         nodes = federation.simulated_nodes()
         if parties:  # each client masks its own sums, as a site would
             return [
@@ -88,19 +101,22 @@ class Delivery:
         """Return the messages that can be sent now."""
         count = 1 if self._one_by_one else len(self._waiting)
         now, self._waiting = self._waiting[:count], self._waiting[count:]
-        request, messages = replace(self.request, carried=self._reply.carried), []
+        request, messages = self.request, []
+        if self._one_by_one:
+            moved = [sums.get(MODEL, {}).get("moved", 0) for sums in self._reply.sums]
+            carried = [model + own for model, own in zip(request.models, moved, strict=True)]
+            request = replace(request, carried=np.array(carried, np.float32))
         identifier = secure_sums.new_identifier()
         for index, destination in enumerate(now):
             part, runs = request.part(destination.assignments)
             if destination.party:
                 part = replace(part, masking=Masking(identifier, destination.party))
-            self._sent[tag := f"{request.round}.{index}"] = destination, part, runs
+            tag = f"{request.round}.{index}"
+            self._sent[tag] = destination, part, runs
             messages.append(self._federation.message(destination.node, part, tag))
         return messages
 
-    def collect(
-        self, replies: Iterable[Message], exchange: Callable[[Sequence[Message]], list[Message]]
-    ) -> RoundReply:
+    def collect(self, replies: Iterable[Message], exchange: Exchange) -> Reply:
         """Add up the replies in the order of the messages. `exchange` asks any further sites."""
         repeats = 0
         while self._sent:
@@ -111,36 +127,55 @@ class Delivery:
                 if (repeats := repeats + 1) > _MOST_REPEATS:
                     raise RunError("A site keeps refusing new masks. Check its records' folder.")
                 self._waiting, sent = [destination for destination, _, _ in sent.values()], {}
-            if masked := {tag: part for tag, (_, part, _) in sent.items() if part.masking}:
-                found = secure_sums.unmask_round([*masked.values()], [*map(answers.get, masked)])
-                answers |= zip(masked, found, strict=True)
+            masked = [tag for tag, (_, part, _) in sent.items() if part.masking]
+            total = secure_sums.total([answers[tag] for tag in masked]) if masked else ()
             for tag, (destination, part, runs) in sent.items():
-                reply = audit(part, answers.pop(tag), destination.site)
-                self._add(reply, destination.assignments, runs)
+                answer = answers.pop(tag)
+                if part.masking:
+                    answer = replace(answer.plain, sums=total)
+                reply = audit(part, answer, destination.site)
+                if part.masking and tag != masked[0]:  # the total counts once
+                    reply.sums = ()
+                self._reply.add(
+                    reply, runs, destination.assignments, len(self.request.assignments.run)
+                )
             if self._waiting:
                 replies = exchange(self.messages())
-        relay.take_last_weights(self.request, self._reply, self._layout)
         return self._reply
 
-    def _add(self, part: RoundReply, index: Array, runs: Array) -> None:
-        whole, count = self._reply, len(self.request.assignments.run)
-        whole.notes += part.notes
-        for name, values in part.values.items():
-            whole.slot(name, (count, *values.shape[1:]), values.dtype.type(0))[index] = values
-        for rows, scores in part.scores.items():
-            whole.scores_of(rows, count).put(index, scores)
-        for at, number in enumerate(runs):
-            add_to(whole.sent[number], part.sent[at])
-            add_to(whole.evidence[number], part.evidence[at])
-            for rows, totals in part.totals[at].items():
-                whole.totals[number].setdefault(rows, Totals()).add(totals)
-        if part.states:
-            whole.states = whole.states or [{} for _ in range(count)]
-            for at, state in zip(index, part.states, strict=True):
-                whole.states[at].update(state)
-        if part.models is not None:
-            if whole.models is None:
-                whole.models = np.zeros(self.request.models.shape)
-            for number, model in zip(runs, part.models, strict=True):
-                whole.models[number] += model
-        relay.carry_on(self.request, whole, part, runs)
+
+def ask_before_training(
+    federation: Federation,
+    setup: Setup,
+    runs: Sequence[Run],
+    members: Sequence[Mapping[str, int]],
+    given: Sequence[Sums] = (),
+) -> Reply:
+    """Make these runs' measurements in round 0. `members` has each run's clients, with their n."""
+    names = tuple(dict.fromkeys(name for own in members for name in own))
+    place = {name: at for at, name in enumerate(names)}
+    entries = [(at, place[name], n) for at, own in enumerate(members) for name, n in own.items()]
+    run, client, rows = np.array(entries).T
+    one = np.ones_like(run)
+    request = RoundRequest(
+        setup=setup,
+        round=0,
+        runs=tuple(runs),
+        models=np.zeros((len(runs), 0), np.float32),
+        names=names,
+        assignments=Assignments(run, client, rows, one.astype(float), one, NO_SHARD * one, one),
+        scored=np.ones(len(runs), bool),
+        received=({},) * len(runs),
+        given=tuple(given) or ({},) * len(runs),
+    )
+    delivery = Delivery(request, federation, skipped=np.zeros(len(run), bool))
+    reply = delivery.collect(federation.exchange(delivery.messages()), federation.exchange)
+    if overflowed(reply):
+        raise InputError("A column's values are too large for secure sums. Give it a larger unit.")
+    return reply
+
+
+def overflowed(reply: Reply, assignments: slice = slice(None)) -> bool:
+    """Whether some client's sums could not be masked. Its run's total then means nothing."""
+    marks = reply.by_client.get(JOB, {}).get("overflowed")
+    return marks is not None and bool(marks[assignments].any())

@@ -14,7 +14,7 @@ from flwr.supercore.inflatable.inflatable_utils import ObjectPushError
 from clients.protocol import wire
 from clients.protocol.data import DataSpec
 from clients.protocol.errors import InputError, Note, RunError, listing
-from clients.protocol.messages import Describe, Description, Request
+from clients.protocol.messages import Describe, Description, Inspect, Request
 from strategies.data_summary import DataSummary, summarise_data
 from strategies.pings import Pings
 
@@ -148,11 +148,11 @@ class Federation:
         ttl = max(_ATTEMPTS * (self._patience.timeout + self._patience.wait), DEFAULT_TTL)
         return Message(content, node, kind, ttl=ttl, group_id=tag)
 
-    def ask(self, request: Request, *, everyone: bool = False) -> list[Any]:
-        """Return one node's reply, or with `everyone` each site's."""
-        sites = [d.site for d in self.data_summary.descriptions][: None if everyone else 1]
-        replies = self.exchange([self.message(self.node_of(s), request, s) for s in sites])
-        return [wire.from_content(reply.content) for reply in replies]
+    def ask(self, request: Inspect) -> Any:
+        """Return the first node's reply."""
+        site = self.data_summary.descriptions[0].site
+        (reply,) = self.exchange([self.message(self.node_of(site), request, site)])
+        return wire.from_content(reply.content)
 
     def exchange(self, messages: Sequence[Message]) -> list[Message]:
         """Return the replies in the order of the messages, retrying what gets lost."""

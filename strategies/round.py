@@ -4,39 +4,55 @@
 and joins the replies. `ShardStrategy.aggregate_train` then calls `settle`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
-from flwr.app import Message
 
 from clients.protocol.algorithm import BYTES_PER_VALUE, Round, bytes_of
-from clients.protocol.arrays import Array, Arrays, add_to
-from clients.protocol.cells import FEWEST_PEOPLE
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.fixed_point import ROUND_WORDS
-from clients.protocol.messages import SILENT, Assignments, RoundReply, RoundRequest
-from clients.protocol.metric import Metric, reads_scores
-from clients.protocol.plugins import build
-from clients.protocol.scores import bin_targets, has_small_class
+from clients.protocol.messages import (
+    JOB,
+    MODEL,
+    NO_SHARD,
+    ROWS,
+    SENT,
+    Assignments,
+    Reply,
+    RoundRequest,
+    Sums,
+)
+from clients.protocol.run import Measurement
+from clients.protocol.statistic import Figures
 from strategies.audit import checked_update
-from strategies.delivery import Delivery
+from strategies.delivery import Delivery, Exchange, overflowed
 from strategies.federation import Federation
 from strategies.schedule import Plan
 from strategies.stack import DivergedError, RunProgress, Stack
 
-_OF_THE_UPDATES = ("noise", "divergences", SILENT)
+Ask: TypeAlias = Callable[[Mapping[int, tuple[Measurement, ...]]], dict[int, Sums]]
+"""Has measurements made at once, for runs by their place in the stack, and returns their sums."""
 
-Exchange: TypeAlias = Callable[[Sequence[Message]], list[Message]]
-Figures: TypeAlias = dict[str, float]
-Measure: TypeAlias = Callable[[Plan, RunProgress, int], Figures]
-"""Turns a run's latest scores into the figures of a round, or raises `DivergedError`."""
+
+class Observer(Protocol):
+    """What makes sense of the sums that the round only carries."""
+
+    def before_round(self, stack: Stack, ask: Ask) -> None:
+        """Ask for whatever must be known before the runs that are due are scored."""
+
+    def on_scores(self, plan: Plan, run: RunProgress, round_: int) -> Figures:
+        """Turn a run's latest sums into the figures of a round, or raise `DivergedError`."""
+
+    def on_update(self, plan: Plan, run: RunProgress, round_: Round, sums: Sums) -> None:
+        """Take note of what a round's training has brought."""
 
 
 def make_request(stack: Stack, round_: int, models: Array) -> RoundRequest:
     """Pick each run's clients and shards, and say what is sent with `models` [runs, parameters].
 
-    The same request asks for the risks of these models, which the round before produced.
+    The same request asks for the measurements of these models, which the round before produced.
     """
     runs, assignments = stack.progress.runs, stack.assignments(round_)
     scored = stack.scored(round_ - 1)
@@ -56,14 +72,11 @@ def make_request(stack: Stack, round_: int, models: Array) -> RoundRequest:
         states=_client_states(stack, assignments, scored),
         order=stack.plans[0].order,
         each_model=stack.algorithms[0].needs_models,
-        bin_targets=tuple(run.bin_targets for run in runs) if stack.setup.mask_keys else (),
-        has_small_class=tuple(run.has_small_class for run in runs if stack.setup.mask_keys),
+        given=tuple(run.given if is_due else {} for run, is_due in zip(runs, scored, strict=True)),
     )
 
 
-def settle(
-    stack: Stack, request: RoundRequest, reply: RoundReply, measure: Measure
-) -> list[Figures]:
+def settle(stack: Stack, request: RoundRequest, reply: Reply, observer: Observer) -> list[Figures]:
     """Record the round before's figures, and return them. Move each run to its next model."""
     given, figures = request.assignments, []
     trains = given.trains
@@ -71,18 +84,18 @@ def settle(
         own = given.of_run(number)
         trained = own.start + np.flatnonzero(trains[own])
         try:
-            if "overflowed" in reply.values and reply.values["overflowed"][own].any():
+            if overflowed(reply, own):
                 raise DivergedError(
                     f"a client's sums are not finite, or too large for secure sums, in round "
                     f"{request.round}"
                 )
             if request.scored[number]:
-                figures.append(_record_scores(stack, number, request, reply, measure))
+                figures.append(_record_scores(stack, number, request, reply, observer))
             if len(trained) and not run.failure:
-                run.local_steps += int(reply.values["steps"][own.start])
+                run.local_steps += int(reply.by_client[JOB]["steps"][own.start])
                 _keep_states(stack, number, trained, request, reply)
                 _count_traffic(stack, number, trained, request, reply)
-                _update_model(stack, number, trained, request, reply)
+                _update_model(stack, number, trained, request, reply, observer)
         except DivergedError as error:
             run.failure = str(error)
     return figures
@@ -104,21 +117,30 @@ def _client_states(stack: Stack, assignments: Assignments, scored: Array) -> tup
 
 
 def _record_scores(
-    stack: Stack, number: int, request: RoundRequest, reply: RoundReply, measure: Measure
+    stack: Stack, number: int, request: RoundRequest, reply: Reply, observer: Observer
 ) -> Figures:
     plan, run, round_ = stack.plans[number], stack.progress.runs[number], request.round - 1
     own = request.assignments.of_run(number)
-    run.scores = {rows: scores.take(own) for rows, scores in reply.scores.items()}
-    run.totals = reply.totals[number]
-    run.evidence |= {k: v for k, v in reply.evidence[number].items() if k not in _OF_THE_UPDATES}
+    measured = {one.key(rows) for one in plan.run.measurements for rows in one.rows + one.by_client}
+    run.sums = {key: sums for key, sums in reply.sums[number].items() if key in measured}
+    if plan.run.is_final(request.round):
+        run.by_client = {
+            key: {name: array[own].copy() for name, array in arrays.items()}
+            for key, arrays in reply.by_client.items()
+            if key in measured or key == ROWS
+        }
     run.lost = tuple(name for name in stack.progress.dropped if name in plan.clients + plan.unseen)
-    figures = {"round": round_, **measure(plan, run, round_), "bytes_sent": run.bytes_sent}
+    figures = {
+        "round": round_,
+        **observer.on_scores(plan, run, round_),
+        "bytes_sent": run.bytes_sent,
+    }
     run.history += (figures,)
     return figures
 
 
 def _keep_states(
-    stack: Stack, number: int, clients: Array, request: RoundRequest, reply: RoundReply
+    stack: Stack, number: int, clients: Array, request: RoundRequest, reply: Reply
 ) -> None:
     """Keep the next state of the assignments that trained."""
     run = stack.progress.runs[number]
@@ -126,51 +148,56 @@ def _keep_states(
         for at in clients:
             name = stack.names[request.assignments.client[at]]
             run.client_states[name] = reply.states[at] if reply.states else {}
-    run.sends_more |= bool(reply.sent[number]) or any(run.client_states.values())
+    run.sends_more |= bool(reply.sums[number].get(SENT)) or any(run.client_states.values())
 
 
 def _count_traffic(
-    stack: Stack, number: int, clients: Array, request: RoundRequest, reply: RoundReply
+    stack: Stack, number: int, clients: Array, request: RoundRequest, reply: Reply
 ) -> None:
     """Count what real clients would get and send. They would keep their state themselves."""
-    algorithm, received, sent = (
-        stack.algorithms[number],
-        request.received[number],
-        reply.sent[number],
-    )
+    algorithm, received = stack.algorithms[number], request.received[number]
     layout, has_hooks = stack.layout, stack.plans[number].run.algorithm is not None
     model = layout.size - layout.frozen - (int(algorithm.stays(layout).sum()) if has_hooks else 0)
     down, up = BYTES_PER_VALUE * model + bytes_of(received), BYTES_PER_VALUE * model
-    further = sum(map(np.size, sent.values()))
+    further = sum(map(np.size, reply.sums[number].get(SENT, {}).values()))
     if stack.setup.mask_keys:
         up = 8 * ROUND_WORDS * (further + model * algorithm.trains)
     elif has_hooks:
-        up = reply.values["bytes"][clients].mean()
+        up = reply.by_client[JOB]["bytes"][clients].mean()
     stack.progress.runs[number].bytes_sent += round(len(clients) * (down + up))
 
 
 def _update_model(
-    stack: Stack, number: int, clients: Array, request: RoundRequest, reply: RoundReply
+    stack: Stack,
+    number: int,
+    clients: Array,
+    request: RoundRequest,
+    reply: Reply,
+    observer: Observer,
 ) -> None:
     """Let a run's algorithm take its step. `clients` are the assignments that trained."""
     plan, run, layout = stack.plans[number], stack.progress.runs[number], stack.layout
-    if (diverged := reply.values["diverged"][clients]).any():
+    sums, jobs = reply.sums[number], reply.by_client[JOB]
+    if (diverged := jobs["diverged"][clients]).any():
         name = stack.names[request.assignments.client[clients[diverged.argmax()]]]
         raise DivergedError(f"the model of client {name} is not finite in round {request.round}")
 
-    assert reply.models is not None
     weights = request.assignments.weight[clients]
     total = weights.sum()
-    model = reply.models[number] / total  # the whole flat model, buffers included
+    model = sums[MODEL]["sum"] / total  # the whole flat model, buffers included
+    if request.order == "in turn":  # the last client's model, with the mean of the intercepts
+        intercept = model[layout.part("intercept")]
+        model = request.models[number].astype(np.float64) + sums[MODEL].get("moved", 0)
+        model[layout.part("intercept")] = intercept
     senders = clients
-    if silent := float(reply.evidence[number].get(SILENT, 0)):
+    if silent := float(sums[MODEL].get("silent", 0)):
         run.sends_more = True
         if silent < total:
             # The sum has the global model in their place. In turn, only intercepts are a mean.
             part = layout.part("intercept") if request.order == "in turn" else layout.trained
             model[part] += silent / (total - silent) * (model[part] - request.models[number, part])
-            senders = clients[~reply.values[SILENT][clients]] if request.each_model else clients
-    each = reply.values["model"][senders, layout.trained] if request.each_model else None
+            senders = clients[~jobs["silent"][clients]] if request.each_model else clients
+    each = jobs["model"][senders, layout.trained] if request.each_model else None
     shares = request.assignments.weight[senders]
     round_ = Round(
         number=request.round,
@@ -179,30 +206,17 @@ def _update_model(
         weights=shares / shares.sum(),
         models=None if each is None else each.astype(np.float64),
         buffers=model[layout.part("buffers")],
-        means={name: sent / total for name, sent in reply.sent[number].items()},
+        means={name: sent / total for name, sent in sums.get(SENT, {}).items()},
         share=float(total / plan.weights.sum()),
         layout=layout,
         rows=int(request.assignments.rows[clients].sum()),
         task=plan.run.task,
     )
-    if plan.run.wanted.divergences:
-        kl, log_ratio = reply.evidence[number]["divergences"]
-        add_to(run.evidence, {"kl": kl, "log_ratio": log_ratio})
-    if plan.run.wanted.noise:
-        ratio = _log_ratio_of_the_mean(plan, round_, reply.evidence[number]["noise"] / total)
-        add_to(run.evidence, {"mean_log_ratio": ratio})
+    observer.on_update(plan, run, round_, sums)
 
     updated = stack.algorithms[number].update(run.server_state, round_)
     model[layout.trained], run.server_state = checked_update(updated, round_, plan.algorithm)
     _record_model(stack, number, request.round, model)
-
-
-def _log_ratio_of_the_mean(plan: Plan, round_: Round, mean_noise: Array) -> Array:
-    """Return how far the mean of the noisy updates is from pure noise."""
-    moved = round_.mean - round_.model
-    update = moved - mean_noise
-    variance = plan.run.training.update_noise**2 * (round_.weights @ round_.weights)
-    return (2 * moved - update) @ update / (2 * variance)
 
 
 def _record_model(stack: Stack, number: int, round_: int, model: Array) -> None:
@@ -217,43 +231,26 @@ def _record_model(stack: Stack, number: int, round_: int, model: Array) -> None:
     stack.keep_model(number, round_)
 
 
-def _ask_before(
-    stack: Stack, due: Array, federation: Federation, exchange: Exchange, *, buffers_only: bool
-) -> tuple[Assignments, RoundReply]:
-    """Ask about the models of the runs marked `due`, without any training."""
+def ask_before_round(
+    stack: Stack,
+    federation: Federation,
+    exchange: Exchange,
+    wanted: Mapping[int, tuple[Measurement, ...]],
+) -> dict[int, Sums]:
+    """Implement `Ask`. Only the clients that train are asked, and none of them trains now."""
+    if not wanted:
+        return {}
     request = make_request(stack, stack.progress.exchanges + 1, stack.progress.models)
-    given = replace(request.assignments, shard=np.full_like(request.assignments.shard, -1))
-    request = replace(request, assignments=given, scored=due, buffers_only=buffers_only)
-    delivery = Delivery(stack, replace(request, states=()), federation)
-    return given, delivery.collect(exchange(delivery.messages()), exchange)
-
-
-def count_before_scoring(stack: Stack, federation: Federation, exchange: Exchange) -> None:
-    """Before masked runs are scored for the last time: count their classes and scores, apart."""
-    metrics = [build(plugin, Metric) for _, plugin in stack.setup.metrics]
-    if not (stack.setup.mask_keys and any(map(reads_scores, metrics))):
-        return
-    done, runs = stack.progress.exchanges, stack.progress.runs
-    is_last = [plan.run.last_scored == done for plan in stack.plans]
-    is_uncounted = [run.has_small_class is None for run in runs]
-    if (due := stack.scored(done) & is_last & is_uncounted).any():
-        given, reply = _ask_before(stack, due, federation, exchange, buffers_only=False)
-        least = max(federation.data_summary.min_count, FEWEST_PEOPLE)
-        for number in np.flatnonzero(due).tolist():
-            if not reply.values["overflowed"][given.of_run(number)].any():
-                runs[number].bin_targets = bin_targets(reply.totals[number], least)
-                runs[number].has_small_class = has_small_class(reply.totals[number], least)
-
-
-def estimate_buffers(stack: Stack, federation: Federation, exchange: Exchange) -> None:
-    """Before a round: have the clients estimate anew the buffers of runs that it will score."""
-    done = stack.progress.exchanges
-    if not (due := stack.scored(done) & [plan.estimates_buffers for plan in stack.plans]).any():
-        return
-    given, reply = _ask_before(stack, due, federation, exchange, buffers_only=True)
-    assert reply.models is not None
-    weights = np.bincount(given.run, given.weight * (given.seen > 0))
-    buffers = stack.layout.part("buffers")
-    stack.progress.models[due, buffers] = reply.models[due, buffers] / weights[due, None]
-    for number in np.flatnonzero(due).tolist():
-        stack.keep_model(number, done)
+    clients = request.assignments
+    request = replace(
+        request,
+        runs=tuple(
+            replace(r, measurements=wanted.get(at, ())) for at, r in enumerate(request.runs)
+        ),
+        assignments=replace(clients, shard=np.full_like(clients.shard, NO_SHARD)),
+        scored=np.isin(range(len(request.runs)), list(wanted)),
+        states=(),
+    )
+    delivery = Delivery(request, federation, skipped=stack.dropped() | clients.is_unseen)
+    reply = delivery.collect(exchange(delivery.messages()), exchange)
+    return {at: reply.sums[at] for at in wanted if not overflowed(reply, clients.of_run(at))}

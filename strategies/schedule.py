@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from clients.protocol.arrays import Array
-from clients.protocol.messages import Order
+from clients.protocol.messages import NO_SHARD, Order
 from clients.protocol.run import Plugin, Run
 from clients.protocol.seeds import Purpose, stream
 
@@ -24,7 +24,7 @@ class Plan:
         per_round: How many train in a round; 0 for all.
         balanced: Whether a round takes those that have trained least, or draws from all alike.
         evaluate_at: The rounds, beside the last, whose model is scored.
-        estimates_buffers: Whether buffers are estimated anew before an evaluation.
+        kept_rounds: The rounds after which the server keeps the model; 0 is the first model.
     """
 
     run: Run
@@ -37,7 +37,7 @@ class Plan:
     unseen: tuple[str, ...] = ()
     per_round: int = 0
     evaluate_at: frozenset[int] = frozenset()
-    estimates_buffers: bool = False
+    kept_rounds: tuple[int, ...] = ()
     balanced: bool = True
 
     @property
@@ -86,7 +86,7 @@ class Plan:
         if self.sampled:
             visits = self._visits
             shards, seen = visits[-1], visits[done]
-            shard = np.where(visits[at + 1] > visits[at], visits[at], -1)
+            shard = np.where(visits[at + 1] > visits[at], visits[at], NO_SHARD)
         if self.all_rows:
             shards, shard, seen = 1, np.minimum(shard, 0), np.minimum(seen, 1)
-        return shards, shard if round_ <= self.run.rounds else -1, seen
+        return shards, shard if round_ <= self.run.rounds else NO_SHARD, seen

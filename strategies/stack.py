@@ -7,10 +7,9 @@ import numpy as np
 
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.arrays import Array, Arrays
-from clients.protocol.messages import Assignments, Setup
+from clients.protocol.messages import NO_SHARD, Assignments, Setup, Sums
 from clients.protocol.model import Layout
 from clients.protocol.plugins import build
-from clients.protocol.scores import ScoresBySet, TotalsBySet
 from strategies.schedule import Plan
 
 
@@ -26,11 +25,10 @@ class RunProgress:
         server_state: The algorithm's own.
         client_states: What the algorithm remembers about each client, by name.
         history: A row of figures for each evaluated round.
-        scores, totals: Of the latest evaluation. The unseen clients follow those that train.
-        evidence: What the run `wanted` collected, and the latest evaluation's other sums.
-        bin_targets: By metric, how the bins of its last evaluation are merged.
-        has_small_class: Whether a set of that evaluation has a small class, if that was counted.
-        kept_models: The models that it `wanted`, each under its round as text.
+        sums, by_client: The last model's measurements. The unseen clients follow those that train.
+        given: What the server has worked out for the measurements, by their names.
+        tallies: What the study adds up over the rounds.
+        kept_models: Those of the plan's `kept_rounds`, each under its round as text.
         local_steps: How many the first client has taken.
         sends_more: Whether a client has sent, or kept, anything but its model, or held that back.
         lost: The dropped clients that its latest evaluation lacks.
@@ -41,11 +39,10 @@ class RunProgress:
     server_state: Arrays
     client_states: dict[str, Arrays] = field(default_factory=dict)
     history: tuple[dict[str, float], ...] = ()
-    scores: ScoresBySet = field(default_factory=dict)
-    totals: TotalsBySet = field(default_factory=dict)
-    evidence: Arrays = field(default_factory=dict)
-    bin_targets: Arrays = field(default_factory=dict)
-    has_small_class: bool | None = None
+    sums: Sums = field(default_factory=dict)
+    by_client: Sums = field(default_factory=dict)
+    given: Sums = field(default_factory=dict)
+    tallies: Arrays = field(default_factory=dict)
     kept_models: Arrays = field(default_factory=dict)
     bytes_sent: int = 0
     local_steps: int = 0
@@ -101,20 +98,20 @@ class Stack:
             self.keep_model(number, 0)
 
     def keep_model(self, number: int, round_: int) -> None:
-        """Keep a run's model as evidence, if that is wanted after this round."""
-        if round_ in self.plans[number].run.wanted.models:
+        """Keep a run's model if its plan asks for that after this round."""
+        if round_ in self.plans[number].kept_rounds:
             model = self.progress.models[number].copy()
             self.progress.runs[number].kept_models[str(round_)] = model
 
     def assignments(self, round_: int) -> Assignments:
         """Return what every client is to do in a round. Those with no part have seen nothing."""
-        shards, shard, seen = (np.full(len(self._run), fill) for fill in (1, -1, 0))
+        shards, shard, seen = (np.full(len(self._run), fill) for fill in (1, NO_SHARD, 0))
         for plan, run, first in zip(self.plans, self.progress.runs, self._firsts, strict=False):
             if round_ <= plan.run.rounds + 1 and not run.is_stopped:
                 own = slice(first, first + len(plan.clients))
                 shards[own], shard[own], seen[own] = plan.shards_in(round_)
         gone = self.dropped()
-        shard[gone], seen[gone] = -1, 0
+        shard[gone], seen[gone] = NO_SHARD, 0
         return Assignments(self._run, self._client, self._rows, self._weight, shards, shard, seen)
 
     def dropped(self) -> Array:
@@ -124,5 +121,5 @@ class Stack:
     def scored(self, round_: int) -> Array:
         """Mark the runs whose model after this round is to be scored."""
         due = [round_ == plan.run.last_scored or round_ in plan.evaluate_at for plan in self.plans]
-        has_rows = [bool(plan.run.row_sets) for plan in self.plans]
+        has_rows = [bool(plan.run.measurements) for plan in self.plans]
         return np.array(due) & has_rows & [not run.is_stopped for run in self.progress.runs]

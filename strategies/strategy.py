@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Protocol
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -12,9 +13,8 @@ from clients.protocol.arrays import Arrays
 from clients.protocol.errors import InputError, Note, warning
 from strategies.delivery import Delivery
 from strategies.federation import Federation, Patience, SitesAwayError
-from strategies.round import count_before_scoring, estimate_buffers, make_request, settle
-from strategies.schedule import Plan
-from strategies.stack import RunProgress, Stack
+from strategies.round import Observer, ask_before_round, make_request, settle
+from strategies.stack import Stack
 
 
 class Study(Protocol):
@@ -22,6 +22,10 @@ class Study(Protocol):
 
     patience: Patience
     may_drop_sites: bool
+
+    @property
+    def observer(self) -> Observer:
+        """The observer of the stack that was yielded last."""
 
     def adjusted(
         self, first_model: Arrays | None, rounds: int | None, timeout: float | None
@@ -33,9 +37,6 @@ class Study(Protocol):
 
     def stacks(self, federation: Federation) -> Iterator[Stack]:
         """Yield the stacks that are still to run, each begun or restored from its checkpoint."""
-
-    def measure(self, plan: Plan, run: RunProgress, round_: int) -> dict[str, float]:
-        """Turn a run's latest scores into the figures of a round, or raise `DivergedError`."""
 
     def on_round(self, stack: Stack) -> None:
         """Take note of a finished exchange."""
@@ -73,7 +74,7 @@ class ShardStrategy(Strategy):
     ) -> Iterable[Message]:
         """Name to each node its clients, their shards, and the models to start from."""
         request = make_request(self._stack, server_round, arrays["models"].numpy())
-        self._delivery = Delivery(self._stack, request, self._federation)
+        self._delivery = Delivery(request, self._federation, skipped=self._stack.dropped())
         return self._delivery.messages()
 
     def aggregate_train(
@@ -143,8 +144,8 @@ class ShardStrategy(Strategy):
     def _play(self, round_: int, grid: Grid) -> MetricRecord | None:
         """Play a round, or after the last one the evaluation. Return the round before's metrics."""
         stack = self._stack
-        estimate_buffers(stack, self._federation, self._exchange)
-        count_before_scoring(stack, self._federation, self._exchange)
+        ask = partial(ask_before_round, stack, self._federation, self._exchange)
+        self.study.observer.before_round(stack, ask)
         if round_ <= stack.rounds:
             messages = self.configure_train(round_, _arrays(stack), ConfigRecord(), grid)
             _, metrics = self.aggregate_train(round_, self._exchange(list(messages)))
@@ -167,7 +168,7 @@ class ShardStrategy(Strategy):
         reply = self._delivery.collect(replies, self._exchange)
         for note in reply.notes:
             self.study.tell(note)
-        rows = settle(self._stack, self._delivery.request, reply, self.study.measure)
+        rows = settle(self._stack, self._delivery.request, reply, self.study.observer)
         shared = [name for name in rows[0] if all(name in row for row in rows)] if rows else []
         return MetricRecord({name: [float(row[name]) for row in rows] for name in shared}) or None
 

@@ -109,10 +109,9 @@ def first_sums_of_north(heard):
     request, reply = next(
         pair
         for pair in heard.pairs()
-        if hasattr(pair[0], "assignments")
-        and pair[0].names[pair[0].assignments.client[0]] == "north"
+        if getattr(pair[0], "round", 0) and pair[0].names[pair[0].assignments.client[0]] == "north"
     )
-    scaling, sent = request.runs[0].task.scaling, reply.sent[0]
+    scaling, sent = request.runs[0].task.scaling, reply.sums[0]["sent"]
     inputs = input_names(request.setup.schema.columns)
     return (
         inputs,
@@ -132,10 +131,13 @@ def totals_by_round(heard):
     for _, pairs in sorted(rounds.items()):
         requests, replies = zip(*pairs.values(), strict=True)
         if requests[0].masking:
-            (sums,) = secure_sums.total(replies)
-            parts = [[sums["models"], *map(sums["sent"].get, sorted(sums["sent"]))]]
+            by_site = secure_sums.total(replies)
         else:
-            parts = [[r.models[0], *map(r.sent[0].get, sorted(r.sent[0]))] for r in replies]
+            by_site = [reply.sums[0] for reply in replies]
+        parts = [
+            [sums["model"]["sum"], *(sent for _, sent in sorted(sums.get("sent", {}).items()))]
+            for sums in by_site
+        ]
         weight = sum(request.assignments.weight[0] for request in requests)
         totals.append(sum(np.concatenate([*map(np.ravel, part)]) for part in parts) / weight)
     return np.array(totals)

@@ -5,9 +5,12 @@
 
 import numpy as np
 
-from clients.data.cell_rule import secret_generator
+from clients.data.cell_rule import count_cells, secret_generator
+from clients.protocol import cells
 from clients.protocol.arrays import Array
-from clients.protocol.data import Scaling
+from clients.protocol.cells import Counts
+from clients.protocol.data import Scaling, Schema
+from clients.protocol.near_copies import near_copies_to_leave_out, residuals_of_suspects
 
 _ROUNDING = 1e-4
 """What single precision can leave of a residual that is 0, in units of about a deviation."""
@@ -76,3 +79,15 @@ def _singular_vectors(rows: Array) -> tuple[Array, Array]:
     left, lengths, right = np.linalg.svd(rows, full_matrices=False)
     is_kept = lengths > _ROUNDING
     return left[:, is_kept], right[is_kept]
+
+
+def left_out_alone(
+    x: Array, y: Array, whose: Array | None, schema: Schema, scaling: Scaling, least: int
+) -> list[int]:
+    """Return the inputs that a site without masks leaves out, by all the server's steps."""
+    counts = Counts(*count_cells(x, y, whose, schema))
+    left_out = cells.inputs_to_leave_out(counts, schema, least)
+    residuals = residuals_of_suspects(usual_span(x, whose, scaling, least), left_out)
+    return left_out + near_copies_to_leave_out(
+        residual_products(x, whose, scaling, residuals), least
+    )

@@ -3,7 +3,6 @@
 A reply is walked field by field, so a field that a later release adds cannot be missed.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import is_dataclass
 from datetime import UTC, datetime
@@ -14,15 +13,18 @@ import numpy as np
 from clients.protection.masks import fingerprint
 from clients.protocol.codec import digest_of
 from clients.protocol.messages import (
+    JOB,
+    ROWS,
     Describe,
     Failure,
     MaskedReply,
+    Reply,
     Request,
-    RoundReply,
     RoundRequest,
     Shape,
 )
-from clients.protocol.run import BY_CLIENT
+from clients.protocol.metric import statistic_of
+from clients.protocol.run import RowSet
 
 
 def entry(reply: object, request: Request | None) -> dict[str, Any]:
@@ -32,33 +34,44 @@ def entry(reply: object, request: Request | None) -> dict[str, Any]:
     if isinstance(reply, Failure):
         return line | {"refused": reply.reason, "kept_back": reply.kept_back}
     kind = type(request).__name__
+    if isinstance(request, RoundRequest):
+        line["statistics"] = _statistics(request)
     if isinstance(reply, MaskedReply):
-        line["masked"] = _contents(reply.outline, kind)[1]
-        reply = reply.by_site
-    if isinstance(reply, RoundReply):
-        shards = reply.values["receipt"][:, 0] if "receipt" in reply.values else ()
-        sizes = np.concatenate([shards, *(scores.rows for scores in reply.scores.values())])
+        line["masked"] = _contents(reply.outline, f"{kind}.sums")[1]
+        reply = reply.plain
+    if isinstance(reply, Reply):
+        shards = reply.by_client.get(JOB, {}).get("receipt", np.zeros((0, 2)))[:, 0]
+        sizes = np.concatenate([shards, *reply.by_client.get(ROWS, {}).values()])
         line["rows"] = np.unique(sizes[sizes > 0]).astype(int).tolist()
     line["texts"], line["numbers"] = _contents(reply, kind)
     return line
 
 
-def own_figures(reply: RoundReply, request: RoundRequest) -> dict[str, Any]:
+def own_figures(reply: Reply, request: RoundRequest) -> dict[str, Any]:
     """Return a line with the site's figures for the last models that were scored; or nothing."""
     found = {}
     for at, number in enumerate(request.assignments.run.tolist()):
         run = request.runs[number]
-        if request.scored[number] and request.round > run.last_scored:
-            trained, held = (reply.scores[rows].take(slice(at, at + 1)) for rows in BY_CLIENT)
-            figures = {"training risk": trained.means(), "held-out risk": held.means()}
-            figures |= {"held-out rows": held.rows, **held.figures}
-            found[digest_of(run).hex()[:8]] = {
-                "model": run.training.model,
-                "trial": run.trial,
-                "rounds": run.rounds,
-                **{name: float(own[0]) for name, own in figures.items() if np.isfinite(own[0])},
-            }
+        figures = {
+            f"{word} {name}": float(own[at])
+            for rows, word in ((RowSet.TRAINED, "training"), (RowSet.HELD_OUT, "held-out"))
+            for one in run.measurements
+            if rows == RowSet.HELD_OUT or one.statistic.key != "metrics"
+            for name, own in reply.by_client.get(one.key(rows), {}).items()
+            if own.ndim == 1 and np.isfinite(own[at]) and not name.endswith("_se")
+        }
+        if figures:
+            figures["held-out rows"] = float(reply.by_client[ROWS][RowSet.HELD_OUT][at])
+            about = {"model": run.training.model, "trial": run.trial, "rounds": run.rounds}
+            found[digest_of(run).hex()[:8]] = about | figures
     return {"study": request.setup.study, "own": found} if found else {}
+
+
+def _statistics(request: RoundRequest) -> dict[str, tuple[str, str]]:
+    """Return the trait and the title of each of a request's statistics, by its name."""
+    measurements = {one for run in request.runs for one in run.measurements}
+    statistics = {one.name: statistic_of(one) for one in measurements}
+    return {name: (own.reveals, own.title) for name, own in sorted(statistics.items())}
 
 
 def _asked(request: Request) -> dict[str, Any]:
@@ -66,7 +79,7 @@ def _asked(request: Request) -> dict[str, Any]:
     asked = {"kind": type(request).__name__, "label": setup.data.label_column}
     runs = getattr(request, "runs", ())
     models = request.models if isinstance(request, Describe) else (r.training.model for r in runs)
-    details = {"models": sorted(set(models)), "runs": len(runs)}
+    details = {"models": sorted(set(models) - {""}), "runs": len(runs)}
     if isinstance(request, RoundRequest):
         details["round"] = request.round
     keys = {site: fingerprint(key) for site, key in getattr(setup, "mask_keys", ())}
@@ -94,7 +107,7 @@ def _leaves(value: Any, place: str) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, tuple | list):
         for part in value:
             yield from _leaves(part, place)
-    elif isinstance(value, float) and math.isnan(value):  # it was kept back
+    elif np.asarray(value).dtype.kind == "f" and np.isnan(value).all():  # it was kept back
         return
     elif value is not None and not (isinstance(value, str) and not value):
         yield place, value

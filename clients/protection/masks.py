@@ -7,7 +7,6 @@ masks cancel in the total, and in nothing less. `strategies/secure_sums.py` is t
 import secrets
 from dataclasses import replace
 from hashlib import sha256
-from typing import Any
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -18,23 +17,13 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from clients.protection.policy import FEWEST_PARTIES
 from clients.protection.site import Site
 from clients.protocol import fixed_point
-from clients.protocol.arrays import Array, Arrays
+from clients.protocol.arrays import Array
 from clients.protocol.codec import pack
 from clients.protocol.errors import InputError, OwnersError
-from clients.protocol.messages import (
-    ColumnSums,
-    CountCells,
-    MaskedReply,
-    MaskIsUsed,
-    RoundReply,
-    RoundRequest,
-    Shape,
-    SumColumns,
-    Summing,
-)
-from clients.protocol.scores import ClientScores
+from clients.protocol.messages import JOB, ROWS, MaskedReply, MaskIsUsed, Reply, RoundRequest, Shape
 
-_BY_SITE = ("receipt", "steps", "diverged")
+_PLAIN = ("receipt", "steps", "diverged")
+"""What the server gets of each job as it is. It gets the counts of scored rows too."""
 
 
 def public_key(site: Site) -> str:
@@ -54,80 +43,35 @@ def _private_key(site: Site, party: str) -> X25519PrivateKey:
     return X25519PrivateKey.from_private_bytes(bytes.fromhex(site.records.first("key", new)))
 
 
-def mask_column_sums(reply: ColumnSums, request: SumColumns, site: Site) -> object:
-    """Mask the count, the sum and the sum of squares, which unlike a scatter can be added."""
-    counts, totals, scatters = reply.sums["moments"].transpose(1, 0, 2)
-    squares = scatters + totals**2 / np.maximum(counts, 1)
-    by_client = reply.sums | {"moments": np.stack([counts, totals, squares], axis=1)}
-    sums = {name: own.sum(axis=0) for name, own in by_client.items()}
-    return mask_sums(sums | {"cells": reply.cells}, request, site)
-
-
-def mask_sums(sums: Arrays, request: SumColumns | CountCells, site: Site) -> object:
-    """Mask the sums that a study asks for before its first round."""
-    values = _values(sums)
-    if not fixed_point.fits(values, fixed_point.SCALING_WORDS, len(request.setup.mask_keys)):
-        raise InputError("A column's values are too large for secure sums. Give it a larger unit.")
-    numbers = fixed_point.encode(values, fixed_point.SCALING_WORDS)
-    common = replace(request, masking=None)
-    return _masked(MaskedReply(_outline(sums), numbers), request, common, site)
-
-
-def mask_round(reply: RoundReply, request: RoundRequest, site: Site) -> object:
-    """Mask all but the row counts and the receipts."""
+def mask(reply: Reply, request: RoundRequest, site: Site) -> MaskedReply | MaskIsUsed:
+    """Mask the sums, and drop all that is by client but the row counts and the receipts."""
     if any(reply.states) or request.each_model or request.order != "side by side":
         raise InputError(
             "The strategy needs each client's own model or state, and secure sums give only "
             "totals. Choose another strategy."
         )
-    given, parties = request.assignments, len(request.setup.mask_keys)
-    by_site = RoundReply.empty(request)
-    by_site.notes = reply.notes
-    by_site.values = {k: v for k, v in reply.values.items() if k in _BY_SITE}
-    by_site.scores = {rows: ClientScores(scores.rows) for rows, scores in reply.scores.items()}
-
-    sums = tuple(_sums_of_run(reply, request, number) for number in range(len(request.runs)))
-    spoilt = by_site.slot("overflowed", (len(given.run),), False)
-    diverged, numbers = reply.values.get("diverged", spoilt), []
-    for number, values in enumerate(map(_values, sums)):
-        own = given.of_run(number)
-        if fixed_point.fits(values, fixed_point.ROUND_WORDS, parties) and not diverged[own].any():
-            numbers.append(fixed_point.encode(values, fixed_point.ROUND_WORDS))
+    clients, parties = request.assignments, len(request.setup.mask_keys)
+    words = fixed_point.ROUND_WORDS if request.round else fixed_point.SET_UP_WORDS
+    jobs = {name: own for name, own in reply.by_client.get(JOB, {}).items() if name in _PLAIN}
+    overflowed = np.zeros(len(clients.run), bool)
+    diverged, numbers = jobs.get("diverged", overflowed), []
+    for number, values in enumerate(map(_values, reply.sums)):
+        own = clients.of_run(number)
+        if fixed_point.fits(values, words, parties) and not diverged[own].any():
+            numbers.append(fixed_point.encode(values, words))
         else:  # with zeros here, the total would be that of the other sites
-            spoilt[own] = True
-            noise = secrets.token_bytes(8 * fixed_point.ROUND_WORDS * len(values))
-            numbers.append(np.frombuffer(noise, np.uint64).reshape(-1, fixed_point.ROUND_WORDS))
-    common = (request.setup, request.round, request.runs, request.models, request.received)
-    unmasked = MaskedReply(_outline(sums), np.concatenate(numbers), by_site)
-    return _masked(unmasked, request, (*common, request.scored, request.buffers_only), site)
+            overflowed[own] = True
+            noise = secrets.token_bytes(8 * words * len(values))
+            numbers.append(np.frombuffer(noise, np.uint64).reshape(-1, words))
 
-
-def _sums_of_run(reply: RoundReply, request: RoundRequest, number: int) -> dict[str, Any]:
-    own = request.assignments.of_run(number)
-    evidence = dict(reply.evidence[number])
-    if np.isnan(evidence.get("optima", 0)).any():  # which means that the model is not linear
-        del evidence["optima"]
-    sums = {"sent": reply.sent[number], "evidence": evidence, "totals": reply.totals[number]}
-    losses = {}
-    for rows, scores in reply.scores.items():
-        own_scores = scores.take(own)
-        weights = request.assignments.weight[own]
-        if request.runs[number].pools_rows:
-            weights = own_scores.rows
-        losses[rows] = {name: _sum_and_weight(own_scores, name, weights) for name in scores.losses}
-    models = {} if reply.models is None else {"models": reply.models[number]}
-    return sums | models | {"losses": losses}
-
-
-def _sum_and_weight(scores: ClientScores, loss: str, weights: Array) -> Array:
-    means = scores.means(loss)
-    # A run lacks the losses that only other runs have. A risk that is NaN has diverged.
-    known = scores.rows > 0 if loss == "risk" else ~np.isnan(means)
-    return np.array([weights[known] @ means[known], weights[known].sum()])
+    by_client = {JOB: jobs | {"overflowed": overflowed}, ROWS: reply.by_client.get(ROWS, {})}
+    outline = fixed_point.map_leaves(tuple(reply.sums), lambda leaf: Shape(np.shape(leaf)))
+    plain = Reply((), by_client, notes=reply.notes)
+    return _with_masks(MaskedReply(outline, np.concatenate(numbers), plain), request, site)
 
 
 def _values(sums: object) -> Array:
-    leaves: list[Array] = []
+    leaves = [np.zeros(0)]
     fixed_point.map_leaves(sums, lambda leaf: leaves.append(np.ravel(leaf)))
     values = np.concatenate(leaves, dtype=np.float64)
     # A count that was divided and multiplied again is off in its last bits, which would tell it.
@@ -135,14 +79,7 @@ def _values(sums: object) -> Array:
     return np.where(np.isclose(values, quarters, rtol=1e-13, atol=0), quarters, values)
 
 
-def _outline(sums: object) -> object:
-    return fixed_point.map_leaves(sums, lambda leaf: Shape(np.shape(leaf)))
-
-
-def _masked(
-    reply: MaskedReply, request: Summing, common: object, site: Site
-) -> MaskedReply | MaskIsUsed:
-    """Add the masks. `common` is the part of the request that is the same for every party."""
+def _with_masks(reply: MaskedReply, request: RoundRequest, site: Site) -> MaskedReply | MaskIsUsed:
     assert request.masking
     identifier, party = request.masking.identifier, request.masking.party
     keys, private = dict(request.setup.mask_keys), _private_key(site, party)
@@ -157,7 +94,9 @@ def _masked(
     if site.name and site.records.first(f"mask {identifier}", digest) != digest:
         return MaskIsUsed()
 
-    context = sha256(pack((identifier, common))).digest()  # the setup has the list of sites
+    # All that the request has in common for the parties. The setup has the list of sites.
+    common = request.setup, request.round, request.runs, request.models, request.received
+    context = sha256(pack((identifier, common, request.given, request.scored))).digest()
     for other, key in keys.items():
         if other == party:
             continue

@@ -10,23 +10,17 @@ import numpy as np
 from clients.learners.registry import BUILT_IN, family_of
 from clients.protection.policy import UNLESS_REVEALING, Policy
 from clients.protection.site import Site
+from clients.protection.traits import check_trait
 from clients.protocol.accounting import USUAL_DELTA, mu_for
 from clients.protocol.data import AT_SITES, NAMED_DATASETS, DataSpec
 from clients.protocol.errors import InputError, as_typed, listing
 from clients.protocol.labels import fold
-from clients.protocol.messages import (
-    CountCells,
-    Describe,
-    Inspect,
-    Request,
-    RoundRequest,
-    SumColumns,
-    Summing,
-)
-from clients.protocol.run import Run
+from clients.protocol.messages import Describe, Inspect, Request, RoundRequest
+from clients.protocol.metric import statistic_of
+from clients.protocol.run import Measurement, Run
 
 _MOST_EPSILON = 10
-_BUILT_IN_PLUGIN = re.compile(r"(fedgen_flwr\.(?:algorithms|metrics)\.(\w+)):(\w+)")
+_BUILT_IN_PLUGIN = re.compile(r"(fedgen_flwr\.(?:algorithms|metrics|statistics)\.(\w+)):(\w+)")
 
 
 def check_request(request: Request, site: Site) -> None:
@@ -38,6 +32,8 @@ def check_request(request: Request, site: Site) -> None:
     _check_data(request.data if isinstance(request, Describe) else request.setup.data, policy)
     for reference in _references(request):
         _check_plugin(reference, policy)
+    if not site.unseen:
+        _check_traits(request, policy)
     if not (policy.revealing_models or site.unseen):
         _refuse_revealing_models(request)
         _refuse_weak_noise(request)
@@ -47,16 +43,32 @@ def check_request(request: Request, site: Site) -> None:
     if isinstance(request, Describe):
         return
     stored_deals = any(record.deal.partition.endswith(".npy") for record in request.setup.known)
-    if stored_deals or any(run.deal.partition != "natural" for run in _runs(request)):
+    if stored_deals or any(run.deal.partition != "natural" for run in request.runs):
         raise InputError("The policy allows no partition of the site's rows. Leave partition out.")
-    if not site.unseen and _needs_masks(request) and not getattr(request, "masking", None):
-        raise InputError("Under a policy, this model needs secure sums. Leave secure-sums out.")
-    if policy.secure_sums and not site.unseen and isinstance(request, Summing):
-        _check_masking(request, site.name, policy)
-        if isinstance(request, RoundRequest):
-            _check_own_part(request, site)
-    if not (policy.several_splits or site.unseen) and isinstance(request, Inspect | Summing):
+    if isinstance(request, RoundRequest) and not site.unseen:
+        _check_round(request, site, policy)
+    if not (policy.several_splits or site.unseen):
         _refuse_several_splits(request, site)
+
+
+def _check_round(request: RoundRequest, site: Site, policy: Policy) -> None:
+    needs_masks = any(family_of(run.training.model).needs_secure_sums for run in _runs(request))
+    if needs_masks and not request.masking:
+        raise InputError("Under a policy, this model needs secure sums. Leave secure-sums out.")
+    if policy.secure_sums:
+        _check_masking(request, site.name, policy)
+        uses_a_model = any(one.model != "none" for one in _measurements(request))
+        if request.round or uses_a_model or request.assignments.trains.any():
+            _check_own_part(request, site)
+
+
+def _check_traits(request: Request, policy: Policy) -> None:
+    if isinstance(request, Describe):
+        is_masked = request.for_secure_sums or bool(policy.secure_sums)
+    else:
+        is_masked = isinstance(request, Inspect) or bool(request.masking)
+    for one in _measurements(request):
+        check_trait(one.name, statistic_of(one).reveals, policy, is_masked=is_masked)
 
 
 def _check_data(data: DataSpec, policy: Policy) -> None:
@@ -81,7 +93,7 @@ def _check_noise(request: Request, policy: Policy) -> None:
     data = request.data if isinstance(request, Describe) else request.setup.data
     has_other_uses = any(run.personaliser for run in _runs(request))
     is_noisy = data.is_private and all(run.noise for run in _runs(request))
-    if not is_noisy or has_other_uses or getattr(request, "buffers_only", False):
+    if not is_noisy or has_other_uses:
         raise InputError(
             f"The policy allows only private training, up to epsilon={policy.epsilon:g} over all "
             "studies. Set epsilon, and do not sweep it with inf."
@@ -123,7 +135,7 @@ def _require_guarded_solvers(request: Request, policy: Policy) -> None:
     """Refuse a model's usual exact solver, if it has another that keeps to the cell rule."""
     if policy.min_count == 1 or not isinstance(request, RoundRequest):
         return
-    for run in request.runs:
+    for run in _runs(request):
         guarded = family_of(run.training.model).guarded_algorithm
         reference = run.algorithm.reference if run.algorithm else ""
         if guarded and run.training.solver == "exact" and f".{guarded}:" not in reference:
@@ -154,13 +166,13 @@ def _largest_mu(request: RoundRequest) -> float:
     return largest
 
 
-def _refuse_several_splits(request: Inspect | Summing, site: Site) -> None:
+def _refuse_several_splits(request: Inspect | RoundRequest, site: Site) -> None:
     """Hold a study to one choice of the rows that train and the rows that are scored."""
     if isinstance(request, Inspect):  # which comes before any training, but does not know n
         are_several = request.trials > 1 or len({run.deal for run in request.runs}) > 1
     else:
         entry = f"split in {request.setup.study}"
-        are_several = any(site.records.first(entry, one) != one for one in _splits(request, site))
+        are_several = any(site.records.first(entry, one) != one for one in _splits(request))
     if are_several:
         raise InputError(
             "Totals over two splits of the same rows can differ by one patient, and so give that "
@@ -170,34 +182,29 @@ def _refuse_several_splits(request: Inspect | Summing, site: Site) -> None:
         )
 
 
-def _splits(request: Summing, site: Site) -> set[str]:
+def _splits(request: RoundRequest) -> set[str]:
     """Return a text for each way in which a request deals this site's rows."""
-    sizes = []
-    if isinstance(request, CountCells):
-        sizes = [(at, dict(own).get(site.name, 0)) for at, own in enumerate(request.members)]
-    elif isinstance(request, RoundRequest):
-        sizes = list(zip(request.assignments.run, request.assignments.rows.tolist(), strict=True))
-    runs = _runs(request)
+    runs, clients = request.runs, request.assignments
+    sizes = zip(clients.run, clients.rows.tolist(), strict=True)
     return {repr((runs[at].deal, runs[at].trial, n)) for at, n in sizes if n}
 
 
-def _needs_masks(request: Request) -> bool:
-    """Whether a single site's sums would be too fine for the cell rule."""
-    if isinstance(request, RoundRequest | CountCells):
-        return any(family_of(run.training.model).needs_secure_sums for run in request.runs)
-    return isinstance(request, SumColumns) and request.grid is not None
+def _runs(request: Request) -> list[Run]:
+    """Return a request's runs that have a model."""
+    return [] if isinstance(request, Describe) else [r for r in request.runs if r.training.model]
 
 
-def _runs(request: Request) -> tuple[Run, ...]:
-    return getattr(request, "runs", ())
+def _measurements(request: Request) -> set[Measurement]:
+    if isinstance(request, Describe):
+        return set(request.measurements)
+    return {one for run in request.runs for one in run.measurements}
 
 
 def _references(request: Request) -> Iterator[str]:
     """Yield all that a request can make a node import."""
     if isinstance(request, Describe):
         yield from request.models
-        return
-    yield from (plugin.reference for _, plugin in request.setup.metrics)
+    yield from (one.statistic.reference for one in _measurements(request))
     for run in _runs(request):
         yield from filter(None, (run.training.model, run.training.local))
         yield from (plugin.reference for plugin in (run.algorithm, run.personaliser) if plugin)
@@ -218,7 +225,7 @@ def _check_plugin(reference: str, policy: Policy) -> None:
     )
 
 
-def _check_masking(request: Summing, name: str, policy: Policy) -> None:
+def _check_masking(request: RoundRequest, name: str, policy: Policy) -> None:
     required = sorted(set(policy.secure_sums))
     if request.masking is None:
         raise InputError(

@@ -19,7 +19,8 @@ def read_only(array: Array) -> Array:
 def add_to(totals: Arrays, arrays: Arrays, weight: float = 1.0) -> None:
     """Add named arrays to their running sums."""
     for name, array in arrays.items():
-        totals[name] = totals.get(name, 0.0) + weight * np.asarray(array, np.float64)
+        weighted = np.multiply(array, weight, dtype=np.float64)
+        totals[name] = totals[name] + weighted if name in totals else weighted
 
 
 def group_means(values: Array, sizes: Array | None) -> Array:

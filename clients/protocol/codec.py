@@ -4,18 +4,20 @@ import json
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from hashlib import sha256
+from types import NoneType
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from clients.protocol import data, errors, messages, model, run, scores
+from clients.protocol import data, errors, messages, model, run
 from clients.protocol.arrays import Array
 
 _HEADER = "header"
+_SCALARS = (str, int, float, NoneType)
 _SHARED_TYPES = {
     value.__name__: value
-    for module in (errors, data, model, run, scores, messages)
+    for module in (errors, data, model, run, messages)
     for value in vars(module).values()
     if isinstance(value, type) and is_dataclass(value)
 }
@@ -31,21 +33,22 @@ def pack(value: object) -> bytes:
     numbers: dict[int, int] = {}
 
     def encode(item: Any) -> Any:
-        if item is None or isinstance(item, str | int | float):
+        if isinstance(item, _SCALARS):
             return item
+        if id(item) in numbers:
+            return {"object": numbers[id(item)]}
         if isinstance(item, np.ndarray):
             arrays[name := str(len(arrays))] = np.asarray(item, order="C")
             return {"array": name}
         if isinstance(item, np.generic):
             return item.item()
-        if isinstance(item, tuple | list):
+        if isinstance(item, (tuple, list)):
             return [encode(entry) for entry in item]
         if isinstance(item, dict):
             return {"dict": {key: encode(entry) for key, entry in item.items()}}
-        if id(item) not in numbers:
-            fields = {name: encode(getattr(item, name)) for name in item.__dataclass_fields__}
-            numbers[id(item)] = len(objects)
-            objects.append((type(item).__name__, fields))
+        fields = {name: encode(getattr(item, name)) for name in item.__dataclass_fields__}
+        numbers[id(item)] = len(objects)
+        objects.append((type(item).__name__, fields))
         return {"object": numbers[id(item)]}
 
     header = json.dumps({"root": encode(value), "objects": objects}).encode()

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from clients.protocol.arrays import Array
-from clients.protocol.scores import Totals
 
 ROUND_WORDS = 2
-SCALING_WORDS = 4
-"""The sums for scaling are in the columns' own units, and have their squares."""
+SET_UP_WORDS = 4
+"""The sums before the first round are in the columns' own units, and have their squares."""
 
 
 def fits(values: Array, words: int, parties: int) -> bool:
@@ -58,9 +57,7 @@ def negative(numbers: Array) -> Array:
 
 
 def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """Change each leaf of nested tuples, dicts and `Totals`, in an order that all parties share."""
-    if isinstance(tree, Totals):
-        return Totals(**map_leaves(vars(tree), change))
+    """Change each leaf of nested tuples and dicts, in an order that all parties share."""
     if isinstance(tree, dict):
         return {key: map_leaves(tree[key], change) for key in sorted(tree)}
     if isinstance(tree, tuple):

@@ -1,6 +1,5 @@
 """The requests that a node answers, and its replies."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
@@ -8,18 +7,23 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from clients.protocol.arrays import Array, Arrays
+from clients.protocol.arrays import Array, Arrays, add_to
 from clients.protocol.data import DataSpec, Repeats, Scaling, Schema
 from clients.protocol.errors import Note
 from clients.protocol.model import Layout
-from clients.protocol.run import Deal, Plugin, RowSet, Run, TrainedRows
-from clients.protocol.scores import ClientScores, ScoresBySet, TotalsBySet
+from clients.protocol.run import Measurement, Run, TrainedRows
 
 CACHE_SHARE = 0.65
 """The share of the key `memory` that nodes may spend on encoded rows."""
 
-SILENT = "sent no model"
-"""In a reply's `evidence` the weight of such clients, and in its `values` which they are."""
+NO_SHARD = -1
+"""The `Assignments.shard` of a client that does not train in this round."""
+
+Sums: TypeAlias = dict[str, Arrays]
+"""Groups of named arrays. A measurement's group is under `Measurement.key`."""
+
+# The groups of a reply that come from training, and the sizes of the sets that were scored.
+MODEL, SENT, NOISE, JOB, ROWS = "model", "sent", "noise", "job", "rows"
 Order: TypeAlias = Literal["side by side", "in turn", "as one"]
 """How a run's clients train: each from the global model, each from the weights of the one
 before, or as one client that has all their shards."""
@@ -27,7 +31,7 @@ before, or as one client that has all their shards."""
 
 @dataclass(frozen=True)
 class Describe:
-    """`describe`: which clients, how many rows, what columns?
+    """Asks a node about its data: which clients, how many rows, what columns?
 
     Attributes:
         models: The study's. One that is built without a `Task` cannot follow a vetted table.
@@ -36,6 +40,7 @@ class Describe:
         study: Its name, for a site's log.
         sites: Those that the study names. Any other site says nothing of its data.
         epsilon: The largest among its private settings.
+        measurements: Those that the user has named, so that a site can refuse one at the start.
     """
 
     data: DataSpec
@@ -45,6 +50,7 @@ class Describe:
     study: str = ""
     sites: tuple[str, ...] = ()
     epsilon: float = 0.0
+    measurements: tuple[Measurement, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -109,8 +115,8 @@ class Setup:
 
     `schema` and `fingerprints` are what the nodes described, `known` the rows that the first
     model was trained on, and `cache_bytes` what a node may spend on encoded rows.
-    `metrics` has each metric's name and plug-in. Under secure sums, `mask_keys` has the name and
-    the public key of each party, sorted by name; a simulated client's key is empty.
+    Under secure sums, `mask_keys` has the name and the public key
+    of each party, sorted by name; a simulated client's key is empty.
     """
 
     data: DataSpec
@@ -118,7 +124,6 @@ class Setup:
     fingerprints: tuple[str, ...]
     known: tuple[TrainedRows, ...] = ()
     cache_bytes: int = 1 << 30
-    metrics: tuple[tuple[str, Plugin], ...] = ()
     mask_keys: tuple[tuple[str, str], ...] = ()
     study: str = field(default="", compare=False)
 
@@ -132,94 +137,17 @@ class Masking:
 
 
 @dataclass(frozen=True)
-class SumColumns:
-    """`statistics`: sum the inputs over each client's reserved slice.
-
-    Attributes:
-        least: The count below which the server takes a cell to be small.
-        describes: Whether to describe each client's rows too, for the report.
-        summed: If set, the only numbers to sum, by their places in the reply.
-        grid: If set, count the values of the `clients` on it; see `bins.py`.
-    """
-
-    setup: Setup
-    counts_classes: bool = False
-    masking: Masking | None = None
-    describes: bool = False
-    summed: tuple[int, ...] | None = None
-    grid: Sequence[Array] | None = None
-    clients: tuple[str, ...] = ()
-    least: int = 0
-
-
-@dataclass(frozen=True)
-class CountCells:
-    """`statistics`: count the cells of the rows that these runs will sum; see `cells.py`.
-
-    `members` has each run's clients, each with its n. The reply has the `sums` [runs, ...] under
-    their name, or from a site without masks, the inputs that it wants 'left out' [runs, inputs].
-    `least` is the count below which the server takes a cell to be small. The 'span', and the
-    'products' of each run's `residuals`, are those of `near_copies.py`.
-    """
-
-    setup: Setup
-    runs: tuple[Run, ...]
-    members: tuple[tuple[tuple[str, int], ...], ...]
-    least: int
-    masking: Masking | None = None
-    sums: Literal["spread", "counts", "span", "products"] = "counts"
-    residuals: tuple[Array, ...] = ()
-
-
-@dataclass(frozen=True)
-class Described:
-    """One entry of the table that describes the clients. It is NaN under the cell rule."""
-
-    client: str
-    variable: str
-    kind: Literal["count", "share", "mean"]
-    value: float
-    deviation: float = math.nan
-
-
-@dataclass(frozen=True)
-class ColumnSums:
-    """Sums over each client's reserved slice. `cells` has all clients' counts on the grid.
-
-    The numbers are the inputs that hold one, and last a regression's label. `sums` has:
-
-    - 'moments' [clients, 3, numbers]: the values' count, sum, and scatter about their own mean;
-    - 'counts' [clients, fields, numbers]: those of `cells.Counts`;
-    - 'magnitudes' [clients, 3, numbers]: whether any is not 0, their power of ten, and decimals;
-    - 'classes' [clients, classes]: the count of each, if that was asked for.
-    """
-
-    clients: tuple[str, ...]
-    sums: Arrays
-    cells: Array
-    described: tuple[Described, ...] = ()
-
-
-@dataclass(frozen=True)
-class CountRows:
-    """`describe`, in a simulation: how many rows of each class do a split's clients get?
-
-    The reply is [trials, clients and then unseen ones, classes]; a regression has one class.
-    """
-
-    setup: Setup
-    deal: Deal
-    trials: int
-
-
-@dataclass(frozen=True)
 class Inspect:
-    """`describe`: can these runs be dealt and trained, and what are their models like?"""
+    """Asks a node about runs before they train.
+
+    The reply is a `ModelInfo` for each run, with its speed if the request `asks` for that. The
+    'first models' come as one array, [runs, parameters].
+    """
 
     setup: Setup
     runs: tuple[Run, ...]
-    trials: int
-    timed: bool = False
+    asks: Literal["facts", "speed", "first models"]
+    trials: int = 1
 
 
 @dataclass(frozen=True)
@@ -267,14 +195,6 @@ class ModelInfo:
 
 
 @dataclass(frozen=True)
-class Initialise:
-    """`describe`: make these runs' first models, [runs, parameters]."""
-
-    setup: Setup
-    runs: tuple[Run, ...]
-
-
-@dataclass(frozen=True)
 class Assignments:
     """What each client is to do in each run. Every array is [assignments], sorted by run.
 
@@ -284,7 +204,7 @@ class Assignments:
         run, client: Positions in the request's `runs` and `names`.
         rows: The client's n; 0 for an unseen client.
         shards: Into how many shards its rows are cut; under `steps`, into how many rounds.
-        shard: The one to train on now, or -1.
+        shard: The one to train on now, or `NO_SHARD`.
         seen: How many it has trained on before this round.
     """
 
@@ -299,7 +219,7 @@ class Assignments:
     @property
     def trains(self) -> Array:
         """Marks the clients that have a shard in this round."""
-        return self.shard >= 0
+        return self.shard != NO_SHARD
 
     @property
     def is_unseen(self) -> Array:
@@ -317,18 +237,16 @@ class Assignments:
 
 @dataclass(frozen=True)
 class RoundRequest:
-    """`train` and `evaluate`: train each assignment's shard, and score the runs marked `scored`.
+    """Asks a node to train each assignment's shard, and to measure the runs marked `scored`.
 
     Attributes:
+        round: Counted from 1. Round 0 measures rows before there is a model.
         models: [runs, parameters], after the round before this one.
         received: For each run, what its algorithm broadcasts.
         states: For each assignment, its client's state; or nothing if no client has one.
         each_model: Whether the reply has every client's model beside their sum.
         carried: [runs, parameters]: where clients that train in turn have got to on other nodes.
-        bin_targets: For each run, how each metric's bins are merged; or nothing if none are.
-        has_small_class: For each masked run, whether a set to be scored has too few people of a
-            class; None until they have been counted.
-        buffers_only: As `statistics`: only estimate the buffers anew, on the rows seen so far.
+        given: For each run, what the server has worked out for its measurements, by their names.
     """
 
     setup: Setup
@@ -339,13 +257,11 @@ class RoundRequest:
     assignments: Assignments
     scored: Array
     received: tuple[Arrays, ...]
+    given: tuple[Sums, ...]
     states: tuple[Arrays, ...] = ()
     order: Order = "side by side"
     each_model: bool = False
     carried: Array | None = None
-    bin_targets: tuple[Arrays, ...] = ()
-    has_small_class: tuple[bool | None, ...] = ()
-    buffers_only: bool = False
     masking: Masking | None = None
 
     def part(self, index: Array) -> "tuple[RoundRequest, Array]":
@@ -360,55 +276,53 @@ class RoundRequest:
             scored=self.scored[runs],
             received=tuple(self.received[number] for number in runs),
             states=tuple(self.states[at] for at in index) if self.states else (),
-            bin_targets=tuple(self.bin_targets[at] for at in runs) if self.bin_targets else (),
-            has_small_class=tuple(self.has_small_class[at] for at in runs if self.has_small_class),
+            given=tuple(self.given[number] for number in runs),
             carried=None if self.carried is None else self.carried[runs],
         )
         return part, runs
 
 
 @dataclass
-class RoundReply:
-    """What a request came to. A client whose model is not finite is in no sum.
+class Reply:
+    """The answer to a `RoundRequest`. A client whose model is not finite is in no sum.
 
     Attributes:
-        models: [runs, parameters], float64: the weighted sums of the trained models, if any.
-        sent: For each run, the weighted sums of what its clients' `Update`s send.
-        evidence: For each run, other weighted sums over its clients, such as what it `wanted`.
-        totals: For each run that was scored, the totals of each set of rows.
-        scores: Each assignment's own, on the sets in `BY_CLIENT`.
-        values: Other arrays [assignments, ...] by name, such as 'receipt'.
+        sums: For each run, weighted sums over its clients. Nothing looks inside to add or mask.
+        by_client: Arrays [assignments, ...]. A client that has no value there has NaN or 0.
         states: For each assignment, its client's next state; or nothing if no client has one.
-        carried: [runs, parameters]: the last model of clients that trained in turn.
     """
 
-    sent: Sequence[Arrays]
-    evidence: Sequence[Arrays]
-    totals: Sequence[TotalsBySet]
-    scores: ScoresBySet = field(default_factory=dict)
-    values: Arrays = field(default_factory=dict)
-    models: Array | None = None
+    sums: Sequence[Sums]
+    by_client: Sums = field(default_factory=dict)
     states: Sequence[Arrays] = ()
-    carried: Array | None = None
     notes: tuple[Note, ...] = ()
 
     @classmethod
-    def empty(cls, request: RoundRequest) -> "RoundReply":
+    def empty(cls, request: RoundRequest) -> "Reply":
         """Return a reply to which nothing has been added."""
-        runs = request.runs
-        return cls([{} for _ in runs], [{} for _ in runs], [{} for _ in runs])
+        return cls([{} for _ in request.runs])
 
-    def scores_of(self, rows: RowSet, assignments: int) -> ClientScores:
-        """Return the scores on a set of rows, making them first if need be."""
-        if rows not in self.scores:
-            self.scores[rows] = ClientScores(np.zeros(assignments))
-        return self.scores[rows]
+    def enter(self, group: str, arrays: Arrays, places: Any, assignments: int) -> None:
+        """Enter some clients' arrays at their `places` among so many assignments."""
+        whole = self.by_client.setdefault(group, {})
+        for name, values in arrays.items():
+            if name not in whole:
+                blank = np.nan if values.dtype.kind == "f" else 0
+                whole[name] = np.full((assignments, *values.shape[1:]), blank, values.dtype)
+            whole[name][places] = values
 
-    def slot(self, name: str, shape: tuple[int, ...], fill: float | np.generic = 0.0) -> Array:
-        """Return the array of `values` under a name, making it first if need be."""
-        if name not in self.values:
-            self.values[name] = np.full(shape, fill)
-        return self.values[name]
+    def add(self, part: "Reply", runs: Array, places: Array, assignments: int) -> None:
+        """Add the reply to a part of the request, which has these runs and assignments."""
+        self.notes += part.notes
+        for number, sums in zip(runs, part.sums, strict=False):
+            for group, arrays in sums.items():
+                add_to(self.sums[number].setdefault(group, {}), arrays)
+        for group, arrays in part.by_client.items():
+            self.enter(group, arrays, places, assignments)
+        if part.states:
+            self.states = self.states or [{} for _ in range(assignments)]
+            for place, state in zip(places, part.states, strict=True):
+                self.states[place].update(state)
 
 
 @dataclass(frozen=True)
@@ -423,14 +337,14 @@ class MaskedReply:
     """A reply under secure sums.
 
     Attributes:
-        outline: The sums that are masked, each as its `Shape`.
+        outline: `Reply.sums`, with each array as its `Shape`.
         words: Their values, one after another, as `fixed_point.py` writes them, plus the masks.
-        by_site: The rest of a round's reply, which is not masked.
+        plain: The little of the reply that is not masked.
     """
 
-    outline: Any
+    outline: tuple[Any, ...]
     words: Array
-    by_site: RoundReply | None = None
+    plain: Reply
 
 
 @dataclass(frozen=True)
@@ -453,9 +367,7 @@ class Failure:
     kept_back: str = ""
 
 
-Summing: TypeAlias = SumColumns | CountCells | RoundRequest
-"""The requests whose replies can be masked."""
-Request: TypeAlias = Describe | CountRows | Inspect | Initialise | Summing
+Request: TypeAlias = Describe | Inspect | RoundRequest
 
 
 def receipt(positions: Array) -> tuple[int, int]:

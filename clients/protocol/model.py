@@ -9,7 +9,6 @@ import numpy as np
 
 from clients.protocol.arrays import Array, Arrays
 from clients.protocol.data import Column, Scaling
-from clients.protocol.targets import CLASSES, NUMBER, Target
 
 Options: TypeAlias = tuple[tuple[str, bool | int | float | str], ...]
 """Values for plug-ins' own keys, by the names of their fields."""
@@ -22,6 +21,28 @@ NODES_LEARNER = "nodes:learner"
 """The key `model` where the nodes of another app bring their own."""
 SHARED_GRAM_ROWS = 512
 """Up to this n, one Gram matrix of a client's rows is kept, and serves the shards of every R."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """What is predicted.
+
+    Attributes:
+        name: As a `Family` lists it.
+        risk, guess: What its risk and its constant guess are called.
+        highest_risk: Certificates need it to be 1.
+    """
+
+    name: str
+    risk: str
+    guess: str
+    highest_risk: float
+
+
+CLASSES = Target("classes", "error rate", "guessing the commonest class", 1.0)
+
+
+NUMBER = Target("number", "squared error", "predicting the mean", math.inf)
 
 
 @dataclass(frozen=True)

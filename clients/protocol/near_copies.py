@@ -28,7 +28,7 @@ def residuals_of_suspects(span: Array, left_out: Collection[int]) -> Array:
     return residuals
 
 
-def inputs_to_leave_out(products: Array, least: int) -> list[int]:
+def near_copies_to_leave_out(products: Array, least: int) -> list[int]:
     """Return the suspects that add fewer than `least` people to the earlier ones, but not none."""
     found = _explained(products, least - 1 + _ZERO, skip=[])
     return [at - 1 for at, people, _ in found if at and people > _ZERO]

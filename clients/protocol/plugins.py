@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field, fields, is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from clients.protocol.errors import InputError, suggest
 from clients.protocol.model import Options
@@ -55,8 +55,8 @@ def arguments_for(factory: object, options: Options) -> dict[str, Any]:
     return {name: value for name, value in options if name in own_fields(factory)}
 
 
-def build(plugin: Plugin, kind: type[T]) -> T:
-    """Make a plug-in, and refuse it unless it is of this kind."""
+def build(plugin: Plugin, kind: type[T], *other_kinds: type) -> T:
+    """Make a plug-in, and refuse it unless it is of one of these kinds."""
     factory = load_factory(plugin.key, plugin.reference)
     named = f"{plugin.key}={plugin.reference!r}"
     try:
@@ -66,12 +66,12 @@ def build(plugin: Plugin, kind: type[T]) -> T:
             f"{named} could not be made ({error}). Give each of its fields a default, and "
             f"define all that a fedgen_flwr.{kind.__name__} needs."
         ) from None
-    if not isinstance(made, kind):
+    if not isinstance(made, (kind, *other_kinds)):
         raise InputError(
             f"{named} returned a {type(made).__name__}. It must return a "
             f"fedgen_flwr.{kind.__name__}."
         )
-    return made
+    return cast("T", made)
 
 
 def overrides(plugin: object, base: type, *hooks: str) -> bool:

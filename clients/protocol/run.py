@@ -9,22 +9,30 @@ from clients.protocol.model import Options, Task, Training
 
 
 class RowSet(StrEnum):
-    """The sets of a client's rows that a model can be scored on.
+    """A set of each client's rows. Its value is the first word of the columns measured on it.
 
-    `clients/data/split/row_sets.py` makes them. An unseen client has only held-out rows, whose
-    totals go under `UNSEEN`.
+    Attributes:
+        TRAINED: The rows that the client has trained on so far.
+        HELD_OUT: The rows that a client which trains keeps aside.
+        UNSEEN: All rows of a client that never trains.
+        VALIDATION: The rows on which candidates are picked and a threshold is set.
+        NEXT, LATEST: The next shard and the held-out rows, at the clients that train next.
+        RESERVED: The slice on which the scaling and the bins are fitted.
+        ALL: All rows of the client.
     """
 
-    TRAINED = "trained on so far"
-    HELD_OUT = "held out"
+    TRAINED = "empirical"
+    HELD_OUT = "population"
+    UNSEEN = "unseen"
     VALIDATION = "validation"
-    NEXT = "the next shard"
-    LATEST = "held out, at the clients that train next"
-    UNSEEN = "held out, at unseen clients"
+    NEXT = "next"
+    LATEST = "latest"
+    RESERVED = "reserved"
+    ALL = "all"
 
 
-BY_CLIENT = (RowSet.TRAINED, RowSet.HELD_OUT)
-"""Every run is scored on these, for each client. Of the other sets, only totals leave a node."""
+REPORTED = (RowSet.TRAINED, RowSet.HELD_OUT, RowSet.UNSEEN)
+"""The sets on which a study reports each of its measures."""
 
 
 @dataclass(frozen=True)
@@ -87,41 +95,26 @@ class Plugin:
 
 
 @dataclass(frozen=True)
-class MarginProbe:
-    """Asks for sums of Φ(shift - scale * margin), for every scale and shift.
-
-    There is one such grid for each of `cuts`, over the training rows from that share of a
-    client's shards onwards.
-    """
-
-    scales: tuple[float, ...]
-    shifts: tuple[float, ...]
-    cuts: tuple[float, ...]
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """What a run must collect beside its risks, because something reads it afterwards.
+class Measurement:
+    """A statistic that a run's clients sum, on which of their rows, and with which model.
 
     Attributes:
-        models: The rounds after which the server keeps the model; 0 is the first model.
-        margins: What the last evaluation sums over the training rows' margins.
-        divergences: Whether clients say how far each noisy update is from pure noise.
-        noise: Whether clients also send the sum of their noise.
+        rows: The sets over which the server gets the total of all clients.
+        by_client: The sets on which it gets each client's own figures, for the last model.
+        model: 'personal' is each client's own model. With 'none', no row is scored.
+        last_only: Whether it is measured for the last model alone, and not at each evaluation.
     """
 
-    models: tuple[int, ...] = ()
-    margins: MarginProbe | None = None
-    divergences: bool = False
-    noise: bool = False
+    name: str
+    statistic: Plugin
+    rows: tuple[RowSet, ...]
+    by_client: tuple[RowSet, ...] = ()
+    model: Literal["none", "global", "personal"] = "global"
+    last_only: bool = False
 
-    def __or__(self, other: "Wanted") -> "Wanted":
-        return Wanted(
-            tuple(sorted({*self.models, *other.models})),
-            self.margins or other.margins,
-            self.divergences or other.divergences,
-            self.noise or other.noise,
-        )
+    def key(self, rows: RowSet) -> str:
+        """Return the name under which a reply has this measurement's arrays for a set of rows."""
+        return f"{rows}/{self.name}"
 
 
 @dataclass(frozen=True)
@@ -142,10 +135,8 @@ class Run:
         personaliser: The algorithm that makes each client's own model before it is scored, if any.
         by_size: Whether clients count by their rows, in the mean model and in the risks.
         checkpoint: If set, the round whose model is the run's result. Later ones are not scored.
-        tolerance: If set, a regression also counts the rows whose error is above it.
-        row_sets: What its models are scored on; nothing if they make no predictions.
+        measurements: What its clients sum at an evaluation; nothing if it makes no predictions.
         counts_undrawn: Whether the population risk also covers clients that have not trained.
-        metrics: Whether the study's metrics are measured: over all clients, or for each as well.
         noise: If set, clients train privately.
         is_masked: Whether its clients' sums are masked, so that it has no figure by client.
     """
@@ -158,12 +149,9 @@ class Run:
     rounds: int = 1
     algorithm: Plugin | None = None
     by_size: bool = False
-    wanted: Wanted = Wanted()
     personaliser: Plugin | None = None
     checkpoint: int = 0
-    tolerance: float = 0.0
-    row_sets: tuple[RowSet, ...] = BY_CLIENT
-    metrics: Literal["none", "overall", "by client"] = "overall"
+    measurements: tuple[Measurement, ...] = ()
     counts_undrawn: bool = False
     noise: Noise | None = None
     is_masked: bool = False
@@ -180,6 +168,14 @@ class Run:
     def last_scored(self) -> int:
         """The round whose model the run's figures are about."""
         return self.checkpoint or self.rounds
+
+    def is_final(self, round_: int) -> bool:
+        """Whether a request of this round is about the last scored model, or about no model."""
+        return not 0 < round_ <= self.last_scored
+
+    def due_in(self, round_: int) -> list[Measurement]:
+        """Return the measurements that are made if the run is scored in a request of this round."""
+        return [one for one in self.measurements if self.is_final(round_) or not one.last_only]
 
     @property
     def lr_ratio(self) -> float:

@@ -6,9 +6,9 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from clients.protocol.codec import pack, unpack
 from clients.protocol.errors import InputError, RunError
-from clients.protocol.messages import Failure, Request, RoundRequest, Summing
+from clients.protocol.messages import Failure, Request, RoundRequest
 
-VERSION = 5
+VERSION = 6
 """Changes whenever a server and a node of different releases would misread each other."""
 
 PING = "query.ping"
@@ -19,9 +19,11 @@ _INLINE_BYTES = 1 << 20
 
 def message_type(request: Request) -> str:
     """Return the Flower message type of a request."""
-    if isinstance(request, RoundRequest) and not request.buffers_only:
-        return "train" if request.assignments.trains.any() else "evaluate"
-    return "query.statistics" if isinstance(request, Summing) else "query.describe"
+    if not isinstance(request, RoundRequest):
+        return "query.describe"
+    if request.assignments.trains.any():
+        return "train"
+    return "evaluate" if request.round else "query.statistics"
 
 
 def to_content(value: object) -> RecordDict:

@@ -15,6 +15,7 @@ from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
 
 from experiments.benchmarks import baselines
+from experiments.benchmarks.baselines import features
 
 client = ClientApp()
 _features = cache(baselines.features)
@@ -26,7 +27,6 @@ def train(message: Message, context: Context) -> Message:
     config, k = message.content.config_records["config"], int(context.node_config["partition-id"])
     K, R, round_ = (int(str(config[key])) for key in ("K", "R", "server-round"))
     # By its module's name, so that the cache lives on in Ray's worker.
-    from experiments.benchmarks.stock_flower import _features as features
 
     x, y = baselines.shard(*features(str(config["dataset"]), 100 * K), k, round_ - 1, R)
     (weights,) = message.content.array_records["arrays"].to_numpy_ndarrays()

@@ -8,7 +8,7 @@ import pandas as pd
 
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
-from clients.protocol.targets import CLASSES
+from clients.protocol.model import CLASSES
 from fedgen_flwr.analysis.intervals import paired_floor, t_quantile
 from fedgen_flwr.analysis.statistics import Sweep
 
@@ -129,7 +129,7 @@ def _first_good_enough(
         rounds = np.array([runs.runs["rounds"].iloc[0] for _, runs in stable])
         traffic = np.array([runs.runs["bytes_sent"].mean() / 1e6 for _, runs in stable])
         means = risks.mean().to_numpy()
-        default = 0.005 if sweep.target is CLASSES else 0.05 * means.min()
+        default = 0.005 if sweep.target == CLASSES else 0.05 * means.min()
         allowed = default if tolerance is None else tolerance
         prices = price_per_round * rounds + price_per_megabyte * traffic
         floor = paired_floor(means[:, None] - means, group.units_of("population_risk"))

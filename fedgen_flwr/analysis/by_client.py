@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from clients.protocol.targets import CLASSES
+from clients.protocol.model import CLASSES
 from fedgen_flwr.analysis.intervals import Estimate, estimate, paired_floor, typical_error
 from fedgen_flwr.analysis.statistics import in_setting
 from fedgen_flwr.analysis.stored_study import StoredStudy
@@ -48,7 +48,7 @@ def gains(results: StoredStudy, labels: dict[str, Any]) -> dict[str, Estimate]:
     saved = (by_itself - federated).groupby("client")
     units, found = trained.groupby("client")["held_out_rows"].mean(), {}
     for name, own in saved:
-        floor = paired_floor(own.mean(), units[name]) if results.sweep.target is CLASSES else 0
+        floor = paired_floor(own.mean(), units[name]) if results.sweep.target == CLASSES else 0
         found[str(name)] = estimate(own.to_numpy(), results.sweep.overlap, len(saved), float(floor))
     names = sorted((name for name in found if found[name].trials), key=lambda n: -found[n].mean)
     return {name: found[name] for name in names}

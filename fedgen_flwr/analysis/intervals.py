@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -10,9 +9,7 @@ from scipy import special
 
 from clients.protocol.arrays import Array
 from clients.protocol.standard_errors import units_of_a_share
-
-Limits: TypeAlias = tuple[float, float]
-"""The lowest and the highest value that a figure can have."""
+from clients.protocol.statistic import Limits
 
 _NORMAL = float(special.ndtri(0.975))
 _FEW_EVENTS = 3.5

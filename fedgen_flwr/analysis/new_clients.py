@@ -10,7 +10,8 @@ from pandas.core.groupby import DataFrameGroupBy
 
 from clients.protocol.arrays import Array
 from clients.protocol.run import dealt_names
-from fedgen_flwr.analysis.intervals import Estimate, Limits, of_trained_models, over_clients
+from clients.protocol.statistic import Limits
+from fedgen_flwr.analysis.intervals import Estimate, of_trained_models, over_clients
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ import pandas as pd
 
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError, listing, suggest
+from clients.protocol.model import CLASSES, Target
 from clients.protocol.standard_errors import units_of_a_share
-from clients.protocol.targets import CLASSES, Target
+from clients.protocol.statistic import Limits
 from fedgen_flwr.analysis.intervals import (
     Estimate,
-    Limits,
     estimate,
     of_trained_models,
     paired_floor,

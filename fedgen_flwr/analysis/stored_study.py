@@ -11,8 +11,8 @@ import pandas as pd
 from clients.protocol.arrays import Array
 from clients.protocol.data import MADE_CLIENTS
 from clients.protocol.errors import InputError
+from clients.protocol.model import CLASSES, NUMBER, Target
 from clients.protocol.run import is_split
-from clients.protocol.targets import CLASSES, NUMBER, Target
 from fedgen_flwr.analysis import methods, rates
 from fedgen_flwr.analysis.new_clients import NewClients
 from fedgen_flwr.analysis.statistics import Sweep

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from clients.protocol.algorithm import Algorithm
-from clients.protocol.arrays import Array
+from clients.protocol.algorithm import Algorithm, Round
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.data import MADE_CLIENTS, Repeats
-from clients.protocol.messages import ModelInfo
-from clients.protocol.run import RowSet, Wanted, is_split
+from clients.protocol.messages import ROWS, ModelInfo, Sums
+from clients.protocol.run import RowSet, is_split
 from fedgen_flwr.bounds.risk import FEWEST_SAMPLES
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.evidence import Evidence
@@ -110,7 +110,7 @@ class FinishedRun:
 
     def sizes(self, rows: RowSet) -> Array:
         """Return how many rows of that set each of those clients was scored on."""
-        return self.progress.scores[rows].rows[: len(self.plan.clients)][self.clients(rows)]
+        return self.progress.by_client[ROWS][rows][: len(self.plan.clients)][self.clients(rows)]
 
     def weights(self, rows: RowSet) -> Array:
         """Return the weights of the same clients."""
@@ -157,9 +157,13 @@ class Certificate:
         """Whether it has anything to say of such a run; by default of a classifier's last model."""
         return bool(plan.run.task.classes) and not plan.run.checkpoint
 
-    def wants(self, conditions: Conditions, plan: Plan) -> Wanted:
-        """Return what a run must collect for it beside the risks."""
-        return Wanted()
+    def wants(self, conditions: Conditions, plan: Plan) -> Plan:
+        """Return the plan with the measurements and the kept models that this certificate needs."""
+        return plan
+
+    def observe(self, plan: Plan, round_: Round, sums: Sums) -> Arrays:
+        """Return what to add to a run's `tallies`, given the sums of a round's training."""
+        return {}
 
     def judge(self, run: FinishedRun) -> Verdicts:
         """Yield its bounds on a run, or why they are withheld; nothing if they do not apply."""

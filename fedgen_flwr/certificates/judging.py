@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.data import Repeats
-from clients.protocol.run import RowSet, Wanted
+from clients.protocol.run import RowSet
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.base import (
     UNKNOWN_HISTORY,
@@ -34,13 +34,12 @@ def _applies(certificate: Certificate, conditions: Conditions, plan: Plan) -> bo
     )
 
 
-def evidence_wanted(conditions: Conditions, plan: Plan) -> Wanted:
-    """Return all that a run must collect for its certificates."""
-    wanted = Wanted()
-    for certificate in CERTIFICATES if conditions.config.certificates else ():
-        if _applies(certificate, conditions, plan):
-            wanted |= certificate.wants(conditions, plan)
-    return wanted
+def with_evidence(conditions: Conditions, plan: Plan) -> Plan:
+    """Return the plan with all that the run must collect for its certificates."""
+    for certificate in CERTIFICATES:
+        if conditions.config.certificates and _applies(certificate, conditions, plan):
+            plan = certificate.wants(conditions, plan)
+    return plan
 
 
 def certify(
@@ -146,7 +145,7 @@ def _obstacle_to_all(run: FinishedRun) -> str:
         return (
             "the rows follow time, and every bound assumes that their distribution stays the same"
         )
-    if not (run.plan.run.task.classes or run.plan.run.tolerance):
+    if not (run.plan.run.task.classes or run.conditions.config.error_tolerance):
         return (
             "the squared error is unbounded. With error-tolerance=X, the share of errors above X "
             "is certified"

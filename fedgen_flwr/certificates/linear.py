@@ -8,7 +8,8 @@ import numpy as np
 from scipy import special
 
 from clients.protocol.arrays import Array
-from clients.protocol.run import MarginProbe, RowSet, Wanted
+from clients.protocol.run import RowSet
+from clients.protocol.statistic import totals_of
 from fedgen_flwr.bounds.risk import FEWEST_SAMPLES, invert_kl
 from fedgen_flwr.certificates.base import (
     TOO_FEW_ROWS,
@@ -20,14 +21,11 @@ from fedgen_flwr.certificates.base import (
     Withheld,
 )
 from fedgen_flwr.certificates.evidence import Evidence, effective_samples
+from fedgen_flwr.statistics import measuring
+from fedgen_flwr.statistics.margins import CUTS, SCALES, SHIFTS, Margins
 from strategies.schedule import Plan
 
-# These grids are fixed before any data are seen; the bound pays for each shift and each prior.
-PROBE = MarginProbe(
-    scales=tuple(2 ** (quarter / 4) for quarter in range(4, 28)),
-    shifts=(0.0, 0.7, 1.4),
-    cuts=(0.0, 0.3, 0.5),
-)
+_MARGINS = measuring(Margins, RowSet.TRAINED, last_only=True)
 PRIOR_SCALES = np.array([2 ** (half / 2) for half in range(4, 14)])
 
 
@@ -36,25 +34,31 @@ class LinearPacBayes(Certificate):
 
     uses_training_rows = True
 
-    def wants(self, conditions: Conditions, plan: Plan) -> Wanted:
+    def wants(self, conditions: Conditions, plan: Plan) -> Plan:
         if not conditions.model.scores_margins:
-            return Wanted()
-        early = {int(cut * plan.R) for cut in PROBE.cuts} - {0}
+            return plan
+        early = {int(cut * plan.R) for cut in CUTS} - {0}
         priors = () if _against_learned_priors(conditions, plan) else tuple(sorted(early))
-        return Wanted(models=priors, margins=PROBE)
+        run = replace(plan.run, measurements=(*plan.run.measurements, _MARGINS))
+        return replace(plan, run=run, kept_rounds=priors)
 
     def judge_all(self, runs: Sequence[FinishedRun]) -> list[Verdicts]:
-        probed = [run for run in runs if run.plan.run.wanted.margins]
+        probed = [run for run in runs if run.conditions.model.scores_margins]
         if not probed:
             return [iter(()) for _ in runs]
-        empirical = np.array(
-            [run.progress.evidence["margins"] / run.weights(RowSet.TRAINED).sum() for run in probed]
-        )
+        empirical = np.array([_mean_tails(run) for run in probed])
         samples, complexity = map(np.array, zip(*map(_grids, probed), strict=True))
         budget = (complexity - math.log(runs[0].conditions.config.delta)) / samples[..., None]
         rough = invert_kl(empirical, budget[..., None], halvings=14)  # only to choose by
         found = map(_verdicts, probed, rough, empirical, samples, complexity)
-        return [next(found) if run.plan.run.wanted.margins else iter(()) for run in runs]
+        return [next(found) if run.conditions.model.scores_margins else iter(()) for run in runs]
+
+
+def _mean_tails(run: FinishedRun) -> Array:
+    """Return the mean of `Margins`, [cuts, scales, shifts]; NaN if a site has withheld them."""
+    if totals := totals_of(_MARGINS, run.progress.sums):
+        return totals[RowSet.TRAINED].sums["tails"] / run.weights(RowSet.TRAINED).sum()
+    return np.full((len(CUTS), len(SCALES), len(SHIFTS)), np.nan)
 
 
 def _against_learned_priors(conditions: Conditions, plan: Plan) -> str:
@@ -82,12 +86,12 @@ def _verdicts(
         return
     risk = run.conditions.about(RowSet.TRAINED)
     for name, divisors, what in (
-        ("pac-bayes-linear", special.ndtr(PROBE.shifts), risk),
+        ("pac-bayes-linear", special.ndtr(SHIFTS), risk),
         ("pac-bayes-linear-randomised", np.ones(1), replace(risk, quantity="noisy")),
     ):
         choices = bounds[..., : len(divisors)] / divisors
         cut, scale, shift = map(int, np.unravel_index(choices.argmin(), choices.shape))
-        terms = samples[cut], complexity[cut, scale], divisors[shift], PROBE.scales[scale]
+        terms = samples[cut], complexity[cut, scale], divisors[shift], SCALES[scale]
         yield Granted(name, Evidence("kl", empirical[cut, scale, shift], *terms), what)
     if run.plan.R > 1 and (reason := _against_learned_priors(run.conditions, run.plan)):
         yield Withheld("pac-bayes-linear's learned prior", reason)
@@ -95,24 +99,23 @@ def _verdicts(
 
 def _grids(run: FinishedRun) -> tuple[Array, Array]:
     """Return N [cuts], and the complexity: all of the numerator but delta [cuts, scales]."""
-    plan, rows, scales = run.plan, run.sizes(RowSet.TRAINED), np.array(PROBE.scales)
-    priors = plan.run.wanted.models
-    samples = np.ones(len(PROBE.cuts))
-    complexity = np.full((len(PROBE.cuts), len(scales)), np.inf)
+    plan, rows, priors = run.plan, run.sizes(RowSet.TRAINED), run.plan.kept_rounds
+    samples = np.ones(len(CUTS))
+    complexity = np.full((len(CUTS), len(SCALES)), np.inf)
     # The zero prior and each round that gives priors share delta equally.
-    choices = len(PROBE.shifts) * (1 + len(priors))
-    for index, cut in enumerate(PROBE.cuts):
+    choices = len(SHIFTS) * (1 + len(priors))
+    for index, cut in enumerate(CUTS):
         early = int(cut * plan.R)
         if index and early not in priors:
             continue
         count = effective_samples(rows - rows * early // plan.R, run.weights(RowSet.TRAINED))
         if count < FEWEST_SAMPLES:
             continue
-        kl = scales**2 / 2
+        kl = SCALES**2 / 2
         if index:
             cos = _cosine(run.model, run.progress.kept_models[str(early)])
-            distances = (scales[:, None] ** 2 + PRIOR_SCALES**2) / 2 - cos * np.outer(
-                scales, PRIOR_SCALES
+            distances = (SCALES[:, None] ** 2 + PRIOR_SCALES**2) / 2 - cos * np.outer(
+                SCALES, PRIOR_SCALES
             )
             kl = distances.min(axis=1) + math.log(len(PRIOR_SCALES))
         samples[index], complexity[index] = count, kl + math.log(2 * choices * math.sqrt(count))

@@ -34,7 +34,7 @@ class NewClient(Certificate):
         if reason:
             yield Withheld("new-client-mean, new-client-quantile", reason)
             return
-        risks = run.progress.scores[RowSet.HELD_OUT].means(run.loss)[-count:]
+        risks = run.progress.by_client[f"{RowSet.UNSEEN}/risk"][run.loss][-count:]
         about = About(tolerance=config.error_tolerance, larger_than=run.conditions.floor)
         yield from new_client_bounds(risks, config.delta, about, history.candidates)
 

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from clients.protocol.algorithm import HOOKS
+from clients.protocol.algorithm import HOOKS, Round
+from clients.protocol.arrays import Arrays
+from clients.protocol.messages import NOISE, Sums
 from clients.protocol.plugins import declared
-from clients.protocol.run import RowSet, Wanted
+from clients.protocol.run import RowSet
 from fedgen_flwr import bounds
 from fedgen_flwr.bounds.risk import FEWEST_SAMPLES
 from fedgen_flwr.certificates.about import About
@@ -29,12 +31,17 @@ class NoisyUpdates(Certificate):
 
     uses_training_rows = True
 
-    def wants(self, conditions: Conditions, plan: Plan) -> Wanted:
-        if not conditions.config.update_noise or _obstacle(conditions):
-            return Wanted()
-        # The tighter form, on the mean update, needs a server that sees only the mean.
-        algorithm = conditions.algorithm
-        return Wanted(divergences=True, noise=not (algorithm.needs_models or algorithm.in_turn))
+    def observe(self, plan: Plan, round_: Round, sums: Sums) -> Arrays:
+        """Return how far the noisy updates, and their mean, are from pure noise."""
+        if NOISE not in sums:
+            return {}
+        moved = round_.mean - round_.model
+        update = moved - sums[NOISE]["sum"] / (round_.share * plan.weights.sum())
+        variance = plan.run.training.update_noise**2 * (round_.weights @ round_.weights)
+        of_the_mean = (2 * moved - update) @ update / (2 * variance)
+        return {name: sums[NOISE][name] for name in ("kl", "log_ratio")} | {
+            "of_the_mean": of_the_mean
+        }
 
     def judge(self, run: FinishedRun) -> Verdicts:
         if not run.conditions.config.update_noise:
@@ -83,7 +90,9 @@ def _trajectory(run: FinishedRun) -> Granted | Withheld:
     samples = effective_samples(run.sizes(RowSet.TRAINED), run.weights(RowSet.TRAINED))
     if samples < FEWEST_SAMPLES:
         return Withheld("pac-bayes-trajectory", TOO_FEW_ROWS)
-    ratio = run.progress.evidence["mean_log_ratio" if run.plan.run.wanted.noise else "log_ratio"]
+    # The tighter form, on the mean update, needs a server that sees only the mean.
+    sees_more = run.conditions.algorithm.needs_models or run.conditions.algorithm.in_turn
+    ratio = run.progress.tallies["log_ratio" if sees_more else "of_the_mean"]
     complexity = float(ratio) + math.log(2 * math.sqrt(samples))
     evidence = Evidence("kl", run.progress.history[-1]["empirical_risk"], samples, complexity)
     return Granted("pac-bayes-trajectory", evidence, run.conditions.about(RowSet.TRAINED))
@@ -91,7 +100,7 @@ def _trajectory(run: FinishedRun) -> Granted | Withheld:
 
 def _theorems(run: FinishedRun) -> Verdicts:
     config, n, K, R = run.conditions.config, run.plan.rows[0], len(run.plan.clients), run.plan.R
-    complexity = float(run.progress.evidence["log_ratio"]) / (K * R) + math.log(2 * n / R) / 2
+    complexity = float(run.progress.tallies["log_ratio"]) / (K * R) + math.log(2 * n / R) / 2
     empirical = run.progress.history[-1]["empirical_risk"]
     evidence = Evidence("root", empirical, 2 * n / R - 1, complexity)
     yield Granted("pac-bayes-rounds", evidence, run.conditions.about(RowSet.TRAINED))
@@ -114,7 +123,7 @@ def _mean_over_repeats(run: FinishedRun) -> Granted | Withheld:
         return Withheld(name, "some repeats diverged")
     slack = math.log(4 / config.delta) / len(run.repeats)
     largest = bounds.gaussian_kl(config.clip, config.update_noise).value
-    total = float(np.mean([repeat.evidence["kl"] for repeat in run.repeats]))
+    total = float(np.mean([repeat.tallies["kl"] for repeat in run.repeats]))
     share = min(1, total / (len(plan.clients) * plan.R) / largest)
     kl = largest * bounds.kl_inverse(share, slack).value
     empirical = float(np.mean([repeat.history[-1]["empirical_risk"] for repeat in run.repeats]))

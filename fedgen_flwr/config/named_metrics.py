@@ -1,13 +1,18 @@
 """The key `metrics`. All of a study's settings share them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
+import numpy as np
+
+from clients.protection.traits import READ_INPUTS
 from clients.protocol.data import Schema, split_names
 from clients.protocol.errors import InputError
 from clients.protocol.messages import ModelInfo
-from clients.protocol.metric import Metric
+from clients.protocol.metric import Metric, OfMetric, statistic_of
+from clients.protocol.model import Task
 from clients.protocol.plugins import build, own_fields
-from clients.protocol.run import Plugin
+from clients.protocol.run import REPORTED, Measurement
+from clients.protocol.statistic import Limits, Sample, Statistic
 from fedgen_flwr.config.catalogue import BUILT_IN
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.resolve import own_options, plugin
@@ -16,11 +21,13 @@ _FOR_TWO_CLASS_TABLES = (
     "auc", "sensitivity", "specificity", "brier", "calibration-slope", "observed-over-expected",
 )  # fmt: skip
 _MOST_CLASSES = 30
+_BUILT_IN_NAMES = ("risk", "loss", "losses", "guess", "drift", "detection", "margins")
+NAME_IS_TAKEN = "metrics={!r}: the name {!r} is taken. Rename the class or its figure."
 
 
-def named_metrics(configs: Sequence[Config], schema: Schema) -> dict[str, Plugin]:
-    """Return the study's metrics by the names of their columns."""
-    config, named = configs[0], dict[str, Plugin]()
+def named_metrics(configs: Sequence[Config], schema: Schema) -> tuple[Measurement, ...]:
+    """Return the study's metrics and statistics. Each run chooses the rows for them."""
+    config, named = configs[0], dict[str, Measurement]()
     names = split_names(config.metrics)
     if config.metrics == "auto":
         names = _usual_metrics(schema) if config.family.makes_predictions else ()
@@ -32,15 +39,37 @@ def named_metrics(configs: Sequence[Config], schema: Schema) -> dict[str, Plugin
         names = ("auc", *names)
     for name in names:
         metric = plugin(config, "metrics", name)
-        kind = type(build(metric, Metric))
+        kind = type(build(metric, Metric, Statistic))
         column = name.replace("-", "_") if name in BUILT_IN["metrics"] else kind.__name__.lower()
-        if column in (*named, "risk", "loss"):
-            raise InputError(f"metrics={name!r}: the name {column!r} is taken. Rename the class.")
+        if column in (*named, *_BUILT_IN_NAMES):
+            raise InputError(NAME_IS_TAKEN.format(name, column))
         for key in own_fields(kind):
             if len({dict(own_options(c)).get(key) for c in configs}) > 1:
                 raise InputError(f"{key} belongs to a metric, and cannot be swept. Give one value.")
-        named[column] = metric
-    return named
+        named[column] = Measurement(column, metric, REPORTED)
+        statistic_of(named[column])  # which refuses one without a trait
+    return tuple(named.values())
+
+
+def try_out(metrics: Iterable[Measurement], schema: Schema, task: Task) -> dict[str, Limits]:
+    """Let each refuse made-up rows before anything trains. Return their measures, with limits."""
+    measures: dict[str, Limits] = {}
+    for one in metrics:
+        statistic, rows = statistic_of(one), Sample.made_up(schema, task)
+        if statistic.reveals not in READ_INPUTS:
+            del rows.values["inputs"]
+        if not isinstance(statistic.sums(rows), dict):
+            raise InputError(
+                f"metrics={one.statistic.reference!r}: `sums` must return a dict of arrays."
+            )
+        names = [one.name]
+        if not isinstance(statistic, OfMetric):
+            with np.errstate(all="ignore"):
+                names = list(statistic.result(statistic.add_up(rows), len(rows.labels)))
+        if taken := [name for name in names if name in (*measures, "risk", "loss")]:
+            raise InputError(NAME_IS_TAKEN.format(one.statistic.reference, taken[0]))
+        measures |= dict.fromkeys(names, statistic.limits)
+    return measures
 
 
 def _usual_metrics(schema: Schema) -> tuple[str, ...]:
@@ -50,10 +79,10 @@ def _usual_metrics(schema: Schema) -> tuple[str, ...]:
 
 
 def require_probabilities(
-    config: Config, metrics: Mapping[str, Metric], infos: Sequence[ModelInfo]
+    config: Config, metrics: Iterable[Measurement], infos: Sequence[ModelInfo]
 ) -> None:
     """Refuse a metric that was asked for, and that none of the models can give."""
-    needy = [name for name, metric in metrics.items() if metric.needs_probabilities]
+    needy = [one.name for one in metrics if statistic_of(one).needs_probabilities]
     if needy and config.metrics != "auto" and not any(info.gives_log_odds for info in infos):
         raise InputError(
             f"The metric {needy[0].replace('_', '-')} needs probabilities, and this model gives "

@@ -12,7 +12,7 @@ from clients.protocol.data import REGRESSION, SYNTHETIC, DataSpec
 from clients.protocol.errors import InputError, listing, suggest
 from clients.protocol.model import Options, Training
 from clients.protocol.plugins import build, declared, load_factory, overrides, own_fields
-from clients.protocol.run import BY_CLIENT, Deal, Plugin, RowSet
+from clients.protocol.run import Deal, Plugin
 from fedgen_flwr.config import catalogue, held_out
 from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, UNCHANGED, Value
 from fedgen_flwr.config.defaults import Facts, with_defaults
@@ -59,15 +59,6 @@ class Setting:
     def uses_shards_once(self) -> bool:
         """Whether every round trains on rows that are new to the model."""
         return self.config.schedule == "shards" and self.config.passes == 1 and not self.all_rows
-
-    @property
-    def row_sets(self) -> tuple[RowSet, ...]:
-        """What its models are scored on."""
-        if not self.config.family.makes_predictions:
-            return ()
-        validation = (RowSet.VALIDATION,) if self.deal.validation else ()
-        tests_drift = self.deal.in_time and self.uses_shards_once
-        return (*BY_CLIENT, *validation, *((RowSet.NEXT, RowSet.LATEST) if tests_drift else ()))
 
 
 def resolve(

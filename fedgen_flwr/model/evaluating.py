@@ -16,11 +16,8 @@ from clients.data.read.new_rows import NewRows
 from clients.protocol.arrays import Array, group_means
 from clients.protocol.errors import InputError, listing
 from clients.protocol.labels import as_spelt, fold, group_words
-from clients.protocol.scores import ClientScores
 from clients.protocol.standard_errors import LARGE_ERROR, error_of_a_mean
-from clients.protocol.targets import CLASSES
 from fedgen_flwr.analysis.intervals import Estimate, of_trained_models
-from fedgen_flwr.analysis.risks import detection
 from fedgen_flwr.bounds.risk import invert_kl
 from fedgen_flwr.model.new_groups import groups_of, in_order_of_groups, in_trained_groups
 from fedgen_flwr.model.predicting import Predictor, read_rows
@@ -28,6 +25,8 @@ from fedgen_flwr.model.saved import SavedModel
 from fedgen_flwr.model.trained_rows import trained_rows_among
 from fedgen_flwr.model.unusual import unusual_inputs, unusual_notes
 from fedgen_flwr.results.cards import ModelCard
+from fedgen_flwr.statistics.detection import marks, rates
+from fedgen_flwr.statistics.guess import risk_of_guessing
 
 
 def exact_interval(errors: float, rows: int) -> tuple[float, float]:
@@ -178,14 +177,15 @@ def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> 
         order, sizes = in_order_of_groups(groups[known])
         wrong, y = wrong[order], y[order]
     count, interval = (len(y), exact_interval) if sizes is None else (len(sizes), kl_interval)
-    positives = y == 1 if len(classes) == 2 else None
-    scores = ClientScores.of(np.array([count]), {"risk": wrong}, positives, sizes)
-    low, high = interval(errors := float(scores.losses["risk"][0]), count)
+    errors = float(group_means(wrong, sizes).sum())
+    low, high = interval(errors, count)
     width = width or (high - low) / 2
     figures = {"risk": errors / count, "low": low, "high": high, "exact": sizes is None}
     shares = None if sizes is None else np.repeat(1 / sizes, sizes)
-    figures["commonest_class_risk"] = CLASSES.risk_of_guessing(np.bincount(y, shares))
-    figures |= {name: float(rate[0]) for name, rate in detection(scores).items()}
+    figures["commonest_class_risk"] = risk_of_guessing(np.bincount(y, shares))
+    if len(classes) == 2:
+        sums = {name: group_means(own, sizes).sum() for name, own in marks(y, wrong * 1.0).items()}
+        figures |= {name: float(rate) for name, rate in rates(sums).items()}
     return {
         "rows": len(y),
         **_counted(card, count),

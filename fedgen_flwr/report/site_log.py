@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatch
 from typing import Any
 
+from fedgen_flwr.results import migrate
+
 Entry = Mapping[str, Any]
 
 _MOST_RUNS = 10
@@ -21,8 +23,6 @@ _TEXTS = {
     "Describe.fingerprint": "A random name for this version of the data",
     "Describe.secure_sums": "The sites that the policy lists for secure sums",
     "Describe.mask_key": PUBLIC_KEY,
-    "SumColumns.described.*": "Headings of the table that describes the site",
-    "SumColumns.clients": "The site's name",
     "*.notes.text": "Remark",
     "*.notes.level": "Kinds of remark",
     "Inspect.*": "Words that describe the model and the device",
@@ -35,42 +35,32 @@ _NUMBERS = {
     "Describe.*rows*": "numbers of rows, and the policy's min-rows",
     "Describe.*": "the form of a row, and the site's settings",
     "Inspect.*": "the model's size, and how fast the site trains it",
-    "Initialise": "a first model, which is made from no row",
-    "SumColumns.*moments": "each number's count, sum and spread, among the rows kept for scaling",
-    "SumColumns.*counts": "how many of those rows have a value, and an unusual one, in each number",
-    "SumColumns.*magnitudes": "each number's power of ten and decimals among those rows",
-    "CountCells.counts": "how many training rows have each category, class, gap and unusual value",
-    "CountCells.spread": "which inputs vary here, and which are nearly always 0, or above average",
-    "CountCells.span": "which inputs follow from others among the rows that do not stand out",
-    "CountCells.products": "for how many patients those inputs do not, singly and in pairs",
-    "CountCells.left out": "which inputs have too small a cell to be summed here",
-    "SumColumns.described.*": "each column's mean and spread, or its shares, over all rows",
-    "SumColumns.cells": "a fine histogram of each column, over the rows reserved for scaling",
-    "SumColumns.*classes": "each class's count among the rows reserved for scaling",
-    "RoundRequest.models": "the model as trained on this site's rows",
-    "RoundRequest.values.model": "the model as trained on this site's rows",
-    "RoundRequest.carried": "the model as trained on this site's rows",
-    "RoundRequest.sent.*": "the algorithm's sums over the rows, such as gradients",
-    "RoundRequest.states.*": "what the algorithm remembers about this site",
-    "RoundRequest.values.receipt": "how many rows each round used, and a hash of their positions",
-    "RoundRequest.values.steps": "how many local steps each round took",
-    "RoundRequest.*sent no model": "whether the site sent a model",
-    "RoundRequest.values.bytes": "the size of the site's update",
-    "RoundRequest.values.*": "whether the training diverged",
-    "RoundRequest.scores.*.rows": "how many rows were scored",
-    "RoundRequest.*losses*.risk": "the count of errors, or the sum of their squares",
-    "RoundRequest.*losses*.beyond_tolerance": "the count of large errors",
-    "RoundRequest.scores.*.counts.*": "the counts of positive rows, and of those that were missed",
-    "RoundRequest.*losses.*": "sums of other losses",
-    "RoundRequest.scores.*": "the site's own metrics and their curves",
-    "RoundRequest.totals.*.people.*": "a histogram of the last model's scores, without the labels",
-    "RoundRequest.totals.*.class_sizes.*": "how many of the scored rows each class has",
-    "RoundRequest.totals.*.counts": "that histogram by class, in bins of at least min-count people",
-    "RoundRequest.totals.*.moments": "sums of the errors and of their squares",
-    "RoundRequest.totals.*": "the sums that metrics are made from",
-    "RoundRequest.evidence.*labels": "the labels' counts, or their sum and sum of squares",
-    "RoundRequest.evidence.*": "sums that certificates need, of margins or of update noise",
+    "Inspect": "a first model, which is made from no row",
+    "*.model.silent": "whether the site sent a model",
+    "*.job.silent": "whether the site sent a model",
+    "*.sums.model.*": "the model as trained on this site's rows",
+    "*.job.model": "the model as trained on this site's rows",
+    "*.sums.sent.*": "the algorithm's sums over the rows, such as gradients",
+    "*.sums.noise.*": "the update's noise, and the update's size beside it, for a certificate",
+    "*.states.*": "what the algorithm remembers about this site",
+    "*.job.receipt": "how many rows each round used, and a hash of their positions",
+    "*.job.steps": "how many local steps each round took",
+    "*.job.bytes": "the size of the site's update",
+    "*.job.*": "whether the training diverged",
+    "*.by_client.rows.*": "how many rows were scored",
+    "*weight*)": "how many rows were scored",
     "*.notes.*": "the form of a row, and the site's settings",
+}
+_TRAITS = {
+    "errors": "the count of errors, or the sums of their squares",
+    "losses": "sums of other losses",
+    "labels": "the labels' counts, or their sum and sum of squares",
+    "hits": "the counts of right and wrong predictions in each class, or sums of the errors",
+    "scores": "sums of the last model's scores, with the labels",
+    "histogram": "the last model's scores as a histogram, by class in bins of min-count people",
+    "columns": "sums over the rows' inputs, under the cell rule",
+    "inputs": "sums over the rows' inputs",
+    "rows": "sums from which single rows could be rebuilt",
 }
 
 
@@ -118,8 +108,20 @@ def _words(place: str, table: Mapping[str, str]) -> str:
 
 
 def _kinds(entries: Sequence[Entry], field: str) -> list[str]:
-    places = _distinct(place for entry in entries for place in entry.get(field, ()))
-    return _distinct(_words(place, _NUMBERS) for place in places)
+    """Word the places of the numbers. A statistic goes by its title, or by its trait and name."""
+    names_by_words: dict[str, list[str]] = {}
+    for entry in entries:
+        table = _NUMBERS if "statistics" in entry else _NUMBERS | migrate.LOG_PLACES
+        for place in entry.get(field, ()):
+            words, name = _words(place, table), ""
+            for statistic, (trait, title) in entry.get("statistics", {}).items():
+                if words == place and f"/{statistic}." in place:
+                    words, name = (title, "") if title else (_TRAITS[trait], statistic)
+            names_by_words.setdefault(words, []).append(name)
+    return [
+        f"{words} (for {', '.join(_distinct(names))})" if any(names) else words
+        for words, names in names_by_words.items()
+    ]
 
 
 def _distinct(items: Iterable[Any]) -> list[Any]:

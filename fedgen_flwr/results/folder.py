@@ -24,17 +24,18 @@ from pydantic_core import to_json
 from safetensors import SafetensorError, safe_open
 
 from clients.protocol.arrays import Array
+from clients.protocol.codec import pack, unpack
 from clients.protocol.errors import InputError, listing, suggest
 from fedgen_flwr.config.catalogue import shapes
 from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.config.toml_files import read_toml
-from fedgen_flwr.results import checkpoint, migrate
+from fedgen_flwr.results import migrate
 from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.cards import Fields, ModelCard, as_changes, card_from
 from fedgen_flwr.results.files import to_csv, write_atomically
 from fedgen_flwr.results.picks import with_picks
 from fedgen_flwr.results.summary import Summary
-from strategies.stack import StackProgress
+from strategies.stack import RunProgress, StackProgress
 
 CSV_TABLES = ("runs", "rounds", "certificates", "clients", "baselines", "contraction", "candidates")
 _NOT_REPEATED = ("name", "resume", "accept-edits")
@@ -202,14 +203,20 @@ class Folder:
 
     def write_checkpoint(self, runs: tuple[int, ...], state: StackProgress) -> None:
         """Store the stack that is under way."""
-        write_atomically(self.path / "checkpoint.safetensors", checkpoint.to_bytes(runs, state))
+        fields = vars(state) | {"runs": [vars(run) for run in state.runs], "numbers": runs}
+        write_atomically(self.path / "checkpoint.safetensors", pack(fields))
 
     def read_checkpoint(self) -> tuple[tuple[int, ...], StackProgress] | None:
         """Return the run numbers and the state of the stack that was under way, if any."""
         if not (path := self.path / "checkpoint.safetensors").exists():
             return None
         with _damage_explained(path):
-            return checkpoint.from_bytes(path.read_bytes())
+            fields = unpack(path.read_bytes())
+            numbers, runs = (
+                fields.pop("numbers"),
+                [RunProgress(**run) for run in fields.pop("runs")],
+            )
+            return numbers, StackProgress(runs=runs, **fields)
 
     def add_part(self, part: Part) -> None:
         """Store a finished stack, which makes the checkpoint obsolete."""

@@ -40,6 +40,20 @@ _QUIRKS: dict[int, tuple[Quirk, ...]] = {
     2: ("merges 1 and 1.0", "8-bit images", "keeps copies", "keeps row names"),
     1: ("merges 1 and 1.0", "8-bit images", "keeps copies", "keeps row names", "single precision"),
 }
+LOG_PLACES = {
+    "Initialise": "a first model, which is made from no row",
+    "SumColumns.described.*": "each column's mean and spread, or its shares, over all rows",
+    "SumColumns.*": "sums, counts and histograms of the rows reserved for scaling",
+    "RoundRequest.*model*": "the model as trained on this site's rows",
+    "RoundRequest.carried": "the model as trained on this site's rows",
+    "RoundRequest.sent.*": "the algorithm's sums over the rows, such as gradients",
+    "RoundRequest.values.*": "each round's receipt and size, and whether the training diverged",
+    "RoundRequest.*losses*": "the count of errors, and sums of other losses",
+    "RoundRequest.scores.*": "how many rows were scored, and the site's own metrics",
+    "RoundRequest.totals.*": "the sums that metrics are made from, such as a histogram of scores",
+    "RoundRequest.evidence.*": "the labels' counts, and sums for certificates and intervals",
+}
+"""Words for what a site's log of format 3 says has left, by its place in the reply."""
 _OLD_FINGERPRINT_LENGTH = 16
 _PLAIN_BOUNDS = ("population risk", "a new client's expected risk")
 _IN_DOUBT = "if the rows are independent, which a warning puts in doubt"

@@ -7,7 +7,7 @@ import numpy as np
 
 from clients.protocol.arrays import Array
 from clients.protocol.model import Layout
-from clients.protocol.run import Plugin, RowSet, Wanted
+from clients.protocol.run import Plugin
 from fedgen_flwr.config.catalogue import reference
 from fedgen_flwr.config.keys import Config
 from strategies.schedule import Plan
@@ -33,8 +33,7 @@ def _baselines(plan: Plan, *, simulated: bool) -> Iterator[tuple[str, Plan | Non
     """
     training = replace(plan.run.training, update_noise=0.0, clip=0.0)
     plain = replace(plan, unseen=(), per_round=0, evaluate_at=frozenset(), order="side by side")
-    sets = tuple(rows for rows in plan.run.row_sets if rows not in (RowSet.NEXT, RowSet.LATEST))
-    run = replace(plan.run, training=training, personaliser=None, row_sets=sets, metrics="none")
+    run = replace(plan.run, training=training, personaliser=None)
     plain = replace(plain, run=run)
     if plan.algorithm.key == "strategy":  # an exact solver stays, as it is the training itself
         averaging = Plugin("strategy", reference("strategy", "fedavg"))
@@ -49,10 +48,10 @@ def _baselines(plan: Plan, *, simulated: bool) -> Iterator[tuple[str, Plan | Non
 def _contraction_pair(plan: Plan) -> Iterator[Plan]:
     """Yield two runs on the same batches from different random unit vectors."""
     training = replace(plan.run.training, init="sphere", update_noise=0.0)
-    every_model = Wanted(models=tuple(range(plan.run.rounds + 1)))
+    every_round = tuple(range(plan.run.rounds + 1))
     for repeat in (0, 1):
-        run = replace(plan.run, training=training, repeat=repeat, wanted=every_model)
-        yield replace(plan, run=run, unseen=(), evaluate_at=frozenset())
+        run = replace(plan.run, training=training, repeat=repeat)
+        yield replace(plan, run=run, unseen=(), evaluate_at=frozenset(), kept_rounds=every_round)
 
 
 def contractions(first: RunProgress, second: RunProgress, layout: Layout) -> Array:

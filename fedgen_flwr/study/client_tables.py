@@ -1,80 +1,77 @@
 """The results tables that have a row for each client, or for each point of its curves."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from clients.protocol.arrays import Array
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.cells import FEWEST_PEOPLE
-from clients.protocol.metric import Metric
-from clients.protocol.run import BY_CLIENT, RowSet
-from clients.protocol.scores import ClientScores
-from fedgen_flwr.analysis import risks
+from clients.protocol.messages import ROWS
+from clients.protocol.metric import CURVE, OfMetric, statistic_of
+from clients.protocol.run import RowSet
+from clients.protocol.statistic import totals_named, totals_of
+from fedgen_flwr.statistics.risk import error_of_a_risk
 from fedgen_flwr.study.entries import Entry
-from fedgen_flwr.study.standard_errors import error_of_a_risk
 from strategies.data_summary import DataSummary
+from strategies.schedule import Plan
 from strategies.stack import RunProgress
 
 Pairs: TypeAlias = Sequence[tuple[Entry, RunProgress]]
-_FURTHER_RISKS = ("personal_risk", "beyond_tolerance")
+
+
+def client_columns(plan: Plan, run: RunProgress) -> Arrays:
+    """Return a run's columns of clients.csv, each [clients]. Masked clients have no figures."""
+    sizes, unknown = run.by_client[ROWS], np.full(len(plan.clients + plan.unseen), np.nan)
+    columns = {
+        "train_rows": sizes[RowSet.TRAINED],
+        "held_out_rows": sizes[RowSet.HELD_OUT] + sizes.get(RowSet.UNSEEN, 0),
+        "empirical_risk": unknown,
+        "risk": unknown,
+    }
+    for one in plan.run.measurements:
+        for rows in one.by_client:
+            prefix = "empirical_" if rows == RowSet.TRAINED else ""
+            for name, values in run.by_client.get(one.key(rows), {}).items():
+                if name != CURVE:  # a client is in one of the held-out and the unseen set
+                    columns[prefix + name] = np.fmax(columns.get(prefix + name, unknown), values)
+    totals = totals_named("risk", plan.run, run.sums)
+    for name, size in (("empirical_risk", "train_rows"), ("risk", "held_out_rows")):
+        units = np.maximum(columns[size], 1)
+        columns[f"{name}_se"] = error_of_a_risk(columns[name], units, plan.run.task, totals)
+    return columns
 
 
 def client_rows(pairs: Pairs, data_summary: DataSummary) -> pd.DataFrame:
     """Return each client's sizes, risks and metrics."""
-    pairs = [(entry, run) for entry, run in pairs if run.scores and not run.is_stopped]
+    pairs = [(entry, run) for entry, run in pairs if run.by_client and not run.is_stopped]
     if not pairs:
         return pd.DataFrame()
-    trained, held = (_joined([run.scores[rows] for _, run in pairs]) for rows in BY_CLIENT)
     plans = [entry.plan for entry, _ in pairs]
+    by_run = [client_columns(entry.plan, run) for entry, run in pairs]
     sizes = np.array([(len(plan.clients), len(plan.unseen)) for plan in plans])
-    table = pd.DataFrame(
-        {
-            "run": np.repeat([entry.number for entry, _ in pairs], sizes.sum(axis=1)),
-            "client": [name for plan in plans for name in plan.clients + plan.unseen],
-            "role": np.repeat(np.tile(["participant", "unseen"], len(plans)), sizes.ravel()),
-            "train_rows": trained.rows.astype(int),
-            "held_out_rows": held.rows.astype(int),
-            "empirical_risk": trained.means(),
-            "risk": held.means(),
-            "empirical_risk_se": _errors_of_risks(pairs, RowSet.TRAINED),
-            "risk_se": _errors_of_risks(pairs, RowSet.HELD_OUT),
-        }
-    )
+    columns = {
+        "run": np.repeat([entry.number for entry, _ in pairs], sizes.sum(axis=1)),
+        "client": np.array([name for plan in plans for name in plan.clients + plan.unseen], object),
+        "role": np.repeat(np.tile(["participant", "unseen"], len(plans)), sizes.ravel()),
+    }
+    for name in dict.fromkeys(chain(*by_run)):
+        parts = [own.get(name, own["risk"] * np.nan) for own in by_run]
+        columns[name] = np.concatenate(parts)
+    table = pd.DataFrame(columns)
     if any(plan.run.deal.partition == "natural" for plan in plans):
         guesses = {name: 1 - info.commonest_share for name, info in data_summary.clients.items()}
-        table = table.assign(guess_risk=table["client"].map(guesses), **risks.detection(held))
-    columns = {name: held.means(name) for name in _FURTHER_RISKS if name in held.losses}
-    for prefix, scores in (("empirical_", trained), ("", held)):
-        columns |= {prefix + name: figures for name, figures in scores.figures.items()}
-        columns |= {f"{prefix}{name}_se": errors for name, errors in scores.errors.items()}
-    table = table.assign(**columns)
-    if plans[0].run.is_masked:  # each such client was given the total's figures
-        table.loc[table["role"] == "participant", "empirical_risk":] = np.nan
+        is_shown = (table["role"] == "unseen") | (not plans[0].run.is_masked)
+        table["guess_risk"] = table["client"].map(guesses).where(is_shown)
     return table
 
 
-def _errors_of_risks(pairs: Pairs, rows: RowSet) -> Array:
-    errors = []
-    for entry, run in pairs:
-        scores = run.scores[rows]
-        units = np.maximum(scores.rows, 1)
-        errors.append(error_of_a_risk(scores.means(), units, entry.plan.run.task, run.totals))
-    return np.concatenate(errors)
-
-
-def _joined(parts: Sequence[ClientScores]) -> ClientScores:
-    edges = np.cumsum([0, *(len(part.rows) for part in parts)])
-    whole = ClientScores(np.zeros(edges[-1]))
-    for part, start, stop in zip(parts, edges, edges[1:], strict=False):
-        whole.put(slice(start, stop), part)
-    return whole
-
-
-def curve_rows(pairs: Pairs, metrics: Mapping[str, Metric]) -> pd.DataFrame:
+def curve_rows(pairs: Pairs) -> pd.DataFrame:
     """Return the metrics' curves on held-out rows: each client's, and under the name '' all's."""
-    found = list(_curves(pairs, metrics))
+    found = list(_curves(pairs))
     if not found:
         return pd.DataFrame()
     labels = pd.DataFrame([labels for labels, _ in found])
@@ -84,17 +81,20 @@ def curve_rows(pairs: Pairs, metrics: Mapping[str, Metric]) -> pd.DataFrame:
     return table.assign(point=point, x=x, y=y, weight=weight).dropna()
 
 
-def _curves(pairs: Pairs, metrics: Mapping[str, Metric]) -> Iterator[tuple[dict[str, Any], Array]]:
+def _curves(pairs: Pairs) -> Iterator[tuple[dict[str, Any], Array]]:
+    statistic = cache(statistic_of)
     for entry, run in (pair for pair in pairs if not pair[1].is_stopped):
-        for name, metric in metrics.items():
-            labels = {"run": entry.number, "metric": name}
-            sums = risks.metric_sums(run.totals, RowSet.HELD_OUT, name)
-            has_enough = (
-                run.scores[RowSet.HELD_OUT].rows[: len(entry.plan.clients)].sum() >= FEWEST_PEOPLE
-            )
-            if sums and has_enough and (curve := metric.curve(sums)) is not None:
+        for one in entry.plan.run.measurements:
+            if not isinstance(made := statistic(one), OfMetric):
+                continue
+            labels = {"run": entry.number, "metric": one.name}
+            total = totals_of(one, run.sums).get(RowSet.HELD_OUT)
+            has_enough = run.by_client[ROWS][RowSet.HELD_OUT].sum() >= FEWEST_PEOPLE
+            if total and has_enough and (curve := made.metric.curve(total.means)) is not None:
                 yield labels | {"client": "", "unseen": False}, curve
-            names = entry.plan.clients + entry.plan.unseen
-            curves = run.scores[RowSet.HELD_OUT].curves.get(name, ())
-            for client, own in zip(names, curves, strict=False):
-                yield labels | {"client": client, "unseen": client in entry.plan.unseen}, own
+            for rows in one.by_client:
+                curves = run.by_client.get(one.key(rows), {}).get(CURVE, ())
+                for client, own in zip(
+                    entry.plan.clients + entry.plan.unseen, curves, strict=False
+                ):
+                    yield labels | {"client": client, "unseen": rows == RowSet.UNSEEN}, own

@@ -1,9 +1,10 @@
 """What is fitted before any training, on the rows that each client reserves for that."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import compress
+from typing import Any
 
 import numpy as np
 
@@ -11,16 +12,23 @@ from clients.protocol import bins
 from clients.protocol.arrays import Array, Arrays
 from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.data import MADE_CLIENTS, Scaling
-from clients.protocol.messages import ColumnSums, Described, Setup, SumColumns
+from clients.protocol.messages import Reply, Setup, Sums
 from clients.protocol.model import Task
+from clients.protocol.run import Measurement, RowSet
 from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.results.cards import ModelCard
+from fedgen_flwr.statistics import measuring, without_model
+from fedgen_flwr.statistics.column_sums import ColumnSums
+from fedgen_flwr.statistics.grid_counts import GridCounts
+from fedgen_flwr.statistics.site_table import SiteTable, headings
 from fedgen_flwr.study import scaling
+from strategies.delivery import ask_before_training
 from strategies.federation import Federation
-from strategies.secure_sums import column_totals
 
 _MOST_DESCRIBED = 200
+_ROUNDING = 1e-14
+"""A scatter below this share of the sum of squares is the rounding of their difference."""
 
 
 class Tasks:
@@ -34,19 +42,12 @@ class Tasks:
         configs: Sequence[Config],
     ) -> None:
         self._federation, self._setup, self._card = federation, setup, card
-        clients = federation.data_summary.clients
         self._is_masked = bool(setup.mask_keys) and not federation.data_summary.simulated
-        is_small_table = 0 < sum(column.width for column in setup.schema.columns) <= _MOST_DESCRIBED
         self._least = max(federation.data_summary.min_count, FEWEST_PEOPLE)
-        self._request = SumColumns(
-            setup,
-            least=self._least,
-            counts_classes=any(config.class_weight == "balanced" for config in configs),
-            describes=is_small_table
-            and 0 < len(clients) <= MOST_LISTED_CLIENTS
-            and not setup.mask_keys,
-        )
-        self._task, self._ask = cache(self._fit), cache(self._sums)
+        self._counts_classes = any(config.class_weight == "balanced" for config in configs)
+        sites = federation.data_summary.site_of
+        self._reserving = tuple(name for name in sites if not sites[name].unseen) or ("",)
+        self._task = cache(self._fit)
         self.coarse: set[str] = set()
         """The columns that had too few reserved values for a mean and a deviation."""
 
@@ -60,10 +61,27 @@ class Tasks:
             task = replace(task, columns=self._setup.schema.columns, has_sites=has_sites)
         return task
 
-    def described(self) -> list[Described]:
-        """Return the table that describes the named clients. It comes with the sums for scaling."""
-        replies = self._ask(self._request) if self._request.describes else ()
-        return [entry for reply in replies for entry in reply.described]
+    def described(self) -> list[dict[str, Any]]:
+        """Return the table that describes the named clients, if they are few and may show it."""
+        data, schema = self._federation.data_summary, self._setup.schema
+        is_small = 0 < sum(column.width for column in schema.columns) <= _MOST_DESCRIBED
+        is_hidden = self._setup.mask_keys or any(site.budget for site in data.descriptions)
+        if is_hidden or not (is_small and 0 < len(data.clients) <= MOST_LISTED_CLIENTS):
+            return []
+        table = measuring(SiteTable, by_client=(RowSet.ALL,), model="none")
+        found = self._ask(table, data.clients).by_client[table.key(RowSet.ALL)]["entries"]
+        named = list(headings(schema, has_groups=bool(self._setup.data.group_column)))
+        return [
+            {
+                "client": name,
+                "variable": variable,
+                "kind": kind,
+                "value": value,
+                "deviation": spread,
+            }
+            for name, entries in zip(data.clients, found.tolist(), strict=True)
+            for (variable, kind), (value, spread) in zip(named, entries, strict=True)
+        ]
 
     def _fit(
         self,
@@ -107,32 +125,52 @@ class Tasks:
         return numbers
 
     def _bin_edges(self, clients: tuple[str, ...], units: Scaling) -> tuple[tuple[float, ...], ...]:
+        counts = measuring(GridCounts, RowSet.RESERVED, model="none")
+
         def count_on(grid: bins.Grid) -> Array:
-            request = SumColumns(
-                self._setup, summed=(), grid=grid, clients=clients, least=self._least
-            )
-            return np.sum([reply.cells for reply in self._sums(request)], axis=0)
+            given = {counts.name: {str(at): own for at, own in enumerate(grid)}}
+            (sums,) = self._ask(counts, clients or self._reserving, given).sums
+            return sums[counts.key(RowSet.RESERVED)]["cells"]
 
         grid = bins.first_grid(self._setup.schema, units)
         for _ in range(bins.GRIDS - 1):
             grid = bins.finer_grid(grid, count_on(grid))
         return bins.bin_edges(grid, count_on(grid), self._setup.schema, units, self._least)
 
-    def _sums(self, request: SumColumns) -> list[ColumnSums]:
+    def _ask(
+        self, measurement: Measurement, clients: Iterable[str], given: Sums | None = None
+    ) -> Reply:
+        run, members = without_model(measurement), dict.fromkeys(clients, 0)
+        return ask_before_training(self._federation, self._setup, [run], [members], [given or {}])
+
+    @cached_property
+    def _column_sums(self) -> Arrays:
+        """Each client's `ColumnSums`, [clients, ...]. Under masks, all sites are one client."""
+        fields: Any = {
+            "least": self._least,
+            "counts_classes": self._counts_classes,
+            "model": "none",
+        }
         if not self._is_masked:
-            return self._federation.ask(request, everyone=True)
-        if request.summed is None:  # the counts first, so that no total is about a few people
-            counted = column_totals(self._federation, replace(request, summed=()))
-            is_safe = ~scaling.has_few_people(counted.sums, self._least)
-            request = replace(request, summed=tuple(np.flatnonzero(is_safe).tolist()))
-        return [column_totals(self._federation, request)]
+            each = measuring(ColumnSums, by_client=(RowSet.RESERVED,), **fields)
+            return self._ask(each, self._reserving).by_client[each.key(RowSet.RESERVED)]
+        together = measuring(ColumnSums, RowSet.RESERVED, **fields)
+
+        def total(given: Sums) -> Arrays:
+            (sums,) = self._ask(together, self._reserving, given).sums
+            return {name: own[None] for name, own in sums[together.key(RowSet.RESERVED)].items()}
+
+        # The counts come first, so that no total is about a few people.
+        is_safe = ~scaling.has_few_people(total({}), self._least)
+        sums = total({together.name: {"is_safe": is_safe}})
+        count, values, squares = sums["moments"][0]
+        scatter = squares - values**2 / np.maximum(count, 1)
+        sums["moments"][0, 2] = np.where(scatter < _ROUNDING * squares, 0, scatter)
+        return sums
 
     def _reserved(self, clients: tuple[str, ...]) -> Arrays:
-        """Return `ColumnSums.sums` of these clients. An empty tuple means all."""
-        replies = self._ask(self._request)
-        names = [name for reply in replies for name in reply.clients]
-        is_wanted = np.isin(names, clients if clients and not self._is_masked else names)
-        return {
-            kind: np.concatenate([reply.sums[kind] for reply in replies])[is_wanted]
-            for kind in replies[0].sums
-        }
+        """Return the `ColumnSums` of these clients. An empty tuple means all clients."""
+        if self._is_masked or not clients:
+            return self._column_sums
+        is_wanted = np.isin(self._reserving, clients)
+        return {name: own[is_wanted] for name, own in self._column_sums.items()}

@@ -11,37 +11,33 @@ import numpy as np
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.arrays import Array
 from clients.protocol.cells import FEWEST_PEOPLE
-from clients.protocol.data import NAMED_DATASETS, split_names
+from clients.protocol.data import NAMED_DATASETS, Schema, split_names
 from clients.protocol.errors import InputError, listing
-from clients.protocol.messages import (
-    CACHE_SHARE,
-    CountRows,
-    Describe,
-    Initialise,
-    Inspect,
-    ModelInfo,
-    Setup,
-)
-from clients.protocol.metric import Metric
+from clients.protocol.messages import CACHE_SHARE, Describe, Inspect, ModelInfo, Setup
+from clients.protocol.metric import statistic_of
 from clients.protocol.plugins import build, overrides
-from clients.protocol.run import Deal, Noise, Run, Wanted, is_split
+from clients.protocol.run import Deal, Measurement, Noise, RowSet, Run, dealt_names, is_split
 from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS
 from fedgen_flwr.certificates.base import Conditions
 from fedgen_flwr.certificates.holdout import require_later_shards
-from fedgen_flwr.certificates.judging import evidence_wanted
+from fedgen_flwr.certificates.judging import with_evidence
 from fedgen_flwr.config import held_out
 from fedgen_flwr.config.evaluation import evaluated_rounds, trained_rows
 from fedgen_flwr.config.implied import implied_keys
 from fedgen_flwr.config.keys import Resolved
 from fedgen_flwr.config.membership import Members, Membership, split_members
-from fedgen_flwr.config.named_metrics import named_metrics, require_probabilities
+from fedgen_flwr.config.named_metrics import named_metrics, require_probabilities, try_out
 from fedgen_flwr.config.resolve import Setting, data_spec, plugin, resolve
 from fedgen_flwr.config.sweeps import Keys, refuse_if_large
+from fedgen_flwr.statistics import measuring, without_model
+from fedgen_flwr.statistics.class_sizes import ClassSizes
 from fedgen_flwr.study import baselines, growth, parties, privacy, tuning
 from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.first_model import FirstModel
 from fedgen_flwr.study.fitted_task import Tasks
+from fedgen_flwr.study.measurements import measurements_of
 from fedgen_flwr.study.small_cells import without_small_cells
+from strategies.delivery import ask_before_training
 from strategies.federation import Federation
 from strategies.schedule import Plan
 
@@ -81,15 +77,13 @@ class Planner:
         configs = keys.settings()
         self.keys, self.config, data = keys, configs[0], data_spec(configs)
         self.data = replace(found, schema=first.in_its_terms(found.schema, data))
-        metrics = named_metrics(configs, self.data.schema)
-        self.metrics = {name: build(metric, Metric) for name, metric in metrics.items()}
+        self._metrics = named_metrics(configs, self.data.schema)
         self.setup = Setup(
             data,
             self.data.schema,
             tuple(self.data.fingerprints.values()),
             first.known_rows,
             int(self.config.memory * 1e9 * CACHE_SHARE),
-            tuple(metrics.items()),
             study=study,
         )
         self.class_counts = cache(self._count_rows)
@@ -110,8 +104,6 @@ class Planner:
         self.conditions = self._inspect(timed=timed)
         self.entries = list(self._entries(order))
         privacy.require_budgets(self.entries, self.data)
-        if self.setup.mask_keys:
-            parties.require_one_federation([entry.plan for entry in self.entries])
         if self.tuned:
             self.entries = list(tuning.as_candidates(self.entries, self.tuned))
         size = sum(4 * entry.conditions.model.layout.size for entry in self.entries)
@@ -127,7 +119,9 @@ class Planner:
         is_masked = keys.first.secure_sums is True
         spec, sites = data_spec(configs), split_names(keys.first.sites)
         epsilon = max((c.epsilon for c in keys.settings() if c.is_private), default=0.0)
-        return Describe(spec, models, self.first_model.is_plain, is_masked, study, sites, epsilon)
+        metrics = named_metrics(configs, Schema((), ()))  # those that the user has named
+        has_weights = self.first_model.is_plain
+        return Describe(spec, models, has_weights, is_masked, study, sites, epsilon, metrics)
 
     def _refuse_many_runs(self) -> None:
         copies = self.config.trials * self.config.repeats
@@ -146,9 +140,17 @@ class Planner:
             )
 
     def _count_rows(self, deal: Deal, trials: int) -> Array:
-        """Return [trials, clients, classes]."""
-        counts: Array = self._federation.ask(CountRows(self.setup, deal, trials))[0]
-        return counts
+        """Count the rows that a partition gives each client, [trials, clients, classes]."""
+        if not self.data.simulated:
+            raise InputError("Only a simulation can divide its rows. Leave partition out.")
+        sizes = measuring(ClassSizes, by_client=(RowSet.ALL,), model="none")
+        names = dealt_names(deal.K)
+        if is_split(deal.partition):
+            names += dealt_names(deal.unseen, unseen=True)
+        runs = [without_model(sizes, deal, trial) for trial in range(trials)]
+        members = [dict.fromkeys(names, 0)] * trials
+        reply = ask_before_training(self._federation, self.setup, runs, members)
+        return reply.by_client[sizes.key(RowSet.ALL)]["people"].reshape(trials, len(names), -1)
 
     def _run(self, setting: Setting, trial: int) -> tuple[Run, Members]:
         """Draw a trial's clients, and return the run as a node sees it."""
@@ -176,11 +178,6 @@ class Planner:
             trial,
             rounds=config.R * config.passes,
             by_size=config.weights == "size",
-            tolerance=config.error_tolerance,
-            row_sets=setting.row_sets,
-            metrics="by client"
-            if 0 < len(self.data.clients) <= MOST_LISTED_CLIENTS and named
-            else "overall",
             counts_undrawn=may_go_undrawn,
             is_masked=config.secure_sums,
             noise=Noise(config.row_clip, 1.0) if config.is_private else None,  # `_plan` sizes it
@@ -197,9 +194,12 @@ class Planner:
             for setting, drawn in zip(self.settings, members, strict=True)
             if not setting.config.family.is_light
         )
-        request = Inspect(self.setup, runs, self.config.trials, timed or slow_rows > _TIMED_ROWS)
-        infos: Sequence[ModelInfo] = self._federation.ask(request)[0]
-        require_probabilities(self.config, self.metrics, infos)
+        self.measures = try_out(self._metrics, self.data.schema, runs[0].task)
+        runs = tuple(replace(run, measurements=self._metrics) for run in runs)
+        is_timed = timed or slow_rows > _TIMED_ROWS
+        request = Inspect(self.setup, runs, "speed" if is_timed else "facts", self.config.trials)
+        infos: Sequence[ModelInfo] = self._federation.ask(request)
+        require_probabilities(self.config, self._metrics, infos)
         conditions = []
         rivals = Counter(tuning.untuned(setting, self.tuned) for setting in self.settings)
         for setting, info in zip(self.settings, infos, strict=True):
@@ -240,7 +240,6 @@ class Planner:
             unseen=members.unseen,
             per_round=config.per_round,
             evaluate_at=frozenset(round_ for round_ in scored if round_ < run.last_scored),
-            estimates_buffers=config.normalisation == "estimate" and not config.family.is_light,
         )
         if config.is_private:
             plan = replace(plan, run=replace(run, noise=privacy.noise_for(config, plan)))
@@ -252,6 +251,8 @@ class Planner:
             self._plan(self.settings[index], self.conditions[index].algorithm, trial)
             for trial, index in order
         ]
+        if self.setup.mask_keys:
+            parties.require_one_federation(plans)
         if ruled := [
             at for at, (_, index) in enumerate(order) if self.settings[index].has_cell_rule
         ]:
@@ -263,23 +264,29 @@ class Planner:
     def _entries(self, order: Sequence[tuple[int, int]]) -> Iterator[Entry]:
         """Plan and number the runs of these trials and settings."""
         numbers, extra_numbers = count(), count(-1, -1)
-        distinct: dict[Wanted, Wanted] = {}  # a message carries a shared object only once
+        lists_clients = len(self.data.clients) <= MOST_LISTED_CLIENTS
+        for_any_model = [one for one in self._metrics if not statistic_of(one).needs_probabilities]
+
+        def measured(plan: Plan, setting: Setting, metrics: Sequence[Measurement]) -> Plan:
+            found = measurements_of(plan, setting, metrics, lists_clients=lists_clients)
+            return replace(plan, run=replace(plan.run, measurements=found))
+
         for (_, index), plan in zip(order, self._plans(order), strict=True):
             setting, conditions = self.settings[index], self.conditions[index]
-            wanted = evidence_wanted(conditions, plan)
+            metrics = self._metrics if conditions.model.gives_log_odds else for_any_model
+            own = with_evidence(conditions, measured(plan, setting, metrics))
             if plan.run.checkpoint:
                 require_later_shards(plan, conditions)
-                wanted = Wanted(models=(plan.run.checkpoint,))
-            wanted = distinct.setdefault(wanted, wanted)
+                own = replace(own, kept_rounds=(plan.run.checkpoint,))
             for repeat in range(self.config.repeats):
-                run = replace(plan.run, repeat=repeat, wanted=wanted)
-                yield Entry(next(numbers), setting, conditions, replace(plan, run=run))
+                run = replace(own.run, repeat=repeat)
+                yield Entry(next(numbers), setting, conditions, replace(own, run=run))
             for kind, other in baselines.beside(
                 plan, setting.config, simulated=self.data.simulated
             ):
                 number = next(extra_numbers)
                 if other:
-                    yield Entry(number, setting, conditions, other, kind)
+                    yield Entry(number, setting, conditions, measured(other, setting, ()), kind)
 
     def in_sweep_order(self) -> list[Entry]:
         """Return the runs in the order that they would have, had the study never been extended."""
@@ -308,7 +315,9 @@ class Planner:
             elif self.first_model.source:
                 models[at] = self.first_model.parameters(entry.conditions.model)
         if drawn:
-            models[[*drawn]] = self._federation.ask(Initialise(self.setup, (*drawn.values(),)))[0]
+            models[[*drawn]] = self._federation.ask(
+                Inspect(self.setup, (*drawn.values(),), "first models")
+            )
         return models
 
 

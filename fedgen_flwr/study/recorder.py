@@ -7,8 +7,10 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from clients.protocol.arrays import Arrays
+from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.data import AT_SITES, NAMED_DATASETS, split_names
 from clients.protocol.errors import InputError, Note, RunError, listing, warning
+from clients.protocol.statistic import Limits
 from fedgen_flwr.config.evaluation import trained_rows
 from fedgen_flwr.config.idle_keys import check_learner_keys, idle_keys, refuse_idle_keys
 from fedgen_flwr.config.resolve import data_spec, resolved_keys
@@ -21,10 +23,10 @@ from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.fingerprints import code_fingerprints, edited, require_same_code
 from fedgen_flwr.results.folder import Folder, find_folder
 from fedgen_flwr.results.summary import Summary
-from fedgen_flwr.study import figures, in_memory, parties, tuning
+from fedgen_flwr.study import in_memory, parties, tuning
 from fedgen_flwr.study.entries import Entry
-from fedgen_flwr.study.kept_scores import forget_individuals
 from fedgen_flwr.study.notes import opening_notes
+from fedgen_flwr.study.observer import StackObserver
 from fedgen_flwr.study.planner import Planner
 from fedgen_flwr.study.reporter import reporting
 from fedgen_flwr.study.results import Results
@@ -34,8 +36,7 @@ from fedgen_flwr.study.tables import labels_of, to_part
 from fedgen_flwr.study.tensorboard import TensorBoardLog
 from strategies.data_summary import DataSummary
 from strategies.federation import Federation, Patience
-from strategies.schedule import Plan
-from strategies.stack import RunProgress, Stack
+from strategies.stack import Stack
 
 CHECKPOINT_SECONDS = 10.0
 _CHECKPOINT_SHARE = 0.03
@@ -64,6 +65,7 @@ class RecordedStudy:
     """
 
     folder: Folder
+    observer: StackObserver
 
     def __init__(
         self, keys: Keys, watcher: Watcher, *, keep_refusal: bool = False, label: str = ""
@@ -194,7 +196,15 @@ class RecordedStudy:
 
     def _stack(self, entries: Sequence[Entry]) -> Stack:
         self._entries, layout = entries, entries[0].conditions.model.layout
+        least = max(self._planner.data.min_count, FEWEST_PEOPLE)
+        self.observer = StackObserver(entries, least, self._declare)
         return Stack(self._planner.setup, [entry.plan for entry in entries], layout)
+
+    def _declare(self, measure: str, limits: Limits) -> None:
+        """Record a measure that the key `metrics` brings, unless it is a standard error."""
+        if not measure.endswith("_se") and measure not in self._summary["limits"]:
+            self._summary["metrics"].append(measure)
+            self._summary["limits"][measure] = list(map(str, limits))
 
     def _check_code(self) -> None:
         """Record the user's code. Trials made before and after an edit must not be mixed."""
@@ -235,10 +245,10 @@ class RecordedStudy:
             "fingerprint": fingerprint,
             "classes": list(planner.data.schema.classes),
             "swept": [key for key in columns if key not in planner.tuned],
-            "metrics": list(planner.metrics),
-            "limits": {name: list(map(str, m.limits)) for name, m in planner.metrics.items()},
+            "metrics": self._summary.get("metrics", []),
+            "limits": self._summary.get("limits", {}),
             "repeats": vars(planner.data.repeats),
-            "sites": list(map(vars, planner.tasks.described())),
+            "sites": planner.tasks.described(),
             "tuned": list(planner.tuned),
             "class_counts": planner.first_clients_classes(),
             "resolved_by_setting": by_setting if varying else [],
@@ -248,6 +258,8 @@ class RecordedStudy:
             "may_lack_figures": parties.may_keep_figures_back(planner.setup, planner.data),
             "runs_planned": len(self._reported),
         }
+        for measure, limits in planner.measures.items():
+            self._declare(measure, limits)
         self.folder.write_stages(self._stages)
         if len(self._stages) > 1:
             self.folder.write_labels(labels_of(planner.in_sweep_order()))
@@ -266,11 +278,6 @@ class RecordedStudy:
             / entry.plan.run.rounds
             for entry in self._entries
         )
-
-    def measure(self, plan: Plan, run: RunProgress, round_: int) -> dict[str, float]:
-        found = figures.measure(plan, run, round_, self._planner.metrics)
-        forget_individuals(plan, run, self._planner.metrics)
-        return found
 
     def on_round(self, stack: Stack) -> None:
         round_, history = stack.progress.exchanges, stack.progress.runs[0].history
@@ -296,9 +303,7 @@ class RecordedStudy:
         self._checkpoint_pause = (self._saved_at - began) / _CHECKPOINT_SHARE
 
     def on_finished(self, stack: Stack) -> None:
-        self.folder.add_part(
-            to_part(self._entries, stack, self._planner.data, self._planner.metrics)
-        )
+        self.folder.add_part(to_part(self._entries, stack, self._planner.data, self.observer))
         stored = self.folder.finished_runs()
         self._summary["runs_finished"] = sum(
             stored.issuperset(entry.candidates or (entry.number,)) for entry in self._reported

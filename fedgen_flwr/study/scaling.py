@@ -35,12 +35,12 @@ class Numbers(NamedTuple):
 
 
 def has_few_people(sums: Arrays, least: int) -> Array:
-    """Mark the numbers whose mean and deviation would give people away, from `ColumnSums.sums`."""
+    """Mark the numbers whose mean and deviation would give people away."""
     return Counts(*sums["counts"].sum(axis=0)).single_out(least)
 
 
 def fitted_numbers(sums: Arrays, least: int) -> Numbers:
-    """Return the means and deviations of `ColumnSums.sums`."""
+    """Return the means and deviations of the clients' `ColumnSums`."""
     counts, totals, scatters = sums["moments"].transpose(1, 0, 2)
     count = np.maximum(counts.sum(axis=0), 1)
     mean = totals.sum(axis=0) / count

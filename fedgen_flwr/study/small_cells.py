@@ -6,94 +6,93 @@ from dataclasses import replace
 import numpy as np
 
 from clients.learners.registry import family_of
-from clients.protocol import cells, near_copies
 from clients.protocol.arrays import Array, Arrays
-from clients.protocol.cells import Spread
+from clients.protocol.cells import (
+    Counts,
+    Spread,
+    inputs_to_leave_out,
+    refuse_leaving_out,
+    refuse_singling_out,
+)
 from clients.protocol.data import Schema
 from clients.protocol.errors import InputError, Note, listing, warning
-from clients.protocol.messages import CountCells, Setup
+from clients.protocol.messages import Setup, Sums
+from clients.protocol.near_copies import near_copies_to_leave_out, residuals_of_suspects
+from clients.protocol.run import RowSet
+from fedgen_flwr.statistics import measuring
+from fedgen_flwr.statistics.cell_counts import CellCounts
+from strategies.delivery import ask_before_training
 from strategies.federation import Federation
 from strategies.schedule import Plan
-from strategies.secure_sums import ask_for_total
 
 
 def without_small_cells(plans: Sequence[Plan], setup: Setup, federation: Federation) -> list[Plan]:
     """Count the cells of the rows that these runs sum, and return the runs with `Task.left_out`."""
-    members = tuple(tuple(zip(plan.clients, plan.rows, strict=True)) for plan in plans)
-    least = federation.data_summary.min_count
-    request = CountCells(setup, tuple(plan.run for plan in plans), members, least)
-    spreads, replies = _spreads(request, federation), _ask(request, federation)
-    left_outs = []
-    for number, (plan, spread) in enumerate(zip(plans, spreads, strict=True)):
-        of_run = [{kind: own[number] for kind, own in reply.items()} for reply in replies]
-        left_outs.append(_left_out(plan, of_run, setup.schema, least, spread))
-    if any("counts" in reply for reply in replies):  # or else each site has looked by itself
-        left_outs = list(_with_near_copies(request, federation, left_outs))
+    data = federation.data_summary
+    schema, least = setup.schema, data.min_count
+
+    def ask(step: str, given: Sequence[Sums] = ()) -> list[Arrays]:
+        """Return each run's total."""
+        cells = measuring(CellCounts, RowSet.TRAINED, model="none", step=step, least=least)
+        runs = [replace(plan.run, measurements=(cells,)) for plan in plans]
+        members = [dict(zip(plan.clients, plan.rows, strict=True)) for plan in plans]
+        reply = ask_before_training(federation, setup, runs, members, given)
+        return [sums[cells.key(RowSet.TRAINED)] for sums in reply.sums]
+
+    # A refusal comes before the counts, since one site's own cell tells whether it has events.
+    spreads: list[Spread | None] = [None] * len(plans)
+    hides_sites = data.simulated or any(site.secure_sums for site in data.descriptions)
+    if hides_sites and plans[0].run.pools_rows:
+        spreads = [
+            _checked(plan, own, schema) for plan, own in zip(plans, ask("spread"), strict=True)
+        ]
+    totals = ask("counts")
+    left_outs = [_left_out(*own, schema, least) for own in zip(plans, totals, spreads, strict=True)]
+
+    if all("counts" in total for total in totals):  # or else each site has looked by itself
+        given = [
+            {"cell_counts": {"residuals": residuals_of_suspects(total["span"], left_out)}}
+            for total, left_out in zip(ask("span"), left_outs, strict=True)
+        ]
+        for plan, total, left_out in zip(plans, ask("products", given), left_outs, strict=True):
+            left_out += _near_copies(plan, total["products"], schema, least)
     return [
-        replace(plan, run=replace(plan.run, task=replace(plan.run.task, left_out=left_out)))
-        for plan, left_out in zip(plans, left_outs, strict=True)
+        replace(plan, run=replace(plan.run, task=replace(plan.run.task, left_out=(*sorted(own),))))
+        for plan, own in zip(plans, left_outs, strict=True)
     ]
 
 
-def _ask(request: CountCells, federation: Federation) -> list[Arrays]:
-    if request.setup.mask_keys and not federation.data_summary.simulated:
-        return [ask_for_total(federation, request)]
-    return federation.ask(request, everyone=True)
-
-
-def _total(request: CountCells, federation: Federation) -> Array:
-    sums = [reply[request.sums] for reply in _ask(request, federation) if request.sums in reply]
-    return np.asarray(np.sum(sums, axis=0))
-
-
-def _with_near_copies(
-    request: CountCells, federation: Federation, left_outs: list[tuple[int, ...]]
-) -> Iterator[tuple[int, ...]]:
-    """Add to each run's inputs that are left out those that nearly follow from the others."""
-    spans = _total(replace(request, sums="span"), federation)
-    residuals = tuple(map(near_copies.residuals_of_suspects, spans, left_outs))
-    totals = _total(replace(request, sums="products", residuals=residuals), federation)
-    for run, products, left_out in zip(request.runs, totals, left_outs, strict=True):
-        copies = near_copies.inputs_to_leave_out(products, request.least)
-        if copies and not family_of(run.training.model).makes_predictions:
-            names = listing((request.setup.schema.input_names[at] for at in copies), 100)
-            raise InputError(
-                f"These inputs follow from earlier columns for all but fewer than {request.least} "
-                f"people, and sums would give those rows away: {names}. Leave out such a column "
-                "with drop-columns, or join its rare values at every site."
-            )
-        yield tuple(sorted([*left_out, *copies]))
-
-
-def _spreads(request: CountCells, federation: Federation) -> Sequence[Spread | None]:
-    """Ask how each run's inputs are spread over the sites, if those want their own sums hidden.
-
-    A refusal comes before the cells are counted, since one site's own cell tells if it has events.
-    """
-    data = federation.data_summary
-    hides_sites = data.simulated or any(site.secure_sums for site in data.descriptions)
-    if not (hides_sites and request.runs[0].pools_rows):
-        return [None] * len(request.runs)
-    spreads = [*map(Spread.from_rows, _total(replace(request, sums="spread"), federation))]
-    for run, spread in zip(request.runs, spreads, strict=True):
-        if run.task.has_sites:
-            cells.refuse_singling_out(spread, request.setup.schema)
-    return spreads
+def _checked(plan: Plan, total: Arrays, schema: Schema) -> Spread:
+    spread = Spread.from_rows(total["spread"])
+    if plan.run.task.has_sites:
+        refuse_singling_out(spread, schema)
+    return spread
 
 
 def _left_out(
-    plan: Plan, replies: list[Arrays], schema: Schema, least: int, spread: Spread | None
-) -> tuple[int, ...]:
-    left_out = set[int]()
-    for reply in replies:
-        left_out.update(np.flatnonzero(reply.get("left out", ())).tolist())
-    if counted := [reply["counts"] for reply in replies if "counts" in reply]:
-        counts = cells.Counts(*np.sum(counted, axis=0))
+    plan: Plan, total: Arrays, spread: Spread | None, schema: Schema, least: int
+) -> list[int]:
+    """Return the inputs that lone sites leave out, and those that the total counts rule out."""
+    left_out = set(np.flatnonzero(total.get("left out", ())).tolist())
+    if "counts" in total:
+        counts = Counts(*total["counts"])
         if family_of(plan.run.training.model).makes_predictions:
-            left_out.update(cells.inputs_to_leave_out(counts, schema, least, spread))
+            left_out.update(inputs_to_leave_out(counts, schema, least, spread))
         else:
-            cells.refuse_leaving_out(counts, schema, least, within_sites=plan.run.task.has_sites)
-    return tuple(sorted(left_out))
+            refuse_leaving_out(counts, schema, least, within_sites=plan.run.task.has_sites)
+    return sorted(left_out)
+
+
+def _near_copies(plan: Plan, products: Array, schema: Schema, least: int) -> list[int]:
+    copies = near_copies_to_leave_out(products, least)
+    if copies and not family_of(plan.run.training.model).makes_predictions:
+        names = listing((schema.input_names[at] for at in copies), 100)
+        raise InputError(
+            f"These inputs follow from earlier columns for all but fewer than {least} "
+            f"people, and sums would give those rows away: {names}. Leave out such a column "
+            "with drop-columns, or join its rare values at every site."
+        )
+    return copies
 
 
 def notes_on(plans: Sequence[Plan], schema: Schema, least: int) -> Iterator[Note]:

@@ -109,11 +109,11 @@ def run_bytes(entry: Entry, cuts: int = 1) -> int:
         per_client += int(
             (_BYTES_PER_STORED_STATE_VALUE + share * _BYTES_PER_SENT_STATE_VALUE) * size
         )
-    per_run = (_BYTES_PER_PARAMETER + 4 * len(plan.run.wanted.models)) * size
+    per_run = (_BYTES_PER_PARAMETER + 4 * len(plan.kept_rounds)) * size
     if not algorithm.trains:
         per_run += _BYTES_PER_PARAMETER * info.sums_size
     if (
-        plan.run.metrics != "none"
+        any(one.statistic.key == "metrics" for one in plan.run.measurements)
         and plan.run.task.classes
         and entry.setting.config.dataset not in NAMED_DATASETS
     ):

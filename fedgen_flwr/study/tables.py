@@ -1,35 +1,40 @@
 """A finished stack as rows of the results tables."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from clients.protocol.arrays import Array
 from clients.protocol.data import SYNTHETIC
-from clients.protocol.metric import Metric
+from clients.protocol.messages import ROWS
 from clients.protocol.run import RowSet, TrainedRows
 from clients.protocol.standard_errors import error_of_a_share
-from fedgen_flwr.analysis import drift, risks
+from clients.protocol.statistic import Figures, Totals, totals_named
+from fedgen_flwr.analysis import risks
 from fedgen_flwr.certificates.base import FinishedRun
 from fedgen_flwr.certificates.judging import certify
 from fedgen_flwr.report.claims import what_it_bounds
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.folder import Part, labelled
+from fedgen_flwr.statistics import drift
 from fedgen_flwr.study.baselines import CONTRACTION, contractions
-from fedgen_flwr.study.client_tables import client_rows, curve_rows
+from fedgen_flwr.study.client_tables import client_columns, client_rows, curve_rows
 from fedgen_flwr.study.entries import Entry
-from fedgen_flwr.study.figures import client_sizes, units_scored
+from fedgen_flwr.study.observer import StackObserver
 from fedgen_flwr.study.privacy import privacy_of
 from strategies.data_summary import DataSummary
+from strategies.schedule import Plan
 from strategies.stack import RunProgress, Stack
 
 RISKS = ("empirical_risk", "population_risk", "generalization_error")
 
 
 def to_part(
-    entries: Sequence[Entry], stack: Stack, data_summary: DataSummary, metrics: Mapping[str, Metric]
+    entries: Sequence[Entry], stack: Stack, data_summary: DataSummary, observer: StackObserver
 ) -> Part:
     """Return the tables, models and model cards of a finished stack."""
     pairs = list(zip(entries, stack.progress.runs, strict=True))
@@ -41,7 +46,7 @@ def to_part(
     certified = finished if config.certificates and config.family.makes_predictions else {}
     certificates, withheld = certify(certified, config.delta, what_it_bounds)
     tables = {
-        "runs": pd.DataFrame([_run_row(entry, run) for entry, run in main]),
+        "runs": pd.DataFrame([_run_row(entry, run, observer) for entry, run in main]),
         "rounds": pd.DataFrame(
             [{"run": e.number, **row} for e, run in main for row in run.history]
         ),
@@ -50,7 +55,7 @@ def to_part(
         "baselines": client_rows(
             [p for p in pairs if p[0].extra not in ("", CONTRACTION)], data_summary
         ),
-        "curves": curve_rows(main, metrics),
+        "curves": curve_rows(main),
         "contraction": pd.DataFrame(_contraction_rows(entries, stack)),
         "candidates": pd.DataFrame([_candidate_row(*pair) for pair in pairs if pair[0].candidates]),
     }
@@ -113,23 +118,22 @@ def _keys(entry: Entry) -> dict[str, Any]:
     return {**entry.setting.labels, "trial": run.trial, **repeat, "run": entry.number}
 
 
-def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
+def _run_row(entry: Entry, run: RunProgress, observer: StackObserver) -> dict[str, Any]:
     plan = entry.plan
     row: dict[str, Any] = {"run": entry.number, **dict.fromkeys(RISKS, np.nan)}
     if run.history and not run.failure:
-        sizes, held = client_sizes(plan, run), run.scores[RowSet.HELD_OUT]
-        counted = sizes.population > 0
+        sizes, totals = run.by_client[ROWS], totals_named("risk", plan.run, run.sums)
         row |= {name: value for name, value in run.history[-1].items() if name != "round"}
-        row["train_rows"] = int(sizes.empirical.sum())
-        row["held_out_rows"] = int(held.rows[counted].sum())
-        units = units_scored(plan, run)
-        row |= _fixed_rows(entry, units) | drift.of_run(run.history)
+        row["train_rows"] = int(sizes[RowSet.TRAINED].sum())
+        row["held_out_rows"] = int(sizes[RowSet.HELD_OUT][_population(plan, run) > 0].sum())
+        row |= _fixed_rows(entry, totals) | drift.of_run(run.history)
         if (threshold := _threshold(entry, run)) is not None:
-            row |= risks.at_threshold(run.totals, threshold, units)
+            row |= risks.at_threshold(totals_named("auc", plan.run, run.sums), threshold)
         if plan.run.checkpoint:
             row |= {"checkpoint_round": plan.run.checkpoint, "bytes_sent": run.bytes_sent}
         if not plan.run.is_masked:
             row |= _over_clients(entry, run)
+        row |= observer.figures(plan.run, run.sums, plan.run.last_scored, last_only=True)
     return row | {
         "rounds": plan.run.rounds,
         "local_steps": run.local_steps,
@@ -140,29 +144,48 @@ def _run_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
 
 
 def _threshold(entry: Entry, run: RunProgress) -> float | None:
-    return risks.threshold_for(run.totals, run.bin_targets, entry.setting.config.target_sensitivity)
+    totals = totals_named("auc", entry.plan.run, run.sums)
+    return risks.threshold_for(totals, run.given, entry.setting.config.target_sensitivity)
 
 
-def _over_clients(entry: Entry, run: RunProgress) -> dict[str, float]:
-    """Return the figures that need each client's own scores."""
+def _population(plan: Plan, run: RunProgress) -> Array:
+    """Return each client's size in the population risk; 0 if it has no part in it."""
+    sizes = run.by_client[ROWS]
+    planned = np.array(plan.rows + (0,) * len(plan.unseen))
+    return (planned if plan.run.counts_undrawn else sizes[RowSet.TRAINED]) * np.sign(
+        sizes[RowSet.HELD_OUT]
+    )
+
+
+def _over_clients(entry: Entry, run: RunProgress) -> Figures:
+    """Return the figures that need each client's own risks."""
     plan, config = entry.plan, entry.setting.config
-    row: dict[str, float] = {}
-    sizes, held = client_sizes(plan, run), run.scores[RowSet.HELD_OUT]
-    counted = sizes.population > 0
-    if plan.unseen or config.partition == "natural":
-        row |= risks.spread_over_clients(run.scores, sizes)
     own_rows_differ = config.partition != "iid" and config.population != "test"
+    has_spread = plan.unseen or config.partition == "natural"
+    if not (own_rows_differ or has_spread):
+        return {}
+    row: Figures = {}
+    columns, sizes = (
+        client_columns(plan, run),
+        run.by_client[ROWS] | {"population": _population(plan, run)},
+    )
+    if has_spread:
+        names = {rows: "empirical_risk" if rows == RowSet.TRAINED else "risk" for rows in sizes}
+        row |= risks.spread_over_clients(
+            {rows: (columns[names[rows]], sizes[rows]) for rows in sizes}
+        )
+    counted = sizes["population"] > 0
     if own_rows_differ and plan.run.task.classes and len(plan.clients) >= 10 and counted.any():
-        for loss in ("risk", "personal_risk") if plan.run.personaliser else ("risk",):
-            row[f"worst_tenth_{loss}"] = worst = risks.worst_tenth(held, counted, loss)
-            # Chance helps to put a client among the worst, by up to about two of its errors.
-            rows = float(1 / np.mean(1 / held.rows[counted]))
-            row[f"worst_tenth_{loss}_se"] = error_of_a_share(worst, rows / 2)
-    rates = risks.detection(held, counted)  # which lacks the clients that were blanked since
-    return row | {name: float(run.evidence.get(name, rate)) for name, rate in rates.items()}
+        # Chance helps to put a client among the worst, by up to about two of its errors.
+        units = float(1 / np.mean(1 / columns["held_out_rows"][counted])) / 2
+        for name in (name for name in ("risk", "personal_risk") if name in columns):
+            worst = np.sort(columns[name][counted])[-math.ceil(counted.sum() / 10) :].mean()
+            row[f"worst_tenth_{name}"] = worst
+            row[f"worst_tenth_{name}_se"] = error_of_a_share(worst, units)
+    return row
 
 
-def _fixed_rows(entry: Entry, units: Mapping[str, float]) -> dict[str, float]:
+def _fixed_rows(entry: Entry, totals: Totals) -> dict[str, float]:
     """Where every trial scores the same rows, return how many they are worth."""
     config = entry.setting.config
     is_fixed = {
@@ -170,7 +193,7 @@ def _fixed_rows(entry: Entry, units: Mapping[str, float]) -> dict[str, float]:
         or (config.time_column and config.dataset != SYNTHETIC),
         "unseen": config.unseen in (0, "each"),
     }
-    return {f"{group}_fixed_rows": units[group] for group in units if is_fixed.get(group)}
+    return {f"{rows}_fixed_rows": totals[rows].units for rows in totals if is_fixed.get(rows)}
 
 
 def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:

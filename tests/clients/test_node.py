@@ -42,6 +42,7 @@ def ask(x, features, site=None, order="side by side"):
         assignments=Assignments(0 * two, np.arange(2), 30 * two, 1.0 * two, 3 * two, two, two),
         scored=np.array([False]),
         received=({},),
+        given=({},),
     )
     return request, Node(site or Site(), lambda _: dataset).answer(request)
 
@@ -55,11 +56,12 @@ def test_nan_in_every_other_shard_changes_no_model(features, monkeypatch):
     poisoned = np.full_like(X, np.nan)
     poisoned[shard] = X[shard]
     np.testing.assert_array_equal(
-        ask(poisoned, features)[1].values["model"], ask(X, features)[1].values["model"]
+        ask(poisoned, features)[1].by_client["job"]["model"],
+        ask(X, features)[1].by_client["job"]["model"],
     )
     poisoned = poisoned.copy()  # the node keeps the array that it was given
     poisoned[shard[0]] = np.nan
-    assert ask(poisoned, features)[1].values["diverged"].tolist() == [True, False]
+    assert ask(poisoned, features)[1].by_client["job"]["diverged"].tolist() == [True, False]
 
 
 @pytest.mark.parametrize("order", ["side by side", "in turn"])

@@ -2,7 +2,6 @@
 
 import random
 import tracemalloc
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -134,15 +133,25 @@ def test_a_broken_shard_slicer_stops_the_run(monkeypatch, slicer):
     assert fedgen_flwr.load().status == "failed"
 
 
+def test_a_reply_that_lacks_a_measurement_is_never_used(monkeypatch):
+    monkeypatch.setattr("clients.round.measure", lambda *_: None)
+    with pytest.raises(RunError, match="no sums for risk"):
+        small()
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
-    [(lambda sums: sums[:, 1:], "array of shape"), (lambda sums: sums * np.nan, "not finite")],
+    [(lambda sums: sums[1:], "array of shape"), (lambda sums: sums * np.nan, "not finite")],
 )
 def test_a_malformed_reply_is_never_used(monkeypatch, spoil, message):
     train = node.play_round
-    monkeypatch.setattr(
-        node, "play_round", lambda *a: replace(done := train(*a), models=spoil(done.models))
-    )
+
+    def spoilt(*arguments):
+        reply = train(*arguments)
+        reply.sums[0]["model"]["sum"] = spoil(reply.sums[0]["model"]["sum"])
+        return reply
+
+    monkeypatch.setattr(node, "play_round", spoilt)
     with pytest.raises(RunError, match=message):
         small()
 

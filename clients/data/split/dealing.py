@@ -137,8 +137,7 @@ def _natural(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
 
 
 def _split(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
-    names = dealt_names(deal.K) + dealt_names(deal.unseen, unseen=True)
-    parts = dict(zip(names, split_rows(pool, deal, trial), strict=True))
+    parts = split_rows(pool, deal, trial)
 
     def rows_of(name: str, n: int) -> ClientRows:
         order = _leaving_fresh_rows(parts[name], fresh, n, 1)

@@ -10,7 +10,7 @@ from clients.data.recent import Recent
 from clients.data.split.pool import Pool
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
-from clients.protocol.run import Deal
+from clients.protocol.run import Deal, dealt_names
 from clients.protocol.seeds import Purpose, stream
 
 ROW = "fedgen_row"
@@ -22,12 +22,14 @@ _KEPT_ROWS = 20_000_000
 _splits: Recent[list[Array]] = Recent(lambda parts: sum(map(len, parts)))
 
 
-def split_rows(pool: Pool, deal: Deal, trial: int) -> list[Array]:
-    """Return the rows of the K clients and then of the unseen ones, each in a random order."""
+def split_rows(pool: Pool, deal: Deal, trial: int) -> dict[str, Array]:
+    """Return the rows of each client and of each unseen one, by its name and in a random order."""
     # A split takes a fraction of a second, and settings that differ in other keys share it.
     what = (deal.seed, deal.partition, deal.K, deal.unseen, deal.alpha, deal.classes_per_client)
     key = (pool.dataset.fingerprint, pool.classes, *what, trial)
-    return _splits.get(key, lambda: _split(pool, deal, trial), _KEPT_ROWS)
+    names = dealt_names(deal.K) + dealt_names(deal.unseen, unseen=True)
+    parts = _splits.get(key, lambda: _split(pool, deal, trial), _KEPT_ROWS)
+    return dict(zip(names, parts, strict=True))
 
 
 def _split(pool: Pool, deal: Deal, trial: int) -> list[Array]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from clients.data.split.dealing import ClientRows
 from clients.protocol.arrays import Array
+from clients.protocol.messages import NO_SHARD
 from clients.protocol.run import RowSet, Run
 from clients.protocol.seeds import step_batches
 
@@ -18,23 +19,19 @@ Count = TypeVar("Count", int, Array)
 def row_sets(
     run: Run, client: str, dealt: ClientRows, shards: int, shard: int, seen: int
 ) -> dict[RowSet, Array]:
-    """Return a client's rows in each set that the run is scored on.
+    """Return a client's rows in each set that a run can be scored on.
 
-    Of its `shards`, it has trained on `seen`, and now trains on `shard` (-1: on none).
+    Of its `shards`, the client has trained on `seen`, and now trains on `shard`.
     """
     n = len(dealt.train)
+    if not n:
+        return {RowSet.UNSEEN: dealt.held}
     trained = dealt.train[_seen_positions(run, client, n, seen, shards)]
     # A checkpoint is scored on the shards that come after it.
-    held = dealt.train[len(trained) :] if run.checkpoint and n else dealt.held
-    sets = {RowSet.TRAINED: trained, RowSet.HELD_OUT: held}
-    if RowSet.VALIDATION in run.row_sets:
-        sets[RowSet.VALIDATION] = dealt.validation
-    if RowSet.NEXT in run.row_sets:
-        trains_next = shard >= 0
-        sets[RowSet.NEXT] = (
-            dealt.train[shard_positions(n, shard, shards)] if trains_next else held[:0]
-        )
-        sets[RowSet.LATEST] = held if trains_next else held[:0]
+    held = dealt.train[len(trained) :] if run.checkpoint else dealt.held
+    sets = {RowSet.TRAINED: trained, RowSet.HELD_OUT: held, RowSet.VALIDATION: dealt.validation}
+    if run.deal.in_time and shard != NO_SHARD:
+        sets |= {RowSet.NEXT: dealt.train[shard_positions(n, shard, shards)], RowSet.LATEST: held}
     return sets
 
 

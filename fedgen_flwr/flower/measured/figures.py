@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
 from clients.protocol.run import RowSet
-from clients.protocol.scores import ClientScores, ScoresBySet
+from clients.protocol.statistic import Figures
 from fedgen_flwr.analysis.intervals import estimate
-from fedgen_flwr.analysis.risks import Weights, mean_losses, spread_over_clients
+from fedgen_flwr.analysis.risks import spread_over_clients, with_gaps
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.base import Granted, Verdicts, Withheld
 from fedgen_flwr.certificates.holdout import held_out_evidence
@@ -32,27 +33,25 @@ class ClientAnswer:
     personal: bool = False
 
 
-def _as_scores(clients: Sequence[ClientAnswer]) -> tuple[ScoresBySet, Weights]:
-    """Return the answers as a study's scores, with each client's size in each risk."""
-
-    def on(answers: Sequence[Score]) -> ClientScores:
-        risks, rows = np.array([(answer.risk, answer.rows) for answer in answers]).T
-        named = (name for name in clients[0].held.further if name != "risk")
-        further = {n: rows * [answer.further.get(n, np.nan) for answer in answers] for n in named}
-        return ClientScores(rows, {"risk": risks * rows} | further)
-
-    trained = on([client.training or Score(np.nan, 0) for client in clients])
-    held, is_unseen = on([c.held for c in clients]), np.array([c.unseen for c in clients])
-    has_gap = (trained.rows > 0)[~is_unseen].all()
-    sizes = np.where(trained.rows > 0, trained.rows, held.rows) * ~is_unseen
-    scores = {RowSet.TRAINED: trained, RowSet.HELD_OUT: held}
-    return scores, Weights(trained.rows * has_gap, sizes, held.rows * is_unseen)
+def _by_set(clients: Sequence[ClientAnswer]) -> dict[str, list[tuple[Score, int]]]:
+    """Return the scores on each set of rows, each with its client's size."""
+    own = [client for client in clients if not client.unseen]
+    training = [(c.training, c.training.rows) for c in own if c.training]
+    sets: dict[str, list[tuple[Score, int]]] = {
+        RowSet.TRAINED: training if len(training) == len(own) else [],
+        RowSet.HELD_OUT: [(c.held, (c.training or c.held).rows) for c in own],
+        RowSet.UNSEEN: [(c.held, c.held.rows) for c in clients if c.unseen],
+    }
+    return {rows: scores for rows, scores in sets.items() if scores}
 
 
 def risks(clients: Sequence[ClientAnswer]) -> dict[str, float]:
     """Return the risks and gaps, each with the `_margin` of its 95% interval."""
-    scores, sizes = _as_scores(clients)
-    figures = mean_losses(scores, sizes.equal())
+    figures: Figures = {}
+    for rows, scores in _by_set(clients).items():
+        values = pd.DataFrame([{**score.further, "risk": score.risk} for score, _ in scores])
+        figures |= values.mean(skipna=False).add_prefix(f"{rows}_").to_dict()
+    figures = with_gaps(figures)
     margin = _margin([client.held for client in clients if not client.unseen], of_rows=True)
     figures["population_risk_margin"] = margin
     if "generalization_error" in figures:
@@ -67,7 +66,11 @@ def risks(clients: Sequence[ClientAnswer]) -> dict[str, float]:
 
 def spread(clients: Sequence[ClientAnswer]) -> dict[str, float]:
     """Return the percentiles over clients, and the means that are weighted by their rows."""
-    return spread_over_clients(*_as_scores(clients))
+    sets = {
+        rows: np.array([(s.risk, size) for s, size in own]).T
+        for rows, own in _by_set(clients).items()
+    }
+    return spread_over_clients({rows: (own[0], own[1]) for rows, own in sets.items()})
 
 
 def _mean(scores: Sequence[Score]) -> float:

@@ -20,6 +20,7 @@ from fedgen_flwr.flower.measured.figures import ClientAnswer
 from fedgen_flwr.flower.measured.record import Record
 from fedgen_flwr.flower.measured.replies import ERROR_RATE, Score
 from fedgen_flwr.report.watcher import Watcher
+from fedgen_flwr.statistics.guess import risk_of_guessing
 from fedgen_flwr.study.first_model import PlainWeights
 
 _BLOCK_ROWS = 1024
@@ -85,7 +86,7 @@ def _risk_of_guessing(labels: list[Array], classes: int) -> float:
     if not classes:
         return np.nan
     shares = [np.bincount(own, minlength=classes) / len(own) for own in labels]
-    return float(1 - np.mean(shares, axis=0).max())
+    return risk_of_guessing(np.mean(shares, axis=0))
 
 
 def _in_the_files_order(pool: Pool, spec: DataSpec) -> tuple[Array | slice, str]:

@@ -64,10 +64,11 @@ def test_a_repeated_request_is_free_and_a_changed_one_gets_new_noise_and_pays(si
         for request, reply in sites.heard.pairs()
         if hasattr(request, "names") and request.names[request.assignments.client[0]] == "north"
     )
-    assert (sites.ask_north(request).models == reply.models).all()
+    model = reply.sums[0]["model"]["sum"]
+    assert (sites.ask_north(request).sums[0]["model"]["sum"] == model).all()
     assert spent(sites) == pytest.approx(ONE)
     nudged = sites.ask_north(replace(request, models=request.models + np.float32(1e-9)))
-    assert np.abs(nudged.models - reply.models).min() > 1e-4
+    assert np.abs(nudged.sums[0]["model"]["sum"] - model).min() > 1e-4
     assert spent(sites) == pytest.approx(2 * ONE)
     with pytest.raises(InputError, match="cannot be made private"):
         sites.ask_north(replace(request, order="as one"))

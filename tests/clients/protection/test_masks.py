@@ -134,7 +134,7 @@ def test_one_reply_and_two_look_random_and_no_stream_is_used_twice(sites, monkey
     # Two studies of seven exchanges among three pairs; each stream is known to its own pair alone.
     uses = pd.Series([stream[:2].tobytes() for stream in streams]).value_counts()
     assert (len(uses), set(uses)) == (2 * 7 * 3, {2})
-    assert not any(table for own in north.by_site.scores.values() for table in own.tables())
+    assert north.plain.by_client.keys() == {"job", "rows"}
 
 
 def differently_rounded(monkeypatch, times):
@@ -143,8 +143,8 @@ def differently_rounded(monkeypatch, times):
 
     def play_round(*arguments):
         reply = play(*arguments)
-        if left[0] and reply.models is not None:
-            reply.models *= 1 + 1e-12
+        if left[0] and "model" in reply.sums[0]:
+            reply.sums[0]["model"]["sum"] *= 1 + 1e-12
             left[0] -= 1
         return reply
 
@@ -210,7 +210,7 @@ def test_many_counts_by_site_fit_the_total_of_a_rare_outcome(sites):
     table["ill"] = np.where(np.random.default_rng(0).random(len(table)) < 0.04, "yes", "no")
     results = sites.hold(table).study(model="logistic", classes="no,yes")
     _, (total,) = totals_heard(sites.heard)[-1]
-    errors = total["losses"]["held out"]["risk"][0]
+    errors = total["population/risk"]["risk"]
     held, trained = results.clients[["held_out_rows", "train_rows"]].T.to_numpy()
     own = [next(iter([e for e in sites.log(s) if "own" in e][-1]["own"].values())) for s in SITES]
     true = np.round([figures["held-out risk"] for figures in own] * held)
@@ -223,8 +223,8 @@ def test_many_counts_by_site_fit_the_total_of_a_rare_outcome(sites):
     assert len(fitting(trained / held)) == 1  # so the weights of the plain figure would tell
     assert all(len(set(counts)) == errors + 1 for counts in fitting(np.ones(3)).T)
     # What counts rows by class is whole too, so it has no weights to be decoded by.
-    sums = total["totals"]["held out"].metrics
-    counts = [total["evidence"]["labels"], sums["auc"]["counts"], *sums["sensitivity"].values()]
+    counts = [total["population/guess"]["classes"], total["population/auc"]["counts"]]
+    counts += total["population/sensitivity"].values()
     assert not any((own % 1).any() for own in counts)
 
 

@@ -6,8 +6,7 @@ import pytest
 
 from clients.data.near_copies import residual_products, usual_span
 from clients.protocol.data import Scaling
-from clients.protocol.messages import CountCells, RoundRequest
-from clients.protocol.near_copies import inputs_to_leave_out, residuals_of_suspects
+from clients.protocol.near_copies import near_copies_to_leave_out, residuals_of_suspects
 from fedgen_flwr import InputError
 from tests.support import HOSPITALS, run
 from tests.wards import DEFAULT, SITES, totals_heard
@@ -39,7 +38,7 @@ def found_in(x, sites, people=None):
     ]
     residuals = residuals_of_suspects(sum(usual_span(*part, 5) for part in parts), ())
     products = sum(residual_products(*part, residuals) for part in parts)
-    return inputs_to_leave_out(products, 5), products
+    return near_copies_to_leave_out(products, 5), products
 
 
 @pytest.mark.parametrize("kind", COPIES)
@@ -100,6 +99,6 @@ def test_effects_refuse_a_near_copy_before_any_round(sites):
     table = table[["site", "ill", "age"]].join(table[["hdl", "ldl"]].isna().astype(int))
     with pytest.raises(InputError, match=r"follow from earlier columns .* away: ldl\."):
         sites.hold(table, DEFAULT).study(model="effects")
-    asked = {type(request) for request, _ in totals_heard(sites.heard)}
-    assert CountCells in asked
-    assert RoundRequest not in asked
+    asked = [request for request, _ in totals_heard(sites.heard)]
+    assert "cell_counts" in {one.name for r in asked for run in r.runs for one in run.measurements}
+    assert {request.round for request in asked} == {0}

@@ -123,24 +123,23 @@ def test_nothing_that_the_server_gets_holds_the_person(sites, seed):
     assert_no_value_among(numbers_in([sites.heard.pairs(), totals]), rows)
 
     for request, total in totals:
-        if hasattr(request, "round"):
+        if request.round:
             for run_, sums in zip(request.runs, total, strict=True):
-                assert_no_lone_score(sums["totals"])
+                assert_no_lone_score(sums)
                 if request.round == 1 and not run_.task.class_weights:
                     per_site = 1 if run_.by_size else run_.deal.n
-                    sent = {name: per_site * own for name, own in sums["sent"].items()}
+                    sent = {name: per_site * own for name, own in sums.get("sent", {}).items()}
                     assert_no_lone_cell(sent, request.setup.schema, rows)
     for _, reply in sites.heard.pairs():
-        for scores in getattr(getattr(reply, "by_site", None), "scores", {}).values():
-            assert not any(scores.tables())
+        if hasattr(reply, "plain"):
+            assert reply.plain.by_client.keys() == {"job", "rows"}
 
 
-def assert_no_lone_score(totals):
-    for own in totals.values():
-        for sums in own.metrics.values():
-            people = sums.get("counts", np.zeros(1))
-            people = people.reshape(-1, people.shape[-1]).sum(axis=0)
-            assert people[people > 0].min(initial=5) > 5 - 1e-6
+def assert_no_lone_score(sums):
+    for own in sums.values():
+        people = own.get("counts", np.zeros(1))
+        people = people.reshape(-1, people.shape[-1]).sum(axis=0)
+        assert people[people > 0].min(initial=5) > 5 - 1e-6
 
 
 def assert_no_lone_cell(sent, schema, rows):

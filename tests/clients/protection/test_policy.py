@@ -12,7 +12,6 @@ from sklearn.linear_model import LinearRegression
 from clients.protection.policy import read_policy
 from clients.protection.records import Records
 from clients.protocol import wire
-from clients.protocol.run import RowSet
 from fedgen_flwr import InputError, RunError
 from fedgen_flwr.config.membership import Membership
 from fedgen_flwr.study import small_cells
@@ -139,7 +138,7 @@ def test_a_file_without_a_header_does_not_send_its_first_row_as_the_columns(site
 @pytest.mark.parametrize("model", ["trees", "svm", "mlp"])
 def test_a_model_that_reveals_rows_needs_the_owners_consent(sites, model):
     sites.hold(patients()).study(model=model, R=3)
-    asked = next(request for request, _ in sites.heard.pairs() if hasattr(request, "round"))
+    asked = next(request for request, _ in sites.heard.pairs() if getattr(request, "round", 0))
     with pytest.raises(InputError, match="revealing-models = true"):
         sites.hold(patients(), {"revealing_models": False}).study(model=f"logistic,{model}")
     assert sites.heard.pairs() == []
@@ -182,7 +181,7 @@ def test_a_site_goes_by_the_noise_and_not_by_the_epsilon_that_is_stated(sites, m
 def test_trees_need_secure_sums_under_any_policy(sites):
     sites.hold(patients(), UNMASKED)
     assert sites.study(model="trees", R=3).config["secure-sums"]
-    with pytest.raises(InputError, match="Site north: Under a policy, this model needs secure"):
+    with pytest.raises(InputError, match=r"Site north: Under a policy, .* need secure sums"):
         sites.study(model="trees", R=3, secure_sums=False)
 
 
@@ -233,7 +232,8 @@ def test_two_laboratory_values_are_in_no_sum_for_scaling(sites):
     table.loc[::9, "load"] = np.arange(47) + 1000.5
     for policy, counts in ((OPEN, {1, 2, 3, 4}), (UNMASKED, set())):
         results = sites.hold(table, policy).study(**EXACT)
-        sums = [reply.sums for _, reply in sites.heard.pairs() if hasattr(reply, "sums")]
+        replies = [getattr(reply, "by_client", {}) for _, reply in sites.heard.pairs()]
+        sums = [own["reserved/column_sums"] for own in replies if "reserved/column_sums" in own]
         found = {own["moments"][0, 0, 1] for own in sums} - {0}
         assert found <= counts
         assert bool(found) == bool(counts)
@@ -256,15 +256,15 @@ def test_a_site_without_masks_sends_no_small_count(sites):
     sites.hold(table, east={"role": "unseen"})
     results = sites.study(sites="north,south,west,east", model="logistic", classes="no,yes")
     reply = [r for asked, r in sites.heard.pairs() if getattr(asked, "masking", 1) is None][-1]
-    scores = reply.scores["held out"]
-    assert (scores.losses["risk"], scores.counts, scores.figures) == ([5], {}, {})
-    sums = [
-        own for metric in reply.totals[0][RowSet.UNSEEN].metrics.values() for own in metric.values()
-    ]
-    assert all(
-        np.isnan(own).all()
-        for own in (scores.losses["loss"], reply.evidence[0]["unseen labels"], *sums)
+    (sums,) = reply.sums
+    assert (
+        sums["unseen/risk"]["risk"] / sums["unseen/risk"]["(weight)"]
+        == 5 / reply.by_client["rows"]["unseen"][0]
     )
+    assert [key for key in reply.by_client if "/" in key] == ["unseen/risk"]
+    others = {key: own for key, own in sums.items() if "unseen/" in key and "risk" not in key}
+    assert {"unseen/losses", "unseen/guess", "unseen/auc"} < others.keys()
+    assert all(np.isnan([*own.values()]).all() for own in others.values())
     assert any(
         "site east sends its figures without masks" in w for w in results.summary["warnings"]
     )
@@ -377,10 +377,11 @@ def test_a_site_says_which_side_to_upgrade(step, who):
 
 def test_a_site_refuses_to_be_left_out_of_a_total_or_weighed_anew(sites):
     sites.hold(patients()).study(R=2, features=20)
-    request = next(asked for asked, _ in sites.heard.pairs() if hasattr(asked, "assignments"))
+    request = next(asked for asked, _ in sites.heard.pairs() if getattr(asked, "round", 0))
     given, uniform = request.assignments, tuple(replace(r, by_size=False) for r in request.runs)
     for changed, message in (
         (replace(request, assignments=replace(given, weight=0 * given.weight)), "every total"),
+        (replace(request, round=0, assignments=replace(given, weight=0 * given.weight)), "every"),
         (replace(request, runs=(replace(request.runs[0], is_masked=False),)), "every total"),
         (replace(request, runs=uniform, assignments=replace(given, weight=np.ones(1))), "weight"),
     ):

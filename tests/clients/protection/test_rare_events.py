@@ -6,8 +6,6 @@ import pytest
 from scipy import special
 
 from clients.protocol.cells import Counts
-from clients.protocol.messages import CountCells, RoundRequest
-from clients.protocol.run import RowSet
 from fedgen_flwr import InputError
 from tests.support import HOSPITALS, models, run
 from tests.wards import DEFAULT, SITES, totals_heard
@@ -24,8 +22,15 @@ def with_events(events, seed=0):
     return table.assign(ill=np.where(np.concatenate(ill), "yes", "no"))
 
 
-def totals_of(sites, kind):
-    return [pair for pair in totals_heard(sites.heard) if isinstance(pair[0], kind)]
+def totals_of_rounds(sites):
+    return [pair for pair in totals_heard(sites.heard) if pair[0].round]
+
+
+def cells_heard(sites):
+    """Return the total of each step of the cell rule, for the first run."""
+    firsts = (total[0] for _, total in totals_heard(sites.heard))
+    cells = [own["empirical/cell_counts"] for own in firsts if "empirical/cell_counts" in own]
+    return {step: sums for own in cells for step, sums in own.items() if "weight" not in step}
 
 
 def test_the_first_sums_of_effects_do_not_follow_from_the_sites_counts_alone(sites):
@@ -34,7 +39,7 @@ def test_the_first_sums_of_effects_do_not_follow_from_the_sites_counts_alone(sit
     other_ages = table.assign(age=np.random.default_rng(1).permutation(table["age"]))
     for own in (table, other_ages):
         sites.hold(own).study(model="effects", **NAMED)
-        sent = totals_of(sites, RoundRequest)[0][1][0]["sent"]
+        sent = totals_of_rounds(sites)[0][1][0]["sent"]
         found.append({name: sums for name, sums in sent.items() if (sums % 1).any()})
     for name in found[0].keys() - {"scatters"}:  # which has one digit, and no outcome in it
         is_used = found[0][name] != 0
@@ -44,8 +49,8 @@ def test_the_first_sums_of_effects_do_not_follow_from_the_sites_counts_alone(sit
 def test_effects_do_not_tell_which_site_has_no_event(sites):
     table = with_events((6, 0, 14))
     results = sites.hold(table).study(model="effects", **NAMED)
-    _, cells = totals_of(sites, CountCells)[1]
-    sent = totals_of(sites, RoundRequest)[0][1][0]["sent"]
+    cells = cells_heard(sites)
+    sent = totals_of_rounds(sites)[0][1][0]["sent"]
     heard = np.concatenate([*map(np.ravel, (cells["counts"], *sent.values()))])
     assert not np.isin(heard.round(), [SIZES[1], SIZES[0] + SIZES[2]]).any()
     plain = run(dataset=table, **HOSPITALS, model="effects", **NAMED)
@@ -54,8 +59,8 @@ def test_effects_do_not_tell_which_site_has_no_event(sites):
 
 def test_nor_does_the_difference_of_two_rounds_hessians(sites):
     sites.hold(with_events((6, 0, 14)), DEFAULT).study(model="effects", **NAMED)
-    first, second = (own[0]["sent"]["hessian"] for _, own in totals_of(sites, RoundRequest)[:2])
-    deviation = totals_of(sites, RoundRequest)[0][0].runs[0].task.scaling.deviation[1]
+    first, second = (own[0]["sent"]["hessian"] for _, own in totals_of_rounds(sites)[:2])
+    deviation = totals_of_rounds(sites)[0][0].runs[0].task.scaling.deviation[1]
     damped_rows = (second - first)[1, 1] / 0.15 * deviation**2 / 0.25  # half of all smoke
     assert damped_rows == pytest.approx(sum(SIZES), rel=0.03)
 
@@ -77,7 +82,7 @@ def test_the_odds_ratio_of_a_single_yes_or_no_needs_consent(sites, categorical):
     keys = NAMED | {"model": "effects", "categorical_columns": categorical}
     with pytest.raises(InputError, match=r"Adjust for a column of numbers.*revealing-models"):
         sites.study(**keys, drop_columns="age")
-    assert totals_of(sites, RoundRequest) == []
+    assert totals_of_rounds(sites) == []
 
 
 @pytest.mark.parametrize(
@@ -86,7 +91,7 @@ def test_the_odds_ratio_of_a_single_yes_or_no_needs_consent(sites, categorical):
 def test_sums_that_the_cell_rule_cannot_guard_need_consent(sites, keys):
     with pytest.raises(InputError, match="revealing-models = true"):
         sites.hold(with_events((6, 3, 14)), DEFAULT).study(model="logistic", **NAMED | keys)
-    assert totals_of(sites, RoundRequest) == []
+    assert totals_of_rounds(sites) == []
 
 
 def marking_north(kind):
@@ -172,7 +177,7 @@ def test_the_last_digits_of_a_total_do_not_tell_of_the_rows_with_a_gap(
             '[age]\nusual = [40, 85]\n[smokes]\nusual = [0, 1]\n[ill]\ncategories = ["no", "yes"]'
         )
     sites.hold(table, DEFAULT).study(**keys)
-    request, (total,) = totals_of(sites, RoundRequest)[0]
+    request, (total,) = totals_of_rounds(sites)[0]
     of_events = 2 * total["sent"]["squares"][-1] / 4 - total["sent"]["gradient"]
     ages = of_events[0] * request.runs[0].task.scaling.deviation[0]
     assert ages == pytest.approx(round(ages, decimals), abs=1e-4)
@@ -193,7 +198,7 @@ def test_no_total_is_the_curvature_of_the_one_patient_whom_two_cells_share(sites
     table, found = sharing_one_patient(), {}
     for min_count in (1, 5):
         sites.hold(table, {"min_count": min_count}).study(model="logistic", held_out=0, **NAMED)
-        request, (total,) = totals_of(sites, RoundRequest)[3]
+        request, (total,) = totals_of_rounds(sites)[3]
         scaling, weights = request.runs[0].task.scaling, request.models[0].astype(float)
         raw = table.loc[500, ["age", "implant", "pump", "smokes"]].to_numpy(float)
         p = special.expit((raw - scaling.mean) / scaling.deviation @ weights[:-1] + weights[-1])
@@ -207,21 +212,21 @@ def test_no_total_is_the_curvature_of_the_one_patient_whom_two_cells_share(sites
 def test_a_site_refuses_to_send_a_hessian_and_a_smaller_r_is_raised(sites):
     table, keys = sharing_one_patient(), NAMED | {"model": "logistic", "R": 10}
     newton = sites.hold(table, {"min_count": 1}).study(**keys)
-    asked = totals_of(sites, RoundRequest)[0][0]
+    asked = totals_of_rounds(sites)[0][0]
     sites.hold(table, DEFAULT)
     with pytest.raises(InputError, match="breaks the cell rule"):
         sites.ask_north(asked)
     guarded = sites.study(**keys)
     assert guarded.runs["R"].tolist() == [50]
     np.testing.assert_allclose(models(guarded), models(newton), atol=1e-6)
-    last_models = {request.models.tobytes() for request, _ in totals_of(sites, RoundRequest)[25:]}
+    last_models = {request.models.tobytes() for request, _ in totals_of_rounds(sites)[25:]}
     assert len(last_models) == 1
 
 
 def test_effects_refuse_an_input_that_varies_at_one_site_and_absorb_one_that_varies_at_none(sites):
     with pytest.raises(InputError, match=r"within one site only, .*: extra = own\."):
         sites.hold(marking_north("a category of some"), DEFAULT).study(model="effects", **NAMED)
-    assert [list(total) for _, total in totals_of(sites, CountCells)] == [["spread"]]
+    assert list(cells_heard(sites)) == ["spread"]
     with pytest.raises(InputError, match=r"own sum: extra\. Have all sites use the same unit"):
         sites.hold(marking_north("another unit there"), DEFAULT).study(model="effects", **NAMED)
     sites.hold(marking_north("a number for each site"), DEFAULT)
@@ -231,7 +236,7 @@ def test_effects_refuse_an_input_that_varies_at_one_site_and_absorb_one_that_var
 
 def test_the_cells_do_not_tell_the_count_of_a_site_where_most_are_ill(sites):
     sites.hold(with_events((130, 3, 14))).study(model="logistic", held_out=0, **NAMED)
-    counts = Counts(*totals_of(sites, CountCells)[1][1]["counts"][0])
+    counts = Counts(*cells_heard(sites)["counts"])
     assert counts.non_zero[-1] == 130 + 3 + 14
     assert counts.unusual[-1] > sum(SIZES)
 
@@ -241,13 +246,13 @@ def test_the_scores_of_a_few_held_out_events_are_not_summed(sites, events, is_se
     results = sites.hold(with_events(events)).study(model="logistic", **NAMED)
     rounds = [
         request.round
-        for request, (sums,) in totals_of(sites, RoundRequest)
-        for rows, totals in sums["totals"].items()
-        if rows == RowSet.HELD_OUT and {"brier", "observed_over_expected"} & totals.metrics.keys()
+        for request, (sums,) in totals_of_rounds(sites)
+        if "scores" in sums.get("population/brier", {})
+        or "events" in sums.get("population/observed_over_expected", {})
     ]
     assert rounds == ([51] if is_sent else [])  # several rounds' sums would tell the inputs
     assert ("population_brier" in results.runs) == is_sent
-    losses = [s["losses"].get(RowSet.HELD_OUT, {}) for _, (s,) in totals_of(sites, RoundRequest)]
+    losses = [s.get("population/losses", {}) for _, (s,) in totals_of_rounds(sites)]
     assert sum("loss" in own for own in losses) == is_sent
     assert any("Brier" in text for text in results.summary["warnings"]) != is_sent
     assert results.runs["population_risk"].notna().all()
@@ -255,7 +260,7 @@ def test_the_scores_of_a_few_held_out_events_are_not_summed(sites, events, is_se
 
 def test_no_total_of_margins_weighs_the_sites_differently(sites):
     sites.hold(with_events((5, 2, 1))).study(features=0, R=4, **NAMED)
-    margins = totals_of(sites, RoundRequest)[-1][1][0]["evidence"]["margins"]
+    margins = totals_of_rounds(sites)[-1][1][0]["empirical/margins"]["tails"]
     assert margins[0].any()
     assert not margins[1:].any()
 

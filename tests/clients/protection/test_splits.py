@@ -13,7 +13,7 @@ REFUSED = "Site north: .*several-splits = true"
 
 
 def rounds_heard(sites):
-    return [request for request, _ in sites.heard.pairs() if hasattr(request, "round")]
+    return [request for request, _ in sites.heard.pairs() if getattr(request, "round", 0)]
 
 
 @pytest.mark.parametrize("solver", ["exact", "sgd"])
@@ -24,7 +24,8 @@ def test_a_second_split_is_refused_before_anything_is_summed_over_it(sites, keys
     keys = keys | {"model": "logistic", "solver": solver, "R": 2, "baselines": False}
     with pytest.raises(InputError, match=REFUSED):
         sites.hold(patients(), ONE_SPLIT | UNMASKED).study(**keys)
-    assert [asked for asked, _ in sites.heard.pairs() if hasattr(asked, "members")] == []
+    measured = [asked.runs for asked, _ in sites.heard.pairs() if hasattr(asked, "round")]
+    assert not any(run.training.model for runs in measured for run in runs)
     assert rounds_heard(sites) == []
     assert len(sites.hold(patients(), UNMASKED).study(**keys).runs) == 2
 

@@ -8,7 +8,6 @@ import pytest
 from sklearn import metrics
 
 import fedgen_flwr
-from clients import node
 from clients.data.read import sources
 from clients.data.split.dealing import deal_rows
 from clients.data.split.pool import Pool
@@ -142,23 +141,6 @@ def test_certificates_follow_traits_and_not_names():
     bypassing = small(strategy=Scaffold, **NOISY)
     assert "pass by the noise" in bypassing.withheld["reason"][0]
     assert "pac-bayes-trajectory" not in set(bypassing.certificates["name"])
-
-
-@pytest.mark.parametrize(
-    ("keys", "sent"),
-    [({}, True), ({"certificates": False}, False), ({"strategy": "median"}, False)],
-)
-def test_the_noise_is_sent_only_if_a_certificate_needs_it(monkeypatch, keys, sent):
-    play, names = node.play_round, set()
-
-    def overheard(*arguments):
-        reply = play(*arguments)
-        names.update(*reply.evidence)
-        return reply
-
-    monkeypatch.setattr(node, "play_round", overheard)
-    small(**NOISY, **keys)
-    assert ("noise" in names) == sent
 
 
 class Counting(Algorithm):

@@ -40,9 +40,8 @@ def test_weighted_means_and_percentiles_follow_from_the_clients_table():
         results.runs.iloc[0],
         (rows for _, rows in results.clients.groupby("role")),
     )
-    assert (
-        row["unseen_risk"] == row["unseen_risk_unweighted"] == pytest.approx(unseen["risk"].mean())
-    )
+    for name in ("unseen_risk", "unseen_risk_unweighted"):
+        assert row[name] == pytest.approx(unseen["risk"].mean())
     assert row["unseen_risk_weighted"] == pytest.approx(
         np.average(unseen["risk"], weights=unseen["held_out_rows"])
     )

@@ -16,6 +16,7 @@ from fedgen_flwr import bounds
 from fedgen_flwr.analysis.claims import certificates_of
 from fedgen_flwr.certificates import evidence, linear
 from fedgen_flwr.results.folder import Folder
+from fedgen_flwr.statistics.margins import CUTS, SCALES, SHIFTS
 from tests.support import HOSPITALS, models, patients, run, small
 
 TRIALS, DELTA, WIDTH = 1000, 0.05, 12
@@ -174,10 +175,7 @@ def test_the_linear_certificate_equals_the_formula_on_the_rows_own_margins():
     rows = np.concatenate([rows_of(name, 200).train for name in results.clients["client"]])
     inputs, w = np.column_stack([x[rows].reshape(800, -1), np.ones(800)]), models(results)[0]
     margins = (2 * y[rows] - 1) * (inputs @ w) / np.linalg.norm(inputs, axis=1) / np.linalg.norm(w)
-    probe = linear.PROBE
-    best = min(
-        bounds.linear_gibbs_risk(margins, mu, J=len(probe.shifts)).value for mu in probe.scales
-    )
+    best = min(bounds.linear_gibbs_risk(margins, mu, J=len(SHIFTS)).value for mu in SCALES)
     found = results.certificates.set_index("name")["value"]
     assert best <= found["pac-bayes-linear-randomised"] <= best + 1e-3
     assert found["pac-bayes-linear"] <= 2 * found["pac-bayes-linear-randomised"]
@@ -185,7 +183,7 @@ def test_the_linear_certificate_equals_the_formula_on_the_rows_own_margins():
 
 def test_the_learned_prior_counts_only_the_later_shards():
     table = small(K=8, n=100, R=10, lr=0.05).certificates.query("name == 'pac-bayes-linear'")
-    assert table["samples"].item() in {800 - 80 * int(10 * cut) for cut in linear.PROBE.cuts[1:]}
+    assert table["samples"].item() in {800 - 80 * int(10 * cut) for cut in CUTS[1:]}
 
 
 def test_unequal_clients_get_the_effective_sample_size_and_not_the_pooled_one():

@@ -13,7 +13,6 @@ from sklearn.linear_model import LogisticRegression
 from clients.data.read import sources
 from clients.data.split.dealing import deal_rows
 from clients.data.split.pool import Pool
-from clients.sample import Sample
 from fedgen_flwr import InputError
 from fedgen_flwr.metrics.calibration import Calibration
 from fedgen_flwr.metrics.calibration_slope import CalibrationSlope
@@ -107,22 +106,28 @@ def drawn_scores(rows, slope=1.0, seed=0):
     rng = np.random.default_rng(seed)
     scores = rng.normal(-0.5, 1.5, rows)
     labels = (rng.random(rows) < special.expit(slope * scores)).astype(int)
-    return Sample(np.column_stack([0 * scores, scores]), labels, None)
+    return np.column_stack([0 * scores, scores]), labels
+
+
+def means(metric, outputs, labels):
+    return {name: sums / len(labels) for name, sums in metric.sums(outputs, labels).items()}
 
 
 def test_the_slopes_standard_error_equals_statsmodels():
-    sample, metric = drawn_scores(500, slope=0.6), CalibrationSlope()
-    model = sm.Logit(sample.labels, sm.add_constant(sample.outputs[:, 1]))
+    (outputs, labels), metric = drawn_scores(500, slope=0.6), CalibrationSlope()
+    model = sm.Logit(labels, sm.add_constant(outputs[:, 1]))
     errors = (model.fit(disp=False, cov_type=kind).bse[1] for kind in ("nonrobust", "HC0"))
-    assert metric.standard_error(sample.means(metric), 500) == pytest.approx(max(errors), rel=0.005)
+    assert metric.standard_error(means(metric, outputs, labels), 500) == pytest.approx(
+        max(errors), rel=0.005
+    )
 
 
 @pytest.mark.parametrize(("slope", "truth"), [(1.0, 0.0), (0.3, 0.151)])
 def test_the_calibration_error_loses_most_of_what_chance_adds(slope, truth):
     metric = Calibration()
-    large = drawn_scores(400_000, slope).means(metric)
+    large = means(metric, *drawn_scores(400_000, slope))
     assert metric.figure(large) == pytest.approx(truth, abs=0.01)
-    small = [drawn_scores(150, slope, seed).means(metric) for seed in range(200)]
+    small = [means(metric, *drawn_scores(150, slope, seed)) for seed in range(200)]
     plain = np.mean([metric.figure(sums) for sums in small]) - truth
     corrected = np.mean([metric.unbiased(sums, 150) for sums in small]) - truth
     assert abs(corrected) < max(0.45 * plain, 0.015)

@@ -10,21 +10,32 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
-from clients.protocol.arrays import Array
+from clients.protocol.arrays import Arrays
+from clients.protocol.run import Run
+from clients.protocol.statistic import Figures, Reveals, Sample, Statistic, Totals
 
 LEVEL = 0.05
 
 
-def of_round(next_: Array, latest: Array) -> dict[str, float]:
-    """Return both risks and their standard errors, from the sets' `Totals.moments`."""
-    both = {"next": next_, "latest": latest}
-    risks = {name: float(sums[0, 1] / sums[0, 0]) for name, sums in both.items()}
-    centre, figures = sum(risks.values()) / 2, {}
-    for name, sums in both.items():
-        scatter = sums[1] @ [centre**2, -2 * centre, 1]
-        figures[f"{name}_risk"] = risks[name]
-        figures[f"{name}_risk_se"] = math.sqrt(max(scatter, 0)) / float(sums[0, 0])
-    return figures
+class Drift(Statistic):
+    """A round's risk on the next shards and on the latest rows, with their standard errors."""
+
+    reveals = Reveals.ERRORS
+    needs_outputs = False
+
+    def add_up(self, rows: Sample) -> Arrays:
+        return {"moments": rows.moments(rows.risk)}
+
+    def compare(self, totals: Totals, run: Run, figures: Figures) -> Figures:
+        if len(totals) < 2:
+            return {}
+        risks = {rows: float(total.means["moments"][0, 1]) for rows, total in totals.items()}
+        centre, found = sum(risks.values()) / 2, {}
+        for rows, total in totals.items():
+            scatter = total.sums["moments"][1] @ [centre**2, -2 * centre, 1]
+            found[f"{rows}_risk"] = risks[rows]
+            found[f"{rows}_risk_se"] = math.sqrt(max(scatter, 0)) / total.weight
+        return found
 
 
 def of_run(history: Sequence[dict[str, float]]) -> dict[str, float]:

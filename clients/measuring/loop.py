@@ -1,0 +1,111 @@
+"""A node's one loop for measuring: take the rows, protect them, sum, and weigh."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from clients.measuring.host import RunAtNode
+from clients.measuring.scoring import personal_samples, with_global_scores
+from clients.protection import small_counts
+from clients.protection.traits import (
+    READ_INPUTS,
+    READ_SCORES,
+    blank_small_clients,
+    may_leave_alone,
+    may_leave_masked,
+)
+from clients.protocol.arrays import Arrays
+from clients.protocol.errors import warning
+from clients.protocol.messages import ROWS, Reply, RoundRequest
+from clients.protocol.metric import statistic_of
+from clients.protocol.run import REPORTED, Measurement
+from clients.protocol.statistic import (
+    LARGE_CLASSES,
+    SQUARED_WEIGHTS,
+    WEIGHT,
+    Reveals,
+    Sample,
+    Statistic,
+)
+from clients.workspace import Workspace
+
+_SMALL_CLASS = (
+    "a class has too few people among the scored rows of all sites together. The loss "
+    "and metrics such as the Brier score add up scores, which would give theirs away, so they "
+    "are missing. A larger held-out can bring them back."
+)
+_NO_WEIGHT: Any = np.float64(0)
+
+
+def measure(workspace: Workspace, request: RoundRequest, reply: Reply) -> None:
+    """Add to the reply the measurements of the runs marked `scored`."""
+    statistic = cache(statistic_of)
+    for host, scored in with_global_scores(workspace, request, statistic):
+        samples = {
+            "none": {
+                name: host.sample(name, host.rows(name), {}) for name in host.sets_for("none")
+            },
+            "global": scored,
+            "personal": personal_samples(host, reply),
+        }
+        sizes = {str(name): scored[name].sizes for name in REPORTED if name in scored}
+        _enter(reply, host, ROWS, sizes)
+        reads_scores = any(statistic(one).reveals in READ_SCORES for one in host.run.measurements)
+        for one in host.due:
+            for name in dict.fromkeys(one.rows + one.by_client):
+                rows = samples[one.model][name]
+                _measure(reply, host, one, statistic(one), rows, beside_scores=reads_scores)
+        if host.has_small_counts and host.is_final:
+            reply.notes += (small_counts.remark(workspace.site.name, host.least_alone),)
+
+
+def _measure(
+    reply: Reply,
+    host: RunAtNode,
+    measurement: Measurement,
+    statistic: Statistic,
+    rows: Sample,
+    *,
+    beside_scores: bool,
+) -> None:
+    """Add one measurement on one set of rows. A weight of NaN says that the site withholds it."""
+    key, reveals = measurement.key(rows.name), statistic.reveals
+    sums = reply.sums[host.number][key] = {WEIGHT: _NO_WEIGHT}
+    if measurement.model != "none" and not len(rows.labels):
+        return
+    if _is_withheld(host, reveals, rows):
+        sums[WEIGHT] = _NO_WEIGHT + np.nan
+        return
+    if reveals in READ_INPUTS:
+        rows = host.with_inputs(rows)
+    if host.least_alone:
+        rows = replace(
+            rows, losses={n: host.raised(v, rows.groups) for n, v in rows.losses.items()}
+        )
+
+    is_due = not host.is_masked or may_leave_masked(reveals, rows, beside_scores=beside_scores)
+    if not is_due and host.is_final and host.given.get(LARGE_CLASSES) == {}:
+        reply.notes += (warning(_SMALL_CLASS),)
+    if is_due and rows.name in measurement.rows:
+        sums[WEIGHT] = rows.weights.sum()
+        sums[SQUARED_WEIGHTS] = rows.weights**2 @ (1 / np.maximum(rows.sizes, 1))
+        sums |= statistic.add_up(rows)
+    if rows.name in measurement.by_client and host.is_final:
+        figures = statistic.by_client(rows)
+        blank_small_clients(reveals, rows, figures)
+        _enter(reply, host, key, figures)
+
+
+def _is_withheld(host: RunAtNode, reveals: Reveals, rows: Sample) -> bool:
+    if reveals == Reveals.INPUTS and host.workspace.site.policy and not host.is_masked:
+        return True  # an unseen site is no party to secure sums
+    if not host.least_alone or may_leave_alone(reveals, rows, host.least_alone):
+        return False
+    host.has_small_counts = True
+    return True
+
+
+def _enter(reply: Reply, host: RunAtNode, group: str, arrays: Arrays) -> None:
+    reply.enter(group, arrays, host.places, len(host.request.assignments.run))
