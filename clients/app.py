@@ -37,8 +37,10 @@ def build_app(make_node: Callable[[Context], Node]) -> ClientApp:
     def handle(message: Message, context: Context) -> Message:
         site, request = Site(site_name(context)), None
         try:
-            site = (node := make_node(context)).site
-            check_request(request := wire.request_from(message.content), site)
+            node = make_node(context)
+            site = node.site
+            request = wire.request_from(message.content)
+            check_request(request, site)
             with one_blas_thread():
                 reply = node.answer(request)
         except Exception as error:

@@ -81,7 +81,8 @@ def _fill(
         by_shard: list[list[Visit]] = []
         size = 0
         for _, group in groupby(same_size, lambda v: (v.client, id(v.shard), v.rows.tobytes())):
-            by_shard.append(sharing := list(group))
+            sharing = list(group)
+            by_shard.append(sharing)
             size += len(sharing[0].shard.positions) * row_bytes + len(sharing) * model_bytes
             if size >= batch_bytes:
                 yield by_shard

@@ -76,7 +76,8 @@ def cut_shards(workspace: Workspace, request: RoundRequest, index: Array) -> lis
             cut = disjoint_shard(rows, shard, count)
         table, train = dealt[number].rows, dealt[number].rows_of(name, rows).train
         if table.groups:  # the receipt stays that of the groups
-            edges = np.cumsum([0, *(sizes := table.groups.sizes(train))])
+            sizes = table.groups.sizes(train)
+            edges = np.cumsum([0, *sizes])
             first, last = cut.positions[[0, -1]]
             positions = np.arange(edges[first], edges[last + 1])
             cut = replace(cut, positions=positions, groups=sizes[first : last + 1])
@@ -143,7 +144,8 @@ def _weighted_batches(request: RoundRequest, visit: Visit, labels: Array) -> lis
         repeats = (weights[labels[rows]] + rng.random(len(rows))).astype(int)
         orders.append(rng.permutation(np.repeat(rows, repeats)))
     order = np.concatenate(orders) if any(map(len, orders)) else epochs[0][:1]
-    return np.split(order, range(size := run.training.batch_size, len(order), size))
+    size = run.training.batch_size
+    return np.split(order, range(size, len(order), size))
 
 
 def job_on(workspace: Workspace, request: RoundRequest, at: int, rows: Array) -> Job:
@@ -151,7 +153,8 @@ def job_on(workspace: Workspace, request: RoundRequest, at: int, rows: Array) ->
     number, client = int(request.assignments.run[at]), request.names[request.assignments.client[at]]
     run = request.runs[number]
     inputs, size = workspace.encoded(run), len(rows)
-    inputs.prepare(rows := workspace.dealt(run).rows.members(rows))
+    rows = workspace.dealt(run).rows.members(rows)
+    inputs.prepare(rows)
     shard = Shard(read_only(inputs.take(rows)), read_only(workspace.dealt(run).rows.y[rows]))
     visit = Visit(at, number, client, 0.0, rows, ShardRows(np.arange(len(rows))), size)
     return make_job(request, visit, shard, request.models[number], workspace.learner(run).layout)

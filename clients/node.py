@@ -7,8 +7,8 @@ from hashlib import sha256
 
 from clients.data.cell_rule import rare_classes, unlisted_classes
 from clients.data.dataset import Dataset, Labels
+from clients.data.memory_cache import Cache
 from clients.data.read.vetting import unvetted, vetting_notes
-from clients.data.recent import Recent
 from clients.devices import GPU_NEEDS, has_gpu_device
 from clients.inspection import first_models, inspect_runs, learner_notes
 from clients.learners.registry import family_of, takes_task
@@ -30,7 +30,7 @@ from clients.workspace import Workspace, pool_at
 
 _MOST_WORKSPACES = 4
 _FEW_CLASSES = 10
-_workspaces: Recent[Workspace] = Recent(lambda _: 1)
+_workspaces: Cache[Workspace] = Cache(lambda _: 1)
 _lock = threading.Lock()
 
 

@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 
 from clients.data.dataset import Dataset
 from clients.data.encoded import Encoded, encoded
-from clients.data.recent import Recent
+from clients.data.memory_cache import Cache
 from clients.data.split import dealing
 from clients.data.split.dealing import Dealt
 from clients.data.split.pool import Pool
@@ -18,7 +18,7 @@ from clients.protection.site import Site
 from clients.protocol.arrays import Array
 from clients.protocol.data import DataSpec, Scaling
 from clients.protocol.messages import Masking, Setup
-from clients.protocol.run import Deal, Run
+from clients.protocol.run import Partition, Run
 
 
 def pool_at(site: Site, dataset: Dataset, data: DataSpec) -> Pool:
@@ -38,7 +38,7 @@ class Workspace:
         self.pool = pool_at(site, dataset, setup.data) if dataset else None
         self.rows = self.pool.rows(setup.schema) if self.pool else None
         self.known = dealing.known_rows(dataset, setup.known) if dataset else None
-        self._dealt = Recent[Dealt](self._deal_bytes)
+        self._dealt = Cache[Dealt](self._deal_bytes)
         self._noisy_copies = lru_cache(maxsize=1)(dealing.with_noisy_copies)
         self._noisy_lock = threading.Lock()
 
@@ -82,7 +82,7 @@ class Workspace:
         encoder = encoder_of(self.learner(run), run.task)
         return encoded(self.dealt(run).rows, encoder, self.setup.cache_bytes)
 
-    def _deal(self, deal: Deal, trial: int, noise_units: Scaling | None) -> Dealt:
+    def _deal(self, deal: Partition, trial: int, noise_units: Scaling | None) -> Dealt:
         if self.pool is None or self.rows is None:
             dealt = deal_regression(deal, trial)
             return replace(dealt, rows_of=dealing.with_validation(dealt.rows_of, deal))

@@ -25,7 +25,7 @@ from clients.protocol.arrays import Array
 from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError, RunError
 from clients.protocol.job import Job, Shard
-from clients.protocol.model import Task, Training
+from clients.protocol.model import Task, TrainerName, Training
 from experiments.benchmarks import small_networks
 
 _BUDGET_SECONDS = 240
@@ -33,7 +33,7 @@ _CHECKED_JOBS = 2
 _PIXELS = Scaling((120.0,), (60.0,))
 _DIGITS, _PHOTOS = Task((28, 28, 1), 10, _PIXELS), Task((32, 32, 3), 10, _PIXELS)
 _TABLE = Task((13,), 2, _PIXELS)
-_ANY = ("side-by-side", "captured")
+_ANY: tuple[TrainerName, ...] = ("side-by-side", "captured")
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class _Case:
     task: Task
     batch: int
     jobs: int
-    trainers: tuple[str, ...]
+    trainers: tuple[TrainerName, ...]
     augment: bool = False
 
 
@@ -90,7 +90,9 @@ def _difference(
 
 def _lines(case: _Case, on_gpu: bool) -> Iterator[str]:
     """Yield the speed and the verdict of each trainer, the plain one first."""
-    training = Training(case.name, batch_size=case.batch, momentum=0.9, augment=case.augment)
+    training = Training(
+        case.name, batch_size=case.batch, lr=0.01, momentum=0.9, augment=case.augment
+    )
     plain = NetworkLearner(case.build, case.task, replace(training, trainer="plain"))
     model = plain.initial(np.random.default_rng(0))
     is_small = plain.layout.size < 500_000

@@ -82,7 +82,8 @@ def _as_text(keys: dict[str, Any], base: Keys) -> dict[str, Any]:
         keys[key] = named[0] if len(named) == 1 else named
     if hasattr(keys.get("partition"), "load_partition"):
         partitioner = keys.pop("partition")
-        spec = data_spec(configs := base.updated(keys).settings())
+        configs = base.updated(keys).settings()
+        spec = data_spec(configs)
         split = in_memory.store_partition(partitioner, sources.load(spec), spec, folder)
         if isinstance(unseen := configs[0].unseen, float):
             keys["unseen"] = unseen = max(1, round(unseen * split["K"]))

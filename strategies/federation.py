@@ -29,7 +29,7 @@ _NOT_OUR_APP = (
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     """Which sites to expect, and the seconds to wait for an absent one and for a reply."""
 
     sites: tuple[str, ...] = ()
@@ -64,8 +64,8 @@ class Federation:
 
     data_summary: DataSummary
 
-    def __init__(self, grid: Grid, patience: Patience, tell: Callable[[Note], None]) -> None:
-        self._grid, self._patience, self._tell = grid, patience, tell
+    def __init__(self, grid: Grid, timeouts: Timeouts, tell: Callable[[Note], None]) -> None:
+        self._grid, self._timeouts, self._tell = grid, timeouts, tell
         self._described: dict[int, Description] = {}
         self._bystanders: set[int] = set()
         self._describe = Describe(DataSpec())
@@ -74,18 +74,18 @@ class Federation:
     def discover(self, request: Describe) -> DataSummary:
         """Wait for the nodes up to the deadline, and merge what they say of their data."""
         self._describe, self._described = request, {}
-        deadline, announced = time.monotonic() + self._patience.wait, ""
+        deadline, announced = time.monotonic() + self._timeouts.wait, ""
         while (missing := self._missing(self._meet())) is not None:
             if time.monotonic() > deadline:
                 raise RunError(
-                    f"After wait={self._patience.wait:g} seconds, {missing}. Start the sites "
+                    f"After wait={self._timeouts.wait:g} seconds, {missing}. Start the sites "
                     "and check their logs, or raise wait."
                 )
-            if missing != announced and (self._patience.sites or self._described):
+            if missing != announced and (self._timeouts.sites or self._described):
                 self._tell(Note(f"Waiting: {missing}.", "progress"))
             announced = missing
             time.sleep(_LONGEST_PAUSE)
-        expected = self._patience.sites
+        expected = self._timeouts.sites
         found = {d.site: d for d in self._described.values() if not expected or d.site in expected}
         self.data_summary = summarise_data(list(found.values()), request)
         return self.data_summary
@@ -98,7 +98,7 @@ class Federation:
             asked = [self.message(node, self._describe, str(node)) for node in new]
             for reply in self._collect(asked, patient=False):
                 node, failed = int(reply.metadata.group_id), wire.failed_site(reply.content)
-                if failed and self._patience.sites and failed not in self._patience.sites:
+                if failed and self._timeouts.sites and failed not in self._timeouts.sites:
                     self._bystanders.add(node)  # its data need not suit a study that it is not in
                 else:
                     self._described[node] = wire.from_content(reply.content)
@@ -106,7 +106,7 @@ class Federation:
 
     def _missing(self, found: list[Description]) -> str | None:
         names = [description.site for description in found]
-        if "" in names and (self._patience.sites or any(names)):
+        if "" in names and (self._timeouts.sites or any(names)):
             raise InputError(
                 "Some nodes are simulated, but sites were expected. Start every site with "
                 "`fedgen deploy site`, or leave out the key sites."
@@ -115,8 +115,8 @@ class Federation:
             return None
         if twice := [name for name in names if names.count(name) > 1]:
             return f"two nodes are both named {twice[0]!r}"
-        if self._patience.sites:
-            absent = [site for site in self._patience.sites if site not in names]
+        if self._timeouts.sites:
+            absent = [site for site in self._timeouts.sites if site not in names]
             return (
                 f"missing {listing(absent)}; found {listing(names) or 'none'}" if absent else None
             )
@@ -145,7 +145,7 @@ class Federation:
 
     def _addressed(self, content: RecordDict, node: int, kind: str, tag: str) -> Message:
         """Let a message live as long as its reply is awaited, which may exceed Flower's default."""
-        ttl = max(_ATTEMPTS * (self._patience.timeout + self._patience.wait), DEFAULT_TTL)
+        ttl = max(_ATTEMPTS * (self._timeouts.timeout + self._timeouts.wait), DEFAULT_TTL)
         return Message(content, node, kind, ttl=ttl, group_id=tag)
 
     def ask(self, request: Inspect) -> Any:
@@ -187,7 +187,7 @@ class Federation:
                     del waiting[index]
             self._find_lost_messages(list(waiting.values()), pings, arrived)
             now = time.monotonic()
-            if not patient and self._patience.sites and now - began > max(self._patience.wait, 60):
+            if not patient and self._timeouts.sites and now - began > max(self._timeouts.wait, 60):
                 break
             if patient and waiting and now - roll_call > _ROLL_CALL_SECONDS:
                 self._look_after(list(waiting.values()))
@@ -208,7 +208,7 @@ class Federation:
         answered = pings.answered(arrived)
         for pending in waiting:
             node = pending.message.metadata.dst_node_id
-            if not self._patience.sites or pending.sent_at is None:
+            if not self._timeouts.sites or pending.sent_at is None:
                 continue
             if any(own == node and sent_at > pending.sent_at for own, sent_at in answered):
                 _note_failure(pending, "the message was lost on its way")
@@ -248,20 +248,20 @@ class Federation:
             if pending.site and node not in online:
                 if pending.away_since is None:
                     self._tell(
-                        Note(f"Site {pending.site} is away; waiting {self._patience.wait:g} s.")
+                        Note(f"Site {pending.site} is away; waiting {self._timeouts.wait:g} s.")
                     )
                     pending.away_since, pending.sent_at = now, None
                 continue
             pending.away_since = None
-            late = pending.site and now - (pending.sent_at or now) > self._patience.timeout
+            late = pending.site and now - (pending.sent_at or now) > self._timeouts.timeout
             if late and pending.attempts >= _ATTEMPTS:
                 reason = (
-                    f"did not answer {_ATTEMPTS} times within timeout={self._patience.timeout:g} s"
+                    f"did not answer {_ATTEMPTS} times within timeout={self._timeouts.timeout:g} s"
                 )
                 raise SitesAwayError([pending.site], reason)
             if late or pending.sent_at is None:
                 self._send_again(pending, node)
-        wait = self._patience.wait
+        wait = self._timeouts.wait
         if away := [
             e.site for e in waiting if e.away_since is not None and now - e.away_since >= wait
         ]:

@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import Result, Strategy
 from clients.protocol.arrays import Arrays
 from clients.protocol.errors import InputError, Note, warning
 from strategies.delivery import Delivery
-from strategies.federation import Federation, Patience, SitesAwayError
+from strategies.federation import Federation, SitesAwayError, Timeouts
 from strategies.round import Observer, ask_before_round, make_request, settle
 from strategies.stack import Stack
 
@@ -20,7 +20,7 @@ from strategies.stack import Stack
 class Study(Protocol):
     """Where the Strategy's stacks come from, and where their results go."""
 
-    patience: Patience
+    timeouts: Timeouts
     may_drop_sites: bool
 
     @property
@@ -123,7 +123,7 @@ class ShardStrategy(Strategy):
             self.study = self.study.adjusted(first or None, num_rounds, timeout)
         result = Result()
         with self.study.recording():
-            self._federation = Federation(grid, self.study.patience, self.study.tell)
+            self._federation = Federation(grid, self.study.timeouts, self.study.tell)
             for stack in self.study.stacks(self._federation):
                 self._stack, result = stack, Result()
                 while (round_ := stack.progress.exchanges + 1) <= stack.rounds + 1:

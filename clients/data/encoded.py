@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 
-from clients.data.recent import Recent
+from clients.data.memory_cache import Cache
 from clients.data.split.pool import Rows
 from clients.learners.encoders import Encoder, Raw
 from clients.protocol.arrays import Array, read_only
@@ -103,8 +103,8 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
 
 
 _numbers = itertools.count()
-_grams: Recent[Array] = Recent(lambda gram: gram.nbytes + 8 * len(gram) + 500)
-_encodings: Recent[Encoded] = Recent(lambda encoding: encoding.bytes)
+_grams: Cache[Array] = Cache(lambda gram: gram.nbytes + 8 * len(gram) + 500)
+_encodings: Cache[Encoded] = Cache(lambda encoding: encoding.bytes)
 
 
 def encoded(rows: Rows, encoder: Encoder, room: int) -> Encoded:

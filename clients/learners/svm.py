@@ -40,7 +40,9 @@ def _defaults_for(keys: Keys, data: DataFacts) -> dict[str, object]:
 
 
 def _private_steps(keys: Keys, data: DataFacts) -> PrivateSteps:
-    length = (4.0 if keys["kernel"] == "mixed" else 1.0) if keys["features"] else data.length
+    length = data.length
+    if keys["features"]:
+        length = 4.0 if keys["kernel"] == "mixed" else 1.0
     return PrivateSteps(length, 0.3 / length, 8 / length**2, 50)
 
 

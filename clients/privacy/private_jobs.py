@@ -43,7 +43,8 @@ def hide_rows(
         assert run.noise
         budget.check_private(workspace, run, request)
         sizes = np.ones(len(job.shard.y), int) if visit.shard.groups is None else visit.shard.groups
-        shards.append(shard := PrivateShard(job.shard, sizes, run.noise, b""))
+        shard = PrivateShard(job.shard, sizes, run.noise, b"")
+        shards.append(shard)
         job.shard, job.step_count = _Hidden(), shard.step_count(run.training)
 
     def train() -> Array:

@@ -43,7 +43,8 @@ def train(learner: Learner, job: Job, shard: PrivateShard, training: Training) -
     now, start = model[layout.trained], job.model[layout.trained]
     offset = 0.0 if job.gradient_offset is None else job.gradient_offset
     decay, velocity = training.weight_decay * _decays(layout), np.zeros(len(now))
-    rates = job.lr_ratio ** (np.arange(count := shard.step_count(training)) / count)
+    count = shard.step_count(training)
+    rates = job.lr_ratio ** (np.arange(count) / count)
     for step, units in enumerate(_batches(len(shard.sizes), training, job.seed)):
         gradient = _noisy_mean(learner, model, shard, units, step)
         gradient += decay * now + job.proximal * (now - start) + offset

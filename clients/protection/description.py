@@ -58,10 +58,10 @@ def _without_shares(reply: Description) -> Description:
 
 def _notes(reply: Description) -> tuple[Note, ...]:
     inputs = listing((column.name for column in reply.schema.columns if column.width), 20)
+    listed = f" Inputs: {inputs}." if inputs else ""
     account = (
-        f"Read {reply.rows_read:,} rows under the site's policy."
-        + f" Inputs: {inputs}." * bool(inputs)
-        + " The full account stays at the site."
+        f"Read {reply.rows_read:,} rows under the site's policy.{listed} The full account stays at "
+        "the site."
     )
     notes = [Note(account), *(note for note in reply.notes if note.quotes_no_cell)]
     if any(note.level == "warning" and not note.quotes_no_cell for note in reply.notes):

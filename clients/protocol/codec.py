@@ -38,7 +38,8 @@ def pack(value: object) -> bytes:
         if id(item) in numbers:
             return {"object": numbers[id(item)]}
         if isinstance(item, np.ndarray):
-            arrays[name := str(len(arrays))] = np.asarray(item, order="C")
+            name = str(len(arrays))
+            arrays[name] = np.asarray(item, order="C")
             return {"array": name}
         if isinstance(item, np.generic):
             return item.item()

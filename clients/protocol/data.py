@@ -25,6 +25,7 @@ UNLISTED = "(unlisted)"
 _USUAL_REFERENCES = (
     "no", "none", "false", "0", "n", "never", "absent", "negative", "normal", "placebo", "control",
 )  # fmt: skip
+DecimalMark: TypeAlias = Literal["auto", "point", "comma"]
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class DataSpec:
     drop_columns: str = ""
     categorical_columns: str = ""
     missing: str = ""
-    decimal: str = "auto"
+    decimal: DecimalMark = "auto"
     header: bool | Literal["auto"] = "auto"
     time_column: str = ""
     subset: str = ""

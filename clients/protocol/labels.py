@@ -1,4 +1,4 @@
-"""What names mean: which spellings are one class, which class is positive, and what a group is."""
+"""What names mean: which spellings are one class, and which class is positive."""
 
 import re
 import unicodedata
@@ -21,10 +21,6 @@ _PAIRS = (
 )  # fmt: skip
 
 
-_GROUP_WORDS = {"pat": "patient", "pt": "patient", "subj": "subject", "usubj": "subject"}
-_PLURALS = {"child": "children", "person": "people", "mouse": "mice", "woman": "women"}
-
-
 def fold(name: str) -> str:
     """Return the form in which headers are compared: blind to case, spaces and underscores."""
     return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
@@ -35,20 +31,6 @@ def as_spelt(name: str, known: Collection[str]) -> str:
     if name in known:
         return name
     return next((other for other in known if other.casefold() == name.casefold()), name)
-
-
-def group_words(column: str) -> tuple[str, str]:
-    """Return what one group and several are called: 'patient' and 'patients' for Patient_ID."""
-    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).casefold())
-    words = [
-        w for w in words if w not in ("id", "no", "nr", "num", "number", "code", "key", "name")
-    ]
-    word = re.sub(r"(?<=[tjnr])id$", "", words[-1]) if words else ""
-    word = _GROUP_WORDS.get(word, word)
-    if len(word) <= 3 or word.endswith("s"):  # an abbreviation, or perhaps a plural
-        return "group", "groups"
-    ending = "es" if word.endswith(("x", "ch", "sh")) else "s"
-    return word, _PLURALS.get(word, re.sub(r"(?<=[^aeiou])y$", "ie", word) + ending)
 
 
 def is_usual_answer(name: str) -> bool:

@@ -21,6 +21,7 @@ NODES_LEARNER = "nodes:learner"
 """The key `model` where the nodes of another app bring their own."""
 SHARED_GRAM_ROWS = 512
 """Up to this n, one Gram matrix of a client's rows is kept, and serves the shards of every R."""
+TrainerName: TypeAlias = Literal["auto", "plain", "fused", "side-by-side", "captured"]
 
 
 @dataclass(frozen=True)
@@ -161,19 +162,19 @@ class Layout:
 
 @dataclass(frozen=True)
 class Training:
-    """The configuration keys that a learner acts on, with every 'auto' resolved."""
+    """The keys that a learner acts on, resolved. A family may have defaults in place of these."""
 
     model: str = "svm"
     seed: int = 0
-    init: str = "zeros"
+    init: str = "auto"
     epochs: int = 1
     steps: int = 0
-    batch_size: int = 1
-    lr: float = 0.01
+    batch_size: int = 20
+    lr: float = 0.03
     weight_decay: float = 0.0
     momentum: float = 0.0
     proximal: float = 0.0
-    features: int = 0
+    features: int = 4000
     gamma: float = 1.0
     intercept: bool = False
     radius: float = 0.0
@@ -188,7 +189,7 @@ class Training:
     anneal: float = 1.0
     options: Options = ()
     hidden: str = "200-200"
-    trainer: str = "auto"
+    trainer: TrainerName = "auto"
     lr_decay: float = 1.0
     depth: int = 7
     rounds: int = 0

@@ -3,9 +3,12 @@
 import math
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from clients.protocol.model import Options, Task, Training
+
+Population: TypeAlias = Literal["held-out", "test"]
+Tail: TypeAlias = Literal["gaussian", "exponential", "weibull"]
 
 
 class RowSet(StrEnum):
@@ -36,7 +39,7 @@ REPORTED = (RowSet.TRAINED, RowSet.HELD_OUT, RowSet.UNSEEN)
 
 
 @dataclass(frozen=True)
-class Deal:
+class Partition:
     """The configuration keys that decide which rows a client gets in a trial.
 
     Attributes:
@@ -46,19 +49,19 @@ class Deal:
         in_time: Whether a client trains on its earliest rows, in order, and holds out the latest.
     """
 
-    seed: int = 0
+    seed: int = Training.seed
     partition: str = "iid"
     K: int = 1
     n: int = 0
     unseen: int = 0
     alpha: float = 0.5
-    population: str = "held-out"
+    population: Population = "held-out"
     noisy_clients: float = 0.0
-    input_noise: float = 0.0
+    input_noise: float = 0.2
     dimension: int = 10
     spread: float = 0.5
     label_noise: float = 0.05
-    tail: str = "gaussian"
+    tail: Tail = "gaussian"
     classes_per_client: int = 2
     validation: bool = False
     spare: int | None = None
@@ -79,7 +82,7 @@ class TrainedRows:
 
     fingerprints: tuple[str, ...]
     classes: str
-    deal: Deal
+    deal: Partition
     trial: int
     clients: tuple[str, ...]
     rows: tuple[int, ...]
@@ -143,7 +146,7 @@ class Run:
 
     task: Task
     training: Training
-    deal: Deal
+    deal: Partition
     trial: int = 0
     repeat: int = 0
     rounds: int = 1

@@ -79,7 +79,8 @@ def request_from(content: RecordDict) -> Request:
 def from_content(content: RecordDict) -> Any:
     """Unwrap a request or a reply, raising the failure that it may hold."""
     record = _header(content)
-    prefix = f"Site {site}: " if (site := failed_site(content)) else ""
+    site = failed_site(content)
+    prefix = f"Site {site}: " if site else ""
     if "version" not in record:  # the first two releases sent none with a failure
         raise InputError(f"{prefix}A node has an earlier release of FedGen. Upgrade it there.")
     if "failure" in record:

@@ -25,7 +25,10 @@ def _job(model: Array, client: int, shard: Shard) -> Job:
 
 def _ours(x: Array, y: Array, R: int) -> Array:
     """Train as a node does. The shards' Gram matrices are computed within the time."""
-    learner = SVM(Task((x.shape[1],), 2), Training(epochs=baselines.EPOCHS, weight_decay=1e-4))
+    learner = SVM(
+        Task((x.shape[1],), 2),
+        Training(epochs=baselines.EPOCHS, batch_size=1, lr=0.01, weight_decay=1e-4, features=0),
+    )
     pairs = np.column_stack([np.zeros(K, int), np.arange(K)])
     weights = np.zeros(x.shape[1], np.float32)
     for part in range(R):

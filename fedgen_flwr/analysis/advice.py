@@ -118,37 +118,40 @@ def _first_good_enough(
     price_per_megabyte: float,
 ) -> list[FewestRounds]:
     found = []
-    for setting, group in sweep.holding_all_but(*keys) if keys else ():
-        tried = sorted(group.split(keys), key=lambda pair: pair[1].runs[ordered_by].iloc[0])
-        stable = [(c, runs) for c, runs in tried if runs.runs["population_risk"].notna().all()]
-        if not stable or len(tried) < 2:
-            continue
-        risks = pd.concat([runs.by_trial("population_risk") for _, runs in stable], axis=1).dropna()
-        if risks.empty:
-            continue
-        rounds = np.array([runs.runs["rounds"].iloc[0] for _, runs in stable])
-        traffic = np.array([runs.runs["bytes_sent"].mean() / 1e6 for _, runs in stable])
-        means = risks.mean().to_numpy()
-        default = 0.005 if sweep.target == CLASSES else 0.05 * means.min()
-        allowed = default if tolerance is None else tolerance
-        prices = price_per_round * rounds + price_per_megabyte * traffic
-        floor = paired_floor(means[:, None] - means, group.units_of("population_risk"))
-        at, decided, needed = choose(risks.to_numpy() + prices, allowed, group.overlap, floor)
+    if keys:
+        for setting, group in sweep.holding_all_but(*keys):
+            tried = sorted(group.split(keys), key=lambda pair: pair[1].runs[ordered_by].iloc[0])
+            stable = [(c, runs) for c, runs in tried if runs.runs["population_risk"].notna().all()]
+            if not stable or len(tried) < 2:
+                continue
+            risks = pd.concat(
+                [runs.by_trial("population_risk") for _, runs in stable], axis=1
+            ).dropna()
+            if risks.empty:
+                continue
+            rounds = np.array([runs.runs["rounds"].iloc[0] for _, runs in stable])
+            traffic = np.array([runs.runs["bytes_sent"].mean() / 1e6 for _, runs in stable])
+            means = risks.mean().to_numpy()
+            default = 0.005 if sweep.target == CLASSES else 0.05 * means.min()
+            allowed = default if tolerance is None else tolerance
+            prices = price_per_round * rounds + price_per_megabyte * traffic
+            floor = paired_floor(means[:, None] - means, group.units_of("population_risk"))
+            at, decided, needed = choose(risks.to_numpy() + prices, allowed, group.overlap, floor)
 
-        found.append(
-            FewestRounds(
-                setting=setting,
-                choice=stable[at][0],
-                decided=decided,
-                tolerance=float(allowed),
-                population_risk=float(means[at]),
-                megabytes=float(traffic[at]),
-                megabytes_saved=float(traffic[-1] - traffic[at]),
-                trials=len(risks),
-                trials_needed=needed,
-                most_rounds=stable[-1][0],
-                is_priced=bool(prices.any()),
-                unstable=len(tried) - len(stable),
+            found.append(
+                FewestRounds(
+                    setting=setting,
+                    choice=stable[at][0],
+                    decided=decided,
+                    tolerance=float(allowed),
+                    population_risk=float(means[at]),
+                    megabytes=float(traffic[at]),
+                    megabytes_saved=float(traffic[-1] - traffic[at]),
+                    trials=len(risks),
+                    trials_needed=needed,
+                    most_rounds=stable[-1][0],
+                    is_priced=bool(prices.any()),
+                    unstable=len(tried) - len(stable),
+                )
             )
-        )
     return found

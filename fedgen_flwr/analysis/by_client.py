@@ -77,11 +77,16 @@ def measures_by_client(results: StoredStudy, labels: dict[str, Any]) -> list[dic
         "participant": (("training", "empirical_"), ("held out", "")),
         "unseen": (("unseen", ""),),
     }
-    for _, rows in clients.groupby(["client", "role"]) if len(names) > 1 else ():
-        for kind, prefix in kinds[rows["role"].iloc[0]]:
-            record = {"client": rows["client"].iloc[0], "rows": kind}
-            for name in names:
-                found = over_trials(results, rows, prefix + name)
-                record |= {name: found.mean, f"{name}_low": found.low, f"{name}_high": found.high}
-            records.append(record)
+    if len(names) > 1:
+        for _, rows in clients.groupby(["client", "role"]):
+            for kind, prefix in kinds[rows["role"].iloc[0]]:
+                record = {"client": rows["client"].iloc[0], "rows": kind}
+                for name in names:
+                    found = over_trials(results, rows, prefix + name)
+                    record |= {
+                        name: found.mean,
+                        f"{name}_low": found.low,
+                        f"{name}_high": found.high,
+                    }
+                records.append(record)
     return records

@@ -110,18 +110,21 @@ def methods_table(
     if methods and target is None:
         target = _usual_target(methods)
     shown = [f for f in sweep.figures if not f.startswith(("empirical_", "participation_"))]
-    shown += ["global_risk"] * ("population_personal_risk" in sweep.runs)
+    if "population_personal_risk" in sweep.runs:
+        shown.append("global_risk")
     for method in methods:
         estimates = {figure: method.runs.estimate(figure) for figure in shown}
         estimates |= {f"{figure}_difference": found for figure, found in method.differences.items()}
-        for kind, rows in (
-            in_setting(baselines, method.labels).groupby("baseline") if len(baselines) else ()
-        ):
-            share, error = method.runs.share_scored("population_risk"), typical_error(rows, "risk")
-            risks = rows["risk"].to_numpy()
-            estimates[f"{kind}_risk"] = method.runs.level(
-                risks, error, share, sweep.limits_of("risk")
-            )
+        if len(baselines):
+            for kind, rows in in_setting(baselines, method.labels).groupby("baseline"):
+                share, error = (
+                    method.runs.share_scored("population_risk"),
+                    typical_error(rows, "risk"),
+                )
+                risks = rows["risk"].to_numpy()
+                estimates[f"{kind}_risk"] = method.runs.level(
+                    risks, error, share, sweep.limits_of("risk")
+                )
         record = dict(method.labels)
         for name, found in estimates.items():
             record |= {name: found.mean, f"{name}_low": found.low, f"{name}_high": found.high}

@@ -14,18 +14,19 @@ def picked_values(results: StoredStudy) -> list[dict[str, Any]]:
     `edge` is 'lowest' or 'highest' if most picks lie at that end, and a value beyond it exists.
     """
     records = []
-    for labels, setting in results.sweep.split(results.sweep.keys) if results.tuned else ():
-        for key in results.tuned:
-            if (counts := setting.runs[key].value_counts().sort_index()).empty:
-                continue  # another plug-in's key
-            records.append(
-                {
-                    "setting": label(labels),
-                    "key": key.replace("_", "-"),
-                    "picks": list(zip(counts.index.tolist(), counts.tolist(), strict=True)),
-                    "edge": _edge(counts, results.candidates[key].dropna()),
-                }
-            )
+    if results.tuned:
+        for labels, setting in results.sweep.split(results.sweep.keys):
+            for key in results.tuned:
+                if (counts := setting.runs[key].value_counts().sort_index()).empty:
+                    continue  # another plug-in's key
+                records.append(
+                    {
+                        "setting": label(labels),
+                        "key": key.replace("_", "-"),
+                        "picks": list(zip(counts.index.tolist(), counts.tolist(), strict=True)),
+                        "edge": _edge(counts, results.candidates[key].dropna()),
+                    }
+                )
     return records
 
 

@@ -285,14 +285,15 @@ class Sweep:
                     f"{key}={base!r} is not in this study. Choose among {listing(settings)}."
                 )
             for value, setting in settings.items():
-                for figure in (figures or self.figures) if value != base else ():
-                    found = setting.minus(settings[base], figure)
-                    rows.append(
-                        unset
-                        | others
-                        | {key: value, "versus": base, "figure": figure}
-                        | vars(found)
-                    )
+                if value != base:
+                    for figure in figures or self.figures:
+                        found = setting.minus(settings[base], figure)
+                        rows.append(
+                            unset
+                            | others
+                            | {key: value, "versus": base, "figure": figure}
+                            | vars(found)
+                        )
         return pd.DataFrame(rows)
 
 

@@ -8,15 +8,10 @@ import numpy as np
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
 from clients.protocol.run import RowSet
-from fedgen_flwr.certificates.base import (
-    Certificate,
-    Conditions,
-    FinishedRun,
-    Granted,
-    Verdicts,
-    Withheld,
-)
+from fedgen_flwr.certificates.base import Certificate, Granted, Verdicts, Withheld
+from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.certificates.evidence import Evidence, effective_samples
+from fedgen_flwr.config.setting import Setting
 from strategies.schedule import Plan
 
 
@@ -37,8 +32,8 @@ class Holdout(Certificate):
     def applies(self, plan: Plan) -> bool:
         return not plan.run.checkpoint
 
-    def judge(self, run: FinishedRun) -> Verdicts:
-        config, history = run.conditions.config, run.conditions.history
+    def judge(self, run: Entry) -> Verdicts:
+        config, history = run.setting.config, run.setting.history
         if reason := history.spoils_held_out_rows():
             yield Withheld(self.name, reason)
             return
@@ -54,7 +49,7 @@ class Holdout(Certificate):
             evidence = replace(evidence, method="kl")
         # A first model that was picked on these rows needs a bound that holds for each candidate.
         evidence = replace(evidence, complexity=math.log(history.candidates))
-        yield Granted(self.name, evidence, run.conditions.about(RowSet.HELD_OUT))
+        yield Granted(self.name, evidence, run.about(RowSet.HELD_OUT))
 
 
 class Checkpoint(Holdout):
@@ -67,9 +62,9 @@ class Checkpoint(Holdout):
         return bool(plan.run.checkpoint)
 
 
-def require_later_shards(plan: Plan, conditions: Conditions) -> None:
+def require_later_shards(plan: Plan, setting: Setting) -> None:
     """Refuse a checkpoint that some client could not score on rows that are new to it."""
-    if conditions.history.same_data:
+    if setting.history.same_data:
         raise InputError(
             "held-out=checkpoint would score the first model on rows that it has trained on. Set "
             "held-out=plan."

@@ -10,57 +10,53 @@ import pandas as pd
 from clients.protocol.data import Repeats
 from clients.protocol.run import RowSet
 from fedgen_flwr.certificates.about import About
-from fedgen_flwr.certificates.base import (
-    UNKNOWN_HISTORY,
-    Certificate,
-    Conditions,
-    FinishedRun,
-    Granted,
-    Withheld,
-)
+from fedgen_flwr.certificates.base import Certificate, Granted, Withheld
+from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.certificates.evidence import values
 from fedgen_flwr.certificates.holdout import Checkpoint, Holdout
 from fedgen_flwr.certificates.linear import LinearPacBayes
 from fedgen_flwr.certificates.new_client import NewClient
 from fedgen_flwr.certificates.noisy_updates import NoisyUpdates
+from fedgen_flwr.config.setting import UNKNOWN_HISTORY, Setting
 from strategies.schedule import Plan
 
 CERTIFICATES = (LinearPacBayes(), NoisyUpdates(), Holdout(), Checkpoint(), NewClient())
 
 
-def _applies(certificate: Certificate, conditions: Conditions, plan: Plan) -> bool:
+def _applies(certificate: Certificate, setting: Setting, plan: Plan) -> bool:
     return certificate.applies(plan) and (
-        certificate.takes_groups or not conditions.config.group_column
+        certificate.takes_groups or not setting.config.group_column
     )
 
 
-def with_evidence(conditions: Conditions, plan: Plan) -> Plan:
+def with_evidence(setting: Setting, plan: Plan) -> Plan:
     """Return the plan with all that the run must collect for its certificates."""
     for certificate in CERTIFICATES:
-        if conditions.config.certificates and _applies(certificate, conditions, plan):
-            plan = certificate.wants(conditions, plan)
+        if setting.config.certificates and _applies(certificate, setting, plan):
+            plan = certificate.wants(setting, plan)
     return plan
 
 
 def certify(
-    runs: Mapping[int, FinishedRun], delta: float, describe: Callable[[About], str]
+    runs: Mapping[int, Entry], delta: float, describe: Callable[[About], str]
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the certificates of these numbered runs, and those withheld."""
     verdicts: dict[int, list[Granted | Withheld]] = {}
     for number, run in runs.items():
-        verdicts[number] = [Withheld("all", why)] if (why := _obstacle_to_all(run)) else []
+        why = _obstacle_to_all(run)
+        verdicts[number] = [Withheld("all", why)] if why else []
     eligible = {number: run for number, run in runs.items() if not verdicts[number]}
     for certificate in CERTIFICATES:
         own = {
             number: run
             for number, run in eligible.items()
-            if _applies(certificate, run.conditions, run.plan)
+            if _applies(certificate, run.setting, run.plan)
         }
         for number, found in zip(own, certificate.judge_all([*own.values()]), strict=True):
             verdicts[number] += [_in_its_study(one, own[number], certificate) for one in found]
     for number, run in eligible.items():
-        config = run.conditions.config
-        if config.group_column and (run.conditions.model.scores_margins or config.update_noise):
+        config = run.setting.config
+        if config.group_column and (run.setting.model.scores_margins or config.update_noise):
             reason = "they need independent training rows, and the rows of a group are not"
             verdicts[number].append(Withheld("the bounds from the training rows", reason))
     figures = {number: run.progress.history[-1] for number, run in runs.items()}
@@ -112,19 +108,19 @@ def with_repeats(verdict: Granted | Withheld, repeats: Repeats) -> Granted | Wit
 
 
 def _in_its_study(
-    verdict: Granted | Withheld, run: FinishedRun, certificate: Certificate
+    verdict: Granted | Withheld, run: Entry, certificate: Certificate
 ) -> Granted | Withheld:
     """Allow for the pick of `tune`, for clients that were never drawn, and for repeated rows."""
-    conditions, rows = run.conditions, RowSet.HELD_OUT
+    setting, rows = run.setting, RowSet.HELD_OUT
     if certificate.uses_training_rows:
-        verdict, rows = _for_any_of(conditions.candidates, verdict), RowSet.TRAINED
+        verdict, rows = _for_any_of(setting.candidates, verdict), RowSet.TRAINED
     if isinstance(verdict, Granted) and not run.clients(rows).all():
         verdict = replace(verdict, about=replace(verdict.about, drawn_only=True))
-    if isinstance(verdict, Granted) and (column := conditions.config.group_column):
-        overlap = bool(conditions.repeats.shared_groups)
+    if isinstance(verdict, Granted) and (column := setting.config.group_column):
+        overlap = bool(setting.repeats.shared_groups)
         about = replace(verdict.about, group_column=column, groups_may_overlap=overlap)
         verdict = replace(verdict, about=about)
-    return with_repeats(verdict, conditions.repeats)
+    return with_repeats(verdict, setting.repeats)
 
 
 def shared_identifier(repeats: Repeats) -> str:
@@ -137,22 +133,22 @@ def shared_identifier(repeats: Repeats) -> str:
     )
 
 
-def _obstacle_to_all(run: FinishedRun) -> str:
-    history = run.conditions.history
+def _obstacle_to_all(run: Entry) -> str:
+    history = run.setting.history
     if run.plan.run.deal.trains_on_slice:
         return "held-out=0 leaves no rows that are new to the model"
     if run.plan.run.deal.in_time:
         return (
             "the rows follow time, and every bound assumes that their distribution stays the same"
         )
-    if not (run.plan.run.task.classes or run.conditions.config.error_tolerance):
+    if not (run.plan.run.task.classes or run.setting.config.error_tolerance):
         return (
             "the squared error is unbounded. With error-tolerance=X, the share of errors above X "
             "is certified"
         )
-    if reason := shared_identifier(run.conditions.repeats):
+    if reason := shared_identifier(run.setting.repeats):
         return reason
-    if run.conditions.repeats.are_kept:
+    if run.setting.repeats.are_kept:
         return "copies of a row may be both trained on and held out. Remove them from the file"
     if run.progress.lost:
         return "clients were dropped, so the risks cover another federation than was asked for"

@@ -11,16 +11,10 @@ from clients.protocol.arrays import Array
 from clients.protocol.run import RowSet
 from clients.protocol.statistic import totals_of
 from fedgen_flwr.bounds.risk import FEWEST_SAMPLES, invert_kl
-from fedgen_flwr.certificates.base import (
-    TOO_FEW_ROWS,
-    Certificate,
-    Conditions,
-    FinishedRun,
-    Granted,
-    Verdicts,
-    Withheld,
-)
+from fedgen_flwr.certificates.base import TOO_FEW_ROWS, Certificate, Granted, Verdicts, Withheld
+from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.certificates.evidence import Evidence, effective_samples
+from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.statistics import measuring
 from fedgen_flwr.statistics.margins import CUTS, SCALES, SHIFTS, Margins
 from strategies.schedule import Plan
@@ -34,36 +28,36 @@ class LinearPacBayes(Certificate):
 
     uses_training_rows = True
 
-    def wants(self, conditions: Conditions, plan: Plan) -> Plan:
-        if not conditions.model.scores_margins:
+    def wants(self, setting: Setting, plan: Plan) -> Plan:
+        if not setting.model.scores_margins:
             return plan
         early = {int(cut * plan.R) for cut in CUTS} - {0}
-        priors = () if _against_learned_priors(conditions, plan) else tuple(sorted(early))
+        priors = () if _against_learned_priors(setting, plan) else tuple(sorted(early))
         run = replace(plan.run, measurements=(*plan.run.measurements, _MARGINS))
         return replace(plan, run=run, kept_rounds=priors)
 
-    def judge_all(self, runs: Sequence[FinishedRun]) -> list[Verdicts]:
-        probed = [run for run in runs if run.conditions.model.scores_margins]
+    def judge_all(self, runs: Sequence[Entry]) -> list[Verdicts]:
+        probed = [run for run in runs if run.setting.model.scores_margins]
         if not probed:
             return [iter(()) for _ in runs]
         empirical = np.array([_mean_tails(run) for run in probed])
         samples, complexity = map(np.array, zip(*map(_grids, probed), strict=True))
-        budget = (complexity - math.log(runs[0].conditions.config.delta)) / samples[..., None]
+        budget = (complexity - math.log(runs[0].setting.config.delta)) / samples[..., None]
         rough = invert_kl(empirical, budget[..., None], halvings=14)  # only to choose by
         found = map(_verdicts, probed, rough, empirical, samples, complexity)
-        return [next(found) if run.conditions.model.scores_margins else iter(()) for run in runs]
+        return [next(found) if run.setting.model.scores_margins else iter(()) for run in runs]
 
 
-def _mean_tails(run: FinishedRun) -> Array:
+def _mean_tails(run: Entry) -> Array:
     """Return the mean of `Margins`, [cuts, scales, shifts]; NaN if a site has withheld them."""
     if totals := totals_of(_MARGINS, run.progress.sums):
         return totals[RowSet.TRAINED].sums["tails"] / run.weights(RowSet.TRAINED).sum()
     return np.full((len(CUTS), len(SCALES), len(SHIFTS)), np.nan)
 
 
-def _against_learned_priors(conditions: Conditions, plan: Plan) -> str:
+def _against_learned_priors(setting: Setting, plan: Plan) -> str:
     """Return why no early round's model can serve as a prior, or ''."""
-    if conditions.history.same_data or conditions.history.unknown:
+    if setting.history.same_data or setting.history.unknown:
         return "the first model may have been fitted on the later shards"
     if plan.run.is_masked:
         return "under secure sums, a total over the later shards would tell each site's errors"
@@ -73,7 +67,7 @@ def _against_learned_priors(conditions: Conditions, plan: Plan) -> str:
 
 
 def _verdicts(
-    run: FinishedRun, bounds: Array, empirical: Array, samples: Array, complexity: Array
+    run: Entry, bounds: Array, empirical: Array, samples: Array, complexity: Array
 ) -> Verdicts:
     """Choose the best of `bounds` [cuts, scales, shifts], which are for the noisy copy."""
     if np.isnan(empirical).any():
@@ -84,7 +78,7 @@ def _verdicts(
     if samples[0] < FEWEST_SAMPLES:
         yield Withheld("pac-bayes-linear", TOO_FEW_ROWS)
         return
-    risk = run.conditions.about(RowSet.TRAINED)
+    risk = run.about(RowSet.TRAINED)
     for name, divisors, what in (
         ("pac-bayes-linear", special.ndtr(SHIFTS), risk),
         ("pac-bayes-linear-randomised", np.ones(1), replace(risk, quantity="noisy")),
@@ -93,11 +87,11 @@ def _verdicts(
         cut, scale, shift = map(int, np.unravel_index(choices.argmin(), choices.shape))
         terms = samples[cut], complexity[cut, scale], divisors[shift], SCALES[scale]
         yield Granted(name, Evidence("kl", empirical[cut, scale, shift], *terms), what)
-    if run.plan.R > 1 and (reason := _against_learned_priors(run.conditions, run.plan)):
+    if run.plan.R > 1 and (reason := _against_learned_priors(run.setting, run.plan)):
         yield Withheld("pac-bayes-linear's learned prior", reason)
 
 
-def _grids(run: FinishedRun) -> tuple[Array, Array]:
+def _grids(run: Entry) -> tuple[Array, Array]:
     """Return N [cuts], and the complexity: all of the numerator but delta [cuts, scales]."""
     plan, rows, priors = run.plan, run.sizes(RowSet.TRAINED), run.plan.kept_rounds
     samples = np.ones(len(CUTS))

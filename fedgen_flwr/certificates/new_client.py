@@ -9,7 +9,8 @@ from clients.protocol.arrays import Array
 from clients.protocol.run import RowSet
 from fedgen_flwr import bounds
 from fedgen_flwr.certificates.about import About
-from fedgen_flwr.certificates.base import Certificate, FinishedRun, Granted, Verdicts, Withheld
+from fedgen_flwr.certificates.base import Certificate, Granted, Verdicts, Withheld
+from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.certificates.evidence import Evidence
 from strategies.schedule import Plan
 
@@ -24,18 +25,18 @@ class NewClient(Certificate):
     def applies(self, plan: Plan) -> bool:
         return bool(plan.unseen)
 
-    def judge(self, run: FinishedRun) -> Verdicts:
-        config, history = run.conditions.config, run.conditions.history
+    def judge(self, run: Entry) -> Verdicts:
+        config, history = run.setting.config, run.setting.history
         count, reason = len(run.plan.unseen), history.spoils_held_out_rows()
         if config.unseen in (0, "each"):
             reason = "the unseen clients were named, not drawn at random"
-        if not run.conditions.has_independent_clients:
+        if not run.setting.has_independent_clients:
             reason = "one split of all rows made the clients, so they were not drawn independently"
         if reason:
             yield Withheld("new-client-mean, new-client-quantile", reason)
             return
         risks = run.progress.by_client[f"{RowSet.UNSEEN}/risk"][run.loss][-count:]
-        about = About(tolerance=config.error_tolerance, larger_than=run.conditions.floor)
+        about = About(tolerance=config.error_tolerance, larger_than=run.setting.floor)
         yield from new_client_bounds(risks, config.delta, about, history.candidates)
 
 

@@ -13,16 +13,10 @@ from clients.protocol.run import RowSet
 from fedgen_flwr import bounds
 from fedgen_flwr.bounds.risk import FEWEST_SAMPLES
 from fedgen_flwr.certificates.about import About
-from fedgen_flwr.certificates.base import (
-    TOO_FEW_ROWS,
-    Certificate,
-    Conditions,
-    FinishedRun,
-    Granted,
-    Verdicts,
-    Withheld,
-)
+from fedgen_flwr.certificates.base import TOO_FEW_ROWS, Certificate, Granted, Verdicts, Withheld
+from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.certificates.evidence import Evidence, effective_samples
+from fedgen_flwr.config.setting import Setting
 from strategies.schedule import Plan
 
 
@@ -43,10 +37,10 @@ class NoisyUpdates(Certificate):
             "of_the_mean": of_the_mean
         }
 
-    def judge(self, run: FinishedRun) -> Verdicts:
-        if not run.conditions.config.update_noise:
+    def judge(self, run: Entry) -> Verdicts:
+        if not run.setting.config.update_noise:
             return
-        reason = _obstacle(run.conditions)
+        reason = _obstacle(run.setting)
         if run.progress.sends_more:
             reason = "some clients send no model, or send or keep arrays that pass by the noise"
         if reason:
@@ -59,17 +53,17 @@ class NoisyUpdates(Certificate):
             yield from _theorems(run)
 
 
-def _obstacle(conditions: Conditions) -> str:
-    layout = conditions.model.layout
-    if conditions.history.same_data or conditions.history.unknown:
+def _obstacle(setting: Setting) -> str:
+    layout = setting.model.layout
+    if setting.history.same_data or setting.history.unknown:
         return "the first model may have been fitted on the same rows"
     if layout.buffers > layout.frozen:
         return "normalisation statistics are fitted on the same rows, without noise"
     return ""
 
 
-def _outside_the_paper(run: FinishedRun) -> str:
-    plan, algorithm = run.plan, run.conditions.algorithm
+def _outside_the_paper(run: Entry) -> str:
+    plan, algorithm = run.plan, run.setting.algorithm
     if plan.reuses_rows:
         return "rounds reuse rows, and the theorems need disjoint shards"
     if plan.sampled:
@@ -86,39 +80,39 @@ def _outside_the_paper(run: FinishedRun) -> str:
     return ""
 
 
-def _trajectory(run: FinishedRun) -> Granted | Withheld:
+def _trajectory(run: Entry) -> Granted | Withheld:
     samples = effective_samples(run.sizes(RowSet.TRAINED), run.weights(RowSet.TRAINED))
     if samples < FEWEST_SAMPLES:
         return Withheld("pac-bayes-trajectory", TOO_FEW_ROWS)
     # The tighter form, on the mean update, needs a server that sees only the mean.
-    sees_more = run.conditions.algorithm.needs_models or run.conditions.algorithm.in_turn
+    sees_more = run.setting.algorithm.needs_models or run.setting.algorithm.in_turn
     ratio = run.progress.tallies["log_ratio" if sees_more else "of_the_mean"]
     complexity = float(ratio) + math.log(2 * math.sqrt(samples))
     evidence = Evidence("kl", run.progress.history[-1]["empirical_risk"], samples, complexity)
-    return Granted("pac-bayes-trajectory", evidence, run.conditions.about(RowSet.TRAINED))
+    return Granted("pac-bayes-trajectory", evidence, run.about(RowSet.TRAINED))
 
 
-def _theorems(run: FinishedRun) -> Verdicts:
-    config, n, K, R = run.conditions.config, run.plan.rows[0], len(run.plan.clients), run.plan.R
+def _theorems(run: Entry) -> Verdicts:
+    config, n, K, R = run.setting.config, run.plan.rows[0], len(run.plan.clients), run.plan.R
     complexity = float(run.progress.tallies["log_ratio"]) / (K * R) + math.log(2 * n / R) / 2
     empirical = run.progress.history[-1]["empirical_risk"]
     evidence = Evidence("root", empirical, 2 * n / R - 1, complexity)
-    yield Granted("pac-bayes-rounds", evidence, run.conditions.about(RowSet.TRAINED))
+    yield Granted("pac-bayes-rounds", evidence, run.about(RowSet.TRAINED))
     if not config.clip:
         yield Withheld("rate-distortion", "it needs clip, to bound the size of an update")
         return
-    size = run.conditions.model.layout.trained.stop
+    size = run.setting.model.layout.trained.stop
     rate = bounds.gaussian_rate(config.clip**2, size, config.update_noise).value
-    about = About("expected gap", run.conditions.about(RowSet.TRAINED).rows)
+    about = About("expected gap", run.about(RowSet.TRAINED).rows)
     gap = bounds.rate_distortion(K * R * rate, n, K).value
     yield Granted("rate-distortion", Evidence("fixed", gap), about)
     if len(run.repeats) > 1:
         yield _mean_over_repeats(run)
 
 
-def _mean_over_repeats(run: FinishedRun) -> Granted | Withheld:
+def _mean_over_repeats(run: Entry) -> Granted | Withheld:
     """Theorem 3.1(i), with half of delta for it and a quarter for each of two estimates."""
-    config, plan, name = run.conditions.config, run.plan, "pac-bayes-rounds-mean"
+    config, plan, name = run.setting.config, run.plan, "pac-bayes-rounds-mean"
     if any(repeat.failure for repeat in run.repeats):
         return Withheld(name, "some repeats diverged")
     slack = math.log(4 / config.delta) / len(run.repeats)
@@ -129,5 +123,5 @@ def _mean_over_repeats(run: FinishedRun) -> Granted | Withheld:
     empirical = float(np.mean([repeat.history[-1]["empirical_risk"] for repeat in run.repeats]))
     gap = bounds.pac_bayes_rounds(kl, plan.rows[0], plan.R, config.delta / 2).value
     value = bounds.kl_inverse(min(empirical, 1), slack).value + gap
-    about = replace(run.conditions.about(RowSet.TRAINED), quantity="over noise")
+    about = replace(run.about(RowSet.TRAINED), quantity="over noise")
     return Granted(name, Evidence("fixed", value), about)

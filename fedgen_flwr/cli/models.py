@@ -65,7 +65,8 @@ def export(
         else:
             from fedgen_flwr.model.export.model import to_onnx
 
-            content, use = (exported := to_onnx(model)).SerializeToString(), exported.doc_string
+            exported = to_onnx(model)
+            content, use = exported.SerializeToString(), exported.doc_string
     except ModuleNotFoundError as error:
         raise InputError(
             f"Exporting needs {error.name}. In FedGen's folder, run: pip install "
@@ -169,7 +170,8 @@ def _evaluate_weights(
             "model that FedGen saved needs no keys."
         )
     keys = Keys.parse({"output-dir": output_dir}).updated(split_pairs(pairs))
-    evaluate_weights(weights, file, keys, watcher := TerminalWatcher(make_console(stderr=True)))
+    watcher = TerminalWatcher(make_console(stderr=True))
+    evaluate_weights(weights, file, keys, watcher)
     print_results(Results(*watcher.outcome), as_json)
 
 

@@ -71,8 +71,9 @@ def show(
         and found.runs["population_risk"].notna().any()
     ):
         found.summary["headline"] = found.headline()
-    for note in () if as_json else found.summary["notes"]:
-        say(make_console(), note)
+    if not as_json:
+        for note in found.summary["notes"]:
+            say(make_console(), note)
     print_results(found, as_json, certificates=certificates)
 
 

@@ -4,14 +4,14 @@ import importlib
 import pkgutil
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from pydantic import ConfigDict, TypeAdapter
 
 from clients.learners import registry
 from clients.learners.family import Family
 from clients.protocol.plugins import load_factory, own_fields
-from fedgen_flwr.config.keys import GROUPS, Auto, Rounds
+from fedgen_flwr.config.keys import GROUPS, Auto
 
 Value: TypeAlias = bool | int | float | str
 _PLAIN_TYPES = {"bool": bool, "int": int, "float": float, "str": str}
@@ -114,16 +114,15 @@ KEYS: dict[str, Key] = {}
 """The keys that need no plug-in of the user's, in the order in which a sweep goes through them."""
 for _title, _group in GROUPS.items():
     for _field in _group.model_fields.values():
+        _kind = _field.rebuild_annotation()
         KEYS[str(_field.alias)] = Key(
             _field.default,
-            _field.rebuild_annotation(),
+            _kind | Literal[_field.default] if "open" in _field.metadata else _kind,
             " ".join(str(_field.description).split()),
             _title,
             sweeps="single" not in _field.metadata,
             shapes="practical" not in _field.metadata,
         )
-for _name in ("R", "passes"):  # `Config` fills them in
-    KEYS[_name] = replace(KEYS[_name], default="auto", kind=Rounds | Auto)
 DEFAULTS = {name: key.default for name, key in KEYS.items()}
 UNCHANGED = DEFAULTS | {"passes": 1}
 """What a `Config` has for a key that asks for nothing."""

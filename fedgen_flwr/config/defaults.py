@@ -10,7 +10,8 @@ from clients.learners.family import DataFacts
 from clients.learners.registry import FAMILIES
 from clients.protocol.arrays import Array
 from clients.protocol.data import NAMED_DATASETS, DataSpec
-from clients.protocol.run import Deal, is_split
+from clients.protocol.model import Training
+from clients.protocol.run import Partition, is_split
 from fedgen_flwr.config.catalogue import Value
 from fedgen_flwr.config.keys import USUAL_ROUNDS, Config
 from fedgen_flwr.config.membership import Membership
@@ -37,7 +38,7 @@ class Facts:
     clients: Membership
     asks_for_sgd: bool
     needs_secure_sums: bool
-    count_rows: Callable[[Deal, int], Array]
+    count_rows: Callable[[Partition, int], Array]
 
     @property
     def is_own(self) -> bool:
@@ -116,12 +117,14 @@ def _baselines(config: Config, facts: Facts) -> bool:
 
 _ON_A_TABLE = ". Your own table has [its own](data-reference.md#defaults-for-your-table)"
 _PRIVATE = ", and so has [`epsilon`](privacy.md#defaults)"
-_EPOCHS = _by_family("epochs", 1, ". It is 1 under `schedule=epochs`" + _ON_A_TABLE + _PRIVATE)
+_EPOCHS = _by_family(
+    "epochs", Training.epochs, ". It is 1 under `schedule=epochs`" + _ON_A_TABLE + _PRIVATE
+)
 
 
 _LR = _by_family(
     "lr",
-    0.03,
+    Training.lr,
     ". It is 0.001 under Adam, and for `mlp` 0.01 above 1,000 inputs" + _ON_A_TABLE + _PRIVATE,
 )
 
@@ -182,14 +185,18 @@ TABLE = (
         _solver,
     ),
     _EPOCHS._replace(value=_epochs),
-    _by_family("optimizer", "sgd"),
-    _by_family("depth", 7),
-    _by_family("batch-size", 20, ". Under `epsilon` a batch is the whole shard"),
-    _by_family("anneal", 1.0, _ON_A_TABLE),
-    _by_family("weight-decay", 0.0, ". For `trees` it is 3, and 10 if they predict a number"),
-    _by_family("intercept", False, ". On your own data it is true"),
-    _by_family("init", "auto"),
-    _by_family("kernel", "rbf", _ON_A_TABLE),
+    _by_family("optimizer", Training.optimizer),
+    _by_family("depth", Training.depth),
+    _by_family("batch-size", Training.batch_size, ". Under `epsilon` a batch is the whole shard"),
+    _by_family("anneal", Training.anneal, _ON_A_TABLE),
+    _by_family(
+        "weight-decay",
+        Training.weight_decay,
+        ". For `trees` it is 3, and 10 if they predict a number",
+    ),
+    _by_family("intercept", Training.intercept, ". On your own data it is true"),
+    _by_family("init", Training.init),
+    _by_family("kernel", Training.kernel, _ON_A_TABLE),
     Default(
         "gamma",
         "1 / inputs" + _ON_A_TABLE,
@@ -231,6 +238,6 @@ def with_defaults(config: Config, facts: Facts) -> tuple[Config, dict[str, Value
     defaults = {}
     for key, _, value in TABLE:
         defaults[key] = value(config, facts)
-        if getattr(config, key.replace("-", "_")) in ("auto", "scale"):
-            config = config.model_copy(update={key.replace("-", "_"): defaults[key]})
+        if config[key] in ("auto", "scale"):
+            config = config.updated({key: defaults[key]})
     return config, defaults

@@ -1,7 +1,7 @@
 """After which rounds a run is scored, beside its last."""
 
 from clients.protocol.data import NAMED_DATASETS
-from fedgen_flwr.config.keys import Resolved
+from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.membership import Members
 from strategies.data_summary import DataSummary
 
@@ -13,7 +13,7 @@ _MANY_FEATURES = 300_000_000
 
 
 def evaluated_rounds(
-    config: Resolved, members: Members, data: DataSummary, trial: int, *, in_sweep: bool
+    config: Config, members: Members, data: DataSummary, trial: int, *, in_sweep: bool
 ) -> frozenset[int]:
     """Resolve the key `evaluate-every` for one run."""
     rounds = config.R * config.passes
@@ -40,7 +40,7 @@ def evaluated_rounds(
     return frozenset(rounds * point // count for point in range(1, count))
 
 
-def trained_rows(config: Resolved, rows: tuple[int, ...]) -> int:
+def trained_rows(config: Config, rows: tuple[int, ...]) -> int:
     """Return how many rows a run's clients step through in all."""
     if config.schedule == "steps":
         return config.steps * sum(min(config.batch_size, n) for n in rows)
@@ -50,7 +50,7 @@ def trained_rows(config: Resolved, rows: tuple[int, ...]) -> int:
     return sum(rows) * config.epochs * config.passes
 
 
-def _held_out_rows(config: Resolved, members: Members, data: DataSummary) -> int:
+def _held_out_rows(config: Config, members: Members, data: DataSummary) -> int:
     if config.population == "test":
         return data.descriptions[0].test_rows
     total = data.rows

@@ -36,8 +36,8 @@ _NEEDS: list[tuple[tuple[str, ...], str, Callable[[Config], bool]]] = [
         lambda c: (
             c.n == 0
             or n_is_a_budget(c)
-            or (c.n == "auto" and is_split(c.partition))
-            or (c.n == "auto" and c.dataset not in NAMED_DATASETS and c.partition != "dirichlet")
+            or (c["n"] == "auto" and is_split(c.partition))
+            or (c["n"] == "auto" and c.dataset not in NAMED_DATASETS and c.partition != "dirichlet")
         ),
     ),
     (

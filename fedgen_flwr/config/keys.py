@@ -1,13 +1,20 @@
-"""Every configuration key that belongs to no plug-in: its type, its default and its meaning."""
+"""Every configuration key that belongs to no plug-in: its type, its default and its meaning.
+
+A key that nodes act on is a field of `DataSpec`, `Partition` or `Training`, which has its default.
+"""
 
 import math
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, cast
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field
 
 from clients.learners.family import Family
 from clients.learners.registry import family_of
+from clients.protocol.data import DataSpec, DecimalMark
+from clients.protocol.model import TrainerName, Training
 from clients.protocol.ranges import Amount, Epsilon, Inside, Momentum, Positive, Share
+from clients.protocol.run import Partition, Population, Tail
 
 MOST_ROUNDS = 1_000_000
 USUAL_ROUNDS = 10
@@ -17,11 +24,14 @@ Auto: TypeAlias = Literal["auto"]
 Count: TypeAlias = Annotated[int, Field(ge=1, le=10**9)]
 Rounds: TypeAlias = Annotated[int, Field(ge=1, le=MOST_ROUNDS)]
 Whole: TypeAlias = Annotated[int, Field(ge=0, le=10**18)]
-Partition: TypeAlias = Literal[
+PartitionName: TypeAlias = Literal[
     "auto", "iid", "dirichlet", "dirichlet-split", "classes", "unequal", "natural"
 ]
 PartitionFile: TypeAlias = Annotated[str, Field(pattern=r"\.partition\.npy$")]
 """Where `run` has stored what a `Partitioner` decided."""
+Open: TypeAlias = Annotated[T, "open"]
+"""A key whose default is a word, `auto`, until `defaults.py` has filled in a value of this type."""
+AUTO: Any = "auto"
 Single: TypeAlias = Annotated[T, "single"]
 """A key that cannot be swept."""
 Practical: TypeAlias = Annotated[T, "single", "practical"]
@@ -39,11 +49,11 @@ class _Group(BaseModel):
 
 
 class _Study(_Group):
-    K: Count | Auto = "auto"
+    K: Open[Count] = AUTO
     """Clients that train."""
-    n: Whole | Auto = "auto"
+    n: Open[Whole] = AUTO
     """Training rows per client; 0 is all but the held-out share."""
-    R: Rounds = USUAL_ROUNDS
+    R: Open[Rounds] = AUTO
     """Rounds. Under the `shards` schedule also the number of shards, so at most n."""
     shard_size: Whole = 0
     """If set, n is R times this, so that the data grow with the rounds."""
@@ -53,85 +63,85 @@ class _Study(_Group):
     """Runs of each trial that differ only in the update noise and the random start."""
     tune: Single[str] = ""
     """Swept keys whose values are picked on validation rows, anew in each trial, such as `lr`."""
-    seed: Whole = 0
+    seed: Whole = Training.seed
     """The source of every random draw."""
 
 
 class _Data(_Group):
-    dataset: Single[str] = "digits"
+    dataset: Single[str] = DataSpec.dataset
     """`digits`, `mnist`, `cifar10`, `femnist`, `synthetic-regression`, a hub id, a folder or a
     file."""
-    subset: Single[str] = ""
+    subset: Single[str] = DataSpec.subset
     """Which sheet of a workbook to read, or which part of a hub data set."""
-    data_dir: Practical[str] = ""
+    data_dir: Practical[str] = DataSpec.data_dir
     """A folder that is searched for the data set's name before the hub; also `FEDGEN_DATA_DIR`."""
     classes: Single[str] = "auto"
     """`1 vs 6`, `0,1 vs 2,3`, a list such as `0,1,2`, `all`, or `none` to predict a number. Of two
     classes that you name, the second is the positive one."""
-    label_column: Single[str] = ""
+    label_column: Single[str] = DataSpec.label_column
     """The column to predict. By default the one named label, target, class, character or y."""
-    client_column: Single[str] = ""
+    client_column: Single[str] = DataSpec.client_column
     """The column that names each row's client. For images, by default `writer_id`."""
-    group_column: Single[str] = ""
+    group_column: Single[str] = DataSpec.group_column
     """The column that names each row's group, such as a patient with several visits. A group's rows
     stay together, the risk is that for a new group, and n counts groups. By default it is
     a column that FedGen finds to be a repeated identifier."""
-    time_column: Single[str] = ""
+    time_column: Single[str] = DataSpec.time_column
     """A column of dates or numbers. Shards then follow it, the latest rows are held out, and FedGen
     tests for drift. The synthetic regression takes `time`."""
     dictionary: Single[str] = ""
     """A [data dictionary](dictionary.md): a file that declares a table's columns, so that nothing
     about them is guessed, and no rows are reserved for scaling."""
-    drop_columns: Single[str] = ""
+    drop_columns: Single[str] = DataSpec.drop_columns
     """Columns to leave out, separated by commas."""
-    categorical_columns: Single[str] = ""
+    categorical_columns: Single[str] = DataSpec.categorical_columns
     """Columns whose numbers are categories, separated by commas."""
-    missing: Single[str] = ""
+    missing: Single[str] = DataSpec.missing
     """Values that mean 'missing', such as `chol=0,ca=-9`. A usual code of four digits or more is
     missing by default, and `income!=9999` keeps it. `y!=blank` makes a blank label a class."""
-    decimal: Single[Literal["auto", "point", "comma"]] = "auto"
+    decimal: Single[DecimalMark] = DataSpec.decimal
     """A table's decimal mark."""
-    header: Single[bool | Auto] = "auto"
+    header: Single[bool | Auto] = DataSpec.header
     """Whether a table's first row names its columns. Without a header they are `column_1`,
     `column_2` and so on. Auto expects a header, and stops if that row looks like data."""
-    independent_rows: Single[bool] = False
+    independent_rows: Single[bool] = DataSpec.independent_rows
     """Your statement that every row is a separate case, although rows repeat each other or a column
     looks like a repeated identifier. All rows are then used, and none are grouped."""
-    min_count: Single[Whole] = 0
+    min_count: Single[Whole] = DataSpec.min_count
     """Apply the cell rule of a site's policy with this count, so that a simulation predicts a
     deployment with secure sums. A site's own `min-count` holds if it is higher."""
-    dimension: Annotated[int, Field(ge=1, le=500)] = 10
+    dimension: Annotated[int, Field(ge=1, le=500)] = Partition.dimension
     """Synthetic regression: the number of inputs."""
-    spread: Amount = 0.5
+    spread: Amount = Partition.spread
     """Synthetic regression: the root mean square distance of a client's parameter from the common
     one, whose length is 1."""
-    drift: Amount = 0.0
+    drift: Amount = Partition.drift
     """Synthetic regression: how far a client's parameter moves from its first row to its last."""
-    label_noise: Amount = 0.05
+    label_noise: Amount = Partition.label_noise
     """Synthetic regression: the deviation of the noise."""
-    tail: Literal["gaussian", "exponential", "weibull"] = "gaussian"
+    tail: Tail = Partition.tail
     """Synthetic regression: Gaussian noise, Laplace noise, or symmetric Weibull noise of shape
     1/2."""
 
 
 class _Clients(_Group):
-    partition: Partition | PartitionFile = "auto"
+    partition: PartitionName | PartitionFile = "auto"
     """How rows go to clients: `iid`; `dirichlet`, where each client draws its mix of classes;
     `dirichlet-split`, where each class is divided among the clients; `classes`, from shards of the
     sorted rows; `unequal`, like `iid` but in sizes that differ; or `natural`."""
-    alpha: Positive = 0.5
+    alpha: Positive = Partition.alpha
     """The concentration under `dirichlet`, `dirichlet-split` and `unequal`. The smaller it is, the
     more the clients differ."""
-    classes_per_client: Count = 2
+    classes_per_client: Count = Partition.classes_per_client
     """Under `partition=classes`, how many shards of the sorted rows a client gets."""
-    population: Literal["held-out", "test"] = "held-out"
+    population: Population = Partition.population
     """Measure the population risk on each client's rows beyond its n, or on the test split."""
     held_out: Annotated[float, Field(ge=0, lt=1)] | Literal["plan", "checkpoint"] = 0.2
     """The share of a client's rows held out when n is 0; under `tune`, as many again validate.
     `plan` chooses the share that makes the certificate small. `checkpoint` trains on every row, and
     certifies an earlier round's model on the later shards. Both use no more rows than n. With 0,
     one model is fitted on every row, and has no risk on new rows."""
-    unseen: Whole | Inside | Literal["each"] = 0
+    unseen: Whole | Inside | Literal["each"] = Partition.unseen
     """Clients kept out of training, beside the K: a count, a share of all clients, or `each` to
     leave out every named client in turn."""
     unseen_clients: Single[str] = ""
@@ -139,68 +149,68 @@ class _Clients(_Group):
     weights: Literal["auto", "uniform", "size"] = "auto"
     """How much each client counts, in the mean model and in the risks. Clients with the same n
     count the same under either value."""
-    noisy_clients: Share = 0.0
+    noisy_clients: Share = Partition.noisy_clients
     """The share of clients whose inputs get Gaussian noise."""
-    input_noise: Amount = 0.2
+    input_noise: Amount = Partition.input_noise
     """That noise's deviation, on standardised inputs."""
 
 
 class _Model(_Group):
-    model: str = "svm"
+    model: str = Training.model
     """`svm`, `logistic`, `linear`, `trees`, `mlp`, `cnn`, `resnet8`, `resnet20`, `resnet56`, or
     `module:factory` for an `nn.Module` or a learner. The synthetic regression needs `linear`.
     `effects` estimates odds ratios or differences, and does not predict."""
-    hidden: str = "200-200"
+    hidden: str = Training.hidden
     """`mlp`: the widths of its hidden layers, joined by hyphens."""
-    depth: Annotated[int, Field(ge=1, le=10)] | Auto = "auto"
+    depth: Open[Annotated[int, Field(ge=1, le=10)]] = AUTO
     """`trees`: the levels of splits in each tree."""
-    trainer: Literal["auto", "plain", "fused", "side-by-side", "captured"] = "auto"
+    trainer: TrainerName = Training.trainer
     """Networks: how the steps are computed, which changes results only by rounding. Auto is the
     fastest way that fits the module."""
-    epochs: Annotated[int, Field(ge=1, le=100_000)] | Auto = "auto"
+    epochs: Open[Annotated[int, Field(ge=1, le=100_000)]] = AUTO
     """Passes over a client's rows of the round."""
-    batch_size: Count | Auto = "auto"
+    batch_size: Open[Count] = AUTO
     """Rows in a local step."""
-    lr: Positive | Auto = "auto"
+    lr: Open[Positive] = AUTO
     """The local step size; for `trees`, the share of its best step that each tree takes."""
-    lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    lr_decay: Annotated[float, Field(gt=0, le=1)] = Training.lr_decay
     """The factor by which the local step size is multiplied after each round."""
-    anneal: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
+    anneal: Open[Annotated[float, Field(gt=0, le=1)]] = AUTO
     """Linear models: the step size falls smoothly over the whole training, whatever R is, to this
     share of `lr`."""
-    weight_decay: Amount | Auto = "auto"
+    weight_decay: Open[Amount] = AUTO
     """The penalty on the weights. It spares intercepts, biases and normalisation."""
     class_weight: Literal["none", "balanced"] = "none"
     """On a table, `balanced` makes every class count the same in the training."""
     optimizer: Literal["auto", "sgd", "adam", "adamw"] = "auto"
     """Networks: the local optimizer, which starts anew each round."""
-    momentum: Momentum = 0.0
+    momentum: Momentum = Training.momentum
     """Networks: local momentum, which starts anew each round."""
-    proximal: Amount = 0.0
+    proximal: Amount = Training.proximal
     """The weight μ of the pull μ/2 ‖w − w₀‖² towards the round's first model (FedProx)."""
-    local: str = ""
+    local: str = Training.local
     """Networks: `module:factory` for your own local loss, optimizer or step."""
-    augment: bool | Auto = "auto"
+    augment: Open[bool] = AUTO
     """Networks: random crops and flips."""
     normalisation: Literal["average", "estimate"] = "average"
     """Networks: average the normalisation statistics, or have the clients estimate them anew before
     each evaluation."""
-    features: Annotated[int, Field(ge=0, le=100000)] = 4000
+    features: Annotated[int, Field(ge=0, le=100000)] = Training.features
     """SVM: random Fourier features of the standardised inputs; 0 for none."""
-    gamma: Positive | Literal["scale"] = "scale"
+    gamma: Open[Positive] = cast("Any", "scale")
     """SVM: the RBF kernel is exp(−gamma ‖x − x′‖²)."""
     kernel: Literal["auto", "rbf", "mixed"] = "auto"
     """SVM: the RBF kernel, or its sum with a linear one."""
-    intercept: bool | Auto = "auto"
+    intercept: Open[bool] = AUTO
     """Linear models: a bias term."""
-    radius: Amount = 0.0
+    radius: Amount = Training.radius
     """SVM and `linear`: project the weights onto this ball after every step; 0 for none."""
-    margin: Amount = 0.2
+    margin: Amount = Training.margin
     """SVM: the θ of the margin loss."""
     solver: Literal["auto", "exact", "sgd"] = "auto"
     """`exact` is the model's own algorithm: for `linear` and `logistic`, the exact minimiser from
     the clients' sums."""
-    init: Single[str] = "auto"
+    init: Single[str] = Training.init
     """The first model: `zeros`, `sphere`, a saved model or results folder, or plain weights in a
     safetensors or `.pt` file."""
     independent_init: Single[bool] = False
@@ -212,10 +222,10 @@ class _Schedule(_Group):
     schedule: Literal["shards", "epochs", "steps"] = "shards"
     """What a client trains on in a round: one of R disjoint `shards`; all its rows, for `epochs`;
     or its part of a fixed number of `steps` over all its rows."""
-    passes: Rounds = 1
+    passes: Open[Rounds] = AUTO
     """How often the R shards are gone through: R × passes rounds in all, and at most a
     million."""
-    steps: Annotated[int, Field(ge=0, le=10_000_000)] = 0
+    steps: Annotated[int, Field(ge=0, le=10_000_000)] = Training.steps
     """Under the `steps` schedule, each client's local steps in all."""
     strategy: str = "fedavg"
     """The algorithm: `fedavg`, `fedprox`, `scaffold`, `fednova`, `fedsam`, `fedavgm`, `fedadam`,
@@ -227,20 +237,20 @@ class _Schedule(_Group):
     per_round: Whole = 0
     """Clients per round; 0 for all. Under `epochs` they are drawn anew in each round. Otherwise
     they are drawn in balanced cycles, and each has as many shards as visits."""
-    secure_sums: Single[bool | Auto] = "auto"
+    secure_sums: Single[Open[bool]] = AUTO
     """Whether the sites mask their sums, so that the server sees only totals."""
     epsilon: Epsilon = math.inf
     """Makes the training differentially private for each training row, or each group; `inf` for no
     noise. See [differential privacy](privacy.md)."""
-    row_clip: Annotated[float, Field(ge=1e-6, le=1e6)] | Auto = "auto"
+    row_clip: Open[Annotated[float, Field(ge=1e-6, le=1e6)]] = AUTO
     """Under `epsilon`, the length to which each row's gradient is cut."""
 
 
 class _Measurement(_Group):
-    update_noise: Amount = 0.0
+    update_noise: Amount = Training.update_noise
     """The deviation of Gaussian noise on every client's update, for the PAC-Bayes bounds. It
     follows from the seed, so it gives no privacy."""
-    clip: Amount = 0.0
+    clip: Amount = Training.clip
     """The largest norm of a client's update; 0 for any."""
     metrics: Single[str] = "auto"
     """Measures beside the risk, separated by commas: `auc`, `average-precision`, `balanced-error`,
@@ -256,7 +266,7 @@ class _Measurement(_Group):
     """A regression: measure and certify the share of rows whose error is above this."""
     certificates: Single[bool] = True
     """Whether to compute certificates."""
-    baselines: Single[bool | Auto] = "auto"
+    baselines: Single[Open[bool]] = AUTO
     """Also train each named client alone and, in a simulation, all pooled."""
     contraction: Single[bool] = False
     """SVM and `linear`: estimate the contraction coefficient q of Theorem 4.1, from two more runs
@@ -272,7 +282,7 @@ class _Measurement(_Group):
 
 
 class _Running(_Group):
-    device: Practical[str] = "auto"
+    device: Practical[str] = Training.device
     """`cpu`, `cuda` or `cuda:N`. Auto is a GPU if there is one."""
     memory: Practical[Annotated[float, Field(ge=0.001)]] = 2.0
     """The budget in GB for cached features, and for the models and client states of the runs that
@@ -301,13 +311,17 @@ class _Running(_Group):
 
 
 class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study):
-    """One setting: a value for every key. Plug-ins' own keys are its extra fields."""
+    """One setting: a value for every key. Plug-ins' own keys are its extra fields.
 
-    @model_validator(mode="before")
+    Once the setting is resolved, no `Open` key is `auto`. For `init`, `trainer`, `device`, `header`
+    and `decimal`, a node acts on that word. `named_metrics.py` and `evaluation.py` resolve
+    `metrics` and `evaluate-every`, for the whole study and for each run.
+    """
+
     @classmethod
-    def _with_rounds(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Fill in R, passes and held-out at once, since the other defaults depend on them."""
-        family = family_of(values.get("model", cls.model_fields["model"].default))
+    def of(cls, values: dict[str, Any]) -> "Config":
+        """Take checked values. Fill in R, passes and held-out, since other defaults need them."""
+        family = family_of(values.get("model", Training.model))
         usual = {"R": family.defaults.get("R", USUAL_ROUNDS), "passes": 1}
         needs_shards = values.get("held-out") == "checkpoint" or values.get("per-round")
         is_open = values.get("R", "auto") == "auto" and values.get("schedule", "shards") == "shards"
@@ -317,7 +331,8 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
         usual_share = cls.model_fields["held_out"].default
         if not family.makes_predictions and values.get("held-out", usual_share) == usual_share:
             values = values | {"held-out": 0.0}
-        return values | {key: usual[key] for key in usual if values.get(key, "auto") == "auto"}
+        filled = {key: usual[key] for key in usual if values.get(key, "auto") == "auto"}
+        return cls.model_construct(**values | filled)
 
     @property
     def holds_nothing_out(self) -> bool:
@@ -349,41 +364,15 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
         """Whether something is chosen on validation rows."""
         return bool(self.tune or self.target_sensitivity)
 
+    def updated(self, values: Mapping[str, Any]) -> "Config":
+        """Return the setting with other values for some keys, which are spelt with hyphens."""
+        names = {str(field.alias): name for name, field in Config.model_fields.items()}
+        return self.model_copy(update={names.get(key, key): value for key, value in values.items()})
+
     def __getitem__(self, key: str) -> Any:
         """Return the value of a key that is spelt with hyphens; None if the setting lacks it."""
         extra = self.model_extra or {}
         return getattr(self, key.replace("-", "_"), extra.get(key))
-
-
-class Resolved(Config):
-    """A setting whose defaults are filled in.
-
-    Where `auto` is left, it is a value in its own right that a node acts on: `init`, `trainer`,
-    `device`, `header` and `decimal`. `named_metrics.py` and `evaluation.py` resolve
-    `metrics` and `evaluate-every`, for the whole study and for each run.
-    """
-
-    K: int
-    n: int
-    unseen: int | Literal["each"]
-    partition: str
-    weights: Literal["uniform", "size"]
-    depth: int
-    epochs: int
-    batch_size: int
-    lr: float
-    anneal: float
-    weight_decay: float
-    gamma: float
-    kernel: Literal["rbf", "mixed"]
-    intercept: bool
-    augment: bool
-    solver: Literal["exact", "sgd"]
-    baselines: bool
-    secure_sums: bool
-    row_clip: float
-    optimizer: Literal["sgd", "adam", "adamw"]
-    intervals: Literal["pool", "corrected"]
 
 
 GROUPS: dict[str, type[BaseModel]] = {

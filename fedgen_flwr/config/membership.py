@@ -37,8 +37,8 @@ class Membership:
         self._data = data_summary
         self._named_data = configs[0].dataset in NAMED_DATASETS and data_summary.simulated
         self._synthetic = self._named_data and configs[0].dataset == SYNTHETIC
-        self._largest_K = max(_USUAL_K if c.K == "auto" else c.K for c in configs)
-        self._largest_n = max(self._asked_n(c) if c.n == "auto" else c.n for c in configs)
+        self._largest_K = max(_USUAL_K if c["K"] == "auto" else c.K for c in configs)
+        self._largest_n = max(self._asked_n(c) if c["n"] == "auto" else c.n for c in configs)
         if len({c.unseen == "each" for c in configs}) > 1:
             raise InputError("unseen='each' cannot be swept with other values. Give it alone.")
         named = data_summary.clients
@@ -86,11 +86,12 @@ class Membership:
         n = self._asked_n(config)
         if config.shard_size or self._synthetic or config.partition not in ("iid", "dirichlet"):
             return n
-        K = _USUAL_K if config.K == "auto" else config.K
+        K = _USUAL_K if config["K"] == "auto" else config.K
         if config.partition == "dirichlet" and self._data.schema.classes:
             return self._dirichlet_n(config, K, n)
         each = self._rows_to_deal(config) // K
-        if n <= each - other_uses(config) * (not n_is_a_budget(config)):
+        set_aside = 0 if n_is_a_budget(config) else other_uses(config)
+        if n <= each - set_aside:
             return n
         return 0  # which is all but the held-out share
 

@@ -42,7 +42,8 @@ def _visits(config: Any) -> int:
     """Return in how many rounds a row trains."""
     if config.schedule != "epochs":
         return int(config.passes)
-    return math.ceil(config.R * (config.per_round or config.K) / max(config.K, 1))
+    drawn = config.per_round or config.K
+    return math.ceil(config.R * drawn / max(config.K, 1))
 
 
 def _training_rows(config: Any, data: DataSummary) -> float:

@@ -3,8 +3,8 @@
 import difflib
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import TypeVar
+from dataclasses import fields, replace
+from typing import Any, TypeVar
 
 from clients.protocol.algorithm import HOOKS, Algorithm
 from clients.protocol.arrays import Array
@@ -12,59 +12,26 @@ from clients.protocol.data import REGRESSION, SYNTHETIC, DataSpec
 from clients.protocol.errors import InputError, listing, suggest
 from clients.protocol.model import Options, Training
 from clients.protocol.plugins import build, declared, load_factory, overrides, own_fields
-from clients.protocol.run import Deal, Plugin
+from clients.protocol.run import Partition, Plugin
 from fedgen_flwr.config import catalogue, held_out
-from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, UNCHANGED, Value
+from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, UNCHANGED
 from fedgen_flwr.config.defaults import Facts, with_defaults
 from fedgen_flwr.config.dictionary import read_dictionary, with_dictionary
 from fedgen_flwr.config.idle_keys import SGD_ONLY
-from fedgen_flwr.config.keys import Config, Resolved
+from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.membership import Membership
 from fedgen_flwr.config.requirements import check_requirements
+from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.config.sweeps import Keys
 from strategies.data_summary import DataSummary
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Setting:
-    """A resolved combination of keys.
-
-    Attributes:
-        labels: Its columns in the tables; None under another plug-in's own key.
-        chosen: The keys whose value is the user's choice, and not a default.
-        set_by_sweep: The keys whose default would be another, were it run alone.
-        all_rows: Whether a client trains on all its rows in each round.
-        floor: If some named clients were too small to be drawn, all that were have more rows.
-        has_fitted_rounds: Whether R was changed, for the smallest client or for the cell rule.
-        has_cell_rule: Whether its algorithm sums rows exactly, under a `min-count`.
-        left_out: The client that `unseen=each` keeps out of this setting.
-    """
-
-    config: Resolved
-    labels: dict[str, Value | None]
-    chosen: frozenset[str]
-    set_by_sweep: tuple[str, ...]
-    training: Training
-    deal: Deal
-    algorithm: Plugin
-    all_rows: bool
-    floor: int
-    has_cell_rule: bool
-    has_fitted_rounds: bool = False
-    left_out: str = ""
-
-    @property
-    def uses_shards_once(self) -> bool:
-        """Whether every round trains on rows that are new to the model."""
-        return self.config.schedule == "shards" and self.config.passes == 1 and not self.all_rows
-
-
 def resolve(
     keys: Keys,
     data: DataSummary,
-    count_rows: Callable[[Deal, int], Array],
+    count_rows: Callable[[Partition, int], Array],
     *,
     has_frozen_layers: bool = False,
 ) -> list[Setting]:
@@ -95,7 +62,7 @@ def resolve(
     for given in configs:
         setting = _setting(given, keys, facts, stores_frozen_layers=has_frozen_layers)
         if R := _rounds_that_fit(setting, keys, facts):
-            fitted = given.model_copy(update={"R": R})
+            fitted = given.updated({"R": R})
             setting = _setting(fitted, keys, facts, stores_frozen_layers=has_frozen_layers)
             setting = replace(setting, has_fitted_rounds=True)
         _check_algorithm(setting)
@@ -116,13 +83,12 @@ def resolve(
 def _setting(given: Config, keys: Keys, facts: Facts, *, stores_frozen_layers: bool) -> Setting:
     filled, defaults = with_defaults(given, facts)
     check_requirements(filled, facts)
-    values = filled.model_dump(by_alias=True)
-    values |= facts.clients.counted(filled, takes_all=given.K == "auto")
+    values: dict[str, Any] = facts.clients.counted(filled, takes_all=given["K"] == "auto")
     if given.strategy in catalogue.BUILT_IN["strategy"]:
         for name, key in catalogue.keys_of("strategy", given.strategy).items():
             defaults[name] = key.default
             values[name] = key.default if given[name] in ("auto", None) else given[name]
-    config = Resolved.model_validate(values)
+    config = filled.updated(values)
 
     steps = config.steps if config.schedule == "steps" else 0
     options = own_options(config) if ":" in config.model + config.local else ()
@@ -147,8 +113,9 @@ def _setting(given: Config, keys: Keys, facts: Facts, *, stores_frozen_layers: b
         set_by_sweep=_set_by_sweep(given, filled, facts),
         training=training,
         deal=_deal(config, facts),
-        algorithm=algorithm,
-        all_rows=traits.all_rows or config.schedule == "epochs",
+        plugin=algorithm,
+        algorithm=traits,
+        repeats=facts.data.repeats,
         floor=facts.clients.floor(config),
         has_cell_rule=sums_inputs and has_min_count,
     )
@@ -159,7 +126,7 @@ def _rounds_that_fit(setting: Setting, keys: Keys, facts: Facts) -> int:
     config = setting.config
     if setting.has_cell_rule and not setting.all_rows:  # a shard's cells would be smaller
         return 1 if config.R > 1 else 0
-    fewest = build(setting.algorithm, Algorithm).fewest_rounds
+    fewest = setting.algorithm.fewest_rounds
     if fewest > config.R:
         return fewest
     is_open = keys.given.get("R", ("auto",)) == ("auto",) and not config.shard_size
@@ -178,8 +145,8 @@ def _check_algorithm(setting: Setting) -> None:
             "held-out=checkpoint needs two or more rounds on disjoint shards that are used once. "
             "Leave out schedule, passes and solver, or set held-out=plan."
         )
-    traits = build(setting.algorithm, Algorithm)
-    _require_a_hook(setting.algorithm)
+    traits = setting.algorithm
+    _require_a_hook(setting.plugin)
     if config.personalise:
         _require_a_hook(plugin(config, "personalise", config.personalise))
     keeps_privacy = declared(traits, "keeps_privacy", ("prepare", "finish", "personalise", "stays"))
@@ -217,7 +184,7 @@ def _require_a_hook(named: Plugin) -> None:
         )
 
 
-def _algorithm(config: Resolved, training: Training, *, has_cell_rule: bool) -> Plugin:
+def _algorithm(config: Config, training: Training, *, has_cell_rule: bool) -> Plugin:
     if config.solver == "exact" and config.family.algorithm:
         reference = catalogue.solver_of(config.family, has_cell_rule=has_cell_rule)
         own = own_fields(load_factory("solver", reference))
@@ -226,7 +193,7 @@ def _algorithm(config: Resolved, training: Training, *, has_cell_rule: bool) -> 
     return plugin(config, "strategy", config.strategy)
 
 
-def _deal(config: Resolved, facts: Facts) -> Deal:
+def _deal(config: Config, facts: Facts) -> Partition:
     n, spare = config.n, None
     if n and held_out.n_is_a_budget(config):
         n = held_out.training_rows([n] * config.K, config)[0]
@@ -234,7 +201,7 @@ def _deal(config: Resolved, facts: Facts) -> Deal:
     elif n and config.secure_sums and config.partition == "natural":
         spare = facts.clients.fewest_rows - n  # so that the pooled rows weigh all sites the same
     return pick(
-        Deal,
+        Partition,
         config,
         n=n,
         unseen=0 if config.unseen == "each" else config.unseen,

@@ -78,7 +78,7 @@ class Keys:
     @property
     def first(self) -> Config:
         """The first setting. Keys that cannot be swept have their only value in it."""
-        return Config.model_validate({key: values[0] for key, values in self.given.items()})
+        return Config.of({key: values[0] for key, values in self.given.items()})
 
     def settings(self) -> list[Config]:
         """Return every combination of the swept values, the last key varying fastest.
@@ -94,7 +94,7 @@ class Keys:
                 for keys in (keys for keys in in_force if name in keys):
                     values[name] = checked(name, keys[name], value)
             settings[tuple(values.items())] = values
-        return [Config.model_validate(values) for values in settings.values()]
+        return [Config.of(values) for values in settings.values()]
 
     def _offers(self) -> dict[tuple[str, str], dict[str, Key]]:
         """Return the keys of the plug-ins that are named, importing no more than it takes.

@@ -68,7 +68,8 @@ def checked(name: str, key: Key, value: Any) -> Value:
 def _check_text(name: str, text: str) -> None:
     if name in BUILT_IN and (name, text) != ("metrics", "auto"):
         optional = name in ("metrics", "local", "personalise")
-        for plugin in split_names(text) if optional else [text]:
+        plugins = split_names(text) if optional else [text]
+        for plugin in plugins:
             _check_plugin(name, plugin)
     if name == "device" and not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
         raise InputError(f"device={text!r} is unknown. Give auto, cpu, cuda or cuda:N.")

@@ -173,7 +173,8 @@ def _server(site: SiteFolder, address: str) -> Iterator[Finding]:
     end = max(authority.not_valid_after_utc for authority in authorities)
     text = f"{address} answers, and its certificate is trusted. ca.crt lasts until {end:%Y-%m-%d}."
     yield Finding("server", True, text)
-    yield (clock := _clock(response))
+    clock = _clock(response)
+    yield clock
     if response.status_code == httpx.codes.BAD_REQUEST:
         yield Finding("key", True, "The server knows this site's key.")
     elif clock.ready:

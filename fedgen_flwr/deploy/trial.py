@@ -39,7 +39,8 @@ def run_trial(folder: Path, *, build: bool) -> Path:
     with mock.patch.dict(os.environ, home):
         columns = tuple(tables[sites[0]].columns.drop("site"))
         Deployment(folder, "127.0.0.1", sites, free_port(), free_port(), "trial", columns).write()
-    (data := folder / "data").mkdir()
+    data = folder / "data"
+    data.mkdir()
     for site, table in tables.items():
         table.drop(columns="site").to_csv(data / f"{site}.csv", index=False)
         (folder / "sites" / str(site) / "records").mkdir(mode=0o700)

@@ -40,7 +40,8 @@ class Calibration(Metric):
         is_used = sums["rows"] > 0
         rows, chances = sums["rows"][is_used], sums["expected"][is_used] / sums["rows"][is_used]
         noise = np.sqrt(np.abs(rows * chances * (1 - chances)) / units) + 1e-12
-        gaps = np.linspace(0, seen := self.figure(sums), _CANDIDATES)
+        seen = self.figure(sums)
+        gaps = np.linspace(0, seen, _CANDIDATES)
         z = np.outer(gaps, rows / noise)
         folded = z * special.erf(z / np.sqrt(2)) + np.sqrt(2 / np.pi) * np.exp(-(z**2) / 2)
         return float(np.interp(seen, folded @ noise, gaps))

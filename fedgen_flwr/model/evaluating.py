@@ -1,5 +1,6 @@
 """`fedgen evaluate`: a saved model's error on a file's rows."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from clients.data.read.identifiers import repeated_identifiers
 from clients.data.read.new_rows import NewRows
 from clients.protocol.arrays import Array, group_means
 from clients.protocol.errors import InputError, listing
-from clients.protocol.labels import as_spelt, fold, group_words
+from clients.protocol.labels import as_spelt, fold
 from clients.protocol.standard_errors import LARGE_ERROR, error_of_a_mean
 from fedgen_flwr.analysis.intervals import Estimate, of_trained_models
 from fedgen_flwr.bounds.risk import invert_kl
@@ -57,12 +58,12 @@ def rows_for_width(
     interval: Callable[[float, int], tuple[float, float]] = exact_interval,
 ) -> int:
     """Return how many rows make an interval at this risk no wider than `width`."""
-    low, high = 0, 1 << 40
-    while high - low > 1:
-        middle = (low + high) // 2
-        ends = interval(risk * middle, middle)
-        low, high = (low, middle) if ends[1] - ends[0] <= width else (middle, high)
-    return high
+
+    def is_enough(rows: int) -> bool:
+        low, high = interval(risk * rows, rows)
+        return high - low <= width
+
+    return bisect_left(range(1 << 40), True, lo=1, key=is_enough)
 
 
 def _new_rows(model: SavedModel, path: Path) -> NewRows:
@@ -96,7 +97,7 @@ def _new_rows(model: SavedModel, path: Path) -> NewRows:
             "Give rows that are new to it"
             + (", under group names that the study did not have." if has_groups else ".")
         )
-    whose = f"the {group_words(card.data.group_column)[1]} of " * has_groups
+    whose = "the groups of " if has_groups else ""
     note = (
         f"Warning: the model was trained on {whose}{trained.sum():,} of these {len(trained):,} "
         f"rows (first: row {rows.numbers[trained.argmax()]}). They are left out."
@@ -171,7 +172,8 @@ def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> 
                 f"{listing(classes)}."
             )
         notes.append(f"{(y < 0).sum():,} rows of other classes ({listing(strange)}) were left out.")
-    outputs, sizes = outputs[known := y >= 0], None
+    known = y >= 0
+    outputs, sizes = outputs[known], None
     wrong, y = outputs.argmax(axis=1) != y[known], y[known]
     if groups is not None:
         order, sizes = in_order_of_groups(groups[known])
@@ -200,4 +202,4 @@ def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> 
 def _counted(card: ModelCard, count: int) -> dict[str, Any]:
     """With groups, the risk is a mean over them, and `rows_needed` counts them."""
     column = card.data.group_column
-    return {"groups": count, "unit": group_words(column)[1]} if column else {}
+    return {"groups": count, "unit": "groups"} if column else {}

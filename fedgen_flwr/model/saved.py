@@ -75,8 +75,9 @@ class SavedModel:
         pairs["inputs"] = tuple(
             (s.shape, [(c.name, c.categories) for c in s.columns]) for s in (own.schema, schema)
         )  # type: ignore[assignment]
-        for key in own.family.input_keys if training.features else ():  # 0 leaves them unused
-            pairs[key] = getattr(own.training, key), getattr(training, key)
+        if training.features:  # 0 leaves them unused
+            for key in own.family.input_keys:
+                pairs[key] = getattr(own.training, key), getattr(training, key)
         if not schema.classes and own.training.solver == "exact":  # SGD scales the label
             raise InputError(
                 f"init={training.init!r} is an exact regression, which cannot be trained further. "

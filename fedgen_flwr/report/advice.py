@@ -28,7 +28,9 @@ class Advice(FewestRounds):
 
 def on_rounds(found: FewestRounds, folder: Path, say: Amounts) -> Advice:
     """Word what was found for one combination of the other swept keys."""
-    choice, within = label(found.choice), _within(found, say) + " plus price" * found.is_priced
+    choice, within = label(found.choice), _within(found, say)
+    if found.is_priced:
+        within += " plus price"
     text = (
         f"Use {choice}, the fewest rounds that come {within} ({say.plain(found.population_risk)})."
     )
@@ -94,19 +96,20 @@ def advise_growth(sweep: Sweep, gap: float | None = None) -> list[str]:
     if gap is not None and not (0 < gap < np.inf and "K" in sweep.keys):
         raise InputError(f"A gap of {gap} needs to be above 0, and a study that swept K.")
     answers = []
-    for others, group in sweep.holding_all_but("K", "n") if {"K", "n"} & set(sweep.keys) else ():
-        # Along each key with the other at its largest, since growth would start from there.
-        edges = {
-            key: _at_largest(group, other)
-            for key, other in (("K", "n"), ("n", "K"))
-            if key in sweep.keys
-        }
-        texts = [_compare(edges, next(f for f in _RISKS if f in sweep.figures))]
-        if gap is not None:
-            texts.append(
-                _clients_for(edges["K"], next(f for f in _GAPS if f in sweep.figures), gap)
-            )
-        answers += [f"At {label(others)}: {text}" if others else text for text in texts]
+    if {"K", "n"} & set(sweep.keys):
+        for others, group in sweep.holding_all_but("K", "n"):
+            # Along each key with the other at its largest, since growth would start from there.
+            edges = {
+                key: _at_largest(group, other)
+                for key, other in (("K", "n"), ("n", "K"))
+                if key in sweep.keys
+            }
+            texts = [_compare(edges, next(f for f in _RISKS if f in sweep.figures))]
+            if gap is not None:
+                texts.append(
+                    _clients_for(edges["K"], next(f for f in _GAPS if f in sweep.figures), gap)
+                )
+            answers += [f"At {label(others)}: {text}" if others else text for text in texts]
     return answers
 
 

@@ -65,7 +65,8 @@ class Amounts:
     def change(self, found: Estimate) -> str:
         """Write a difference, as in '1.2 points (95% interval: 0.4 to 2.0)'."""
         mean, low, high = (self.plain(v, found.reach).removesuffix("%") for v in _parts(found))
-        mean += " points" * self.is_rate()
+        if self.is_rate():
+            mean += " points"
         return mean if math.isnan(found.high) else f"{mean} (95% interval: {low} to {high})"
 
     def cell(self, found: Estimate, figure: str = "risk") -> str:

@@ -39,7 +39,9 @@ class Block:
 
 def cell(value: object) -> str:
     """Write any value of a table. JSON has null where a figure is NaN."""
-    return "–" if value is None else number(value) if isinstance(value, float) else str(value)
+    if value is None:
+        return "–"
+    return number(value) if isinstance(value, float) else str(value)
 
 
 def words(name: str) -> str:

@@ -9,7 +9,6 @@ import pandas as pd
 
 from clients.learners.registry import FAMILIES
 from clients.protocol.data import SYNTHETIC
-from clients.protocol.labels import group_words
 from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.amounts import Amounts
@@ -80,7 +79,7 @@ def warnings(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> lis
         column = results.config.get("group-column")
         found.append(
             f"Warning: about {rare_rows:.0f} of the held-out "
-            f"{group_words(column)[1] if column else 'rows'} have the rarer class. That is too few "
+            f"{'groups' if column else 'rows'} have the rarer class. That is too few "
             "to judge an AUC, a sensitivity or a threshold by, and some may be missing."
         )
     if max(results.card(row["run"]).findings.get("last_step", [0])) > _LARGEST_LAST_STEP:

@@ -2,7 +2,6 @@
 
 import math
 
-from clients.protocol.labels import group_words
 from fedgen_flwr.analysis.claims import Claim, Scope
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.new_client import QUANTILE
@@ -51,7 +50,7 @@ def _percent(share: float) -> str:
 
 
 def _rows(about: About, scope: Scope) -> str:
-    one, many = group_words(about.group_column) if about.group_column else ("", "rows")
+    one, many = ("group", "groups") if about.group_column else ("", "rows")
     rows = f"distinct {many}" if about.distinct else many
     whose, alike = ("the rows of ", f", when every {one} counts the same") if one else ("", "")
     if about.quantity == "mean":
@@ -77,7 +76,7 @@ def _conditions(about: About) -> str:
         (about.proviso, f" ({about.proviso})"),
         (
             about.groups_may_overlap,
-            f", if no {group_words(about.group_column)[0]} is at two clients",
+            ", if no group is at two clients",
         ),
     )
     return "".join(clause for applies, clause in clauses if applies)
@@ -99,9 +98,12 @@ def what_it_bounds(about: About) -> str:
         what = "generalization error in expectation over data and training, not in this run"
         what += "" if about.rows == "own" else f"; {_UNLIKE_THE_TEST_SPLIT}"
     if about.group_column:
-        what += f", as a mean over {group_words(about.group_column)[1]}"
-    drawn = "for the clients that were drawn: " * about.drawn_only
-    return f"{drawn}{'on distinct rows: ' * about.distinct}{what}{_conditions(about)}"
+        what += ", as a mean over groups"
+    if about.distinct:
+        what = f"on distinct rows: {what}"
+    if about.drawn_only:
+        what = f"for the clients that were drawn: {what}"
+    return what + _conditions(about)
 
 
 def on_clients(scope: Scope) -> list[str]:
@@ -128,8 +130,10 @@ def on_rows(scope: Scope) -> list[str]:
             "far higher."
         ]
     if scope.group_column:
-        several = group_words(scope.group_column)[1]
-        return [f"New data are the rows of new {several}, and one with many rows counts no more."]
+        return [
+            f"A group is all rows with one {scope.group_column!r}. New data are the rows of new "
+            "groups, and one with many rows counts no more."
+        ]
     if scope.distinct:
         return ["Copies of a row count once in these figures."]
     return ["Copies of a row count separately in these figures."] if scope.repeats.copies else []

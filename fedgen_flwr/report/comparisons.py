@@ -42,7 +42,9 @@ def methods_block(records: Sequence[Record], swept: Sequence[str], say: Amounts)
         [
             *(key_cell(record[key]) for key in swept),
             *own,
-            key_cell(reached if (reached := record["rounds_to_target"]) != math.inf else None),
+            key_cell(
+                None if record["rounds_to_target"] == math.inf else record["rounds_to_target"]
+            ),
             f"{record['megabytes']:.4g}",
         ]
         for record, own in zip(records, cells, strict=True)

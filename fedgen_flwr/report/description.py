@@ -9,7 +9,6 @@ import pandas as pd
 
 from clients.protocol.data import NAMED_DATASETS
 from clients.protocol.errors import as_typed, listing
-from clients.protocol.labels import group_words
 from fedgen_flwr.analysis.claims import Scope
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.config.keys import Config
@@ -93,7 +92,7 @@ def description(results: StoredStudy, row: "pd.Series[Any]", scope: Scope) -> st
     clients = f"{scope.clients} client{'s' * (scope.clients != 1)}"
     if scope.trained < scope.clients:
         clients = f"{scope.trained} of the {clients}"
-    rows = group_words(scope.group_column)[1] if scope.group_column else "rows"
+    rows = "groups" if scope.group_column else "rows"
     text = (
         f"The saved model is {model}, trained by {method} in {rounds} on {row['train_rows']:,.0f} "
         f"{rows} of {data}, from {clients}."

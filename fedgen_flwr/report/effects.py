@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.errors import listing
-from clients.protocol.labels import group_words
 from fedgen_flwr.algorithms.within_sites import Verdict
 from fedgen_flwr.analysis.intervals import number
 from fedgen_flwr.model.coefficients import effects_table
@@ -106,8 +105,8 @@ def _description(card: ModelCard) -> str:
         f"The model is a {'logistic' if card.schema.classes else 'linear'} regression on "
         f"{rows:,.0f} complete rows, with no penalty and {intercepts}."
     )
-    if column := card.data.group_column:
-        clusters = f"{groups:,.0f} {group_words(column)[1]}"
+    if card.data.group_column:
+        clusters = f"{groups:,.0f} groups"
         text += f" The intervals use the bias-corrected sandwich, with the {clusters} as clusters."
     return text
 

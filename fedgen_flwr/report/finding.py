@@ -99,7 +99,7 @@ def _ranking(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:
     best = min((name for name in risks if risks[name].trials), key=lambda name: risks[name].mean)
     runs = sweep.runs[sweep.runs[key] == best]
     is_personal = "global_risk" in runs and runs["global_risk"].notna().any()
-    own = ", with the clients' own models, which are not saved" * bool(is_personal)
+    own = ", with the clients' own models, which are not saved" if is_personal else ""
     text = (
         f"Of {len(methods)} methods, {best} has the lowest {say.noun} on new {unit}, at "
         f"{say.level(risks[best])}{own}."
@@ -121,11 +121,11 @@ def _ranking(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:
 
 def _cost_of_privacy(sweep: Sweep, saved: dict[str, Any], say: Amounts, unit: str) -> str:
     *private, (_, plain) = sorted(sweep.split(["epsilon"]), key=lambda pair: pair[0]["epsilon"])
-    levels = (
-        f"{say.plain((own := runs.estimate('population_risk')).mean, own.reach)} at {label(labels)}"
-        + " (the saved model's setting)" * (labels == saved)
-        for labels, runs in private[::-1]
-    )
+    levels = []
+    for labels, runs in reversed(private):
+        own = runs.estimate("population_risk")
+        remark = " (the saved model's setting)" if labels == saved else ""
+        levels.append(f"{say.plain(own.mean, own.reach)} at {label(labels)}{remark}")
     risk, cost = plain.estimate("population_risk"), private[0][1].minus(plain, "population_risk")
     return (
         f"The {say.noun} on new {unit} is {say.plain(risk.mean, risk.reach)} without noise, "
@@ -149,9 +149,11 @@ def _change(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:
     if not gap.trials:
         return f"No trial has finished at both {label(first)} and {label(last)}."
     mix = " at their mix of classes" if "reweighted_risk" in sweep.runs else ""
+    target = f"{label(last)} rounds" if key == "R" else label(last)
+    if others:
+        target += f" at {label(others)}"
     text = (
-        f"From {label(first)} to "
-        f"{label(last)}{' rounds' * (key == 'R')}{f' at {label(others)}' if others else ''}, the "
+        f"From {label(first)} to {target}, the "
         f"{say.noun} on new {unit} {_moves(risk, say)}. The generalization error, which is how far "
         f"that lies above the {say.noun} on training {unit}{mix}, {_moves(gap, say)}."
     )

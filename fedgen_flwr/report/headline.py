@@ -3,7 +3,6 @@
 from typing import Any
 
 from clients.protocol.errors import InputError
-from clients.protocol.labels import group_words
 from fedgen_flwr.analysis import by_client
 from fedgen_flwr.analysis.advice import fewest_rounds, smallest_epsilon
 from fedgen_flwr.analysis.claims import (
@@ -61,7 +60,7 @@ def headline(results: StoredStudy) -> Headline:
         worst = risks.dropna().nlargest(5, "risk").to_dict("records")
         clients = clients.iloc[:0]
     picks = runs.loc[runs["run"] == run].filter([*results.tuned, "left_out"]).dropna(axis=1)
-    unit = group_words(scope.group_column)[1] if scope.group_column else "rows"
+    unit = "groups" if scope.group_column else "rows"
     means: Any = {figure: setting.estimate(figure).mean for figure in sweep.figures}
     return means | Headline(
         description=description(results, row, scope),
@@ -100,7 +99,11 @@ def _saved_setting(labels: dict[str, Any], level: list[str], sweep: Sweep) -> st
     """Say which of a sweep's settings is saved, and how good that one is."""
     if not labels:
         return ""
-    lost = ["The clients' own models are not saved."] * ("population_personal_risk" in sweep.runs)
+    lost = (
+        ["The clients' own models are not saved."]
+        if "population_personal_risk" in sweep.runs
+        else []
+    )
     return " ".join([f"It has {label(labels)}.", *level, *lost])
 
 

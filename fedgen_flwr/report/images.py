@@ -37,7 +37,8 @@ class Shown:
 def shown(picture: Picture, folder: Path | None) -> Shown:
     """Draw a picture once for the page and its PNG file, and write that and a PDF to a folder."""
     figure = picture.figure
-    (canvas := FigureCanvasAgg(figure)).draw()
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
     figure.set_layout_engine(None)  # the layout is settled, and slow to redo
     image = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
     parts = [(image.crop(_box(axes, image)), _in_words(axes)) for axes in picture.panels]
@@ -50,14 +51,16 @@ def shown(picture: Picture, folder: Path | None) -> Shown:
         for part, text in parts or [(image, picture.caption)]
     ]
     if folder:
-        figure.savefig(buffer := io.BytesIO(), format="pdf")
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="pdf")
         write_atomically(folder / f"{picture.name}.pdf", buffer.getvalue())
         write_atomically(folder / f"{picture.name}.png", _png(image, dpi=(figure.dpi,) * 2))
     return Shown(picture.caption, panels)
 
 
 def _png(image: Image.Image, **options: object) -> bytes:
-    image.save(buffer := io.BytesIO(), "png", compress_level=3, **options)
+    buffer = io.BytesIO()
+    image.save(buffer, "png", compress_level=3, **options)
     return buffer.getvalue()
 
 
@@ -77,7 +80,8 @@ def _in_words(axes: Axes) -> str:
             first, last = (
                 write.format_data_short(float(f"{v:.2g}")).strip() for v in values[[0, -1]]
             )
-            name = "" if (label := str(line.get_label())).startswith("_") else f"{label} "
+            label = str(line.get_label())
+            name = "" if label.startswith("_") else f"{label} "
             ranges.append(f"{name}from {first} to {last}")
     what = " against ".join(filter(None, (axes.get_ylabel().replace("\n", " "), axes.get_xlabel())))
     return f"{what}: {'; '.join(ranges)}" if ranges else what

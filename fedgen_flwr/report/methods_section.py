@@ -3,7 +3,6 @@
 import math
 
 from clients.protocol.errors import listing
-from clients.protocol.labels import group_words
 from fedgen_flwr.analysis.statistics import label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.privacy import not_covered, rounded_up, saved_privacy
@@ -74,7 +73,7 @@ def _training(results: StoredStudy, run: int) -> list[str]:
     if results.value_in(row, "secure-sums") is True:
         found.append("The clients' sums were masked (Bonawitz et al. 2017).")
     if results.is_private and float(results.value_in(row, "epsilon")) < math.inf:
-        unit = group_words(card.data.group_column)[0] if card.data.group_column else "row"
+        unit = "group" if card.data.group_column else "row"
         found.append(
             f"Each {unit}'s gradient was clipped to the norm "
             f"{float(results.value_in(row, 'row-clip')):g}, and each client added Gaussian noise."

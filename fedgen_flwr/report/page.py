@@ -46,7 +46,8 @@ def write_report(results: StoredStudy, headline: Headline, target: float | None)
         headline["rounds_to"] = results.rounds_to(target).to_dict("records")
     content = _content(results, headline, results.path / "figures")
     page = _templates.get_template("page").render(**content, name=results.path.name)
-    write_atomically(path := results.path / "report.html", page.encode())
+    path = results.path / "report.html"
+    write_atomically(path, page.encode())
     return path
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import pandas as pd
 
-from clients.protocol.labels import group_words
 from fedgen_flwr.analysis.claims import is_picked_without_noise
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.results.cards import ModelCard, Privacy
@@ -65,10 +64,12 @@ def protection(card: ModelCard) -> str:
     assert card.privacy
     epsilon, delta = rounded_up(card.privacy.epsilon), rounded_up(card.privacy.delta)
     unit = "any one training row"
-    if column := card.data.group_column:
-        unit = f"all training rows of any one {group_words(column)[0]} at one client"
-    runs = f", counting all {card.privacy.runs} runs that shaped it" * (card.privacy.runs > 1)
-    given = ", if its first model never met these rows" * card.privacy.rests_on_statement
+    if card.data.group_column:
+        unit = "all training rows of any one group at one client"
+    runs = (
+        f", counting all {card.privacy.runs} runs that shaped it" if card.privacy.runs > 1 else ""
+    )
+    given = ", if its first model never met these rows" if card.privacy.rests_on_statement else ""
     factor = f"{rounded_up(math.exp(epsilon)):g}" if epsilon < 20 else f"exp({epsilon:g})"
     return (
         f"The saved model is differentially private, with ε = {epsilon:g} and δ = {delta:g}{runs}"

@@ -111,14 +111,13 @@ def _on_errors(
     yield _section("How much privacy can I afford?", [advice if on_privacy else None])
     # An exact solver's rounds are flat, and curves of some trials would end beside the answer.
     is_telling = not swept and results.config.get("solver") != "exact" and len(results.runs) <= 3
-    course = [picture("rounds")] * (
-        results.config.get("solver") != "exact" or "trees" in results.config["model"]
-    )
+    has_course = results.config.get("solver") != "exact" or "trees" in results.config["model"]
+    course = picture("rounds") if has_course else None
     reached = blocks.records_block("Rounds to the target", headline.get("rounds_to", ()))
     yield _section(
         "How many rounds are enough?",
-        [advice if on_rounds and not on_privacy else None, reached, *course * is_telling],
-        [*course * (not is_telling), picture("rate"), picture("contraction")],
+        [advice if on_rounds and not on_privacy else None, reached, course if is_telling else None],
+        [None if is_telling else course, picture("rate"), picture("contraction")],
     )
     growth = [None if on_rounds or on_privacy else advice, picture("slopes-K"), picture("slopes-n")]
     yield _section("Do more clients or more rows help?", growth, [_slopes(results)])

@@ -149,12 +149,11 @@ def heading(study: str, found: Mapping[str, Any]) -> Iterator[str]:
 
 def lines(found: Mapping[str, Any], verb: str) -> Iterator[str]:
     """Word an `account`. `verb` is 'left' or 'would leave'."""
+    texts = dict(found["texts"])
+    remarks = [f"Remark: {text!r}" for text in texts.pop("Remark", ())]
     sections = {
-        f"Texts that {verb}, in full": [
-            f"{kind}: {_quoted(texts)}"
-            for kind, all_texts in found["texts"].items()
-            for texts in ([[text] for text in all_texts] if kind == "Remark" else [all_texts])
-        ],
+        f"Texts that {verb}, in full": [f"{k}: {_quoted(own)}" for k, own in texts.items()]
+        + remarks,
         f"Numbers that {verb} as they are": found["numbers"],
         f"Numbers that {verb} masked, so that the server can read only the sites' total": found[
             "masked"

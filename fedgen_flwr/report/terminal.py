@@ -146,7 +146,8 @@ def print_forecast(console: Console, forecast: dict[str, Any]) -> None:
     for note in forecast["notes"]:
         say(console, note)
     settings = forecast["settings"]
-    extra = f" and {count:,} more for comparison" if (count := forecast["extra_runs"]) else ""
+    count = forecast["extra_runs"]
+    extra = f" and {count:,} more for comparison" if count else ""
     lines = [
         f"The study has {forecast['runs']:,} runs{extra}, in {forecast['exchanges']:,} exchanges "
         "of messages. The megabytes are one run's traffic.",

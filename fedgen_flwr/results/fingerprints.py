@@ -72,7 +72,8 @@ def _file_of(module: str) -> Path | None:
 
 def _notebook_sources(factory: object) -> Iterator[str]:
     """A notebook has no file, but Python keeps the source of each function and method."""
-    for member in vars(factory).values() if isinstance(factory, type) else [factory]:
+    members = vars(factory).values() if isinstance(factory, type) else [factory]
+    for member in members:
         if inspect.isfunction(member):
             try:
                 yield ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(member))))

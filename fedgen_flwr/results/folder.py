@@ -176,8 +176,9 @@ class Folder:
     def write_summary(self, summary: Summary, *, with_copy: bool = False) -> None:
         """Store the summary, with null for what is not a number. `resume` can use the copy."""
         text = to_json(summaries.spelling_inf(summary), indent=2, inf_nan_mode="null") + b"\n"
-        for name in ("parts/summary.json", "summary.json") if with_copy else ("summary.json",):
-            write_atomically(self.path / name, text)
+        if with_copy:
+            write_atomically(self.path / "parts/summary.json", text)
+        write_atomically(self.path / "summary.json", text)
 
     def summary_to_resume(self) -> Summary:
         """Return the summary, or if it is damaged, enough of one to go on."""
@@ -291,9 +292,10 @@ class Folder:
 
     def publish(self) -> None:
         """Write the CSV files anew from the stored runs."""
-        for name in CSV_TABLES if self._parts() else ():
-            if len((table := self.read_table(name)).columns):
-                write_atomically(self.path / f"{name}.csv", to_csv(table).encode())
+        if self._parts():
+            for name in CSV_TABLES:
+                if len((table := self.read_table(name)).columns):
+                    write_atomically(self.path / f"{name}.csv", to_csv(table).encode())
 
 
 def labelled(labels: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:

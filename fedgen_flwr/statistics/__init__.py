@@ -4,7 +4,7 @@ from functools import cache
 from typing import Literal
 
 from clients.protocol.model import Task, Training
-from clients.protocol.run import Deal, Measurement, Plugin, RowSet, Run
+from clients.protocol.run import Measurement, Partition, Plugin, RowSet, Run
 from clients.protocol.statistic import Statistic
 
 
@@ -24,7 +24,7 @@ def measuring(
     return Measurement(name, plugin, rows, by_client, model, last_only)
 
 
-def without_model(measurement: Measurement, deal: Deal | None = None, trial: int = 0) -> Run:
+def without_model(measurement: Measurement, deal: Partition | None = None, trial: int = 0) -> Run:
     """Return a run that only measures rows: those of the named clients, or else of a deal."""
-    deal = deal or Deal(partition="natural")
+    deal = deal or Partition(partition="natural")
     return Run(Task((), 0), Training(model=""), deal, trial, measurements=(measurement,))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,13 +14,11 @@ from clients.protocol.messages import ROWS
 from clients.protocol.metric import CURVE, OfMetric, statistic_of
 from clients.protocol.run import RowSet
 from clients.protocol.statistic import totals_named, totals_of
+from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.statistics.risk import error_of_a_risk
-from fedgen_flwr.study.entries import Entry
 from strategies.data_summary import DataSummary
 from strategies.schedule import Plan
 from strategies.stack import RunProgress
-
-Pairs: TypeAlias = Sequence[tuple[Entry, RunProgress]]
 
 
 def client_columns(plan: Plan, run: RunProgress) -> Arrays:
@@ -45,16 +43,16 @@ def client_columns(plan: Plan, run: RunProgress) -> Arrays:
     return columns
 
 
-def client_rows(pairs: Pairs, data_summary: DataSummary) -> pd.DataFrame:
+def client_rows(entries: Sequence[Entry], data_summary: DataSummary) -> pd.DataFrame:
     """Return each client's sizes, risks and metrics."""
-    pairs = [(entry, run) for entry, run in pairs if run.by_client and not run.is_stopped]
-    if not pairs:
+    entries = [e for e in entries if e.progress.by_client and not e.progress.is_stopped]
+    if not entries:
         return pd.DataFrame()
-    plans = [entry.plan for entry, _ in pairs]
-    by_run = [client_columns(entry.plan, run) for entry, run in pairs]
+    plans = [entry.plan for entry in entries]
+    by_run = [client_columns(entry.plan, entry.progress) for entry in entries]
     sizes = np.array([(len(plan.clients), len(plan.unseen)) for plan in plans])
     columns = {
-        "run": np.repeat([entry.number for entry, _ in pairs], sizes.sum(axis=1)),
+        "run": np.repeat([entry.number for entry in entries], sizes.sum(axis=1)),
         "client": np.array([name for plan in plans for name in plan.clients + plan.unseen], object),
         "role": np.repeat(np.tile(["participant", "unseen"], len(plans)), sizes.ravel()),
     }
@@ -69,9 +67,9 @@ def client_rows(pairs: Pairs, data_summary: DataSummary) -> pd.DataFrame:
     return table
 
 
-def curve_rows(pairs: Pairs) -> pd.DataFrame:
+def curve_rows(entries: Sequence[Entry]) -> pd.DataFrame:
     """Return the metrics' curves on held-out rows: each client's, and under the name '' all's."""
-    found = list(_curves(pairs))
+    found = list(_curves(entries))
     if not found:
         return pd.DataFrame()
     labels = pd.DataFrame([labels for labels, _ in found])
@@ -81,9 +79,10 @@ def curve_rows(pairs: Pairs) -> pd.DataFrame:
     return table.assign(point=point, x=x, y=y, weight=weight).dropna()
 
 
-def _curves(pairs: Pairs) -> Iterator[tuple[dict[str, Any], Array]]:
+def _curves(entries: Sequence[Entry]) -> Iterator[tuple[dict[str, Any], Array]]:
     statistic = cache(statistic_of)
-    for entry, run in (pair for pair in pairs if not pair[1].is_stopped):
+    for entry in (entry for entry in entries if not entry.progress.is_stopped):
+        run = entry.progress
         for one in entry.plan.run.measurements:
             if not isinstance(made := statistic(one), OfMetric):
                 continue

@@ -44,7 +44,8 @@ def draft(spec: DataSpec) -> str:
         raise InputError("A dictionary is for a table. For images, name the classes with classes.")
     if dataset.missing_codes:
         missing = ",".join(filter(None, [spec.missing, *dataset.missing_codes]))
-        dataset = sources.load(reading := replace(reading, missing=missing))
+        reading = replace(reading, missing=missing)
+        dataset = sources.load(reading)
     names, label = [column.name for column in dataset.columns], ""
     if spec.label_column:
         find_label(names, spec.label_column)

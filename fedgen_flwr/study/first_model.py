@@ -18,8 +18,8 @@ from clients.protocol.labels import as_spelt, fold
 from clients.protocol.messages import ModelInfo, Setup
 from clients.protocol.model import Layout, Training
 from clients.protocol.run import TrainedRows
-from fedgen_flwr.certificates.base import History
 from fedgen_flwr.config.keys import Config
+from fedgen_flwr.config.setting import History
 from fedgen_flwr.model.saved import SavedModel, has_card, open_model
 from fedgen_flwr.results import migrate
 from fedgen_flwr.results.cards import ModelCard

@@ -4,7 +4,7 @@ from typing import Any
 
 from clients.protocol.algorithm import BYTES_PER_VALUE, Algorithm
 from clients.protocol.plugins import overrides
-from fedgen_flwr.study.entries import Entry
+from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.study.notes import opening_notes
 from fedgen_flwr.study.planner import Planner
 from fedgen_flwr.study.stacking import cut_into_stacks, expected_seconds, run_bytes
@@ -39,8 +39,9 @@ def forecast(planner: Planner) -> dict[str, Any]:
 
 def _traffic(entry: Entry) -> int:
     """Estimate a run's bytes. What an algorithm sends beside the model is taken to be as large."""
-    plan, layout, algorithm = entry.plan, entry.conditions.model.layout, entry.conditions.algorithm
+    plan, layout, algorithm = entry.plan, entry.setting.model.layout, entry.setting.algorithm
     size = layout.size - layout.frozen - int(algorithm.stays(layout).sum())
     down = size * (1 + overrides(algorithm, Algorithm, "broadcast"))
     up = down if algorithm.trains else size * (size + 1)
-    return (plan.per_round or len(plan.clients)) * plan.run.rounds * (down + up) * BYTES_PER_VALUE
+    drawn = plan.per_round or len(plan.clients)
+    return drawn * plan.run.rounds * (down + up) * BYTES_PER_VALUE

@@ -5,7 +5,7 @@ from itertools import product
 
 from clients.protocol.errors import InputError
 from fedgen_flwr.config.catalogue import keys_of, shapes
-from fedgen_flwr.config.resolve import Setting
+from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.config.sweeps import spell
 
 

@@ -85,7 +85,8 @@ def store_partition(
             "train on what another holds out. Use one whose partitions are disjoint."
         )
     numbers = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
-    np.save(buffer := io.BytesIO(), np.array([numbers, members]))
+    buffer = io.BytesIO()
+    np.save(buffer, np.array([numbers, members]))
     return {"partition": store_file(buffer.getvalue(), "partition.npy", folder), "K": len(parts)}
 
 

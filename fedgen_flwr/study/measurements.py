@@ -7,7 +7,7 @@ from typing import Any
 
 from clients.protocol.data import SYNTHETIC
 from clients.protocol.run import REPORTED, Measurement, RowSet
-from fedgen_flwr.config.resolve import Setting
+from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.statistics import measuring
 from fedgen_flwr.statistics.detection import Detection
 from fedgen_flwr.statistics.drift import Drift

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 from clients.protection.policy import TWO_SITES
 from clients.protocol.errors import Note, as_typed, listing, warning
-from clients.protocol.labels import group_words
+from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.config.catalogue import KEYS
 from fedgen_flwr.results.summary import duration
 from fedgen_flwr.study import small_cells
-from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.gpus import idle_gpu_warning
 from fedgen_flwr.study.planner import Planner
 from fedgen_flwr.study.stacking import expected_seconds, inseparable, run_bytes
@@ -37,13 +36,13 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
             "more rounds on the same rows, set passes."
         )
     if data.reserves and not configs[0].holds_nothing_out:
-        units = group_words(configs[0].group_column)[1] if configs[0].group_column else "rows"
+        units = "groups" if configs[0].group_column else "rows"
         aim = "for bins or class weights" if configs[0].dictionary else "to scale the columns"
         yield Note(
             f"A tenth of each client's {units} (at most 1,000, and of a small client up to a "
             f"quarter) is set aside {aim}, and counts in no figure."
         )
-    infos = [conditions.model for conditions in planner.conditions]
+    infos = [setting.model for setting in planner.settings]
     if data.simulated and all(i.device == "cpu" for i in infos):
         yield from idle_gpu_warning(configs)
     yield from (note for info in infos for note in info.notes)
@@ -89,12 +88,12 @@ def _on_plugins(planner: Planner) -> Iterator[Note]:
                 f"the field {name!r} of {plugin} keeps its default, because {name} is one of "
                 "FedGen's own keys. To set it with a key, rename the field."
             )
-    for conditions in planner.conditions:
-        if conditions.algorithm.assumes_plain_steps and not conditions.model.takes_plain_steps:
-            key = "local" if conditions.config.optimizer == "sgd" else "optimizer"
+    for setting in planner.settings:
+        if setting.algorithm.assumes_plain_steps and not setting.model.takes_plain_steps:
+            key = "local" if setting.config.optimizer == "sgd" else "optimizer"
             yield warning(
-                f"strategy={conditions.config.strategy} assumes plain SGD steps, and "
-                f"{key}={conditions.config[key]} has another optimizer. Its "
+                f"strategy={setting.config.strategy} assumes plain SGD steps, and "
+                f"{key}={setting.config[key]} has another optimizer. Its "
                 "corrections are then wrongly scaled, and the model may be far worse than under "
                 "fedavg. Leave one of the two keys out."
             )

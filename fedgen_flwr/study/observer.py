@@ -27,12 +27,12 @@ from clients.protocol.statistic import (
     totals_of,
 )
 from fedgen_flwr.analysis.risks import with_gaps
+from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.certificates.judging import CERTIFICATES
 from fedgen_flwr.config.named_metrics import NAME_IS_TAKEN
 from fedgen_flwr.statistics import measuring
 from fedgen_flwr.statistics.buffers import Buffers
 from fedgen_flwr.statistics.class_sizes import ClassSizes
-from fedgen_flwr.study.entries import Entry
 from strategies.round import Ask
 from strategies.schedule import Plan
 from strategies.stack import DivergedError, RunProgress, Stack

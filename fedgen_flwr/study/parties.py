@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from clients.protocol.errors import InputError, listing
 from clients.protocol.messages import Description, Setup
 from clients.protocol.run import dealt_names
-from fedgen_flwr.config.resolve import Setting
+from fedgen_flwr.config.setting import Setting
 from strategies.data_summary import DataSummary
 from strategies.schedule import Plan
 

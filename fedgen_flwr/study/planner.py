@@ -15,24 +15,24 @@ from clients.protocol.data import NAMED_DATASETS, Schema, split_names
 from clients.protocol.errors import InputError, listing
 from clients.protocol.messages import CACHE_SHARE, Describe, Inspect, ModelInfo, Setup
 from clients.protocol.metric import statistic_of
-from clients.protocol.plugins import build, overrides
-from clients.protocol.run import Deal, Measurement, Noise, RowSet, Run, dealt_names, is_split
+from clients.protocol.plugins import overrides
+from clients.protocol.run import Measurement, Noise, Partition, RowSet, Run, dealt_names, is_split
 from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS
-from fedgen_flwr.certificates.base import Conditions
+from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.certificates.holdout import require_later_shards
 from fedgen_flwr.certificates.judging import with_evidence
 from fedgen_flwr.config import held_out
 from fedgen_flwr.config.evaluation import evaluated_rounds, trained_rows
 from fedgen_flwr.config.implied import implied_keys
-from fedgen_flwr.config.keys import Resolved
+from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.membership import Members, Membership, split_members
 from fedgen_flwr.config.named_metrics import named_metrics, require_probabilities, try_out
-from fedgen_flwr.config.resolve import Setting, data_spec, plugin, resolve
+from fedgen_flwr.config.resolve import data_spec, plugin, resolve
+from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.config.sweeps import Keys, refuse_if_large
 from fedgen_flwr.statistics import measuring, without_model
 from fedgen_flwr.statistics.class_sizes import ClassSizes
 from fedgen_flwr.study import baselines, growth, parties, privacy, tuning
-from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.first_model import FirstModel
 from fedgen_flwr.study.fitted_task import Tasks
 from fedgen_flwr.study.measurements import measurements_of
@@ -101,12 +101,12 @@ class Planner:
         self._refuse_many_runs()
         stages = [settings_of(old) for old in earlier]
         order = list(growth.in_order_of_numbers([*stages, self.settings]))
-        self.conditions = self._inspect(timed=timed)
+        self.settings = self._inspected(timed=timed)
         self.entries = list(self._entries(order))
         privacy.require_budgets(self.entries, self.data)
         if self.tuned:
             self.entries = list(tuning.as_candidates(self.entries, self.tuned))
-        size = sum(4 * entry.conditions.model.layout.size for entry in self.entries)
+        size = sum(4 * entry.setting.model.layout.size for entry in self.entries)
         if size > MOST_MODEL_BYTES:
             raise InputError(
                 f"This study's final models would take {size / 1e9:.0f} GB, and the limit is "
@@ -139,7 +139,7 @@ class Planner:
                 f"{MOST_ASSIGNMENTS:,}. Lower trials or K, or sweep fewer values."
             )
 
-    def _count_rows(self, deal: Deal, trials: int) -> Array:
+    def _count_rows(self, deal: Partition, trials: int) -> Array:
         """Count the rows that a partition gives each client, [trials, clients, classes]."""
         if not self.data.simulated:
             raise InputError("Only a simulation can divide its rows. Leave partition out.")
@@ -186,8 +186,8 @@ class Planner:
             run = replace(run, checkpoint=held_out.checkpoint_round(config.R, members.rows))
         return run, members
 
-    def _inspect(self, *, timed: bool) -> list[Conditions]:
-        """Ask a node what each setting's model is like."""
+    def _inspected(self, *, timed: bool) -> list[Setting]:
+        """Return the settings with what a node says of each one's model."""
         runs, members = zip(*(self._run(setting, 0) for setting in self.settings), strict=True)
         slow_rows = self.config.trials * sum(
             trained_rows(setting.config, drawn.rows)
@@ -200,7 +200,7 @@ class Planner:
         request = Inspect(self.setup, runs, "speed" if is_timed else "facts", self.config.trials)
         infos: Sequence[ModelInfo] = self._federation.ask(request)
         require_probabilities(self.config, self._metrics, infos)
-        conditions = []
+        settings = []
         rivals = Counter(tuning.untuned(setting, self.tuned) for setting in self.settings)
         for setting, info in zip(self.settings, infos, strict=True):
             if info.family_title not in ("", setting.config.family.title):
@@ -209,28 +209,27 @@ class Planner:
                     "family. Name it with model=module:factory, and install it on the server too."
                 )
             self.first_model.require_fit(self.setup, setting.training, info)
-            algorithm = build(setting.algorithm, Algorithm)
-            algorithm.stays(info.layout)  # which refuses a model that lacks such layers
+            setting.algorithm.stays(info.layout)  # which refuses a model that lacks such layers
             history = self.first_model.history(self.setup, info)
             candidates = rivals[tuning.untuned(setting, self.tuned)]
-            facts = history, setting.floor, candidates, self.data.repeats
-            conditions.append(Conditions(setting.config, info, algorithm, *facts))
-        return conditions
+            settings.append(replace(setting, model=info, history=history, candidates=candidates))
+        return settings
 
-    def _plan(self, setting: Setting, algorithm: Algorithm, trial: int) -> Plan:
+    def _plan(self, setting: Setting, trial: int) -> Plan:
+        algorithm = setting.algorithm
         config, (run, members) = setting.config, self._run(setting, trial)
         if overrides(algorithm, Algorithm, "prepare", "finish", "stays") or not algorithm.trains:
-            run = replace(run, algorithm=setting.algorithm)
+            run = replace(run, algorithm=setting.plugin)
         if config.personalise:
             run = replace(run, personaliser=plugin(config, "personalise", config.personalise))
         elif overrides(algorithm, Algorithm, "personalise", "stays"):
-            run = replace(run, personaliser=setting.algorithm)
+            run = replace(run, personaliser=setting.plugin)
         scored = evaluated_rounds(
             config, members, self.data, trial, in_sweep=len(self.settings) > 1
         )
         plan = Plan(
             run=run,
-            algorithm=setting.algorithm,
+            algorithm=setting.plugin,
             clients=members.clients,
             rows=members.rows,
             R=config.R,
@@ -247,10 +246,7 @@ class Planner:
 
     def _plans(self, order: Sequence[tuple[int, int]]) -> list[Plan]:
         """Plan the runs of these trials and settings, under the cell rule."""
-        plans = [
-            self._plan(self.settings[index], self.conditions[index].algorithm, trial)
-            for trial, index in order
-        ]
+        plans = [self._plan(self.settings[index], trial) for trial, index in order]
         if self.setup.mask_keys:
             parties.require_one_federation(plans)
         if ruled := [
@@ -272,21 +268,21 @@ class Planner:
             return replace(plan, run=replace(plan.run, measurements=found))
 
         for (_, index), plan in zip(order, self._plans(order), strict=True):
-            setting, conditions = self.settings[index], self.conditions[index]
-            metrics = self._metrics if conditions.model.gives_log_odds else for_any_model
-            own = with_evidence(conditions, measured(plan, setting, metrics))
+            setting = self.settings[index]
+            metrics = self._metrics if setting.model.gives_log_odds else for_any_model
+            own = with_evidence(setting, measured(plan, setting, metrics))
             if plan.run.checkpoint:
-                require_later_shards(plan, conditions)
+                require_later_shards(plan, setting)
                 own = replace(own, kept_rounds=(plan.run.checkpoint,))
             for repeat in range(self.config.repeats):
                 run = replace(own.run, repeat=repeat)
-                yield Entry(next(numbers), setting, conditions, replace(own, run=run))
+                yield Entry(next(numbers), setting, replace(own, run=run))
             for kind, other in baselines.beside(
                 plan, setting.config, simulated=self.data.simulated
             ):
                 number = next(extra_numbers)
                 if other:
-                    yield Entry(number, setting, conditions, measured(other, setting, ()), kind)
+                    yield Entry(number, setting, measured(other, setting, ()), kind)
 
     def in_sweep_order(self) -> list[Entry]:
         """Return the runs in the order that they would have, had the study never been extended."""
@@ -306,14 +302,14 @@ class Planner:
 
     def first_models(self, entries: Sequence[Entry]) -> Array:
         """Return [runs, parameters]. Only a learner can make a random start, so a node is asked."""
-        models = np.zeros((len(entries), entries[0].conditions.model.layout.size), np.float32)
+        models = np.zeros((len(entries), entries[0].setting.model.layout.size), np.float32)
         drawn = {}
         for at, entry in enumerate(entries):
             run = entry.plan.run
             if run.training.draws_start:
                 drawn[at] = run
             elif self.first_model.source:
-                models[at] = self.first_model.parameters(entry.conditions.model)
+                models[at] = self.first_model.parameters(entry.setting.model)
         if drawn:
             models[[*drawn]] = self._federation.ask(
                 Inspect(self.setup, (*drawn.values(),), "first models")
@@ -321,6 +317,6 @@ class Planner:
         return models
 
 
-def _rounds_held(config: Resolved) -> int:
+def _rounds_held(config: Config) -> int:
     """Count what a run's schedule keeps in memory: each round, or each client's part in it."""
     return config.R * max(config.passes, config.K if config.per_round else 1)

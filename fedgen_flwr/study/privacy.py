@@ -9,16 +9,16 @@ from clients.protocol.accounting import USUAL_DELTA, delta_for, epsilon_of, mu_f
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
 from clients.protocol.run import Noise
-from fedgen_flwr.config.keys import Resolved
+from fedgen_flwr.certificates.entry import Entry
+from fedgen_flwr.config.keys import Config
 from fedgen_flwr.results.cards import Privacy
-from fedgen_flwr.study.entries import Entry
 from strategies.data_summary import DataSummary
 from strategies.schedule import Plan
 
 _ROUNDING = 1e-9
 
 
-def noise_for(config: Resolved, plan: Plan) -> Noise:
+def noise_for(config: Config, plan: Plan) -> Noise:
     """Return the least noise with which a run has its ε."""
     mu = mu_for(config.epsilon, delta_for(sum(plan.rows)))
     return Noise(config.row_clip, math.sqrt(_steps_of_a_row(plan).max()) / mu)
@@ -32,8 +32,8 @@ def _steps_of_a_row(plan: Plan) -> Array:
 
 def privacy_of(entry: Entry) -> Privacy | None:
     """Return the ε of a run's model. It counts all runs on the same rows that have shaped it."""
-    config, history = entry.setting.config, entry.conditions.history
-    is_tuned = entry.conditions.candidates > 1  # by validation rows, which have no noise
+    config, history = entry.setting.config, entry.setting.history
+    is_tuned = entry.setting.candidates > 1  # by validation rows, which have no noise
     if not config.is_private or history.mu == math.inf or is_tuned:
         return None
     delta, runs = delta_for(sum(entry.plan.rows)), 1 + history.private_runs

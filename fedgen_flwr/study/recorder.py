@@ -11,6 +11,7 @@ from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.data import AT_SITES, NAMED_DATASETS, split_names
 from clients.protocol.errors import InputError, Note, RunError, listing, warning
 from clients.protocol.statistic import Limits
+from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.config.evaluation import trained_rows
 from fedgen_flwr.config.idle_keys import check_learner_keys, idle_keys, refuse_idle_keys
 from fedgen_flwr.config.resolve import data_spec, resolved_keys
@@ -24,7 +25,6 @@ from fedgen_flwr.results.fingerprints import code_fingerprints, edited, require_
 from fedgen_flwr.results.folder import Folder, find_folder
 from fedgen_flwr.results.summary import Summary
 from fedgen_flwr.study import in_memory, parties, tuning
-from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.notes import opening_notes
 from fedgen_flwr.study.observer import StackObserver
 from fedgen_flwr.study.planner import Planner
@@ -35,7 +35,7 @@ from fedgen_flwr.study.stacking import cut_into_stacks
 from fedgen_flwr.study.tables import labels_of, to_part
 from fedgen_flwr.study.tensorboard import TensorBoardLog
 from strategies.data_summary import DataSummary
-from strategies.federation import Federation, Patience
+from strategies.federation import Federation, Timeouts
 from strategies.stack import Stack
 
 CHECKPOINT_SECONDS = 10.0
@@ -85,11 +85,12 @@ class RecordedStudy:
                 keys = keys.updated({"dataset": AT_SITES})
             self._stages = [keys]
         self._keys, self._config = keys, keys.first
-        refuse_idle_keys(configs := keys.settings())
+        configs = keys.settings()
+        refuse_idle_keys(configs)
         tuning.tuned_keys(keys)
         data_spec(configs)  # refuses now what it can
         self._watcher, self._keep_refusal, self._label = watcher, keep_refusal, label
-        self.patience = Patience(
+        self.timeouts = Timeouts(
             split_names(self._config.sites), self._config.wait, self._config.timeout
         )
         self.may_drop_sites = self._config.on_missing == "continue"
@@ -195,7 +196,7 @@ class RecordedStudy:
         self._summary["exchanges"] += federation.exchanges
 
     def _stack(self, entries: Sequence[Entry]) -> Stack:
-        self._entries, layout = entries, entries[0].conditions.model.layout
+        self._entries, layout = entries, entries[0].setting.model.layout
         least = max(self._planner.data.min_count, FEWEST_PEOPLE)
         self.observer = StackObserver(entries, least, self._declare)
         return Stack(self._planner.setup, [entry.plan for entry in entries], layout)
@@ -227,7 +228,7 @@ class RecordedStudy:
     def _begin(self, planner: Planner, fingerprint: dict[str, str], pending: list[Entry]) -> None:
         """Make the last check. After it the folder is kept, whatever happens."""
         settings, configs = planner.settings, [setting.config for setting in planner.settings]
-        infos = {conditions.config.model: conditions.model for conditions in planner.conditions}
+        infos = {setting.config.model: setting.model for setting in planner.settings}
         doubts = check_learner_keys(configs, [setting.chosen for setting in settings], infos)
         keys = resolved_keys(self._keys, settings, idle_keys(configs, infos))
         varying = [
@@ -241,7 +242,7 @@ class RecordedStudy:
             "error": "",
             "headline": None,
             "device": ", ".join(sorted({info.device for info in infos.values()})),
-            "trainer": ", ".join(sorted({c.model.trainer for c in planner.conditions} - {""})),
+            "trainer": ", ".join(sorted({c.model.trainer for c in planner.settings} - {""})),
             "fingerprint": fingerprint,
             "classes": list(planner.data.schema.classes),
             "swept": [key for key in columns if key not in planner.tuned],
@@ -253,7 +254,7 @@ class RecordedStudy:
             "class_counts": planner.first_clients_classes(),
             "resolved_by_setting": by_setting if varying else [],
             "intervals": configs[0].intervals,
-            "unknown_history": any(c.history.unknown for c in planner.conditions),
+            "unknown_history": any(c.history.unknown for c in planner.settings),
             "is_private": planner.setup.data.is_private,
             "may_lack_figures": parties.may_keep_figures_back(planner.setup, planner.data),
             "runs_planned": len(self._reported),
@@ -291,7 +292,8 @@ class RecordedStudy:
         if self._board:
             self._board.add_round(self.folder.path, self._entries, stack)
         self._work_done += self._work(round_, round_)
-        self._watcher.progress(share := min(self._work_done / max(self._work_total, 1), 1))
+        share = min(self._work_done / max(self._work_total, 1), 1)
+        self._watcher.progress(share)
         if time.monotonic() - self._saved_at > max(CHECKPOINT_SECONDS, self._checkpoint_pause):
             self.checkpoint(stack)
             self.folder.write_summary(self._summary | {"progress": share})

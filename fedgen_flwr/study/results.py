@@ -84,7 +84,8 @@ class Results(StoredStudy):
             candidates = self.summary["runs_planned"]
         parameters, card = self._folder.read_model(run, last=last)
         name = card.training.model
-        code = {name: digest} if (digest := self.summary.get("code", {}).get(name)) else {}
+        digest = self.summary.get("code", {}).get(name)
+        code = {name: digest} if digest else {}
         card = replace(card.picked_among(candidates), code=code).to_share()
         is_named = card.privacy and run == self.headline()["model"]["run"]
         if is_named and is_picked_without_noise(self, run):

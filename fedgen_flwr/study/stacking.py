@@ -9,8 +9,8 @@ from clients.protocol.data import NAMED_DATASETS
 from clients.protocol.messages import CACHE_SHARE
 from clients.protocol.model import SHARED_GRAM_ROWS
 from clients.protocol.plugins import overrides
+from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.config.evaluation import trained_rows
-from fedgen_flwr.study.entries import Entry
 
 _BYTES_PER_PARAMETER = 64
 """A run's model is at once in the state, in a message and on a node, and in float64 in a reply."""
@@ -52,7 +52,7 @@ def _by_scaling(entries: list[Entry], simulated: bool) -> list[list[Entry]]:
     by_task: dict[object, list[Entry]] = defaultdict(list)
     for entry in entries:
         by_task[entry.plan.run.task].append(entry)
-    room, each = _cache_bytes(entries[0]), entries[0].conditions.model.feature_bytes
+    room, each = _cache_bytes(entries[0]), entries[0].setting.model.feature_bytes
     # Candidates that are compared must stay in one stack, even if they differ in class-weight.
     splits_candidates = any(
         len({e.plan.run.task for e in runs}) > 1 for runs in inseparable(entries)
@@ -70,7 +70,7 @@ def expected_seconds(entries: Sequence[Entry]) -> float:
     """Estimate one node's time to encode, train and score, for the runs whose model was timed."""
     seconds, encodings = 0.0, {}
     for entry in entries:
-        plan, info = entry.plan, entry.conditions.model
+        plan, info = entry.plan, entry.setting.model
         if not info.speed:
             continue
         share = len(plan.clients) / entry.setting.config.K
@@ -97,7 +97,7 @@ def _what_binds(entry: Entry) -> object:
 
 def run_bytes(entry: Entry, cuts: int = 1) -> int:
     """Estimate a run's memory, where `cuts` values of R share each client's Gram matrix."""
-    plan, info, algorithm = entry.plan, entry.conditions.model, entry.conditions.algorithm
+    plan, info, algorithm = entry.plan, entry.setting.model, entry.setting.algorithm
     size, per_client = info.layout.size, 600
     if algorithm.needs_models:
         per_client += 20 * size

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,12 @@ import pandas as pd
 
 from clients.protocol.arrays import Array
 from clients.protocol.data import SYNTHETIC
-from clients.protocol.messages import ROWS
+from clients.protocol.messages import ROWS, Setup
 from clients.protocol.run import RowSet, TrainedRows
 from clients.protocol.standard_errors import error_of_a_share
 from clients.protocol.statistic import Figures, Totals, totals_named
 from fedgen_flwr.analysis import risks
-from fedgen_flwr.certificates.base import FinishedRun
+from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.certificates.judging import certify
 from fedgen_flwr.report.claims import what_it_bounds
 from fedgen_flwr.results.cards import ModelCard
@@ -23,7 +24,6 @@ from fedgen_flwr.results.folder import Part, labelled
 from fedgen_flwr.statistics import drift
 from fedgen_flwr.study.baselines import CONTRACTION, contractions
 from fedgen_flwr.study.client_tables import client_columns, client_rows, curve_rows
-from fedgen_flwr.study.entries import Entry
 from fedgen_flwr.study.observer import StackObserver
 from fedgen_flwr.study.privacy import privacy_of
 from strategies.data_summary import DataSummary
@@ -37,27 +37,38 @@ def to_part(
     entries: Sequence[Entry], stack: Stack, data_summary: DataSummary, observer: StackObserver
 ) -> Part:
     """Return the tables, models and model cards of a finished stack."""
-    pairs = list(zip(entries, stack.progress.runs, strict=True))
-    main = [(entry, run) for entry, run in pairs if not (entry.extra or run.given_up)]
-    kept = [at for at, (entry, run) in enumerate(pairs) if not (entry.extra or run.is_stopped)]
+    runs, repeats = stack.progress.runs, entries[0].setting.config.repeats
+    entries = [
+        replace(
+            entry,
+            progress=runs[at],
+            model=stack.progress.models[at],
+            repeats=() if entry.plan.run.repeat else runs[at : at + repeats],
+        )
+        for at, entry in enumerate(entries)
+    ]
+    main = [entry for entry in entries if not (entry.extra or entry.progress.given_up)]
+    kept = [entry for entry in main if not entry.progress.failure]
     keys = labels_of(entries)
     config = entries[0].setting.config
-    finished = {entries[at].number: _finished(entries[at], stack, at) for at in kept}
+    finished = {entry.number: entry for entry in kept}
     certified = finished if config.certificates and config.family.makes_predictions else {}
     certificates, withheld = certify(certified, config.delta, what_it_bounds)
     tables = {
-        "runs": pd.DataFrame([_run_row(entry, run, observer) for entry, run in main]),
+        "runs": pd.DataFrame([_run_row(entry, observer) for entry in main]),
         "rounds": pd.DataFrame(
-            [{"run": e.number, **row} for e, run in main for row in run.history]
+            [{"run": e.number, **row} for e in main for row in e.progress.history]
         ),
         "certificates": certificates,
         "clients": client_rows(main, data_summary),
         "baselines": client_rows(
-            [p for p in pairs if p[0].extra not in ("", CONTRACTION)], data_summary
+            [entry for entry in entries if entry.extra not in ("", CONTRACTION)], data_summary
         ),
         "curves": curve_rows(main),
-        "contraction": pd.DataFrame(_contraction_rows(entries, stack)),
-        "candidates": pd.DataFrame([_candidate_row(*pair) for pair in pairs if pair[0].candidates]),
+        "contraction": pd.DataFrame(_contraction_rows(entries)),
+        "candidates": pd.DataFrame(
+            [_candidate_row(entry) for entry in entries if entry.candidates]
+        ),
     }
     if len(baselines := tables["baselines"]):
         kinds = {entry.number: entry.extra for entry in entries}
@@ -65,32 +76,27 @@ def to_part(
     joined = {name: labelled(keys, table) for name, table in tables.items() if len(table)}
     if len(withheld):
         joined["withheld"] = withheld
-    models = stack.progress.models
-    if checkpoints := [at for at in kept if entries[at].plan.run.checkpoint]:
-        models = models.copy()
-        for at in checkpoints:
-            models[at] = stack.progress.runs[at].kept_models[str(entries[at].plan.run.checkpoint)]
+    last_models = stack.progress.models[[entry.number in finished for entry in entries]]
+    models = last_models.copy()
+    for at, entry in enumerate(kept):
+        if checkpoint := entry.plan.run.checkpoint:
+            models[at] = entry.progress.kept_models[str(checkpoint)]
     return Part(
         runs=tuple(entry.number for entry in entries),
         tables=joined,
-        modelled=tuple(entries[at].number for at in kept),
-        models=models[kept],
-        last_models=stack.progress.models[kept] if checkpoints else None,
-        cards=tuple(_card(entries[at], stack, at) for at in kept),
+        modelled=tuple(finished),
+        models=models,
+        last_models=last_models if any(entry.plan.run.checkpoint for entry in kept) else None,
+        cards=tuple(_card(entry, stack.setup) for entry in kept),
     )
 
 
-def _finished(entry: Entry, stack: Stack, at: int) -> FinishedRun:
-    runs, is_first = stack.progress.runs, entry.plan.run.repeat == 0
-    repeats = runs[at : at + entry.setting.config.repeats] if is_first else ()
-    return FinishedRun(entry.conditions, entry.plan, runs[at], stack.progress.models[at], repeats)
-
-
-def _contraction_rows(entries: Sequence[Entry], stack: Stack) -> Iterator[dict[str, float]]:
-    runs = stack.progress.runs
-    for at, entry in enumerate(entries):
+def _contraction_rows(entries: Sequence[Entry]) -> Iterator[dict[str, float]]:
+    for before, entry in pairwise(entries):
         ends_pair = entry.extra == CONTRACTION and entry.plan.run.repeat == 1
-        if ends_pair and len(q := contractions(runs[at - 1], runs[at], stack.layout)):
+        if ends_pair and len(
+            q := contractions(before.progress, entry.progress, entry.setting.model.layout)
+        ):
             yield {"run": entry.number, "q_mean": q.mean(), "q_max": q.max()}
 
 
@@ -99,17 +105,22 @@ def labels_of(entries: Sequence[Entry]) -> pd.DataFrame:
     return pd.DataFrame([_keys(entry) for entry in entries])
 
 
-def _candidate_row(entry: Entry, run: RunProgress) -> dict[str, Any]:
+def _candidate_row(entry: Entry) -> dict[str, Any]:
+    run = entry.progress
     last = {} if run.failure else run.history[-1]
     return {
         "run": entry.number,
         "baseline": entry.extra,
         "group": entry.candidates[0],
         "candidates": len(entry.candidates),
-        "status": "diverged" if run.failure else "given up" if run.given_up else "finished",
+        "status": "given up" if run.given_up and not run.failure else _status(run),
         "round": last.get("round", np.nan),
         "validation_risk": last.get("validation_risk", np.nan),
     }
+
+
+def _status(run: RunProgress) -> str:
+    return "diverged" if run.failure else "finished"
 
 
 def _keys(entry: Entry) -> dict[str, Any]:
@@ -118,8 +129,8 @@ def _keys(entry: Entry) -> dict[str, Any]:
     return {**entry.setting.labels, "trial": run.trial, **repeat, "run": entry.number}
 
 
-def _run_row(entry: Entry, run: RunProgress, observer: StackObserver) -> dict[str, Any]:
-    plan = entry.plan
+def _run_row(entry: Entry, observer: StackObserver) -> dict[str, Any]:
+    plan, run = entry.plan, entry.progress
     row: dict[str, Any] = {"run": entry.number, **dict.fromkeys(RISKS, np.nan)}
     if run.history and not run.failure:
         sizes, totals = run.by_client[ROWS], totals_named("risk", plan.run, run.sums)
@@ -127,25 +138,27 @@ def _run_row(entry: Entry, run: RunProgress, observer: StackObserver) -> dict[st
         row["train_rows"] = int(sizes[RowSet.TRAINED].sum())
         row["held_out_rows"] = int(sizes[RowSet.HELD_OUT][_population(plan, run) > 0].sum())
         row |= _fixed_rows(entry, totals) | drift.of_run(run.history)
-        if (threshold := _threshold(entry, run)) is not None:
+        if (threshold := _threshold(entry)) is not None:
             row |= risks.at_threshold(totals_named("auc", plan.run, run.sums), threshold)
         if plan.run.checkpoint:
             row |= {"checkpoint_round": plan.run.checkpoint, "bytes_sent": run.bytes_sent}
         if not plan.run.is_masked:
-            row |= _over_clients(entry, run)
+            row |= _over_clients(entry)
         row |= observer.figures(plan.run, run.sums, plan.run.last_scored, last_only=True)
     return row | {
         "rounds": plan.run.rounds,
         "local_steps": run.local_steps,
-        "status": "diverged" if run.failure else "incomplete" if run.lost else "finished",
+        "status": "incomplete" if run.lost and not run.failure else _status(run),
         "remark": run.failure or (f"went on without {', '.join(run.lost)}" if run.lost else ""),
         "lost_clients": len(run.lost),
     }
 
 
-def _threshold(entry: Entry, run: RunProgress) -> float | None:
-    totals = totals_named("auc", entry.plan.run, run.sums)
-    return risks.threshold_for(totals, run.given, entry.setting.config.target_sensitivity)
+def _threshold(entry: Entry) -> float | None:
+    totals = totals_named("auc", entry.plan.run, entry.progress.sums)
+    return risks.threshold_for(
+        totals, entry.progress.given, entry.setting.config.target_sensitivity
+    )
 
 
 def _population(plan: Plan, run: RunProgress) -> Array:
@@ -157,9 +170,9 @@ def _population(plan: Plan, run: RunProgress) -> Array:
     )
 
 
-def _over_clients(entry: Entry, run: RunProgress) -> Figures:
+def _over_clients(entry: Entry) -> Figures:
     """Return the figures that need each client's own risks."""
-    plan, config = entry.plan, entry.setting.config
+    plan, run, config = entry.plan, entry.progress, entry.setting.config
     own_rows_differ = config.partition != "iid" and config.population != "test"
     has_spread = plan.unseen or config.partition == "natural"
     if not (own_rows_differ or has_spread):
@@ -196,9 +209,9 @@ def _fixed_rows(entry: Entry, totals: Totals) -> dict[str, float]:
     return {f"{rows}_fixed_rows": totals[rows].units for rows in totals if is_fixed.get(rows)}
 
 
-def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:
-    plan, setup = entry.plan, stack.setup
-    run, progress, algorithm = plan.run, stack.progress.runs[at], stack.algorithms[at]
+def _card(entry: Entry, setup: Setup) -> ModelCard:
+    plan, setting, progress = entry.plan, entry.setting, entry.progress
+    run, algorithm, layout = plan.run, setting.algorithm, setting.model.layout
     rows = TrainedRows(
         setup.fingerprints, setup.data.classes, run.deal, run.trial, plan.clients, plan.rows
     )
@@ -206,17 +219,17 @@ def _card(entry: Entry, stack: Stack, at: int) -> ModelCard:
         setup.data,
         setup.schema,
         run.task,
-        replace(run.training, model=entry.conditions.model.factory or run.training.model),
-        stack.layout,
+        replace(run.training, model=setting.model.factory or run.training.model),
+        layout,
         (*setup.known, rows),
-        threshold=_threshold(entry, progress),
-        pretrained=entry.conditions.history.pretrained,
+        threshold=_threshold(entry),
+        pretrained=setting.history.pretrained,
         # One trial's validation rows are another's held-out rows, so tuning counts as picking.
-        picked_from=entry.conditions.history.candidates * entry.conditions.candidates,
-        title=entry.setting.config.family.title,
+        picked_from=setting.history.candidates * setting.candidates,
+        title=setting.config.family.title,
         findings={
             name: np.ravel(progress.server_state[name]).tolist() for name in algorithm.stores
         },
         privacy=privacy_of(entry),
-        lacks_own_layers=bool(algorithm.stays(stack.layout).any()),
+        lacks_own_layers=bool(algorithm.stays(layout).any()),
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from clients.protocol.errors import InputError
-from fedgen_flwr.study.entries import Entry
+from fedgen_flwr.certificates.entry import Entry
 from strategies.stack import Stack
 
 

@@ -11,10 +11,10 @@ from dataclasses import replace
 
 from clients.protocol.data import split_names
 from clients.protocol.errors import InputError, listing
+from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.config.catalogue import KEYS
-from fedgen_flwr.config.resolve import Setting
+from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.config.sweeps import Keys, canonical
-from fedgen_flwr.study.entries import Entry
 from strategies.stack import Stack
 
 _FINALISTS = 2

@@ -19,11 +19,11 @@ from clients.protocol.data import DataSpec, Scaling, Schema
 from clients.protocol.errors import InputError
 from clients.protocol.messages import Assignments, RoundRequest, Setup
 from clients.protocol.model import Task, Training
-from clients.protocol.run import Deal, Run, dealt_names
+from clients.protocol.run import Partition, Run, dealt_names
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(200, 5)).astype(np.float32), Labels.of(RNG.integers(2, size=200))
-DEAL = Deal(K=2, n=30)
+DEAL = Partition(K=2, n=30)
 
 
 def ask(x, features, site=None, order="side by side"):

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from clients.protocol.model import Task, Training
-from clients.protocol.run import Deal, Plugin, Run
+from clients.protocol.run import Partition, Plugin, Run
 from strategies.schedule import Plan
 
 
 @pytest.mark.parametrize(("K", "per_round", "R"), [(7, 3, 10), (10, 5, 2), (5, 4, 9)])
 def test_sampled_clients_come_in_balanced_cycles_and_use_each_shard_once(K, per_round, R):
     plan = Plan(
-        Run(Task((1,), 2), Training(), Deal(), rounds=R),
+        Run(Task((1,), 2), Training(), Partition(), rounds=R),
         Plugin("strategy", ""),
         tuple("abcdefghij"[:K]),
         (50,) * K,

@@ -38,7 +38,8 @@ def read_hub(source: Path | str, spec: DataSpec, *, labelled: bool = True) -> Da
                 options |= {"path": "parquet", "data_files": str(source)}
         try:
             # Not through flwr-datasets, which would bring Matplotlib into a site's image.
-            train = (loaded := datasets.load_dataset(**options))["train"]
+            loaded = datasets.load_dataset(**options)
+            train = loaded["train"]
         except Exception as error:
             remedy = "Give a folder of tables, or one with a subfolder of images for each class."
             if not isinstance(source, Path):

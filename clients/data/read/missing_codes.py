@@ -71,15 +71,18 @@ def sure_codes(values: Array) -> Iterator[str]:
 def doubtful_code(values: Array) -> str:
     """Return the lowest or highest value if it may be a code, and stands apart from the rest."""
     values = values[~np.isnan(values)]
-    for end in (values.min(), values.max()) if len(values) >= 20 else ():
-        if not _DOUBTFUL.fullmatch(code := f"{end:.12g}" if end % 1 == 0 else f"{end:.6g}"):
-            continue
-        rest = values[values != end]
-        if (distinct := len(np.unique(rest))) < 2:
-            continue
-        gap = np.abs(rest - end).min()
-        is_beyond_range = abs(end) > 1 and gap > np.ptp(rest)
-        is_set_apart = gap > rest.std() or end < 0 <= rest.min()
-        if is_beyond_range or (is_set_apart and distinct >= 10 and len(values) - len(rest) >= 5):
-            return code
+    if len(values) >= 20:
+        for end in (values.min(), values.max()):
+            if not _DOUBTFUL.fullmatch(code := f"{end:.12g}" if end % 1 == 0 else f"{end:.6g}"):
+                continue
+            rest = values[values != end]
+            if (distinct := len(np.unique(rest))) < 2:
+                continue
+            gap = np.abs(rest - end).min()
+            is_beyond_range = abs(end) > 1 and gap > np.ptp(rest)
+            is_set_apart = gap > rest.std() or end < 0 <= rest.min()
+            if is_beyond_range or (
+                is_set_apart and distinct >= 10 and len(values) - len(rest) >= 5
+            ):
+                return code
     return ""

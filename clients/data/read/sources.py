@@ -30,7 +30,7 @@ def load(spec: DataSpec) -> Dataset:
     reading = replace(spec, data_dir="", classes=REGRESSION if spec.classes == REGRESSION else "")
     reading = replace(reading, trains_on_slice=False)
     files = _files(source) if isinstance(source, Path) else []
-    stamps = tuple((str(file), (s := file.stat()).st_size, s.st_mtime_ns) for file in files)
+    stamps = tuple((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
     return _load(source, reading, stamps)
 
 

@@ -13,7 +13,7 @@ from clients.data.split.pool import Pool, Rows
 from clients.protocol.arrays import Array
 from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError
-from clients.protocol.run import Deal, TrainedRows, dealt_names, unseen_rows
+from clients.protocol.run import Partition, TrainedRows, dealt_names, unseen_rows
 from clients.protocol.seeds import Purpose, stream
 
 
@@ -46,7 +46,7 @@ class _OutOfRowsError(InputError):
     """One draw of Dirichlet clients wants more rows of a class than there are."""
 
 
-def deal_rows(pool: Pool, deal: Deal, trial: int, known: Array | None = None) -> RowsOf:
+def deal_rows(pool: Pool, deal: Partition, trial: int, known: Array | None = None) -> RowsOf:
     """Deal a pool. Rows marked in `known` [rows] may train again, but are never held out."""
     # Validation rows come from the training split, even where the test split is reported.
     own = replace(deal, population="held-out") if deal.validation else deal
@@ -54,7 +54,7 @@ def deal_rows(pool: Pool, deal: Deal, trial: int, known: Array | None = None) ->
     return _with_test_rows(deal_to, pool, deal, trial) if deal.population == "test" else deal_to
 
 
-def _deal_training_split(pool: Pool, deal: Deal, trial: int, known: Array | None) -> RowsOf:
+def _deal_training_split(pool: Pool, deal: Partition, trial: int, known: Array | None) -> RowsOf:
     fresh = np.ones(len(pool.y), bool) if known is None else ~known
     dealer = {"iid": _iid, "dirichlet": _dirichlet, "natural": _natural}.get(deal.partition, _split)
     deal_to = dealer(pool, deal, trial, fresh)
@@ -107,7 +107,7 @@ def _leaving_fresh_rows(order: Array, fresh: Array, trained: int, needed: int) -
     return order[np.argsort(fresh[order], kind="stable")]
 
 
-def _iid(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
+def _iid(pool: Pool, deal: Partition, trial: int, fresh: Array) -> RowsOf:
     order = stream(deal.seed, Purpose.DEAL, trial).permutation(pool.train)
     size = unseen_rows(len(order), deal.unseen)
     aside = np.flatnonzero(fresh[order])[: size * deal.unseen]
@@ -127,7 +127,7 @@ def _iid(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
     return rows_of
 
 
-def _natural(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
+def _natural(pool: Pool, deal: Partition, trial: int, fresh: Array) -> RowsOf:
     def rows_of(name: str, n: int) -> ClientRows:
         order = stream(deal.seed, Purpose.DEAL, trial, client=name).permutation(pool.clients[name])
         order = _leaving_fresh_rows(order, fresh, n, 1)
@@ -136,7 +136,7 @@ def _natural(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
     return rows_of
 
 
-def _split(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
+def _split(pool: Pool, deal: Partition, trial: int, fresh: Array) -> RowsOf:
     parts = split_rows(pool, deal, trial)
 
     def rows_of(name: str, n: int) -> ClientRows:
@@ -146,7 +146,7 @@ def _split(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
     return rows_of
 
 
-def _dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
+def _dirichlet(pool: Pool, deal: Partition, trial: int, fresh: Array) -> RowsOf:
     """Draw clients until their rows can be dealt.
 
     The first trial alone decides whether a setting is possible. Once it has shown that some draws
@@ -159,7 +159,7 @@ def _dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array) -> RowsOf:
     return _draw_dirichlet(pool, deal, trial, fresh, draws - 1)
 
 
-def was_redrawn(pool: Pool, deal: Deal, trial: int, known: Array | None) -> bool:
+def was_redrawn(pool: Pool, deal: Partition, trial: int, known: Array | None) -> bool:
     """Whether a Dirichlet trial's first draw of clients could not be dealt."""
     try:
         _draw_dirichlet(
@@ -170,7 +170,7 @@ def was_redrawn(pool: Pool, deal: Deal, trial: int, known: Array | None) -> bool
     return False
 
 
-def _draw_dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array, attempt: int) -> RowsOf:
+def _draw_dirichlet(pool: Pool, deal: Partition, trial: int, fresh: Array, attempt: int) -> RowsOf:
     """Each client draws its own mix of classes, and then each of its rows from that mix."""
     order = stream(deal.seed, Purpose.DEAL, trial).permutation(pool.train)
     classes = len(pool.schema.classes)
@@ -211,7 +211,7 @@ def _draw_dirichlet(pool: Pool, deal: Deal, trial: int, fresh: Array, attempt: i
     return lambda name, _: dealt[name]
 
 
-def with_validation(deal_to: RowsOf, deal: Deal) -> RowsOf:
+def with_validation(deal_to: RowsOf, deal: Partition) -> RowsOf:
     """Let half of the rows that a client keeps aside validate; all, if other rows are reported."""
 
     def rows_of(name: str, n: int) -> ClientRows:
@@ -223,7 +223,7 @@ def with_validation(deal_to: RowsOf, deal: Deal) -> RowsOf:
     return rows_of if deal.validation else deal_to
 
 
-def _with_test_rows(deal_to: RowsOf, pool: Pool, deal: Deal, trial: int) -> RowsOf:
+def _with_test_rows(deal_to: RowsOf, pool: Pool, deal: Partition, trial: int) -> RowsOf:
     """Replace the held-out rows by equal shares of the test split."""
     order = stream(deal.seed, Purpose.TEST_DEAL, trial).permutation(pool.test)
     share = len(order) // deal.K
@@ -243,7 +243,7 @@ def with_noisy_copies(rows: Rows, scaling: Scaling, seed: int, deviation: float)
     return Rows((rows.key, scaling, seed, deviation), x, np.tile(rows.y, 2), rows.groups)
 
 
-def with_noise(deal_to: RowsOf, clean_rows: int, deal: Deal, trial: int) -> RowsOf:
+def with_noise(deal_to: RowsOf, clean_rows: int, deal: Partition, trial: int) -> RowsOf:
     """Send the noisy clients to the noisy copies of their rows."""
 
     def is_noisy(name: str, n: int) -> bool:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from clients.data.recent import Recent
+from clients.data.memory_cache import Cache
 from clients.data.split.pool import Pool
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
-from clients.protocol.run import Deal, dealt_names
+from clients.protocol.run import Partition, dealt_names
 from clients.protocol.seeds import Purpose, stream
 
 ROW = "fedgen_row"
@@ -19,10 +19,10 @@ FEWEST_ROWS = 10
 _FIRST_TRIALS_DRAWS = 10
 _MOST_DRAWS = 1000
 _KEPT_ROWS = 20_000_000
-_splits: Recent[list[Array]] = Recent(lambda parts: sum(map(len, parts)))
+_splits: Cache[list[Array]] = Cache(lambda parts: sum(map(len, parts)))
 
 
-def split_rows(pool: Pool, deal: Deal, trial: int) -> dict[str, Array]:
+def split_rows(pool: Pool, deal: Partition, trial: int) -> dict[str, Array]:
     """Return the rows of each client and of each unseen one, by its name and in a random order."""
     # A split takes a fraction of a second, and settings that differ in other keys share it.
     what = (deal.seed, deal.partition, deal.K, deal.unseen, deal.alpha, deal.classes_per_client)
@@ -32,7 +32,7 @@ def split_rows(pool: Pool, deal: Deal, trial: int) -> dict[str, Array]:
     return dict(zip(names, parts, strict=True))
 
 
-def _split(pool: Pool, deal: Deal, trial: int) -> list[Array]:
+def _split(pool: Pool, deal: Partition, trial: int) -> list[Array]:
     rng, count = stream(deal.seed, Purpose.DEAL, trial), deal.K + deal.unseen
     order = rng.permutation(pool.train)
     if deal.partition.endswith(".npy"):
@@ -68,7 +68,7 @@ def parts_of(partitioner: Any) -> list[Array]:
     return [np.asarray(part.select_columns(ROW).with_format("arrow")[:][ROW]) for part in parts]
 
 
-def _partitioner(deal: Deal, count: int, rows: int, rng: np.random.Generator) -> Any:
+def _partitioner(deal: Partition, count: int, rows: int, rng: np.random.Generator) -> Any:
     from flwr_datasets.partitioner import DirichletPartitioner, ShardPartitioner, SizePartitioner
 
     seed = int(rng.integers(1 << 62))

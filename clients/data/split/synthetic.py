@@ -7,7 +7,7 @@ import numpy as np
 from clients.data.split.dealing import ClientRows, Dealt
 from clients.data.split.pool import Rows
 from clients.protocol.arrays import Array
-from clients.protocol.run import Deal, dealt_names
+from clients.protocol.run import Partition, dealt_names
 from clients.protocol.seeds import Purpose, stream
 
 HELD_OUT_ROWS = 50
@@ -28,7 +28,7 @@ def unit_noise(rng: np.random.Generator, tail: str, count: int) -> Array:
     return noise
 
 
-def deal_regression(deal: Deal, trial: int) -> Dealt:
+def deal_regression(deal: Partition, trial: int) -> Dealt:
     """Draw x ~ N(0, I) and y = <θ_k, x> + noise, with E|θ_k - θ|² = spread² and |θ| = 1.
 
     A client's rows do not depend on K, and a larger n only adds rows, so sweeps are paired.
@@ -49,7 +49,8 @@ def deal_regression(deal: Deal, trial: int) -> Dealt:
         noise = deal.label_noise * unit_noise(noise_rng, deal.tail, count)
         moved = np.linspace(0, deal.drift, count) * inputs[-1][:, 0]
         labels.append(inputs[-1] @ optima[name] + noise - moved)
-        rows = np.arange(first, first := first + count)
+        rows = np.arange(first, first + count)
+        first += count
         parts = (rows[:n], rows[n:]) if deal.in_time else (rows[held:], rows[:held])
         dealt[name] = ClientRows(*parts)
     table = Rows((deal, trial), np.concatenate(inputs), np.concatenate(labels))

@@ -47,7 +47,8 @@ def choose_trainer(
                 "trainer=captured needs PyTorch 2.12. Upgrade it, or leave trainer out."
             )
         return wanted, None
-    for name in ("fused", "side-by-side") if wanted == "auto" else (wanted,):
+    candidates = ("fused", "side-by-side") if wanted == "auto" else (wanted,)
+    for name in candidates:
         try:
             return name, _stack_trainer(name, new_replica, task, training)
         except _UnfitError as error:

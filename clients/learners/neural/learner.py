@@ -222,9 +222,10 @@ class NetworkLearner(Learner):
             # Batches of nearly one size, since each counts the same; one row has no variance.
             count = max(1, len(rows) // max(self._training.batch_size, 2))
             try:
-                for norm in norms if len(rows) > 1 else ():
-                    norm.train().reset_running_stats()
-                    norm.momentum = None  # a plain mean over the batches
+                if len(rows) > 1:
+                    for norm in norms:
+                        norm.train().reset_running_stats()
+                        norm.momentum = None  # a plain mean over the batches
                 for batch in rows.tensor_split(count):
                     replica.forward(batch)
             finally:

@@ -135,8 +135,9 @@ class Replica:
         if self._norms_rest or not self.module.training:
             self.module.train()
         self._norms_rest = rows == 1 and bool(self._norms)
-        for norm in self._norms if self._norms_rest else ():
-            norm.eval()
+        if self._norms_rest:
+            for norm in self._norms:
+                norm.eval()
 
     def step(
         self, x: Tensor, y: Tensor, moves: Tensor | None, precision: torch.dtype | None = None

@@ -31,7 +31,9 @@ class _Known:
 
     def put(self, key: bytes, sums: Array) -> None:
         with self._lock:
-            self._bytes += sums.nbytes * (self._sums.setdefault(key, sums) is sums)
+            if key not in self._sums:
+                self._sums[key] = sums
+                self._bytes += sums.nbytes
             while self._bytes > _ROOM:
                 self._bytes -= self._sums.popitem(last=False)[1].nbytes
 
@@ -120,7 +122,8 @@ def forest_outputs(forest: Array, bins: Array) -> Array:
     digest.update(trees[-1:].tobytes())
     if (sums := _known.take(digest.digest())) is None:
         if (sums := _known.take(before)) is None:
-            add_trees(trees[:-1], bins, sums := np.zeros((len(bins), forest.shape[1])))
+            sums = np.zeros((len(bins), forest.shape[1]))
+            add_trees(trees[:-1], bins, sums)
         add_trees(trees[-1:], bins, sums)
     outputs: Array = sums.copy()
     _known.put(digest.digest(), sums)

@@ -26,7 +26,7 @@ def dry_run(keys: Keys) -> dict[str, Any]:
 
     @server.main()
     def plan(grid: Grid, context: Context) -> None:
-        federation = Federation(grid, study.patience, Watcher().note)
+        federation = Federation(grid, study.timeouts, Watcher().note)
         found.update(forecast(Planner(keys, federation, timed=True)))
 
     LocalGrid.simulating(build_app(configured_node), 1).serve(server)

@@ -98,7 +98,8 @@ class LocalGrid(Grid):
         batch, ids = list(messages), []
         forked = self._fork_for(batch)
         for message in batch:
-            ids.append(id_ := str(next(self._ids)))
+            id_ = str(next(self._ids))
+            ids.append(id_)
             vars(message.metadata)["_message_id"] = id_  # as Flower's own grids do
             reply = self._replies[id_] = Future()
             answer = partial(self._answer, message)

@@ -137,7 +137,8 @@ def _superlink(home: Path, environment: dict[str, str]) -> Iterator[None]:
         "flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1",
         "--port", str(port), "--disable-runtime-dependency-installation",
     ]  # fmt: skip
-    with (log := home / "superlink.log").open("wb") as output:
+    log = home / "superlink.log"
+    with log.open("wb") as output:
         process = subprocess.Popen(
             command,
             env=environment,

@@ -98,7 +98,8 @@ class Submission:
     def run(self, keys: Keys, label: str, options: Sequence[str] = ()) -> None:
         """Submit the study, and return when it has finished."""
         with TemporaryDirectory() as scratch:
-            write_bundle(bundle := Path(scratch, "fedgen-study"), keys, label)
+            bundle = Path(scratch, "fedgen-study")
+            write_bundle(bundle, keys, label)
             if self._follow("run", str(bundle), self._connection, "--stream", *options):
                 return
         if not self._run_id:

@@ -189,6 +189,6 @@ def _bytes_in(message: Message) -> int:
     """Count arrays, and raw bytes too, in which secure aggregation sends its masked models."""
     content = message.content
     values = [value for record in content.config_records.values() for value in record.values()]
-    raw = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    raw = values + [item for value in values if isinstance(value, list) for item in value]
     raw += [array.data for record in content.array_records.values() for array in record.values()]
     return sum(len(item) for item in raw if isinstance(item, bytes))

@@ -21,7 +21,8 @@ def to_state_dict(model: SavedModel, suffix: str) -> tuple[bytes, str]:
     if suffix == ".safetensors":
         content = safetensors.torch.save(state)
     else:
-        torch.save(state, buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        torch.save(state, buffer)
         content = buffer.getvalue()
 
     inputs, scaling = "The module takes its inputs as they are.", card.task.scaling

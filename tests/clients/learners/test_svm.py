@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -15,6 +17,8 @@ from clients.protocol.data import Scaling
 from clients.protocol.job import Job, Shard
 from clients.protocol.model import Task, Training
 from tests import reference
+
+plain_training = partial(Training, features=0, batch_size=1, lr=0.01, init="zeros")
 
 
 def problem(seed, rows, width, classes):
@@ -38,7 +42,7 @@ def batches_of(seed, rows, training):
     offset_size=st.sampled_from([0, 0.2]),
     sharpness=st.sampled_from([0.0, 0.37]),
     training=st.builds(
-        Training,
+        plain_training,
         epochs=st.integers(1, 12),
         batch_size=st.sampled_from([1, 4, 50]),
         lr=st.sampled_from([0.013, 0.31, 1.1]),
@@ -86,7 +90,7 @@ def test_both_loops_equal_the_plain_one(
 @pytest.mark.parametrize("classes", [2, 3])
 def test_it_equals_scikit_learn_in_the_same_order(intercept, weight_decay, classes):
     _, x, y = problem(1, 25, 200, classes)
-    training = Training(lr=0.07, weight_decay=weight_decay, intercept=intercept, steps=500)
+    training = plain_training(lr=0.07, weight_decay=weight_decay, intercept=intercept, steps=500)
     learner = SVM(Task((200,), classes), training)
     steps = [np.array([row]) for row in range(25)] * 20
     (ours,) = learner.train(
@@ -107,7 +111,7 @@ def test_it_equals_scikit_learn_in_the_same_order(intercept, weight_decay, class
 
 def test_a_compiled_batch_equals_its_jobs_and_reads_no_other_row():
     rng, x, y = problem(2, 30, 600, 2)
-    learner = SVM(Task((600,), 2), Training(epochs=9, lr=0.3, intercept=True))
+    learner = SVM(Task((600,), 2), plain_training(epochs=9, lr=0.3, intercept=True))
     index, edges = rng.permutation(30)[:17], np.array([0, 5, 17])
     table = np.full_like(x, np.nan)
     table[index] = x[index]
@@ -157,7 +161,7 @@ def test_features_approximate_the_rbf_kernel():
 
 
 def test_scores_count_a_tie_as_an_error_and_apply_the_margin():
-    learner = SVM(Task((1,), 2), Training(margin=0.25))
+    learner = SVM(Task((1,), 2), plain_training(margin=0.25))
     x, y = np.float32([[0], [0.25], [2], [2]]), np.array([1, 1, 1, 0])
     scores = learner.score(np.float32([[1]]), x, y)
     assert scores["risk"].tolist() == [[True, False, False, True]]
@@ -173,7 +177,7 @@ def test_rows_scored_in_place_have_the_hinge_loss_and_the_margins_of_the_formula
     x = np.column_stack([table[index], np.ones(len(index))])
     margins = models @ x.T * (2 * y[index] - 1)
     lengths = np.outer(np.linalg.norm(models, axis=1), np.linalg.norm(x, axis=1))
-    learner = SVM(Task((37,), 2), Training(intercept=True))
+    learner = SVM(Task((37,), 2), plain_training(intercept=True))
     scores = learner.score_in_place(models, table, index, y[index])
     np.testing.assert_array_equal(scores["risk"], margins <= 0)
     np.testing.assert_allclose(scores["loss"], np.maximum(0, 1 - margins), atol=1e-6)
@@ -185,7 +189,11 @@ def test_a_margin_within_rounding_of_zero_gets_its_true_sign():
     w = rng.normal(size=4000)
     x = (x - np.outer(x @ w, w) / (w @ w)).astype(np.float32)
     models = w.astype(np.float32)[None]
-    learner, y, index = SVM(Task((4000,), 2), Training()), np.ones(400, int), rng.permutation(400)
+    learner, y, index = (
+        SVM(Task((4000,), 2), plain_training()),
+        np.ones(400, int),
+        rng.permutation(400),
+    )
     wrong = models.astype(float) @ x.T.astype(float) <= 0
     np.testing.assert_array_equal(learner.score(models, x, y)["risk"], wrong)
     in_place = learner.score_in_place(models, x, index, y)

@@ -5,7 +5,7 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 from clients.data.split.synthetic import COMMON, deal_regression
-from clients.protocol.run import Deal, dealt_names
+from clients.protocol.run import Partition, dealt_names
 from fedgen_flwr import InputError, Layout, Learner
 from tests.support import HOSPITALS, command, models, patients, run, small
 
@@ -60,7 +60,7 @@ def test_the_participation_gap_is_zero_for_iid_clients_and_positive_for_differin
 @pytest.mark.parametrize("R", [1, 3])
 def test_the_exact_solver_equals_least_squares_and_its_excess_risks_are_true(R):
     results = run(**REGRESSION | {"R": R}, K=5, n=20, intercept=True)
-    dealt = deal_regression(Deal(K=5, n=20), 0)
+    dealt = deal_regression(Partition(K=5, n=20), 0)
     rows = np.concatenate([dealt.rows_of(name, 20).train for name in dealt_names(5)])
     fitted = LinearRegression().fit(dealt.rows.x[rows], dealt.rows.y[rows])
     np.testing.assert_allclose(

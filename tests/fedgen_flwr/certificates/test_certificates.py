@@ -11,7 +11,7 @@ from clients.data.dataset import Dataset, Labels
 from clients.data.split.dealing import deal_rows
 from clients.data.split.pool import Pool
 from clients.protocol.data import Scaling
-from clients.protocol.run import Deal
+from clients.protocol.run import Partition
 from fedgen_flwr import bounds
 from fedgen_flwr.analysis.claims import certificates_of
 from fedgen_flwr.certificates import evidence, linear
@@ -170,7 +170,7 @@ def test_the_linear_certificate_equals_the_formula_on_the_rows_own_margins():
     x, y, _ = gaussian_clients([3000], [2.5])
     results = run(dataset=(x, y), K=4, n=200, R=1, features=0, epochs=2, intercept=True)
     rows_of = deal_rows(
-        Pool(Dataset(x, Labels.of(y), scaling=Scaling()), "all"), Deal(K=4, n=200), 0
+        Pool(Dataset(x, Labels.of(y), scaling=Scaling()), "all"), Partition(K=4, n=200), 0
     )
     rows = np.concatenate([rows_of(name, 200).train for name in results.clients["client"]])
     inputs, w = np.column_stack([x[rows].reshape(800, -1), np.ones(800)]), models(results)[0]

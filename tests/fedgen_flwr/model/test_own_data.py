@@ -15,7 +15,7 @@ from clients.data.read import sources
 from clients.data.split.dealing import deal_rows
 from clients.data.split.pool import Pool
 from clients.protocol.data import DataSpec
-from clients.protocol.run import Deal
+from clients.protocol.run import Partition
 from fedgen_flwr import InputError
 from tests.support import HOSPITALS, command, models, patients, run
 
@@ -76,7 +76,7 @@ def test_scaling_comes_from_reserved_rows_that_no_risk_counts(path):
     )
 
     # The saved model, through the estimator, gives each site's reported figures on its own rows.
-    rows_of, estimator = deal_rows(pool, Deal(partition="natural"), 0), results.estimator()
+    rows_of, estimator = deal_rows(pool, Partition(partition="natural"), 0), results.estimator()
     for site in results.clients.itertuples():
         held = table.iloc[rows_of(site.client, site.train_rows).held]
         assert not set(held.index) & set(reserved.index)

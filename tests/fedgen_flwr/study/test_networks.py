@@ -14,7 +14,7 @@ from clients.data.split.pool import Pool
 from clients.learners.neural.networks import ARCHITECTURES
 from clients.protocol.data import DataSpec
 from clients.protocol.model import Task, Training
-from clients.protocol.run import Deal, Run, dealt_names
+from clients.protocol.run import Partition, Run, dealt_names
 from clients.protocol.seeds import Purpose, step_batches, stream
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.engines import ray
@@ -31,7 +31,7 @@ def plain_client(name, K):
     """Train one client of the digits in plain PyTorch, from the study's first model."""
     digits = sources.load(DataSpec("digits"))
     pool = Pool(digits, "1,6,7")
-    rows = deal_rows(pool, Deal(K=K, n=20), 0)(name, 20).train
+    rows = deal_rows(pool, Partition(K=K, n=20), 0)(name, 20).train
     x, y = (
         (torch.tensor(digits.x[rows]).permute(0, 3, 1, 2) - 4.884) / 6.017,
         torch.tensor(pool.y[rows]),
@@ -39,7 +39,9 @@ def plain_client(name, K):
     torch.manual_seed(int(stream(0, Purpose.START).integers(1 << 62)))
     module = ARCHITECTURES["resnet8"](Task((8, 8, 1), 3))
     optimizer = torch.optim.SGD(module.parameters(), lr=0.02)
-    for batch in step_batches(Run(Task((1,), 3), Training(batch_size=8), Deal()), name, 20, 0, 6):
+    for batch in step_batches(
+        Run(Task((1,), 3), Training(batch_size=8), Partition()), name, 20, 0, 6
+    ):
         optimizer.zero_grad()
         nn.functional.cross_entropy(module(x[batch]), y[batch]).backward()
         optimizer.step()

@@ -17,7 +17,7 @@ from clients.learners.encoders import FourierFeatures
 from clients.learners.hinge import shuffled_epochs
 from clients.protocol.data import DataSpec
 from clients.protocol.model import Task, Training
-from clients.protocol.run import Deal, Run, dealt_names
+from clients.protocol.run import Partition, Run, dealt_names
 from clients.protocol.seeds import batch_seed
 from tests import reference
 from tests.support import RISKS, SMALL, models, run, small
@@ -31,13 +31,13 @@ def test_a_whole_run_equals_a_plain_federation(relay):
         FourierFeatures(digits.scaling, 600, 1 / 64, 0)(digits.x),
         np.where(digits.y.codes > 4, 1.0, -1.0),
     )
-    rows_of = deal_rows(Pool(digits, "all"), Deal(K=4, n=25), 0)
+    rows_of = deal_rows(Pool(digits, "all"), Partition(K=4, n=25), 0)
     hands = {name: rows_of(name, 25) for name in dealt_names(4)}
     w, b = np.zeros(600), 0.0
     for round_, (first, stop) in enumerate([(0, 8), (8, 16), (16, 25)], 1):
         local = []
         for name, own in hands.items():
-            seed = batch_seed(Run(Task((1,), 2), Training(), Deal()), name, round_)
+            seed = batch_seed(Run(Task((1,), 2), Training(), Partition()), name, round_)
             batches = shuffled_epochs(seed, stop - first, 6, 1)[0][:, None]
             start, rows = local[-1][0] if relay and local else w, own.train[first:stop]
             local.append(

@@ -17,7 +17,7 @@ from clients.data.split.synthetic import unit_noise
 from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError
 from clients.protocol.model import Task, Training
-from clients.protocol.run import Deal, Run, dealt_names
+from clients.protocol.run import Partition, Run, dealt_names
 from clients.protocol.seeds import step_batches
 
 
@@ -45,7 +45,7 @@ def test_shards_are_disjoint_complete_and_within_one_row_in_size(rows, data):
 
 @given(st.integers(1, 30), st.integers(1, 9), st.integers(1, 12))
 def test_the_batches_of_the_steps_schedule_do_not_depend_on_the_rounds(rows, size, parts):
-    run = Run(Task((1,), 2), Training(batch_size=size, steps=12), Deal())
+    run = Run(Task((1,), 2), Training(batch_size=size, steps=12), Partition())
     cut = [row_sets.step_positions(run, "a", rows, part, parts) for part in range(parts)]
     pieced = [positions[batch].tolist() for positions, batches, _ in cut for batch in batches]
     assert pieced == [batch.tolist() for batch in step_batches(run, "a", rows, 0, 12)]
@@ -62,7 +62,7 @@ def test_the_batches_of_the_steps_schedule_do_not_depend_on_the_rounds(rows, siz
 )
 def test_no_row_is_dealt_twice_and_sizes_are_as_asked(partition, trial, K, unseen):
     hands = all_rows(
-        pool_of([900, 600, 1500]), Deal(partition=partition, K=K, n=30, unseen=unseen), trial
+        pool_of([900, 600, 1500]), Partition(partition=partition, K=K, n=30, unseen=unseen), trial
     )
     rows = np.concatenate([part for hand in hands for part in hand])
     assert len(np.unique(rows)) == len(rows)
@@ -73,7 +73,7 @@ def test_no_row_is_dealt_twice_and_sizes_are_as_asked(partition, trial, K, unsee
 @pytest.mark.parametrize("partition", ["iid", "dirichlet"])
 def test_unseen_clients_and_training_rows_do_not_depend_on_K(partition):
     few, many = (
-        all_rows(pool_of([2000, 2000]), Deal(partition=partition, K=K, n=20, unseen=2))
+        all_rows(pool_of([2000, 2000]), Partition(partition=partition, K=K, n=20, unseen=2))
         for K in (2, 9)
     )
     assert [hand.held.tolist() for hand in few[-2:]] == [hand.held.tolist() for hand in many[-2:]]
@@ -81,7 +81,10 @@ def test_unseen_clients_and_training_rows_do_not_depend_on_K(partition):
 
 
 def test_a_dirichlet_client_holds_out_its_own_mix_whose_spread_follows_alpha():
-    pool, deal = pool_of([20_000, 20_000]), Deal(partition="dirichlet", K=150, n=100, alpha=0.5)
+    pool, deal = (
+        pool_of([20_000, 20_000]),
+        Partition(partition="dirichlet", K=150, n=100, alpha=0.5),
+    )
     train, held = np.array(
         [[pool.y[part].mean() for part in hand[:2]] for hand in all_rows(pool, deal)]
     ).T
@@ -91,11 +94,11 @@ def test_a_dirichlet_client_holds_out_its_own_mix_whose_spread_follows_alpha():
 
 def test_a_dirichlet_split_that_runs_out_of_a_class_is_refused():
     with pytest.raises(InputError, match="runs out of class '1'"):
-        all_rows(pool_of([5000, 20]), Deal(partition="dirichlet", K=10, n=100))
+        all_rows(pool_of([5000, 20]), Partition(partition="dirichlet", K=10, n=100))
 
 
 def test_no_late_trial_runs_out_of_a_class_where_the_first_did_not():
-    pool, deal = pool_of([300] * 5), Deal(partition="dirichlet", K=6, n=100, alpha=0.1)
+    pool, deal = pool_of([300] * 5), Partition(partition="dirichlet", K=6, n=100, alpha=0.1)
     assert 5 < sum(dealing.was_redrawn(pool, deal, trial, None) for trial in range(60)) < 55
     for trial in range(60):
         rows = np.concatenate([part for hand in all_rows(pool, deal, trial) for part in hand])
@@ -106,13 +109,13 @@ def test_no_late_trial_runs_out_of_a_class_where_the_first_did_not():
 def test_rows_that_the_first_model_knows_are_never_held_out(partition):
     known = np.arange(3000) % 3 == 0
     hands = all_rows(
-        pool_of([1500, 1500]), Deal(partition=partition, K=3, n=40, unseen=2), known=known
+        pool_of([1500, 1500]), Partition(partition=partition, K=3, n=40, unseen=2), known=known
     )
     assert not known[np.concatenate([hand.held for hand in hands])].any()
 
 
 def test_a_fifth_of_the_clients_get_noise_of_the_asked_size_on_all_their_rows():
-    pool, deal = pool_of([3000, 3000]), Deal(K=10, n=100, noisy_clients=0.2)
+    pool, deal = pool_of([3000, 3000]), Partition(K=10, n=100, noisy_clients=0.2)
     rows = dealing.with_noisy_copies(pool.rows(pool.schema), Scaling((0.0,), (5.0,)), 0, 0.2)
     rows_of = dealing.with_noise(dealing.deal_rows(pool, deal, 0), 6000, deal, 0)
     spreads = np.array(
@@ -126,9 +129,9 @@ def test_separate_processes_deal_the_same_hands():
     script = (
         "from tests.clients.data.split.test_dealing import *;"
         "print([h.train.tolist() + h.held.tolist() for h in all_rows(pool_of([300, 300]), "
-        "Deal(partition='dirichlet', K=3, n=9))])"
+        "Partition(partition='dirichlet', K=3, n=9))])"
     )
-    hands = all_rows(pool_of([300, 300]), Deal(partition="dirichlet", K=3, n=9))
+    hands = all_rows(pool_of([300, 300]), Partition(partition="dirichlet", K=3, n=9))
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.strip() == str([hand.train.tolist() + hand.held.tolist() for hand in hands])
 

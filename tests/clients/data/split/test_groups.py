@@ -6,7 +6,6 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from clients import jobs, round
-from clients.protocol.labels import group_words
 from fedgen_flwr import InputError, bounds
 from tests.fedgen_flwr.certificates.test_certificates import allowed
 from tests.support import command, run
@@ -160,15 +159,3 @@ def test_families_among_the_patients_still_withhold_the_guarantee():
 def test_only_tables_have_groups(dataset):
     with pytest.raises(InputError, match="group-column is for tables"):
         run(dataset=dataset, model="mlp", group_column="writer")
-
-
-@pytest.mark.parametrize(
-    ("column", "several"),
-    [
-        ("patient_id", "patients"), ("PatientID", "patients"), ("patientid", "patients"),
-        ("USUBJID", "subjects"), ("Family", "families"), ("child no.", "children"),
-        ("id", "groups"), ("nhs_number", "groups"), ("casino", "casinos"), ("batch", "batches"),
-    ],
-)  # fmt: skip
-def test_groups_go_by_their_columns_word(column, several):
-    assert group_words(column)[1] == several

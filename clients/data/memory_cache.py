@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Recent(Generic[T]):
+class Cache(Generic[T]):
     """Keeps the most recently used values whose sizes fit in a budget. Threads may share it."""
 
     def __init__(self, size_of: Callable[[T], int]) -> None:

@@ -1,0 +1,83 @@
+"""A run in its study: as it is planned, and once it has finished, with what it came to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from clients.protocol.arrays import Array
+from clients.protocol.messages import ROWS
+from clients.protocol.run import RowSet
+from fedgen_flwr.certificates.about import About
+from fedgen_flwr.config.setting import Setting
+from strategies.schedule import Plan
+from strategies.stack import RunProgress
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A planned run.
+
+    Attributes:
+        extra: The kind of a run that only serves for comparison. Its number is negative.
+        candidates: Under `tune`, the numbers of the runs among which one is picked, with its own.
+        compared_with: Those of them that are compared as they train, and so must share a stack.
+        progress, model: What it came to, with its last model. Both are empty until it finishes.
+        repeats: If it is the first of its repeats, what all of them came to.
+    """
+
+    number: int
+    setting: Setting
+    plan: Plan
+    extra: str = ""
+    candidates: tuple[int, ...] = ()
+    compared_with: tuple[int, ...] = ()
+    progress: RunProgress = field(default_factory=lambda: RunProgress({}))
+    model: Array = field(default_factory=lambda: np.zeros(0))
+    repeats: Sequence[RunProgress] = ()
+
+    @property
+    def stands_for_a_row(self) -> bool:
+        """Whether runs.csv will have a row for it, or for the candidate picked in its place."""
+        return not self.extra and (not self.candidates or self.candidates[0] == self.number)
+
+    def kind(self, *, by_features: bool) -> object:
+        """Return what runs must have in common to be trained together in one stack."""
+        training, algorithm = self.plan.run.training, self.setting.algorithm
+        each_model = algorithm.needs_models and self.plan.algorithm == self.setting.plugin
+        features = (training.gamma, training.seed) if by_features else ()
+        layout = tuple(vars(self.setting.model.layout).values())
+        return layout, self.plan.order, each_model, features
+
+    def clients(self, rows: RowSet) -> Array:
+        """Mark the clients that the risk on a set of rows is about."""
+        return self.plan.counted if rows == RowSet.HELD_OUT else self.plan.visits > 0
+
+    def sizes(self, rows: RowSet) -> Array:
+        """Return how many rows of that set each of those clients was scored on."""
+        return self.progress.by_client[ROWS][rows][: len(self.plan.clients)][self.clients(rows)]
+
+    def weights(self, rows: RowSet) -> Array:
+        """Return the weights of the same clients."""
+        return self.plan.weights[self.clients(rows)]
+
+    @property
+    def loss(self) -> str:
+        """The name of the loss between 0 and 1 that the bounds are about."""
+        return "risk" if self.plan.run.task.classes else "beyond_tolerance"
+
+    def about(self, rows: RowSet) -> About:
+        """Return what a bound on the risk is about, if it comes from this set of rows.
+
+        A split by class leaves rows independent only given their labels, so it is for those labels.
+        """
+        is_held_out = rows == RowSet.HELD_OUT
+        about = About(tolerance=self.setting.config.error_tolerance)
+        if self.setting.config.population == "test":
+            about = replace(about, rows="test split" if is_held_out else "training split")
+        by_class = (
+            not self.setting.has_independent_clients and self.setting.config.partition != "unequal"
+        )
+        if by_class and about.rows != "test split":
+            about = replace(about, class_mix="held-out" if is_held_out else "training")
+        return about
