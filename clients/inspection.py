@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from clients.data.split.dealing import was_redrawn
+from clients.hardware import require_room
 from clients.learners.base import Learner, honoured_by
 from clients.learners.encoders import FourierFeatures, Standardise
 from clients.learners.registry import encoder_of
-from clients.memory import require_room
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError, Note, warning
 from clients.protocol.messages import CACHE_SHARE, Inspect, ModelInfo, Speed

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from hashlib import sha256
 
+from clients.data.caches import Cache
 from clients.data.cell_rule import rare_classes, unlisted_classes
 from clients.data.dataset import Dataset, Labels
-from clients.data.memory_cache import Cache
 from clients.data.read.vetting import unvetted, vetting_notes
-from clients.devices import GPU_NEEDS, has_gpu_device
+from clients.hardware import GPU_NEEDS, has_gpu_device
 from clients.inspection import first_models, inspect_runs, learner_notes
 from clients.learners.registry import family_of, takes_task
 from clients.protection.site import Site

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import cache, lru_cache
 
+from clients.data.caches import Cache
 from clients.data.dataset import Dataset
 from clients.data.encoded import Encoded, encoded
-from clients.data.memory_cache import Cache
 from clients.data.split import dealing
 from clients.data.split.dealing import Dealt
 from clients.data.split.pool import Pool

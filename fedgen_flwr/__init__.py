@@ -11,7 +11,7 @@ from fedgen_flwr.collisions import require_ours
 require_ours("clients")
 require_ours("strategies")
 
-from clients.protocol.version import __version__  # noqa: E402 (only once `clients` is ours)
+from clients.protocol import __version__  # noqa: E402 (only once `clients` is ours)
 
 if TYPE_CHECKING:
     from clients.learners.base import Learner

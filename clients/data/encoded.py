@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 
-from clients.data.memory_cache import Cache
+from clients.data.caches import Cache
 from clients.data.split.pool import Rows
 from clients.learners.encoders import Encoder, Raw
 from clients.protocol.arrays import Array, read_only

@@ -1,6 +1,7 @@
 """From the key `model` to a family and a learner."""
 
 import inspect
+import math
 import sys
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
@@ -10,15 +11,43 @@ from typing import Any
 from clients.learners.base import Learner
 from clients.learners.effects import Effects
 from clients.learners.encoders import Encoder, Standardise
-from clients.learners.family import Family
+from clients.learners.family import DataFacts, Family, Keys, PrivateSteps
 from clients.learners.linear import LinearRegression
 from clients.learners.logistic import LogisticRegression
-from clients.learners.neural import families as neural
 from clients.learners.svm import SVM
 from clients.learners.trees.learner import BoostedTrees
 from clients.protocol.errors import InputError
 from clients.protocol.model import NODES_LEARNER, Task, Training
 from clients.protocol.plugins import arguments_for, load_factory
+
+_MANY_INPUTS = 1000
+_RESNET = Family(defaults={"batch-size": 128, "lr": 0.1, "weight-decay": 5e-4}, needs_torch=True)
+
+
+def _private_mlp(keys: Keys, data: DataFacts) -> PrivateSteps:
+    if data.squared_length:  # a table's gradients agree more, so such steps would overshoot
+        return PrivateSteps()
+    return PrivateSteps(noise=0.075, most_lr=4, anneal=0.3, most_batches=8)
+
+
+_NETWORKS = {
+    "mlp": Family(
+        "a multilayer perceptron",
+        defaults={"epochs": 20, "batch-size": 10, "lr": 0.1},
+        defaults_for=lambda _, data: {"lr": 0.01} if math.prod(data.shape) > _MANY_INPUTS else {},
+        needs_torch=True,
+        gets_baselines=True,
+        private_steps=_private_mlp,
+        scales_label=True,
+        input_keys=("hidden",),
+    ),
+    "cnn": Family(needs_torch=True),
+    "resnet8": _RESNET,
+    "resnet20": _RESNET,
+    "resnet56": _RESNET,
+}
+"""The families of `neural/networks.py`, which a server must know without PyTorch."""
+
 
 _LEARNERS = {
     "svm": SVM,
@@ -27,9 +56,9 @@ _LEARNERS = {
     "effects": Effects,
     "trees": BoostedTrees,
 }
-FAMILIES = {name: learner.family for name, learner in _LEARNERS.items()} | neural.FAMILIES
+FAMILIES = {name: learner.family for name, learner in _LEARNERS.items()} | _NETWORKS
 BUILT_IN = {name: f"{kind.__module__}:{kind.__name__}" for name, kind in _LEARNERS.items()} | {
-    name: f"clients.learners.neural.networks:{name}" for name in neural.FAMILIES
+    name: f"clients.learners.neural.networks:{name}" for name in _NETWORKS
 }
 Factory = Callable[..., Any]
 """Takes nothing, a `Task`, or a `Task` and a `Training`; returns a `Learner` or an `nn.Module`."""

@@ -11,12 +11,12 @@ import numpy as np
 from clients.jobs import Visit
 from clients.privacy import budget, private_sgd
 from clients.privacy.private_sgd import PrivateShard
+from clients.protocol import __version__
 from clients.protocol.arrays import Array
 from clients.protocol.codec import digest_of
 from clients.protocol.errors import InputError
 from clients.protocol.job import Job, Shard
 from clients.protocol.messages import RoundRequest
-from clients.protocol.version import __version__
 from clients.workspace import Workspace
 
 

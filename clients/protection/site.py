@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from clients.data.read.cache import cache_directory
+from clients.data.caches import cache_directory
 from clients.learners.registry import Factory
 from clients.protection.policy import Policy
 from clients.protection.records import Records

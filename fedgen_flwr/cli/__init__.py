@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from clients.learners.allocator import claim_process
+from clients.protocol import __version__
 from clients.protocol.errors import InputError, RunError
-from clients.protocol.version import __version__
 from fedgen_flwr.cli import catalogue, deploy, models, reading, studies
 from fedgen_flwr.cli.options import Command, emit
 from fedgen_flwr.report.text import escape_unprintable, printable

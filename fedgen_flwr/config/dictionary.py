@@ -7,10 +7,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from clients.data.read.decoding import read_toml
 from clients.protocol.data import DATE, REGRESSION, Column, DataSpec
 from clients.protocol.errors import InputError, as_typed, listing, suggest
 from clients.protocol.labels import fold
-from fedgen_flwr.config.toml_files import read_toml
 
 _ENTRIES = ("usual", "categories", "missing", "unit")
 _MOST_BYTES = 10_000_000

@@ -255,8 +255,8 @@ class _Measurement(_Group):
     metrics: Single[str] = "auto"
     """Measures beside the risk, separated by commas: `auc`, `average-precision`, `balanced-error`,
     `sensitivity`, `specificity`, `log-loss`, `brier`, `calibration`, `calibration-slope`,
-    `observed-over-expected`, `rmse`, `mae`, `r2`, `membership`, or `module:factory` for your own.
-    Auto is the main ones on your own table of classes, else none."""
+    `observed-over-expected`, `rmse`, `mae`, `r2`, `membership`, or `module:factory` for your own
+    metric or statistic. Auto is the main ones on your own table of classes, else none."""
     target_sensitivity: Single[Share] = 0.0
     """Two classes: if set, a threshold that finds this share of the positive class is chosen on
     validation rows, and measured on the others."""

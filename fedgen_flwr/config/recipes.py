@@ -6,10 +6,10 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from clients.data.read.decoding import read_toml
 from clients.protocol.errors import InputError, suggest
 from fedgen_flwr.collisions import require_ours
 from fedgen_flwr.config.sweeps import Keys
-from fedgen_flwr.config.toml_files import read_toml
 
 Table: TypeAlias = dict[str, Any]
 _QUOTES = {"'": "'", '"': '"', "\u2018": "\u2019", "\u201c": "\u201d"}

@@ -18,7 +18,7 @@ from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
 
 from clients.app import configured_node, read_at_site
 from clients.data.read import arrays, files
-from clients.devices import GPU_NEEDS, has_gpu_device
+from clients.hardware import GPU_NEEDS, has_gpu_device
 from clients.protection.masks import fingerprint, public_key
 from clients.protection.policy import TWO_SITES
 from clients.protection.site import Site

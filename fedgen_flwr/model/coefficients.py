@@ -8,6 +8,8 @@ import pandas as pd
 from scipy import special
 
 from clients.learners.registry import encoder_of, make_learner
+from clients.learners.trees.forest import features_of, importances
+from clients.learners.trees.learner import BoostedTrees
 from clients.protocol.arrays import Array
 from clients.protocol.data import Column, Schema
 from fedgen_flwr.model.effects import effects_of
@@ -132,3 +134,16 @@ def _contrasts(column: Column, base: Array, deviation: Array) -> Iterator[_Contr
     if column.marks_gaps:
         gap = np.append(np.full(column.value_width, np.nan), 1)
         yield _Contrast(f"{column.name} is missing", reference, gap)
+
+
+def importance(parameters: Array, card: ModelCard) -> pd.DataFrame:
+    """Return each column's share of the gain of all splits; nothing unless the model is trees."""
+    if card.family is not BoostedTrees.family:
+        return pd.DataFrame()
+    learner = make_learner(card.task, card.training)
+    assert isinstance(learner, BoostedTrees)
+    starts = [feature.start for feature in features_of(card.task)]
+    gains = importances(learner.trees(parameters), len(starts))
+    names = np.repeat([c.name for c in card.schema.columns], [c.width for c in card.schema.columns])
+    shares = pd.Series(gains / (gains.sum() or 1)).groupby(names[starts]).sum()
+    return shares.sort_values(ascending=False).rename_axis("column").reset_index(name="importance")

@@ -17,8 +17,7 @@ from clients.data.read.cells import word_for
 from clients.data.read.files import frame_sheet
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError, listing
-from fedgen_flwr.model.predicting import Predictor
-from fedgen_flwr.model.unusual import unusual_inputs, unusual_notes
+from fedgen_flwr.model.predicting import Predictor, unusual_inputs, unusual_notes
 
 
 class Estimator(Predictor, BaseEstimator):  # type: ignore[misc]

@@ -20,11 +20,14 @@ from clients.protocol.labels import as_spelt, fold
 from clients.protocol.standard_errors import LARGE_ERROR, error_of_a_mean
 from fedgen_flwr.analysis.intervals import Estimate, of_trained_models
 from fedgen_flwr.bounds.risk import invert_kl
-from fedgen_flwr.model.new_groups import groups_of, in_order_of_groups, in_trained_groups
-from fedgen_flwr.model.predicting import Predictor, read_rows
+from fedgen_flwr.model.predicting import Predictor, read_rows, unusual_inputs, unusual_notes
 from fedgen_flwr.model.saved import SavedModel
-from fedgen_flwr.model.trained_rows import trained_rows_among
-from fedgen_flwr.model.unusual import unusual_inputs, unusual_notes
+from fedgen_flwr.model.trained_rows import (
+    groups_of,
+    in_order_of_groups,
+    in_trained_groups,
+    trained_rows_among,
+)
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.statistics.detection import marks, rates
 from fedgen_flwr.statistics.guess import risk_of_guessing

@@ -25,12 +25,12 @@ from fedgen_flwr.report.drawing import (
     Picture,
     add_legend,
     draw_series,
+    drawable,
     label_errors,
     make_panels,
     scale_x,
 )
 from fedgen_flwr.report.finding import compared, main_key
-from fedgen_flwr.report.fonts import drawable
 from fedgen_flwr.report.text import printable
 
 _MOST_PANELS = 6

@@ -23,7 +23,8 @@ def main_key(sweep: Sweep) -> str | None:
 
 def compared(sweep: Sweep) -> Sweep:
     """Return the runs as they are compared: personalised methods by their clients' own models."""
-    is_about_methods = main_key(sweep) == method_key(sweep) is not None
+    key = method_key(sweep)
+    is_about_methods = key is not None and key == main_key(sweep)
     return replace(sweep, runs=as_served(sweep.runs)) if is_about_methods else sweep
 
 

@@ -3,9 +3,8 @@
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from fedgen_flwr.report.drawing import COLOURS, Picture
+from fedgen_flwr.report.drawing import COLOURS, Picture, drawable
 from fedgen_flwr.report.effects import per_step
-from fedgen_flwr.report.fonts import drawable
 from fedgen_flwr.report.text import printable
 from fedgen_flwr.results.cards import ModelCard
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from clients.protocol.errors import InputError
-from fedgen_flwr.analysis import by_client
-from fedgen_flwr.analysis.advice import fewest_rounds, smallest_epsilon
+from fedgen_flwr.analysis import breakdowns
+from fedgen_flwr.analysis.advice import fewest_rounds, picked_values, smallest_epsilon
 from fedgen_flwr.analysis.claims import (
     certificates_of,
     chosen_run,
@@ -14,7 +14,6 @@ from fedgen_flwr.analysis.claims import (
     scope_of,
     why_none,
 )
-from fedgen_flwr.analysis.picked_values import picked_values
 from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients
@@ -53,9 +52,9 @@ def headline(results: StoredStudy) -> Headline:
     if set(sweep.keys) <= {"K", "n"}:  # otherwise `fedgen advise` has it
         advised += advice.advise_growth(sweep)
 
-    clients = by_client.client_table(results, labels)
+    clients = breakdowns.client_table(results, labels)
     worst: Records = []
-    if len(clients) > by_client.MOST_LISTED_CLIENTS:
+    if len(clients) > breakdowns.MOST_LISTED_CLIENTS:
         risks = clients[["client"]].assign(risk=clients.filter(["risk", "as_unseen"]).mean(axis=1))
         worst = risks.dropna().nlargest(5, "risk").to_dict("records")
         clients = clients.iloc[:0]
@@ -88,8 +87,8 @@ def headline(results: StoredStudy) -> Headline:
         certificates=_certificates(results, run, setting),
         withheld=[found for found in results.withheld.to_dict("records") if found["run"] == run],
         clients=clients.to_dict("records"),
-        gains=finding.on_gains(by_client.gains(results, labels), say) if len(clients) else "",
-        measures_by_client=by_client.measures_by_client(results, labels) if len(clients) else [],
+        gains=finding.on_gains(breakdowns.gains(results, labels), say) if len(clients) else "",
+        measures_by_client=breakdowns.measures_by_client(results, labels) if len(clients) else [],
         worst_served=worst,
         cautions=caveats.cautions(results),
     )

@@ -11,10 +11,9 @@ import matplotlib
 import pandas as pd
 import tomli_w
 
-from fedgen_flwr.analysis.by_class import by_class
+from fedgen_flwr.analysis.breakdowns import by_class
 from fedgen_flwr.analysis.stored_study import StoredStudy
-from fedgen_flwr.model.coefficients import coefficients
-from fedgen_flwr.model.importance import importance
+from fedgen_flwr.model.coefficients import coefficients, importance
 from fedgen_flwr.report import blocks, comparisons, drawing, figures, template
 from fedgen_flwr.report.forest_plot import forest_plot
 from fedgen_flwr.report.images import shown

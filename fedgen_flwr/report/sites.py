@@ -7,13 +7,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS, over_trials
+from fedgen_flwr.analysis.breakdowns import MOST_LISTED_CLIENTS, over_trials
 from fedgen_flwr.analysis.claims import chosen_setting
 from fedgen_flwr.analysis.statistics import in_setting, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.amounts import Amounts
-from fedgen_flwr.report.drawing import COLOURS, Picture, label_errors
-from fedgen_flwr.report.fonts import drawable
+from fedgen_flwr.report.drawing import COLOURS, Picture, drawable, label_errors
 from fedgen_flwr.report.text import printable
 
 _CALIBRATION = ("calibration", "Calibration", "predicted probability", "observed share")

@@ -23,12 +23,12 @@ from pyarrow import ArrowException
 from pydantic_core import to_json
 from safetensors import SafetensorError, safe_open
 
+from clients.data.read.decoding import read_toml
 from clients.protocol.arrays import Array
 from clients.protocol.codec import pack, unpack
 from clients.protocol.errors import InputError, listing, suggest
 from fedgen_flwr.config.catalogue import shapes
 from fedgen_flwr.config.sweeps import Keys, output_directory
-from fedgen_flwr.config.toml_files import read_toml
 from fedgen_flwr.results import migrate
 from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.cards import Fields, ModelCard, as_changes, card_from

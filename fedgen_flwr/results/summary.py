@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal, TypeAlias, TypedDict
 
+from clients.protocol import __version__
 from clients.protocol.errors import Note
-from clients.protocol.version import __version__
 
 FORMAT_VERSION = 4
 

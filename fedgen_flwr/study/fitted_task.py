@@ -15,7 +15,7 @@ from clients.protocol.data import MADE_CLIENTS, Scaling
 from clients.protocol.messages import Reply, Setup, Sums
 from clients.protocol.model import Task
 from clients.protocol.run import Measurement, RowSet
-from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS
+from fedgen_flwr.analysis.breakdowns import MOST_LISTED_CLIENTS
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.statistics import measuring, without_model

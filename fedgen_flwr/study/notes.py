@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from clients.hardware import gpu_count
 from clients.protection.policy import TWO_SITES
 from clients.protocol.errors import Note, as_typed, listing, warning
 from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.config.catalogue import KEYS
+from fedgen_flwr.config.keys import Config
 from fedgen_flwr.results.summary import duration
 from fedgen_flwr.study import small_cells
-from fedgen_flwr.study.gpus import idle_gpu_warning
 from fedgen_flwr.study.planner import Planner
 from fedgen_flwr.study.stacking import expected_seconds, inseparable, run_bytes
 
@@ -123,3 +124,12 @@ def _shared_by_the_sweep(planner: Planner) -> Iterator[Note]:
             f"Some settings of this sweep need {key}={value}, so the others have it too. To get "
             f"the figures of one of those by itself, add {as_typed(key, value)}."
         )
+
+
+def idle_gpu_warning(configs: Sequence[Config]) -> list[Note]:
+    """Return a warning, for a study that trains on the CPU, if this machine has a GPU for it."""
+    if not (any(config.may_use_gpu for config in configs) and (count := gpu_count())):
+        return []
+    config = f"num-supernodes={count} client-resources-num-gpus=1"
+    advice = f'and under `flwr run` add --federation-config "{config}"'
+    return [warning(f"{count} GPU(s) stand unused. Check that PyTorch is a CUDA build, {advice}.")]

@@ -17,7 +17,7 @@ from clients.protocol.messages import CACHE_SHARE, Describe, Inspect, ModelInfo,
 from clients.protocol.metric import statistic_of
 from clients.protocol.plugins import overrides
 from clients.protocol.run import Measurement, Noise, Partition, RowSet, Run, dealt_names, is_split
-from fedgen_flwr.analysis.by_client import MOST_LISTED_CLIENTS
+from fedgen_flwr.analysis.breakdowns import MOST_LISTED_CLIENTS
 from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.certificates.holdout import require_later_shards
 from fedgen_flwr.certificates.judging import with_evidence

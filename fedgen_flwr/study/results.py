@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from clients.protocol import __version__
 from clients.protocol.errors import InputError
-from clients.protocol.version import __version__
 from fedgen_flwr.analysis import comparison
 from fedgen_flwr.analysis.advice import fewest_rounds, smallest_epsilon
-from fedgen_flwr.analysis.by_class import by_class
+from fedgen_flwr.analysis.breakdowns import by_class
 from fedgen_flwr.analysis.claims import is_picked_without_noise
 from fedgen_flwr.analysis.stored_study import StoredStudy
-from fedgen_flwr.model.coefficients import coefficients
-from fedgen_flwr.model.importance import importance
+from fedgen_flwr.model.coefficients import coefficients, importance
 from fedgen_flwr.model.saved import NOT_TRAINED_HERE, SavedModel
 from fedgen_flwr.report import headline
 from fedgen_flwr.report.advice import Advice, on_epsilon, on_rounds

@@ -110,7 +110,7 @@ def test_the_small_image_has_only_what_a_site_needs_and_keeps_to_a_cpu_quota():
 def test_a_change_to_the_code_reinstalls_no_dependency(images, tmp_path):
     ignored = shutil.ignore_patterns(".venv", ".git", ".tools", "*cache*_")
     shutil.copytree(ROOT, source := tmp_path / "source", ignore=ignored)
-    with (source / "clients/protocol/version.py").open("a") as file:
+    with (source / "clients/protocol/__init__.py").open("a") as file:
         file.write("# changed\n")
     changed = build("site-small", "fedgen-changed", source)["RootFS"]["Layers"]
     call(ENGINE, "rmi", "fedgen-changed")

@@ -2,12 +2,14 @@
 
 import re
 import shlex
+from itertools import combinations
 
 import pytest
 
 from tests.support import ROOT, command
 
 NUMBER = re.compile(r"\d+(?:\.(\d+))?(?=%)|\d+\.(\d+)|(?<=±)\d+")
+CELL = re.compile(r"\s{2,}")
 
 
 def is_same(shown, printed):
@@ -18,12 +20,50 @@ def is_same(shown, printed):
     return abs(float(a[0]) - float(b[0])) < 2.5 * 0.1 ** len(a[1] or a[2] or "")
 
 
-def reads_as(shown, printed):
-    """Whether a line is the printed one, of which a page may leave out columns or wrap the rest."""
-    rest = iter(printed.replace("± ", "±").split())
+def words(text):
+    return text.replace("± ", "±").split()
+
+
+def are_same(shown, printed):
+    return len(shown) == len(printed) and all(map(is_same, shown, printed))
+
+
+def is_a_row_of(shown, printed):
+    """Whether a table's row has the cells of the printed one, of which it may leave some out."""
+    cells = iter(CELL.split(printed.strip()))
     return all(
-        any(is_same(word, other) for other in rest) for word in shown.replace("± ", "±").split()
+        any(are_same(words(cell), words(other)) for other in cells)
+        for cell in CELL.split(shown.strip())
     )
+
+
+def is_said_in(shown, printed):
+    """Whether these are whole sentences of a printed line, word for word."""
+    own, sentences = words(shown), re.split(r"(?<=[.?])\s+", printed)
+    parts = combinations(range(len(sentences) + 1), 2)
+    return any(are_same(own, words(" ".join(sentences[first:stop]))) for first, stop in parts)
+
+
+def not_printed(block, lines):
+    """Return the rows and the sentences of a block that are not in the output. A page wraps."""
+    wrapped = re.sub(r"(?m)^(?!.*\S  )(.{60,}[^.?:\n])\n(?=\S)", r"\1 ", block)
+    return [
+        shown
+        for shown in filter(str.strip, wrapped.splitlines())
+        if not any(is_a_row_of(shown, line) or is_said_in(shown, line) for line in lines)
+    ]
+
+
+def test_the_check_notices_a_word_more_or_less():
+    printed = ["It is not clearly better. The error is 12%.", "fedavg   12% ± 1   40"]
+    assert not_printed("It is not clearly better.\nfedavg   40\n", printed) == []
+    for wrong in (
+        "It is clearly better.",
+        "clearly better.",
+        "The error is not 12%.",
+        "40   fedavg",
+    ):
+        assert not_printed(wrong, printed) == [wrong]
 
 
 @pytest.mark.parametrize("name", ["rounds", "tutorial", "methods", "effects"])
@@ -33,14 +73,14 @@ def test_a_tutorial_runs_in_an_empty_folder(name, tmp_path, monkeypatch, request
         monkeypatch.setenv("FEDGEN_DATA_DIR", str(request.getfixturevalue("real_data")))
     page, printed = (ROOT / f"docs/{name}.md").read_text("utf-8"), ""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "2000")
     for line in re.findall(r"^    fedgen (.*)", page.replace("\\\n", ""), re.MULTILINE):
         outcome = command(*shlex.split(line))
         assert outcome.code == 0, outcome.err
         printed += outcome.out
-    shown = "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL)).splitlines()
-    lines = printed.splitlines()
-    assert len(shown) > 5
-    assert [line for line in shown if not any(reads_as(line, other) for other in lines)] == []
+    shown = "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL))
+    assert shown.count("\n") > 5
+    assert not_printed(shown, printed.splitlines()) == []
     if name == "tutorial":
         both = page + (ROOT / "docs/models.md").read_text("utf-8")
         for code in re.findall(r"```python\n(.*?)```", both, re.DOTALL):

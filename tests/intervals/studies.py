@@ -95,7 +95,7 @@ def levels(rng, world, **keys):
 
 
 def at_one_site(results, truths, trials):
-    from fedgen_flwr.analysis.by_client import over_trials
+    from fedgen_flwr.analysis.breakdowns import over_trials
 
     rows = results.clients.query("client == 'site 000'")
     for name in truths.columns.intersection(["risk", *results.summary["metrics"]]):

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from clients.data.caches import cached
 from clients.data.dataset import Dataset, Labels
 from clients.data.read.as_asked import as_asked
-from clients.data.read.cache import cached
 from clients.protocol.data import NAMED_DATASETS, REGRESSION, DataSpec, Scaling
 from clients.protocol.errors import InputError, listing, suggest
 

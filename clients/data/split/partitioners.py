@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from clients.data.memory_cache import Cache
+from clients.data.caches import Cache
 from clients.data.split.pool import Pool
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError

@@ -16,8 +16,7 @@ from clients.learners.neural.captured import CapturedTrainer, lower_precision
 from clients.learners.neural.choice import choose_trainer
 from clients.learners.neural.local import LocalRule, local_rule
 from clients.learners.neural.plain import Trainer
-from clients.learners.neural.replica import generator_of
-from clients.learners.neural.replicas import Replicas
+from clients.learners.neural.replica import Replicas, generator_of
 from clients.learners.neural.row_gradients import GradientsByRow
 from clients.protocol.arrays import Array
 from clients.protocol.data import Scaling

@@ -6,13 +6,17 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from clients.app import build_app, configured_node
+from clients.protocol.algorithm import BYTES_PER_VALUE, Algorithm
 from clients.protocol.errors import InputError
+from clients.protocol.plugins import overrides
+from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.engines.local import LocalGrid
 from fedgen_flwr.report.watcher import Watcher
-from fedgen_flwr.study.forecast import forecast
+from fedgen_flwr.study.notes import opening_notes
 from fedgen_flwr.study.planner import Planner
 from fedgen_flwr.study.recorder import RecordedStudy
+from fedgen_flwr.study.stacking import cut_into_stacks, expected_seconds, run_bytes
 from strategies.federation import Federation
 
 
@@ -31,3 +35,41 @@ def dry_run(keys: Keys) -> dict[str, Any]:
 
     LocalGrid.simulating(build_app(configured_node), 1).serve(server)
     return found
+
+
+_RESOLVED = ("model", "lr", "epochs", "batch_size")
+
+
+def forecast(planner: Planner) -> dict[str, Any]:
+    """Return the settings and the costs as plain data. No candidate is taken to be given up."""
+    stacks = list(cut_into_stacks(planner.entries, simulated=planner.data.simulated))
+    first_runs = {id(e.setting): e for e in reversed(planner.entries) if not e.extra}
+    settings = []
+    for entry in (first_runs[id(setting)] for setting in planner.settings):
+        resolved = {key: entry.setting.config[key] for key in _RESOLVED}
+        costs = {"rounds": entry.plan.run.rounds, "megabytes": _traffic(entry) / 1e6}
+        settings.append(entry.setting.labels | resolved | costs)
+    return {
+        "settings": settings,
+        "runs": sum(not entry.extra for entry in planner.entries),
+        "extra_runs": sum(bool(entry.extra) for entry in planner.entries),
+        "exchanges": sum(max(e.plan.run.rounds for e in stack) + 1 for stack in stacks),
+        "training_seconds": expected_seconds(planner.entries),
+        "stack_gigabytes": max(sum(map(run_bytes, stack)) for stack in stacks) / 1e9,
+        "cache_gigabytes": planner.setup.cache_bytes / 1e9,
+        "notes": [
+            str(note)
+            for note in opening_notes(planner, planner.entries)
+            if note.level != "progress"
+        ],
+    }
+
+
+def _traffic(entry: Entry) -> int:
+    """Estimate a run's bytes. What an algorithm sends beside the model is taken to be as large."""
+    plan, layout, algorithm = entry.plan, entry.setting.model.layout, entry.setting.algorithm
+    size = layout.size - layout.frozen - int(algorithm.stays(layout).sum())
+    down = size * (1 + overrides(algorithm, Algorithm, "broadcast"))
+    up = down if algorithm.trains else size * (size + 1)
+    drawn = plan.per_round or len(plan.clients)
+    return drawn * plan.run.rounds * (down + up) * BYTES_PER_VALUE

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from clients.app import build_app, configured_node
+from clients.hardware import gpu_count
 from clients.learners.registry import forget_learners
 from clients.protocol.data import NAMED_DATASETS
 from clients.protocol.errors import InputError, Note
@@ -16,7 +17,6 @@ from fedgen_flwr.flower.server import study_app
 from fedgen_flwr.model.saved import MODEL_FILE
 from fedgen_flwr.report.watcher import Watcher
 from fedgen_flwr.results.folder import find_folder
-from fedgen_flwr.study.gpus import gpu_count
 from fedgen_flwr.study.recorder import RecordedStudy
 from fedgen_flwr.study.results import Results
 

@@ -13,14 +13,14 @@ from tempfile import TemporaryDirectory
 
 import tomli_w
 
-from clients.data.read.cache import cache_directory
+from clients.data.caches import cache_directory
+from clients.hardware import gpu_count
 from clients.protocol.errors import InputError, RunError
 from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.flower.engines import cores
 from fedgen_flwr.flower.engines.processes import free_port, owning, wait_for_port
 from fedgen_flwr.flower.engines.submit import Submission, flower_environment
 from fedgen_flwr.report.watcher import Watcher
-from fedgen_flwr.study.gpus import gpu_count
 
 _LIST_MACHINES = """
 import json, ray

@@ -16,8 +16,8 @@ from typing import Any
 
 import tomli_w
 
+from clients.protocol import __version__
 from clients.protocol.errors import InputError, Note, RunError
-from clients.protocol.version import __version__
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.report.watcher import EVENT_PREFIX, Watcher
 

@@ -8,7 +8,7 @@ import pytest
 import typer.main
 
 import fedgen_flwr
-from clients.protocol.version import __version__
+from clients.protocol import __version__
 from fedgen_flwr import cli
 from tests.support import ROOT, command, small
 

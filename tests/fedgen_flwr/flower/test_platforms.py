@@ -38,7 +38,7 @@ def test_a_message_outlives_a_long_timeout(tmp_path):
 
 
 def test_a_site_says_so_if_it_trains_on_the_cpu_beside_a_gpu(tmp_path, monkeypatch):
-    monkeypatch.setattr("clients.devices.DEVICES", tmp_path)
+    monkeypatch.setattr("clients.hardware.DEVICES", tmp_path)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     (tmp_path / "nvidia0").touch()
     for device, count in (("auto", 3), ("cpu", 0)):

@@ -18,7 +18,7 @@ from clients.protocol.run import Partition, Run, dealt_names
 from clients.protocol.seeds import Purpose, step_batches, stream
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.engines import ray
-from fedgen_flwr.study import gpus
+from fedgen_flwr.study.notes import idle_gpu_warning
 from tests import plugins
 from tests.clients.learners.test_neural import flat
 from tests.support import models, run
@@ -112,7 +112,7 @@ for keys in ({"model": "resnet56"}, {"engine": "ray"}):
 
 def test_each_gpu_gets_one_worker_and_an_idle_one_is_warned_of(monkeypatch):
     listed = subprocess.CompletedProcess([], 0, "GPU 0: A (UUID: a)\nGPU 1: B (UUID: b)\n")
-    monkeypatch.setattr(gpus.subprocess, "run", lambda *_, **__: listed)
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: listed)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(ray, "cores", lambda: 8)
     network, svm = Keys.parse({"model": "cnn"}), Keys.parse({})
@@ -125,6 +125,6 @@ def test_each_gpu_gets_one_worker_and_an_idle_one_is_warned_of(monkeypatch):
     )
     assert (
         "num-supernodes=2 client-resources-num-gpus=1"
-        in gpus.idle_gpu_warning(network.settings())[0].text
+        in idle_gpu_warning(network.settings())[0].text
     )
-    assert gpus.idle_gpu_warning(svm.settings()) == []
+    assert idle_gpu_warning(svm.settings()) == []

@@ -172,7 +172,7 @@ def test_copies_stay_and_withhold_the_certificate():
 def test_with_groups_the_unit_is_the_patient():
     table = patients().assign(patient=lambda t: t["site"] + (t.index // 2).astype(str))
     sentence = private(dataset=table, group_column="patient").headline()["privacy"][0]
-    assert "all training rows of any one patient at one client" in sentence
+    assert "all training rows of any one group at one client" in sentence
 
 
 def test_membership_is_the_auc_of_the_loss():

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from clients.data import caches
 from clients.data.dataset import Dataset, Labels
-from clients.data.read import cache
 from clients.data.split import dealing, row_sets
 from clients.data.split.pool import Pool
 from clients.data.split.synthetic import unit_noise
@@ -154,8 +154,8 @@ def test_concurrent_workers_decode_once_and_a_damaged_cache_is_rebuilt(tmp_path,
         return replace(pool_of([50_000, 50_000]).dataset, fingerprint="abc")
 
     with ThreadPoolExecutor(6) as workers:
-        loaded = list(workers.map(lambda _: cache.cached("key", decode), range(6)))
+        loaded = list(workers.map(lambda _: caches.cached("key", decode), range(6)))
     assert len(calls) == 1
     assert {dataset.digest() for dataset in loaded} == {loaded[0].digest()}
     next(tmp_path.glob("*.rows")).write_bytes(b"cut short")
-    assert cache.cached("key", decode).digest() == loaded[0].digest()
+    assert caches.cached("key", decode).digest() == loaded[0].digest()

@@ -92,8 +92,7 @@ def test_the_certificate_is_kl_on_patients_and_names_them():
     assert (bound["name"], bound["value"]) == ("holdout", pytest.approx(expected.value))
     assert "independent training rows" in results.withheld["reason"][0]
     assert (
-        "of new patients from these clients, when every patient"
-        in results.headline()["guarantee"][0]
+        "of new groups from these clients, when every group" in results.headline()["guarantee"][0]
     )
     assert "288 patients" in results.headline()["description"]
     assert b"p17" not in (results.path / "model.safetensors").read_bytes().partition(b"}}")[0]
@@ -125,7 +124,7 @@ def test_a_name_at_two_sites_is_reported_and_is_a_condition_of_the_sentence():
     table = pd.concat([table, visits(100, 1, first=300).assign(site="west")])
     results = run(dataset=table, **AT_SITES)
     assert any("1 values of 'patient_id' occur at more" in w for w in results.summary["warnings"])
-    assert "if no patient is at two clients." in results.headline()["guarantee"][0]
+    assert "if no group is at two clients." in results.headline()["guarantee"][0]
 
 
 def test_evaluate_leaves_out_patients_who_trained_and_counts_the_others_once(tmp_path, shards):
@@ -141,7 +140,7 @@ def test_evaluate_leaves_out_patients_who_trained_and_counts_the_others_once(tmp
         assert found["high"] == pytest.approx(
             bounds.kl_inverse(found["risk"], np.log(40) / 80).value
         )
-        assert "trained on the patients of 25 of these" in found["notes"][-1]
+        assert "trained on the groups of 25 of these" in found["notes"][-1]
     assert (
         "error on 80 patients with" in command("evaluate", results.path, tmp_path / "new.csv").out
     )
