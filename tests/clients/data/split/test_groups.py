@@ -85,7 +85,7 @@ def test_risks_and_metrics_are_means_over_patients(shards):
     assert row["empirical_auc"] == pytest.approx(auc, abs=1e-3)
 
 
-def test_the_certificate_is_kl_on_patients_and_names_them():
+def test_the_certificate_is_kl_on_groups_and_says_so():
     results = run(dataset=visits(400), **KEYS | {"model": "svm"}, K=2, features=0)
     row, (bound,) = results.runs.iloc[0], results.certificates.to_dict("records")
     expected = bounds.kl_inverse(row["population_risk"], np.log(20) / row["held_out_rows"])
@@ -94,7 +94,7 @@ def test_the_certificate_is_kl_on_patients_and_names_them():
     assert (
         "of new groups from these clients, when every group" in results.headline()["guarantee"][0]
     )
-    assert "288 patients" in results.headline()["description"]
+    assert "288 groups" in results.headline()["description"]
     assert b"p17" not in (results.path / "model.safetensors").read_bytes().partition(b"}}")[0]
 
 
@@ -142,7 +142,7 @@ def test_evaluate_leaves_out_patients_who_trained_and_counts_the_others_once(tmp
         )
         assert "trained on the groups of 25 of these" in found["notes"][-1]
     assert (
-        "error on 80 patients with" in command("evaluate", results.path, tmp_path / "new.csv").out
+        "error on 80 groups with" in command("evaluate", results.path, tmp_path / "new.csv").out
     )
     new.drop(columns="Patient ID").to_csv(tmp_path / "new.csv", index=False)
     assert "no column 'Patient ID'" in command("evaluate", results.path, tmp_path / "new.csv").err
