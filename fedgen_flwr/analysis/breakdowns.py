@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.model import CLASSES
+from clients.protocol.run import RowSet
 from fedgen_flwr.analysis.claims import chosen_setting
 from fedgen_flwr.analysis.intervals import Estimate, estimate, paired_floor, typical_error
 from fedgen_flwr.analysis.statistics import in_setting
@@ -61,16 +62,17 @@ def over_trials(results: StoredStudy, rows: pd.DataFrame, column: str) -> Estima
     if np.isnan(values).any():  # the trials with enough events for it are no fair sample
         values = values[:0]
     held, trained = rows[["held_out_rows", "train_rows"]].mean()
-    share = (trained if column.startswith("empirical_") else held) / max(held + trained, 1)
+    meaning = sweep.meaning(column)
+    share = (trained if meaning.rows == RowSet.TRAINED else held) / max(held + trained, 1)
     if "population_fixed_rows" in sweep.runs:
         share = 1.0
-    return sweep.level(values, typical_error(rows, column), share, sweep.limits_of(column))
+    return sweep.level(values, typical_error(rows, column, meaning.rows), share, meaning.limits)
 
 
 def measures_by_client(results: StoredStudy, labels: dict[str, Any]) -> list[dict[str, Any]]:
     """Return each client's risk and metrics on its training rows, held-out rows, and as unseen."""
     clients, records = _clients(results, labels).dropna(subset="risk"), []
-    metrics = results.summary.get("metrics", ())
+    metrics = results.summary.get("limits", ())
     clients = clients.assign(**{name: np.nan for name in metrics if name not in clients})
     names = [name for name in metrics if f"empirical_{name}" in clients]
     names = ["risk", *(name for name in names if clients[name].notna().any())]

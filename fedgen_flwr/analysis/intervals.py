@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import special
 
 from clients.protocol.arrays import Array
+from clients.protocol.run import RowSet
 from clients.protocol.standard_errors import units_of_a_share
 from clients.protocol.statistic import Limits
 
@@ -123,13 +124,13 @@ def paired_floor(difference: Array | float, units: float) -> Array:
     return np.asarray((np.abs(difference) + 2 / units) / units)
 
 
-def typical_error(table: pd.DataFrame, column: str) -> float:
-    """Return the root mean square of a column's standard errors in a table; NaN if it has none."""
+def typical_error(table: pd.DataFrame, column: str, rows: str = "") -> float:
+    """Return the root mean square of the standard errors of a column on these rows, or NaN."""
     if f"{column}_se" not in table:
         return math.nan
     errors = table[f"{column}_se"].to_numpy(float)
     errors = errors[~np.isnan(errors)]
-    if column.startswith("empirical_"):  # other training rows would give another model too
+    if rows == RowSet.TRAINED:  # other training rows would give another model too
         errors = errors * math.sqrt(2)
     return math.sqrt(errors @ errors / len(errors)) if len(errors) else math.nan
 

@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.errors import InputError
+from clients.protocol.run import REPORTED, RowSet
 from fedgen_flwr.analysis.intervals import Estimate, typical_error
+from fedgen_flwr.analysis.meanings import WORST_TENTH
 from fedgen_flwr.analysis.statistics import Sweep, in_setting
 
 METHOD_KEYS = ("strategy", "model", "local")
@@ -23,24 +25,31 @@ class Method:
     differences: dict[str, Estimate]
 
 
-def as_served(table: pd.DataFrame) -> pd.DataFrame:
+def as_served(sweep: Sweep) -> Sweep:
     """Return runs or rounds in which a personalised method has the risks of its clients' models.
 
     `global_risk` keeps the global model's. Its other figures would mislead there, and are NaN.
     """
+    table = sweep.runs
     if "population_personal_risk" not in table or "global_risk" in table:
-        return table
+        return sweep
     is_personal = table["population_personal_risk"].notna()
-    own = table.filter(regex="_personal_risk(_se)?$").rename(
-        columns=lambda c: c.replace("_personal", "")
-    )
+    names = {
+        f"{rows}_personal_risk{end}": f"{rows}_risk{end}"
+        for rows in (*REPORTED, WORST_TENTH)
+        for end in ("", "_se")
+    }
+    own = table.filter(names).rename(columns=names)
     own["generalization_error"] = own["population_risk"] - own["empirical_risk"]
     own["global_risk"] = table["population_risk"]
-    figures = table.filter(regex="^(empirical|population|unseen|participation|worst)_").columns
+    figures = [name for name, meaning in sweep.meanings.items() if meaning.rows]
+    figures.remove("personalisation_gain")
     served = table.assign(global_risk=np.nan)
-    served.loc[is_personal, [name for name in figures if not name.endswith("_rows")]] = np.nan
+    served.loc[
+        is_personal, table.filter([*figures, *(f"{name}_se" for name in figures)]).columns
+    ] = np.nan
     served.loc[is_personal, own.columns] = own[is_personal]
-    return served
+    return replace(sweep, runs=served)
 
 
 def method_key(sweep: Sweep) -> str | None:
@@ -52,7 +61,7 @@ def compare_methods(sweep: Sweep) -> list[Method]:
     """Return every setting once. All the differences' intervals hold together, with 95%."""
     if not (key := method_key(sweep)):
         return []
-    sweep = replace(sweep, runs=as_served(sweep.runs))
+    sweep = as_served(sweep)
     pairs: dict[object, tuple[dict[str, Any], Sweep, Sweep | None]] = {}
     for _, group in sweep.holding_all_but(key):
         first, *others = (runs for _, runs in group.split([key]))
@@ -74,7 +83,7 @@ def rounds_to(sweep: Sweep, rounds: pd.DataFrame, target: float) -> pd.DataFrame
     """
     if not 0 <= target < np.inf:
         raise InputError(f"A target of {target} is not allowed. Give a risk, such as 0.05.")
-    rounds = as_served(rounds)
+    rounds = as_served(replace(sweep, runs=rounds)).runs
     first = rounds[rounds["population_risk"] <= target].drop_duplicates("run").set_index("run")
     records = []
     for labels, setting in sweep.split(sweep.keys):
@@ -109,7 +118,11 @@ def methods_table(
     methods, records = compare_methods(sweep), []
     if methods and target is None:
         target = _usual_target(methods)
-    shown = [f for f in sweep.figures if not f.startswith(("empirical_", "participation_"))]
+    shown = [
+        f
+        for f in sweep.figures
+        if sweep.meaning(f).rows != RowSet.TRAINED and f != "participation_gap"
+    ]
     if "population_personal_risk" in sweep.runs:
         shown.append("global_risk")
     for method in methods:
@@ -123,7 +136,7 @@ def methods_table(
                 )
                 risks = rows["risk"].to_numpy()
                 estimates[f"{kind}_risk"] = method.runs.level(
-                    risks, error, share, sweep.limits_of("risk")
+                    risks, error, share, sweep.meaning("risk").limits
                 )
         record = dict(method.labels)
         for name, found in estimates.items():

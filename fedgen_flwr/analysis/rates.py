@@ -8,7 +8,8 @@ import pandas as pd
 
 from clients.protocol.arrays import Array
 from fedgen_flwr.analysis.intervals import Estimate, estimate
-from fedgen_flwr.analysis.statistics import FIGURES, Sweep, label
+from fedgen_flwr.analysis.meanings import FIGURES
+from fedgen_flwr.analysis.statistics import Sweep, label
 
 PREDICTED_SLOPES = {
     # HLL23: Theorems 2 and 3 for the excess risks, and Lemmas 1 and 2 (upper bounds) for the gaps.

@@ -11,16 +11,8 @@ from clients.protocol.metric import TARGETS
 from clients.protocol.run import REPORTED, RowSet
 from clients.protocol.standard_errors import error_of_a_share
 from clients.protocol.statistic import Figures, Totals
-from fedgen_flwr.analysis.statistics import PERCENTILES
+from fedgen_flwr.analysis.meanings import GAPS, PERCENTILES
 from fedgen_flwr.metrics.auc import LOWER_EDGES
-
-_GAPS = (
-    ("generalization_error", "population_risk", "empirical_risk"),
-    ("margin_generalization_error", "population_risk", "empirical_margin_loss"),
-    ("participation_gap", "unseen_risk", "population_risk"),
-    ("personalisation_gain", "population_risk", "population_personal_risk"),
-)
-
 
 ClientRisks: TypeAlias = Mapping[str, tuple[Array, Array]]
 """For each set of rows, each client's risk and its size. A size of 0 leaves the client out."""
@@ -28,7 +20,9 @@ ClientRisks: TypeAlias = Mapping[str, tuple[Array, Array]]
 
 def with_gaps(figures: Figures) -> Figures:
     """Add the gaps between these figures, unless a statistic has worked one out in its own way."""
-    gaps = {gap: figures[a] - figures[b] for gap, a, b in _GAPS if a in figures and b in figures}
+    gaps = {
+        gap: figures[a] - figures[b] for gap, (a, b) in GAPS.items() if figures.keys() >= {a, b}
+    }
     return figures | {gap: value for gap, value in gaps.items() if gap not in figures}
 
 

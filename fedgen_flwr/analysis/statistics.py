@@ -13,6 +13,7 @@ import pandas as pd
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError, listing, suggest
 from clients.protocol.model import CLASSES, Target
+from clients.protocol.run import REPORTED, RowSet
 from clients.protocol.standard_errors import units_of_a_share
 from clients.protocol.statistic import Limits
 from fedgen_flwr.analysis.intervals import (
@@ -22,25 +23,16 @@ from fedgen_flwr.analysis.intervals import (
     paired_floor,
     typical_error,
 )
+from fedgen_flwr.analysis.meanings import (
+    BUILT_IN_LOSSES,
+    CONTRASTS,
+    FIGURES,
+    GAPS,
+    USUAL,
+    WORST_TENTH,
+    Meaning,
+)
 from fedgen_flwr.analysis.new_clients import NewClients
-
-FIGURES = (
-    "empirical_risk", "population_risk", "generalization_error", "unseen_risk", "participation_gap",
-    "worst_tenth_risk", "excess_risk", "semi_excess_risk",
-)  # fmt: skip
-GROUPS = ("empirical", "population", "unseen")
-PERCENTILES = (5, 25, 50, 75, 95)
-CONTRASTS = ("personalisation_gain", "membership")
-"""Further figures that belong to no single set of rows."""
-_GAPS = ("generalization_error", "participation_gap", "personalisation_gain")
-_SCORED_AS = {
-    "generalization_error": "population_risk",
-    "margin_generalization_error": "population_risk",
-    "personalisation_gain": "population_risk",
-    "participation_gap": "unseen_risk",
-}
-"""For each gap, the risk whose rows limit its precision."""
-_RATES = ("risk", "sensitivity", "specificity", "at_threshold", "beyond_tolerance")
 
 
 @dataclass(frozen=True)
@@ -49,8 +41,7 @@ class Sweep:
 
     A plug-in's own key has no value in the runs of other plug-ins. `built_in_losses` marks a study
     whose `loss` and `margin_loss` are FedGen's own, which are in the tables but not reported.
-    `limits` has the lowest and highest value of 'risk' and of each further measure. If intervals
-    are `corrected`, the rows are a sample, and so are the study's `unseen` clients.
+    If intervals are `corrected`, the rows are a sample, and so are the study's `unseen` clients.
     """
 
     runs: pd.DataFrame
@@ -58,7 +49,7 @@ class Sweep:
     corrected: bool = False
     target: Target = CLASSES
     built_in_losses: bool = True
-    limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    meanings: Mapping[str, Meaning] = field(default_factory=lambda: USUAL)
     unseen: NewClients | None = None
 
     @cached_property
@@ -71,32 +62,27 @@ class Sweep:
         """Whether the rows or the trials give its risks an interval."""
         return self.corrected or self.runs["trial"].nunique() > 1
 
-    def limits_of(self, figure: str) -> tuple[float, float]:
-        """Return the lowest and the highest value that a column of the tables can have."""
-        group, _, rest = figure.partition("_")
-        measure = rest if group in GROUPS else figure
-        is_gap = any(gap in figure for gap in _GAPS)
-        if measure not in self.limits and (is_gap or "risk" in measure.split("_")):
-            measure = "risk"
-        lowest, highest = self.limits.get(measure, (-math.inf, math.inf))
-        return (lowest - highest, highest - lowest) if is_gap else (lowest, highest)
+    def meaning(self, figure: str) -> Meaning:
+        """Return what a column of the tables means; nothing, if it holds no figure."""
+        return self.meanings.get(figure, Meaning())
 
     @property
     def figures(self) -> list[str]:
         """The risks and gaps that these runs have, then their metrics and further losses."""
-        columns = self.runs.filter(regex="^population_.*(?<!_se)$").columns
-        measured = [column.removeprefix("population_") for column in columns]
-        unreported = ("fixed_rows", *(("loss", "margin_loss") if self.built_in_losses else ()))
-        further = [n for n in measured if n.partition("_")[0] != "risk" and n not in unreported]
-        names = [*FIGURES, *(f"{g}_{n}" for n in further for g in GROUPS), *CONTRASTS]
+        unreported = ("", "risk", *(BUILT_IN_LOSSES if self.built_in_losses else ()))
+        further = [
+            name
+            for name, meaning in self.meanings.items()
+            if meaning.rows in REPORTED and meaning.measure not in unreported
+        ]
+        names = [*FIGURES, *further, *CONTRASTS]
         return [name for name in names if name in self.runs and self.runs[name].notna().any()]
 
     @property
     def main_figures(self) -> list[str]:
         """The risks and gaps, and the further measures on held-out rows only."""
-        return [
-            f for f in self.figures if f in FIGURES or not f.startswith(("empirical", "unseen"))
-        ]
+        others = (RowSet.TRAINED, RowSet.UNSEEN)
+        return [f for f in self.figures if f in FIGURES or self.meaning(f).rows not in others]
 
     @cached_property
     def overlap(self) -> float:
@@ -159,7 +145,7 @@ class Sweep:
     def estimate(self, figure: str) -> Estimate:
         """Return the mean of a figure over all these runs."""
         values = self.by_trial(figure).to_numpy(float)
-        basis = _SCORED_AS.get(figure, figure)
+        basis = _basis(figure)
         if f"{figure}_margin" in self.runs:  # one run of another app brings its own interval
             mean, margin = values[0], float(self.runs[f"{figure}_margin"].iloc[0])
             found = Estimate(mean, mean - margin, mean + margin, 1)
@@ -171,12 +157,11 @@ class Sweep:
             found = self.estimate(basis).less(self.estimate("population_risk"))
         else:  # the trained models' risk on their training rows is known
             found = self.estimate(basis).moved_to(estimate(values).mean)
-        return found.within(*self.limits_of(figure))
+        return found.within(*self.meaning(figure).limits)
 
     def _level(self, values: Array, figure: str) -> Estimate:
-        error, limits = self.error_of(figure), self.limits_of(figure)
-        group, _, measure = figure.partition("_")
-        if group == "unseen" and self.new_clients:
+        error, (measure, rows, limits, *_) = self.error_of(figure), self.meaning(figure)
+        if rows == RowSet.UNSEEN and figure not in GAPS and self.new_clients:
             other_rows = self.runs["train_rows"].mean() + self.runs["held_out_rows"].mean()
             return self.new_clients.level(values, measure, error, other_rows, limits)
         return self.level(values, error, self.share_scored(figure), limits)
@@ -193,15 +178,15 @@ class Sweep:
 
     def error_of(self, figure: str) -> float:
         """Return the standard error that one run's rows give a figure; NaN if none is known."""
-        return typical_error(self.runs, _SCORED_AS.get(figure, figure))
+        return typical_error(self.runs, _basis(figure), self.meaning(figure).rows)
 
     def share_scored(self, figure: str) -> float:
         """Return the part of the rows that a trial measures a figure on; 1 if always the same."""
-        group = _SCORED_AS.get(figure, figure).partition("_")[0]
-        is_fixed = f"{group}_fixed_rows" in self.runs or group == "worst"
+        rows = self.meaning(figure).rows
+        is_fixed = f"{rows}_fixed_rows" in self.runs or rows == WORST_TENTH
         if is_fixed or "train_rows" not in self.runs:
             return 1.0
-        return 1 - self._held_share if group == "empirical" else self._held_share
+        return 1 - self._held_share if rows == RowSet.TRAINED else self._held_share
 
     @cached_property
     def _held_share(self) -> float:
@@ -214,8 +199,8 @@ class Sweep:
 
     def units_of(self, figure: str) -> float:
         """Return on how many rows or groups a rate is measured; infinity for any other figure."""
-        basis, error = _SCORED_AS.get(figure, figure), self.error_of(figure)
-        if basis.endswith(_RATES) and self.limits_of(basis) == (0, 1) and error > 0:
+        basis, error = _basis(figure), self.error_of(figure)
+        if self.meaning(basis).is_share and self.meaning(basis).limits == (0, 1) and error > 0:
             return units_of_a_share(float(self.runs[basis].mean()), error)
         return math.inf
 
@@ -235,14 +220,15 @@ class Sweep:
         difference = self.by_trial(figure) - other.by_trial(figure)
         vaguer = max(self, other, key=lambda runs: runs.overlap)
         found = vaguer._paired(difference.to_numpy(float), figure, among)
-        group, _, measure = figure.partition("_")
-        if group == "unseen" and self.new_clients and other.new_clients and found.trials > 1:
+        measure, rows, *_ = self.meaning(figure)
+        is_of_clients = rows == RowSet.UNSEEN and figure not in GAPS and found.trials > 1
+        if is_of_clients and self.new_clients and other.new_clients:
             found = self.new_clients.widen_difference(found, other.new_clients, measure, among)
         return self.as_difference(found, figure)
 
     def as_difference(self, found: Estimate, figure: str) -> Estimate:
         """Cut an interval to the values that a difference in this figure can have."""
-        lowest, highest = self.limits_of(figure)
+        lowest, highest = self.meaning(figure).limits
         return found.within(lowest - highest, highest - lowest)
 
     def means(self, figures: Sequence[str] = ()) -> pd.DataFrame:
@@ -295,6 +281,11 @@ class Sweep:
                             | vars(found)
                         )
         return pd.DataFrame(rows)
+
+
+def _basis(figure: str) -> str:
+    """Return the figure whose rows limit this one's precision: itself, unless it is a gap."""
+    return GAPS[figure][0] if figure in GAPS else figure
 
 
 def in_setting(table: pd.DataFrame, labels: dict[str, Any]) -> pd.DataFrame:

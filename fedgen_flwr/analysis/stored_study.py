@@ -1,6 +1,5 @@
 """The tables of a results folder, and the statistics over them."""
 
-import math
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,13 @@ from clients.protocol.errors import InputError
 from clients.protocol.model import CLASSES, NUMBER, Target
 from clients.protocol.run import is_split
 from fedgen_flwr.analysis import methods, rates
+from fedgen_flwr.analysis.meanings import UNLIMITED, Meaning, meanings_of
 from fedgen_flwr.analysis.new_clients import NewClients
 from fedgen_flwr.analysis.statistics import Sweep
+from fedgen_flwr.results import migrate
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.folder import Folder
 from fedgen_flwr.results.summary import Summary
-
-_SHARES = ("sensitivity_at_threshold", "specificity_at_threshold", "beyond_tolerance")
 
 
 class StoredStudy:
@@ -164,7 +163,7 @@ class StoredStudy:
             corrected=corrected,
             target=self.target,
             built_in_losses=":" not in self.config.get("model", "") and not self.foreign,
-            limits=self._limits(),
+            meanings=self._meanings(),
             unseen=self._new_clients() if corrected else None,
         )
 
@@ -207,15 +206,11 @@ class StoredStudy:
         places = self.candidates.set_index("run").groupby(keys, sort=False, dropna=False).ngroup()
         return runs.sort_values("run", key=lambda numbers: numbers.map(places), kind="stable")
 
-    def _limits(self) -> dict[str, tuple[float, float]]:
-        """Return each measure's range."""
-        limits = dict.fromkeys(_SHARES, (0.0, 1.0))
-        for name, (lowest, highest) in self.summary.get("limits", {}).items():
-            limits[name] = float(lowest), float(highest)
+    def _meanings(self) -> dict[str, Meaning]:
+        stored = migrate.limits(self.summary, self.runs.columns)
+        recorded = {name: (float(low), float(high)) for name, (low, high) in stored.items()}
         is_any_loss = self.foreign and not self.risk_kind.startswith(("error rate", "1 − "))
-        return limits | {
-            "risk": (-math.inf, math.inf) if is_any_loss else (0, self.target.highest_risk)
-        }
+        return meanings_of(recorded, UNLIMITED if is_any_loss else (0, self.target.highest_risk))
 
     def means(self, *figures: str) -> pd.DataFrame:
         """Return each setting's means with 95% intervals, of its figures or of these columns."""

@@ -65,7 +65,8 @@ def try_out(metrics: Iterable[Measurement], schema: Schema, task: Task) -> dict[
         names = [one.name]
         if not isinstance(statistic, OfMetric):
             with np.errstate(all="ignore"):
-                names = list(statistic.result(statistic.add_up(rows), len(rows.labels)))
+                figures = statistic.result(statistic.add_up(rows), len(rows.labels))
+            names = [name for name in figures if not name.endswith("_se")]
         if taken := [name for name in names if name in (*measures, "risk", "loss")]:
             raise InputError(NAME_IS_TAKEN.format(one.statistic.reference, taken[0]))
         measures |= dict.fromkeys(names, statistic.limits)

@@ -1,13 +1,12 @@
 """Errors in words: a rate as a percentage, with no more digits than its interval supports."""
 
 import math
-import re
 from dataclasses import dataclass
 
 from fedgen_flwr.analysis.intervals import Estimate, number
+from fedgen_flwr.analysis.meanings import USUAL, Meaning
 
 ERROR_RATE = "error rate"
-_ERRORS = re.compile(r"(^|_)(risk|generalization_error|participation_gap|personalisation_gain)")
 _NAMES = {
     "empirical_risk": "{} on training rows",
     "population_risk": "{} on new rows",
@@ -45,7 +44,8 @@ class Amounts:
 
     def is_rate(self, figure: str = "risk") -> bool:
         """Whether a column of the tables is written as a percentage."""
-        return self.kind == ERROR_RATE and bool(_ERRORS.search(figure))
+        meaning = USUAL.get(figure.removesuffix("_difference"), Meaning())
+        return self.kind == ERROR_RATE and meaning.in_units_of_risk
 
     def name(self, figure: str) -> str:
         """Return a column's heading."""

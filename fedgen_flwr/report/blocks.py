@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from fedgen_flwr.analysis.intervals import Estimate, number
-from fedgen_flwr.analysis.statistics import CONTRASTS, FIGURES, label
+from fedgen_flwr.analysis.meanings import CONTRASTS, FIGURES
+from fedgen_flwr.analysis.statistics import label
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.results.summary import Headline
 

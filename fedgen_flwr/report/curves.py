@@ -53,7 +53,7 @@ def pictures(results: StoredStudy) -> Iterator[Picture]:
             f"the first {count} of {all_} trials, so the curves may end beside the tables' means"
         )
     if method_key(sweep):
-        yield _methods(replace(sweep, runs=as_served(traced)), say, trials)
+        yield _methods(as_served(replace(sweep, runs=traced)), say, trials)
     yield _course(sweep, say, trials)
     if "drift_p" in finished and finished["drift_p"].notna().any():
         yield _periods(results)
@@ -118,7 +118,7 @@ def _periods(results: StoredStudy) -> Picture:
     run = (tested if len(tested) else results.runs.dropna(subset="drift_p"))["run"].iloc[0]
     rounds = results.rounds[results.rounds["run"] == run].dropna(subset="next_risk")
     figure, (axes,) = make_panels(1)
-    limits = results.sweep.limits_of("risk")
+    limits = results.sweep.meaning("risk").limits
     for index, (name, heading) in enumerate(_PERIODS.items()):
         points = [
             of_trained_models(np.array([row[name]]), row.get(f"{name}_se", np.nan), 1, limits)

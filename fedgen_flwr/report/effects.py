@@ -43,9 +43,11 @@ def on_effects(card: ModelCard, data: str) -> Headline:
     outcome = f"the odds of {label} = {classes[1]}" if classes else label
     measure = "odds ratio" if classes else "difference"
     columns = listing((column.name for column in card.schema.columns), 4)
+    sentences = _finding(table, outcome, measure, card)
     return Headline(
         question=f"The effects of {columns} on {outcome}, in {data}",
-        finding=_finding(table, outcome, measure, card),
+        answer=sentences[0],
+        finding=" ".join(sentences),
         description=_description(card),
         warnings=[*_rows_left_out(card), *_no_estimates(table, measure, card)],
         effects=[
@@ -73,9 +75,10 @@ def effects_block(records: Sequence[Record]) -> Block:
     return Block("Effects", list(records[0]), rows, [legend]) if records else Block("")
 
 
-def _finding(table: pd.DataFrame, outcome: str, measure: str, card: ModelCard) -> str:
+def _finding(table: pd.DataFrame, outcome: str, measure: str, card: ModelCard) -> list[str]:
+    """Return the answer, and then what qualifies it."""
     if table["p_value"].isna().all():
-        return f"No {measure} can be estimated from these rows."
+        return [f"No {measure} can be estimated from these rows."]
     clear = table[table["p_value"] < 0.05].sort_values("p_value")
     within = " and within each site" if card.task.has_sites else ""
     text = f"No input that has an estimate shows a clear effect on {outcome}"
@@ -87,11 +90,12 @@ def _finding(table: pd.DataFrame, outcome: str, measure: str, card: ModelCard) -
         )
         verb = "are" if card.schema.classes else "is"
         text = f"With the other columns held fixed{within}, {outcome} {verb} {'; '.join(named)}"
-    return (
-        f"{text}. Estimates with p < 0.05: {len(clear)} of {table['p_value'].count()}, without a "
-        "correction for their number. An effect is a cause only if no confounder is missing from "
-        "the table."
-    )
+    return [
+        f"{text}.",
+        f"Estimates with p < 0.05: {len(clear)} of {table['p_value'].count()}, without a "
+        "correction for their number.",
+        "An effect is a cause only if no confounder is missing from the table.",
+    ]
 
 
 def _description(card: ModelCard) -> str:

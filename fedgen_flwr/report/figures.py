@@ -14,8 +14,9 @@ from clients.protocol.arrays import Array
 from fedgen_flwr import bounds
 from fedgen_flwr.analysis.claims import chosen_setting
 from fedgen_flwr.analysis.intervals import Estimate
+from fedgen_flwr.analysis.meanings import FIGURES, GAPS
 from fedgen_flwr.analysis.rates import PREDICTED_SLOPES
-from fedgen_flwr.analysis.statistics import FIGURES, Sweep, label
+from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report import curves, sites
 from fedgen_flwr.report.amounts import Amounts
@@ -90,7 +91,7 @@ def _lines(
             scale_x(axes, key, x, log=log)
             label_errors(axes.yaxis, name, say)
     for axes, name in zip(panels, figures, strict=True):
-        if name.endswith("_risk") and not log:  # an interval may reach below zero, but no risk
+        if name not in GAPS and not log:  # an interval may reach below zero, but no risk
             axes.set_ylim(bottom=max(0, axes.get_ylim()[0]))
     if len(groups) > 1:
         add_legend(figure, panels[0])

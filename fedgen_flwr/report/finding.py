@@ -1,7 +1,6 @@
 """What a study found, in a plain sentence or two."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -12,7 +11,7 @@ from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.statistics.drift import LEVEL
 
-_ONE_TRIAL = " One trial cannot tell that from chance."
+_ONE_TRIAL = "One trial cannot tell that from chance."
 
 
 def main_key(sweep: Sweep) -> str | None:
@@ -25,15 +24,15 @@ def compared(sweep: Sweep) -> Sweep:
     """Return the runs as they are compared: personalised methods by their clients' own models."""
     key = method_key(sweep)
     is_about_methods = key is not None and key == main_key(sweep)
-    return replace(sweep, runs=as_served(sweep.runs)) if is_about_methods else sweep
+    return as_served(sweep) if is_about_methods else sweep
 
 
-def finding(sweep: Sweep, saved: dict[str, Any], say: Amounts, unit: str) -> str:
+def finding(sweep: Sweep, saved: dict[str, Any], say: Amounts, unit: str) -> list[str]:
     """Say what was found. The first sentence is the answer. `saved` is the model's setting."""
     key, sweep = main_key(sweep), compared(sweep)
     scored = sweep.runs.dropna(subset="population_risk")
     if key is None:
-        text = " ".join(level(sweep, say, unit))
+        text = level(sweep, say, unit)
     elif sweep.keys == ("epsilon",) and sweep.runs["epsilon"].eq(math.inf).any():
         text = _cost_of_privacy(sweep, saved, say, unit)
     elif sweep.keys == (method_key(sweep),) and scored[key].nunique() > 1:
@@ -41,9 +40,9 @@ def finding(sweep: Sweep, saved: dict[str, Any], say: Amounts, unit: str) -> str
     else:
         text = _change(sweep, key, say, unit)
     if "global_risk" in sweep.runs:
-        text += " A personalised method counts with its clients' own models."
+        text.append("A personalised method counts with its clients' own models.")
     if diverged := sweep.runs["population_risk"].isna().sum():
-        text += f" That leaves out {diverged} of {len(sweep.runs)} runs, which diverged."
+        text.append(f"That leaves out {diverged} of {len(sweep.runs)} runs, which diverged.")
     return text
 
 
@@ -94,7 +93,7 @@ def _new_clients(setting: Sweep) -> str:
     return f"On average over clients like the {count} that were left out of the training"
 
 
-def _ranking(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:
+def _ranking(sweep: Sweep, key: str, say: Amounts, unit: str) -> list[str]:
     methods = compare_methods(sweep)
     risks = {m.labels[key]: m.runs.estimate("population_risk") for m in methods}
     best = min((name for name in risks if risks[name].trials), key=lambda name: risks[name].mean)
@@ -107,7 +106,7 @@ def _ranking(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:
     )
     signs = {m.labels[key]: m.differences["population_risk"] for m in methods[1:]}
     if max(found.trials for found in signs.values()) < 2:
-        return text + _ONE_TRIAL
+        return [text, _ONE_TRIAL]
     verdicts = [
         f"{verdict} for {', '.join(names)}"
         for sign, verdict in (
@@ -117,10 +116,10 @@ def _ranking(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:
         )
         if (names := [name for name, found in signs.items() if found.sign == sign and found.trials])
     ]
-    return f"{text} Against {methods[0].labels[key]}, the {say.noun} is {'; '.join(verdicts)}."
+    return [text, f"Against {methods[0].labels[key]}, the {say.noun} is {'; '.join(verdicts)}."]
 
 
-def _cost_of_privacy(sweep: Sweep, saved: dict[str, Any], say: Amounts, unit: str) -> str:
+def _cost_of_privacy(sweep: Sweep, saved: dict[str, Any], say: Amounts, unit: str) -> list[str]:
     *private, (_, plain) = sorted(sweep.split(["epsilon"]), key=lambda pair: pair[0]["epsilon"])
     levels = []
     for labels, runs in reversed(private):
@@ -128,13 +127,15 @@ def _cost_of_privacy(sweep: Sweep, saved: dict[str, Any], say: Amounts, unit: st
         remark = " (the saved model's setting)" if labels == saved else ""
         levels.append(f"{say.plain(own.mean, own.reach)} at {label(labels)}{remark}")
     risk, cost = plain.estimate("population_risk"), private[0][1].minus(plain, "population_risk")
-    return (
+    text = [
         f"The {say.noun} on new {unit} is {say.plain(risk.mean, risk.reach)} without noise, "
-        f"{', '.join(levels)}. Privacy adds {say.change(cost)} at {label(private[0][0])}."
-    ) + _ONE_TRIAL * (risk.trials < 2)
+        f"{', '.join(levels)}.",
+        f"Privacy adds {say.change(cost)} at {label(private[0][0])}.",
+    ]
+    return [*text, _ONE_TRIAL] if risk.trials < 2 else text
 
 
-def _change(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:
+def _change(sweep: Sweep, key: str, say: Amounts, unit: str) -> list[str]:
     changes = []
     for others, group in sweep.on_one_measure(key).holding_all_but(key):
         settings = [
@@ -145,27 +146,29 @@ def _change(sweep: Sweep, key: str, say: Amounts, unit: str) -> str:
             gap, risk = (end.minus(start, f) for f in ("generalization_error", "population_risk"))
             changes.append((others, first, last, gap, risk))
     if not changes:
-        return f"Too few values of {key} have finished to compare them."
+        return [f"Too few values of {key} have finished to compare them."]
     others, first, last, gap, risk = changes[0]
     if not gap.trials:
-        return f"No trial has finished at both {label(first)} and {label(last)}."
+        return [f"No trial has finished at both {label(first)} and {label(last)}."]
     mix = " at their mix of classes" if "reweighted_risk" in sweep.runs else ""
     target = f"{label(last)} rounds" if key == "R" else label(last)
     if others:
         target += f" at {label(others)}"
-    text = (
-        f"From {label(first)} to {target}, the "
-        f"{say.noun} on new {unit} {_moves(risk, say)}. The generalization error, which is how far "
-        f"that lies above the {say.noun} on training {unit}{mix}, {_moves(gap, say)}."
-    )
+    text = [
+        f"From {label(first)} to {target}, the {say.noun} on new {unit} {_moves(risk, say)}.",
+        f"The generalization error, which is how far that lies above the {say.noun} on training "
+        f"{unit}{mix}, {_moves(gap, say)}.",
+    ]
     if gap.trials < 2:
-        return text + _ONE_TRIAL
+        return [*text, _ONE_TRIAL]
     if key == method_key(sweep):
-        text += " These intervals are for this one comparison; the table of methods widens them."
+        text.append(
+            "These intervals are for this one comparison; the table of methods widens them."
+        )
     if len(changes) > 1:
         signs = [change[3].sign for change in changes]
-        text += (
-            f" The study makes this comparison {len(signs)} times, under different values of "
+        text.append(
+            f"The study makes this comparison {len(signs)} times, under different values of "
             f"{' and '.join(others) or 'the other keys'}. The generalization error rises in "
             f"{signs.count(1)} of them, falls in {signs.count(-1)}, and shows no clear change in "
             f"{signs.count(0)}."

@@ -60,6 +60,7 @@ def headline(results: StoredStudy) -> Headline:
         clients = clients.iloc[:0]
     picks = runs.loc[runs["run"] == run].filter([*results.tuned, "left_out"]).dropna(axis=1)
     unit = "groups" if scope.group_column else "rows"
+    sentences = finding.finding(sweep, labels, say, unit) + remarks
     means: Any = {figure: setting.estimate(figure).mean for figure in sweep.figures}
     return means | Headline(
         description=description(results, row, scope),
@@ -69,7 +70,8 @@ def headline(results: StoredStudy) -> Headline:
         next=next_step(results, row),
         unit=unit,
         risk_kind=results.risk_kind,
-        finding=" ".join([finding.finding(sweep, labels, say, unit), *remarks]),
+        answer=sentences[0],
+        finding=" ".join(sentences),
         saved_setting=_saved_setting(labels, finding.level(setting, say, unit)[:2], sweep),
         warnings=caveats.warnings(results, setting, row),
         settings=sweep.means().to_dict("records"),
@@ -120,16 +122,18 @@ def _of_a_fit(results: StoredStudy) -> Headline:
     )  # fmt: skip
     if not model[1].family.makes_predictions:
         return common | on_effects(model[1], source_of(results, model[1]))
+    answer = (
+        f"On its own training rows its {say.noun} is {say.plain(row['empirical_risk'])}, which is "
+        "too hopeful for new rows."
+    )
     return common | Headline(
         description=description(results, row, scope_of(results, row)),
         guarantee=["This model has no certificate and no error on new rows, as none was held out."],
         privacy=on_privacy(results, row),
         question=question(results, row),
         next=next_step(results, row),
-        finding=(
-            f"On its own training rows its {say.noun} is {say.plain(row['empirical_risk'])}, "
-            "which is too hopeful for new rows. To estimate that, run the study without held-out."
-        ),
+        answer=answer,
+        finding=f"{answer} To estimate that, run the study without held-out.",
         coefficients=coefficients(*model).to_dict("records"),
         coefficients_legend=saved_model.weights_legend(model[1]),
     )

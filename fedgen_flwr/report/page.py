@@ -66,14 +66,14 @@ def _content(results: StoredStudy, headline: Headline, folder: Path | None) -> d
     paper = _paper_tables(results, headline["model"]["run"])
     with matplotlib.rc_context(drawing.STYLE):
         pictures = {picture.name: shown(picture, folder) for picture in _drawn(results, headline)}
-    answer, _, context = headline["finding"].partition(". ")
+    answer = headline.get("answer", headline["finding"])
     lead = pictures.get("coefficients")
     if risks := pictures.get("risks"):
         lead = replace(risks, panels=risks.panels[1:2])
     return {
         "question": headline.get("question", results.path.name),
-        "answer": answer.removesuffix(".") + ".",
-        "context": context,
+        "answer": answer,
+        "context": headline["finding"].removeprefix(answer).strip(),
         "lead": lead,
         "points": _points(results, headline),
         "sections": [

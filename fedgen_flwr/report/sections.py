@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from fedgen_flwr.analysis.statistics import PERCENTILES, label
+from fedgen_flwr.analysis.meanings import PERCENTILES
+from fedgen_flwr.analysis.statistics import label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report import blocks, comparisons, saved_model
 from fedgen_flwr.report.blocks import Block

@@ -7,7 +7,9 @@ A later release could add runs to a folder, so each part of a folder is judged b
 
 import json
 import logging
+import re
 import tomllib
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
@@ -105,16 +107,7 @@ def summary(stored: Summary, folder: Path) -> Summary:
     """Return a summary with the entries that later formats added."""
     if stored["format_version"] >= FORMAT_VERSION:
         return stored
-    limits = {
-        name.replace("-", "_"): list(build(Plugin("metrics", reference), Metric).limits)
-        for name, reference in BUILT_IN["metrics"].items()
-    }
     added: Any = {"warnings": [note for note in stored.get("notes", ()) if "Warning: " in note]}
-    added["limits"] = {
-        name: [str(end) for end in limits[name]]
-        for name in stored.get("metrics", ())
-        if name in limits
-    }
     upgraded: Summary = added | stored
     if _stored_config(folder).get("rules", 1) in (1, 2):
         upgraded["omits_undrawn_clients"] = True
@@ -124,6 +117,20 @@ def summary(stored: Summary, folder: Path) -> Summary:
         lacking: Any = {"risk_kind": "risk", "methods": [], "warnings": []}
         upgraded["headline"] = lacking | headline | {"model": model}
     return upgraded
+
+
+def limits(stored: Summary, columns: Iterable[str]) -> dict[str, list[str]]:
+    """Return the limits of a study's measures. Earlier formats have them only as columns."""
+    if stored["format_version"] >= FORMAT_VERSION:
+        return stored.get("limits", {})
+    found = {}
+    pattern = r"population_(?!risk|personal_risk|fixed_rows)(.*)(?<!_se)"
+    for name in [match[1] for column in columns if (match := re.fullmatch(pattern, column))]:
+        found[name] = ["-inf", "inf"]
+    for name in stored.get("metrics", ()):
+        if reference := BUILT_IN["metrics"].get(name.replace("_", "-")):
+            found[name] = list(map(str, build(Plugin("metrics", reference), Metric).limits))
+    return found
 
 
 def table(name: str, stored: pd.DataFrame, folder: Path) -> pd.DataFrame:

@@ -31,6 +31,7 @@ class Headline(TypedDict, total=False):
     guarantee: list[str]
     privacy: list[str]
     question: str
+    answer: str
     finding: str
     saved_setting: str
     next: str

@@ -46,7 +46,7 @@ class StackObserver:
 
     Args:
         least: The fewest people that a bin or a class may have under masks.
-        declare: Is told of each measure of the key `metrics`, with its limits.
+        declare: Is told of each measure, with its limits.
     """
 
     def __init__(
@@ -121,7 +121,7 @@ class StackObserver:
                     if f"{rows}_{name}" in figures:
                         raise InputError(NAME_IS_TAKEN.format(one.statistic.reference, name))
                     figures[f"{rows}_{name}"] = float(value)
-                    if one.statistic.key == "metrics":
+                    if not name.endswith("_se"):
                         self._declare(name, statistic.limits)
             figures |= statistic.compare(totals, run, figures)
             _require_finite_risks(run, figures, round_)

@@ -77,7 +77,7 @@ class Planner:
         configs = keys.settings()
         self.keys, self.config, data = keys, configs[0], data_spec(configs)
         self.data = replace(found, schema=first.in_its_terms(found.schema, data))
-        self._metrics = named_metrics(configs, self.data.schema)
+        self.metrics = named_metrics(configs, self.data.schema)
         self.setup = Setup(
             data,
             self.data.schema,
@@ -194,12 +194,12 @@ class Planner:
             for setting, drawn in zip(self.settings, members, strict=True)
             if not setting.config.family.is_light
         )
-        self.measures = try_out(self._metrics, self.data.schema, runs[0].task)
-        runs = tuple(replace(run, measurements=self._metrics) for run in runs)
+        self.measures = try_out(self.metrics, self.data.schema, runs[0].task)
+        runs = tuple(replace(run, measurements=self.metrics) for run in runs)
         is_timed = timed or slow_rows > _TIMED_ROWS
         request = Inspect(self.setup, runs, "speed" if is_timed else "facts", self.config.trials)
         infos: Sequence[ModelInfo] = self._federation.ask(request)
-        require_probabilities(self.config, self._metrics, infos)
+        require_probabilities(self.config, self.metrics, infos)
         settings = []
         rivals = Counter(tuning.untuned(setting, self.tuned) for setting in self.settings)
         for setting, info in zip(self.settings, infos, strict=True):
@@ -261,7 +261,7 @@ class Planner:
         """Plan and number the runs of these trials and settings."""
         numbers, extra_numbers = count(), count(-1, -1)
         lists_clients = len(self.data.clients) <= MOST_LISTED_CLIENTS
-        for_any_model = [one for one in self._metrics if not statistic_of(one).needs_probabilities]
+        for_any_model = [one for one in self.metrics if not statistic_of(one).needs_probabilities]
 
         def measured(plan: Plan, setting: Setting, metrics: Sequence[Measurement]) -> Plan:
             found = measurements_of(plan, setting, metrics, lists_clients=lists_clients)
@@ -269,7 +269,7 @@ class Planner:
 
         for (_, index), plan in zip(order, self._plans(order), strict=True):
             setting = self.settings[index]
-            metrics = self._metrics if setting.model.gives_log_odds else for_any_model
+            metrics = self.metrics if setting.model.gives_log_odds else for_any_model
             own = with_evidence(setting, measured(plan, setting, metrics))
             if plan.run.checkpoint:
                 require_later_shards(plan, setting)

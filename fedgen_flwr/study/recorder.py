@@ -11,6 +11,7 @@ from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.data import AT_SITES, NAMED_DATASETS, split_names
 from clients.protocol.errors import InputError, Note, RunError, listing, warning
 from clients.protocol.statistic import Limits
+from fedgen_flwr.analysis.meanings import USUAL
 from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.config.evaluation import trained_rows
 from fedgen_flwr.config.idle_keys import check_learner_keys, idle_keys, refuse_idle_keys
@@ -202,9 +203,8 @@ class RecordedStudy:
         return Stack(self._planner.setup, [entry.plan for entry in entries], layout)
 
     def _declare(self, measure: str, limits: Limits) -> None:
-        """Record a measure that the key `metrics` brings, unless it is a standard error."""
-        if not measure.endswith("_se") and measure not in self._summary["limits"]:
-            self._summary["metrics"].append(measure)
+        """Record a measure with its limits, unless every study may have it."""
+        if measure not in USUAL:
             self._summary["limits"][measure] = list(map(str, limits))
 
     def _check_code(self) -> None:
@@ -246,7 +246,7 @@ class RecordedStudy:
             "fingerprint": fingerprint,
             "classes": list(planner.data.schema.classes),
             "swept": [key for key in columns if key not in planner.tuned],
-            "metrics": self._summary.get("metrics", []),
+            "metrics": [one.name for one in planner.metrics],
             "limits": self._summary.get("limits", {}),
             "repeats": vars(planner.data.repeats),
             "sites": planner.tasks.described(),

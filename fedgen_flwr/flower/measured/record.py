@@ -10,6 +10,7 @@ import pandas as pd
 
 from clients.protocol.data import Repeats
 from clients.protocol.errors import Note, warning
+from fedgen_flwr.analysis.meanings import UNLIMITED, USUAL
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.base import Verdicts, Withheld
 from fedgen_flwr.certificates.judging import as_tables, shared_identifier, with_repeats
@@ -84,6 +85,8 @@ class Record:
             self.tell(warning(_PERSONAL))
             clients = [client for client in clients if not client.unseen]
         self._clients, self._lost = clients, lost
+        further = (name for name in clients[0].held.further if name not in USUAL)
+        self._summary["limits"] = {name: list(map(str, UNLIMITED)) for name in further}
         self._rounds.append({"round": round_, **figures.risks(clients), "bytes_sent": bytes_sent})
         if round_:
             self._watcher.round(self._rounds[-1], clients[0].held.kind)

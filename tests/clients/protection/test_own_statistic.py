@@ -10,7 +10,7 @@ import fedgen_flwr
 from examples.error_by_age import ErrorByAge
 from fedgen_flwr import InputError, Reveals, Statistic
 from fedgen_flwr.report import site_log
-from tests.support import DECLARED, HOSPITALS, ROOT, patients, run
+from tests.support import DECLARED, HOSPITALS, ROOT, command, patients, run
 from tests.wards import DEFAULT, totals_heard
 
 EXAMPLE = "examples.error_by_age:ErrorByAge"
@@ -132,3 +132,23 @@ def test_a_site_refuses_a_statistic_without_a_trait_whatever_the_server_checked(
     monkeypatch.setattr(ErrorByAge, "reveals", None)
     with pytest.raises(InputError, match=r"Site north: .*does not declare"):
         sites.hold(TABLE, ADMITTED).study(**KEYS)
+
+
+class HighRisk(Statistic):
+    reveals = Reveals.ERRORS
+
+    def sums(self, rows):
+        return {"errors": rows.risk.sum()}
+
+    def result(self, means, units):
+        return {"high_risk_count": 1000 * means["errors"], "generalization_error_guess": 7.0}
+
+
+def test_a_figure_is_not_taken_for_a_risk_because_of_its_name():
+    results = run(dataset=TABLE, **HOSPITALS, model="logistic", metrics=HighRisk, trials=3)
+    means = results.means().iloc[0]
+    assert means["population_high_risk_count"] == pytest.approx(1000 * means["population_risk"])
+    assert means["population_high_risk_count_low"] < means["population_high_risk_count"]
+    assert means["population_high_risk_count_high"] > means["population_high_risk_count"]
+    (line,) = (line for line in command("show").out.splitlines() if "high risk count" in line)
+    assert "%" not in line

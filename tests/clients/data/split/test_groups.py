@@ -141,9 +141,7 @@ def test_evaluate_leaves_out_patients_who_trained_and_counts_the_others_once(tmp
             bounds.kl_inverse(found["risk"], np.log(40) / 80).value
         )
         assert "trained on the groups of 25 of these" in found["notes"][-1]
-    assert (
-        "error on 80 groups with" in command("evaluate", results.path, tmp_path / "new.csv").out
-    )
+    assert "error on 80 groups with" in command("evaluate", results.path, tmp_path / "new.csv").out
     new.drop(columns="Patient ID").to_csv(tmp_path / "new.csv", index=False)
     assert "no column 'Patient ID'" in command("evaluate", results.path, tmp_path / "new.csv").err
 
