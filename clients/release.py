@@ -8,6 +8,7 @@ may send follows from its trait, in `protection/traits.py`.
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from clients.protocol.messages import (
     RoundRequest,
     Sums,
 )
+from clients.protocol.model import Training
 from clients.protocol.run import Run
 from clients.protocol.seeds import Purpose, stream
 
@@ -37,21 +39,18 @@ class Sender:
     client: str
     weight: float
     round: int
-    scale: float
     sums: Sums
 
 
 def clip(update: Array, sender: Sender) -> Array:
     """Shorten an update [trained parameters] to the key `clip`."""
     longest, norm = sender.run.training.clip, np.linalg.norm(update)
-    return update * (longest / norm) if 0 < longest < norm else update
+    return update * (longest / norm) if longest < norm else update
 
 
 def add_noise(update: Array, sender: Sender) -> Array:
     """Add the key `update-noise`. It follows from the seed, so it gives no privacy."""
-    run = sender.run
-    if not (deviation := run.training.update_noise):
-        return update
+    run, deviation = sender.run, sender.run.training.update_noise
     key = (run.trial, run.repeat, sender.client, sender.round)
     noise = deviation * stream(run.training.seed, Purpose.UPDATE_NOISE, *key).standard_normal(
         len(update)
@@ -64,21 +63,24 @@ def add_noise(update: Array, sender: Sender) -> Array:
     return update + noise
 
 
-def scale(update: Array, sender: Sender) -> Array:
-    """Apply the algorithm's `Update.scale`."""
-    return sender.scale * update
+UpdateStep: TypeAlias = Callable[[Array, Sender], Array]
+UPDATE_STEPS: dict[str, UpdateStep] = {"clip": clip, "update_noise": add_noise}
+"""In their order, each under the field of `Training` that turns it on by leaving its default."""
 
 
-UPDATE_STEPS: tuple[Callable[[Array, Sender], Array], ...] = (clip, add_noise, scale)
+def steps_in_force(training: Training) -> list[UpdateStep]:
+    """Return the steps that a run's keys have turned on."""
+    is_on = {name: getattr(training, name) != getattr(Training, name) for name in UPDATE_STEPS}
+    return [step for name, step in UPDATE_STEPS.items() if is_on[name]]
 
 
-def release_update(model: Array, start: Array, sender: Sender) -> None:
-    """Pass a model's step from `start` through the steps, in place."""
+def release_update(model: Array, start: Array, scale: float, sender: Sender) -> None:
+    """Pass a model's step from `start` through the steps, and then `scale` it, in place."""
     update = model - start
     if np.abs(update).max() < np.finfo(np.float32).max:  # clipping must not hide a divergence
-        for step in UPDATE_STEPS:
+        for step in steps_in_force(sender.run.training):
             update = step(update, sender)
-        model[:] = start + update
+        model[:] = start + scale * update
 
 
 def limit_description(reply: object, request: Request | None, site: Site) -> object:

@@ -19,7 +19,7 @@ from clients.privacy import private_jobs
 from clients.protocol.algorithm import Algorithm, Update
 from clients.protocol.arrays import Array, add_to
 from clients.protocol.messages import JOB, MODEL, SENT, Reply, RoundRequest
-from clients.release import Sender, release_update
+from clients.release import Sender, release_update, steps_in_force
 from clients.workspace import Workspace
 
 _LARGEST_SQUARE = float(np.finfo(np.float32).max) ** 2
@@ -112,12 +112,12 @@ def _release(
     """Pass each model through the steps of `release.py`, unless all would leave it as it is."""
     training = request.runs[visits[0].run].training
     scales = [update.scale for update in updates] or [1.0] * len(visits)
-    if not (training.clip or training.update_noise or set(scales) != {1}):
+    if not (steps_in_force(training) or set(scales) != {1}):
         return
     for visit, model, scale in zip(visits, models, scales, strict=True):
         run, sums = request.runs[visit.run], reply.sums[visit.run]
-        sender = Sender(run, visit.client, visit.weight, request.round, scale, sums)
-        release_update(model, starts[visit.run], sender)
+        sender = Sender(run, visit.client, visit.weight, request.round, sums)
+        release_update(model, starts[visit.run], scale, sender)
 
 
 def _add_up(

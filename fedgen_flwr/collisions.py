@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def require_ours(package: str) -> None:
-    """Explain it if importing `package` would get somebody else's module."""
+    """Raise ImportError if `package` is not ours. Each of ours defines `PART_OF_FEDGEN`."""
     spec = find_spec(package)
     origin = spec.origin if spec else None
     if origin and b"PART_OF_FEDGEN" not in Path(origin).read_bytes():

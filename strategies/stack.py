@@ -1,4 +1,4 @@
-"""Runs that ride in the same messages, and all that the server knows of them."""
+"""Runs that are trained together, and all that the server knows of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -53,7 +53,7 @@ class RunProgress:
 
     @property
     def is_stopped(self) -> bool:
-        """Whether it ended before its last round."""
+        """Whether the run ended before its last round."""
         return bool(self.failure) or self.given_up
 
 

@@ -30,7 +30,7 @@ class Study(Protocol):
     def adjusted(
         self, first_model: Arrays | None, rounds: int | None, timeout: float | None
     ) -> "Study":
-        """Return this study with those of these that are not None."""
+        """Return this study with the keys init, R and timeout set, where an argument is given."""
 
     def recording(self) -> AbstractContextManager[None]:
         """Span the whole study, and record how it ends."""

@@ -114,6 +114,6 @@ def blurred(counts: Array, least: int, rows: Array) -> Array:
 
 
 def secret_generator(rows: Array) -> np.random.Generator:
-    """Return one that follows from a client's rows, which the server lacks. So a retry is exact."""
+    """Return a generator that is seeded by a client's rows: secret, and the same in a retry."""
     seed = int.from_bytes(sha256(np.ascontiguousarray(rows).tobytes()).digest())
     return np.random.default_rng(seed)

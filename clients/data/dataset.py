@@ -44,10 +44,13 @@ class Dataset:
         owners: Each row's client, where the source says so.
         scaling: Fixed constants, or None where scaling comes from a reserved slice.
         notes: What was read, for the user.
-        vetted: The columns as a model should get them, if not as they are.
+        columns: A table's columns, as they were read.
+        fingerprint: The result of `digest`, or at a site a random name for that result.
+        repeats: The signs that the rows are not independent.
+        vetted: The `columns` without rare categories, and with gaps marked; empty if unchanged.
         groups: Under `group-column`, each row's group. Groups of two clients may share a name.
         people: [rows]: whom the cell rule counts: the groups, or what looks like an identifier.
-        identifier: The column that looks like one, by a name that stays at a site.
+        identifier: The suspected identifier column. A site never sends this name.
         missing_codes: The usual codes that the key `missing` does not name yet.
         label_fault: Why the study is refused unless the key `classes` names the classes.
         is_all_declared: Whether a dictionary leaves nothing to be fitted on reserved rows.

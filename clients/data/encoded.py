@@ -46,7 +46,7 @@ class Encoded:
         return self._kept is not None
 
     def prepare(self, index: Array) -> None:
-        """Encode those of these rows that are not yet, a block at a time, beside other threads."""
+        """Encode the rows that are not yet encoded, a block at a time, beside other threads."""
         while self._kept is not None and len(index := index[self._state[index] != _READY]):
             with self._changed:
                 block = np.unique(index[self._state[index] == _ABSENT][: self.block_rows])

@@ -30,6 +30,7 @@ def _private_mlp(keys: Keys, data: DataFacts) -> PrivateSteps:
     return PrivateSteps(noise=0.075, most_lr=4, anneal=0.3, most_batches=8)
 
 
+# The families of `neural/networks.py`, which a server must know without PyTorch.
 _NETWORKS = {
     "mlp": Family(
         "a multilayer perceptron",
@@ -46,7 +47,6 @@ _NETWORKS = {
     "resnet20": _RESNET,
     "resnet56": _RESNET,
 }
-"""The families of `neural/networks.py`, which a server must know without PyTorch."""
 
 
 _LEARNERS = {
@@ -74,10 +74,10 @@ def forget_learners() -> None:
 
 @cache
 def family_of(model: str) -> Family:
-    """Return the family that a model declares, or else that of any network.
+    """Return the family that a model declares, or else the plain `Family`.
 
-    A server need not be able to import the user's model. The planner notices it if the nodes'
-    learner then has a family that the server lacks.
+    A server need not be able to import the user's model. If the nodes' learner then has a
+    family that the server lacks, the planner refuses the study.
     """
     if model in FAMILIES or model == NODES_LEARNER:
         return FAMILIES.get(model, Family())
@@ -89,7 +89,7 @@ def family_of(model: str) -> Family:
 
 
 def learners_survive_fork() -> bool:
-    """Whether that is true of every learner that was made since they were last forgotten."""
+    """Whether every learner that this process holds still works after a fork."""
     return not _unforkable
 
 
@@ -150,7 +150,8 @@ def _build(task: Task, training: Training, factory: Factory | None) -> Learner:
 
 def _arguments_of(factory: Factory) -> int:
     parameters = inspect.signature(factory).parameters.values()
-    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+    required = (p for p in parameters if p.default is p.empty)
+    return sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in required)
 
 
 def takes_task(model: str, factory: Factory | None = None) -> bool:

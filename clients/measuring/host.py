@@ -124,7 +124,7 @@ class RunAtNode:
             values["people"] = people
         return replace(sample, values=values)
 
-    def raised(self, errors: Array, groups: Array | None) -> Array:
+    def with_small_count_raised(self, errors: Array, groups: Array | None) -> Array:
         if not self.least_alone:
             return errors
         found = small_counts.raised(errors, groups, self.least_alone)

@@ -82,7 +82,10 @@ def _measure(
         rows = host.with_inputs(rows)
     if host.least_alone:
         rows = replace(
-            rows, losses={n: host.raised(v, rows.groups) for n, v in rows.losses.items()}
+            rows,
+            losses={
+                n: host.with_small_count_raised(v, rows.groups) for n, v in rows.losses.items()
+            },
         )
 
     is_due = not host.is_masked or may_leave_masked(reveals, rows, beside_scores=beside_scores)

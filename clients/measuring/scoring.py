@@ -143,5 +143,5 @@ def _personal_model(host: RunAtNode, client: int, rows: Array, reply: Reply) -> 
         algorithm, learner = build(run.personaliser, Algorithm), host.workspace.learner(run)
         model = hooks.personal_model(algorithm, learner, run.training, job)
         if any(state.get(name) is not value for name, value in job.state.items()):
-            reply.notes = (warning(_STATE_IS_LOST),)
+            reply.notes += (warning(_STATE_IS_LOST),)
     return host.request.models[host.number] if model is None else model

@@ -73,7 +73,7 @@ class Policy(BaseModel):
 
     @property
     def most_mu_squared(self) -> float:
-        """Its budget as μ², with room for the rounding of sums."""
+        """The site's budget as μ², with room for the rounding of sums."""
         return mu_for(self.epsilon, USUAL_DELTA) ** 2 * (1 + 1e-9) if self.has_budget else math.inf
 
     @field_validator("secure_sums")

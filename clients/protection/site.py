@@ -24,7 +24,7 @@ class Site:
 
     @property
     def records(self) -> Records:
-        """Its log and its ledger. A simulated node needs them only for their secrets."""
+        """The site's log and ledger. A simulated node needs them only for their secrets."""
         return Records(
             self.records_folder or cache_directory() / "sites" / self.name.encode().hex()
         )
@@ -38,7 +38,7 @@ class Site:
             )
 
     def check_slice(self, rows: int) -> None:
-        """Refuse the same for the rows that are reserved for scaling."""
+        """Refuse to sum a slice for scaling that has fewer than `min_rows` rows."""
         if rows < self.min_rows:
             raise InputError(
                 f"The slice reserved for scaling has {rows} rows, below this site's min-rows="
@@ -47,7 +47,7 @@ class Site:
             )
 
     def check_scored(self, rows: int) -> None:
-        """Under a policy, refuse the same for a set of rows that is scored."""
+        """Under a policy, refuse to score a set that has fewer than `min_rows` rows."""
         if self.policy and 0 < rows < self.min_rows:
             raise InputError(
                 f"A set of {rows} rows to be scored is below this site's min-rows={self.min_rows}. "

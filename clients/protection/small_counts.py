@@ -47,8 +47,9 @@ def remark(site: str, least: int) -> Note:
     """Tell the server that something was raised or kept back, and not what."""
     return warning(
         f"site {site} sends its figures without masks, and some count there is below min-count="
-        f"{least}. A smaller count of errors is raised to {least}, so its error may be too high. "
-        "Figures that would give a small count away are missing."
+        f"{least}. A count of errors is raised until neither the wrong nor the right rows are so "
+        "few, so its errors may be too high, and its gap too low. Figures that would give a small "
+        "count away are missing."
     )
 
 

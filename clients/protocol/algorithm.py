@@ -116,7 +116,7 @@ class Algorithm:
         return np.zeros(layout.size, bool)
 
     def init(self, model: Array) -> Arrays:
-        """Server: return its state before the first round."""
+        """Server: return the server's state before the first round."""
         return {}
 
     def broadcast(self, state: Arrays) -> Arrays:

@@ -85,7 +85,7 @@ class DataSpec:
     min_count: int = 0
     group_column: str = ""
     dictionary: tuple[Column, ...] = ()
-    """If there is one, it has every input. `missing` then has its codes."""
+    """A dictionary has every input, and `missing` then has the dictionary's codes."""
     reserves: bool = True
     """False if a dictionary leaves nothing to be fitted on reserved rows."""
     has_label: bool = True
@@ -94,7 +94,7 @@ class DataSpec:
     """Whether the rows that are reserved for scaling train too, as under `held-out=0`."""
     inputs: Literal["standardised", "raw", "integers"] = "standardised"
     image_size: tuple[int, ...] = ()
-    """These two are what the model's `Family` asks for."""
+    """`inputs` and `image_size` are what the model's `Family` asks for."""
     is_private: bool = False
     """Whether some run has `epsilon`. No row is then changed or left out because of another."""
     site: str = ""

@@ -12,7 +12,7 @@ class InputError(ValueError):
 
 
 class ColumnError(InputError):
-    """A key names a column that is not there. `choices` names those that are."""
+    """A key names a column that is not there. `choices` names the columns that are."""
 
     def __init__(self, fault: str, choices: str = "") -> None:
         super().__init__(fault + choices)

@@ -70,7 +70,7 @@ PEOPLE, TARGETS, CURVE = "(people)", "targets", "(curve)"
 
 
 class OfMetric(Statistic):
-    """A metric as the statistic that the core measures. `name` is that of its columns."""
+    """A metric as the statistic that the core measures. Its columns are called `name`."""
 
     def __init__(self, metric: Metric, name: str, *, has_curves: bool) -> None:
         self.metric, self._name, self._has_curves = metric, name, has_curves
@@ -143,6 +143,7 @@ def statistic_of(measurement: Measurement) -> Statistic:
     if reveals not in tuple(Reveals) or "reveals" in own_fields(type(made)):
         raise InputError(
             f"metrics={measurement.statistic.reference!r} does not declare what its sums reveal. "
-            "Give its class a line such as `reveals = Reveals.INPUTS`, without a type."
+            "Give the class that defines `sums` a line such as `reveals = Reveals.INPUTS`, without "
+            "a type."
         )
     return made

@@ -129,7 +129,7 @@ class Layout:
     omitted: str = ""
 
     def where(self, test: Callable[[TensorInfo], bool]) -> Array:
-        """Mark the entries of those of a network's tensors that pass a test, [size]."""
+        """Mark the entries of each of a network's tensors that passes a test, [size]."""
         marks = np.array([test(tensor) for tensor in self.tensors], bool)
         return (
             np.repeat(marks, [t.size for t in self.tensors])

@@ -51,7 +51,7 @@ def own_fields(factory: object) -> dict[str, "Field[Any]"]:
 
 
 def arguments_for(factory: object, options: Options) -> dict[str, Any]:
-    """Return those of the options that are this factory's own."""
+    """Return the options that are this factory's own."""
     return {name: value for name, value in options if name in own_fields(factory)}
 
 

@@ -15,13 +15,13 @@ LARGE_ERROR = 9
 
 
 def error_of_a_mean(variance: Values, units: Values, surprise: Values | float) -> Values:
-    """Return it for values of this variance, where one more might lie `surprise` from the mean."""
+    """Return a mean's standard error, where one more value might lie `surprise` from the mean."""
     error: Values = ((abs(variance) + surprise**2 / units) / units) ** 0.5
     return error
 
 
 def error_of_a_share(share: Values, units: Values) -> Values:
-    """Return it for values that are 0 or 1."""
+    """Return the standard error of a mean of values that are 0 or 1."""
     return error_of_a_mean(share * (1 - share), units, surprise=1.0)
 
 

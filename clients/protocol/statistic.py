@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from clients.protocol.arrays import Array, Arrays, add_to, group_means, read_only
-from clients.protocol.data import Schema
+from clients.protocol.data import Column, Schema
 from clients.protocol.errors import InputError, listing
 from clients.protocol.labels import fold
 from clients.protocol.messages import Assignments, Sums
@@ -73,7 +73,7 @@ class Host(Protocol):
     least_alone: int
     admits_revealing: bool
 
-    def raised(self, errors: Array, groups: Array | None) -> Array:
+    def with_small_count_raised(self, errors: Array, groups: Array | None) -> Array:
         """Return errors of 0 and 1 [rows] in which a lone site's small count is raised."""
 
     def predict(self, inputs: Array) -> Array:
@@ -90,7 +90,7 @@ class Host(Protocol):
 class Sample:
     """The rows that a statistic sums. All arrays are read-only, and have one entry for each row.
 
-    A plug-in uses `labels`, `outputs`, `risk`, `inputs` and `column`. The rest is not public.
+    A plug-in uses `labels`, `outputs`, `risk`, `inputs`, `column` and `has`. The rest is ours.
 
     Attributes:
         values: The labels, the outputs, the inputs, the people and each loss, as far as needed.
@@ -134,15 +134,32 @@ class Sample:
         return self.values["inputs"]
 
     def column(self, name: str) -> Array:
-        """Return a table's column: numbers with NaN for a gap, or categories with '' for one."""
+        """Return a table's column of numbers as the file has them, with NaN for a gap."""
+        column, values = self._column(name)
+        if column.categories:
+            raise InputError(
+                f"A statistic reads {name!r} as numbers, and it has categories. Ask for one, as in "
+                f"rows.has({name!r}, {column.categories[0]!r})."
+            )
+        # Through their shortest spelling, so that single precision's 9.1 becomes the user's 9.1.
+        distinct, places = np.unique(values[:, 0], return_inverse=True)
+        return distinct.astype(str).astype(np.float64)[places]
+
+    def has(self, name: str, category: str) -> Array:
+        """Mark the rows that have a category in a table's column, whatever its letter case."""
+        column, values = self._column(name)
+        is_meant = [fold(known) == fold(str(category)) for known in column.categories]
+        if not any(is_meant):
+            raise InputError(
+                f"A statistic asks for the category {category!r} of {name!r}, which has "
+                f"{listing(column.categories) or 'numbers'}. A rare category is not an input."
+            )
+        return np.asarray((values[:, is_meant] == 1).any(axis=1))
+
+    def _column(self, name: str) -> tuple[Column, Array]:
         for column, start in zip(self.schema.columns, self.schema.starts, strict=True):
-            if column.name != fold(name):
-                continue
-            values = self.inputs[:, start : start + column.value_width]
-            if not column.categories:
-                return values[:, 0]
-            has_one = (values == 1).any(axis=1)
-            return np.where(has_one, np.take(column.categories, values.argmax(axis=1)), "")
+            if column.name == fold(name):
+                return column, self.inputs[:, start : start + column.value_width]
         names = listing(column.name for column in self.schema.columns) or "not from a table"
         raise InputError(f"A statistic reads the column {name!r}. The inputs are {names}.")
 
@@ -175,7 +192,7 @@ class Sample:
         return replace(self, weights=self.sizes * (self.weights > 0))
 
     def take(self, rows: Array | slice, groups: Array | None = None) -> "Sample":
-        """Return some of the rows as those of one client, which weighs 1."""
+        """Return a sample of one client, which has some of these rows and weighs 1."""
         values = {name: read_only(array[rows]) for name, array in self.values.items()}
         losses = {name: read_only(array[rows]) for name, array in self.losses.items()}
         size = len(values["labels"] if groups is None else groups)
@@ -218,15 +235,23 @@ class Sample:
 
     @classmethod
     def made_up(cls, schema: Schema, task: Task) -> "Sample":
-        """Return one row of each class, on which a statistic can be tried before any training."""
+        """Return rows to try a statistic on: each class predicted right, and then each wrong."""
         labels = np.arange(task.classes) if task.classes else np.arange(2.0)
+        right, rows = np.eye(len(labels), task.classes or 1), 2 * len(labels)
+        typical = np.add(task.scaling.mean, task.scaling.deviation)
+        inputs = np.broadcast_to(typical, (rows, *task.shape))
+        if schema.columns:
+            inputs = inputs.copy()
+            for column, start in zip(schema.columns, schema.starts, strict=True):
+                if column.marks_gaps:
+                    inputs[-1, start : start + column.value_width] = np.nan
         values = {
-            "labels": labels,
-            "outputs": np.eye(len(labels), task.classes or 1),
-            "inputs": np.zeros((len(labels), *task.shape)) + task.scaling.mean,
+            "labels": np.tile(labels, 2),
+            "outputs": np.concatenate([right, np.roll(right, 1, axis=0)]),
+            "inputs": inputs,
         }
-        losses = {"risk": np.zeros(len(labels))}
-        return cls(RowSet.HELD_OUT, schema, values, losses, np.array([len(labels)]), np.ones(1))
+        losses = {"risk": np.repeat([0.0, 1.0], len(labels))}
+        return cls(RowSet.HELD_OUT, schema, values, losses, np.array([rows]), np.ones(1))
 
 
 @dataclass(frozen=True)
@@ -302,6 +327,12 @@ class Statistic:
         for weight, alike in zip(weights, np.split(order, starts[1:]), strict=True):
             if weight > 0:
                 add_to(totals, self.sums(rows.take(alike)), weight)
+        faulty = [name for name, sums in totals.items() if np.isnan(sums).any()]
+        if faulty and "inputs" in rows.values and np.isfinite(rows.risk).all():
+            raise InputError(
+                f"The sum {faulty[0]!r} of the statistic {type(self).__name__} is NaN. A gap in a "
+                "table is NaN, so leave such rows out of that sum."
+            )
         return totals
 
     def by_client(self, rows: Sample) -> Arrays:

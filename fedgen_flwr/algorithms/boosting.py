@@ -36,7 +36,7 @@ class _Level(NamedTuple):
     are_sets: Array
 
     def shape(self, task: Task) -> tuple[int, ...]:
-        """That of its histograms."""
+        """The shape of the histograms."""
         return forest.outputs_of(task), 1 << self.level, self.starts[-1], 3
 
 

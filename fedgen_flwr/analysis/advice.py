@@ -105,7 +105,7 @@ def fewest_rounds(
 
 
 def smallest_epsilon(sweep: Sweep, tolerance: float | None = None) -> list[FewestRounds]:
-    """Return the same for a swept `epsilon`. `most_rounds` then has its largest value."""
+    """Find the smallest ε whose risk is near the best. `most_rounds` then has the largest ε."""
     keys = ["epsilon"] if "epsilon" in sweep.keys else []
     return _first_good_enough(sweep, keys, "epsilon", tolerance, 0.0, 0.0)
 

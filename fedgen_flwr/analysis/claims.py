@@ -21,7 +21,7 @@ _PROBLEM_KEYS = (
     "seed", "dimension", "spread", "label_noise", "tail", "partition", "alpha", "population",
     "weights", "noisy_clients", "input_noise", "classes_per_client", "drift",
 )  # fmt: skip
-"""These change the data or the measure, so a lower risk under one value is no better model."""
+"""Keys that change the data or the measure, so that a lower risk is no better model."""
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,7 @@ class StoredStudy:
 
     @property
     def holds_nothing_out(self) -> bool:
-        """Whether its one model was fitted on every row. Not part of the public interface."""
+        """Whether the one model was fitted on every row. Not part of the public interface."""
         return bool(self.config.get("held-out") == 0)
 
     @property
@@ -169,7 +169,7 @@ class StoredStudy:
 
     @property
     def has_intervals(self) -> bool:
-        """Whether its risks have any. Not part of the public interface."""
+        """Whether the study's risks have intervals. Not part of the public interface."""
         return bool(self.foreign) or self.sweep.has_intervals
 
     def _new_clients(self) -> NewClients | None:
@@ -179,7 +179,7 @@ class StoredStudy:
         return NewClients(table.assign(weight=self._shares(table, "held_out_rows", ["run"])))
 
     def _shares(self, clients: pd.DataFrame, size: str, within: list[str]) -> "pd.Series[float]":
-        """Return each client's share of a mean over those that agree in the columns `within`."""
+        """Return each client's share of a mean over clients that agree in the columns `within`."""
         runs = clients.drop_duplicates("run").iterrows()
         by_size = [row["run"] for _, row in runs if self.value_in(row, "weights") == "size"]
         weights = clients[size].where(clients["run"].isin(by_size), 1).astype(float)

@@ -33,23 +33,23 @@ def rows_needed(target: Inside, risk: Share, delta: Inside = 0.05) -> Bound:
     """How many held-out rows certify `target` for a model whose true risk is `risk`.
 
     That many give the certificate in about half of all samples, and the term 'for 9 in 10 samples'
-    is the safer number. Under `held-out=plan`, 'rows in all' set the first number aside.
+    is the safer number. 'rows in all' is the total of which `held-out=plan` holds out that many.
 
     >>> rows_needed(target=0.03, risk=0.0).value
     99.0
     """
     require(risk < target, "risk", risk, f"be below target={target}")
 
-    def held_out(deviations: float) -> int:
+    def rows_for(deviations: float) -> int:
         def suffices(m: int) -> bool:
             errors = min(m * risk + deviations * math.sqrt(m * risk * (1 - risk)), m)
             return bool(binomial_limit(errors, m, delta) <= target)
 
         return _fewest(suffices)
 
-    rows = held_out(0)
+    rows = rows_for(0)
     in_all = bisect_left(range(10**18), True, lo=1, key=lambda T: T * planned_share(T) >= rows)
-    terms: dict[str, float] = {"for 9 in 10 samples": held_out(special.ndtri(0.9))}
+    terms: dict[str, float] = {"for 9 in 10 samples": rows_for(special.ndtri(0.9))}
     what = "the held-out rows, of equal weight, that the certificate `holdout` needs"
     return Bound(float(rows), "number", what, terms | {"rows in all": in_all})
 

@@ -46,11 +46,11 @@ class About:
         return "new_client_guess_risk" if self.quantity in ("mean", "quantile") else "guess_risk"
 
     def columns(self) -> dict[str, Any]:
-        """Return it as a part of a row of certificates.csv."""
+        """Return the fields as a part of a row of certificates.csv."""
         return {f"about_{name}": value for name, value in vars(self).items()}
 
     @classmethod
     def in_row(cls, row: Mapping[str, Any]) -> "About":
-        """Read it back."""
+        """Read the fields from a row of certificates.csv."""
         values = {field.name: row.get(f"about_{field.name}") for field in fields(cls)}
         return cls(**{name: value for name, value in values.items() if pd.notna(value)})  # type: ignore[arg-type]

@@ -18,7 +18,7 @@ TOO_FEW_ROWS = f"it needs at least {FEWEST_SAMPLES} training rows"
 
 @dataclass(frozen=True)
 class Granted:
-    """A bound that holds with probability 1 - delta, unless it is about an expected gap."""
+    """A bound that holds with probability 1 - delta. One on an expected gap always holds."""
 
     name: str
     evidence: Evidence
@@ -41,17 +41,17 @@ class Certificate:
 
     Attributes:
         uses_training_rows: If so, its bounds must hold for every candidate that `tune` had.
-        takes_groups: Whether they hold where only groups of rows are independent.
+        takes_groups: Whether its bounds hold where only groups of rows are independent.
     """
 
     uses_training_rows = False
     takes_groups = False
 
     def applies(self, plan: Plan) -> bool:
-        """Whether it has anything to say of such a run; by default of a classifier's last model."""
+        """Whether the certificate is for this run; by default, for a classifier's last model."""
         return bool(plan.run.task.classes) and not plan.run.checkpoint
 
-    def wants(self, setting: Setting, plan: Plan) -> Plan:
+    def with_needs(self, setting: Setting, plan: Plan) -> Plan:
         """Return the plan with the measurements and the kept models that this certificate needs."""
         return plan
 
@@ -60,7 +60,7 @@ class Certificate:
         return {}
 
     def judge(self, run: Entry) -> Verdicts:
-        """Yield its bounds on a run, or why they are withheld; nothing if they do not apply."""
+        """Yield the bounds on a finished run, or why they are withheld; nothing if none applies."""
         raise NotImplementedError
 
     def judge_all(self, runs: Sequence[Entry]) -> list[Verdicts]:

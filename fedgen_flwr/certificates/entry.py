@@ -54,11 +54,11 @@ class Entry:
         return self.plan.counted if rows == RowSet.HELD_OUT else self.plan.visits > 0
 
     def sizes(self, rows: RowSet) -> Array:
-        """Return how many rows of that set each of those clients was scored on."""
+        """Return the size of a set of rows at each client that its risk is about."""
         return self.progress.by_client[ROWS][rows][: len(self.plan.clients)][self.clients(rows)]
 
     def weights(self, rows: RowSet) -> Array:
-        """Return the weights of the same clients."""
+        """Return the weight of each client that the risk on a set of rows is about."""
         return self.plan.weights[self.clients(rows)]
 
     @property

@@ -53,7 +53,7 @@ class Holdout(Certificate):
 
 
 class Checkpoint(Holdout):
-    """The same bound for an earlier round's model, on the shards that it had not yet seen."""
+    """The hold-out bound for an earlier round's model, on the shards that it had not yet seen."""
 
     name = "checkpoint"
     uses_training_rows = True

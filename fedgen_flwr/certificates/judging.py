@@ -33,7 +33,7 @@ def with_evidence(setting: Setting, plan: Plan) -> Plan:
     """Return the plan with all that the run must collect for its certificates."""
     for certificate in CERTIFICATES:
         if setting.config.certificates and _applies(certificate, setting, plan):
-            plan = certificate.wants(setting, plan)
+            plan = certificate.with_needs(setting, plan)
     return plan
 
 

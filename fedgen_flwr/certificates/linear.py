@@ -28,7 +28,7 @@ class LinearPacBayes(Certificate):
 
     uses_training_rows = True
 
-    def wants(self, setting: Setting, plan: Plan) -> Plan:
+    def with_needs(self, setting: Setting, plan: Plan) -> Plan:
         if not setting.model.scores_margins:
             return plan
         early = {int(cut * plan.R) for cut in CUTS} - {0}

@@ -42,7 +42,8 @@ def _call(name: str, function: Callable[..., Any], arguments: Mapping[str, Any])
     parameters = inspect.signature(function).parameters
     given = {key.replace("-", "_"): value for key, value in arguments.items()}
     takes = f"It takes {listing(parameters) or 'none'}."
-    for key in given.keys() - parameters.keys():
+    if unknown := [key for key in given if key not in parameters]:
+        key = unknown[0]
         raise InputError(f"{name} has no argument {key!r}.{suggest(key, parameters)} {takes}")
     if missing := [
         key for key, p in parameters.items() if p.default is p.empty and key not in given
@@ -110,7 +111,7 @@ def bound(name: Name = "", pairs: Pairs = None, as_json: Json = False) -> None:
         print(f"It takes {listing(inspect.signature(function).parameters)}, as KEY=VALUE.")
         print(f"In Python it is fedgen_flwr.bounds.{function.__name__}.")
         return
-    depths = {
+    depths = {  # how deeply each argument's lists are nested
         k: str(p.annotation).count("Sequence[")
         for k, p in inspect.signature(function).parameters.items()
     }
@@ -127,12 +128,14 @@ def bound(name: Name = "", pairs: Pairs = None, as_json: Json = False) -> None:
 
 
 def _nested(text: str, depth: int) -> Any:
+    """Read a list as '1,2', and a list of lists, of `depth` 2, as '1,2;3,4'. JSON works too."""
     if depth and text.startswith("["):
         try:
             return json.loads(text)
         except (ValueError, RecursionError):
             return text  # which the bound refuses by name
-    return [_nested(part, depth - 1) for part in text.split(",;"[depth - 1])] if depth else text
+    separator = ";" if depth == 2 else ","
+    return [_nested(part, depth - 1) for part in text.split(separator)] if depth else text
 
 
 def bench(name: Name = "", pairs: Pairs = None, as_json: Json = False) -> None:

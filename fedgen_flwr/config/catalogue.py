@@ -27,6 +27,7 @@ class Key:
     group: str = ""
     sweeps: bool = True
     shapes: bool = True
+    is_for_sgd: bool = False
 
     @cached_property
     def adapter(self) -> TypeAdapter[Any]:
@@ -35,7 +36,7 @@ class Key:
 
     @property
     def is_text(self) -> bool:
-        """Whether it takes any text."""
+        """Whether the key takes any text."""
         return getattr(self.kind, "__origin__", self.kind) is str
 
 
@@ -122,6 +123,7 @@ for _title, _group in GROUPS.items():
             _title,
             sweeps="single" not in _field.metadata,
             shapes="practical" not in _field.metadata,
+            is_for_sgd="for SGD" in _field.metadata,
         )
 DEFAULTS = {name: key.default for name, key in KEYS.items()}
 UNCHANGED = DEFAULTS | {"passes": 1}

@@ -137,7 +137,7 @@ def _lr(config: Config, facts: Facts) -> Value:
 
 
 def _epochs(config: Config, facts: Facts) -> Value:
-    """Under that schedule each row comes back in every round."""
+    """Return 1 under `schedule=epochs`, where each row comes back in every round."""
     is_one = config.schedule == "epochs" and not config.is_private
     return 1 if is_one else _EPOCHS.value(config, facts)
 

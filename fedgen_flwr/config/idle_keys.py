@@ -12,17 +12,11 @@ from fedgen_flwr.config.held_out import n_is_a_budget
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.sweeps import spell
 
-SGD_ONLY = (
-    "epochs", "batch-size", "lr", "weight-decay", "proximal", "radius", "schedule", "strategy",
-    "per-round", "update-noise", "clip", "init", "passes", "anneal", "lr-decay", "personalise",
-)  # fmt: skip
-"""The keys that mean nothing to an exact solver."""
+SGD_ONLY = tuple(name for name, key in KEYS.items() if key.is_for_sgd)
 
-_LEARNER_KEYS = SGD_KEYS & KEYS.keys() | {
-    "momentum", "local", "augment", "normalisation", "features", "gamma", "margin", "intercept",
-    "radius", "solver", "contraction", "anneal", "kernel", "trainer", "class-weight", "depth",
-    "optimizer",
-}  # fmt: skip
+_OF_THE_MODEL = frozenset(name for name in KEYS if KEYS[name].group == KEYS["model"].group)
+_LEARNER_KEYS = _OF_THE_MODEL - {"model", "hidden", "init", "independent-init"} | {"contraction"}
+"""The keys that a learner must list in `honours`."""
 _NEEDS: list[tuple[tuple[str, ...], str, Callable[[Config], bool]]] = [
     (
         ("dimension", "spread", "drift", "label-noise", "tail"),

@@ -34,6 +34,8 @@ Open: TypeAlias = Annotated[T, "open"]
 AUTO: Any = "auto"
 Single: TypeAlias = Annotated[T, "single"]
 """A key that cannot be swept."""
+ForSGD: TypeAlias = Annotated[T, "for SGD"]
+"""A key that means nothing to an exact solver."""
 Practical: TypeAlias = Annotated[T, "single", "practical"]
 """A key that changes no result, and so may change when a study is resumed."""
 
@@ -167,18 +169,18 @@ class _Model(_Group):
     trainer: TrainerName = Training.trainer
     """Networks: how the steps are computed, which changes results only by rounding. Auto is the
     fastest way that fits the module."""
-    epochs: Open[Annotated[int, Field(ge=1, le=100_000)]] = AUTO
+    epochs: ForSGD[Open[Annotated[int, Field(ge=1, le=100_000)]]] = AUTO
     """Passes over a client's rows of the round."""
-    batch_size: Open[Count] = AUTO
+    batch_size: ForSGD[Open[Count]] = AUTO
     """Rows in a local step."""
-    lr: Open[Positive] = AUTO
+    lr: ForSGD[Open[Positive]] = AUTO
     """The local step size; for `trees`, the share of its best step that each tree takes."""
-    lr_decay: Annotated[float, Field(gt=0, le=1)] = Training.lr_decay
+    lr_decay: ForSGD[Annotated[float, Field(gt=0, le=1)]] = Training.lr_decay
     """The factor by which the local step size is multiplied after each round."""
-    anneal: Open[Annotated[float, Field(gt=0, le=1)]] = AUTO
+    anneal: ForSGD[Open[Annotated[float, Field(gt=0, le=1)]]] = AUTO
     """Linear models: the step size falls smoothly over the whole training, whatever R is, to this
     share of `lr`."""
-    weight_decay: Open[Amount] = AUTO
+    weight_decay: ForSGD[Open[Amount]] = AUTO
     """The penalty on the weights. It spares intercepts, biases and normalisation."""
     class_weight: Literal["none", "balanced"] = "none"
     """On a table, `balanced` makes every class count the same in the training."""
@@ -186,7 +188,7 @@ class _Model(_Group):
     """Networks: the local optimizer, which starts anew each round."""
     momentum: Momentum = Training.momentum
     """Networks: local momentum, which starts anew each round."""
-    proximal: Amount = Training.proximal
+    proximal: ForSGD[Amount] = Training.proximal
     """The weight μ of the pull μ/2 ‖w − w₀‖² towards the round's first model (FedProx)."""
     local: str = Training.local
     """Networks: `module:factory` for your own local loss, optimizer or step."""
@@ -203,14 +205,14 @@ class _Model(_Group):
     """SVM: the RBF kernel, or its sum with a linear one."""
     intercept: Open[bool] = AUTO
     """Linear models: a bias term."""
-    radius: Amount = Training.radius
+    radius: ForSGD[Amount] = Training.radius
     """SVM and `linear`: project the weights onto this ball after every step; 0 for none."""
     margin: Amount = Training.margin
     """SVM: the θ of the margin loss."""
     solver: Literal["auto", "exact", "sgd"] = "auto"
     """`exact` is the model's own algorithm: for `linear` and `logistic`, the exact minimiser from
     the clients' sums."""
-    init: Single[str] = Training.init
+    init: ForSGD[Single[str]] = Training.init
     """The first model: `zeros`, `sphere`, a saved model or results folder, or plain weights in a
     safetensors or `.pt` file."""
     independent_init: Single[bool] = False
@@ -219,22 +221,22 @@ class _Model(_Group):
 
 
 class _Schedule(_Group):
-    schedule: Literal["shards", "epochs", "steps"] = "shards"
+    schedule: ForSGD[Literal["shards", "epochs", "steps"]] = "shards"
     """What a client trains on in a round: one of R disjoint `shards`; all its rows, for `epochs`;
     or its part of a fixed number of `steps` over all its rows."""
-    passes: Open[Rounds] = AUTO
+    passes: ForSGD[Open[Rounds]] = AUTO
     """How often the R shards are gone through: R × passes rounds in all, and at most a
     million."""
     steps: Annotated[int, Field(ge=0, le=10_000_000)] = Training.steps
     """Under the `steps` schedule, each client's local steps in all."""
-    strategy: str = "fedavg"
+    strategy: ForSGD[str] = "fedavg"
     """The algorithm: `fedavg`, `fedprox`, `scaffold`, `fednova`, `fedsam`, `fedavgm`, `fedadam`,
     `fedyogi`, `median`, `relay`; the personalised `finetune`, `fedper`, `fedbn` and `ditto`; or
     `module:factory` for your own."""
-    personalise: Single[str] = ""
+    personalise: ForSGD[Single[str]] = ""
     """`finetune` also scores each client's own model: the global one after one more local
     training. `module:factory` names an algorithm whose `personalise` does that."""
-    per_round: Whole = 0
+    per_round: ForSGD[Whole] = 0
     """Clients per round; 0 for all. Under `epochs` they are drawn anew in each round. Otherwise
     they are drawn in balanced cycles, and each has as many shards as visits."""
     secure_sums: Single[Open[bool]] = AUTO
@@ -247,10 +249,10 @@ class _Schedule(_Group):
 
 
 class _Measurement(_Group):
-    update_noise: Amount = Training.update_noise
+    update_noise: ForSGD[Amount] = Training.update_noise
     """The deviation of Gaussian noise on every client's update, for the PAC-Bayes bounds. It
     follows from the seed, so it gives no privacy."""
-    clip: Amount = Training.clip
+    clip: ForSGD[Amount] = Training.clip
     """The largest norm of a client's update; 0 for any."""
     metrics: Single[str] = "auto"
     """Measures beside the risk, separated by commas: `auc`, `average-precision`, `balanced-error`,
@@ -286,7 +288,7 @@ class _Running(_Group):
     """`cpu`, `cuda` or `cuda:N`. Auto is a GPU if there is one."""
     memory: Practical[Annotated[float, Field(ge=0.001)]] = 2.0
     """The budget in GB for cached features, and for the models and client states of the runs that
-    ride in one message."""
+    are trained together."""
     output_dir: Practical[str] = ""
     """Where results folders go: by default `FEDGEN_OUTPUT_DIR`, or else `~/fedgen-results`."""
     name: Practical[str] = ""

@@ -10,7 +10,7 @@ from clients.protocol.errors import InputError
 from clients.protocol.messages import ModelInfo
 from clients.protocol.metric import Metric, OfMetric, statistic_of
 from clients.protocol.model import Task
-from clients.protocol.plugins import build, own_fields
+from clients.protocol.plugins import build, overrides, own_fields
 from clients.protocol.run import REPORTED, Measurement
 from clients.protocol.statistic import Limits, Sample, Statistic
 from fedgen_flwr.config.catalogue import BUILT_IN
@@ -58,19 +58,38 @@ def try_out(metrics: Iterable[Measurement], schema: Schema, task: Task) -> dict[
         statistic, rows = statistic_of(one), Sample.made_up(schema, task)
         if statistic.reveals not in READ_INPUTS:
             del rows.values["inputs"]
-        if not isinstance(statistic.sums(rows), dict):
-            raise InputError(
-                f"metrics={one.statistic.reference!r}: `sums` must return a dict of arrays."
-            )
-        names = [one.name]
-        if not isinstance(statistic, OfMetric):
-            with np.errstate(all="ignore"):
-                figures = statistic.result(statistic.add_up(rows), len(rows.labels))
-            names = [name for name in figures if not name.endswith("_se")]
+        _require_sums_that_add_up(statistic, rows, f"metrics={one.statistic.reference!r}")
+        names = [one.name] if isinstance(statistic, OfMetric) else _figure_names(statistic, rows)
         if taken := [name for name in names if name in (*measures, "risk", "loss")]:
             raise InputError(NAME_IS_TAKEN.format(one.statistic.reference, taken[0]))
         measures |= dict.fromkeys(names, statistic.limits)
     return measures
+
+
+def _require_sums_that_add_up(statistic: Statistic, rows: Sample, named: str) -> None:
+    half = len(rows.labels) // 2
+    whole, first, second = (statistic.sums(rows.take(part)) for part in np.s_[:, :half, half:])
+    if not isinstance(whole, dict):
+        raise InputError(f"{named}: `sums` must return a dict of arrays.")
+    for name in whole | first | second:
+        total, *parts = (np.asarray(own.get(name, np.inf), float) for own in (whole, first, second))
+        have_one_shape = {part.shape for part in parts} == {total.shape}
+        if not (have_one_shape and np.allclose(sum(parts), total, rtol=1e-4, equal_nan=True)):
+            raise InputError(
+                f"{named}: {name!r} of two parts of the rows does not add up to that of both. Let "
+                "`sums` return sums of one shape, and take means or ratios in the server's method."
+            )
+
+
+def _figure_names(statistic: Statistic, rows: Sample) -> list[str]:
+    named = f"The statistic {type(statistic).__name__}"
+    if not overrides(statistic, Statistic, "result"):
+        raise InputError(f"{named} has no method `result`. Write one.")
+    with np.errstate(all="ignore"):
+        figures = statistic.result(statistic.add_up(rows), len(rows.labels))
+    if not isinstance(figures, dict) or any(map(np.ndim, figures.values())):
+        raise InputError(f"{named}: `result` must return a dict of single numbers.")
+    return [name for name in figures if not name.endswith("_se")]
 
 
 def _usual_metrics(schema: Schema) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ import numpy as np
 from clients.protocol.standard_errors import error_of_a_share
 from fedgen_flwr import Array, Arrays, InputError, Metric
 
-_MOST_CONFUSED = 30
+_MOST_CLASSES_IN_A_MATRIX = 30
 
 
 class BalancedError(Metric):
@@ -21,7 +21,7 @@ class BalancedError(Metric):
             "rows": np.bincount(labels, minlength=classes),
             "wrong": np.bincount(labels, said != labels, classes),
         }
-        if 2 < classes <= _MOST_CONFUSED:
+        if 2 < classes <= _MOST_CLASSES_IN_A_MATRIX:
             sums["confusion"] = np.bincount(labels * classes + said, minlength=classes**2)
         return sums
 

@@ -129,7 +129,7 @@ def unusual_inputs(card: ModelCard, x: Array) -> list[str]:
 
 
 def unusual_notes(inputs: list[str], numbers: Array) -> tuple[str, ...]:
-    """Warn of those rows, given what `unusual_inputs` returned and each row's number."""
+    """Warn of unusual rows, given what `unusual_inputs` returned and each row's number."""
     rows = [f"row {n} ({names})" for n, names in zip(numbers, inputs, strict=True) if names]
     if not rows:
         return ()

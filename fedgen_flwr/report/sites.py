@@ -25,7 +25,7 @@ _SITE_COLOURS = COLOURS[:6]
 
 
 def pictures(results: StoredStudy) -> Iterator[Picture]:
-    """Yield those that the chosen setting has the data for."""
+    """Yield the pictures that the chosen setting has the data for."""
     labels, setting = chosen_setting(results)
     where = f" at {label(labels)}" if labels else ""
     if len(curves := results.curves):

@@ -130,7 +130,7 @@ def _print_tables(
 
 
 def _print_answer(console: Console, headline: Headline) -> None:
-    """It comes last, where a terminal's reader is."""
+    """The answer comes last, where a terminal's reader is."""
     if "question" in headline:
         say(console, f"{headline['question']}.")
     say(console, headline["finding"], "bold")

@@ -23,20 +23,23 @@ class Risk(Statistic):
     def _losses(self, rows: Sample) -> Arrays:
         losses = {self.name: rows.risk}
         if self.tolerance:
-            losses[_BEYOND] = rows.host.raised(rows.risk > self.tolerance**2, rows.groups)
+            losses[_BEYOND] = rows.host.with_small_count_raised(
+                rows.risk > self.tolerance**2, rows.groups
+            )
         return losses
 
     def add_up(self, rows: Sample) -> Arrays:
         sums = {name: rows.weighted_sum(loss) for name, loss in self._losses(rows).items()}
         task = rows.host.run.task
-        tells_its_own_variance = task.classes and rows.groups is None
-        if rows.name == RowSet.HELD_OUT and not tells_its_own_variance:
-            # In the label's deviations, so that secure sums can hold the squares.
+        is_zero_or_one = task.classes and rows.groups is None
+        if rows.name == RowSet.HELD_OUT and not is_zero_or_one:
+            # In units of the label's variance, so that secure sums can hold the squares.
             unit = 1 if task.classes else task.label_scaling.deviation[0] ** 2
             sums["moments"] = rows.moments(rows.risk / unit)
         return sums
 
     def by_client(self, rows: Sample) -> Arrays:
+        # clients.csv has the share beyond the tolerance only for rows that are new to the model.
         losses = {self.name: rows.risk} if rows.name == RowSet.TRAINED else self._losses(rows)
         return {name: rows.client_means(loss) for name, loss in losses.items()}
 
@@ -49,23 +52,24 @@ class Risk(Statistic):
 
     def compare(self, totals: Totals, run: Run, figures: Figures) -> Figures:
         return {
-            f"{rows}_{self.name}_se": error_of_a_risk(
+            f"{rows}_{self.name}_se": standard_error_of_risk(
                 figures[f"{rows}_{self.name}"], total.units, run.task, totals
             )
             for rows, total in totals.items()
         }
 
 
-def error_of_a_risk(risk: Values, units: Values, task: Task, totals: Totals) -> Values:
+def standard_error_of_risk(risk: Values, units: Values, task: Task, totals: Totals) -> Values:
     """Return the standard error of a risk on so many units, which vary as the held-out ones do."""
     if RowSet.HELD_OUT not in totals or "moments" not in totals[RowSet.HELD_OUT].sums:
         return error_of_a_share(risk, units)
-    moments = totals[RowSet.HELD_OUT].sums["moments"]
-    mean = float(moments[0, 1] / moments[0, 0])
-    variance = float(moments[1] @ [mean**2, -2 * mean, 1] / moments[1, 0])
+    weighted, by_squared_weights = totals[RowSet.HELD_OUT].sums["moments"]
+    (weight, weighted_risk, _), squared_weights = weighted, by_squared_weights[0]
+    mean = float(weighted_risk / weight)
+    variance = float(by_squared_weights @ [mean**2, -2 * mean, 1] / squared_weights)
     if not task.classes:
         return error_of_a_mean(risk**2 * variance / (mean**2 or 1), units, LARGE_ERROR * risk)
     # A group's share of errors varies less than one row's 0 or 1. Few groups may hide how much.
-    doubt = float(moments[1, 0] / moments[0, 0] ** 2)
-    narrowing = min((variance + doubt) / (mean * (1 - mean) + doubt), 1)
+    one_group = float(squared_weights / weight**2)
+    narrowing = min((variance + one_group) / (mean * (1 - mean) + one_group), 1)
     return error_of_a_share(risk, units / narrowing)

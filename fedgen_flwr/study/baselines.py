@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from clients.protocol.arrays import Array
-from clients.protocol.model import Layout
+from clients.protocol.model import Layout, Training
 from clients.protocol.run import Plugin
+from clients.release import UPDATE_STEPS
 from fedgen_flwr.config.catalogue import reference
 from fedgen_flwr.config.keys import Config
 from strategies.schedule import Plan
@@ -27,11 +28,12 @@ def beside(plan: Plan, config: Config, *, simulated: bool) -> Iterator[tuple[str
 
 
 def _baselines(plan: Plan, *, simulated: bool) -> Iterator[tuple[str, Plan | None]]:
-    """Yield the same local training by each client alone, and by one client with all the rows.
+    """Yield the run's local training by each client alone, and by one client with all the rows.
 
     They are left out where a client has too few rows for R shards.
     """
-    training = replace(plan.run.training, update_noise=0.0, clip=0.0)
+    turned_off = {name: getattr(Training, name) for name in UPDATE_STEPS}
+    training = replace(plan.run.training, **turned_off)
     plain = replace(plan, unseen=(), per_round=0, evaluate_at=frozenset(), order="side by side")
     run = replace(plan.run, training=training, personaliser=None)
     plain = replace(plain, run=run)

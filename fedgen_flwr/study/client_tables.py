@@ -15,7 +15,7 @@ from clients.protocol.metric import CURVE, OfMetric, statistic_of
 from clients.protocol.run import RowSet
 from clients.protocol.statistic import totals_named, totals_of
 from fedgen_flwr.certificates.entry import Entry
-from fedgen_flwr.statistics.risk import error_of_a_risk
+from fedgen_flwr.statistics.risk import standard_error_of_risk
 from strategies.data_summary import DataSummary
 from strategies.schedule import Plan
 from strategies.stack import RunProgress
@@ -39,7 +39,7 @@ def client_columns(plan: Plan, run: RunProgress) -> Arrays:
     totals = totals_named("risk", plan.run, run.sums)
     for name, size in (("empirical_risk", "train_rows"), ("risk", "held_out_rows")):
         units = np.maximum(columns[size], 1)
-        columns[f"{name}_se"] = error_of_a_risk(columns[name], units, plan.run.task, totals)
+        columns[f"{name}_se"] = standard_error_of_risk(columns[name], units, plan.run.task, totals)
     return columns
 
 

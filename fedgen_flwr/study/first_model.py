@@ -39,7 +39,7 @@ class PlainWeights:
         return cls(str(path), _read_tensors(path))
 
     def flat(self, layout: Layout) -> Array:
-        """Return them as a flat model, [parameters], or refuse them if they do not fit."""
+        """Return the tensors as a flat model, [parameters], or refuse them if they do not fit."""
         if not layout.tensors:
             sizes = [tensor.size for tensor in self.tensors.values()]
             if sizes != [layout.size]:
@@ -89,17 +89,17 @@ class FirstModel:
 
     @property
     def known_rows(self) -> tuple[TrainedRows, ...]:
-        """The rows that it is known to have been trained on."""
+        """The rows that the model is known to have been trained on."""
         return self.card.trained_on if self.card else ()
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has no card, and so takes a table as it is and its classes in sorted order."""
+        """Whether the model has no card, so that it takes a table as it is, with sorted classes."""
         return isinstance(self.source, PlainWeights)
 
     @property
     def has_frozen_layers(self) -> bool:
-        """Whether it brings the values of frozen layers, which the factory may then not have."""
+        """Whether the model brings the values of frozen layers, which the factory may lack."""
         return self.is_plain or bool(self.card and not self.card.training.omits_frozen_layers)
 
     def in_its_terms(self, schema: Schema, data: DataSpec) -> Schema:
@@ -120,7 +120,7 @@ class FirstModel:
         return schema
 
     def fingerprints(self) -> dict[str, str]:
-        """Return a hash of its numbers, by which `resume` notices another."""
+        """Return a hash of the model's numbers, by which `resume` notices another model."""
         if self.source is None:
             return {}
         named = (
@@ -132,14 +132,14 @@ class FirstModel:
         return {"first model": sha256(content).hexdigest()[:16]}
 
     def require_fit(self, setup: Setup, training: Training, info: ModelInfo) -> None:
-        """Refuse it if its parameters would mean something else to this learner."""
+        """Refuse the model if its parameters would mean something else to this learner."""
         if isinstance(self.source, SavedModel):
             self.source.require_fit(setup.schema, training, info.layout)
         elif self.source:
             self.source.flat(info.layout)
 
     def parameters(self, info: ModelInfo) -> Array:
-        """Return it as a flat model of this learner."""
+        """Return the first model as a flat model of this learner."""
         assert self.source
         return (
             self.source.parameters
@@ -148,7 +148,7 @@ class FirstModel:
         )
 
     def history(self, setup: Setup, info: ModelInfo) -> History:
-        """Return what it may have learned from the rows of this study."""
+        """Return what the model may have learned from the rows of this study."""
         here = set(setup.fingerprints)
         pretrained = self.card.pretrained if self.card else bool(self.source) or info.pretrained
         # A private model does not say which data it has seen.

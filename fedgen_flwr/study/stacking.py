@@ -19,11 +19,11 @@ _HISTOGRAM_BYTES = 1_000_000
 _BYTES_PER_STORED_STATE_VALUE = 24
 """A client's state, in float64, is on the server, and twice in a checkpoint being written."""
 _BYTES_PER_SENT_STATE_VALUE = 24
-"""That of a client that trains is also in a request and a reply."""
+"""The state of a client that trains is also in a request and a reply."""
 
 
 def cut_into_stacks(entries: Sequence[Entry], *, simulated: bool) -> Iterator[list[Entry]]:
-    """Group runs that can ride together, within the budget."""
+    """Group runs that can be trained together, within the budget."""
     kinds: dict[object, list[Entry]] = defaultdict(list)
     for entry in entries:
         # A simulation keeps runs with different features apart, so that its cache holds.

@@ -64,7 +64,7 @@ def is_identifier(column: Column, cells: Array) -> bool:
 
 
 def _gives_away(column: Column, values: Array, labels: Array) -> bool:
-    """Whether it tells the label of nearly all rows, those that lack a value included."""
+    """Whether a column tells the label of nearly all rows, counting the rows with a gap."""
     known = ~np.isnan(values)
     all_labels, values, labels = labels, values[known], labels[known]
     if values.min() == values.max() or labels.min() == labels.max():

@@ -14,7 +14,11 @@ from clients.data.read.column_warnings import ask_about_codes, suspect_columns
 from clients.data.read.copies import counted_once, find_copies
 from clients.data.read.declared import check_declared, read_declared, with_declared_classes
 from clients.data.read.grouping import group_names, people, with_groups
-from clients.data.read.identifiers import is_named_like_one, names_a_person, repeated_identifiers
+from clients.data.read.identifiers import (
+    is_named_like_an_identifier,
+    names_a_person,
+    repeated_identifiers,
+)
 from clients.data.read.label_faults import label_fault
 from clients.data.read.missing_codes import NamedValue, doubtful_code, error_cells, sure_codes
 from clients.data.read.sheets import (
@@ -184,7 +188,9 @@ def _roles(table: Table, sheets: Sequence[Sheet], spec: DataSpec) -> _Roles:
                 "label's blank cells. Leave it out."
             )
     categorical += [name for sheet in sheets for name in sheet.declared_categories]
-    for name in filter(is_named_like_one, names):  # 207a is no slip among patients' numbers
+    for name in filter(
+        is_named_like_an_identifier, names
+    ):  # 207a is no slip among patients' numbers
         if cells.as_numbers(table.columns[name], ".")[1].any():
             categorical.append(name)
     inputs = set(names) - {label, client, time, group, *dropped}
@@ -217,7 +223,7 @@ def _checked(
 
 
 def _copies(dataset: Dataset, spec: DataSpec, times: Array | None) -> tuple[Array, Array]:
-    """Mark the copied rows, and those that stand for their group. A group's own may be equal."""
+    """Mark the copied rows, and each group's first row. Rows of one group may be equal."""
     if not dataset.groups:
         return find_copies(dataset, spec, times), np.ones(len(dataset.x), bool)
     codes = dataset.groups.codes

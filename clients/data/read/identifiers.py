@@ -24,11 +24,12 @@ _PERSON = (
 _NAMES_A_PERSON = re.compile(
     rf"(.*[_.])?(({_PERSON})[_.]?(id|no|nr|nbr|num|number|code|key|name|#)|u?subjid|mrn)\.?"
 )
-_MAY_NAME_ONE = re.compile(
+_ORDINARY_WORD = "(a|o|ac|flu|lip|m|val|sol|w|k|b|gr|cov)id"
+"""The endings of words such as 'paid', 'steroid', 'acid' and 'humid'."""
+_MAY_NAME_AN_IDENTIFIER = re.compile(
     r"patient|subject|subj|person|participant|respondent|individual|"
-    r"(?!.*(a|o|ac|flu|lip|m|val|sol|w|k|b|gr|cov)id$).*(id|identifier)"
+    rf"(?!.*{_ORDINARY_WORD}$).*(id|identifier)"
 )
-"""That leaves out words such as 'paid', 'steroid', 'acid' and 'humid'."""
 _NAMES_A_GROUPING = re.compile(
     r"(^|[_.])("
     r"ward|site|hospital|clinic|cent(er|re)|department|dept|division|school|class|cluster|"
@@ -40,7 +41,7 @@ _NAMES_A_GROUPING = re.compile(
 _FEWEST_PEOPLE = 5
 _FEWEST_UNNAMED = 10
 _FEWEST_REPEATS = 0.01
-_FIXED, _ALIKE, _SIMILAR = 0.05, 0.5, 0.8
+_HARDLY, _HALF_AS_MUCH, _A_LITTLE_LESS = 0.05, 0.5, 0.8
 """How much a column varies among one value's rows, as a share of that between values."""
 _LEAST_STEP = 0.15
 _SAMPLED_ROWS = 100_000
@@ -53,19 +54,19 @@ def names_a_person(name: str) -> bool:
     return bool(_NAMES_A_PERSON.fullmatch(name))
 
 
-def is_named_like_one(name: str) -> bool:
+def is_named_like_an_identifier(name: str) -> bool:
     """Whether a column's name suggests an identifier."""
-    return names_a_person(name) or bool(_MAY_NAME_ONE.fullmatch(name))
+    return names_a_person(name) or bool(_MAY_NAME_AN_IDENTIFIER.fullmatch(name))
 
 
 def repeated_identifiers(
     columns: Mapping[str, Cells], values: Mapping[str, Array], owners: Array
 ) -> tuple[str, ...]:
-    """Return the column that is one; none; or two, if neither's groups lie within the other's.
+    """Return the identifier column, nothing, or two rival columns whose groups cut across.
 
     Args:
         values: The label's and the inputs' numbers [rows], by name.
-        owners: [rows]. A number that recurs only at other clients may be their own count.
+        owners: Each row's client. Clients may number their patients independently.
     """
     table = _Others(values)
     candidates = [_Candidate(name, cells, owners, table) for name, cells in columns.items()]
@@ -78,6 +79,7 @@ def repeated_identifiers(
         if not (best.lies_within(other) or other.lies_within(best)):
             return best.name, other.name
 
+    # Prefer a coarser identifier, such as the household, if one repeats among these groups.
     firsts = np.unique(best.groups, return_index=True)[1]
     coarser = {
         other.name: columns[other.name].take(firsts)
@@ -126,13 +128,13 @@ class _Candidate:
         return np.asarray(self._codes * (self._owners.max() + 1) + self._owners)
 
     def lies_within(self, other: "_Candidate") -> bool:
-        """Whether each of its groups has one value of the other column, but for a few slips."""
+        """Whether each group has one value of the other column, but for slips in 5%."""
         known = self._known & other._known
         groups = self.groups[known]
         return _count_pairs(groups, other._codes[known]) <= 1.05 * len(pd.unique(groups))
 
     def is_identifier(self) -> bool:
-        """The more that its name suggests one, the less its rows need to."""
+        """A suggestive name needs less evidence from the rows."""
         rows = int(self._known.sum())
         if self.distinct < _FEWEST_PEOPLE or 2 * rows < len(self._codes):
             return False
@@ -141,21 +143,26 @@ class _Candidate:
             return False
         if self.names_a_person or _NAMES_A_GROUPING.search(self.name):
             return self.names_a_person
-        if _MAY_NAME_ONE.fullmatch(self.name):
+        if _MAY_NAME_AN_IDENTIFIER.fullmatch(self.name):
             has_few_rows_each = self.distinct >= max(_FEWEST_UNNAMED, rows / 10)
-            return has_few_rows_each or bool((self._variation < _SIMILAR).any())
-        is_plausible = self.distinct >= _FEWEST_UNNAMED and 6 * repeats >= rows
-        return is_plausible and self._known.mean() > 0.95 and self._behaves_like_one()
+            return has_few_rows_each or bool((self._variation < _A_LITTLE_LESS).any())
+        repeats_often, has_few_gaps = repeats >= rows / 6, self._known.mean() > 0.95
+        is_plausible = self.distinct >= _FEWEST_UNNAMED and repeats_often and has_few_gaps
+        return is_plausible and self._behaves_like_an_identifier()
 
-    def _behaves_like_one(self) -> bool:
-        columns = len(self._variation)
-        fixed, alike, similar = ((self._variation < at).sum() for at in (_FIXED, _ALIKE, _SIMILAR))
-        is_sorted = np.count_nonzero(np.diff(self._codes)) < 1.5 * len(pd.unique(self.groups))
-        if (is_sorted or similar) and self._has_one_row_for_each_occasion():
-            return bool(is_sorted or fixed > 1 or 2 * alike > max(columns, 2))
-        if 2 * alike > max(columns, 2):
+    def _behaves_like_an_identifier(self) -> bool:
+        """Whether other columns vary less among one value's rows, as one patient's values do."""
+        fixed = (self._variation < _HARDLY).sum()
+        steadier = (self._variation < _A_LITTLE_LESS).sum()
+        half_the_columns = max(len(self._variation), 2) / 2
+        most_are_much_steadier = (self._variation < _HALF_AS_MUCH).sum() > half_the_columns
+        changes = np.count_nonzero(np.diff(self._codes))
+        is_sorted = changes < 1.5 * len(pd.unique(self.groups))  # a value's rows mostly adjoin
+        if (is_sorted or steadier) and self._has_one_row_for_each_occasion():
+            return bool(is_sorted or fixed > 1 or most_are_much_steadier)
+        if most_are_much_steadier:
             return bool(fixed)
-        return bool(2 * similar > max(columns, 2) and fixed >= (1 if is_sorted else 2))
+        return bool(steadier > half_the_columns and fixed >= (1 if is_sorted else 2))
 
     @cached_property
     def _variation(self) -> Array:
@@ -167,7 +174,9 @@ class _Candidate:
         rng, codes = np.random.default_rng(0), self._codes[:_SAMPLED_ROWS]
         order = rng.permutation(np.flatnonzero(codes >= 0))
         order = order[np.argsort(codes[order], kind="stable")]
-        _, starts, value_of, sizes = np.unique(codes[order], True, True, True)
+        _, starts, value_of, sizes = np.unique(
+            codes[order], return_index=True, return_inverse=True, return_counts=True
+        )
         pairs = rng.permutation(np.flatnonzero(np.diff(value_of) == 0))[:_SAMPLED_PAIRS]
         adjacent = value_of[pairs] + np.where(value_of[pairs] + 1 < len(sizes), 1, -1)
         strangers = starts[adjacent] + rng.integers(sizes[adjacent])
@@ -179,9 +188,9 @@ class _Candidate:
         within[is_unknown] = between[is_unknown] = 0
         compared, rows = (~is_unknown).sum(axis=0), len(self._others.ranks)
         of_strangers = compared * rows / 3  # two random ranks are a third of the rows apart
-        counts = (compared >= 20) & (between.sum(axis=0) > _LEAST_STEP * of_strangers)
-        counts &= np.array(self._others.names) != self.name
-        return np.asarray(within.sum(axis=0)[counts] / between.sum(axis=0)[counts])
+        is_informative = (compared >= 20) & (between.sum(axis=0) > _LEAST_STEP * of_strangers)
+        is_informative &= np.array(self._others.names) != self.name
+        return np.asarray(within.sum(axis=0)[is_informative] / between.sum(axis=0)[is_informative])
 
     def _has_one_row_for_each_occasion(self) -> bool:
         """Whether a column of few values, such as the visit's number, tells its rows apart."""

@@ -117,7 +117,7 @@ class Table:
             self.columns[name] = read.blank(self.columns[name], [value])
 
     def find_quantities(self, names: Sequence[str]) -> None:
-        """Turn those of these columns that hold dates or numbers with a unit into numbers."""
+        """Turn each named column into numbers, if it holds dates or numbers with a unit."""
         for name in names:
             with self.noting_fault(name):
                 found = quantities.as_quantity(self.columns[name], name, self.locate)

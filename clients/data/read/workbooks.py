@@ -20,7 +20,7 @@ Cells = list[tuple[object, ...]]
 _HOLDS_CELLS = re.compile(r"worksheets/[^/]*\.xml$|sharedStrings\.xml$")
 _LONGEST_PIECE = 4 << 20
 _LAST_ROW, _LAST_COLUMN = 1_048_576, 16_384
-"""Those of an Excel sheet."""
+"""Where an Excel sheet ends."""
 
 
 def read_workbook(raw: bytes, name: str, spec: DataSpec) -> Sheet:

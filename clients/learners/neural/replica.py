@@ -248,7 +248,7 @@ def _accepts_channels_last(module: nn.Module, task: Task, device: torch.device) 
 
 
 class Replicas:
-    """Call it for a new replica.
+    """Makes a new replica at each call. It holds no learner, so a trainer can hold it.
 
     Attributes:
         digest: Of the frozen tensors that are in no flat model.

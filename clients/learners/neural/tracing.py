@@ -25,7 +25,7 @@ class Call:
 
     @property
     def drops(self) -> bool:
-        """Whether it is a dropout that draws a mask."""
+        """Whether a layer is a dropout that draws a mask."""
         return draws_mask(self.function, self.options)
 
     def mask(self, rows: int) -> Tensor:

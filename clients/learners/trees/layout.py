@@ -12,7 +12,7 @@ INPUT, CUT, MISSING_LEFT, GAIN, LEAF, SET = range(6)
 The fields from `SET` on have a bit for each category. A forest without categories has none.
 """
 BITS = 24
-"""How many of those a field has. Single precision holds such a number exactly."""
+"""How many bits a field has. Single precision holds such a number exactly."""
 BY_SET = -1
 """The cut of a node that splits by its set."""
 MISSING = 65535

@@ -114,7 +114,7 @@ class LocalGrid(Grid):
         return ids
 
     def _fork_for(self, batch: list[Message]) -> bool:
-        """Start the workers of a round that several nodes share, and say if it is one.
+        """Start the workers of a round that several nodes share, and say if this is such a round.
 
         By then this process has read the data and built the learners, so no worker does it again.
         """

@@ -38,7 +38,7 @@ class Score:
 
     @property
     def is_error_rate(self) -> bool:
-        """Whether it is the share of rows that the model gets wrong."""
+        """Whether the risk is the share of rows that the model gets wrong."""
         return self.kind == ERROR_RATE
 
 

@@ -17,7 +17,7 @@ _ADD_THE_HOOK = "Give its ClientApp fedgen_flwr.measuring_mod, and call rows_to_
 
 @dataclass
 class Scorer:
-    """Asks the clients, and tells of those whose answer is of no use."""
+    """Asks the clients, and tells of each client whose answer is of no use."""
 
     grid: Grid
     accuracy: str

@@ -82,7 +82,7 @@ _NO_BETTER = (
 
 
 def _risk_of_guessing(labels: list[Array], classes: int) -> float:
-    """Return that of the commonest class, with each client's `labels` counting the same."""
+    """Return the risk of guessing the commonest class. Each client's `labels` count the same."""
     if not classes:
         return np.nan
     shares = [np.bincount(own, minlength=classes) / len(own) for own in labels]

@@ -106,6 +106,30 @@ class Misspelt(Statistic):
         return {"total": rows.column("agee").sum()}
 
 
+class Mean(ErrorByAge):
+    reveals = Reveals.INPUTS
+
+    def sums(self, rows):
+        return {"age": rows.column("age").mean()}
+
+
+class Marker(Statistic):
+    reveals = Reveals.INPUTS
+
+    def sums(self, rows):
+        return {"marker": rows.column("marker").sum()}
+
+
+class WithGaps(Marker):
+    def result(self, means, units):
+        return means
+
+
+class Vector(ErrorByAge):
+    def result(self, means, units):
+        return means
+
+
 class Usurper(ErrorByAge):
     def result(self, means, units):
         return {"risk": 0.0}
@@ -119,6 +143,10 @@ class Usurper(ErrorByAge):
         (Understated, "Reveals.INPUTS"),
         (Misspelt, "'agee'. The inputs are age, marker, pain"),
         (Usurper, "'risk' is taken"),
+        (Mean, "'age' of two parts of the rows does not add up"),
+        (Marker, "no method `result`"),
+        (WithGaps, "'marker' of the statistic WithGaps is NaN"),
+        (Vector, "single numbers"),
     ],
 )
 def test_a_faulty_statistic_is_refused_before_any_training(statistic, message, out):
@@ -152,3 +180,22 @@ def test_a_figure_is_not_taken_for_a_risk_because_of_its_name():
     assert means["population_high_risk_count_high"] > means["population_high_risk_count"]
     (line,) = (line for line in command("show").out.splitlines() if "high risk count" in line)
     assert "%" not in line
+
+
+class AsWritten(Statistic):
+    reveals = Reveals.INPUTS
+
+    def sums(self, rows):
+        exact = np.isin(rows.column("Marker"), [4.1, 5.37, 6.05])
+        return {"severe": rows.has("Pain", "Sévère").sum(), "exact": exact.sum()}
+
+    def result(self, means, units):
+        return means
+
+
+def test_it_reads_categories_and_numbers_as_the_file_has_them():
+    table = TABLE.assign(pain=TABLE["pain"].str.title())
+    row = run(dataset=table, **HOSPITALS, model="logistic", metrics=AsWritten, held_out=0).runs
+    expected = table["pain"].eq("Sévère").mean(), table["marker"].isin([4.1, 5.37, 6.05]).mean()
+    assert min(expected) > 0
+    np.testing.assert_allclose(row[["empirical_severe", "empirical_exact"]].iloc[0], expected)
