@@ -12,6 +12,7 @@ from clients.protection import small_counts
 from clients.protection.traits import (
     READ_INPUTS,
     READ_SCORES,
+    SMALL_CLASS,
     blank_small_clients,
     may_leave_alone,
     may_leave_masked,
@@ -31,11 +32,6 @@ from clients.protocol.statistic import (
 )
 from clients.workspace import Workspace
 
-_SMALL_CLASS = (
-    "a class has too few people among the scored rows of all sites together. The loss "
-    "and metrics such as the Brier score add up scores, which would give theirs away, so they "
-    "are missing. A larger held-out can bring them back."
-)
 _NO_WEIGHT: Any = np.float64(0)
 
 
@@ -90,7 +86,7 @@ def _measure(
 
     is_due = not host.is_masked or may_leave_masked(reveals, rows, beside_scores=beside_scores)
     if not is_due and host.is_final and host.given.get(LARGE_CLASSES) == {}:
-        reply.notes += (warning(_SMALL_CLASS),)
+        reply.notes += (warning(SMALL_CLASS),)
     if is_due and rows.name in measurement.rows:
         sums[WEIGHT] = rows.weights.sum()
         sums[SQUARED_WEIGHTS] = rows.weights**2 @ (1 / np.maximum(rows.sizes, 1))

@@ -11,6 +11,11 @@ from clients.protocol.statistic import LARGE_CLASSES, Reveals, Sample
 
 READ_INPUTS = (Reveals.COLUMNS, Reveals.INPUTS, Reveals.ROWS)
 READ_SCORES = (Reveals.SCORES, Reveals.HISTOGRAM)
+SMALL_CLASS = (
+    "a class has too few people among the scored rows of all sites together. The loss "
+    "and metrics such as the Brier score add up scores, which would give theirs away, so they "
+    "are missing. A larger held-out can bring them back."
+)
 _OF_THE_LOSS = (Reveals.ERRORS, Reveals.LOSSES)
 
 

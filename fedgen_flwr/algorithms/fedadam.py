@@ -19,8 +19,10 @@ class FedAdam(Algorithm):
     """
 
     server_lr: Positive = field(default=0.003, metadata={"help": "the server's step size"})
-    server_momentum: Momentum = field(default=0.9, metadata={"help": "Adam's β₁"})
-    server_epsilon: Positive = field(default=1e-4, metadata={"help": "Adam's τ"})
+    server_momentum: Momentum = field(
+        default=0.9, metadata={"help": "the decay β₁ of the mean update"}
+    )
+    server_epsilon: Positive = field(default=1e-4, metadata={"help": "the adaptivity τ"})
 
     def init(self, model: Array) -> Arrays:
         return {"m": np.zeros(len(model)), "v": np.full(len(model), self.server_epsilon**2)}
@@ -28,6 +30,9 @@ class FedAdam(Algorithm):
     def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
         delta = round.mean - round.model
         m = self.server_momentum * state["m"] + (1 - self.server_momentum) * delta
-        v = BETA_2 * state["v"] + (1 - BETA_2) * delta**2
+        v = self._second_moment(state["v"], delta**2)
         step = self.server_lr * m / (np.sqrt(v) + self.server_epsilon)
         return round.model + step, {"m": m, "v": v}
+
+    def _second_moment(self, v: Array, squares: Array) -> Array:
+        return BETA_2 * v + (1 - BETA_2) * squares

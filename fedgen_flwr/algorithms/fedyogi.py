@@ -1,33 +1,20 @@
 """Algorithm 2 of Reddi et al., "Adaptive Federated Optimization" (ICLR 2021)."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from clients.protocol.ranges import Momentum, Positive
-from fedgen_flwr import Algorithm, Array, Arrays, Round
-
-BETA_2 = 0.99
+from fedgen_flwr import Array
+from fedgen_flwr.algorithms.fedadam import BETA_2, FedAdam
 
 
 @dataclass(frozen=True)
-class FedYogi(Algorithm):
+class FedYogi(FedAdam):
     """FedAdam with a second moment that changes by at most (1 - β₂) Δ² in a round.
 
     m = β₁ m + (1 - β₁) Δ and v = v - (1 - β₂) Δ² sign(v - Δ²), from m = 0 and v = τ²; then the
     model moves by lr * m / (√v + τ).
     """
 
-    server_lr: Positive = field(default=0.003, metadata={"help": "the server's step size"})
-    server_momentum: Momentum = field(default=0.9, metadata={"help": "Yogi's β₁"})
-    server_epsilon: Positive = field(default=1e-4, metadata={"help": "Yogi's τ"})
-
-    def init(self, model: Array) -> Arrays:
-        return {"m": np.zeros(len(model)), "v": np.full(len(model), self.server_epsilon**2)}
-
-    def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
-        delta = round.mean - round.model
-        m = self.server_momentum * state["m"] + (1 - self.server_momentum) * delta
-        v = state["v"] - (1 - BETA_2) * delta**2 * np.sign(state["v"] - delta**2)
-        step = self.server_lr * m / (np.sqrt(v) + self.server_epsilon)
-        return round.model + step, {"m": m, "v": v}
+    def _second_moment(self, v: Array, squares: Array) -> Array:
+        return v - (1 - BETA_2) * squares * np.sign(v - squares)

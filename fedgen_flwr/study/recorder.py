@@ -204,8 +204,9 @@ class RecordedStudy:
 
     def _declare(self, measure: str, limits: Limits) -> None:
         """Record a measure with its limits, unless every study may have it."""
-        if measure not in USUAL:
+        if measure not in USUAL and measure not in self._summary["limits"]:
             self._summary["limits"][measure] = list(map(str, limits))
+            self.folder.write_summary(self._summary, with_copy=True)
 
     def _check_code(self) -> None:
         """Record the user's code. Trials made before and after an edit must not be mixed."""

@@ -199,3 +199,12 @@ def test_it_reads_categories_and_numbers_as_the_file_has_them():
     expected = table["pain"].eq("Sévère").mean(), table["marker"].isin([4.1, 5.37, 6.05]).mean()
     assert min(expected) > 0
     np.testing.assert_allclose(row[["empirical_severe", "empirical_exact"]].iloc[0], expected)
+
+
+def test_its_figures_outlive_a_lost_summary():
+    results = run(dataset=TABLE, **HOSPITALS, **KEYS)
+    expected = results.means()
+    (results.path / "summary.json").unlink()
+    pd.testing.assert_frame_equal(
+        fedgen_flwr.resume(results.path, progress=False).means(), expected
+    )
