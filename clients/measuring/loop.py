@@ -53,6 +53,8 @@ def measure(workspace: Workspace, request: RoundRequest, reply: Reply) -> None:
             for name in dict.fromkeys(one.rows + one.by_client):
                 rows = samples[one.model][name]
                 _measure(reply, host, one, statistic(one), rows, beside_scores=reads_scores)
+        if host.is_final and host.given.get(LARGE_CLASSES) == {}:
+            reply.notes += (warning(SMALL_CLASS),)
         if host.has_small_counts and host.is_final:
             reply.notes += (small_counts.remark(workspace.site.name, host.least_alone),)
 
@@ -77,16 +79,9 @@ def _measure(
     if reveals in READ_INPUTS:
         rows = host.with_inputs(rows)
     if host.least_alone:
-        rows = replace(
-            rows,
-            losses={
-                n: host.with_small_count_raised(v, rows.groups) for n, v in rows.losses.items()
-            },
-        )
+        rows = _as_counted_alone(host, rows)
 
     is_due = not host.is_masked or may_leave_masked(reveals, rows, beside_scores=beside_scores)
-    if not is_due and host.is_final and host.given.get(LARGE_CLASSES) == {}:
-        reply.notes += (warning(SMALL_CLASS),)
     if is_due and rows.name in measurement.rows:
         sums[WEIGHT] = rows.weights.sum()
         sums[SQUARED_WEIGHTS] = rows.weights**2 @ (1 / np.maximum(rows.sizes, 1))
@@ -95,6 +90,17 @@ def _measure(
         figures = statistic.by_client(rows)
         blank_small_clients(reveals, rows, figures)
         _enter(reply, host, key, figures)
+
+
+def _as_counted_alone(host: RunAtNode, rows: Sample) -> Sample:
+    """Raise a lone site's small counts. Blank other losses if a rare class would dominate them."""
+    has_small_class = small_counts.has_small_class(rows, host.least_alone)
+    losses = {}
+    for name, values in rows.losses.items():
+        losses[name] = host.with_small_count_raised(values, rows.groups)
+        if has_small_class and not small_counts.is_a_count(values):
+            losses[name] = np.full(len(values), np.nan)
+    return replace(rows, losses=losses)
 
 
 def _is_withheld(host: RunAtNode, reveals: Reveals, rows: Sample) -> bool:

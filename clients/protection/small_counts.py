@@ -32,7 +32,7 @@ def _has_small_cell(rows: Sample, cells: Array, least: int) -> bool:
 
 def raised(losses: Array, groups: Array | None, least: int) -> Array:
     """Make further people wrong, until neither those who are nor the others are a few."""
-    if not _is_a_count(losses):
+    if not is_a_count(losses):
         return losses
     people, is_wrong = _people(groups, len(losses)), losses > 0
     wrong = np.unique(people[is_wrong])
@@ -53,7 +53,8 @@ def remark(site: str, least: int) -> Note:
     )
 
 
-def _is_a_count(losses: Array) -> bool:
+def is_a_count(losses: Array) -> bool:
+    """Whether every loss is 0 or 1."""
     return bool(np.isin(losses, (0, 1)).all())
 
 

@@ -50,7 +50,7 @@ def may_leave_masked(reveals: Reveals, rows: Sample, *, beside_scores: bool) -> 
 
 def may_leave_alone(reveals: Reveals, rows: Sample, least: int) -> bool:
     """Whether a site without masks sends these sums of its own rows."""
-    if reveals in (Reveals.ERRORS, Reveals.COLUMNS, Reveals.ROWS):
+    if reveals in (*_OF_THE_LOSS, Reveals.COLUMNS, Reveals.ROWS):
         return True
     if reveals == Reveals.HITS:
         return not small_counts.has_few_hits_or_misses(rows, least)

@@ -73,7 +73,9 @@ class Sweep:
         further = [
             name
             for name, meaning in self.meanings.items()
-            if meaning.rows in REPORTED and meaning.measure not in unreported
+            if meaning.rows in REPORTED
+            and meaning.measure not in unreported
+            and f"{RowSet.HELD_OUT}_{meaning.measure}" in self.runs
         ]
         names = [*FIGURES, *further, *CONTRASTS]
         return [name for name in names if name in self.runs and self.runs[name].notna().any()]

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from clients.protocol.arrays import Arrays
+from clients.protocol.messages import Sums
 from clients.protocol.model import Task
 from clients.protocol.run import RowSet, Run
 from clients.protocol.standard_errors import LARGE_ERROR, Values, error_of_a_mean, error_of_a_share
-from clients.protocol.statistic import Figures, Reveals, Sample, Statistic, Totals
+from clients.protocol.statistic import Figures, Reveals, Sample, Statistic, Totals, totals_named
 
 _BEYOND = "beyond_tolerance"
 
@@ -32,7 +33,7 @@ class Risk(Statistic):
         sums = {name: rows.weighted_sum(loss) for name, loss in self._losses(rows).items()}
         task = rows.host.run.task
         is_zero_or_one = task.classes and rows.groups is None
-        if rows.name == RowSet.HELD_OUT and not is_zero_or_one:
+        if rows.name == RowSet.HELD_OUT and self.name == "risk" and not is_zero_or_one:
             # In units of the label's variance, so that secure sums can hold the squares.
             unit = 1 if task.classes else task.label_scaling.deviation[0] ** 2
             sums["moments"] = rows.moments(rows.risk / unit)
@@ -50,14 +51,6 @@ class Risk(Statistic):
             figures[f"{_BEYOND}_se"] = error_of_a_share(figures[_BEYOND], units)
         return figures
 
-    def compare(self, totals: Totals, run: Run, figures: Figures) -> Figures:
-        return {
-            f"{rows}_{self.name}_se": standard_error_of_risk(
-                figures[f"{rows}_{self.name}"], total.units, run.task, totals
-            )
-            for rows, total in totals.items()
-        }
-
 
 def standard_error_of_risk(risk: Values, units: Values, task: Task, totals: Totals) -> Values:
     """Return the standard error of a risk on so many units, which vary as the held-out ones do."""
@@ -73,3 +66,15 @@ def standard_error_of_risk(risk: Values, units: Values, task: Task, totals: Tota
     one_group = float(squared_weights / weight**2)
     narrowing = min((variance + one_group) / (mean * (1 - mean) + one_group), 1)
     return error_of_a_share(risk, units / narrowing)
+
+
+def standard_errors(run: Run, sums: Sums, figures: Figures) -> Figures:
+    """Return `_se` for each risk. A personal one is taken to vary as the global model's does."""
+    of_the_global = totals_named("risk", run, sums)
+    return {
+        f"{rows}_{name}_se": standard_error_of_risk(
+            figures[f"{rows}_{name}"], total.units, run.task, of_the_global
+        )
+        for name in ("risk", "personal_risk")
+        for rows, total in totals_named(name, run, sums).items()
+    }

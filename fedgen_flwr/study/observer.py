@@ -33,6 +33,7 @@ from fedgen_flwr.config.named_metrics import NAME_IS_TAKEN
 from fedgen_flwr.statistics import measuring
 from fedgen_flwr.statistics.buffers import Buffers
 from fedgen_flwr.statistics.class_sizes import ClassSizes
+from fedgen_flwr.statistics.risk import standard_errors
 from strategies.round import Ask
 from strategies.schedule import Plan
 from strategies.stack import DivergedError, RunProgress, Stack
@@ -104,6 +105,7 @@ class StackObserver:
     def on_scores(self, plan: Plan, run: RunProgress, round_: int) -> Figures:
         sums, run.sums = run.sums, {}  # only the last model's are kept, and they can reach a file
         figures = self.figures(plan.run, sums, round_, last_only=False)
+        figures |= standard_errors(plan.run, sums, figures)
         if round_ == plan.run.last_scored:
             _require_no_explosion(plan.run, sums, figures)
             for one in self._histograms(plan.run):

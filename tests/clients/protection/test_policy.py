@@ -262,8 +262,9 @@ def test_a_site_without_masks_sends_no_small_count(sites):
         == 5 / reply.by_client["rows"]["unseen"][0]
     )
     assert [key for key in reply.by_client if "/" in key] == ["unseen/risk"]
+    assert np.isnan(sums.pop("unseen/losses")["loss"])
     others = {key: own for key, own in sums.items() if "unseen/" in key and "risk" not in key}
-    assert {"unseen/losses", "unseen/guess", "unseen/auc"} < others.keys()
+    assert {"unseen/guess", "unseen/auc"} < others.keys()
     assert all(np.isnan([*own.values()]).all() for own in others.values())
     assert any(
         "site east sends its figures without masks" in w for w in results.summary["warnings"]
@@ -387,3 +388,11 @@ def test_a_site_refuses_to_be_left_out_of_a_total_or_weighed_anew(sites):
     ):
         with pytest.raises(InputError, match=message):
             sites.ask_north(changed)
+
+
+def test_a_personal_model_adds_only_the_sum_of_its_errors_to_what_leaves(sites):
+    keys = {"model": "linear", "label_column": "age", "R": 2, "personalise": "finetune"}
+    assert "population_personal_risk_se" in sites.hold(patients(), UNMASKED).study(**keys).runs
+    replies = [reply for asked, reply in sites.heard.pairs() if getattr(asked, "round", 0)]
+    names = {name for r in replies for name in r.sums[0].get("population/personal_risk", ())}
+    assert {name for name in names if "weight" not in name} == {"personal_risk"}
