@@ -1,6 +1,6 @@
 """The error rate within each decade of age: a statistic that reads the inputs.
 
-In this folder: fedgen run dataset=heart-disease model=logistic metrics=error_by_age:ErrorByAge
+In this folder: fedgen run dataset=TABLE label-column=COLUMN metrics=error_by_age:ErrorByAge
 """
 
 import numpy as np

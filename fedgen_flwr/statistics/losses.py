@@ -9,6 +9,7 @@ class Losses(Statistic):
     """The mean of each further loss, such as the hinge loss or the cross-entropy."""
 
     reveals = Reveals.LOSSES
+    title = "sums of other losses, such as the cross-entropy"
     needs_outputs = False
 
     def add_up(self, rows: Sample) -> Arrays:
