@@ -316,7 +316,10 @@ class Reply:
         self.notes += part.notes
         for number, sums in zip(runs, part.sums, strict=False):
             for group, arrays in sums.items():
-                add_to(self.sums[number].setdefault(group, {}), arrays)
+                if group in self.sums[number]:
+                    add_to(self.sums[number][group], arrays)
+                else:  # most runs are at one node, so nothing need be copied
+                    self.sums[number][group] = dict(arrays)
         for group, arrays in part.by_client.items():
             self.enter(group, arrays, places, assignments)
         if part.states:

@@ -209,23 +209,17 @@ class Sample:
         for first, stop in pairwise(edges):
             yield self.take(slice(first_rows[first], first_rows[stop]), self.groups[first:stop])
 
-    @cached_property
-    def _starts(self) -> tuple[Array, Array]:
-        """Which clients have rows, and where the rows or groups of each of those start."""
-        has_rows = self.sizes > 0
-        return has_rows, (np.cumsum(self.sizes) - self.sizes)[has_rows]
-
     def client_means(self, values: Array) -> Array:
         """Return each client's mean of values [rows]; NaN if it has no rows."""
-        means, (has_rows, starts) = np.full(len(self.sizes), np.nan), self._starts
+        means, has_rows = np.full(len(self.sizes), np.nan), self.sizes > 0
+        starts = (np.cumsum(self.sizes) - self.sizes)[has_rows]
         sums = np.add.reduceat(group_means(values, self.groups), starts, dtype=np.float64)
         means[has_rows] = sums / self.sizes[has_rows]
         return means
 
     def weighted_sum(self, values: Array) -> Array:
         """Return the clients' means of values [rows], each times the client's weight, added up."""
-        counts = self.weights > 0
-        return self.client_means(values)[counts] @ self.weights[counts]
+        return self.row_weights @ values
 
     def moments(self, values: Array) -> Array:
         """Return [2, 3]: the sums of each group's weight and its square, times 1, v and v²."""
@@ -276,7 +270,9 @@ def totals_of(measurement: Measurement, sums: Sums) -> Totals:
     """Return a measurement's totals, on the sets that have rows and that no site has withheld."""
     totals = {}
     for rows in measurement.rows:
-        own = dict(sums.get(measurement.key(rows), {}))
+        own = {
+            name: np.asarray(a, float) for name, a in sums.get(measurement.key(rows), {}).items()
+        }
         if (weight := float(own.pop(WEIGHT, 0))) > 0:
             units = weight**2 / float(own.pop(SQUARED_WEIGHTS))  # after Kish
             totals[rows] = Total(own, weight, units)
