@@ -44,10 +44,11 @@ def totals(monkeypatch):
     found, settle = [], strategy.settle
 
     def noting(stack, request, reply, measure):
-        if reply.models is not None:
-            sent = [np.ravel(sums[name]) for sums in reply.sent for name in sorted(sums)]
+        if "model" in reply.sums[0]:
+            groups = [sums.get(group, {}) for sums in reply.sums for group in ("model", "sent")]
+            sums = [np.ravel(group[name]) for group in groups for name in sorted(group)]
             weight = request.assignments.weight.sum() / len(request.runs)
-            found.append(np.concatenate([reply.models.ravel(), *sent]) / weight)
+            found.append(np.concatenate(sums) / weight)
         return settle(stack, request, reply, measure)
 
     monkeypatch.setattr(strategy, "settle", noting)
