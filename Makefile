@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: run test test-slow test-properties test-coverage test-engines test-deployment test-faults test-containers lint format reference constraints reproduce
+.PHONY: run test test-slow test-properties test-coverage test-engines test-deployment test-processes test-faults test-containers lint format reference constraints reproduce
 
 run: .venv/base
 	$(BIN)/fedgen run R=50 --engine ray
@@ -24,9 +24,13 @@ test-coverage: .venv/dev
 test-engines: .venv/dev
 	$(BIN)/pytest -m engines -n 2 --dist worksteal
 
-# These two need nginx and Docker Compose, but no Docker engine; see docs/architecture.md.
+# These three need nginx and Docker Compose, but no Docker engine; see docs/architecture.md.
 test-deployment: .venv/dev
 	$(BIN)/pytest -m deployment -n 2 --dist loadfile
+
+# CI runs both sets at once, since one file of the deployment's takes longer than all the others.
+test-processes: .venv/dev
+	$(BIN)/pytest -m "deployment or engines" -n 2 --dist loadfile
 
 test-faults: .venv/dev
 	$(BIN)/pytest -m faults -s
