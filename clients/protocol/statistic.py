@@ -20,7 +20,7 @@ from clients.protocol.run import Measurement, RowSet, Run
 
 WEIGHT, SQUARED_WEIGHTS = "(weight)", "(squared weights)"
 """Two sums over the rows' weights, which travel with a statistic's own sums."""
-LARGE_CLASSES = "class_sizes"
+LARGE_CLASSES = "large classes"
 """In `RoundRequest.given`: the sets in which no class is small among all sites together."""
 Limits: TypeAlias = tuple[float, float]
 """The lowest and the highest value that a figure can have."""

@@ -16,10 +16,10 @@ from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.certificates.evidence import Evidence, effective_samples
 from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.statistics import measuring
-from fedgen_flwr.statistics.margins import CUTS, SCALES, SHIFTS, Margins
+from fedgen_flwr.statistics.margin_tails import CUTS, SCALES, SHIFTS, MarginTails
 from strategies.schedule import Plan
 
-_MARGINS = measuring(Margins, RowSet.TRAINED, last_only=True)
+_MARGINS = measuring(MarginTails, RowSet.TRAINED, last_only=True)
 PRIOR_SCALES = np.array([2 ** (half / 2) for half in range(4, 14)])
 
 
@@ -49,7 +49,7 @@ class LinearPacBayes(Certificate):
 
 
 def _mean_tails(run: Entry) -> Array:
-    """Return the mean of `Margins`, [cuts, scales, shifts]; NaN if a site has withheld them."""
+    """Return the mean of `MarginTails`, [cuts, scales, shifts]; NaN if a site has withheld them."""
     if totals := totals_of(_MARGINS, run.progress.sums):
         return totals[RowSet.TRAINED].sums["tails"] / run.weights(RowSet.TRAINED).sum()
     return np.full((len(CUTS), len(SCALES), len(SHIFTS)), np.nan)

@@ -21,7 +21,6 @@ _FOR_TWO_CLASS_TABLES = (
     "auc", "sensitivity", "specificity", "brier", "calibration-slope", "observed-over-expected",
 )  # fmt: skip
 _MOST_CLASSES = 30
-_BUILT_IN_NAMES = ("risk", "loss", "losses", "guess", "drift", "detection", "margins")
 NAME_IS_TAKEN = "metrics={!r}: the name {!r} is taken. Rename the class or its figure."
 
 
@@ -41,7 +40,7 @@ def named_metrics(configs: Sequence[Config], schema: Schema) -> tuple[Measuremen
         metric = plugin(config, "metrics", name)
         kind = type(build(metric, Metric, Statistic))
         column = name.replace("-", "_") if name in BUILT_IN["metrics"] else kind.__name__.lower()
-        if column in (*named, *_BUILT_IN_NAMES):
+        if column in (*named, "risk"):
             raise InputError(NAME_IS_TAKEN.format(name, column))
         for key in own_fields(kind):
             if len({dict(own_options(c)).get(key) for c in configs}) > 1:

@@ -29,8 +29,8 @@ from fedgen_flwr.model.trained_rows import (
     trained_rows_among,
 )
 from fedgen_flwr.results.cards import ModelCard
-from fedgen_flwr.statistics.detection import marks, rates
-from fedgen_flwr.statistics.guess import risk_of_guessing
+from fedgen_flwr.statistics.constant_guess import risk_of_guessing
+from fedgen_flwr.statistics.detection_rates import marks, rates
 
 
 def exact_interval(errors: float, rows: int) -> tuple[float, float]:

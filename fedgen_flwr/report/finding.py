@@ -9,7 +9,7 @@ from fedgen_flwr.analysis.intervals import Estimate
 from fedgen_flwr.analysis.methods import as_served, compare_methods, method_key
 from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.report.amounts import Amounts
-from fedgen_flwr.statistics.drift import LEVEL
+from fedgen_flwr.statistics.drift_risks import LEVEL
 
 _ONE_TRIAL = "One trial cannot tell that from chance."
 

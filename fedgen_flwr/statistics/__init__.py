@@ -17,10 +17,13 @@ def measuring(
     last_only: bool = False,
     **fields: bool | int | float | str,
 ) -> Measurement:
-    """Return the measurement of a built-in statistic, which is named like its file."""
+    """Return the measurement of a built-in statistic, which is named like its file.
+
+    The name has a space, which no class's has, so a user's metric cannot share it.
+    """
     module = statistic.__module__
     plugin = Plugin("statistic", f"{module}:{statistic.__name__}", tuple(fields.items()))
-    name = str(fields.get("name", module.rpartition(".")[2]))
+    name = str(fields.get("name", module.rpartition(".")[2].replace("_", " ")))
     return Measurement(name, plugin, rows, by_client, model, last_only)
 
 

@@ -55,7 +55,7 @@ class CellCounts(Statistic):
             return spread(rows.inputs, rows.schema, task.scaling)
         if self.step == "span":
             return usual_span(rows.inputs, rows.people, task.scaling, self.least)
-        residuals = host.given["cell_counts"]["residuals"]
+        residuals = host.given["cell counts"]["residuals"]
         return residual_products(rows.inputs, rows.people, task.scaling, residuals)
 
     def _counts(self, rows: Sample, *, fills_gaps: bool) -> Array:

@@ -12,5 +12,5 @@ class GridCounts(Statistic):
     title = "a fine histogram of each column, over the rows reserved for scaling"
 
     def add_up(self, rows: Sample) -> Arrays:
-        grid = list(rows.host.given["grid_counts"].values())
+        grid = list(rows.host.given["grid counts"].values())
         return {"cells": count_on_grid(rows.inputs[rows.first_rows], rows.schema, grid)}

@@ -9,12 +9,12 @@ from clients.protocol.data import SYNTHETIC
 from clients.protocol.run import REPORTED, Measurement, RowSet
 from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.statistics import measuring
-from fedgen_flwr.statistics.detection import Detection
-from fedgen_flwr.statistics.drift import Drift
+from fedgen_flwr.statistics.constant_guess import ConstantGuess
+from fedgen_flwr.statistics.detection_rates import DetectionRates
+from fedgen_flwr.statistics.drift_risks import DriftRisks
 from fedgen_flwr.statistics.errors_by_class import ErrorsByClass
 from fedgen_flwr.statistics.excess_risk import ExcessRisk
-from fedgen_flwr.statistics.guess import Guess
-from fedgen_flwr.statistics.losses import Losses
+from fedgen_flwr.statistics.further_losses import FurtherLosses
 from fedgen_flwr.statistics.risk import Risk
 from fedgen_flwr.statistics.validation_risk import ValidationRisk
 from strategies.schedule import Plan
@@ -37,22 +37,22 @@ def measurements_of(
     new_clients, is_named = held[1:], run.deal.partition == "natural"
 
     found = [measuring(Risk, *sets, by_client=sets, tolerance=config.error_tolerance)]
-    found.append(measuring(Losses, *sets))
+    found.append(measuring(FurtherLosses, *sets))
     if run.personaliser:
         found.append(measuring(Risk, *sets, by_client=held, model="personal", name="personal_risk"))
     if run.deal.population == "test" and run.task.classes:
         found.append(measuring(ErrorsByClass, *sets[:2]))
-    found.append(measuring(Guess, guessed, *(new_clients if run.task.classes else ())))
+    found.append(measuring(ConstantGuess, guessed, *(new_clients if run.task.classes else ())))
     if run.deal.validation:
         model: Any = "personal" if run.personaliser else "global"
         found.append(measuring(ValidationRisk, RowSet.VALIDATION, model=model))
     if run.deal.in_time and setting.uses_shards_once:
-        found.append(measuring(Drift, RowSet.NEXT, RowSet.LATEST))
+        found.append(measuring(DriftRisks, RowSet.NEXT, RowSet.LATEST))
     if config.dataset == SYNTHETIC and not config.drift:
         found.append(measuring(ExcessRisk, guessed))
     if run.task.classes == 2:
         pooled, each = (() if run.is_masked else held[:1]), (held if is_named else ())
-        found.append(measuring(Detection, *pooled, by_client=each, last_only=True))
+        found.append(measuring(DetectionRates, *pooled, by_client=each, last_only=True))
 
     validation = (RowSet.VALIDATION,) if run.deal.validation else ()
     by_client = sets if lists_clients and is_named else new_clients

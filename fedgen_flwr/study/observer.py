@@ -142,7 +142,7 @@ def _require_finite_risks(run: Run, figures: Figures, round_: int) -> None:
 def _require_no_explosion(run: Run, sums: Sums, figures: Figures) -> None:
     if run.task.classes or run.noise:
         return
-    for total in totals_named("guess", run, sums).values():
+    for total in totals_named("constant guess", run, sums).values():
         mean = total.means["powers"][1] + run.task.label_scaling.mean[0]
         if figures["empirical_risk"] > _EXPLODED * (figures["guess_risk"] + mean**2) > 0:
             raise DivergedError(f"its training risk grew to {figures['empirical_risk']:.2g}")

@@ -51,7 +51,7 @@ def without_small_cells(plans: Sequence[Plan], setup: Setup, federation: Federat
 
     if all("counts" in total for total in totals):  # or else each site has looked by itself
         given = [
-            {"cell_counts": {"residuals": residuals_of_suspects(total["span"], left_out)}}
+            {"cell counts": {"residuals": residuals_of_suspects(total["span"], left_out)}}
             for total, left_out in zip(ask("span"), left_outs, strict=True)
         ]
         for plan, total, left_out in zip(plans, ask("products", given), left_outs, strict=True):

@@ -21,7 +21,7 @@ from fedgen_flwr.certificates.judging import certify
 from fedgen_flwr.report.claims import what_it_bounds
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.folder import Part, labelled
-from fedgen_flwr.statistics import drift
+from fedgen_flwr.statistics import drift_risks
 from fedgen_flwr.study.baselines import CONTRACTION, contractions
 from fedgen_flwr.study.client_tables import client_columns, client_rows, curve_rows
 from fedgen_flwr.study.observer import StackObserver
@@ -137,7 +137,7 @@ def _run_row(entry: Entry, observer: StackObserver) -> dict[str, Any]:
         row |= {name: value for name, value in run.history[-1].items() if name != "round"}
         row["train_rows"] = int(sizes[RowSet.TRAINED].sum())
         row["held_out_rows"] = int(sizes[RowSet.HELD_OUT][_population(plan, run) > 0].sum())
-        row |= _fixed_rows(entry, totals) | drift.of_run(run.history)
+        row |= _fixed_rows(entry, totals) | drift_risks.of_run(run.history)
         if (threshold := _threshold(entry)) is not None:
             row |= risks.at_threshold(totals_named("auc", plan.run, run.sums), threshold)
         if plan.run.checkpoint:

@@ -20,7 +20,7 @@ from fedgen_flwr.flower.measured.figures import ClientAnswer
 from fedgen_flwr.flower.measured.record import Record
 from fedgen_flwr.flower.measured.replies import ERROR_RATE, Score
 from fedgen_flwr.report.watcher import Watcher
-from fedgen_flwr.statistics.guess import risk_of_guessing
+from fedgen_flwr.statistics.constant_guess import risk_of_guessing
 from fedgen_flwr.study.first_model import PlainWeights
 
 _BLOCK_ROWS = 1024

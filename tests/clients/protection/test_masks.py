@@ -224,7 +224,7 @@ def test_many_counts_by_site_fit_the_total_of_a_rare_outcome(sites):
     assert len(fitting(trained / held)) == 1  # so the weights of the plain figure would tell
     assert all(len(set(counts)) == errors + 1 for counts in fitting(np.ones(3)).T)
     # What counts rows by class is whole too, so it has no weights to be decoded by.
-    counts = [total["population/guess"]["classes"], total["population/auc"]["counts"]]
+    counts = [total["population/constant guess"]["classes"], total["population/auc"]["counts"]]
     counts += total["population/sensitivity"].values()
     assert not any((own % 1).any() for own in counts)
 

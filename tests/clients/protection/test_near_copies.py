@@ -100,5 +100,5 @@ def test_effects_refuse_a_near_copy_before_any_round(sites):
     with pytest.raises(InputError, match=r"follow from earlier columns .* away: ldl\."):
         sites.hold(table, DEFAULT).study(model="effects")
     asked = [request for request, _ in totals_heard(sites.heard)]
-    assert "cell_counts" in {one.name for r in asked for run in r.runs for one in run.measurements}
+    assert "cell counts" in {one.name for r in asked for run in r.runs for one in run.measurements}
     assert {request.round for request in asked} == {0}

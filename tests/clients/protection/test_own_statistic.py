@@ -208,3 +208,19 @@ def test_its_figures_outlive_a_lost_summary():
     pd.testing.assert_frame_equal(
         fedgen_flwr.resume(results.path, progress=False).means(), expected
     )
+
+
+class Margins(fedgen_flwr.Metric):
+    def sums(self, outputs, labels):
+        return {"ill": np.sum(labels)}
+
+    def figure(self, sums):
+        return float(sums["ill"])
+
+
+def test_a_metric_may_be_called_what_a_built_in_statistic_measures():
+    keys = {"dataset": TABLE, **HOSPITALS, "R": 2, "features": 20}
+    plain, measured = run(**keys, metrics=""), run(**keys, metrics=Margins)
+    assert 0 < measured.runs["population_margins"].iloc[0] < 1
+    assert "linear" in " ".join(plain.certificates["name"])
+    pd.testing.assert_frame_equal(measured.certificates, plain.certificates)

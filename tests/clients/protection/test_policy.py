@@ -233,7 +233,7 @@ def test_two_laboratory_values_are_in_no_sum_for_scaling(sites):
     for policy, counts in ((OPEN, {1, 2, 3, 4}), (UNMASKED, set())):
         results = sites.hold(table, policy).study(**EXACT)
         replies = [getattr(reply, "by_client", {}) for _, reply in sites.heard.pairs()]
-        sums = [own["reserved/column_sums"] for own in replies if "reserved/column_sums" in own]
+        sums = [own["reserved/column sums"] for own in replies if "reserved/column sums" in own]
         found = {own["moments"][0, 0, 1] for own in sums} - {0}
         assert found <= counts
         assert bool(found) == bool(counts)
@@ -262,9 +262,9 @@ def test_a_site_without_masks_sends_no_small_count(sites):
         == 5 / reply.by_client["rows"]["unseen"][0]
     )
     assert [key for key in reply.by_client if "/" in key] == ["unseen/risk"]
-    assert np.isnan(sums.pop("unseen/losses")["loss"])
+    assert np.isnan(sums.pop("unseen/further losses")["loss"])
     others = {key: own for key, own in sums.items() if "unseen/" in key and "risk" not in key}
-    assert {"unseen/guess", "unseen/auc"} < others.keys()
+    assert {"unseen/constant guess", "unseen/auc"} < others.keys()
     assert all(np.isnan([*own.values()]).all() for own in others.values())
     assert any(
         "site east sends its figures without masks" in w for w in results.summary["warnings"]

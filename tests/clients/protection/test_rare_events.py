@@ -29,7 +29,7 @@ def totals_of_rounds(sites):
 def cells_heard(sites):
     """Return the total of each step of the cell rule, for the first run."""
     firsts = (total[0] for _, total in totals_heard(sites.heard))
-    cells = [own["empirical/cell_counts"] for own in firsts if "empirical/cell_counts" in own]
+    cells = [own["empirical/cell counts"] for own in firsts if "empirical/cell counts" in own]
     return {step: sums for own in cells for step, sums in own.items() if "weight" not in step}
 
 
@@ -252,7 +252,7 @@ def test_the_scores_of_a_few_held_out_events_are_not_summed(sites, events, is_se
     ]
     assert rounds == ([51] if is_sent else [])  # several rounds' sums would tell the inputs
     assert ("population_brier" in results.runs) == is_sent
-    losses = [s.get("population/losses", {}) for _, (s,) in totals_of_rounds(sites)]
+    losses = [s.get("population/further losses", {}) for _, (s,) in totals_of_rounds(sites)]
     assert sum("loss" in own for own in losses) == is_sent
     assert any("Brier" in text for text in results.summary["warnings"]) != is_sent
     assert results.runs["population_risk"].notna().all()
@@ -260,7 +260,7 @@ def test_the_scores_of_a_few_held_out_events_are_not_summed(sites, events, is_se
 
 def test_no_total_of_margins_weighs_the_sites_differently(sites):
     sites.hold(with_events((5, 2, 1))).study(features=0, R=4, **NAMED)
-    margins = totals_of_rounds(sites)[-1][1][0]["empirical/margins"]["tails"]
+    margins = totals_of_rounds(sites)[-1][1][0]["empirical/margin tails"]["tails"]
     assert margins[0].any()
     assert not margins[1:].any()
 

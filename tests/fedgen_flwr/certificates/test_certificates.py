@@ -16,7 +16,7 @@ from fedgen_flwr import bounds
 from fedgen_flwr.analysis.claims import certificates_of
 from fedgen_flwr.certificates import evidence, linear
 from fedgen_flwr.results.folder import Folder
-from fedgen_flwr.statistics.margins import CUTS, SCALES, SHIFTS
+from fedgen_flwr.statistics.margin_tails import CUTS, SCALES, SHIFTS
 from tests.support import HOSPITALS, models, patients, run, small
 
 TRIALS, DELTA, WIDTH = 1000, 0.05, 12

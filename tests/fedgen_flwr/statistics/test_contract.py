@@ -74,7 +74,7 @@ def test_split_equals_pooled(compared, tmp_path):
     with_test_split = {"dataset": tmp_path, "population": "test", "K": 2, "R": 2, "features": 0}
     for keys in (*STUDIES.values(), *UNMASKED.values(), with_test_split):
         run(**keys, nodes=1)
-    built_in = {file.name for file in pkgutil.iter_modules(statistics.__path__)}
+    built_in = {file.name.replace("_", " ") for file in pkgutil.iter_modules(statistics.__path__)}
     metrics = {name.replace("-", "_") for name in BUILT_IN["metrics"]}
     assert compared >= {*built_in, *metrics, ErrorByAge.__name__.lower()}
 

@@ -7,7 +7,7 @@ from clients.protocol.run import RowSet, Run
 from clients.protocol.statistic import Figures, Reveals, Sample, Statistic, Totals
 
 
-class Detection(Statistic):
+class DetectionRates(Statistic):
     """Each client's own rates, and those of all clients' held-out rows pooled."""
 
     reveals = Reveals.HITS

@@ -17,7 +17,7 @@ CUTS = (0.0, 0.3, 0.5)
 _BINS = 2048
 
 
-class Margins(Statistic):
+class MarginTails(Statistic):
     """The clients' weighted means of Φ(shift - scale * margin), [cuts, scales, shifts].
 
     Each of `CUTS` covers the training rows from that share of a client's shards onwards.

@@ -9,7 +9,7 @@ from clients.protocol.run import RowSet, Run
 from clients.protocol.statistic import Figures, Reveals, Sample, Statistic, Totals
 
 
-class Guess(Statistic):
+class ConstantGuess(Statistic):
     """The risk of always guessing the commonest class, or of predicting the labels' mean."""
 
     reveals = Reveals.LABELS

@@ -5,7 +5,7 @@ from clients.protocol.arrays import Arrays
 from clients.protocol.statistic import Figures, Reveals, Sample, Statistic
 
 
-class Losses(Statistic):
+class FurtherLosses(Statistic):
     """The mean of each further loss, such as the hinge loss or the cross-entropy."""
 
     reveals = Reveals.LOSSES

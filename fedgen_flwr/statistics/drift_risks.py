@@ -17,7 +17,7 @@ from clients.protocol.statistic import Figures, Reveals, Sample, Statistic, Tota
 LEVEL = 0.05
 
 
-class Drift(Statistic):
+class DriftRisks(Statistic):
     """A round's risk on the next shards and on the latest rows, with their standard errors."""
 
     reveals = Reveals.ERRORS
