@@ -121,7 +121,7 @@ def _record_scores(
 ) -> Figures:
     plan, run, round_ = stack.plans[number], stack.progress.runs[number], request.round - 1
     own = request.assignments.of_run(number)
-    measured = {one.key(rows) for one in plan.run.measurements for rows in one.rows + one.by_client}
+    measured = {one.key(rows) for one in plan.run.measurements for rows in one.sets}
     run.sums = {key: sums for key, sums in reply.sums[number].items() if key in measured}
     if plan.run.is_final(request.round):
         run.by_client = {

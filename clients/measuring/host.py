@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from clients.data.split.synthetic import COMMON
 from clients.jobs import job_on
 from clients.learners.registry import encoder_of
 from clients.protection import small_counts
-from clients.protocol.arrays import Array, Arrays
+from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
 from clients.protocol.job import Job
 from clients.protocol.messages import RoundRequest
@@ -22,7 +22,8 @@ from clients.protocol.run import RowSet, is_split
 from clients.protocol.statistic import Sample
 from clients.workspace import Workspace
 
-NO_ROWS = np.zeros(0, np.int64)
+Samples: TypeAlias = dict[RowSet, Sample]
+_NO_ROWS = np.zeros(0, np.int64)
 _MOST_BATCHES_FOR_BUFFERS = 100
 
 
@@ -37,9 +38,9 @@ class RunAtNode:
         self.names = [request.names[client] for client in self.clients.client.tolist()]
         self.due = self.run.due_in(request.round)
         self.is_final, self.is_masked = self.run.is_final(request.round), bool(request.masking)
-        self.min_count, policy = workspace.min_count, workspace.site.policy
+        self.min_count, self.policy = workspace.min_count, workspace.site.policy
         self.least_alone = workspace.least_alone(request.masking)
-        self.admits_revealing = not policy or policy.revealing_models
+        self.admits_revealing = not self.policy or self.policy.revealing_models
         self.has_small_counts = False
         """Whether a lone site has raised or withheld something."""
 
@@ -57,15 +58,20 @@ class RunAtNode:
 
     def sets_for(self, model: str) -> list[RowSet]:
         """Return the sets that are due to be measured with this kind of model."""
-        due = (one.rows + one.by_client for one in self.due if one.model == model)
-        return list(dict.fromkeys(chain(*due)))
+        return list(
+            dict.fromkeys(name for one in self.due if one.model == model for name in one.sets)
+        )
+
+    def samples_for(self, model: str) -> Samples:
+        """Return the rows of those sets, not yet scored."""
+        return {name: self.sample(name, self.rows(name)) for name in self.sets_for(model)}
 
     def rows(self, name: RowSet) -> list[Array]:
         """Return each client's rows in a set. A group's first row stands for the group."""
         if not self.has_model:
             return self._unplanned_rows(name)
-        found = [sets.get(name, NO_ROWS) for sets in self._sets]
-        if self.workspace.site.policy:
+        found = [sets.get(name, _NO_ROWS) for sets in self._sets]
+        if self.policy:
             for rows in found:
                 self.workspace.site.check_scored(len(rows))
         return found
@@ -105,16 +111,14 @@ class RunAtNode:
             return weights * (self.clients.seen > 0)
         return weights
 
-    def sample(self, name: RowSet, dealt: list[Array], scores: Arrays) -> Sample:
-        """Return each client's `dealt` rows, with the losses and the outputs in `scores`."""
+    def sample(self, name: RowSet, dealt: list[Array]) -> Sample:
+        """Return each client's `dealt` rows. Whoever scores them adds the losses and the outputs."""
         sizes, firsts = np.array([len(own) for own in dealt]), np.concatenate(dealt)
         rows, table = self.table.members(firsts), self.table
         groups = table.groups.sizes(firsts) if table.groups else None
         values = {"index": rows, "labels": table.y[rows]}
-        if "outputs" in scores:
-            values["outputs"] = scores.pop("outputs")
         weights, schema = self.weights(name, sizes), self.request.setup.schema
-        return Sample(name, schema, values, scores, sizes, weights, groups, self)
+        return Sample(name, schema, values, {}, sizes, weights, groups, self)
 
     def with_inputs(self, sample: Sample) -> Sample:
         """Return a sample that also has its rows' inputs, and says whose each row is."""

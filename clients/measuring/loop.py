@@ -10,8 +10,8 @@ from clients.measuring.host import RunAtNode
 from clients.measuring.scoring import personal_samples, with_global_scores
 from clients.protection import small_counts
 from clients.protection.traits import (
+    ONLY_MASKED,
     READ_INPUTS,
-    READ_SCORES,
     SMALL_CLASS,
     blank_small_clients,
     may_leave_alone,
@@ -24,7 +24,6 @@ from clients.protocol.metric import statistic_of
 from clients.protocol.run import REPORTED, Measurement
 from clients.protocol.statistic import (
     LARGE_CLASSES,
-    SQUARED_WEIGHTS,
     WEIGHT,
     Reveals,
     Sample,
@@ -39,20 +38,20 @@ def measure(workspace: Workspace, request: RoundRequest, reply: Reply) -> None:
     """Add to the reply the measurements of the runs marked `scored`."""
     statistic = cache(statistic_of)
     for host, scored in with_global_scores(workspace, request, statistic):
+        _enter(
+            reply,
+            host,
+            ROWS,
+            {str(name): scored[name].sizes for name in REPORTED if name in scored},
+        )
         samples = {
-            "none": {
-                name: host.sample(name, host.rows(name), {}) for name in host.sets_for("none")
-            },
+            "none": host.samples_for("none"),
             "global": scored,
             "personal": personal_samples(host, reply),
         }
-        sizes = {str(name): scored[name].sizes for name in REPORTED if name in scored}
-        _enter(reply, host, ROWS, sizes)
-        reads_scores = any(statistic(one).reveals in READ_SCORES for one in host.run.measurements)
         for one in host.due:
-            for name in dict.fromkeys(one.rows + one.by_client):
-                rows = samples[one.model][name]
-                _measure(reply, host, one, statistic(one), rows, beside_scores=reads_scores)
+            for name in one.sets:
+                _measure(reply, host, one, statistic(one), samples[one.model][name])
         if host.is_final and host.given.get(LARGE_CLASSES) == {}:
             reply.notes += (warning(SMALL_CLASS),)
         if host.has_small_counts and host.is_final:
@@ -60,13 +59,7 @@ def measure(workspace: Workspace, request: RoundRequest, reply: Reply) -> None:
 
 
 def _measure(
-    reply: Reply,
-    host: RunAtNode,
-    measurement: Measurement,
-    statistic: Statistic,
-    rows: Sample,
-    *,
-    beside_scores: bool,
+    reply: Reply, host: RunAtNode, measurement: Measurement, statistic: Statistic, rows: Sample
 ) -> None:
     """Add one measurement on one set of rows. A weight of NaN says that the site withholds it."""
     key, reveals = measurement.key(rows.name), statistic.reveals
@@ -81,11 +74,8 @@ def _measure(
     if host.least_alone:
         rows = _as_counted_alone(host, rows)
 
-    is_due = not host.is_masked or may_leave_masked(reveals, rows, beside_scores=beside_scores)
-    if is_due and rows.name in measurement.rows:
-        sums[WEIGHT] = rows.weights.sum()
-        sums[SQUARED_WEIGHTS] = rows.weights**2 @ (1 / np.maximum(rows.sizes, 1))
-        sums |= statistic.add_up(rows)
+    if rows.name in measurement.rows and (not host.is_masked or may_leave_masked(reveals, rows)):
+        sums |= rows.weight_sums | statistic.add_up(rows)
     if rows.name in measurement.by_client and host.is_final:
         figures = statistic.by_client(rows)
         blank_small_clients(reveals, rows, figures)
@@ -104,7 +94,7 @@ def _as_counted_alone(host: RunAtNode, rows: Sample) -> Sample:
 
 
 def _is_withheld(host: RunAtNode, reveals: Reveals, rows: Sample) -> bool:
-    if reveals == Reveals.INPUTS and host.workspace.site.policy and not host.is_masked:
+    if reveals == ONLY_MASKED and host.policy and not host.is_masked:
         return True  # an unseen site is no party to secure sums
     if not host.least_alone or may_leave_alone(reveals, rows, host.least_alone):
         return False

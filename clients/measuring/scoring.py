@@ -2,47 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
 
 from clients import hooks
-from clients.measuring.host import NO_ROWS, RunAtNode
+from clients.measuring.host import RunAtNode, Samples
 from clients.protocol.algorithm import Algorithm
-from clients.protocol.arrays import Array, Arrays
+from clients.protocol.arrays import Array
 from clients.protocol.errors import warning
 from clients.protocol.messages import Reply, RoundRequest
 from clients.protocol.plugins import build
 from clients.protocol.run import Measurement, RowSet
-from clients.protocol.statistic import Sample, Statistic
+from clients.protocol.statistic import Statistic
 from clients.workspace import Workspace
 
-Samples: TypeAlias = dict[RowSet, Sample]
-
+_Batch: TypeAlias = list[tuple[RunAtNode, Samples]]
 _MOST_SCORES = 1 << 22
 _STATE_IS_LOST = (
     "what `personalise` writes to job.state is not kept, since results would then depend on how "
     "often a run is scored. Return it from `finish`, as Update(state=...)."
 )
-
-
-class _Scored:
-    """The rows that a run's global model is scored on. `index` has one set after another."""
-
-    def __init__(self, host: RunAtNode) -> None:
-        self.host = host
-        self.dealt = {name: host.rows(name) for name in host.sets_for("global")}
-        self.pieces = [host.table.members(np.concatenate(own)) for own in self.dealt.values()]
-        self.index = np.concatenate([NO_ROWS, *self.pieces])
-
-    def samples(self, scores: Arrays, places: Array) -> Samples:
-        """Return the sets, given the model's scores and each row's place among those."""
-        found = {}
-        for (name, dealt), rows in zip(self.dealt.items(), self.pieces, strict=True):
-            own = places[rows]
-            own_scores = {kind: values.take(own, axis=0) for kind, values in scores.items()}
-            found[name] = self.host.sample(name, dealt, own_scores)
-        return found
 
 
 def with_global_scores(
@@ -58,53 +39,56 @@ def with_global_scores(
             yield RunAtNode(workspace, request, number), {}
     for numbers in alike.values():
         for batch in _batches(workspace, request, numbers):
-            needs_outputs = any(
-                statistic(one).needs_outputs for run in batch for one in run.host.due
-            )
-            yield from _score_together(batch, needs_outputs=needs_outputs)
+            due = {one for host, _ in batch for one in host.due}
+            _score(batch, needs_outputs=any(statistic(one).needs_outputs for one in due))
+            yield from batch
 
 
-def _batches(
-    workspace: Workspace, request: RoundRequest, numbers: list[int]
-) -> Iterator[list[_Scored]]:
+def _batches(workspace: Workspace, request: RoundRequest, numbers: list[int]) -> Iterator[_Batch]:
     """Group the runs that are cheaper to score together, on the union of their rows."""
     run = request.runs[numbers[0]]
     learner, table_rows = workspace.learner(run), workspace.dealt(run).rows.usable
     most = max(1, _MOST_SCORES // table_rows) if learner.scores_stacks else 1
     for first in range(0, len(numbers), most):
-        batch = [_Scored(RunAtNode(workspace, request, n)) for n in numbers[first : first + most]]
-        cost_apart = (learner.fetch_cost + 1) * sum(len(one.index) for one in batch)
+        hosts = (RunAtNode(workspace, request, number) for number in numbers[first : first + most])
+        batch = [(host, host.samples_for("global")) for host in hosts]
+        cost_apart = (learner.fetch_cost + 1) * sum(map(len, _positions(batch)))
         if (learner.fetch_cost + len(batch)) * table_rows < cost_apart:
             yield batch
         else:
             yield from ([one] for one in batch)
 
 
-def _score_together(
-    batch: list[_Scored], *, needs_outputs: bool
-) -> Iterator[tuple[RunAtNode, Samples]]:
-    host = batch[0].host
+def _positions(batch: _Batch) -> list[Array]:
+    return [rows.values["index"] for _, samples in batch for rows in samples.values()]
+
+
+def _score(batch: _Batch, *, needs_outputs: bool) -> None:
+    """Give each sample the losses of its run's model, and the outputs if they are needed."""
+    host = batch[0][0]
     learner, inputs = host.workspace.learner(host.run), host.workspace.encoded(host.run)
     is_needed = np.zeros(len(host.table.y), bool)
-    for one in batch:
-        is_needed[one.index] = True
+    for positions in _positions(batch):
+        is_needed[positions] = True
     union, places = np.flatnonzero(is_needed), np.cumsum(is_needed) - 1
     inputs.prepare(union)
-
-    models = host.request.models[[one.host.number for one in batch]]
+    models = host.request.models[[own.number for own, _ in batch]]
     blocks: dict[str, list[Array]] = defaultdict(list)
     for first in range(0, len(union), inputs.block_rows):
         block = union[first : first + inputs.block_rows]
         table, index = inputs.locate(block)
-        for name, losses in learner.score_in_place(
-            models, table, index, host.table.y[block]
-        ).items():
-            blocks[name].append(losses)
+        losses = learner.score_in_place(models, table, index, host.table.y[block])
+        for name in losses:
+            blocks[name].append(losses[name])
         if needs_outputs:
             blocks["outputs"].append(learner.predict(models, table.take(index, axis=0)))
     scores = {name: np.concatenate(parts, axis=1) for name, parts in blocks.items()}
-    for at, one in enumerate(batch):
-        yield one.host, one.samples({name: own[at] for name, own in scores.items()}, places)
+    for at, (_, samples) in enumerate(batch):
+        for rows in samples.values():
+            own = places[rows.values["index"]]
+            for name, values in scores.items():
+                kind = rows.values if name == "outputs" else rows.losses
+                kind[name] = values[at].take(own, axis=0)
 
 
 def personal_samples(host: RunAtNode, reply: Reply) -> Samples:
@@ -127,7 +111,7 @@ def personal_samples(host: RunAtNode, reply: Reply) -> Samples:
                 scores = learner.score(model[None], inputs.take(rows), host.table.y[rows])
                 risks[name].append(scores["risk"][0])
     return {
-        name: host.sample(name, dealt[name], {"risk": np.concatenate(own)})
+        name: replace(host.sample(name, dealt[name]), losses={"risk": np.concatenate(own)})
         for name, own in risks.items()
     }
 

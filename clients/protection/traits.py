@@ -7,10 +7,13 @@ from clients.protection.policy import UNLESS_REVEALING, Policy
 from clients.protocol.arrays import Arrays
 from clients.protocol.cells import FEWEST_PEOPLE, is_small
 from clients.protocol.errors import InputError
+from clients.protocol.metric import statistic_of
+from clients.protocol.run import Run
 from clients.protocol.statistic import LARGE_CLASSES, Reveals, Sample
 
 READ_INPUTS = (Reveals.COLUMNS, Reveals.INPUTS, Reveals.ROWS)
-READ_SCORES = (Reveals.SCORES, Reveals.HISTOGRAM)
+ONLY_MASKED = Reveals.INPUTS
+"""Under a policy, such sums leave a site only under secure sums."""
 SMALL_CLASS = (
     "a class has too few people among the scored rows of all sites together. The loss "
     "and metrics such as the Brier score add up scores, which would give theirs away, so they "
@@ -26,7 +29,7 @@ def check_trait(name: str, reveals: Reveals, policy: Policy, *, is_masked: bool)
             f"The statistic {name} sums the inputs without noise, and this site has a privacy "
             "budget. Leave it out of metrics."
         )
-    if reveals == Reveals.INPUTS and not is_masked:
+    if reveals == ONLY_MASKED and not is_masked:
         raise InputError(
             f"Under a policy, sums of the inputs ({name}) need secure sums. Set secure-sums=true."
         )
@@ -36,14 +39,19 @@ def check_trait(name: str, reveals: Reveals, policy: Policy, *, is_masked: bool)
         )
 
 
-def may_leave_masked(reveals: Reveals, rows: Sample, *, beside_scores: bool) -> bool:
+def sums_scores(run: Run) -> bool:
+    """Whether one of a run's statistics is made of the model's outputs."""
+    traits = {statistic_of(one).reveals for one in run.measurements}
+    return bool(traits & {Reveals.SCORES, Reveals.HISTOGRAM})
+
+
+def may_leave_masked(reveals: Reveals, rows: Sample) -> bool:
     """Whether a party to secure sums adds these sums. All parties decide alike.
 
     Several rounds' sums of scores would tell the inputs, and so would one over a small class.
-    `beside_scores` says that the run also sums scores: with their histogram, the cross-entropy
-    would give the sum of the events' scores.
+    Beside a histogram of the scores, the cross-entropy would give the sum of the events' scores.
     """
-    if reveals == Reveals.SCORES or (reveals == Reveals.LOSSES and beside_scores):
+    if reveals == Reveals.SCORES or (reveals == Reveals.LOSSES and sums_scores(rows.host.run)):
         return rows.host.is_final and rows.name in rows.host.given.get(LARGE_CLASSES, {})
     return rows.host.is_final or reveals not in (Reveals.HISTOGRAM, Reveals.INPUTS)
 

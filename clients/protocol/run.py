@@ -115,6 +115,11 @@ class Measurement:
     model: Literal["none", "global", "personal"] = "global"
     last_only: bool = False
 
+    @property
+    def sets(self) -> list[RowSet]:
+        """The sets that it is made on, in total or by client."""
+        return list(dict.fromkeys(self.rows + self.by_client))
+
     def key(self, rows: RowSet) -> str:
         """Return the name under which a reply has this measurement's arrays for a set of rows."""
         return f"{rows}/{self.name}"

@@ -181,11 +181,21 @@ class Sample:
             return np.arange(len(self.labels))
         return np.cumsum(self.groups) - self.groups
 
+    @property
+    def _group_weights(self) -> Array:
+        return np.repeat(self.weights / np.maximum(self.sizes, 1), self.sizes)
+
     @cached_property
     def row_weights(self) -> Array:
         """Each client's weight, divided among its groups, and each group's among its rows."""
-        weights = np.repeat(self.weights / np.maximum(self.sizes, 1), self.sizes)
+        weights = self._group_weights
         return weights if self.groups is None else np.repeat(weights / self.groups, self.groups)
+
+    @cached_property
+    def weight_sums(self) -> Arrays:
+        """The sums of the groups' weights and of their squares."""
+        squares = self.weights**2 @ (1 / np.maximum(self.sizes, 1))
+        return {WEIGHT: self.weights.sum(), SQUARED_WEIGHTS: squares}
 
     def pooled(self) -> "Sample":
         """Return the same rows, where each row or group of a client that counts weighs 1."""
@@ -201,13 +211,10 @@ class Sample:
 
     def clients(self) -> Iterator["Sample"]:
         """Yield each client's rows."""
-        edges = np.cumsum([0, *self.sizes])
-        if self.groups is None:
-            yield from (self.take(slice(*ends)) for ends in pairwise(edges))
-            return
-        first_rows = np.cumsum([0, *self.groups])
-        for first, stop in pairwise(edges):
-            yield self.take(slice(first_rows[first], first_rows[stop]), self.groups[first:stop])
+        first_rows = np.append(self.first_rows, len(self.labels))
+        for first, stop in pairwise(np.cumsum([0, *self.sizes])):
+            groups = None if self.groups is None else self.groups[first:stop]
+            yield self.take(slice(first_rows[first], first_rows[stop]), groups)
 
     def client_means(self, values: Array) -> Array:
         """Return each client's mean of values [rows]; NaN if it has no rows."""
@@ -223,9 +230,8 @@ class Sample:
 
     def moments(self, values: Array) -> Array:
         """Return [2, 3]: the sums of each group's weight and its square, times 1, v and v²."""
-        weights = np.repeat(self.weights / np.maximum(self.sizes, 1), self.sizes)
         powers = np.vander(group_means(values.astype(float), self.groups), 3, increasing=True)
-        return np.array([weights, weights**2]) @ powers
+        return np.array([self._group_weights, self._group_weights**2]) @ powers
 
     @classmethod
     def made_up(cls, schema: Schema, task: Task) -> "Sample":
@@ -270,9 +276,8 @@ def totals_of(measurement: Measurement, sums: Sums) -> Totals:
     """Return a measurement's totals, on the sets that have rows and that no site has withheld."""
     totals = {}
     for rows in measurement.rows:
-        own = {
-            name: np.asarray(a, float) for name, a in sums.get(measurement.key(rows), {}).items()
-        }
+        sent = sums.get(measurement.key(rows), {})
+        own = {name: np.asarray(array, float) for name, array in sent.items()}
         if (weight := float(own.pop(WEIGHT, 0))) > 0:
             units = weight**2 / float(own.pop(SQUARED_WEIGHTS))  # after Kish
             totals[rows] = Total(own, weight, units)

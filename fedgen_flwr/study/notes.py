@@ -11,6 +11,7 @@ from fedgen_flwr.config.catalogue import KEYS
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.results.summary import duration
 from fedgen_flwr.study import small_cells
+from fedgen_flwr.study.parties import may_keep_figures_back
 from fedgen_flwr.study.planner import Planner
 from fedgen_flwr.study.stacking import expected_seconds, inseparable, run_bytes
 
@@ -73,6 +74,12 @@ def _on_protection(planner: Planner) -> Iterator[Note]:
         if len(parties) == 2:
             yield Note(TWO_SITES)
     plans = [entry.plan for entry in planner.entries if not entry.extra]
+    is_unmasked = not parties and may_keep_figures_back(planner.setup, data)
+    if is_unmasked and any(plan.evaluate_at for plan in plans):
+        yield Note(
+            "Without secure sums, a site raises a count of errors that is below its min-count. So "
+            "the errors of the rounds before the last may be too high."
+        )
     yield from small_cells.notes_on(plans, data.schema, data.min_count)
     if coarse := sorted(planner.tasks.coarse):
         yield Note(

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from clients.protection.traits import READ_SCORES
+from clients.protection.traits import sums_scores
 from clients.protocol.algorithm import Round
 from clients.protocol.arrays import Array, add_to
 from clients.protocol.cells import FEWEST_PEOPLE, is_small
@@ -82,8 +82,7 @@ class StackObserver:
         classes, wanted = measuring(ClassSizes, RowSet.TRAINED, RowSet.HELD_OUT), {}
         for at in due:
             run, is_counted = stack.plans[at].run, LARGE_CLASSES in stack.progress.runs[at].given
-            reads_scores = any(self._statistic(m).reveals in READ_SCORES for m in run.measurements)
-            if reads_scores and run.last_scored == stack.progress.exchanges and not is_counted:
+            if run.last_scored == stack.progress.exchanges and not is_counted and sums_scores(run):
                 histograms = (replace(one, by_client=()) for one in self._histograms(run))
                 wanted[at] = (classes, *histograms)
         for at, sums in ask(wanted).items():
