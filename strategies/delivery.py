@@ -8,7 +8,7 @@ import numpy as np
 from flwr.app import Message
 
 from clients.protocol import wire
-from clients.protocol.arrays import Array
+from clients.protocol.arrays import Array, Arrays
 from clients.protocol.errors import InputError, RunError
 from clients.protocol.messages import (
     JOB,
@@ -20,9 +20,8 @@ from clients.protocol.messages import (
     Reply,
     RoundRequest,
     Setup,
-    Sums,
 )
-from clients.protocol.run import Run
+from clients.protocol.run import Measurement, Run
 from strategies import secure_sums
 from strategies.audit import audit
 from strategies.federation import Federation
@@ -147,32 +146,38 @@ class Delivery:
 def ask_before_training(
     federation: Federation,
     setup: Setup,
-    runs: Sequence[Run],
-    members: Sequence[Mapping[str, int]],
-    given: Sequence[Sums] = (),
-) -> Reply:
-    """Make these runs' measurements in round 0. `members` has each run's clients, with their n."""
-    names = tuple(dict.fromkeys(name for own in members for name in own))
-    place = {name: at for at, name in enumerate(names)}
-    entries = [(at, place[name], n) for at, own in enumerate(members) for name, n in own.items()]
-    run, client, rows = np.array(entries).T
+    measurement: Measurement,
+    members: Sequence[tuple[Run, Mapping[str, int]]],
+    given: Sequence[Arrays] = (),
+) -> list[Arrays]:
+    """Make a measurement of one set in round 0, for runs and their clients, each with its n.
+
+    Return each run's total; or if the measurement is by client, its arrays [clients, ...].
+    """
+    runs = tuple(replace(run, measurements=(measurement,)) for run, _ in members)
+    entries = [(at, name, n) for at, (_, own) in enumerate(members) for name, n in own.items()]
+    run, clients, rows = map(np.array, zip(*entries, strict=True))
+    names, client = np.unique(clients, return_inverse=True)
     one = np.ones_like(run)
     request = RoundRequest(
         setup=setup,
         round=0,
-        runs=tuple(runs),
+        runs=runs,
         models=np.zeros((len(runs), 0), np.float32),
-        names=names,
+        names=tuple(names.tolist()),
         assignments=Assignments(run, client, rows, one.astype(float), one, NO_SHARD * one, one),
         scored=np.ones(len(runs), bool),
         received=({},) * len(runs),
-        given=tuple(given) or ({},) * len(runs),
+        given=tuple({measurement.name: own} for own in given or [{}] * len(runs)),
     )
     delivery = Delivery(request, federation, skipped=np.zeros(len(run), bool))
     reply = delivery.collect(federation.exchange(delivery.messages()), federation.exchange)
     if overflowed(reply):
         raise InputError("A column's values are too large for secure sums. Give it a larger unit.")
-    return reply
+    key = measurement.key(*measurement.sets)
+    if measurement.rows:
+        return [sums[key] for sums in reply.sums]
+    return [reply.of_clients(key, request.assignments.of_run(at)) for at in range(len(runs))]
 
 
 def overflowed(reply: Reply, assignments: slice = slice(None)) -> bool:

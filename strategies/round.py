@@ -124,11 +124,8 @@ def _record_scores(
     measured = {one.key(rows) for one in plan.run.measurements for rows in one.sets}
     run.sums = {key: sums for key, sums in reply.sums[number].items() if key in measured}
     if plan.run.is_final(request.round):
-        run.by_client = {
-            key: {name: array[own].copy() for name, array in arrays.items()}
-            for key, arrays in reply.by_client.items()
-            if key in measured or key == ROWS
-        }
+        kept = (key for key in reply.by_client if key in measured or key == ROWS)
+        run.by_client = {key: reply.of_clients(key, own) for key in kept}
     run.lost = tuple(name for name in stack.progress.dropped if name in plan.clients + plan.unseen)
     figures = {
         "round": round_,

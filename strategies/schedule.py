@@ -1,7 +1,8 @@
 """Who trains on what, and when."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -39,6 +40,10 @@ class Plan:
     evaluate_at: frozenset[int] = frozenset()
     kept_rounds: tuple[int, ...] = ()
     balanced: bool = True
+
+    def with_run(self, **changes: Any) -> "Plan":
+        """Return this plan with some fields of its run changed."""
+        return replace(self, run=replace(self.run, **changes))
 
     @property
     def sampled(self) -> bool:

@@ -112,7 +112,7 @@ class RunAtNode:
         return weights
 
     def sample(self, name: RowSet, dealt: list[Array]) -> Sample:
-        """Return each client's `dealt` rows. Whoever scores them adds the losses and the outputs."""
+        """Return each client's `dealt` rows. Scoring adds the losses and the outputs."""
         sizes, firsts = np.array([len(own) for own in dealt]), np.concatenate(dealt)
         rows, table = self.table.members(firsts), self.table
         groups = table.groups.sizes(firsts) if table.groups else None

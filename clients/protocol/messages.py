@@ -311,6 +311,10 @@ class Reply:
                 whole[name] = np.full((assignments, *values.shape[1:]), blank, values.dtype)
             whole[name][places] = values
 
+    def of_clients(self, group: str, places: slice) -> Arrays:
+        """Return a copy of some assignments' arrays in a group of `by_client`."""
+        return {name: array[places].copy() for name, array in self.by_client[group].items()}
+
     def add(self, part: "Reply", runs: Array, places: Array, assignments: int) -> None:
         """Add the reply to a part of the request, which has these runs and assignments."""
         self.notes += part.notes

@@ -1,5 +1,6 @@
 """`fedgen evaluate`: a saved model's error on a file's rows."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +19,8 @@ from clients.protocol.arrays import Array, group_means
 from clients.protocol.errors import InputError, listing
 from clients.protocol.labels import as_spelt, fold
 from clients.protocol.standard_errors import LARGE_ERROR, error_of_a_mean
-from fedgen_flwr.analysis.intervals import Estimate, of_trained_models
+from clients.protocol.statistic import Limits
+from fedgen_flwr.analysis.intervals import of_trained_models
 from fedgen_flwr.bounds.risk import invert_kl
 from fedgen_flwr.model.predicting import Predictor, read_rows, unusual_inputs, unusual_notes
 from fedgen_flwr.model.saved import SavedModel
@@ -33,33 +35,21 @@ from fedgen_flwr.statistics.constant_guess import risk_of_guessing
 from fedgen_flwr.statistics.detection_rates import marks, rates
 
 
-def exact_interval(errors: float, rows: int) -> tuple[float, float]:
+def exact_interval(errors: float, rows: int) -> Limits:
     """Return the two-sided 95% Clopper-Pearson interval."""
     low = special.betaincinv(errors, rows - errors + 1, 0.025) if errors else 0.0
     high = special.betainccinv(errors + 1, rows - errors, 0.025) if errors < rows else 1.0
     return float(low), float(high)
 
 
-def kl_interval(errors: float, groups: int) -> tuple[float, float]:
+def kl_interval(errors: float, groups: int) -> Limits:
     """Return a two-sided 95% interval that holds for any losses from 0 to 1, such as groups'."""
     risk, budget = errors / groups, np.log(2 / 0.05) / groups
     high, not_low = invert_kl(np.array([risk, 1 - risk]), np.full(2, budget)).tolist()
     return 1 - not_low, high
 
 
-def _mean_square(squares: Array) -> Estimate:
-    """Return the mean of squared errors with an interval; its `trials` count them."""
-    mean = float(squares.mean())
-    error = error_of_a_mean(float(squares.var()), float(len(squares)), LARGE_ERROR * mean)
-    found = of_trained_models(np.array([mean]), error, 1, (0, np.inf))
-    return replace(found, trials=len(squares))
-
-
-def rows_for_width(
-    risk: float,
-    width: float,
-    interval: Callable[[float, int], tuple[float, float]] = exact_interval,
-) -> int:
+def rows_for_width(risk: float, width: float, interval: Callable[[float, int], Limits]) -> int:
     """Return how many rows make an interval at this risk no wider than `width`."""
 
     def is_enough(rows: int) -> bool:
@@ -140,69 +130,73 @@ def _independent(rows: NewRows, card: ModelCard) -> NewRows:
 
 
 def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> dict[str, Any]:
-    """Score a model on a file's rows, and say how many rows an interval of `width` needs."""
+    """Score a model on a file's rows, and say how many rows an interval of `width` needs.
+
+    With groups, the risk is a mean over them, and `rows_needed` counts them.
+    """
     if width is not None and not 1e-5 <= width < np.inf:
         raise InputError(f"A width of {width} is not allowed. Give a number from 0.00001.")
-    card, rows = model.card, _new_rows(model, path)
-    outputs, notes = Predictor(model).outputs(rows.x), list(rows.notes)
-    groups = groups_of(rows, card) if card.data.group_column else None
-    if not isinstance(rows.y, Labels):
-        order, sizes = (slice(None), None) if groups is None else in_order_of_groups(groups)
-        found = _mean_square(group_means(((outputs[:, 0] - rows.y) ** 2)[order], sizes))
-        width = width or (found.high - found.low) / 2
-        needed = (
-            np.ceil(found.trials * ((found.high - found.low) / width) ** 2)
-            if width > 0
-            else found.trials
-        )
-        figures = {"risk": found.mean, "low": max(found.low, 0), "high": found.high, "exact": False}
-        return {
-            "rows": len(outputs),
-            **_counted(card, found.trials),
-            **figures,
-            "width": width,
-            "rows_needed": int(needed),
-            "notes": notes,
-        }
+    card = model.card
+    rows, y = _with_labels(_new_rows(model, path), card, path)
+    outputs, sizes, found = Predictor(model).outputs(rows.x), None, dict[str, Any](rows=len(y))
+    if card.data.group_column:
+        order, sizes = in_order_of_groups(groups_of(rows, card))
+        outputs, y = outputs[order], y[order]
+        found |= {"groups": len(sizes), "unit": "groups"}
+    if card.schema.classes:
+        found |= _error_rate(outputs.argmax(axis=1) != y, y, sizes, card.schema.classes, width)
+    else:
+        found |= _squared_error(group_means((outputs[:, 0] - y) ** 2, sizes), width)
+    return found | {"notes": list(rows.notes)}
 
-    classes, numbers = card.schema.classes, card.label_numbers
+
+def _with_labels(rows: NewRows, card: ModelCard, path: Path) -> tuple[NewRows, Array]:
+    """Return the rows that the model knows a label for, with their class numbers or values."""
+    if not isinstance(rows.y, Labels):
+        return rows, np.asarray(rows.y)
+    numbers = card.label_numbers
     names = [as_spelt(name, numbers) if card.schema.columns else name for name in rows.y.names]
     y = np.array([numbers.get(name, -1) for name in names])[rows.y.codes]
-    if strange := [name for name in names if name not in numbers]:
-        if card.data.classes == "all" or (y < 0).all():
-            raise InputError(
-                f"{path.name} has the labels {listing(strange)}. Code them as the model's: "
-                f"{listing(classes)}."
-            )
-        notes.append(f"{(y < 0).sum():,} rows of other classes ({listing(strange)}) were left out.")
-    known = y >= 0
-    outputs, sizes = outputs[known], None
-    wrong, y = outputs.argmax(axis=1) != y[known], y[known]
-    if groups is not None:
-        order, sizes = in_order_of_groups(groups[known])
-        wrong, y = wrong[order], y[order]
+    if not (strange := [name for name in names if name not in numbers]):
+        return rows, y
+    if card.data.classes == "all" or (y < 0).all():
+        raise InputError(
+            f"{path.name} has the labels {listing(strange)}. Code them as the model's: "
+            f"{listing(card.schema.classes)}."
+        )
+    note = f"{(y < 0).sum():,} rows of other classes ({listing(strange)}) were left out."
+    return rows.keeping(y >= 0, note), y[y >= 0]
+
+
+def _squared_error(squares: Array, width: float | None) -> dict[str, Any]:
+    """Return the mean of the rows' or groups' squared errors, with a study's interval."""
+    risk, count = float(squares.mean()), len(squares)
+    error = error_of_a_mean(float(squares.var()), float(count), LARGE_ERROR * risk)
+    found = of_trained_models(np.array([risk]), error, 1, (0, np.inf))
+    width = width or (found.high - found.low) / 2
+    needed = math.ceil(count * ((found.high - found.low) / width) ** 2) if width > 0 else count
+    figures = {"risk": risk, "low": max(found.low, 0), "high": found.high, "exact": False}
+    return figures | {"width": width, "rows_needed": needed}
+
+
+def _error_rate(
+    wrong: Array, y: Array, sizes: Array | None, classes: tuple[str, ...], width: float | None
+) -> dict[str, Any]:
+    """Return the share of rows that are `wrong`, as a mean over any groups of these `sizes`."""
     count, interval = (len(y), exact_interval) if sizes is None else (len(sizes), kl_interval)
     errors = float(group_means(wrong, sizes).sum())
     low, high = interval(errors, count)
-    width = width or (high - low) / 2
-    figures = {"risk": errors / count, "low": low, "high": high, "exact": sizes is None}
+    found: dict[str, Any] = {
+        "risk": errors / count,
+        "low": low,
+        "high": high,
+        "exact": sizes is None,
+    }
     shares = None if sizes is None else np.repeat(1 / sizes, sizes)
-    figures["commonest_class_risk"] = risk_of_guessing(np.bincount(y, shares))
+    found["commonest_class_risk"] = risk_of_guessing(np.bincount(y, shares))
     if len(classes) == 2:
         sums = {name: group_means(own, sizes).sum() for name, own in marks(y, wrong * 1.0).items()}
-        figures |= {name: float(rate) for name, rate in rates(sums).items()}
-    return {
-        "rows": len(y),
-        **_counted(card, count),
-        **figures,
-        **({"positive_class": classes[1]} if len(classes) == 2 else {}),
-        "width": width,
-        "rows_needed": rows_for_width(errors / count, width, interval),
-        "notes": notes,
-    }
-
-
-def _counted(card: ModelCard, count: int) -> dict[str, Any]:
-    """With groups, the risk is a mean over them, and `rows_needed` counts them."""
-    column = card.data.group_column
-    return {"groups": count, "unit": "groups"} if column else {}
+        found |= {name: float(rate) for name, rate in rates(sums).items()}
+        found["positive_class"] = classes[1]
+    width = width or (high - low) / 2
+    return found | {"width": width, "rows_needed": rows_for_width(errors / count, width, interval)}

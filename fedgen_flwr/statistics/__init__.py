@@ -27,7 +27,6 @@ def measuring(
     return Measurement(name, plugin, rows, by_client, model, last_only)
 
 
-def without_model(measurement: Measurement, deal: Partition | None = None, trial: int = 0) -> Run:
-    """Return a run that only measures rows: those of the named clients, or else of a deal."""
-    deal = deal or Partition(partition="natural")
-    return Run(Task((), 0), Training(model=""), deal, trial, measurements=(measurement,))
+def without_model(deal: Partition, trial: int = 0) -> Run:
+    """Return a run that only names the rows to measure."""
+    return Run(Task((), 0), Training(model=""), deal, trial)

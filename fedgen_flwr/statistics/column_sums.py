@@ -36,7 +36,7 @@ class ColumnSums(Statistic):
         sums = dict(self.of_client(rows))
         count, total, scatter = sums["moments"]
         squares = scatter + total**2 / np.maximum(count, 1)
-        is_safe = rows.host.given.get("column sums", {}).get("is_safe", False)
+        is_safe = rows.host.given["column sums"].get("is_safe", False)
         return sums | {"moments": np.array([count, total, squares]) * is_safe}
 
     def of_client(self, rows: Sample) -> Arrays:

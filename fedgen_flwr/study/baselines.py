@@ -35,11 +35,10 @@ def _baselines(plan: Plan, *, simulated: bool) -> Iterator[tuple[str, Plan | Non
     turned_off = {name: getattr(Training, name) for name in UPDATE_STEPS}
     training = replace(plan.run.training, **turned_off)
     plain = replace(plan, unseen=(), per_round=0, evaluate_at=frozenset(), order="side by side")
-    run = replace(plan.run, training=training, personaliser=None)
-    plain = replace(plain, run=run)
+    plain = plain.with_run(training=training, personaliser=None)
     if plan.algorithm.key == "strategy":  # an exact solver stays, as it is the training itself
         averaging = Plugin("strategy", reference("strategy", "fedavg"))
-        plain = replace(plain, algorithm=averaging, run=replace(plain.run, algorithm=None))
+        plain = replace(plain, algorithm=averaging).with_run(algorithm=None)
     possible = training.steps or plan.all_rows or min(plan.rows) >= plan.R
     for name, rows in zip(plan.clients, plan.rows, strict=True):
         yield "alone", (replace(plain, clients=(name,), rows=(rows,)) if possible else None)
@@ -51,9 +50,9 @@ def _contraction_pair(plan: Plan) -> Iterator[Plan]:
     """Yield two runs on the same batches from different random unit vectors."""
     training = replace(plan.run.training, init="sphere", update_noise=0.0)
     every_round = tuple(range(plan.run.rounds + 1))
+    plan = replace(plan, unseen=(), evaluate_at=frozenset(), kept_rounds=every_round)
     for repeat in (0, 1):
-        run = replace(plan.run, training=training, repeat=repeat)
-        yield replace(plan, run=run, unseen=(), evaluate_at=frozenset(), kept_rounds=every_round)
+        yield plan.with_run(training=training, repeat=repeat)
 
 
 def contractions(first: RunProgress, second: RunProgress, layout: Layout) -> Array:

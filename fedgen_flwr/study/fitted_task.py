@@ -12,9 +12,9 @@ from clients.protocol import bins
 from clients.protocol.arrays import Array, Arrays
 from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.data import MADE_CLIENTS, Scaling
-from clients.protocol.messages import Reply, Setup, Sums
+from clients.protocol.messages import Setup
 from clients.protocol.model import Task
-from clients.protocol.run import Measurement, RowSet
+from clients.protocol.run import Measurement, Partition, RowSet
 from fedgen_flwr.analysis.breakdowns import MOST_LISTED_CLIENTS
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.results.cards import ModelCard
@@ -69,7 +69,7 @@ class Tasks:
         if is_hidden or not (is_small and 0 < len(data.clients) <= MOST_LISTED_CLIENTS):
             return []
         table = measuring(SiteTable, by_client=(RowSet.ALL,), model="none")
-        found = self._ask(table, data.clients).by_client[table.key(RowSet.ALL)]["entries"]
+        found = self._ask(table, data.clients)["entries"]
         named = list(headings(schema, has_groups=bool(self._setup.data.group_column)))
         return [
             {
@@ -77,10 +77,10 @@ class Tasks:
                 "variable": variable,
                 "kind": kind,
                 "value": value,
-                "deviation": spread,
+                "deviation": deviation,
             }
             for name, entries in zip(data.clients, found.tolist(), strict=True)
-            for (variable, kind), (value, spread) in zip(named, entries, strict=True)
+            for (variable, kind), (value, deviation) in zip(named, entries, strict=True)
         ]
 
     def _fit(
@@ -128,41 +128,35 @@ class Tasks:
         counts = measuring(GridCounts, RowSet.RESERVED, model="none")
 
         def count_on(grid: bins.Grid) -> Array:
-            given = {counts.name: {str(at): own for at, own in enumerate(grid)}}
-            (sums,) = self._ask(counts, clients or self._reserving, given).sums
-            return sums[counts.key(RowSet.RESERVED)]["cells"]
+            given = {str(at): own for at, own in enumerate(grid)}
+            return self._ask(counts, clients or self._reserving, **given)["cells"]
 
         grid = bins.first_grid(self._setup.schema, units)
         for _ in range(bins.GRIDS - 1):
             grid = bins.finer_grid(grid, count_on(grid))
         return bins.bin_edges(grid, count_on(grid), self._setup.schema, units, self._least)
 
-    def _ask(
-        self, measurement: Measurement, clients: Iterable[str], given: Sums | None = None
-    ) -> Reply:
-        run, members = without_model(measurement), dict.fromkeys(clients, 0)
-        return ask_before_training(self._federation, self._setup, [run], [members], [given or {}])
+    def _ask(self, measurement: Measurement, clients: Iterable[str], **given: Array) -> Arrays:
+        members = without_model(Partition(partition="natural")), dict.fromkeys(clients, 0)
+        return ask_before_training(self._federation, self._setup, measurement, [members], [given])[
+            0
+        ]
 
     @cached_property
     def _column_sums(self) -> Arrays:
         """Each client's `ColumnSums`, [clients, ...]. Under masks, all sites are one client."""
-        fields: Any = {
-            "least": self._least,
-            "counts_classes": self._counts_classes,
-            "model": "none",
-        }
+        options: Any = {"least": self._least, "counts_classes": self._counts_classes}
         if not self._is_masked:
-            each = measuring(ColumnSums, by_client=(RowSet.RESERVED,), **fields)
-            return self._ask(each, self._reserving).by_client[each.key(RowSet.RESERVED)]
-        together = measuring(ColumnSums, RowSet.RESERVED, **fields)
+            each = measuring(ColumnSums, by_client=(RowSet.RESERVED,), model="none", **options)
+            return self._ask(each, self._reserving)
 
-        def total(given: Sums) -> Arrays:
-            (sums,) = self._ask(together, self._reserving, given).sums
-            return {name: own[None] for name, own in sums[together.key(RowSet.RESERVED)].items()}
+        def total(**given: Array) -> Arrays:
+            together = measuring(ColumnSums, RowSet.RESERVED, model="none", **options)
+            sums = self._ask(together, self._reserving, **given)
+            return {name: own[None] for name, own in sums.items()}
 
         # The counts come first, so that no total is about a few people.
-        is_safe = ~scaling.has_few_people(total({}), self._least)
-        sums = total({together.name: {"is_safe": is_safe}})
+        sums = total(is_safe=~scaling.has_few_people(total(), self._least))
         count, values, squares = sums["moments"][0]
         scatter = squares - values**2 / np.maximum(count, 1)
         sums["moments"][0, 2] = np.where(scatter < _ROUNDING * squares, 0, scatter)

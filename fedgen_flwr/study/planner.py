@@ -118,7 +118,7 @@ class Planner:
         models = tuple(dict.fromkeys(config.model for config in configs))
         is_masked = keys.first.secure_sums is True
         spec, sites = data_spec(configs), split_names(keys.first.sites)
-        epsilon = max((c.epsilon for c in keys.settings() if c.is_private), default=0.0)
+        epsilon = max((c.epsilon for c in configs if c.is_private), default=0.0)
         metrics = named_metrics(configs, Schema((), ()))  # those that the user has named
         has_weights = self.first_model.is_plain
         return Describe(spec, models, has_weights, is_masked, study, sites, epsilon, metrics)
@@ -147,10 +147,9 @@ class Planner:
         names = dealt_names(deal.K)
         if is_split(deal.partition):
             names += dealt_names(deal.unseen, unseen=True)
-        runs = [without_model(sizes, deal, trial) for trial in range(trials)]
-        members = [dict.fromkeys(names, 0)] * trials
-        reply = ask_before_training(self._federation, self.setup, runs, members)
-        return reply.by_client[sizes.key(RowSet.ALL)]["people"].reshape(trials, len(names), -1)
+        members = [(without_model(deal, trial), dict.fromkeys(names, 0)) for trial in range(trials)]
+        found = ask_before_training(self._federation, self.setup, sizes, members)
+        return np.array([own["people"] for own in found])
 
     def _run(self, setting: Setting, trial: int) -> tuple[Run, Members]:
         """Draw a trial's clients, and return the run as a node sees it."""
@@ -240,18 +239,15 @@ class Planner:
             per_round=config.per_round,
             evaluate_at=frozenset(round_ for round_ in scored if round_ < run.last_scored),
         )
-        if config.is_private:
-            plan = replace(plan, run=replace(run, noise=privacy.noise_for(config, plan)))
-        return plan
+        return plan.with_run(noise=privacy.noise_for(config, plan)) if config.is_private else plan
 
     def _plans(self, order: Sequence[tuple[int, int]]) -> list[Plan]:
         """Plan the runs of these trials and settings, under the cell rule."""
         plans = [self._plan(self.settings[index], trial) for trial, index in order]
         if self.setup.mask_keys:
             parties.require_one_federation(plans)
-        if ruled := [
-            at for at, (_, index) in enumerate(order) if self.settings[index].has_cell_rule
-        ]:
+        ruled = [at for at, (_, index) in enumerate(order) if self.settings[index].has_cell_rule]
+        if ruled:
             found = without_small_cells([plans[at] for at in ruled], self.setup, self._federation)
             for at, plan in zip(ruled, found, strict=True):
                 plans[at] = plan
@@ -260,12 +256,13 @@ class Planner:
     def _entries(self, order: Sequence[tuple[int, int]]) -> Iterator[Entry]:
         """Plan and number the runs of these trials and settings."""
         numbers, extra_numbers = count(), count(-1, -1)
+        simulated = self.data.simulated
         lists_clients = len(self.data.clients) <= MOST_LISTED_CLIENTS
         for_any_model = [one for one in self.metrics if not statistic_of(one).needs_probabilities]
 
         def measured(plan: Plan, setting: Setting, metrics: Sequence[Measurement]) -> Plan:
             found = measurements_of(plan, setting, metrics, lists_clients=lists_clients)
-            return replace(plan, run=replace(plan.run, measurements=found))
+            return plan.with_run(measurements=found)
 
         for (_, index), plan in zip(order, self._plans(order), strict=True):
             setting = self.settings[index]
@@ -275,11 +272,8 @@ class Planner:
                 require_later_shards(plan, setting)
                 own = replace(own, kept_rounds=(plan.run.checkpoint,))
             for repeat in range(self.config.repeats):
-                run = replace(own.run, repeat=repeat)
-                yield Entry(next(numbers), setting, replace(own, run=run))
-            for kind, other in baselines.beside(
-                plan, setting.config, simulated=self.data.simulated
-            ):
+                yield Entry(next(numbers), setting, own.with_run(repeat=repeat))
+            for kind, other in baselines.beside(plan, setting.config, simulated=simulated):
                 number = next(extra_numbers)
                 if other:
                     yield Entry(number, setting, measured(other, setting, ()), kind)
@@ -308,12 +302,11 @@ class Planner:
             run = entry.plan.run
             if run.training.draws_start:
                 drawn[at] = run
-            elif self.first_model.source:
+            elif self.first_model.tensors:
                 models[at] = self.first_model.parameters(entry.setting.model)
         if drawn:
-            models[[*drawn]] = self._federation.ask(
-                Inspect(self.setup, (*drawn.values(),), "first models")
-            )
+            request = Inspect(self.setup, tuple(drawn.values()), "first models")
+            models[list(drawn)] = self._federation.ask(request)
         return models
 
 

@@ -16,7 +16,7 @@ from clients.protocol.cells import (
 )
 from clients.protocol.data import Schema
 from clients.protocol.errors import InputError, Note, listing, warning
-from clients.protocol.messages import Setup, Sums
+from clients.protocol.messages import Setup
 from clients.protocol.near_copies import near_copies_to_leave_out, residuals_of_suspects
 from clients.protocol.run import RowSet
 from fedgen_flwr.statistics import measuring
@@ -30,14 +30,12 @@ def without_small_cells(plans: Sequence[Plan], setup: Setup, federation: Federat
     """Count the cells of the rows that these runs sum, and return the runs with `Task.left_out`."""
     data = federation.data_summary
     schema, least = setup.schema, data.min_count
+    members = [(plan.run, dict(zip(plan.clients, plan.rows, strict=True))) for plan in plans]
 
-    def ask(step: str, given: Sequence[Sums] = ()) -> list[Arrays]:
+    def ask(step: str, given: Sequence[Arrays] = ()) -> list[Arrays]:
         """Return each run's total."""
         cells = measuring(CellCounts, RowSet.TRAINED, model="none", step=step, least=least)
-        runs = [replace(plan.run, measurements=(cells,)) for plan in plans]
-        members = [dict(zip(plan.clients, plan.rows, strict=True)) for plan in plans]
-        reply = ask_before_training(federation, setup, runs, members, given)
-        return [sums[cells.key(RowSet.TRAINED)] for sums in reply.sums]
+        return ask_before_training(federation, setup, cells, members, given)
 
     # A refusal comes before the counts, since one site's own cell tells whether it has events.
     spreads: list[Spread | None] = [None] * len(plans)
@@ -51,14 +49,14 @@ def without_small_cells(plans: Sequence[Plan], setup: Setup, federation: Federat
 
     if all("counts" in total for total in totals):  # or else each site has looked by itself
         given = [
-            {"cell counts": {"residuals": residuals_of_suspects(total["span"], left_out)}}
+            {"residuals": residuals_of_suspects(total["span"], left_out)}
             for total, left_out in zip(ask("span"), left_outs, strict=True)
         ]
         for plan, total, left_out in zip(plans, ask("products", given), left_outs, strict=True):
             left_out += _near_copies(plan, total["products"], schema, least)
     return [
-        replace(plan, run=replace(plan.run, task=replace(plan.run.task, left_out=(*sorted(own),))))
-        for plan, own in zip(plans, left_outs, strict=True)
+        plan.with_run(task=replace(plan.run.task, left_out=tuple(sorted(left_out))))
+        for plan, left_out in zip(plans, left_outs, strict=True)
     ]
 
 

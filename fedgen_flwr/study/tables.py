@@ -76,28 +76,31 @@ def to_part(
     joined = {name: labelled(keys, table) for name, table in tables.items() if len(table)}
     if len(withheld):
         joined["withheld"] = withheld
-    last_models = stack.progress.models[[entry.number in finished for entry in entries]]
-    models = last_models.copy()
-    for at, entry in enumerate(kept):
-        if checkpoint := entry.plan.run.checkpoint:
-            models[at] = entry.progress.kept_models[str(checkpoint)]
+    models, last_models = stack.progress.models[[e.number in finished for e in entries]], None
+    if any(entry.plan.run.checkpoint for entry in kept):
+        last_models = models
+        models = np.array([_checkpoint(entry) for entry in kept])
     return Part(
         runs=tuple(entry.number for entry in entries),
         tables=joined,
         modelled=tuple(finished),
         models=models,
-        last_models=last_models if any(entry.plan.run.checkpoint for entry in kept) else None,
+        last_models=last_models,
         cards=tuple(_card(entry, stack.setup) for entry in kept),
     )
 
 
+def _checkpoint(entry: Entry) -> Array:
+    """Return the model that a run's figures are about."""
+    return entry.progress.kept_models.get(str(entry.plan.run.checkpoint), entry.model)
+
+
 def _contraction_rows(entries: Sequence[Entry]) -> Iterator[dict[str, float]]:
     for before, entry in pairwise(entries):
-        ends_pair = entry.extra == CONTRACTION and entry.plan.run.repeat == 1
-        if ends_pair and len(
-            q := contractions(before.progress, entry.progress, entry.setting.model.layout)
-        ):
-            yield {"run": entry.number, "q_mean": q.mean(), "q_max": q.max()}
+        if entry.extra == CONTRACTION and entry.plan.run.repeat == 1:
+            q = contractions(before.progress, entry.progress, entry.setting.model.layout)
+            if len(q):
+                yield {"run": entry.number, "q_mean": q.mean(), "q_max": q.max()}
 
 
 def labels_of(entries: Sequence[Entry]) -> pd.DataFrame:
@@ -113,14 +116,14 @@ def _candidate_row(entry: Entry) -> dict[str, Any]:
         "baseline": entry.extra,
         "group": entry.candidates[0],
         "candidates": len(entry.candidates),
-        "status": "given up" if run.given_up and not run.failure else _status(run),
+        "status": _status(run, "given up" if run.given_up else "finished"),
         "round": last.get("round", np.nan),
         "validation_risk": last.get("validation_risk", np.nan),
     }
 
 
-def _status(run: RunProgress) -> str:
-    return "diverged" if run.failure else "finished"
+def _status(run: RunProgress, otherwise: str) -> str:
+    return "diverged" if run.failure else otherwise
 
 
 def _keys(entry: Entry) -> dict[str, Any]:
@@ -148,7 +151,7 @@ def _run_row(entry: Entry, observer: StackObserver) -> dict[str, Any]:
     return row | {
         "rounds": plan.run.rounds,
         "local_steps": run.local_steps,
-        "status": "incomplete" if run.lost and not run.failure else _status(run),
+        "status": _status(run, "incomplete" if run.lost else "finished"),
         "remark": run.failure or (f"went on without {', '.join(run.lost)}" if run.lost else ""),
         "lost_clients": len(run.lost),
     }
@@ -165,9 +168,8 @@ def _population(plan: Plan, run: RunProgress) -> Array:
     """Return each client's size in the population risk; 0 if it has no part in it."""
     sizes = run.by_client[ROWS]
     planned = np.array(plan.rows + (0,) * len(plan.unseen))
-    return (planned if plan.run.counts_undrawn else sizes[RowSet.TRAINED]) * np.sign(
-        sizes[RowSet.HELD_OUT]
-    )
+    counted = planned if plan.run.counts_undrawn else sizes[RowSet.TRAINED]
+    return np.where(sizes[RowSet.HELD_OUT], counted, 0)
 
 
 def _over_clients(entry: Entry) -> Figures:
@@ -178,15 +180,11 @@ def _over_clients(entry: Entry) -> Figures:
     if not (own_rows_differ or has_spread):
         return {}
     row: Figures = {}
-    columns, sizes = (
-        client_columns(plan, run),
-        run.by_client[ROWS] | {"population": _population(plan, run)},
-    )
+    columns = client_columns(plan, run)
+    sizes = run.by_client[ROWS] | {RowSet.HELD_OUT: _population(plan, run)}
     if has_spread:
-        names = {rows: "empirical_risk" if rows == RowSet.TRAINED else "risk" for rows in sizes}
-        row |= risks.spread_over_clients(
-            {rows: (columns[names[rows]], sizes[rows]) for rows in sizes}
-        )
+        own = dict.fromkeys(sizes, columns["risk"]) | {RowSet.TRAINED: columns["empirical_risk"]}
+        row |= risks.spread_over_clients({rows: (own[rows], sizes[rows]) for rows in sizes})
     counted = sizes["population"] > 0
     if own_rows_differ and plan.run.task.classes and len(plan.clients) >= 10 and counted.any():
         # Chance helps to put a client among the worst, by up to about two of its errors.

@@ -19,9 +19,9 @@ from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.measured.figures import ClientAnswer
 from fedgen_flwr.flower.measured.record import Record
 from fedgen_flwr.flower.measured.replies import ERROR_RATE, Score
+from fedgen_flwr.model.plain_weights import flat, read_tensors
 from fedgen_flwr.report.watcher import Watcher
 from fedgen_flwr.statistics.constant_guess import risk_of_guessing
-from fedgen_flwr.study.first_model import PlainWeights
 
 _BLOCK_ROWS = 1024
 _OTHER_KEYS = ("model", "delta", "name", "output-dir", "device")
@@ -51,7 +51,8 @@ def evaluate_weights(weights: Path, data: Path, keys: Keys, watcher: Watcher) ->
         config.model, device=config.device, trainer="plain", options=own_options(config)
     )
     learner = make_learner(task, training)
-    model, encode = PlainWeights.read(weights).flat(learner.layout)[None], encoder_of(learner, task)
+    model = flat(read_tensors(weights), learner.layout, weights)[None]
+    encode = encoder_of(learner, task)
 
     def score(index: Array) -> Score:
         blocks = np.split(index, range(_BLOCK_ROWS, len(index), _BLOCK_ROWS))
