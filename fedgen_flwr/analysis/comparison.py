@@ -93,7 +93,7 @@ def _pooled(studies: Sequence[StoredStudy]) -> list[_Pooled]:
         sweep = first.sweep
         if more:  # their spread takes the place of each run's own interval
             runs = pd.concat(s.runs.assign(trial=at) for at, s in enumerate([first, *more]))
-            sweep = replace(sweep, runs=runs.drop(columns=runs.filter(regex="_margin$").columns))
+            sweep = replace(sweep, runs=runs, corrected=False, unseen=None)
         found.append(_Pooled(first, listing(s.path.name for s in (first, *more)), keys, sweep))
     return found
 
@@ -120,7 +120,7 @@ def _welch(runs: Sweep, other: Sweep, figure: str) -> Estimate:
     mean, counts = ours.mean - theirs.mean, np.array([len(values) for values in samples])
     if counts.min() < 2:
         # Another app's single run has an interval all the same.
-        is_an_app = any(f"{figure}_margin" in s.runs for s in (runs, other))
+        is_an_app = any("train_rows" not in s.runs for s in (runs, other))
         return ours.less(theirs) if is_an_app else Estimate(mean, np.nan, np.nan, int(counts.min()))
     variances = 1e-300 + np.array(
         [

@@ -148,10 +148,7 @@ class Sweep:
         """Return the mean of a figure over all these runs."""
         values = self.by_trial(figure).to_numpy(float)
         basis = _basis(figure)
-        if f"{figure}_margin" in self.runs:  # one run of another app brings its own interval
-            mean, margin = values[0], float(self.runs[f"{figure}_margin"].iloc[0])
-            found = Estimate(mean, mean - margin, mean + margin, 1)
-        elif figure == "personalisation_gain":
+        if figure == "personalisation_gain":
             found = self._paired(values, figure)
         elif not self.corrected or basis == figure:
             found = self._level(values, figure)
@@ -164,7 +161,7 @@ class Sweep:
     def _level(self, values: Array, figure: str) -> Estimate:
         error, (measure, rows, limits, *_) = self.error_of(figure), self.meaning(figure)
         if rows == RowSet.UNSEEN and figure not in GAPS and self.new_clients:
-            other_rows = self.runs["train_rows"].mean() + self.runs["held_out_rows"].mean()
+            other_rows = self.runs.filter(["train_rows", "held_out_rows"]).mean().sum()
             return self.new_clients.level(values, measure, error, other_rows, limits)
         return self.level(values, error, self.share_scored(figure), limits)
 

@@ -167,11 +167,6 @@ class StoredStudy:
             unseen=self._new_clients() if corrected else None,
         )
 
-    @property
-    def has_intervals(self) -> bool:
-        """Whether the study's risks have intervals. Not part of the public interface."""
-        return bool(self.foreign) or self.sweep.has_intervals
-
     def _new_clients(self) -> NewClients | None:
         if "unseen_risk" not in self.runs:
             return None

@@ -73,7 +73,7 @@ def next_step(results: StoredStudy, row: "pd.Series[Any]") -> str:
         return f"See how the number of rounds matters: `fedgen run {recipe} {sweep}`."
     if results.sweep.corrected and "population_fixed_rows" in row:
         return evaluate  # more trials on the same rows would narrow nothing
-    aim = "narrow the intervals" if results.has_intervals else "get error bars"
+    aim = "narrow the intervals" if results.sweep.has_intervals else "get error bars"
     return f"To {aim}, run more trials: `fedgen resume {folder} trials=20`."
 
 

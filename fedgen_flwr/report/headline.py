@@ -78,7 +78,7 @@ def headline(results: StoredStudy) -> Headline:
         differences=compared.differences(key, versus).to_dict("records") if key else [],
         methods=results.methods().to_dict("records"),
         picked=picked_values(results),
-        intervals=caveats.coverage(results) if results.has_intervals else "",
+        intervals=caveats.coverage(results) if results.sweep.has_intervals else "",
         advice=advised,
         model={
             "run": run,

@@ -105,6 +105,6 @@ def _by_site(results: StoredStudy, clients: pd.DataFrame, labels: dict[str, Any]
     figure.legend(loc="outside upper center", ncols=3)
     where = f" at {label(labels)}" if labels else ""
     caption = f"Each site's {say.noun}{where}, on its rows that did not train."
-    if results.has_intervals:
+    if results.sweep.has_intervals:
         caption += " Bars are 95% intervals."
     return Picture("left-out" if "left_out" in clients else "sites", figure, caption + remark)

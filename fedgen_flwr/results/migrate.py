@@ -27,7 +27,7 @@ from clients.protocol.errors import InputError
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build
 from clients.protocol.run import Plugin
-from clients.protocol.standard_errors import error_of_a_share
+from clients.protocol.standard_errors import NORMAL, error_of_a_share
 from fedgen_flwr.config.catalogue import BUILT_IN, KEYS, OWN_KEYS
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.results.cards import Fields, ModelCard
@@ -112,6 +112,8 @@ def summary(stored: Summary, folder: Path) -> Summary:
     if _stored_config(folder).get("rules", 1) in (1, 2):
         upgraded["omits_undrawn_clients"] = True
         upgraded["repeats"] = stored.get("repeats", {}) | {"are_kept": True}
+    if "foreign" in stored:
+        upgraded["intervals"] = "corrected"
     if headline := stored.get("headline"):
         model: Any = {"is_picked": len(headline["settings"]) > 1} | headline["model"]
         lacking: Any = {"risk_kind": "risk", "methods": [], "warnings": []}
@@ -138,6 +140,8 @@ def table(name: str, stored: pd.DataFrame, folder: Path) -> pd.DataFrame:
     if name == "runs" and "lost_clients" not in stored:
         lost = stored["remark"].str.count(", ") + 1
         stored = stored.assign(lost_clients=lost.where(stored["status"] == "incomplete", 0))
+    if "population_risk_margin" in stored:  # another app's run, with half its interval's width
+        return stored.assign(population_risk_se=stored["population_risk_margin"] / NORMAL)
     if name in ("runs", "clients") and "empirical_risk_se" not in stored:
         return _with_standard_errors(stored, folder)
     if name == "certificates" and "about_rows_in_doubt" in stored:

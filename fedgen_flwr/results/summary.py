@@ -2,13 +2,11 @@
 
 import math
 import platform
-from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal, TypeAlias, TypedDict
 
 from clients.protocol import __version__
-from clients.protocol.errors import Note
 
 FORMAT_VERSION = 4
 
@@ -132,17 +130,6 @@ def new() -> Summary:
         "notes": [],
         "warnings": [],
     }
-
-
-def tell(summary: Summary, note: Note, show: Callable[[Note], None]) -> None:
-    """Show a note that the summary does not have yet, and keep it there unless it is passing."""
-    if str(note) in summary["notes"]:
-        return
-    show(note)
-    if note.level != "progress":
-        summary["notes"].append(str(note))
-    if note.level == "warning":
-        summary["warnings"].append(str(note))
 
 
 def duration(seconds: float) -> str:

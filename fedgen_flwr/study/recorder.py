@@ -24,11 +24,11 @@ from fedgen_flwr.results import migrate
 from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.fingerprints import code_fingerprints, edited, require_same_code
 from fedgen_flwr.results.folder import Folder, find_folder
-from fedgen_flwr.results.summary import Summary
 from fedgen_flwr.study import in_memory, parties, tuning
 from fedgen_flwr.study.notes import opening_notes
 from fedgen_flwr.study.observer import StackObserver
 from fedgen_flwr.study.planner import Planner
+from fedgen_flwr.study.recording import Recording
 from fedgen_flwr.study.reporter import reporting
 from fedgen_flwr.study.results import Results
 from fedgen_flwr.study.resuming import keys_to_resume, keys_to_run_anew, require_same_data
@@ -55,7 +55,7 @@ _RUN_ANEW = (
 )
 
 
-class RecordedStudy:
+class RecordedStudy(Recording):
     """Implements `strategies.strategy.Study` over a results folder.
 
     Args:
@@ -65,12 +65,12 @@ class RecordedStudy:
         label: What a new folder's name starts with.
     """
 
-    folder: Folder
     observer: StackObserver
 
     def __init__(
         self, keys: Keys, watcher: Watcher, *, keep_refusal: bool = False, label: str = ""
     ) -> None:
+        super().__init__(watcher)
         self._asked, self._replaces = keys, ""
         self._resumed: Folder | None = None
         if keys.first.resume:
@@ -90,12 +90,11 @@ class RecordedStudy:
         refuse_idle_keys(configs)
         tuning.tuned_keys(keys)
         data_spec(configs)  # refuses now what it can
-        self._watcher, self._keep_refusal, self._label = watcher, keep_refusal, label
+        self._keep_refusal, self._label = keep_refusal, label
         self.timeouts = Timeouts(
             split_names(self._config.sites), self._config.wait, self._config.timeout
         )
         self.may_drop_sites = self._config.on_missing == "continue"
-        self._summary: Summary = {}
         self._entries: Sequence[Entry] = ()
         self._reported: Sequence[Entry] = ()
         self._begun = False
@@ -122,51 +121,37 @@ class RecordedStudy:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        config, began = self._config, time.monotonic()
+        config = self._config
         label = self._label or (config.dataset if config.dataset in NAMED_DATASETS else "study")
-        self.folder = self._resumed or Folder.create(config.output_dir, config.name, label)
-        with self.folder.locked():
-            self._summary = self.folder.summary_to_resume() if self._resumed else summaries.new()
-            try:
-                if not self._resumed:
-                    self.folder.write_config(self._keys)
-                    self.folder.write_summary(self._summary)
-                self._watcher.started(self.folder.path)
+        folder = self._resumed or Folder.create(config.output_dir, config.name, label)
+        try:
+            with self._writing(folder):
+                if self._resumed:
+                    self._summary = folder.summary_to_resume()
+                else:
+                    folder.write_config(self._keys)
+                    folder.write_summary(self._summary)
+                self._watcher.started(folder.path)
                 if self._replaces:
                     self.tell(Note(_RUN_ANEW.format(self._replaces)))
                 self.tell(Note(opening(self._keys.settings()), "progress"))
-                try:
-                    yield
-                finally:
-                    self._summary["seconds"] += time.monotonic() - began
-                self._finish()
-            except BaseException as error:
-                self._record_failure(error)
-                if isinstance(error, OSError):
-                    raise RunError(
-                        f"{error.filename or self.folder.path} could not be written "
-                        f"({error.strerror}). Finished runs are kept: make room, then `fedgen "
-                        f"resume {shlex.quote(str(self.folder.path))}`."
-                    ) from None
-                raise
-            finally:
-                if self._board:
-                    self._board.close()
-        self._watcher.finished(self.folder.path, self._summary)
+                yield
+        except OSError as error:
+            raise RunError(
+                f"{error.filename or folder.path} could not be written ({error.strerror}). "
+                "Finished runs are kept: make room, then "
+                f"`fedgen resume {shlex.quote(str(folder.path))}`."
+            ) from None
+        finally:
+            if self._board:
+                self._board.close()
 
-    def _record_failure(self, error: BaseException) -> None:
-        if not self._begun and (self._resumed or not self._keep_refusal):
-            if not self._resumed:
-                self.folder.discard()
-            return
-        stopped = isinstance(error, KeyboardInterrupt | SystemExit)
-        self._summary |= {
-            "status": "interrupted" if stopped else "failed",
-            "error": "" if stopped else str(error),
-        }
-        with suppress(OSError):  # the disk may be what failed
+    def _fail(self) -> None:
+        if self._begun or (self._keep_refusal and not self._resumed):
             self.folder.write_summary(self._summary)
             self.folder.publish()
+        elif not self._resumed:
+            self.folder.discard()
 
     def stacks(self, federation: Federation) -> Iterator[Stack]:
         study = f"{self.folder.path.name}, begun {self._summary['started'][:19]}"
@@ -316,9 +301,6 @@ class RecordedStudy:
         if self._saved_at - self._published_at > _PUBLISH_SECONDS:
             self.folder.publish()
             self._published_at = time.monotonic()
-
-    def tell(self, note: Note) -> None:
-        summaries.tell(self._summary, note, self._watcher.note)
 
     def _finish(self) -> None:
         self._summary["runs_finished"] = self._summary["runs_planned"]

@@ -4,12 +4,15 @@ A truth of NaN stands for the method's own mean, which is taken over all studies
 """
 
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 from scipy import special, stats
 
 import fedgen_flwr
+from fedgen_flwr.config.sweeps import Keys
+from fedgen_flwr.report.watcher import Watcher
 from tests.intervals.worlds import FRESH_ROWS, SLOPES, World, outputs_of, true_figures
 from tests.support import ROOT, command, run
 
@@ -169,7 +172,8 @@ def unpaired(rng):
 
 def measured_app(rng, world):
     """The figures of another app's one run, from its clients' answers."""
-    from fedgen_flwr.flower.measured.figures import ClientAnswer, risks
+    from fedgen_flwr.flower.measured.figures import ClientAnswer
+    from fedgen_flwr.flower.measured.record import Record
     from fedgen_flwr.flower.measured.replies import Score
 
     def true_errors(count):
@@ -178,14 +182,17 @@ def measured_app(rng, world):
     rows, errors = np.array(world.sizes * 2), true_errors(2 * len(world.sizes))
     is_unseen = np.arange(len(rows)) >= len(world.sizes)
     scores = map(Score, rng.binomial(rows, errors) / rows, rows)
-    found = risks(list(map(ClientAnswer, map(str, rows), is_unseen, scores)))
+    answers = list(map(ClientAnswer, map(str, range(len(rows))), is_unseen, scores))
+    record = Record(Keys.parse({"delta": 0.05}), Watcher(), "app")
+    with mock.patch.object(fedgen_flwr.Results, "report"), record.recording():
+        record.add_round(1, answers, 0)
+    found = fedgen_flwr.load(record.folder.path).means().iloc[0]
     truths = {
         "population_risk": errors[~is_unseen].mean(),
         "unseen_risk": true_errors(10_000).mean(),
     }
     for figure, truth in truths.items():
-        mean, margin = found[figure], found[f"{figure}_margin"]
-        yield Interval("another app", figure, 1, mean, mean - margin, mean + margin, truth)
+        yield Interval("another app", figure, 1, *ends(found, figure), truth)
 
 
 def drift_bands(rng, world):

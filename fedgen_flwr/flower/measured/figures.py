@@ -1,14 +1,14 @@
-"""Risks, intervals and certificates from the clients' scores of one model."""
+"""Risks and certificates from the clients' scores of one model."""
 
-import math
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from clients.protocol.run import RowSet
+from clients.protocol.standard_errors import NORMAL, error_of_a_share
 from clients.protocol.statistic import Figures
 from fedgen_flwr.analysis.intervals import estimate
 from fedgen_flwr.analysis.risks import spread_over_clients, with_gaps
@@ -45,23 +45,19 @@ def _by_set(clients: Sequence[ClientAnswer]) -> dict[str, list[tuple[Score, int]
     return {rows: scores for rows, scores in sets.items() if scores}
 
 
-def risks(clients: Sequence[ClientAnswer]) -> dict[str, float]:
-    """Return the risks and gaps, each with the `_margin` of its 95% interval."""
+def risks(clients: Sequence[ClientAnswer]) -> Figures:
+    """Return the risks and gaps, with the standard errors that a study would record."""
     figures: Figures = {}
-    for rows, scores in _by_set(clients).items():
-        values = pd.DataFrame([{**score.further, "risk": score.risk} for score, _ in scores])
+    for rows, scored in _by_set(clients).items():
+        scores = [score for score, _ in scored]
+        values = pd.DataFrame([{**score.further, "risk": score.risk} for score in scores])
         figures |= values.mean(skipna=False).add_prefix(f"{rows}_").to_dict()
-    figures = with_gaps(figures)
-    margin = _margin([client.held for client in clients if not client.unseen], of_rows=True)
-    figures["population_risk_margin"] = margin
-    if "generalization_error" in figures:
-        figures["generalization_error_margin"] = margin
-    if new := [client.held for client in clients if client.unseen]:
-        # A few clients can agree by luck, so their own rows set a floor.
-        of_new = float(np.max([_margin(new, of_rows=False), _margin(new, of_rows=True)]))
-        figures["unseen_risk_margin"] = of_new
-        figures["participation_gap_margin"] = math.hypot(of_new, margin)
-    return figures
+        if scores[0].is_error_rate:
+            units = len(scores) * statistics.harmonic_mean([score.rows for score in scores])
+            figures[f"{rows}_risk_se"] = error_of_a_share(figures[f"{rows}_risk"], units)
+        elif rows == RowSet.HELD_OUT:  # of a loss, only the spread over clients is known
+            figures[f"{rows}_risk_se"] = estimate(values["risk"].to_numpy()).reach / NORMAL
+    return with_gaps(figures)
 
 
 def spread(clients: Sequence[ClientAnswer]) -> dict[str, float]:
@@ -73,21 +69,6 @@ def spread(clients: Sequence[ClientAnswer]) -> dict[str, float]:
     return spread_over_clients({rows: (own[0], own[1]) for rows, own in sets.items()})
 
 
-def _mean(scores: Sequence[Score]) -> float:
-    return float(np.mean([score.risk for score in scores]))
-
-
-def _margin(scores: Sequence[Score], *, of_rows: bool) -> float:
-    """Go by the rows, of which only an error rate tells the variance, or else by the clients."""
-    values, rows = np.array([(score.risk, score.rows) for score in scores]).T
-    if of_rows and scores[0].is_error_rate:
-        smoothed = (values * rows + 1) / (rows + 2)
-        error = math.sqrt((smoothed * (1 - smoothed) / rows).sum()) / len(scores)
-        return float(special.ndtri(0.975) * error)
-    found = estimate(values)
-    return found.high - found.mean
-
-
 def certificates(
     own: Sequence[Score], new: Sequence[Score], delta: float, new_if: About
 ) -> Verdicts:
@@ -95,8 +76,11 @@ def certificates(
     if reason := next(_obstacles([*own, *new]), ""):
         yield Withheld("all", reason)
         return
-    rows = np.array([score.rows for score in own])
-    evidence = held_out_evidence(_mean(own), rows, np.ones(len(own)), delta)
+    risk, rows = (
+        float(np.mean([score.risk for score in own])),
+        np.array([score.rows for score in own]),
+    )
+    evidence = held_out_evidence(risk, rows, np.ones(len(own)), delta)
     yield Granted("holdout", evidence, About(assumes="new rows"))
     if new:
         yield from new_client_bounds(np.array([score.risk for score in new]), delta, new_if)

@@ -1,6 +1,5 @@
 """A results folder for a model that FedGen did not train. It has one run, and no model."""
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.data import Repeats
-from clients.protocol.errors import Note, warning
+from clients.protocol.errors import warning
 from fedgen_flwr.analysis.meanings import UNLIMITED, USUAL
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.base import Verdicts, Withheld
@@ -19,9 +18,8 @@ from fedgen_flwr.flower.measured import figures
 from fedgen_flwr.flower.measured.figures import ClientAnswer
 from fedgen_flwr.report.claims import what_it_bounds
 from fedgen_flwr.report.watcher import Watcher
-from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.folder import Folder, Part, labelled
-from fedgen_flwr.results.summary import Summary
+from fedgen_flwr.study.recording import Recording
 from fedgen_flwr.study.results import Results
 
 _NEW_IF = {"app": About(assumes="random nodes"), "weights": About(assumes="random new clients")}
@@ -32,7 +30,7 @@ _PERSONAL = (
 )
 
 
-class Record:
+class Record(Recording):
     """Collects the rounds' scores, and stores them however the measurement ends.
 
     Args:
@@ -48,14 +46,15 @@ class Record:
         repeats: Repeats | None = None,
         guess_risk: float = np.nan,
     ) -> None:
-        self._keys, self._watcher, self._source = keys, watcher, source
+        super().__init__(watcher)
+        self._keys, self._source = keys, source
         self._repeats, self._guess_risk = repeats or Repeats(), guess_risk
-        self._summary: Summary = summaries.new() | {
+        self._summary |= {
             "runs_planned": 1,
             "foreign": {"source": source},
             "swept": [],
             "classes": [],
-            "intervals": "run",
+            "intervals": "corrected",
             "repeats": vars(self._repeats),
         }
         self._rounds: list[dict[str, float]] = []
@@ -65,10 +64,6 @@ class Record:
     def describe_app(self, run_config: Mapping[str, Any]) -> None:
         """Keep the app's own keys, by which `compare` tells runs apart."""
         self._summary["run_config"] = dict(run_config)
-
-    def tell(self, note: Note) -> None:
-        """Pass a note on, once."""
-        summaries.tell(self._summary, note, self._watcher.note)
 
     def add_round(
         self, round_: int, clients: Sequence[ClientAnswer], bytes_sent: int, lost: int = 0
@@ -98,34 +93,33 @@ class Record:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Span the measurement."""
-        config, began = self._keys.first, time.monotonic()
-        folder = Folder.create(config.output_dir, config.name, self._source)
-        with folder.locked():
-            folder.write_config(self._keys)
-            folder.write_summary(self._summary)
-            ending: Summary = {"status": "failed", "error": _NO_ROUND}
-            try:
-                yield
-                ending = {"status": "finished"} if self._rounds else ending
-            except BaseException as error:
-                ending["error"] = str(error) or type(error).__name__
-                raise
-            finally:
-                ending["seconds"] = time.monotonic() - began
-                self._summary |= ending
-                self._store(folder)
-        self._watcher.finished(folder.path, self._summary)
+        config = self._keys.first
+        with self._writing(Folder.create(config.output_dir, config.name, self._source)):
+            self.folder.write_config(self._keys)
+            self.folder.write_summary(self._summary)
+            yield
 
-    def _store(self, folder: Folder) -> None:
+    def _finish(self) -> None:
+        if self._rounds:
+            self._summary["status"] = "finished"
+        else:
+            self._summary |= {"status": "failed", "error": _NO_ROUND}
+        self._store()
+
+    def _fail(self) -> None:
+        if not self.folder.finished_runs():
+            self._store()
+
+    def _store(self) -> None:
+        results = Results(self.folder.path, self._summary)
         if self._rounds:
             self._summary["foreign"]["risk"] = self._clients[0].held.kind
-            folder.add_part(Part((0,), self._tables(), (), np.zeros((0, 0), np.float32), ()))
-            folder.publish()
-            results = Results(folder.path, self._summary)
+            self.folder.add_part(Part((0,), self._tables(), (), np.zeros((0, 0), np.float32), ()))
+            self.folder.publish()
             self._summary |= {"runs_finished": 1, "headline": results.headline()}
-        folder.write_summary(self._summary, with_copy=True)
+        self.folder.write_summary(self._summary, with_copy=True)
         if self._rounds:
-            Results(folder.path, self._summary).report()
+            results.report()
 
     def _tables(self) -> dict[str, pd.DataFrame]:
         last, clients = dict(self._rounds[-1]), self._clients

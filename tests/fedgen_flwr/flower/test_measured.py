@@ -411,3 +411,15 @@ def test_compare_names_what_differs_and_pools_the_seeds():
     expected = stats.ttest_ind([2.3, 6.3], [1.1, 3.1], equal_var=False).confidence_interval()
     assert table["population_risk_difference_high"][1] == pytest.approx(expected.high)
     assert "2 ± 13" in command("compare", "0.1-0", "0.1-2").out  # 2.1, to its interval's digits
+
+
+def test_an_apps_error_has_wilsons_interval_as_a_studys_has():
+    serve(fedgen_flwr.measured(quiet_server({})), nodes=2)
+    results = fedgen_flwr.load()
+    found, rows = results.means().iloc[0], results.clients["held_out_rows"].sum()
+    wilson = stats.binomtest(round(found["population_risk"] * rows), rows).proportion_ci(
+        method="wilson"
+    )
+    assert found[["population_risk_low", "population_risk_high"]].tolist() == pytest.approx(
+        wilson, abs=1e-4
+    )

@@ -98,6 +98,14 @@ def test_a_stored_models_export_predicts_as_the_model_did(place, stored):
     assert found[::7] == pytest.approx(READINGS[place]["predict"], abs=1e-4)
 
 
+@pytest.mark.parametrize("place", ["format-2/app", "format-3/app"])
+def test_an_apps_interval_keeps_its_width(place, stored):
+    results = fedgen_flwr.load(stored(place)[0])
+    found, margin = results.means().iloc[0], results.runs["population_risk_margin"].iloc[0]
+    width = found["population_risk_high"] - found["population_risk_low"]
+    assert width == pytest.approx(2 * margin, rel=0.03)
+
+
 def test_a_guarantee_keeps_the_limits_of_the_rules_that_it_was_made_under(stored):
     name, _ = stored("format-3/second-rules")
     (guarantee,) = fedgen_flwr.load(name).headline_to_print()["guarantee"]
