@@ -2,7 +2,8 @@
 
 import importlib
 import pkgutil
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -11,7 +12,7 @@ from pydantic import ConfigDict, TypeAdapter
 from clients.learners import registry
 from clients.learners.family import Family
 from clients.protocol.plugins import load_factory, own_fields
-from fedgen_flwr.config.keys import GROUPS, Auto
+from fedgen_flwr.config.keys import Auto, Config
 
 Value: TypeAlias = bool | int | float | str
 _PLAIN_TYPES = {"bool": bool, "int": int, "float": float, "str": str}
@@ -19,12 +20,18 @@ _PLAIN_TYPES = {"bool": bool, "int": int, "float": float, "str": str}
 
 @dataclass(frozen=True)
 class Key:
-    """A configuration key. One that `shapes` results must stay as it is when a study goes on."""
+    """A configuration key.
+
+    Attributes:
+        allowed: Its values in words, if its `kind` does not say them well.
+        shapes: Whether it can change a result, and so must stay as it is when a study goes on.
+    """
 
     default: Value
     kind: Any
     meaning: str = ""
     group: str = ""
+    allowed: str | None = None
     sweeps: bool = True
     shapes: bool = True
     is_for_sgd: bool = False
@@ -102,41 +109,43 @@ def _algorithms_keys() -> dict[str, Key]:
             owners.setdefault(name, []).append(key)
     merged = {}
     for name, keys in owners.items():
-        merged[name] = replace(keys[0], meaning=" ".join(key.meaning for key in keys))
-        if len({key.default for key in keys}) > 1:
-            meaning = " ".join(f"{key.meaning} Auto is {key.default:g}." for key in keys)
-            merged[name] = Key("auto", keys[0].kind | Auto, meaning)
+        default, kind = keys[0].default, keys[0].kind
+        meanings = [key.meaning for key in keys]
+        if any(key.default != default for key in keys):
+            default, kind = "auto", kind | Auto
+            meanings = [f"{key.meaning} Auto is {key.default:g}." for key in keys]
+        merged[name] = Key(default, kind, " ".join(meanings), "Built-in plug-ins")
     return merged
+
+
+def _core_keys() -> Iterator[tuple[str, Key]]:
+    group: Any
+    for group in reversed(Config.__bases__):
+        for field in group.model_fields.values():
+            kind, marks = field.rebuild_annotation(), field.metadata
+            yield (
+                field.alias,
+                Key(
+                    field.default,
+                    kind | Literal[field.default] if "open" in marks else kind,
+                    " ".join(field.description.split()),
+                    group.__doc__,
+                    field.title,
+                    sweeps="single" not in marks,
+                    shapes="practical" not in marks,
+                    is_for_sgd="for SGD" in marks,
+                ),
+            )
 
 
 OWN_KEYS = _algorithms_keys()
 """The keys of built-in plug-ins. Like a user's, each varies only in the settings that use it."""
-KEYS: dict[str, Key] = {}
+KEYS = dict(_core_keys())
 """The keys that need no plug-in of the user's, in the order in which a sweep goes through them."""
-for _title, _group in GROUPS.items():
-    for _field in _group.model_fields.values():
-        _kind = _field.rebuild_annotation()
-        KEYS[str(_field.alias)] = Key(
-            _field.default,
-            _kind | Literal[_field.default] if "open" in _field.metadata else _kind,
-            " ".join(str(_field.description).split()),
-            _title,
-            sweeps="single" not in _field.metadata,
-            shapes="practical" not in _field.metadata,
-            is_for_sgd="for SGD" in _field.metadata,
-        )
 DEFAULTS = {name: key.default for name, key in KEYS.items()}
 UNCHANGED = DEFAULTS | {"passes": 1}
 """What a `Config` has for a key that asks for nothing."""
-DOCUMENTED = KEYS | {
-    name: replace(key, group="Built-in plug-ins") for name, key in OWN_KEYS.items()
-}
-
-
-def owners_of(name: str) -> str:
-    """Say what a built-in plug-in's key needs, as it is typed."""
-    owners = [owner for owner in BUILT_IN["strategy"] if name in keys_of("strategy", owner)]
-    return f"strategy={' or '.join(owners)}"
+DOCUMENTED = KEYS | OWN_KEYS
 
 
 def shapes(name: str) -> bool:

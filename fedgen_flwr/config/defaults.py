@@ -7,16 +7,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 from clients.learners.family import DataFacts
-from clients.learners.registry import FAMILIES
 from clients.protocol.arrays import Array
-from clients.protocol.data import NAMED_DATASETS, DataSpec
+from clients.protocol.data import DataSpec
 from clients.protocol.model import Training
 from clients.protocol.run import Partition, is_split
 from fedgen_flwr.config.catalogue import Value
 from fedgen_flwr.config.keys import USUAL_ROUNDS, Config
 from fedgen_flwr.config.membership import Membership
 from fedgen_flwr.config.private_defaults import private_default
-from fedgen_flwr.config.sweeps import spell
 from strategies.data_summary import DataSummary
 
 _MOST_BASELINE_CLIENTS = 20
@@ -30,6 +28,7 @@ class Facts:
         clients: Who can take part, which follows from the study's largest n.
         asks_for_sgd: Whether some setting has a key that only SGD acts on.
         needs_secure_sums: Whether some setting's model does, under a policy.
+        has_frozen_layers: Whether the first model's file has them.
         count_rows: Returns [trials, clients, classes] for a split.
     """
 
@@ -38,12 +37,8 @@ class Facts:
     clients: Membership
     asks_for_sgd: bool
     needs_secure_sums: bool
+    has_frozen_layers: bool
     count_rows: Callable[[Partition, int], Array]
-
-    @property
-    def is_own(self) -> bool:
-        """Whether the data are the user's, and none of the named data sets."""
-        return self.spec.dataset not in NAMED_DATASETS or not self.data.simulated
 
     @cached_property
     def _squared_length(self) -> float:
@@ -57,50 +52,59 @@ class Facts:
     def form(self, config: Config) -> DataFacts:
         """Return what a model's family may know of the data."""
         shape, classes = self.data.schema.shape or (config.dimension,), self.data.schema.classes
-        return DataFacts(shape, len(classes), self.is_own, self._squared_length)
+        return DataFacts(shape, len(classes), self.clients.is_own, self._squared_length)
 
 
 class Default(NamedTuple):
-    """A key, what its `auto` is in words, and the same as a function."""
+    """What a key's `auto` is.
 
-    key: str
-    words: str
-    value: Callable[[Config, Facts], Value]
+    Attributes:
+        words: For the reference page, which puts each family's own value in place of `{}`.
+        rule: The same as a function. Without one, the model's family decides.
+    """
+
+    words: str = "{}"
+    rule: Callable[[Config, Facts], Value] | None = None
 
 
-def _of_family(key: str, otherwise: Value, config: Config, facts: Facts) -> Value:
-    family = config.family
+FALLBACKS = {name.replace("_", "-"): value for name, value in vars(Training()).items()}
+"""The defaults of a family that has none of its own."""
+FALLBACKS |= {"R": USUAL_ROUNDS, "passes": 1, "solver": "exact", "row-clip": 0.0}
+
+
+def _of_family(key: str, config: Config, facts: Facts) -> Value:
+    family, form = config.family, facts.form(config)
     if config.is_private:
-        steps = family.private_steps(config, facts.form(config))
+        steps = family.private_steps(config, form)
         if (value := private_default(key, config, steps, facts.data)) is not None:
             return value
-    return {**family.defaults, **family.defaults_for(config, facts.form(config))}.get(
-        key, otherwise
-    )
+    usual = {**FALLBACKS, "gamma": 1 / math.prod(form.shape), **family.defaults}
+    return family.defaults_for(config, form).get(key, usual[key])
 
 
-def _by_family(key: str, otherwise: Value, exceptions: str = "") -> Default:
-    """Return the row of a key that each family has its own default for."""
-    models: dict[Value, list[str]] = {}
-    for name, family in FAMILIES.items():
-        if key in family.defaults:
-            models.setdefault(family.defaults[key], []).append(f"`{name}`")
-    listed = [f"{spell(value)} for {', '.join(names)}" for value, names in models.items()]
-    last = "the model's own start" if otherwise == "auto" else spell(otherwise)
-    words = "; ".join([*listed, f"otherwise {last}" if listed else last]) + exceptions
-    return Default(key, words, lambda config, facts: _of_family(key, otherwise, config, facts))
+def _lr(config: Config, facts: Facts) -> Value:
+    """A family's step size goes with the family's own optimizer."""
+    if config.optimizer != "sgd" and config.family.defaults.get("optimizer", "sgd") == "sgd":
+        return 0.001
+    return _of_family("lr", config, facts)
+
+
+def _epochs(config: Config, facts: Facts) -> Value:
+    """Return 1 under `schedule=epochs`, where each row comes back in every round."""
+    is_one = config.schedule == "epochs" and not config.is_private
+    return 1 if is_one else _of_family("epochs", config, facts)
 
 
 def _weights(config: Config, facts: Facts) -> str:
     is_unequal = is_split(config.partition) and config.partition != "classes"
-    by_size = facts.is_own if config.partition == "natural" else is_unequal
+    by_size = facts.clients.is_own if config.partition == "natural" else is_unequal
     return "size" if by_size and not config.n else "uniform"
 
 
 def _solver(config: Config, facts: Facts) -> Value:
     if not config.family.algorithm or (facts.asks_for_sgd and config.family.has_sgd):
         return "sgd"
-    return _of_family("solver", "exact", config, facts)
+    return _of_family("solver", config, facts)
 
 
 def _secure_sums(config: Config, facts: Facts) -> bool:
@@ -109,135 +113,103 @@ def _secure_sums(config: Config, facts: Facts) -> bool:
 
 
 def _baselines(config: Config, facts: Facts) -> bool:
-    are_few = config.partition == "natural" and 1 < int(config.K) <= _MOST_BASELINE_CLIENTS
+    are_few = config.partition == "natural" and 1 < config.K <= _MOST_BASELINE_CLIENTS
     are_possible = config.unseen != "each" and not (config.secure_sums or config.holds_nothing_out)
     are_possible &= not facts.spec.is_private
-    return facts.is_own and are_few and config.family.gets_baselines and are_possible
+    return facts.clients.is_own and are_few and config.family.gets_baselines and are_possible
 
 
 _ON_A_TABLE = ". Your own table has [its own](data-reference.md#defaults-for-your-table)"
 _PRIVATE = ", and so has [`epsilon`](privacy.md#defaults)"
-_EPOCHS = _by_family(
-    "epochs", Training.epochs, ". It is 1 under `schedule=epochs`" + _ON_A_TABLE + _PRIVATE
-)
 
 
-_LR = _by_family(
-    "lr",
-    Training.lr,
-    ". It is 0.001 under Adam, and for `mlp` 0.01 above 1,000 inputs" + _ON_A_TABLE + _PRIVATE,
-)
-
-
-def _lr(config: Config, facts: Facts) -> Value:
-    """A family's step size goes with the family's own optimizer."""
-    if config.optimizer != "sgd" and config.family.defaults.get("optimizer", "sgd") == "sgd":
-        return 0.001
-    return _LR.value(config, facts)
-
-
-def _epochs(config: Config, facts: Facts) -> Value:
-    """Return 1 under `schedule=epochs`, where each row comes back in every round."""
-    is_one = config.schedule == "epochs" and not config.is_private
-    return 1 if is_one else _EPOCHS.value(config, facts)
-
-
-TABLE = (
-    _by_family(
-        "R",
-        USUAL_ROUNDS,
-        ", or fewer if the smallest client has too few rows for so many shards. "
+TABLE = {
+    # `Config.of` has filled in these two.
+    "R": Default(
+        "{}, or fewer if the smallest client has too few rows for so many shards. "
         "Under `epsilon` it is 1, unless another key needs rounds",
+        lambda config, _: config.R,
     ),
-    _by_family("passes", 1, ". Where `epsilon` has set R to 1, it is 10, or 40 for a network"),
-    Default(
-        "classes",
+    "passes": Default(
+        "1. Where `epsilon` has set R to 1, it is 10, or 40 for a network",
+        lambda config, _: config.passes,
+    ),
+    "classes": Default(
         "`none` for a model that predicts a number; for the SVM, `1 vs 6` on MNIST and 0 to 4 "
         "against 5 to 9 on digits; otherwise `all`",
         lambda _, facts: facts.spec.classes,
     ),
-    Default(
-        "partition",
+    "partition": Default(
         "`natural` where the data name clients, and otherwise `iid`",
         lambda _, facts: "natural" if facts.data.clients else "iid",
     ),
-    Default(
-        "n",
+    "n": Default(
         "100 for the named data sets, if they have that many, and otherwise 0. It is 0 for "
         "partitions that divide all rows, and under `dirichlet` what the rarest class allows",
         lambda config, facts: facts.clients.usual_n(config),
     ),
-    Default(
-        "K",
+    "K": Default(
         "every client that your own data name, and otherwise 10, or as many as the rows allow; "
         "under `held-out=0` one",
         lambda config, facts: facts.clients.usual_K(config),
     ),
-    Default(
-        "weights",
+    "weights": Default(
         "`size`, so that rows count the same, but `uniform` for the named data sets' own clients",
         _weights,
     ),
-    Default(
-        "solver",
+    "solver": Default(
         "`exact`, unless a key asks for something that only SGD does. For `logistic` it also "
         "needs a table, and at most 500 coefficients",
         _solver,
     ),
-    _EPOCHS._replace(value=_epochs),
-    _by_family("optimizer", Training.optimizer),
-    _by_family("depth", Training.depth),
-    _by_family("batch-size", Training.batch_size, ". Under `epsilon` a batch is the whole shard"),
-    _by_family("anneal", Training.anneal, _ON_A_TABLE),
-    _by_family(
-        "weight-decay",
-        Training.weight_decay,
-        ". For `trees` it is 3, and 10 if they predict a number",
+    "epochs": Default("{}. It is 1 under `schedule=epochs`" + _ON_A_TABLE + _PRIVATE, _epochs),
+    "optimizer": Default(),
+    "depth": Default(),
+    "batch-size": Default("{}. Under `epsilon` a batch is the whole shard"),
+    "anneal": Default("{}" + _ON_A_TABLE),
+    "weight-decay": Default("{}. For `trees` it is 3, and 10 if they predict a number"),
+    "intercept": Default("{}. On your own data it is true"),
+    "init": Default(),
+    "kernel": Default("{}" + _ON_A_TABLE),
+    "gamma": Default("1 / inputs" + _ON_A_TABLE),
+    "row-clip": Default("[the model's own](privacy.md#defaults)"),
+    "lr": Default(
+        "{}. It is 0.001 under Adam, and for `mlp` 0.01 above 1,000 inputs"
+        + _ON_A_TABLE
+        + _PRIVATE,
+        _lr,
     ),
-    _by_family("intercept", Training.intercept, ". On your own data it is true"),
-    _by_family("init", Training.init),
-    _by_family("kernel", Training.kernel, _ON_A_TABLE),
-    Default(
-        "gamma",
-        "1 / inputs" + _ON_A_TABLE,
-        lambda c, facts: _of_family("gamma", 1 / math.prod(facts.form(c).shape), c, facts),
-    ),
-    Default(
-        "row-clip",
-        "[the model's own](privacy.md#defaults)",
-        lambda config, facts: _of_family("row-clip", 0.0, config, facts),
-    ),
-    _LR._replace(value=_lr),
-    Default(
-        "augment",
+    "augment": Default(
         "true on `cifar10`",
         lambda config, _: config.dataset == "cifar10" and not config.family.is_light,
     ),
-    Default(
-        "secure-sums",
-        "true if a site's policy requires them, as every policy does for `trees`",
-        _secure_sums,
+    "secure-sums": Default(
+        "true if a site's policy requires them, as every policy does for `trees`", _secure_sums
     ),
-    Default(
-        "baselines",
+    "baselines": Default(
         "true for linear models and `mlp` on your own data with up to 20 clients, without secure "
         "sums or `epsilon`",
         _baselines,
     ),
-    Default(
-        "intervals",
+    "intervals": Default(
         "`pool` for the named data sets, and otherwise `corrected`",
-        lambda _, facts: "corrected" if facts.is_own else "pool",
+        lambda _, facts: "corrected" if facts.clients.is_own else "pool",
     ),
-)
+}
 """In the order in which they are filled in, so a row may read the keys above it."""
+
+
+def default_of(key: str, config: Config, facts: Facts) -> Value:
+    """Return what a key's `auto` becomes, in a setting whose earlier keys are filled in."""
+    rule = TABLE[key].rule
+    return rule(config, facts) if rule else _of_family(key, config, facts)
 
 
 def with_defaults(config: Config, facts: Facts) -> tuple[Config, dict[str, Value]]:
     """Return a setting with its defaults filled in, and what each key's default is."""
     defaults = {}
-    for key, _, value in TABLE:
-        defaults[key] = value(config, facts)
+    for key in TABLE:
+        defaults[key] = default_of(key, config, facts)
         if config[key] in ("auto", "scale"):
             config = config.updated({key: defaults[key]})
     return config, defaults

@@ -22,7 +22,7 @@ def evaluated_rounds(
     own_data = config.dataset not in NAMED_DATASETS
     has_features = own_data and "features" in config.family.input_keys
     untraced = trial >= _TRACED_TRIALS and config.schedule != "epochs"
-    if config.time_column or config.drift:  # the test for drift uses every round
+    if config.follows_time:  # the test for drift uses every round
         count = rounds
     elif not config.family.is_light:
         # Scoring a row costs about a third of training on it, and may take a fifth of the time.

@@ -22,7 +22,7 @@ def other_uses(config: Config) -> int:
 
 def training_rows(sizes: Sequence[int], config: Config) -> tuple[int, ...]:
     """Return how many rows each of a run's clients trains on, given how many it has."""
-    n, uses = int(config.n), other_uses(config)
+    n, uses = config.n, other_uses(config)
     if n and not n_is_a_budget(config):
         return (n,) * len(sizes)
     sizes = [n or size for size in sizes]

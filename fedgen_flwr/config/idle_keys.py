@@ -1,6 +1,7 @@
 """Refusing a key that nothing would act on, since the user expects that something does."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from clients.learners.base import SGD_KEYS
 from clients.protocol.data import NAMED_DATASETS, SYNTHETIC
@@ -17,47 +18,36 @@ SGD_ONLY = tuple(name for name, key in KEYS.items() if key.is_for_sgd)
 _OF_THE_MODEL = frozenset(name for name in KEYS if KEYS[name].group == KEYS["model"].group)
 _LEARNER_KEYS = _OF_THE_MODEL - {"model", "hidden", "init", "independent-init"} | {"contraction"}
 """The keys that a learner must list in `honours`."""
-_NEEDS: list[tuple[tuple[str, ...], str, Callable[[Config], bool]]] = [
-    (
-        ("dimension", "spread", "drift", "label-noise", "tail"),
-        f"dataset={SYNTHETIC}",
-        lambda c: c.dataset == SYNTHETIC,
-    ),
-    (("input-noise",), "noisy-clients above 0", lambda c: c.noisy_clients > 0),
-    (
-        ("held-out",),
-        "n=0",
-        lambda c: (
-            c.n == 0
-            or n_is_a_budget(c)
-            or (c["n"] == "auto" and is_split(c.partition))
-            or (c["n"] == "auto" and c.dataset not in NAMED_DATASETS and c.partition != "dirichlet")
+
+
+def _needs(c: Config) -> dict[str, tuple[bool, str]]:
+    """Return for the keys of the data and of the schedule whether they act, and what that takes."""
+    is_own = c.dataset not in NAMED_DATASETS
+    n_becomes_0 = is_split(c.partition) or (is_own and c.partition != "dirichlet")
+    synthetic = ("dimension", "spread", "drift", "label-noise", "tail")
+    return dict.fromkeys(synthetic, (c.dataset == SYNTHETIC, f"dataset={SYNTHETIC}")) | {
+        "input-noise": (c.noisy_clients > 0, "noisy-clients above 0"),
+        "held-out": (c.n == 0 or n_is_a_budget(c) or (c["n"] == "auto" and n_becomes_0), "n=0"),
+        "alpha": (
+            c.partition in ("dirichlet", "dirichlet-split", "unequal"),
+            "partition=dirichlet, dirichlet-split or unequal",
         ),
-    ),
-    (
-        ("alpha",),
-        "partition=dirichlet, dirichlet-split or unequal",
-        lambda c: c.partition in ("dirichlet", "dirichlet-split", "unequal"),
-    ),
-    (("classes-per-client",), "partition=classes", lambda c: c.partition == "classes"),
-    (("hidden",), "model=mlp", lambda c: "hidden" in c.family.input_keys),
-    (("kernel",), "features above 0", lambda c: c.features > 0),
-    (("momentum",), "optimizer=sgd", lambda c: c.optimizer in ("auto", "sgd")),
-    (("row-clip",), "epsilon", lambda c: c.is_private),
-    (("steps",), "schedule=steps", lambda c: c.schedule == "steps"),
-    (("epochs",), "schedule=shards or epochs", lambda c: c.schedule != "steps"),
-    (("passes",), "schedule=shards", lambda c: c.schedule == "shards"),
-]
+        "classes-per-client": (c.partition == "classes", "partition=classes"),
+        "hidden": ("hidden" in c.family.input_keys, "model=mlp"),
+        "kernel": (c.features > 0, "features above 0"),
+        "momentum": (c.optimizer in ("auto", "sgd"), "optimizer=sgd"),
+        "row-clip": (c.is_private, "epsilon"),
+        "steps": (c.schedule == "steps", "schedule=steps"),
+        "epochs": (c.schedule != "steps", "schedule=shards or epochs"),
+        "passes": (c.schedule == "shards", "schedule=shards"),
+    }
 
 
 def _lacking(configs: Sequence[Config]) -> dict[str, str]:
-    """Return the keys of the data and of the schedule that are idle, and why."""
-    return {
-        key: needed
-        for keys, needed, applies in _NEEDS
-        if not any(map(applies, configs))
-        for key in keys
-    }
+    """Return the keys that act in none of the settings, and what each needs."""
+    tables = list(map(_needs, configs))
+    acting = {key for table in tables for key, (acts, _) in table.items() if acts}
+    return {key: needed for key, (_, needed) in tables[0].items() if key not in acting}
 
 
 def refuse_idle_keys(configs: Sequence[Config]) -> None:
@@ -74,17 +64,17 @@ def check_learner_keys(
     configs: Sequence[Config], chosen: Sequence[frozenset[str]], infos: Mapping[str, ModelInfo]
 ) -> list[Note]:
     """Refuse a `chosen` key that no model honours, and warn where a user's model does not say."""
-    honoured: set[str] = set()
-    doubtful: dict[str, set[str]] = {}
+    doubtful: dict[str, set[str]] = defaultdict(set)
     for config, keys in zip(configs, chosen, strict=True):
         info = infos[config.model]
-        honoured |= set(info.honours or ())
         # A user's module declares nothing either, and its factory may read any key.
         if info.honours is None or (info.layout.tensors and ":" in config.model):
-            unsure = (keys & _LEARNER_KEYS) - set(info.honours or ())
-            doubtful.setdefault(config.model, set()).update(unsure)
+            doubtful[config.model] |= (keys & _LEARNER_KEYS).difference(info.honours or ())
+    unused = _LEARNER_KEYS.difference(
+        *doubtful.values(), *(i.honours or () for i in infos.values())
+    )
     for config, keys in zip(configs, chosen, strict=True):
-        for key in sorted((keys & _LEARNER_KEYS).difference(honoured, *doubtful.values())):
+        for key in sorted(keys & unused):
             raise InputError(
                 f"{key}={spell(config[key])} would have no effect: model={config.model} does not "
                 f"use it. Leave the key out, or choose a model that does. {KEYS[key].meaning}"

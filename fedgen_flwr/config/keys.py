@@ -1,6 +1,7 @@
 """Every configuration key that belongs to no plug-in: its type, its default and its meaning.
 
 A key that nodes act on is a field of `DataSpec`, `Partition` or `Training`, which has its default.
+A `title` says which values are allowed, where the type and its limits do not.
 """
 
 import math
@@ -18,6 +19,7 @@ from clients.protocol.run import Partition, Population, Tail
 
 MOST_ROUNDS = 1_000_000
 USUAL_ROUNDS = 10
+USUAL_HELD_OUT = 0.2
 
 T = TypeVar("T")
 Auto: TypeAlias = Literal["auto"]
@@ -41,6 +43,8 @@ Practical: TypeAlias = Annotated[T, "single", "practical"]
 
 
 class _Group(BaseModel):
+    """A section of the reference page. A subclass's docstring is its heading."""
+
     model_config = ConfigDict(
         frozen=True,
         extra="allow",
@@ -51,6 +55,8 @@ class _Group(BaseModel):
 
 
 class _Study(_Group):
+    """Study"""
+
     K: Open[Count] = AUTO
     """Clients that train."""
     n: Open[Whole] = AUTO
@@ -70,7 +76,9 @@ class _Study(_Group):
 
 
 class _Data(_Group):
-    dataset: Single[str] = DataSpec.dataset
+    """Data"""
+
+    dataset: Single[str] = Field(DataSpec.dataset, min_length=1, title="a name, a hub id or a path")
     """`digits`, `mnist`, `cifar10`, `femnist`, `synthetic-regression`, a hub id, a folder or a
     file."""
     subset: Single[str] = DataSpec.subset
@@ -127,6 +135,8 @@ class _Data(_Group):
 
 
 class _Clients(_Group):
+    """Clients"""
+
     partition: PartitionName | PartitionFile = "auto"
     """How rows go to clients: `iid`; `dirichlet`, where each client draws its mix of classes;
     `dirichlet-split`, where each class is divided among the clients; `classes`, from shards of the
@@ -138,7 +148,7 @@ class _Clients(_Group):
     """Under `partition=classes`, how many shards of the sorted rows a client gets."""
     population: Population = Partition.population
     """Measure the population risk on each client's rows beyond its n, or on the test split."""
-    held_out: Annotated[float, Field(ge=0, lt=1)] | Literal["plan", "checkpoint"] = 0.2
+    held_out: Annotated[float, Field(ge=0, lt=1)] | Literal["plan", "checkpoint"] = USUAL_HELD_OUT
     """The share of a client's rows held out when n is 0; under `tune`, as many again validate.
     `plan` chooses the share that makes the certificate small. `checkpoint` trains on every row, and
     certifies an earlier round's model on the later shards. Both use no more rows than n. With 0,
@@ -158,11 +168,17 @@ class _Clients(_Group):
 
 
 class _Model(_Group):
+    """Model and local training"""
+
     model: str = Training.model
     """`svm`, `logistic`, `linear`, `trees`, `mlp`, `cnn`, `resnet8`, `resnet20`, `resnet56`, or
     `module:factory` for an `nn.Module` or a learner. The synthetic regression needs `linear`.
     `effects` estimates odds ratios or differences, and does not predict."""
-    hidden: str = Training.hidden
+    hidden: str = Field(
+        Training.hidden,
+        pattern=r"^[1-9]\d{0,3}(-[1-9]\d{0,3}){0,19}$",
+        title="up to 20 widths from 1 to 9999, joined by hyphens, such as 200-200",
+    )
     """`mlp`: the widths of its hidden layers, joined by hyphens."""
     depth: Open[Annotated[int, Field(ge=1, le=10)]] = AUTO
     """`trees`: the levels of splits in each tree."""
@@ -221,6 +237,8 @@ class _Model(_Group):
 
 
 class _Schedule(_Group):
+    """Schedule and server"""
+
     schedule: ForSGD[Literal["shards", "epochs", "steps"]] = "shards"
     """What a client trains on in a round: one of R disjoint `shards`; all its rows, for `epochs`;
     or its part of a fixed number of `steps` over all its rows."""
@@ -241,7 +259,7 @@ class _Schedule(_Group):
     they are drawn in balanced cycles, and each has as many shards as visits."""
     secure_sums: Single[Open[bool]] = AUTO
     """Whether the sites mask their sums, so that the server sees only totals."""
-    epsilon: Epsilon = math.inf
+    epsilon: Epsilon = Field(math.inf, title="a number from 0.01 to 1000, or inf")
     """Makes the training differentially private for each training row, or each group; `inf` for no
     noise. See [differential privacy](privacy.md)."""
     row_clip: Open[Annotated[float, Field(ge=1e-6, le=1e6)]] = AUTO
@@ -249,6 +267,8 @@ class _Schedule(_Group):
 
 
 class _Measurement(_Group):
+    """Measurement"""
+
     update_noise: ForSGD[Amount] = Training.update_noise
     """The deviation of Gaussian noise on every client's update, for the PAC-Bayes bounds. It
     follows from the seed, so it gives no privacy."""
@@ -284,14 +304,22 @@ class _Measurement(_Group):
 
 
 class _Running(_Group):
-    device: Practical[str] = Training.device
+    """Running"""
+
+    device: Practical[str] = Field(
+        Training.device, pattern=r"^(auto|cpu|cuda(:\d+)?)$", title="auto, cpu, cuda or cuda:N"
+    )
     """`cpu`, `cuda` or `cuda:N`. Auto is a GPU if there is one."""
     memory: Practical[Annotated[float, Field(ge=0.001)]] = 2.0
     """The budget in GB for cached features, and for the models and client states of the runs that
     are trained together."""
     output_dir: Practical[str] = ""
     """Where results folders go: by default `FEDGEN_OUTPUT_DIR`, or else `~/fedgen-results`."""
-    name: Practical[str] = ""
+    name: Practical[str] = Field(
+        "",
+        pattern=r"^([^./\\\x00-\x1f][^/\\\x00-\x1f]*)?$",
+        title="a plain folder name, and use output-dir for its place",
+    )
     """The results folder's name; by default from the time."""
     resume: Practical[str] = ""
     """A results folder to continue, or to add trials or values to."""
@@ -330,10 +358,9 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
         if values.get("epsilon", math.inf) < math.inf and is_open and not needs_shards:
             # The noise weighs least in one large shard, and is tamed by averaging often.
             usual = {"R": 1, "passes": 10 if family.is_light else 40}
-        usual_share = cls.model_fields["held_out"].default
-        if not family.makes_predictions and values.get("held-out", usual_share) == usual_share:
-            values = values | {"held-out": 0.0}
         filled = {key: usual[key] for key in usual if values.get(key, "auto") == "auto"}
+        if not family.makes_predictions and values.get("held-out") in (None, USUAL_HELD_OUT):
+            filled["held-out"] = 0.0
         return cls.model_construct(**values | filled)
 
     @property
@@ -345,6 +372,11 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
     def is_private(self) -> bool:
         """Whether it trains with differential privacy."""
         return self.epsilon < math.inf
+
+    @property
+    def follows_time(self) -> bool:
+        """Whether a client's rows are in the order of time."""
+        return bool(self.time_column or self.drift)
 
     @property
     def family(self) -> Family:
@@ -368,8 +400,8 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
 
     def updated(self, values: Mapping[str, Any]) -> "Config":
         """Return the setting with other values for some keys, which are spelt with hyphens."""
-        names = {str(field.alias): name for name, field in Config.model_fields.items()}
-        return self.model_copy(update={names.get(key, key): value for key, value in values.items()})
+        by_field = {FIELD_NAMES.get(key, key): value for key, value in values.items()}
+        return self.model_copy(update=by_field)
 
     def __getitem__(self, key: str) -> Any:
         """Return the value of a key that is spelt with hyphens; None if the setting lacks it."""
@@ -377,12 +409,4 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
         return getattr(self, key.replace("-", "_"), extra.get(key))
 
 
-GROUPS: dict[str, type[BaseModel]] = {
-    "Study": _Study,
-    "Data": _Data,
-    "Clients": _Clients,
-    "Model and local training": _Model,
-    "Schedule and server": _Schedule,
-    "Measurement": _Measurement,
-    "Running": _Running,
-}
+FIELD_NAMES = {str(field.alias): name for name, field in Config.model_fields.items()}

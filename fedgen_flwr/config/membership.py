@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from clients.protocol.arrays import Array
 from clients.protocol.data import NAMED_DATASETS, SYNTHETIC, split_names
 from clients.protocol.errors import InputError, Note, listing, suggest
 from clients.protocol.run import dealt_names, is_split, unseen_rows
 from clients.protocol.seeds import Purpose, stream
-from fedgen_flwr.config.catalogue import DEFAULTS
 from fedgen_flwr.config.held_out import n_is_a_budget, other_uses, training_rows
-from fedgen_flwr.config.keys import Config
+from fedgen_flwr.config.keys import USUAL_HELD_OUT, Config
 from strategies.data_summary import DataSummary
 
 _MORE_ROUNDS = ", and set passes for more rounds on the same rows. Or set schedule=epochs."
@@ -31,38 +30,41 @@ class Members(NamedTuple):
 
 
 class Membership:
-    """Counts and draws the clients. All settings of a study draw from the same ones."""
+    """Counts and draws the clients. All settings of a study draw from the same ones.
 
-    def __init__(self, configs: Sequence[Config], data_summary: DataSummary) -> None:
-        self._data = data_summary
-        self._named_data = configs[0].dataset in NAMED_DATASETS and data_summary.simulated
-        self._synthetic = self._named_data and configs[0].dataset == SYNTHETIC
-        self._largest_K = max(_USUAL_K if c["K"] == "auto" else c.K for c in configs)
+    Attributes:
+        is_own: Whether the data are the user's, and none of the named data sets.
+        fixed_unseen: The named clients that never train, by a key or by their site's role.
+    """
+
+    def __init__(self, configs: Sequence[Config], data: DataSummary) -> None:
+        self._data = data
+        self.is_own = configs[0].dataset not in NAMED_DATASETS or not data.simulated
+        self._synthetic = not self.is_own and configs[0].dataset == SYNTHETIC
+        self._largest_K = max(map(_asked_K, configs))
         self._largest_n = max(self._asked_n(c) if c["n"] == "auto" else c.n for c in configs)
         if len({c.unseen == "each" for c in configs}) > 1:
             raise InputError("unseen='each' cannot be swept with other values. Give it alone.")
-        named = data_summary.clients
-        asked = split_names(configs[0].unseen_clients)
+        named, asked = data.clients, split_names(configs[0].unseen_clients)
         for name in asked:
-            if name not in data_summary.clients:
+            if name not in named:
                 raise InputError(
                     f"unseen-clients: there is no client {name!r}.{suggest(name, named)} "
                     f"The data name {listing(named) or 'no clients; set client-column'}."
                 )
-        self.fixed_unseen = tuple(
-            n for n in data_summary.clients if n in asked or data_summary.site_of[n].unseen
-        )
-        self._candidates = [name for name in data_summary.clients if name not in self.fixed_unseen]
+        self.fixed_unseen = tuple(n for n in named if n in asked or data.site_of[n].unseen)
+        candidates = [name for name in named if name not in self.fixed_unseen]
         self._floor = max(self._largest_n, 1)
-        self._eligible = [n for n in self._candidates if data_summary.clients[n].rows > self._floor]
+        self._eligible = [name for name in candidates if named[name].rows > self._floor]
+        self._too_small = [name for name in candidates if named[name].rows <= self._floor]
         self._dealt: dict[object, Members] = {}
 
     def notes(self) -> list[Note]:
         """Say which named clients are too small to be drawn."""
-        if not (small := sorted(set(self._candidates) - set(self._eligible))):
+        if not (small := self._too_small):
             return []
         size = "only one row" if self._floor == 1 else f"{self._floor} rows or fewer"
-        share = f"{len(small)} of the {len(self._candidates)} clients"
+        share = f"{len(small)} of the {len(small) + len(self._eligible)} clients"
         return [Note(f"Left out for having {size}: {share} ({listing(small, 5)}).")]
 
     @property
@@ -72,36 +74,31 @@ class Membership:
 
     def floor(self, config: Config) -> int:
         """Return the size up to which named clients are left out, or 0 if none is."""
-        some = config.partition == "natural" and len(self._eligible) < len(self._candidates)
-        return self._floor if some else 0
+        return self._floor if config.partition == "natural" and self._too_small else 0
 
     def _asked_n(self, config: Config) -> int:
         """Return what `n=auto` means where the data are large enough."""
         if config.shard_size:
             return config.R * config.shard_size
-        return _USUAL_N if self._named_data and not is_split(config.partition) else 0
+        return 0 if self.is_own or is_split(config.partition) else _USUAL_N
 
     def usual_n(self, config: Config) -> int:
         """Return what `n=auto` means."""
         n = self._asked_n(config)
         if config.shard_size or self._synthetic or config.partition not in ("iid", "dirichlet"):
             return n
-        K = _USUAL_K if config["K"] == "auto" else config.K
+        K = _asked_K(config)
         if config.partition == "dirichlet" and self._data.schema.classes:
             return self._dirichlet_n(config, K, n)
         each = self._rows_to_deal(config) // K
         set_aside = 0 if n_is_a_budget(config) else other_uses(config)
-        if n <= each - set_aside:
-            return n
-        return 0  # which is all but the held-out share
+        return n if n <= each - set_aside else 0  # 0 is all but the held-out share
 
     def _dirichlet_n(self, config: Config, K: int, asked: int) -> int:
         """Return an n at which K clients' mixes seldom want more of a class than there is."""
-        classes, rarest = (
-            len(self._data.schema.classes),
-            self._data.descriptions[0].rarest_class_rows,
-        )
-        rarest = rarest * self._rows_to_deal(config) // self._data.rows
+        data = self._data
+        classes = len(data.schema.classes)
+        rarest = data.descriptions[0].rarest_class_rows * self._rows_to_deal(config) // data.rows
         deviation = math.sqrt((classes - 1) / classes**2 / (classes * config.alpha + 1) / K)
         if asked and K * asked * min(1 / classes + deviation, 1) <= rarest:
             return asked
@@ -110,7 +107,7 @@ class Membership:
 
     def _rows_to_deal(self, config: Config) -> int:
         """Return how many rows are left once the unseen clients have theirs."""
-        unseen = 0 if config.unseen == "each" else int(self._unseen(config))
+        unseen = self._unseen(config)
         return self._data.rows - unseen * unseen_rows(self._data.rows, unseen)
 
     def usual_K(self, config: Config) -> int:
@@ -118,42 +115,41 @@ class Membership:
         if config.holds_nothing_out and config.partition == "iid":
             return 1
         if config.partition == "natural":
-            return _USUAL_K if self._named_data else self._available(config)
+            return self._available(config) if self.is_own else _USUAL_K
         if self._synthetic:
             return _USUAL_K
         each = _FEWEST_ROWS_EACH.get(config.partition, 5)
         if config.n:
-            each = int(config.n) + other_uses(config)
+            each = config.n + other_uses(config)
         return min(max(self._rows_to_deal(config) // each, 1), _USUAL_K)
 
-    def _unseen(self, config: Config) -> int | Literal["each"]:
-        """Turn a share of unseen clients into a count."""
+    def _unseen(self, config: Config) -> int:
+        """Return how many clients are drawn to be unseen, where the key may give a share."""
         if not isinstance(share := config.unseen, float):
-            return share
+            return 0 if share == "each" else share
         if config.partition == "natural":
             return max(1, round(share * len(self._eligible)))
         # Of the largest K, so that a sweep shares its unseen clients.
         return max(1, round(share / (1 - share) * self._largest_K))
 
     def _available(self, config: Config) -> int:
-        unseen = self._unseen(config)
-        return len(self._eligible) - (1 if unseen == "each" else unseen)
+        return len(self._eligible) - (1 if config.unseen == "each" else self._unseen(config))
 
     def counted(self, config: Config, *, takes_all: bool) -> dict[str, object]:
         """Return `unseen` and `n` as counts, or refuse them if the data have too few for that.
 
         A setting `takes_all` of the named clients unless it was given K.
         """
-        K, n, unseen = int(config.K), int(config.n), self._unseen(config)
+        K, n, unseen = config.K, config.n, self._unseen(config)
         if config.partition == "natural":
-            self._require_named_clients(config, takes_all=takes_all and not self._named_data)
-        elif max(K, int(unseen)) > _MOST_CLIENTS:
+            self._require_named_clients(config, takes_all=takes_all and self.is_own)
+        elif max(K, unseen) > _MOST_CLIENTS:
             raise InputError(
                 f"K={K}, unseen={unseen}: the limit is {_MOST_CLIENTS:,} clients. Lower it."
             )
         elif not is_split(config.partition):
-            n = self._dealt_rows(config, K, int(unseen))
-        return {"n": n, "unseen": unseen}
+            n = self._dealt_rows(config, unseen)
+        return {"n": n, "unseen": "each" if config.unseen == "each" else unseen}
 
     def _require_named_clients(self, config: Config, *, takes_all: bool) -> None:
         available = len(self._eligible)
@@ -162,23 +158,23 @@ class Membership:
                 f"unseen={config.unseen}: {listing(self.fixed_unseen)} are unseen already. Use "
                 "one way."
             )
-        if takes_all and self._largest_n and available < len(self._candidates):
-            name = next(name for name in self._candidates if name not in self._eligible)
+        if takes_all and self._largest_n and self._too_small:
+            name = self._too_small[0]
             rows = self._data.clients[name].rows
             raise InputError(
                 f"Client {name!r} has {rows} rows: too few to train on {self._largest_n} and hold "
                 f"some out. Lower n, or set K (at most {available}) to draw from the larger "
                 "clients only."
             )
-        if not 1 <= int(config.K) <= self._available(config):
+        if not 1 <= config.K <= self._available(config):
             raise InputError(
-                f"K={max(int(config.K), 1)} and unseen={config.unseen} need more than the "
+                f"K={max(config.K, 1)} and unseen={config.unseen} need more than the "
                 f"{available} clients that have over {self._largest_n} rows. Lower K, unseen or n."
             )
 
-    def _dealt_rows(self, config: Config, K: int, unseen: int) -> int:
+    def _dealt_rows(self, config: Config, unseen: int) -> int:
         """Return each dealt client's n, if the data have that many rows."""
-        data_summary, n = self._data, int(config.n)
+        K, n, rows = config.K, config.n, self._data.rows
         if self._synthetic:
             if not n or config.noisy_clients or (K + unseen) * (n + 50) * config.dimension > 2e8:
                 raise InputError(
@@ -186,10 +182,8 @@ class Membership:
                     "values in K × n × dimension. Change those keys."
                 )
             return n
-        if unseen and not unseen_rows(data_summary.rows, unseen):
-            raise InputError(
-                f"unseen={unseen} is too many for {data_summary.rows:,} rows. Lower it."
-            )
+        if unseen and not unseen_rows(rows, unseen):
+            raise InputError(f"unseen={unseen} is too many for {rows:,} rows. Lower it.")
         each = self._rows_to_deal(config) // K
         if n_is_a_budget(config):
             n, most = n or each, each
@@ -199,7 +193,7 @@ class Membership:
             units = "groups" if config.group_column else "rows"
             raise InputError(
                 f"K={K} clients with n={max(n, 1)} training {units}, and {units} to hold out, need "
-                f"more than the {data_summary.rows:,} {units} that can be dealt. Lower K or n"
+                f"more than the {rows:,} {units} that can be dealt. Lower K or n"
                 + (f" (at this K, to {most} or less)." if most > 0 else ".")
             )
         return n
@@ -216,24 +210,23 @@ class Membership:
         elif is_split(config.partition):
             shards = min(min(split_members(config, sizes).rows) for sizes in split_sizes())
         else:
-            shards = training_rows([0] * int(config.K), config)[0]
-        return shards * int(config.K) // (config.per_round or int(config.K))
+            shards = training_rows([0] * config.K, config)[0]
+        return shards * config.K // (config.per_round or config.K)
 
     def check_shards(self, config: Config, *, all_rows: bool) -> None:
         """Refuse a schedule whose shards would be too small."""
-        visits = _shards(config, all_rows=all_rows)
+        shards = _shards(config, all_rows=all_rows)
         if n_is_a_budget(config) or (is_split(config.partition) and not config.n):
             return  # `check_rows` sees each trial's clients
-        if config.partition != "natural":
-            if visits > int(config.n):
-                raise InputError(
-                    f"R={config.R} needs {visits} shards, but a client has only n={config.n} rows. "
-                    f"Lower R or raise n{_MORE_ROUNDS}"
-                )
-            return
-        for name in sorted(self._eligible, key=lambda name: self._data.clients[name].rows):
+        if config.partition == "natural":
+            names = tuple(self._eligible)
             self.check_rows(
-                config, Members((name,), self._rows(config, [name]), ()), all_rows=all_rows
+                config, Members(names, self._rows(config, names), ()), all_rows=all_rows
+            )
+        elif shards > config.n:
+            raise InputError(
+                f"R={config.R} needs {shards} shards, but a client has only n={config.n} rows. "
+                f"Lower R or raise n{_MORE_ROUNDS}"
             )
 
     def check_rows(self, config: Config, members: Members, *, all_rows: bool) -> None:
@@ -265,7 +258,7 @@ class Membership:
     def _rows(self, config: Config, names: Sequence[str]) -> tuple[int, ...]:
         sizes = [self._data.clients[name].rows for name in names]
         rows = training_rows(sizes, config)
-        if config.n or config.held_out != DEFAULTS["held-out"]:
+        if config.n or config.held_out != USUAL_HELD_OUT:
             return rows
         # By default a small site holds out as many rows as its policy needs for a score.
         limits = (self._data.site_of[name] for name in names)
@@ -283,15 +276,11 @@ class Membership:
 
         Those that the first model has `met` are drawn as unseen only if there are no others.
         """
-        K, unseen = int(config.K), 0 if config.unseen == "each" else int(config.unseen)
+        K, unseen = config.K, self._unseen(config)
         if config.partition != "natural":
             if (key := (K, config.n, unseen, config.held_out)) not in self._dealt:
-                names = (
-                    dealt_names(K),
-                    training_rows([0] * K, config),
-                    dealt_names(unseen, unseen=True),
-                )
-                self._dealt[key] = Members(*names)
+                rows = training_rows([0] * K, config)
+                self._dealt[key] = Members(dealt_names(K), rows, dealt_names(unseen, unseen=True))
             return self._dealt[key]
         order = stream(config.seed, Purpose.CLIENTS, trial).permutation(len(self._eligible))
         drawn = [self._eligible[at] for at in order if self._eligible[at] != left_out]
@@ -303,7 +292,7 @@ class Membership:
 
 def split_members(config: Config, sizes: Array) -> Members:
     """Return the members of a trial in which a split gave its clients so many rows."""
-    K, n = int(config.K), int(config.n)
+    K, n = config.K, config.n
     rows = training_rows(sizes[:K].tolist(), config)
     needed = n if n and n_is_a_budget(config) else max(n, 1) + other_uses(config)
     smallest = f"partition={config.partition!r} gives one client only {sizes.min()} rows"
@@ -313,8 +302,12 @@ def split_members(config: Config, sizes: Array) -> Members:
     return Members(dealt_names(K), rows, dealt_names(len(sizes) - K, unseen=True))
 
 
+def _asked_K(config: Config) -> int:
+    return _USUAL_K if config["K"] == "auto" else config.K
+
+
 def _shards(config: Config, *, all_rows: bool) -> int:
     """Return into how many shards a client's rows are cut at most."""
     if all_rows or config.schedule != "shards":  # the node checks the rows of `steps` as they come
         return 1
-    return -(-config.per_round * config.R // int(config.K)) if config.per_round else config.R
+    return -(-config.per_round * config.R // config.K) if config.per_round else config.R

@@ -1,11 +1,11 @@
 """The keys' documentation, and the files that repeat it: `make reference` rewrites them."""
 
-import re
 from itertools import groupby
 from pathlib import Path
 
 import tomli_w
 
+from clients.learners.registry import FAMILIES
 from fedgen_flwr.config import defaults
 from fedgen_flwr.config.catalogue import DOCUMENTED
 from fedgen_flwr.config.sweeps import spell
@@ -13,8 +13,21 @@ from fedgen_flwr.config.sweeps import spell
 
 def meaning(name: str) -> str:
     """Return what a key does, and what the table of defaults makes of it."""
-    key, words = DOCUMENTED[name], [row.words for row in defaults.TABLE if row.key == name]
-    return f"{key.meaning} `{key.default}` is {words[0]}." if words else key.meaning
+    key = DOCUMENTED[name]
+    if name not in defaults.TABLE:
+        return key.meaning
+    words = defaults.TABLE[name].words.format(_by_family(name))
+    return f"{key.meaning} `{key.default}` is {words}."
+
+
+def _by_family(name: str) -> str:
+    models: dict[object, list[str]] = {}
+    for model, family in FAMILIES.items():
+        if name in family.defaults:
+            models.setdefault(family.defaults[name], []).append(f"`{model}`")
+    listed = "".join(f"{spell(value)} for {', '.join(names)}; " for value, names in models.items())
+    last = "the model's own start" if name == "init" else spell(defaults.FALLBACKS.get(name))
+    return f"{listed}otherwise {last}" if listed else last
 
 
 def markdown() -> str:
@@ -42,7 +55,7 @@ def generated_files(root: Path) -> dict[Path, str]:
         ),
     }
     return {
-        path: re.split(re.escape(marker), path.read_text("utf-8"))[0] + marker + ending
+        path: path.read_text("utf-8").split(marker)[0] + marker + ending
         for path, (marker, ending) in endings.items()
     }
 

@@ -3,8 +3,8 @@
 import difflib
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TypeVar
 
 from clients.protocol.algorithm import HOOKS, Algorithm
 from clients.protocol.arrays import Array
@@ -15,10 +15,10 @@ from clients.protocol.plugins import build, declared, load_factory, overrides, o
 from clients.protocol.run import Partition, Plugin
 from fedgen_flwr.config import catalogue, held_out
 from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, UNCHANGED
-from fedgen_flwr.config.defaults import Facts, with_defaults
+from fedgen_flwr.config.defaults import Facts, default_of, with_defaults
 from fedgen_flwr.config.dictionary import read_dictionary, with_dictionary
 from fedgen_flwr.config.idle_keys import SGD_ONLY
-from fedgen_flwr.config.keys import Config
+from fedgen_flwr.config.keys import USUAL_HELD_OUT, Config
 from fedgen_flwr.config.membership import Membership
 from fedgen_flwr.config.requirements import check_requirements
 from fedgen_flwr.config.setting import Setting
@@ -37,7 +37,7 @@ def resolve(
 ) -> list[Setting]:
     """Resolve and check every combination of the keys.
 
-    `count_rows` is as in `Facts`, and `has_frozen_layers` is about the first model.
+    `count_rows` and `has_frozen_layers` are as in `Facts`.
     """
     configs = keys.settings()
     if len(classes := data.schema.classes) == 1:
@@ -57,17 +57,18 @@ def resolve(
             "Give each key one value."
         )
     needs_masks = any(config.family.needs_secure_sums for config in configs)
-    facts = Facts(spec, data, Membership(configs, data), bool(sgd_keys), needs_masks, count_rows)
+    clients = Membership(configs, data)
+    facts = Facts(spec, data, clients, bool(sgd_keys), needs_masks, has_frozen_layers, count_rows)
     settings = []
     for given in configs:
-        setting = _setting(given, keys, facts, stores_frozen_layers=has_frozen_layers)
+        setting = _setting(given, keys, facts)
         if R := _rounds_that_fit(setting, keys, facts):
-            fitted = given.updated({"R": R})
-            setting = _setting(fitted, keys, facts, stores_frozen_layers=has_frozen_layers)
-            setting = replace(setting, has_fitted_rounds=True)
+            setting = replace(
+                _setting(given.updated({"R": R}), keys, facts), has_fitted_rounds=True
+            )
         _check_algorithm(setting)
-        facts.clients.check_shards(setting.config, all_rows=setting.all_rows)
-        for name in facts.clients.left_out_in_turn(setting.config):
+        clients.check_shards(setting.config, all_rows=setting.all_rows)
+        for name in clients.left_out_in_turn(setting.config):
             labels = setting.labels | ({"left_out": name} if name else {})
             settings.append(replace(setting, labels=labels, left_out=name))
     _spell_mixed_labels(settings)
@@ -80,13 +81,12 @@ def resolve(
     return settings
 
 
-def _setting(given: Config, keys: Keys, facts: Facts, *, stores_frozen_layers: bool) -> Setting:
+def _setting(given: Config, keys: Keys, facts: Facts) -> Setting:
     filled, defaults = with_defaults(given, facts)
     check_requirements(filled, facts)
-    values: dict[str, Any] = facts.clients.counted(filled, takes_all=given["K"] == "auto")
+    values = facts.clients.counted(filled, takes_all=given["K"] == "auto")
     if given.strategy in catalogue.BUILT_IN["strategy"]:
         for name, key in catalogue.keys_of("strategy", given.strategy).items():
-            defaults[name] = key.default
             values[name] = key.default if given[name] in ("auto", None) else given[name]
     config = filled.updated(values)
 
@@ -98,14 +98,14 @@ def _setting(given: Config, keys: Keys, facts: Facts, *, stores_frozen_layers: b
         steps=steps,
         options=options,
         rounds=config.R * config.family.grows,
-        omits_frozen_layers=not stores_frozen_layers,
+        omits_frozen_layers=not facts.has_frozen_layers,
     )
     has_min_count = facts.data.min_count > 1
     algorithm = _algorithm(config, training, has_cell_rule=has_min_count)
     traits = build(algorithm, Algorithm)
     # A tree's sums are by node and bin, and no choice of inputs would keep those large.
     sums_inputs = not (traits.trains or config.family.needs_bins)
-    chosen = (k for k in keys.given if given[k] not in (DEFAULTS.get(k), defaults.get(k), None))
+    chosen = (key for key in keys.given if given[key] not in (DEFAULTS.get(key), defaults.get(key)))
     return Setting(
         config=config,
         labels={key.replace("-", "_"): config[key] for key in ("K", "n", "R", *keys.swept)},
@@ -209,14 +209,13 @@ def _deal(config: Config, facts: Facts) -> Partition:
         spare=spare,
         holds_out=config.held_out not in ("checkpoint", 0),
         trains_on_slice=config.holds_nothing_out,
-        in_time=bool(config.time_column or config.drift),
+        in_time=config.follows_time,
     )
 
 
 def _sgd_keys(configs: Sequence[Config]) -> list[str]:
     """Return the keys by which these settings ask for SGD in place of an exact solver."""
-    if not (configs := [config for config in configs if not config.is_private]):
-        return []
+    configs = [config for config in configs if not config.is_private]
     keys = [key for key in SGD_ONLY if any(config[key] != UNCHANGED[key] for config in configs)]
     if all(c.weight_decay == 0 for c in configs):
         keys = [key for key in keys if key != "weight-decay"]
@@ -225,13 +224,9 @@ def _sgd_keys(configs: Sequence[Config]) -> list[str]:
 
 
 def _set_by_sweep(given: Config, filled: Config, facts: Facts) -> tuple[str, ...]:
-    spec = data_spec([given])
-    asks_for_sgd = bool(_sgd_keys([given]))
-    spec = replace(spec, is_private=facts.spec.is_private, reserves=facts.spec.reserves)
-    if (spec, asks_for_sgd) == (facts.spec, facts.asks_for_sgd):
-        return ()
-    alone = with_defaults(given, replace(facts, spec=spec, asks_for_sgd=asks_for_sgd))[0]
-    return tuple(key for key in ("solver", "classes") if alone[key] != filled[key])
+    alone = replace(facts, spec=data_spec([given]), asks_for_sgd=bool(_sgd_keys([given])))
+    left_open = [key for key in ("solver", "classes") if given[key] == "auto"]
+    return tuple(key for key in left_open if default_of(key, filled, alone) != filled[key])
 
 
 def _spell_mixed_labels(settings: Sequence[Setting]) -> None:
@@ -280,13 +275,7 @@ def data_spec(configs: Sequence[Config]) -> DataSpec:
         image_size=tuple(config.family.image_size),
         is_private=any(config.is_private for config in configs),
         trains_on_slice=config.holds_nothing_out,
-        site="",
-        seeks_identifier=False,
-        only_columns=None,
-        quirks=(),
         dictionary=(),
-        reserves=True,
-        has_label=True,
     )
     if not config.dictionary:
         return spec
@@ -296,9 +285,8 @@ def data_spec(configs: Sequence[Config]) -> DataSpec:
 
 def pick(kind: type[T], config: Config, **replaced: object) -> T:
     """Build a dataclass from the keys that are named like its fields."""
-    names = (field.name for field in fields(kind))  # type: ignore[arg-type]
-    values = {name: getattr(config, name) for name in names if name not in replaced}
-    return kind(**values, **replaced)
+    values = {name: value for name, value in vars(config).items() if name in kind.__annotations__}
+    return kind(**values | replaced)
 
 
 def own_options(config: Config) -> Options:
@@ -317,15 +305,14 @@ def resolved_keys(keys: Keys, settings: Sequence[Setting], idle: frozenset[str])
 
     Keys that are `idle` stay as they were given, since a value for them would be refused.
     """
-    if any(setting.config.held_out != DEFAULTS["held-out"] for setting in settings):
+    if any(setting.config.held_out != USUAL_HELD_OUT for setting in settings):
         idle = (idle | {"n"}) - {"held-out"}  # with n filled in, held-out would have no effect
     given = {name: (default,) for name, default in DEFAULTS.items()} | keys.given
-    for name in DEFAULTS.keys() - idle - set(keys.swept):
-        values = {setting.config[name] for setting in settings} - {None}
-        if len(values) == 1 and KEYS[name].shapes:
-            given[name] = tuple(values)
-    if not keys.references():  # whose own keys may have the same names
-        for name in catalogue.OWN_KEYS.keys() - given.keys():
-            if values := {setting.config[name] for setting in settings} - {None}:
-                given[name] = tuple(values) if len(values) == 1 else ("auto",)
+    for name, key in catalogue.DOCUMENTED.items():
+        values = tuple({setting.config[name] for setting in settings} - {None})
+        if name in KEYS:
+            if len(values) == 1 and key.shapes and name not in (*idle, *keys.swept):
+                given[name] = values
+        elif values and not keys.references():  # a user's plug-in may have a key of that name
+            given.setdefault(name, values if len(values) == 1 else ("auto",))
     return Keys(given)

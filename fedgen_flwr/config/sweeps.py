@@ -12,16 +12,7 @@ from typing import Any
 
 from clients.protocol.data import split_names
 from clients.protocol.errors import InputError, suggest
-from fedgen_flwr.config.catalogue import (
-    BUILT_IN,
-    DOCUMENTED,
-    KEYS,
-    OWN_KEYS,
-    Key,
-    Value,
-    keys_of,
-    owners_of,
-)
+from fedgen_flwr.config.catalogue import BUILT_IN, DOCUMENTED, KEYS, OWN_KEYS, Key, Value, keys_of
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.values import MOST_SETTINGS, checked, split_sweep
 
@@ -172,10 +163,10 @@ def _values(name: str, value: object) -> tuple[Value, ...]:
 
 
 def _unknown_key(name: str, own: Mapping[str, Key]) -> InputError:
-    if name in OWN_KEYS:
+    if owners := [one for one in BUILT_IN["strategy"] if name in keys_of("strategy", one)]:
         return InputError(
-            f"{name} would have no effect: it needs {owners_of(name)}. Set that, or leave the "
-            "key out."
+            f"{name} would have no effect: it needs strategy={' or '.join(owners)}. Set that, or "
+            "leave the key out."
         )
     offer = suggest(_SYNONYMS.get(name.removeprefix("num-"), name), [*DOCUMENTED, *own])
     return InputError(f"There is no key {name!r}.{offer} `fedgen keys` lists the built-in ones.")

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -45,63 +46,43 @@ def checked(name: str, key: Key, value: Any) -> Value:
     words = BUILT_IN.get(name, ()) if key.is_text else re.findall(r"'([\w-]+)'", repr(key.kind))
     if isinstance(value, str) and value.strip().lower() in words:
         value = value.strip().lower()
-    try:
-        result: Value = key.adapter.validate_python(value)
-    except ValidationError:
-        pass
-    else:
+    with suppress(ValidationError):
+        result = key.adapter.validate_python(value)
         if isinstance(result, bool) or not isinstance(value, bool):  # True is no number here
-            _check_text(name, str(result))
+            if name in BUILT_IN and result != key.default:
+                _check_plugins(name, result)
             return result
-    schema = key.adapter.json_schema()
-    allowed = " or ".join(
-        _describe(kind) for kind in schema.get("anyOf", [schema]) if "pattern" not in kind
-    )
-    if name == "epsilon" and key.group:
-        allowed = "a number from 0.01 to 1000, or inf"
-    message = f"{name}={value!r} is not allowed. Give {allowed}."
+    message = f"{name}={value!r} is not allowed. Give {key.allowed or _describe(key)}."
     if key.sweeps and re.search(r"[\[\]();:]|\.\.|\d-\d", str(value)):
         message += f" A sweep lists its values with commas alone: {name}=a,b,c."
     raise InputError(message)
 
 
-def _check_text(name: str, text: str) -> None:
-    if name in BUILT_IN and (name, text) != ("metrics", "auto"):
-        optional = name in ("metrics", "local", "personalise")
-        plugins = split_names(text) if optional else [text]
-        for plugin in plugins:
-            _check_plugin(name, plugin)
-    if name == "device" and not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
-        raise InputError(f"device={text!r} is unknown. Give auto, cpu, cuda or cuda:N.")
-    if name == "hidden" and not re.fullmatch(r"[1-9]\d{0,3}(-[1-9]\d{0,3}){0,19}", text):
-        raise InputError(
-            f"hidden={text!r} is not allowed. Give up to 20 widths from 1 to 9999, joined by "
-            "hyphens, such as 200-200."
-        )
-    if name == "name" and (re.search(r"[/\\\x00-\x1f]", text) or text.startswith(".")):
-        raise InputError(
-            f"name={text!r} must be a plain folder name. Use output-dir for its place."
-        )
-    if name == "dataset" and not text:
-        raise InputError("dataset='' names nothing. Give a name, a hub id or a path.")
+def _check_plugins(key: str, text: str) -> None:
+    may_be_empty = key in ("metrics", "local", "personalise")
+    names = split_names(text) if may_be_empty else [text]
+    for name in names:
+        module, _, factory = name.partition(":")
+        if name not in BUILT_IN[key] and not re.fullmatch(_FACTORY, name):
+            choices = listing([*BUILT_IN[key], "module:factory"])
+            raise InputError(
+                f"{key}={name!r} is unknown.{suggest(name, BUILT_IN[key])} Give {choices}."
+            )
+        if module.endswith(".py"):
+            raise InputError(f"{key}={name!r} names a file. Write {module[:-3]}:{factory}.")
+        if (package := module.partition(".")[0]) in ("clients", "strategies", "experiments"):
+            raise InputError(
+                f"{key}={name!r}: {package} is one of FedGen's own packages. Rename your module."
+            )
 
 
-def _check_plugin(key: str, name: str) -> None:
-    module, _, factory = name.partition(":")
-    if name not in BUILT_IN[key] and not re.fullmatch(_FACTORY, name):
-        choices = listing([*BUILT_IN[key], "module:factory"])
-        raise InputError(
-            f"{key}={name!r} is unknown.{suggest(name, BUILT_IN[key])} Give {choices}."
-        )
-    if module.endswith(".py"):
-        raise InputError(f"{key}={name!r} names a file. Write {module[:-3]}:{factory}.")
-    if (package := module.partition(".")[0]) in ("clients", "strategies", "experiments"):
-        raise InputError(
-            f"{key}={name!r}: {package} is one of FedGen's own packages. Rename your module."
-        )
+def _describe(key: Key) -> str:
+    schema = key.adapter.json_schema()
+    kinds = schema.get("anyOf", [schema])
+    return " or ".join(_describe_kind(kind) for kind in kinds if "pattern" not in kind)
 
 
-def _describe(kind: dict[str, Any]) -> str:
+def _describe_kind(kind: dict[str, Any]) -> str:
     if "enum" in kind or "const" in kind:
         return " or ".join(map(repr, kind.get("enum", [kind.get("const")])))
     names = {"integer": "a whole number", "number": "a number", "boolean": "true or false"}

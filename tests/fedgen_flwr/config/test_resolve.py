@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ from clients.protocol.data import Column, Scaling, Schema
 from clients.protocol.errors import InputError
 from clients.protocol.messages import ClientInfo, Description
 from fedgen_flwr.config import defaults, requirements
+from fedgen_flwr.config.catalogue import DOCUMENTED, OWN_KEYS
 from fedgen_flwr.config.recipes import split_pairs
-from fedgen_flwr.config.resolve import resolve
+from fedgen_flwr.config.resolve import resolve, resolved_keys
 from fedgen_flwr.config.sweeps import Keys
 from strategies.data_summary import DataSummary
 from tests.support import DECLARED
@@ -160,6 +162,21 @@ def test_keys_that_do_not_go_together_are_refused(data, words, message, tmp_path
 
 
 def test_every_row_of_both_tables_has_a_case():
-    assert {row.key for row in defaults.TABLE} == {key for _, _, key, _ in DEFAULTS}
-    for row in requirements.TABLE:
-        assert any(message in row.message for *_, message in REFUSALS), row.message
+    assert defaults.TABLE.keys() == {key for _, _, key, _ in DEFAULTS}
+    with mock.patch("fedgen_flwr.config.resolve.check_requirements") as check:
+        resolved("declared", "epsilon=1")
+    for _, row in requirements.refusals(*check.call_args.args):
+        assert any(message in row for *_, message in REFUSALS), row
+
+
+def test_too_many_unseen_clients_are_refused_under_epsilon_too():
+    with pytest.raises(InputError, match="Lower K, unseen or n"):
+        resolved("declared", "epsilon=1 schedule=epochs unseen=2")
+
+
+def test_the_stored_keys_are_in_the_order_of_the_reference():
+    keys = Keys.parse({"classes": "all", "strategy": "fedadam,fedavgm,fedprox,fedsam"})
+    settings = resolve(keys, DataSummary((IMAGES,), IMAGES.schema), lambda *_: np.zeros(0))
+    stored = resolved_keys(keys, settings, frozenset()).given
+    assert len(stored.keys() & OWN_KEYS) > 2
+    assert list(stored) == [name for name in DOCUMENTED if name in stored]
