@@ -1,6 +1,6 @@
 """What a certificate is: its setting, the evidence that it needs, and its value."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from clients.protocol.algorithm import Round
@@ -33,7 +33,8 @@ class Withheld:
     reason: str
 
 
-Verdicts = Iterator[Granted | Withheld]
+Verdict = Granted | Withheld
+Verdicts = Iterator[Verdict]
 
 
 class Certificate:
@@ -41,15 +42,17 @@ class Certificate:
 
     Attributes:
         uses_training_rows: If so, its bounds must hold for every candidate that `tune` had.
-        takes_groups: Whether its bounds hold where only groups of rows are independent.
     """
 
     uses_training_rows = False
-    takes_groups = False
 
-    def applies(self, plan: Plan) -> bool:
-        """Whether the certificate is for this run; by default, for a classifier's last model."""
-        return bool(plan.run.task.classes) and not plan.run.checkpoint
+    def applies(self, setting: Setting, plan: Plan) -> bool:
+        """Whether the certificate is for this run.
+
+        By default it is for a classifier's last model, on rows that are independent one by one.
+        """
+        run = plan.run
+        return bool(run.task.classes) and not (run.checkpoint or setting.config.group_column)
 
     def with_needs(self, setting: Setting, plan: Plan) -> Plan:
         """Return the plan with the measurements and the kept models that this certificate needs."""
@@ -62,7 +65,3 @@ class Certificate:
     def judge(self, run: Entry) -> Verdicts:
         """Yield the bounds on a finished run, or why they are withheld; nothing if none applies."""
         raise NotImplementedError
-
-    def judge_all(self, runs: Sequence[Entry]) -> list[Verdicts]:
-        """Judge many runs. Override it in place of `judge` where that is much faster."""
-        return [self.judge(run) for run in runs]

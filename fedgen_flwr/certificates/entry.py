@@ -71,13 +71,11 @@ class Entry:
 
         A split by class leaves rows independent only given their labels, so it is for those labels.
         """
-        is_held_out = rows == RowSet.HELD_OUT
-        about = About(tolerance=self.setting.config.error_tolerance)
-        if self.setting.config.population == "test":
+        config, is_held_out = self.setting.config, rows == RowSet.HELD_OUT
+        about = About(tolerance=config.error_tolerance)
+        if config.population == "test":
             about = replace(about, rows="test split" if is_held_out else "training split")
-        by_class = (
-            not self.setting.has_independent_clients and self.setting.config.partition != "unequal"
-        )
+        by_class = not self.setting.has_independent_clients and config.partition != "unequal"
         if by_class and about.rows != "test split":
             about = replace(about, class_mix="held-out" if is_held_out else "training")
         return about

@@ -37,20 +37,15 @@ def effective_samples(rows: Array, weights: Array) -> int:
 
 def values(evidence: pd.DataFrame, delta: float) -> Array:
     """Return the bound for each row of a table with the columns of `Evidence`."""
-    method = evidence["method"].to_numpy()
-    empirical, samples, complexity, divisor = (
-        evidence[name].to_numpy(float) for name in ("empirical", "samples", "complexity", "divisor")
-    )
+    method = evidence["method"]
+    columns = ["empirical", "samples", "complexity", "divisor"]
+    empirical, samples, complexity, divisor = evidence[columns].to_numpy(float).T
     budget = np.maximum(complexity - np.log(delta), 0) / samples
-    candidates = {
+    shared_delta = np.exp(np.log(delta) - complexity.clip(0, 500))
+    bounds = {
         "kl": invert_kl(empirical, budget) / divisor,
         "root": empirical + np.sqrt(budget),
-        "binomial": binomial_limit(
-            np.round(empirical * samples), samples, np.exp(np.log(delta) - complexity.clip(0, 500))
-        )
-        / divisor,
+        "binomial": binomial_limit(np.round(empirical * samples), samples, shared_delta) / divisor,
     }
-    chosen = np.select(
-        [method == name for name in candidates], list(candidates.values()), empirical
-    )
+    chosen = np.select([method == name for name in bounds], list(bounds.values()), empirical)
     return np.minimum(chosen, 1)

@@ -27,9 +27,8 @@ class Holdout(Certificate):
     """The bound on the rows that the clients held out."""
 
     name = "holdout"
-    takes_groups = True
 
-    def applies(self, plan: Plan) -> bool:
+    def applies(self, setting: Setting, plan: Plan) -> bool:
         return not plan.run.checkpoint
 
     def judge(self, run: Entry) -> Verdicts:
@@ -58,7 +57,7 @@ class Checkpoint(Holdout):
     name = "checkpoint"
     uses_training_rows = True
 
-    def applies(self, plan: Plan) -> bool:
+    def applies(self, setting: Setting, plan: Plan) -> bool:
         return bool(plan.run.checkpoint)
 
 

@@ -1,7 +1,7 @@
 """Asking every certificate what it wants of a run, and what it makes of it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +10,7 @@ import pandas as pd
 from clients.protocol.data import Repeats
 from clients.protocol.run import RowSet
 from fedgen_flwr.certificates.about import About
-from fedgen_flwr.certificates.base import Certificate, Granted, Withheld
+from fedgen_flwr.certificates.base import Certificate, Granted, Verdict, Verdicts, Withheld
 from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.certificates.evidence import values
 from fedgen_flwr.certificates.holdout import Checkpoint, Holdout
@@ -23,16 +23,10 @@ from strategies.schedule import Plan
 CERTIFICATES = (LinearPacBayes(), NoisyUpdates(), Holdout(), Checkpoint(), NewClient())
 
 
-def _applies(certificate: Certificate, setting: Setting, plan: Plan) -> bool:
-    return certificate.applies(plan) and (
-        certificate.takes_groups or not setting.config.group_column
-    )
-
-
 def with_evidence(setting: Setting, plan: Plan) -> Plan:
     """Return the plan with all that the run must collect for its certificates."""
     for certificate in CERTIFICATES:
-        if setting.config.certificates and _applies(certificate, setting, plan):
+        if setting.config.certificates and certificate.applies(setting, plan):
             plan = certificate.with_needs(setting, plan)
     return plan
 
@@ -41,30 +35,29 @@ def certify(
     runs: Mapping[int, Entry], delta: float, describe: Callable[[About], str]
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the certificates of these numbered runs, and those withheld."""
-    verdicts: dict[int, list[Granted | Withheld]] = {}
-    for number, run in runs.items():
-        why = _obstacle_to_all(run)
-        verdicts[number] = [Withheld("all", why)] if why else []
-    eligible = {number: run for number, run in runs.items() if not verdicts[number]}
-    for certificate in CERTIFICATES:
-        own = {
-            number: run
-            for number, run in eligible.items()
-            if _applies(certificate, run.setting, run.plan)
-        }
-        for number, found in zip(own, certificate.judge_all([*own.values()]), strict=True):
-            verdicts[number] += [_in_its_study(one, own[number], certificate) for one in found]
-    for number, run in eligible.items():
-        config = run.setting.config
-        if config.group_column and (run.setting.model.scores_margins or config.update_noise):
-            reason = "they need independent training rows, and the rows of a group are not"
-            verdicts[number].append(Withheld("the bounds from the training rows", reason))
+    verdicts = {number: _verdicts(run) for number, run in runs.items()}
     figures = {number: run.progress.history[-1] for number, run in runs.items()}
     return as_tables(verdicts, delta, figures, describe)
 
 
+def _verdicts(run: Entry) -> Verdicts:
+    if reason := _obstacle_to_all(run):
+        yield Withheld("all", reason)
+        return
+    setting = run.setting
+    for certificate in CERTIFICATES:
+        if certificate.applies(setting, run.plan):
+            for verdict in certificate.judge(run):
+                yield _in_its_study(verdict, run, certificate)
+    if setting.config.group_column and (
+        setting.model.scores_margins or setting.config.update_noise
+    ):
+        reason = "they need independent training rows, and the rows of a group are not"
+        yield Withheld("the bounds from the training rows", reason)
+
+
 def as_tables(
-    verdicts: Mapping[int, Iterable[Granted | Withheld]],
+    verdicts: Mapping[int, Verdicts],
     delta: float,
     figures: Mapping[int, Mapping[str, float]],
     describe: Callable[[About], str],
@@ -90,37 +83,32 @@ def as_tables(
     return table, pd.DataFrame(withheld)
 
 
-def _for_any_of(candidates: int, verdict: Granted | Withheld) -> Granted | Withheld:
-    """Make a bound hold whichever candidate is picked, by giving each an equal share of delta."""
-    if candidates == 1 or isinstance(verdict, Withheld):
-        return verdict
-    if verdict.evidence.method == "fixed":
-        return Withheld(verdict.name, "it cannot allow for the choice that tune made")
-    complexity = verdict.evidence.complexity + math.log(candidates)
-    return replace(verdict, evidence=replace(verdict.evidence, complexity=complexity))
-
-
-def with_repeats(verdict: Granted | Withheld, repeats: Repeats) -> Granted | Withheld:
+def with_repeats(verdict: Verdict, repeats: Repeats) -> Verdict:
     """Say of a bound that it is about distinct rows, if copies were left out."""
     if isinstance(verdict, Withheld) or not repeats.copies:
         return verdict
     return replace(verdict, about=replace(verdict.about, distinct=True))
 
 
-def _in_its_study(
-    verdict: Granted | Withheld, run: Entry, certificate: Certificate
-) -> Granted | Withheld:
+def _in_its_study(verdict: Verdict, run: Entry, certificate: Certificate) -> Verdict:
     """Allow for the pick of `tune`, for clients that were never drawn, and for repeated rows."""
-    setting, rows = run.setting, RowSet.HELD_OUT
-    if certificate.uses_training_rows:
-        verdict, rows = _for_any_of(setting.candidates, verdict), RowSet.TRAINED
-    if isinstance(verdict, Granted) and not run.clients(rows).all():
-        verdict = replace(verdict, about=replace(verdict.about, drawn_only=True))
-    if isinstance(verdict, Granted) and (column := setting.config.group_column):
-        overlap = bool(setting.repeats.shared_groups)
-        about = replace(verdict.about, group_column=column, groups_may_overlap=overlap)
-        verdict = replace(verdict, about=about)
-    return with_repeats(verdict, setting.repeats)
+    if isinstance(verdict, Withheld):
+        return verdict
+    setting, evidence = run.setting, verdict.evidence
+    if certificate.uses_training_rows and setting.candidates > 1:
+        if evidence.method == "fixed":
+            return Withheld(verdict.name, "it cannot allow for the choice that tune made")
+        # With an equal share of delta for each candidate, it holds whichever is picked.
+        evidence = replace(evidence, complexity=evidence.complexity + math.log(setting.candidates))
+    rows = RowSet.TRAINED if certificate.uses_training_rows else RowSet.HELD_OUT
+    column = setting.config.group_column
+    about = replace(
+        verdict.about,
+        drawn_only=not run.clients(rows).all(),
+        group_column=column,
+        groups_may_overlap=bool(column and setting.repeats.shared_groups),
+    )
+    return with_repeats(Granted(verdict.name, evidence, about), setting.repeats)
 
 
 def shared_identifier(repeats: Repeats) -> str:
@@ -134,21 +122,21 @@ def shared_identifier(repeats: Repeats) -> str:
 
 
 def _obstacle_to_all(run: Entry) -> str:
-    history = run.setting.history
-    if run.plan.run.deal.trains_on_slice:
+    config, history, repeats = run.setting.config, run.setting.history, run.setting.repeats
+    if config.holds_nothing_out:
         return "held-out=0 leaves no rows that are new to the model"
-    if run.plan.run.deal.in_time:
+    if config.follows_time:
         return (
             "the rows follow time, and every bound assumes that their distribution stays the same"
         )
-    if not (run.plan.run.task.classes or run.setting.config.error_tolerance):
+    if not (run.plan.run.task.classes or config.error_tolerance):
         return (
             "the squared error is unbounded. With error-tolerance=X, the share of errors above X "
             "is certified"
         )
-    if reason := shared_identifier(run.setting.repeats):
+    if reason := shared_identifier(repeats):
         return reason
-    if run.setting.repeats.are_kept:
+    if repeats.are_kept:
         return "copies of a row may be both trained on and held out. Remove them from the file"
     if run.progress.lost:
         return "clients were dropped, so the risks cover another federation than was asked for"

@@ -1,7 +1,6 @@
 """The PAC-Bayes certificate of a two-class linear model. docs/derivations.md has the proof."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -28,31 +27,41 @@ class LinearPacBayes(Certificate):
 
     uses_training_rows = True
 
+    def applies(self, setting: Setting, plan: Plan) -> bool:
+        return setting.model.scores_margins and super().applies(setting, plan)
+
     def with_needs(self, setting: Setting, plan: Plan) -> Plan:
-        if not setting.model.scores_margins:
-            return plan
         early = {int(cut * plan.R) for cut in CUTS} - {0}
         priors = () if _against_learned_priors(setting, plan) else tuple(sorted(early))
         run = replace(plan.run, measurements=(*plan.run.measurements, _MARGINS))
         return replace(plan, run=run, kept_rounds=priors)
 
-    def judge_all(self, runs: Sequence[Entry]) -> list[Verdicts]:
-        probed = [run for run in runs if run.setting.model.scores_margins]
-        if not probed:
-            return [iter(()) for _ in runs]
-        empirical = np.array([_mean_tails(run) for run in probed])
-        samples, complexity = map(np.array, zip(*map(_grids, probed), strict=True))
-        budget = (complexity - math.log(runs[0].setting.config.delta)) / samples[..., None]
-        rough = invert_kl(empirical, budget[..., None], halvings=14)  # only to choose by
-        found = map(_verdicts, probed, rough, empirical, samples, complexity)
-        return [next(found) if run.setting.model.scores_margins else iter(()) for run in runs]
-
-
-def _mean_tails(run: Entry) -> Array:
-    """Return the mean of `MarginTails`, [cuts, scales, shifts]; NaN if a site has withheld them."""
-    if totals := totals_of(_MARGINS, run.progress.sums):
-        return totals[RowSet.TRAINED].sums["tails"] / run.weights(RowSet.TRAINED).sum()
-    return np.full((len(CUTS), len(SCALES), len(SHIFTS)), np.nan)
+    def judge(self, run: Entry) -> Verdicts:
+        total = totals_of(_MARGINS, run.progress.sums).get(RowSet.TRAINED)
+        if not total or np.isnan(total.sums["tails"]).any():
+            yield Withheld(
+                "pac-bayes-linear", "a site without masks has too few errors to send margins"
+            )
+            return
+        samples, complexity = _grids(run)
+        if samples[0] < FEWEST_SAMPLES:
+            yield Withheld("pac-bayes-linear", TOO_FEW_ROWS)
+            return
+        # The noisy copy's empirical risks and rough bounds to choose by, [cuts, scales, shifts].
+        empirical = total.sums["tails"] / run.weights(RowSet.TRAINED).sum()
+        budget = (complexity - math.log(run.setting.config.delta)) / samples[:, None]
+        bounds = invert_kl(empirical, budget[..., None], halvings=14)
+        risk = run.about(RowSet.TRAINED)
+        for name, divisors, about in (
+            ("pac-bayes-linear", special.ndtr(SHIFTS), risk),
+            ("pac-bayes-linear-randomised", np.ones(1), replace(risk, quantity="noisy")),
+        ):
+            choices = bounds[..., : len(divisors)] / divisors
+            cut, scale, shift = map(int, np.unravel_index(choices.argmin(), choices.shape))
+            terms = samples[cut], complexity[cut, scale], divisors[shift], SCALES[scale]
+            yield Granted(name, Evidence("kl", empirical[cut, scale, shift], *terms), about)
+        if run.plan.R > 1 and (reason := _against_learned_priors(run.setting, run.plan)):
+            yield Withheld("pac-bayes-linear's learned prior", reason)
 
 
 def _against_learned_priors(setting: Setting, plan: Plan) -> str:
@@ -64,31 +73,6 @@ def _against_learned_priors(setting: Setting, plan: Plan) -> str:
     if plan.sampled:
         return "not every client trains in every round"
     return "later rounds train on the early rounds' rows again" if plan.reuses_rows else ""
-
-
-def _verdicts(
-    run: Entry, bounds: Array, empirical: Array, samples: Array, complexity: Array
-) -> Verdicts:
-    """Choose the best of `bounds` [cuts, scales, shifts], which are for the noisy copy."""
-    if np.isnan(empirical).any():
-        yield Withheld(
-            "pac-bayes-linear", "a site without masks has too few errors to send margins"
-        )
-        return
-    if samples[0] < FEWEST_SAMPLES:
-        yield Withheld("pac-bayes-linear", TOO_FEW_ROWS)
-        return
-    risk = run.about(RowSet.TRAINED)
-    for name, divisors, what in (
-        ("pac-bayes-linear", special.ndtr(SHIFTS), risk),
-        ("pac-bayes-linear-randomised", np.ones(1), replace(risk, quantity="noisy")),
-    ):
-        choices = bounds[..., : len(divisors)] / divisors
-        cut, scale, shift = map(int, np.unravel_index(choices.argmin(), choices.shape))
-        terms = samples[cut], complexity[cut, scale], divisors[shift], SCALES[scale]
-        yield Granted(name, Evidence("kl", empirical[cut, scale, shift], *terms), what)
-    if run.plan.R > 1 and (reason := _against_learned_priors(run.setting, run.plan)):
-        yield Withheld("pac-bayes-linear's learned prior", reason)
 
 
 def _grids(run: Entry) -> tuple[Array, Array]:
@@ -108,9 +92,8 @@ def _grids(run: Entry) -> tuple[Array, Array]:
         kl = SCALES**2 / 2
         if index:
             cos = _cosine(run.model, run.progress.kept_models[str(early)])
-            distances = (SCALES[:, None] ** 2 + PRIOR_SCALES**2) / 2 - cos * np.outer(
-                SCALES, PRIOR_SCALES
-            )
+            scales = SCALES[:, None]
+            distances = (scales**2 + PRIOR_SCALES**2) / 2 - cos * (scales * PRIOR_SCALES)
             kl = distances.min(axis=1) + math.log(len(PRIOR_SCALES))
         samples[index], complexity[index] = count, kl + math.log(2 * choices * math.sqrt(count))
     return samples, complexity

@@ -12,6 +12,7 @@ from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.base import Certificate, Granted, Verdicts, Withheld
 from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.certificates.evidence import Evidence
+from fedgen_flwr.config.setting import Setting
 from strategies.schedule import Plan
 
 QUANTILE = 0.9
@@ -20,9 +21,7 @@ QUANTILE = 0.9
 class NewClient(Certificate):
     """A new client's expected risk, and the risk that most new clients stay below."""
 
-    takes_groups = True
-
-    def applies(self, plan: Plan) -> bool:
+    def applies(self, setting: Setting, plan: Plan) -> bool:
         return bool(plan.unseen)
 
     def judge(self, run: Entry) -> Verdicts:

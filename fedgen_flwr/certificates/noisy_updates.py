@@ -13,7 +13,14 @@ from clients.protocol.run import RowSet
 from fedgen_flwr import bounds
 from fedgen_flwr.bounds.risk import FEWEST_SAMPLES
 from fedgen_flwr.certificates.about import About
-from fedgen_flwr.certificates.base import TOO_FEW_ROWS, Certificate, Granted, Verdicts, Withheld
+from fedgen_flwr.certificates.base import (
+    TOO_FEW_ROWS,
+    Certificate,
+    Granted,
+    Verdict,
+    Verdicts,
+    Withheld,
+)
 from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.certificates.evidence import Evidence, effective_samples
 from fedgen_flwr.config.setting import Setting
@@ -27,15 +34,13 @@ class NoisyUpdates(Certificate):
 
     def observe(self, plan: Plan, round_: Round, sums: Sums) -> Arrays:
         """Return how far the noisy updates, and their mean, are from pure noise."""
-        if NOISE not in sums:
+        if not (noise := sums.get(NOISE)):
             return {}
         moved = round_.mean - round_.model
-        update = moved - sums[NOISE]["sum"] / (round_.share * plan.weights.sum())
+        update = moved - noise["sum"] / (round_.share * plan.weights.sum())
         variance = plan.run.training.update_noise**2 * (round_.weights @ round_.weights)
         of_the_mean = (2 * moved - update) @ update / (2 * variance)
-        return {name: sums[NOISE][name] for name in ("kl", "log_ratio")} | {
-            "of_the_mean": of_the_mean
-        }
+        return {"kl": noise["kl"], "log_ratio": noise["log_ratio"], "of_the_mean": of_the_mean}
 
     def judge(self, run: Entry) -> Verdicts:
         if not run.setting.config.update_noise:
@@ -80,7 +85,7 @@ def _outside_the_paper(run: Entry) -> str:
     return ""
 
 
-def _trajectory(run: Entry) -> Granted | Withheld:
+def _trajectory(run: Entry) -> Verdict:
     samples = effective_samples(run.sizes(RowSet.TRAINED), run.weights(RowSet.TRAINED))
     if samples < FEWEST_SAMPLES:
         return Withheld("pac-bayes-trajectory", TOO_FEW_ROWS)
@@ -110,7 +115,7 @@ def _theorems(run: Entry) -> Verdicts:
         yield _mean_over_repeats(run)
 
 
-def _mean_over_repeats(run: Entry) -> Granted | Withheld:
+def _mean_over_repeats(run: Entry) -> Verdict:
     """Theorem 3.1(i), with half of delta for it and a quarter for each of two estimates."""
     config, plan, name = run.setting.config, run.plan, "pac-bayes-rounds-mean"
     if any(repeat.failure for repeat in run.repeats):
