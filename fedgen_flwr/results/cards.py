@@ -76,13 +76,9 @@ class ModelCard:
         if not self.privacy:
             return self
         dataset = self.data.dataset if self.data.dataset in NAMED_DATASETS else PRIVATE_DATA
-        return replace(
-            self,
-            data=replace(
-                self.data, dataset=dataset, data_dir=""
-            ),  # a file may be named by its hash
-            trained_on=tuple(replace(rows, fingerprints=()) for rows in self.trained_on),
-        )
+        data = replace(self.data, dataset=dataset, data_dir="")  # a file may be named by its hash
+        trained_on = tuple(replace(rows, fingerprints=()) for rows in self.trained_on)
+        return replace(self, data=data, trained_on=trained_on)
 
     @property
     def family(self) -> Family:
@@ -117,7 +113,7 @@ def card_from(fields: Fields) -> ModelCard:
 
 def fields_of(card: ModelCard, names: set[str] | None = None) -> Fields:
     """Return a card as JSON has it: whole, or only the fields that are named."""
-    return dict(_adapter().dump_python(card, mode="json", include=names))
+    return _adapter().dump_python(card, mode="json", include=names)
 
 
 def as_changes(cards: Iterable[ModelCard]) -> Iterator[Fields]:

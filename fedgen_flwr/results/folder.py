@@ -7,7 +7,7 @@ import shutil
 import time
 import tomllib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import count
@@ -69,37 +69,33 @@ class Folder:
         """Make a new folder. An existing one is never reused."""
         parent = output_directory(output_dir)
         stem = name or f"{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+        path, attempts = parent / stem, count(2)
         try:
             parent.mkdir(parents=True, exist_ok=True)
-            for attempt in count(1):
-                path = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
-                try:
+            while True:
+                with suppress(FileExistsError):
                     path.mkdir()
-                except FileExistsError:
-                    if name:
-                        raise InputError(
-                            f"name={name!r}: {path} exists, and results are never overwritten. "
-                            "Choose another name, or go on with `fedgen resume`."
-                        ) from None
-                else:
-                    break
+                    return cls(path)
+                if name:
+                    raise InputError(
+                        f"name={name!r}: {path} exists, and results are never overwritten. "
+                        "Choose another name, or go on with `fedgen resume`."
+                    )
+                path = parent / f"{stem}-{next(attempts)}"
         except OSError as error:
             raise InputError(
                 f"output-dir={str(parent)!r} cannot be written to ({error.strerror}). Choose "
                 "another."
             ) from None
-        return cls(path)
 
     def discard(self) -> None:
         """Remove a folder that was just created and has no results."""
         shutil.rmtree(self.path, ignore_errors=True)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[object]:
         """Be the only writer. The system drops the lock if the process dies."""
-        lock = FileLock(self.path / ".lock", timeout=1)
         try:
-            lock.acquire()
+            return FileLock(self.path / ".lock").acquire(timeout=1)
         except Timeout:
             raise InputError(
                 f"Another process is writing {self.path}. Wait for it, or stop it."
@@ -108,10 +104,6 @@ class Folder:
             raise InputError(
                 f"{self.path} cannot be written to ({error.strerror}). Copy it elsewhere."
             ) from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def is_being_written(self) -> bool:
         """Whether a live process holds the lock."""
@@ -182,23 +174,14 @@ class Folder:
 
     def summary_to_resume(self) -> Summary:
         """Return the summary, or if it is damaged, enough of one to go on."""
-        if _read_json(self.path / "summary.json"):
-            return self.read_summary()
-        if copy := _read_json(self.path / "parts/summary.json"):
-            return migrate.summary(copy, self.path)
-        return summaries.new()
+        return migrate.summary(summaries.stored_in(self.path) or summaries.new(), self.path)
 
     def read_summary(self) -> Summary:
         """Return the summary, if this release can read the folder."""
-        if not (summary := _read_json(self.path / "summary.json")):
+        if not (summary := summaries.read(self.path / "summary.json")):
             raise InputError(
                 f"{self.path / 'summary.json'} is missing or damaged. The finished runs are kept, "
                 f"and `fedgen resume {shlex.quote(str(self.path))}` writes it anew."
-            )
-        version = summary["format_version"]
-        if version > summaries.FORMAT_VERSION:
-            raise InputError(
-                f"{self.path} has format {version}, from a later FedGen. Upgrade to open it."
             )
         return migrate.summary(summary, self.path)
 
@@ -213,11 +196,8 @@ class Folder:
             return None
         with _damage_explained(path):
             fields = unpack(path.read_bytes())
-            numbers, runs = (
-                fields.pop("numbers"),
-                [RunProgress(**run) for run in fields.pop("runs")],
-            )
-            return numbers, StackProgress(runs=runs, **fields)
+            runs = [RunProgress(**run) for run in fields.pop("runs")]
+            return fields.pop("numbers"), StackProgress(runs=runs, **fields)
 
     def add_part(self, part: Part) -> None:
         """Store a finished stack, which makes the checkpoint obsolete."""
@@ -311,16 +291,6 @@ def _stored_keys(table: dict[str, Any]) -> Keys:
     return Keys.parse(migrate.keys(table))
 
 
-def _read_json(path: Path) -> Summary:
-    """Return a summary, or nothing if it is missing or damaged."""
-    try:
-        summary = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return {}
-    is_ours = isinstance(summary, dict) and "format_version" in summary
-    return summary if is_ours else {}
-
-
 @contextmanager
 def _damage_explained(path: Path) -> Iterator[None]:
     try:
@@ -341,7 +311,7 @@ def list_folders(output_dir: str = "") -> list[Folder]:
     """Return the results folders, oldest first."""
 
     def started(path: Path) -> str:
-        summary = _read_json(path / "summary.json") or _read_json(path / "parts/summary.json")
+        summary = summaries.stored_in(path)
         if not summary and (path / "parts/config.toml").is_file():
             changed = (path / "parts/config.toml").stat().st_mtime
             return datetime.fromtimestamp(changed, UTC).isoformat()
@@ -354,16 +324,15 @@ def list_folders(output_dir: str = "") -> list[Folder]:
 def find_folder(results: str | Path = "", output_dir: str = "") -> Folder:
     """Return the folder at a path or with a name; by default the latest."""
     parent = output_directory(output_dir)
-    if results:
-        for path in (Path(results).expanduser(), parent / results):
-            if (path / "summary.json").is_file() or (path / "parts/config.toml").is_file():
-                return Folder(path.absolute())
-    folders = list_folders(output_dir)
-    if folders and not results:
-        return folders[-1]
     if not results:
+        if folders := list_folders(output_dir):
+            return folders[-1]
         raise InputError(f"There are no results in {parent}. Start a study with `fedgen run`.")
+    for path in (Path(results).expanduser(), parent / results):
+        if (path / "summary.json").is_file() or (path / "parts/config.toml").is_file():
+            return Folder(path.absolute())
+    names = (folder.path.name for folder in list_folders(output_dir))
     raise InputError(
         f"{str(results)!r} is no results folder, here or in {parent}."
-        f"{suggest(str(results), (f.path.name for f in folders))} `fedgen list` shows them."
+        f"{suggest(str(results), names)} `fedgen list` shows them."
     )

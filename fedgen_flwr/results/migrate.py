@@ -31,7 +31,7 @@ from clients.protocol.standard_errors import NORMAL, error_of_a_share
 from fedgen_flwr.config.catalogue import BUILT_IN, KEYS, OWN_KEYS
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.results.cards import Fields, ModelCard
-from fedgen_flwr.results.summary import FORMAT_VERSION, Summary, candidates_of
+from fedgen_flwr.results.summary import FORMAT_VERSION, Summary, candidates_of, stored_in
 
 _SERVER_KEYS = ("server-lr", "server-momentum", "server-epsilon")
 """Every old configuration has these, whether or not its strategy takes them."""
@@ -63,8 +63,8 @@ _IN_DOUBT = "if the rows are independent, which a warning puts in doubt"
 
 def is_from_an_earlier_release(folder: Path) -> bool:
     """Whether a results folder has an earlier format, even if its summary is damaged."""
-    if stored := _stored_summary(folder):
-        return bool(stored["format_version"] < FORMAT_VERSION)
+    if stored := stored_in(folder):
+        return stored["format_version"] < FORMAT_VERSION
     return _is_old(_stored_config(folder))
 
 
@@ -104,8 +104,10 @@ def _is_allowed(name: str, value: object) -> bool:
 
 
 def summary(stored: Summary, folder: Path) -> Summary:
-    """Return a summary with the entries that later formats added."""
-    if stored["format_version"] >= FORMAT_VERSION:
+    """Return a summary with the entries that later formats added. Refuse a later release's."""
+    if (version := stored["format_version"]) > FORMAT_VERSION:
+        raise InputError(f"{folder} has format {version}, from a later FedGen. Upgrade to open it.")
+    if version == FORMAT_VERSION:
         return stored
     added: Any = {"warnings": [note for note in stored.get("notes", ()) if "Warning: " in note]}
     upgraded: Summary = added | stored
@@ -125,10 +127,10 @@ def limits(stored: Summary, columns: Iterable[str]) -> dict[str, list[str]]:
     """Return the limits of a study's measures. Earlier formats have them only as columns."""
     if stored["format_version"] >= FORMAT_VERSION:
         return stored.get("limits", {})
-    found = {}
     pattern = r"population_(?!risk|personal_risk|fixed_rows)(.*)(?<!_se)"
-    for name in [match[1] for column in columns if (match := re.fullmatch(pattern, column))]:
-        found[name] = ["-inf", "inf"]
+    found = {
+        match[1]: ["-inf", "inf"] for name in columns if (match := re.fullmatch(pattern, name))
+    }
     for name in stored.get("metrics", ()):
         if reference := BUILT_IN["metrics"].get(name.replace("_", "-")):
             found[name] = list(map(str, build(Plugin("metrics", reference), Metric).limits))
@@ -160,7 +162,7 @@ def table(name: str, stored: pd.DataFrame, folder: Path) -> pd.DataFrame:
 
 def _with_standard_errors(stored: pd.DataFrame, folder: Path) -> pd.DataFrame:
     """Give error rates the standard errors that follow from their counts of rows."""
-    study = _stored_summary(folder)
+    study = stored_in(folder)
     if not study.get("classes") or "foreign" in study or "held_out_rows" not in stored:
         return stored
     if study["format_version"] >= FORMAT_VERSION:
@@ -203,7 +205,7 @@ def card_in_file(metadata: dict[str, str], path: Path) -> Fields:
     if int(metadata["format_version"]) >= FORMAT_VERSION:
         return fields
     # A card of format 1 does not say how its model was picked, but its folder does.
-    stored: Any = _stored_summary(path.parent) if path.name == "model.safetensors" else {}
+    stored: Summary = stored_in(path.parent) if path.name == "model.safetensors" else {}
     if stored and (headline := summary(stored, path.parent).get("headline")):
         return _picked(_card(fields), candidates_of(headline))
     return _card(fields)
@@ -281,14 +283,6 @@ def _old_fingerprint(dataset: Dataset) -> str:
     if dataset.groups:
         digest.update(dataset.groups.codes.tobytes())
     return digest.hexdigest()[:_OLD_FINGERPRINT_LENGTH]
-
-
-def _stored_summary(folder: Path) -> Any:
-    for name in ("summary.json", "parts/summary.json"):
-        with suppress(OSError, ValueError, RecursionError, TypeError):
-            if "format_version" in (stored := json.loads((folder / name).read_bytes())):
-                return stored
-    return {}
 
 
 def _stored_config(folder: Path) -> Fields:

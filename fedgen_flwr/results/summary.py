@@ -1,10 +1,13 @@
 """The content of summary.json."""
 
+import json
 import math
 import platform
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, Literal, TypeAlias, TypedDict
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, TypedDict, cast
 
 from clients.protocol import __version__
 
@@ -113,10 +116,8 @@ def new() -> Summary:
     """Return the summary of a study that has only just started."""
     versions = {"fedgen": __version__, "python": platform.python_version()}
     for package in ("flwr", "numpy", "numba", "torch"):
-        try:
+        with suppress(PackageNotFoundError):
             versions[package] = version(package)
-        except PackageNotFoundError:
-            continue
     return {
         "format_version": FORMAT_VERSION,
         "status": "running",
@@ -138,3 +139,19 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
     return f"{seconds:.0f} seconds" if seconds >= 1.5 else "a second"
+
+
+def read(path: Path) -> Summary:
+    """Return the summary in a file, as it was stored; nothing if it is missing or damaged."""
+    with suppress(OSError, ValueError, RecursionError):
+        if (
+            isinstance(summary := json.loads(path.read_bytes()), dict)
+            and "format_version" in summary
+        ):
+            return cast("Summary", summary)
+    return {}
+
+
+def stored_in(folder: Path) -> Summary:
+    """Return a folder's summary, or else its copy from the start of the study, or else nothing."""
+    return read(folder / "summary.json") or read(folder / "parts/summary.json")
