@@ -30,12 +30,12 @@ class AUC(Metric):
         if (classes := outputs.shape[1]) < 2:
             raise InputError("A ranking of the rows needs classes. Leave the metric out.")
         if classes == 2:
-            bins = labels * _BINS + _bin_of(outputs[:, 1] - outputs[:, 0])
+            scores = np.nan_to_num(outputs[:, 1] - outputs[:, 0]).clip(-_LARGEST, _LARGEST)
+            bins = labels * _BINS + bins_of(scores, _BINS, _SMALLEST, _RANGE)
             return {"counts": np.bincount(bins, minlength=2 * _BINS).reshape(2, -1)}
         chances = special.softmax(np.nan_to_num(outputs).astype(float), axis=1)
         each, width = np.arange(classes), _BINS_BY_CLASS
-        place = np.arcsinh(special.logit(chances)) / _RANGE_BY_CLASS
-        bins = ((place + 1) * width / 2).clip(0, width - 1).astype(int)
+        bins = bins_of(special.logit(chances), width, 1, _RANGE_BY_CLASS)
         bins += (2 * each + (labels[:, None] == each)) * width
         counts = np.bincount(bins.ravel(), minlength=2 * classes * width)
         return {"by_class": counts.reshape(classes, 2, width)}
@@ -56,8 +56,8 @@ class AUC(Metric):
 
     def rows_in_bins(self, sums: Arrays) -> Array | None:
         if "counts" in sums:
-            return np.asarray(sums["counts"].sum(axis=0))
-        return np.asarray(sums["by_class"].sum(axis=1, keepdims=True))
+            return sums["counts"].sum(axis=0)
+        return sums["by_class"].sum(axis=1, keepdims=True)
 
     def curve(self, sums: Arrays) -> Array | None:
         """The ROC curve, at fixed rates of false positives; of more classes, each one's AUC."""
@@ -72,9 +72,10 @@ class AUC(Metric):
         return np.array([grid, np.interp(grid, false, true), np.ones(len(grid))])
 
 
-def _bin_of(scores: Array) -> Array:
-    place = np.arcsinh(np.nan_to_num(scores).clip(-_LARGEST, _LARGEST) / _SMALLEST) / _RANGE
-    return np.asarray(((place + 1) * _BINS / 2).clip(0, _BINS - 1).astype(int))
+def bins_of(scores: Array, bins: int, smallest: float, reach: float) -> Array:
+    """Return each score's bin. The bins are equal steps of arcsinh(score / smallest), to ±reach."""
+    place = np.arcsinh(scores / smallest) / reach
+    return ((place + 1) * bins / 2).clip(0, bins - 1).astype(int)
 
 
 def _standard_error(counts: Array, units: float) -> float:
@@ -90,3 +91,17 @@ def area_under_curve(negatives: Array, positives: Array) -> float:
     """Return the AUC of two histograms of scores."""
     pairs = negatives.sum() * positives.sum()
     return float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else np.nan
+
+
+class OfTwoHistograms(Metric):
+    """A figure that is made from the AUC's histograms, of two classes' scores."""
+
+    title: str
+
+    def sums(self, outputs: Array, labels: Array) -> Arrays:
+        if outputs.shape[1] != 2:
+            raise InputError(f"{self.title} needs two classes. Leave it out, or set classes.")
+        return AUC().sums(outputs, labels)
+
+    def rows_in_bins(self, sums: Arrays) -> Array | None:
+        return AUC().rows_in_bins(sums)

@@ -2,19 +2,15 @@
 
 import numpy as np
 
-from fedgen_flwr import Array, Arrays, InputError, Metric
-from fedgen_flwr.metrics.auc import AUC
+from fedgen_flwr import Arrays
+from fedgen_flwr.metrics.auc import OfTwoHistograms
 
 
-class AveragePrecision(Metric):
+class AveragePrecision(OfTwoHistograms):
     """The mean, over the positive class's rows, of the precision at each one's score."""
 
+    title = "Average precision"
     limits = (0, 1)
-
-    def sums(self, outputs: Array, labels: Array) -> Arrays:
-        if outputs.shape[1] != 2:
-            raise InputError("Average precision needs two classes. Leave it out, or set classes.")
-        return AUC().sums(outputs, labels)
 
     def figure(self, sums: Arrays) -> float:
         negatives, positives = sums["counts"][:, ::-1]
@@ -22,6 +18,3 @@ class AveragePrecision(Metric):
             return np.nan
         precision = positives.cumsum()[found] / (positives + negatives).cumsum()[found]
         return float(np.average(precision, weights=positives[found]))
-
-    def rows_in_bins(self, sums: Arrays) -> Array | None:
-        return AUC().rows_in_bins(sums)

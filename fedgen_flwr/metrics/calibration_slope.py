@@ -3,36 +3,29 @@
 import numpy as np
 from scipy import special
 
-from fedgen_flwr import Array, Arrays, InputError, Metric
-from fedgen_flwr.metrics.auc import AUC, LOWER_EDGES
+from fedgen_flwr import Array, Arrays
+from fedgen_flwr.metrics.auc import LOWER_EDGES, OfTwoHistograms
 from fedgen_flwr.metrics.calibration import Calibration, by_chance
 
 _CENTRES = np.append((LOWER_EDGES[:-1] + LOWER_EDGES[1:]) / 2, LOWER_EDGES[-1])
 _MOST_STEPS = 50
 
 
-class CalibrationSlope(Metric):
+class CalibrationSlope(OfTwoHistograms):
     """The slope of a logistic regression of the outcome on the model's log odds; ideally 1.
 
     Below 1, the probabilities are too extreme. It is fitted to the AUC's histograms, and there is
     none where the scores separate the classes.
     """
 
+    title = "The calibration slope"
     needs_probabilities = True
-
-    def sums(self, outputs: Array, labels: Array) -> Arrays:
-        if outputs.shape[1] != 2:
-            raise InputError("The calibration slope needs two classes. Leave the metric out.")
-        return AUC().sums(outputs, labels)
 
     def figure(self, sums: Arrays) -> float:
         return _fit(sums["counts"])[0]
 
     def standard_error(self, sums: Arrays, units: float) -> float:
         return float(np.sqrt(_fit(sums["counts"])[1] / units))
-
-    def rows_in_bins(self, sums: Arrays) -> Array | None:
-        return AUC().rows_in_bins(sums)
 
     def curve(self, sums: Arrays) -> Array | None:
         counts = sums["counts"]

@@ -11,8 +11,7 @@ def log_probabilities(outputs: Array) -> Array:
     """Turn log odds [rows, classes] into the logarithms of probabilities."""
     if outputs.shape[1] < 2:
         raise InputError("A regression gives no probabilities. Use metrics=rmse,mae,r2.")
-    logs: Array = special.log_softmax(outputs.astype(np.float64), axis=1)
-    return logs
+    return special.log_softmax(outputs.astype(np.float64), axis=1)
 
 
 class LogLoss(Metric):

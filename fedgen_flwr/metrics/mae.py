@@ -10,8 +10,7 @@ def errors(outputs: Array, labels: Array) -> Array:
     """Return each prediction less its label."""
     if labels.dtype.kind != "f":
         raise InputError("That metric is for a regression. Leave it out, or set model=linear.")
-    differences: Array = outputs[:, 0].astype(np.float64) - labels
-    return differences
+    return outputs[:, 0].astype(np.float64) - labels
 
 
 class MAE(Metric):

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special
 
 from fedgen_flwr import Array, Arrays, Metric
-from fedgen_flwr.metrics.auc import area_under_curve
+from fedgen_flwr.metrics.auc import area_under_curve, bins_of
 
 _BINS, _SMALLEST, _LARGEST = 8192, 1e-9, 1e15
 
@@ -24,8 +24,7 @@ class Membership(Metric):
         else:  # the true class's log odds, which tell losses apart that round to zero
             is_true = labels[:, None] == np.arange(outputs.shape[1])
             fit = outputs[is_true] - special.logsumexp(np.where(is_true, -np.inf, outputs), axis=1)
-        place = np.arcsinh(np.nan_to_num(fit) / _SMALLEST) / np.arcsinh(_LARGEST / _SMALLEST)
-        bins = ((place + 1) * _BINS / 2).clip(0, _BINS - 1).astype(int)
+        bins = bins_of(np.nan_to_num(fit), _BINS, _SMALLEST, np.arcsinh(_LARGEST / _SMALLEST))
         return {"counts": np.bincount(bins, minlength=_BINS)}
 
     def figure(self, sums: Arrays) -> float:
