@@ -65,7 +65,8 @@ def run(
 def _what_is_left(folder: Path | None, engine: str) -> str:
     is_remote = engine not in ("local", "ray")
     if folder and (is_remote or folder.is_dir()):
-        command = shlex.join(["fedgen", "resume", str(folder), *["--engine", engine] * is_remote])
+        option = f" --engine {shlex.quote(engine)}" if is_remote else ""
+        command = f"fedgen resume {shlex.quote(str(folder))}{option}"
         return f"`{command}` goes on from the last checkpoint."
     return "Nothing was trained yet, so there is nothing to go on from. Give the command again."
 

@@ -3,7 +3,7 @@
 import importlib
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import MISSING, Field, fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -46,8 +46,8 @@ def own_fields(factory: object) -> dict[str, "Field[Any]"]:
     """Return the fields that a dataclass offers as keys: those with a plain default."""
     if not is_dataclass(factory):
         return {}
-    offered = (f for f in fields(factory) if f.init and f.default is not MISSING)
-    return {f.name: f for f in offered if isinstance(f.default, bool | int | float | str)}
+    plain = bool | int | float | str
+    return {f.name: f for f in fields(factory) if f.init and isinstance(f.default, plain)}
 
 
 def arguments_for(factory: object, options: Options) -> dict[str, Any]:

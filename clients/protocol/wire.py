@@ -73,7 +73,7 @@ def request_from(content: RecordDict) -> Request:
             f"The server speaks version {version} of FedGen's protocol, and this node {VERSION}. "
             f"Upgrade FedGen {'on the server' if version < VERSION else 'at this site'}."
         )
-    return cast("Request", from_content(content))
+    return from_content(content)
 
 
 def from_content(content: RecordDict) -> Any:

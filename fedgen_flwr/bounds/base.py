@@ -38,15 +38,14 @@ FORMULAS: dict[str, Callable[..., Bound]] = {}
 """Every formula, under the name that `fedgen bound` knows it by."""
 
 P = ParamSpec("P")
+_FINITE_NUMBERS = ConfigDict(allow_inf_nan=False, defer_build=True)
 
 
 def formula(name: str) -> Callable[[Callable[P, Bound]], Callable[P, Bound]]:
     """Register a formula, and check its arguments against their annotations."""
 
     def register(function: Callable[P, Bound]) -> Callable[P, Bound]:
-        validated: Any = validate_call(config=ConfigDict(allow_inf_nan=False, defer_build=True))(
-            function
-        )
+        validated: Any = validate_call(config=_FINITE_NUMBERS)(function)
         signature = inspect.signature(function)
 
         @functools.wraps(function)
@@ -57,17 +56,14 @@ def formula(name: str) -> Callable[[Callable[P, Bound]], Callable[P, Bound]]:
                 for k, v in given.items()
             }
             try:
-                bound: Bound = validated(**plain)
+                return validated(**plain)
             except ValidationError as error:
                 first = error.errors()[0]
-                if isinstance(cause := first.get("ctx", {}).get("error"), InputError):
-                    raise cause from None
                 raise InputError(f"{first['loc'][0]}={first['input']!r}: {first['msg']}.") from None
             except (OverflowError, ZeroDivisionError):
                 raise InputError(
                     f"{name} overflows for {plain}. Give less extreme values."
                 ) from None
-            return bound
 
         FORMULAS[name] = checked
         return checked

@@ -36,9 +36,8 @@ def study_app(
 
     @server.main()
     def run_study(grid: Grid, context: Context) -> None:
-        ShardStrategy(RecordedStudy(keys, watcher, keep_refusal=keep_refusal, label=label)).start(
-            grid
-        )
+        study = RecordedStudy(keys, watcher, keep_refusal=keep_refusal, label=label)
+        ShardStrategy(study).start(grid)
 
     return server
 

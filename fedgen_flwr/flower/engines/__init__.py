@@ -5,4 +5,4 @@ import joblib
 
 def cores() -> int:
     """Return the number of cores that this process may use, within a container's quota too."""
-    return int(joblib.cpu_count())
+    return joblib.cpu_count()

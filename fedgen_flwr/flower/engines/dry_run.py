@@ -2,9 +2,6 @@
 
 from typing import Any
 
-from flwr.app import Context
-from flwr.serverapp import Grid, ServerApp
-
 from clients.app import build_app, configured_node
 from clients.protocol.algorithm import BYTES_PER_VALUE, Algorithm
 from clients.protocol.errors import InputError
@@ -26,33 +23,26 @@ def dry_run(keys: Keys) -> dict[str, Any]:
         raise InputError(
             "--dry-run plans a new study on this machine's data. Leave out sites and resume."
         )
-    study, server, found = RecordedStudy(keys, Watcher()), ServerApp(), {}
-
-    @server.main()
-    def plan(grid: Grid, context: Context) -> None:
-        federation = Federation(grid, study.timeouts, Watcher().note)
-        found.update(forecast(Planner(keys, federation, timed=True)))
-
-    LocalGrid.simulating(build_app(configured_node), 1).serve(server)
-    return found
+    timeouts = RecordedStudy(keys, Watcher()).timeouts
+    grid = LocalGrid.simulating(build_app(configured_node), 1)
+    return _forecast(Planner(keys, Federation(grid, timeouts, Watcher().note), timed=True))
 
 
-_RESOLVED = ("model", "lr", "epochs", "batch_size")
-
-
-def forecast(planner: Planner) -> dict[str, Any]:
+def _forecast(planner: Planner) -> dict[str, Any]:
     """Return the settings and the costs as plain data. No candidate is taken to be given up."""
     stacks = list(cut_into_stacks(planner.entries, simulated=planner.data.simulated))
-    first_runs = {id(e.setting): e for e in reversed(planner.entries) if not e.extra}
+    reported = [entry for entry in planner.entries if not entry.extra]
+    first_runs = {id(entry.setting): entry for entry in reversed(reported)}
     settings = []
-    for entry in (first_runs[id(setting)] for setting in planner.settings):
-        resolved = {key: entry.setting.config[key] for key in _RESOLVED}
+    for setting in planner.settings:
+        entry = first_runs[id(setting)]
+        resolved = {key: setting.config[key] for key in ("model", "lr", "epochs", "batch_size")}
         costs = {"rounds": entry.plan.run.rounds, "megabytes": _traffic(entry) / 1e6}
-        settings.append(entry.setting.labels | resolved | costs)
+        settings.append(setting.labels | resolved | costs)
     return {
         "settings": settings,
-        "runs": sum(not entry.extra for entry in planner.entries),
-        "extra_runs": sum(bool(entry.extra) for entry in planner.entries),
+        "runs": len(reported),
+        "extra_runs": len(planner.entries) - len(reported),
         "exchanges": sum(max(e.plan.run.rounds for e in stack) + 1 for stack in stacks),
         "training_seconds": expected_seconds(planner.entries),
         "stack_gigabytes": max(sum(map(run_bytes, stack)) for stack in stacks) / 1e9,

@@ -49,9 +49,8 @@ def launch(
 def _run(keys: Keys, engine: str, nodes: int | None, watcher: Watcher, label: str) -> Results:
     whole = keys
     if keys.first.resume and engine in ("local", "ray"):
-        whole = (
-            find_folder(keys.first.resume, keys.first.output_dir).read_config().updated(keys.given)
-        )
+        folder = find_folder(keys.first.resume, keys.first.output_dir)
+        whole = folder.read_config().updated(keys.given)
     if engine == "local":
         if whole.first.sites:
             raise InputError(
@@ -82,9 +81,8 @@ def _local_grid(keys: Keys, nodes: int | None) -> LocalGrid:
         # The user's code may draw from a global generator, so its nodes take turns.
         threads = not keys.references()
         return LocalGrid.simulating(app, nodes or (cores() if threads else 1), threads=threads)
-    if (
-        not nodes and can_fork() and not keys.references("local")
-    ):  # a rule may keep a log in a global
+    # A user's local rule may keep a log in a global, which forks would not share.
+    if not nodes and can_fork() and not keys.references("local"):
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         on_gpu = any(config.may_use_gpu for config in configs) and gpu_count()
         nodes = 1 if on_gpu else min(cores(), int(memory // _BYTES_PER_FORK))
@@ -93,14 +91,10 @@ def _local_grid(keys: Keys, nodes: int | None) -> LocalGrid:
 
 def _with_absolute_paths(keys: Keys) -> Keys:
     """Make the stored configuration work from any folder, and under another home."""
-    changes = {}
+    config, changes = keys.first, {}
+    is_word = {"dataset": config.dataset in NAMED_DATASETS, "init": not config.names_a_first_model}
     for key in ("dataset", "data-dir", "output-dir", "init", "resume", "dictionary"):
-        value = str(keys.given.get(key, ("",))[0])
-        path = Path(value).expanduser()
-        is_word = value in ("", *NAMED_DATASETS, "auto", "zeros", "sphere") and key in (
-            "dataset",
-            "init",
-        )
-        if value and not is_word and (path.exists() or key == "output-dir"):
+        path = Path(config[key]).expanduser()
+        if config[key] and not is_word.get(key) and (path.exists() or key == "output-dir"):
             changes[key] = path.absolute()
     return keys.updated(changes)

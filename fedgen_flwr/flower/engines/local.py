@@ -31,6 +31,8 @@ class LocalGrid(Grid):
         forks: Whether they do so in processes of their own, if their learners survive that.
     """
 
+    run = Run.create_empty(_RUN_ID)
+
     def __init__(
         self,
         app: ClientApp,
@@ -45,7 +47,6 @@ class LocalGrid(Grid):
             node: Context(_RUN_ID, node, config, RecordDict(), {})
             for node, config in enumerate(node_configs, _FIRST_NODE_ID)
         }
-        self._run = Run.create_empty(_RUN_ID)
         self._ids = itertools.count()
         self._replies: dict[str, Future[Message]] = {}
         try:
@@ -75,11 +76,7 @@ class LocalGrid(Grid):
                 self._workers.popitem()[1].stop()
 
     def set_run(self, run: Run) -> None:
-        self._run = run
-
-    @property
-    def run(self) -> Run:
-        return self._run
+        self.run = run
 
     def create_message(
         self,

@@ -21,7 +21,7 @@ def free_port() -> int:
     """Return a port on loopback that nothing listens on."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+        return probe.getsockname()[1]
 
 
 def wait_for_port(port: int, process: "subprocess.Popen[bytes]") -> bool:

@@ -35,10 +35,8 @@ def federation_config(keys: Keys, nodes: int | None) -> str:
         raise InputError(
             "--engine ray needs Ray. Run: pip install 'flwr[simulation]', or use --engine local."
         )
-    on_cluster, wants_gpu = (
-        "RAY_ADDRESS" in os.environ,
-        any(config.may_use_gpu for config in keys.settings()),
-    )
+    on_cluster = "RAY_ADDRESS" in os.environ
+    wants_gpu = any(config.may_use_gpu for config in keys.settings())
     machines = _cluster() if on_cluster else [(cores(), gpu_count() if wants_gpu else 0)]
     gpus = sum(count for _, count in machines) if wants_gpu else 0
     if gpus and keys.first.device.startswith("cuda:"):

@@ -140,7 +140,7 @@ class Submission:
     def _status(self) -> str:
         answer = self._flwr("ls", self._connection, "--run-id", self._run_id, "--format", "json")
         try:
-            return str(json.loads(answer)["runs"][0]["status"])
+            return json.loads(answer)["runs"][0]["status"]
         except (ValueError, LookupError):
             return ""
 
@@ -177,10 +177,10 @@ class Submission:
 
     def _pass_on(self, kind: str, *arguments: Any) -> bool:
         if kind == "failed":
-            raise (InputError if arguments[0] else RunError)(str(arguments[1]))
+            raise (InputError if arguments[0] else RunError)(arguments[1])
         if kind == "note":
             arguments = (Note(*arguments),)
         if kind in ("started", "finished"):
-            arguments = (Path(str(arguments[0])), *arguments[1:])
+            arguments = (Path(arguments[0]), *arguments[1:])
         getattr(self._watcher, kind)(*arguments)
         return kind == "finished"

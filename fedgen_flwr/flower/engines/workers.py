@@ -43,13 +43,12 @@ class Worker:
         """Return the reply, computed on this node's share of the cores."""
         try:
             self._connection.send((message, max(1, cores() // busy_nodes)))
-            reply: Message = self._connection.recv()
+            return self._connection.recv()
         except (EOFError, OSError):
             raise RunError(
                 "A node's process ended without an answer, most often for lack of memory. Resume "
                 "the study with --nodes 1."
             ) from None
-        return reply
 
     def stop(self) -> None:
         """End the process, whatever it is doing."""
