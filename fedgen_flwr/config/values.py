@@ -24,9 +24,9 @@ def split_sweep(name: str, key: Key, value: object) -> list[Any]:
         value = os.fspath(value)
     parts: list[Any] = [value]
     if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
+        if key.is_text and not key.sweeps:  # a list of names, such as of columns
+            return [",".join(map(str, value))]
         parts = list(itertools.islice(value, MOST_SETTINGS + 1))
-        if key.is_text and not key.sweeps:
-            parts = [",".join(map(str, parts))]
     elif isinstance(value, str) and (key.sweeps or not key.is_text):
         parts = [part.strip() for part in value.split(",")]
         if len(parts) > 1 and any(re.fullmatch(r"0\d+", part) for part in parts):

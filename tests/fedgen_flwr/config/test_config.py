@@ -119,3 +119,8 @@ def test_a_broken_recipe_is_refused_with_its_line(tmp_path):
     (path := tmp_path / "r.toml").write_text("K = 3\nR = 1,2\n")
     with pytest.raises(InputError, match=r"line 2.*straight quotes"):
         read_recipe(path)
+
+
+def test_a_list_of_columns_may_be_longer_than_a_sweep():
+    genes = [f"gene{at}" for at in range(20_000)]
+    assert Keys.parse({"drop_columns": genes}).first.drop_columns.split(",") == genes
