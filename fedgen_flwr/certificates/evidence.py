@@ -41,7 +41,7 @@ def values(evidence: pd.DataFrame, delta: float) -> Array:
     columns = ["empirical", "samples", "complexity", "divisor"]
     empirical, samples, complexity, divisor = evidence[columns].to_numpy(float).T
     budget = np.maximum(complexity - np.log(delta), 0) / samples
-    shared_delta = np.exp(np.log(delta) - complexity.clip(0, 500))
+    shared_delta = np.exp(np.log(delta) - complexity.clip(0, 500))  # which is never 0
     bounds = {
         "kl": invert_kl(empirical, budget) / divisor,
         "root": empirical + np.sqrt(budget),

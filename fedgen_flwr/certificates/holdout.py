@@ -16,11 +16,13 @@ from strategies.schedule import Plan
 
 
 def held_out_evidence(risk: float, rows: Array, weights: Array, delta: float) -> Evidence:
-    """Ask for the exact binomial limit where all rows weigh the same, and otherwise for kl⁻¹."""
+    """Ask for the exact binomial limit where all rows weigh the same, and otherwise for kl⁻¹.
+
+    Where clients differ, the binomial limit holds only for a delta of at most 1/4.
+    """
     samples = effective_samples(rows, weights)
-    return Evidence(
-        "binomial" if samples == rows.sum() and delta <= 0.25 else "kl", risk, samples, 0.0
-    )
+    is_binomial = samples == rows.sum() and delta <= 0.25
+    return Evidence("binomial" if is_binomial else "kl", risk, samples, 0.0)
 
 
 class Holdout(Certificate):

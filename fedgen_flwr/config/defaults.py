@@ -69,7 +69,7 @@ class Default(NamedTuple):
 
 FALLBACKS = {name.replace("_", "-"): value for name, value in vars(Training()).items()}
 """The defaults of a family that has none of its own."""
-FALLBACKS |= {"R": USUAL_ROUNDS, "passes": 1, "solver": "exact", "row-clip": 0.0}
+FALLBACKS |= {"R": USUAL_ROUNDS, "solver": "exact", "row-clip": 0.0}
 
 
 def _of_family(key: str, config: Config, facts: Facts) -> Value:

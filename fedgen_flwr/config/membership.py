@@ -99,6 +99,7 @@ class Membership:
         data = self._data
         classes = len(data.schema.classes)
         rarest = data.descriptions[0].rarest_class_rows * self._rows_to_deal(config) // data.rows
+        # Of a class's share of all K clients' rows, whose mean is 1 / classes.
         deviation = math.sqrt((classes - 1) / classes**2 / (classes * config.alpha + 1) / K)
         if asked and K * asked * min(1 / classes + deviation, 1) <= rarest:
             return asked
@@ -176,7 +177,8 @@ class Membership:
         """Return each dealt client's n, if the data have that many rows."""
         K, n, rows = config.K, config.n, self._data.rows
         if self._synthetic:
-            if not n or config.noisy_clients or (K + unseen) * (n + 50) * config.dimension > 2e8:
+            size = (K + unseen) * (n + 50) * config.dimension  # each client holds out 50 rows
+            if not n or config.noisy_clients or size > 2e8:
                 raise InputError(
                     f"dataset={SYNTHETIC} needs an n above 0, no noisy-clients, and at most 2e8 "
                     "values in K × n × dimension. Change those keys."

@@ -63,9 +63,8 @@ def resolve(
     for given in configs:
         setting = _setting(given, keys, facts)
         if R := _rounds_that_fit(setting, keys, facts):
-            setting = replace(
-                _setting(given.updated({"R": R}), keys, facts), has_fitted_rounds=True
-            )
+            setting = _setting(given.updated({"R": R}), keys, facts)
+            setting = replace(setting, has_fitted_rounds=True)
         _check_algorithm(setting)
         clients.check_shards(setting.config, all_rows=setting.all_rows)
         for name in clients.left_out_in_turn(setting.config):
@@ -97,7 +96,7 @@ def _setting(given: Config, keys: Keys, facts: Facts) -> Setting:
         config,
         steps=steps,
         options=options,
-        rounds=config.R * config.family.grows,
+        rounds=config.R if config.family.grows else 0,
         omits_frozen_layers=not facts.has_frozen_layers,
     )
     has_min_count = facts.data.min_count > 1
@@ -122,7 +121,7 @@ def _setting(given: Config, keys: Keys, facts: Facts) -> Setting:
 
 
 def _rounds_that_fit(setting: Setting, keys: Keys, facts: Facts) -> int:
-    """Return the R that fits the cell rule, or under `auto` the smallest client; or 0 if R does."""
+    """Return an R that the algorithm or the smallest client needs, or 0 if R can stay."""
     config = setting.config
     if setting.has_cell_rule and not setting.all_rows:  # a shard's cells would be smaller
         return 1 if config.R > 1 else 0
@@ -139,6 +138,7 @@ def _rounds_that_fit(setting: Setting, keys: Keys, facts: Facts) -> int:
 
 
 def _check_algorithm(setting: Setting) -> None:
+    """Refuse the keys that do not go with the traits of the strategy or the solver."""
     config = setting.config
     if config.held_out == "checkpoint" and not (setting.uses_shards_once and config.R > 1):
         raise InputError(
@@ -194,6 +194,7 @@ def _algorithm(config: Config, training: Training, *, has_cell_rule: bool) -> Pl
 
 
 def _deal(config: Config, facts: Facts) -> Partition:
+    """Return the keys by which nodes divide their rows, with `held-out` as counts of rows."""
     n, spare = config.n, None
     if n and held_out.n_is_a_budget(config):
         n = held_out.training_rows([n] * config.K, config)[0]
@@ -224,6 +225,7 @@ def _sgd_keys(configs: Sequence[Config]) -> list[str]:
 
 
 def _set_by_sweep(given: Config, filled: Config, facts: Facts) -> tuple[str, ...]:
+    """Return the keys whose `auto` would become another value, were the setting run alone."""
     alone = replace(facts, spec=data_spec([given]), asks_for_sgd=bool(_sgd_keys([given])))
     left_open = [key for key in ("solver", "classes") if given[key] == "auto"]
     return tuple(key for key in left_open if default_of(key, filled, alone) != filled[key])

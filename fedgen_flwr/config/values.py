@@ -53,7 +53,7 @@ def checked(name: str, key: Key, value: Any) -> Value:
                 _check_plugins(name, result)
             return result
     message = f"{name}={value!r} is not allowed. Give {key.allowed or _describe(key)}."
-    if key.sweeps and re.search(r"[\[\]();:]|\.\.|\d-\d", str(value)):
+    if key.sweeps and not key.is_text and re.search(r"[\[\]();:]|\.\.|\d-\d", str(value)):
         message += f" A sweep lists its values with commas alone: {name}=a,b,c."
     raise InputError(message)
 
