@@ -11,6 +11,7 @@ import numpy as np
 from clients.learners.encoders import Encoder
 from clients.learners.family import Family
 from clients.protocol.arrays import Array, read_only
+from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError, Note, listing
 from clients.protocol.job import Job, Shard
 from clients.protocol.model import Layout, RowGradients
@@ -272,3 +273,19 @@ def sphere_point(rng: np.random.Generator, size: int) -> Array:
     """Return a uniformly drawn unit vector."""
     point = rng.standard_normal(size)
     return point / np.linalg.norm(point)
+
+
+def steady_gradient(job: Job, layout: Layout) -> Array:
+    """Return what each step's gradient has added whatever the model: the offset, less μ w₀."""
+    pull = -job.proximal * job.model[layout.trained]
+    return pull if job.gradient_offset is None else pull + job.gradient_offset
+
+
+def standardised(labels: Array, scaling: Scaling) -> Array:
+    """Return a regression's labels in deviations from their mean."""
+    return (labels - scaling.mean[0]) / scaling.deviation[0]
+
+
+def in_label_units(outputs: Array, scaling: Scaling) -> Array:
+    """Undo `standardised`."""
+    return scaling.mean[0] + scaling.deviation[0] * outputs

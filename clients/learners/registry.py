@@ -16,6 +16,7 @@ from clients.learners.linear import LinearRegression
 from clients.learners.logistic import LogisticRegression
 from clients.learners.svm import SVM
 from clients.learners.trees.learner import BoostedTrees
+from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError
 from clients.protocol.model import NODES_LEARNER, Task, Training
 from clients.protocol.plugins import arguments_for, load_factory
@@ -138,7 +139,7 @@ def _build(task: Task, training: Training, factory: Factory | None) -> Learner:
         reads_training = len(build.args) == 2 and training.model not in BUILT_IN
         # A user's module predicts in the label's own units, as its author expects.
         is_scaled = family_of(training.model).scales_label and not task.classes
-        scaling = task.label_scaling if is_scaled else None
+        scaling = task.label_scaling if is_scaled else Scaling()
         return NetworkLearner(
             build, task, training, reads_training=reads_training, label_scaling=scaling
         )

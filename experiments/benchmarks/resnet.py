@@ -9,13 +9,13 @@ from importlib.util import find_spec
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
 from clients.learners.allocator import claim_process
+from clients.learners.neural import networks
 from clients.learners.neural.learner import NetworkLearner, choose_device
-from clients.learners.neural.networks import ARCHITECTURES
 from clients.protocol.arrays import Array
 from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError, listing
@@ -24,6 +24,7 @@ from clients.protocol.model import Task, Training
 from experiments.benchmarks.timing import median_seconds
 
 MEAN, DEVIATION = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
+MODELS = ("cnn", "resnet8", "resnet20", "resnet56")
 TASK = Task(
     (32, 32, 3), 10, Scaling(tuple(255 * m for m in MEAN), tuple(255 * d for d in DEVIATION))
 )
@@ -75,7 +76,8 @@ def _shards(clients: int, steps: int) -> list[Shard]:
 
 @cache
 def _network(model: str, device: str) -> torch.nn.Module:
-    return ARCHITECTURES[model](TASK).to(device)
+    network: nn.Module = getattr(networks, model)(TASK)
+    return network.to(device)
 
 
 @cache
@@ -110,8 +112,8 @@ def benchmark(
     model: str = "resnet56", device: str = "auto", clients: int = 0, steps: int = 0, turns: int = 5
 ) -> dict[str, object]:
     """A round of ResNet clients at batch 128 against a plain PyTorch loop, on random images."""
-    if model not in ARCHITECTURES:
-        raise InputError(f"model={model!r} is unknown. Give one of {listing(ARCHITECTURES)}.")
+    if model not in MODELS:
+        raise InputError(f"model={model!r} is unknown. Give one of {listing(MODELS)}.")
     where = choose_device(device)
     clients, steps = (
         (clients or 8, steps or 24) if where.type == "cuda" else (clients or 2, steps or 2)
@@ -120,7 +122,7 @@ def benchmark(
         model, batch_size=BATCH, lr=0.01, weight_decay=5e-4, augment=True, device=device
     )
     claim_process()
-    learner = NetworkLearner(partial(ARCHITECTURES[model], TASK), TASK, training)
+    learner = NetworkLearner(partial(getattr(networks, model), TASK), TASK, training)
     start = learner.initial(np.random.default_rng(0))
     jobs = [
         Job(start, shard, seed, steps * BATCH, lr=training.lr)

@@ -6,19 +6,20 @@ On a CPU there are no streams and nothing is captured, but all else is the same.
 import gc
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from clients.learners.neural.plain import Feed
-from clients.learners.neural.replica import Replica, generator_of
+from clients.learners.neural.plain import StepRows, Trainer, feed
+from clients.learners.neural.replica import Replica, assign, copies, generator_of
 from clients.protocol.arrays import Array
-from clients.protocol.errors import Note, warning
+from clients.protocol.errors import warning
 from clients.protocol.job import Job
-from clients.protocol.model import Task, Training
+from clients.protocol.model import Task
 
 MOST_STREAMS = 8
 MOST_GRAPHS = 2
@@ -29,7 +30,6 @@ step that keeps coming is captured. The steps before it are its warm-up."""
 _TOLERANCE = 0.05
 """At one precision, a replay differs from its step only by the order of cuDNN's sums."""
 
-_Batch = tuple[Tensor, Tensor, Tensor | None]
 _freed: Counter[int] = Counter()
 """How many graphs of each stream have been freed. Freeing one frees the stream's cuBLAS workspace,
 which its other graphs still use (PyTorch issue 193402). Learners can share PyTorch's streams."""
@@ -42,17 +42,12 @@ def lower_precision(task: Task, device: torch.device) -> torch.dtype | None:
     return torch.bfloat16 if is_native and task.classes else None
 
 
-def can_capture(device: torch.device) -> bool:
-    """Before PyTorch 2.12 all graphs share one dropout seed, and a failed capture lingers."""
-    return device.type == "cpu" or torch.__version__ >= "2.12"
-
-
 class _Stream:
     """One replica, with the stream that it works on and the steps that it has captured."""
 
     def __init__(self, replica: Replica, precision: torch.dtype | None) -> None:
         self.replica, self._precision = replica, precision
-        self.graphs: dict[object, tuple[_Batch, Callable[[], None]]] = {}
+        self.graphs: dict[object, tuple[StepRows, Callable[[], None]]] = {}
         self.fault = ""
         self._taken: Counter[object] = Counter()
         self._stream = torch.cuda.Stream(replica.device) if replica.device.type == "cuda" else None
@@ -63,9 +58,17 @@ class _Stream:
     def context(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
-    def step(self, job: Job, batch: _Batch) -> None:
+    def steps(self, job: Job) -> Iterator[bool]:
+        """Train a job, and yield True after each step. Advance it only within `context`."""
+        self.replica.begin(job)
+        for batch in feed(job, self.replica):
+            self._step(job, batch)
+            yield True
+
+    def _step(self, job: Job, batch: StepRows) -> None:
+        x, y, moves = batch
         # A graph has all of these built in, and cannot repeat its dropout masks for `sharpness`.
-        kind = (batch[0].shape, batch[0].dtype, job.lr, job.proximal, job.gradient_offset is None)
+        kind = (x.shape, x.dtype, job.lr, job.proximal, job.gradient_offset is None)
         if _freed[self._name] != self._freed_before:
             self._drop_graphs()
         if kind in self.graphs and not job.sharpness:
@@ -82,23 +85,22 @@ class _Stream:
         del self._taken[kind]
         if len(self.graphs) == MOST_GRAPHS:
             self._drop_graphs()
-        self._step_and_capture(
-            kind, (batch[0], batch[1], None if batch[2] is None else batch[2].clone())
-        )
+        self._step_and_capture(kind, (x, y, None if moves is None else moves.clone()))
 
     def _drop_graphs(self) -> None:
         self.graphs.clear()
         self._freed_before = _freed[self._name]
 
-    def _step_and_capture(self, kind: object, slots: _Batch) -> None:
+    def _step_and_capture(self, kind: object, slots: StepRows) -> None:
         """Take the step eagerly, and keep its graph if a replay takes the same step."""
-        state, generator = self.replica.state(), generator_of(self.replica.device)
-        before, draws = _copies(state), generator.get_state()
+        state = self.replica.tensors + self.replica.optimizer_state()
+        generator = generator_of(self.replica.device)
+        before, draws = copies(state), generator.get_state()
         self.replica.step(*slots, self._precision)
-        after = _copies(state)
+        after = copies(state)
         try:
             replay = self._capture(slots)
-            _restore(state, before)
+            assign(state, before)
             generator.set_state(draws)
             replay()
         except torch.OutOfMemoryError:
@@ -107,14 +109,14 @@ class _Stream:
             self.fault = f"failed ({str(error).splitlines()[0]})"
         else:
             count = len(self.replica.trained)
-            moved, error_ = (_distance(after[:count], other[:count]) for other in (before, state))
-            if error_ <= _TOLERANCE * moved:
+            moved, missed = (_distance(after[:count], other[:count]) for other in (before, state))
+            if missed <= _TOLERANCE * moved:
                 self.graphs[kind] = slots, replay
             elif moved < float("inf"):  # a run that has diverged says nothing about the graph
                 self.fault = "differs from the eager one"
-        _restore(state, after)
+        assign(state, after)
 
-    def _capture(self, slots: _Batch) -> Callable[[], None]:
+    def _capture(self, slots: StepRows) -> Callable[[], None]:
         """Return a function that takes a step on whatever the slots then hold."""
         step = partial(self.replica.step, *slots, self._precision)
         if self._stream is None:
@@ -129,63 +131,51 @@ class _Stream:
         return graph.replay
 
 
-class CapturedTrainer:
-    """Trains up to `width` jobs at a time, a step of each in turn, so that streams overlap."""
+class CapturedTrainer(Trainer):
+    """Trains several jobs at a time, a step of each in turn, so that their streams overlap."""
+
+    name = "captured"
 
     def __init__(
-        self, new_replica: Callable[[], Replica], training: Training, precision: torch.dtype | None
+        self, replica: Replica, new_replica: Callable[[], Replica], precision: torch.dtype | None
     ) -> None:
-        self._new_replica, self._training = new_replica, training
-        self.width = MOST_STREAMS
-        self.notes: list[Note] = []
+        super().__init__(replica)
+        self._new_replica, self._precision, self._width = new_replica, precision, MOST_STREAMS
         self._streams: list[_Stream] = []
-        self.precision = precision
 
-    def train(self, jobs: Sequence[Job]) -> list[Array]:
+    def train(self, jobs: list[Job]) -> Array:
         """Return the trained models. If memory runs out, go on with half as many at a time."""
         models: list[Array] = []
-        while group := jobs[len(models) : len(models) + self.width]:
+        while group := jobs[len(models) : len(models) + self._width]:
             try:
                 models += self._train_together(group)
             except torch.OutOfMemoryError:
                 self._streams.clear()
                 if len(group) == 1:
                     raise
-                self.width = len(group) // 2
-        return models
+                self._width = len(group) // 2
+        return np.array(models, np.float64)
 
-    def _train_together(self, jobs: Sequence[Job]) -> list[Array]:
+    def _train_together(self, jobs: list[Job]) -> list[Array]:
         while len(self._streams) < len(jobs):
-            self._streams.append(_Stream(self._new_replica(), self.precision))
-        streams, feeds, models = self._streams[: len(jobs)], [], []
-        for stream, job in zip(streams, jobs, strict=True):
-            with stream.context():
-                stream.replica.begin(job)
-                feeds.append(Feed.of(job, self._training, stream.replica))
-        for number in range(max(len(feed.batches) for feed in feeds)):
-            for stream, job, feed in zip(streams, jobs, feeds, strict=True):
-                if number < len(feed.batches):
-                    with stream.context():
-                        stream.step(job, feed.batch(number))
-        for stream in streams:
+            self._streams.append(_Stream(self._new_replica(), self._precision))
+        steps = {
+            stream: stream.steps(job) for stream, job in zip(self._streams, jobs, strict=False)
+        }
+        is_busy = True
+        while is_busy:
+            is_busy = False
+            for stream, remaining in steps.items():
+                with stream.context():
+                    is_busy |= next(remaining, False)
+        models = []
+        for stream in steps:
             with stream.context():
                 models.append(stream.replica.dump())
-        if fault := next((stream.fault for stream in streams if stream.fault), ""):
-            text = (
-                f"the captured step {fault}. Steps run eagerly, with the same results but slower."
-            )
-            self.notes = [warning(text)]
+            if stream.fault:
+                outcome = "Steps run eagerly, with the same results but slower."
+                self.notes = [warning(f"the captured step {stream.fault}. {outcome}")]
         return models
-
-
-def _copies(tensors: list[Tensor]) -> list[Tensor]:
-    return [tensor.detach().clone() for tensor in tensors]
-
-
-@torch.no_grad()
-def _restore(tensors: list[Tensor], values: list[Tensor]) -> None:
-    for tensor, value in zip(tensors, values, strict=True):
-        tensor.copy_(value)
 
 
 @torch.no_grad()

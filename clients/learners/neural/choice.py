@@ -2,23 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from clients.learners.neural.captured import can_capture
-from clients.learners.neural.dense import DenseNetwork
+from clients.learners.neural.captured import CapturedTrainer, lower_precision
+from clients.learners.neural.dense import dense_network
 from clients.learners.neural.mapped import MappedNetwork
 from clients.learners.neural.plain import Trainer
 from clients.learners.neural.replica import Replica
-from clients.learners.neural.stacked import StackedNetwork, StackTrainer
-from clients.learners.neural.tracing import Trace, mixes_rows, trace
+from clients.learners.neural.stacked import StackTrainer
+from clients.learners.neural.tracing import mixes_rows, trace
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
 from clients.protocol.job import Job, Shard
-from clients.protocol.model import Task, Training
+from clients.protocol.model import Task
 
 _SMALL_STEP = 100_000
 """Up to this many parameters and activations, a step costs more in calls than in arithmetic."""
@@ -30,66 +29,67 @@ class _UnfitError(Exception):
     """Says why a module cannot be trained in a stack."""
 
 
-def choose_trainer(
-    new_replica: Callable[[], Replica], task: Task, training: Training, device: torch.device
-) -> tuple[str, StackTrainer | None]:
-    """Return the trainer's name, and the trainer itself if it is one that stacks jobs."""
+def choose_trainer(plain: Trainer, new_replica: Callable[[], Replica], task: Task) -> Trainer:
+    """Return the trainer that the key asks for; under `auto`, the fastest that fits the module."""
+    training, device = plain.replica.training, plain.replica.device
     wanted = training.trainer
     if wanted == "plain" or (wanted == "auto" and training.local):
-        return "plain", None
+        return plain
     if training.local:
         raise InputError(f"trainer={wanted} cannot take your local rule. Leave trainer out.")
     if wanted == "captured":
         if training.optimizer != "sgd":
             raise InputError("trainer=captured takes only optimizer=sgd. Leave trainer out.")
-        if not can_capture(device):
+        # Before that release all graphs share one dropout seed, and a failed capture lingers.
+        if device.type == "cuda" and torch.__version__ < "2.12":
             raise InputError(
                 "trainer=captured needs PyTorch 2.12. Upgrade it, or leave trainer out."
             )
-        return wanted, None
+        return CapturedTrainer(plain.replica, new_replica, lower_precision(task, device))
     candidates = ("fused", "side-by-side") if wanted == "auto" else (wanted,)
     for name in candidates:
         try:
-            return name, _stack_trainer(name, new_replica, task, training)
-        except _UnfitError as error:
-            if wanted == name:
-                raise InputError(
-                    f"trainer={name} cannot train model={training.model!r}: {error}. Leave "
-                    "trainer out."
-                ) from None
-    return "plain", None
+            return _stack_trainer(name, new_replica(), plain, task)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # the user's module may raise anything under `vmap`
+            if name != wanted:
+                continue
+            reason = str(error).partition("\n")[0]
+            if not isinstance(error, _UnfitError):
+                reason = f"it fails there ({reason})"
+            raise InputError(
+                f"trainer={name} cannot train model={training.model!r}: {reason}. "
+                "Leave trainer out."
+            ) from None
+    return plain
 
 
-def _stack_trainer(
-    name: str, new_replica: Callable[[], Replica], task: Task, training: Training
-) -> StackTrainer:
-    replica = new_replica()
-    jobs = _probes(task, replica.dump())
-    try:
-        x = replica.upload(jobs[0].shard.x)
-        in_training = trace(replica, x, training=True)
-        network = _network(name, replica, in_training, trace(replica, x, training=False), training)
-        pads = not mixes_rows(replica, x)
-        trainer = StackTrainer(network, replica, training, in_training, pads=pads)
-        _compare(trainer, new_replica(), jobs, training)
-    except (_UnfitError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # the user's module may raise anything under `vmap`
-        raise _UnfitError(f"it fails there ({str(error).partition(chr(10))[0]})") from error
-    return trainer
-
-
-def _network(
-    name: str, replica: Replica, in_training: Trace, in_scoring: Trace, training: Training
-) -> StackedNetwork:
-    if name == "fused":
-        if dense := DenseNetwork.of(in_training, in_scoring, replica.tensors):
-            return dense
+def _stack_trainer(name: str, replica: Replica, plain: Trainer, task: Task) -> StackTrainer:
+    """Return a trainer that stacks jobs, once it has given the plain step's models and outputs."""
+    start, training = replica.dump(), replica.training
+    jobs = _probes(task, start)
+    rows = jobs[0].shard.x
+    x = replica.upload(rows)
+    in_training = trace(replica, x, training=True)
+    network = dense_network(replica, x) if name == "fused" else MappedNetwork(replica)
+    if network is None:
         raise _UnfitError("it is not a plain stack of linear layers, activations and dropout")
     step_values = replica.layout.size + training.batch_size * in_training.values_per_row
-    if training.trainer == "auto" and step_values > _SMALL_STEP:
+    if name == "side-by-side" and training.trainer == "auto" and step_values > _SMALL_STEP:
         raise _UnfitError("it is too large to gain")
-    return MappedNetwork(replica)
+
+    trainer = StackTrainer(replica, network, in_training, not mixes_rows(replica, x), name)
+    with exact_convolutions():
+        expected = plain.train(jobs)
+        pairs = [
+            (trainer.train(jobs) - start, expected - start),
+            (trainer.predict(expected, rows), plain.predict(expected, rows)),
+        ]
+    for found, wanted in pairs:
+        if not np.linalg.norm(found - wanted) <= _TOLERANCE * np.linalg.norm(wanted):
+            raise _UnfitError("its step there differs from the plain one")
+    return trainer
 
 
 def _probes(task: Task, model: Array) -> list[Job]:
@@ -117,17 +117,3 @@ def exact_convolutions() -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
-
-
-def _compare(trainer: StackTrainer, replica: Replica, jobs: list[Job], training: Training) -> None:
-    """Require the plain step's models and outputs."""
-    plain, start, x = Trainer(replica, training), jobs[0].model, jobs[0].shard.x
-    with exact_convolutions():
-        expected = np.array([plain.train(replace(job)) for job in jobs])
-        pairs = [
-            (trainer.train(jobs) - start, expected - start),
-            (trainer.predict(expected, x), plain.predict(expected, x)),
-        ]
-    for found, wanted in pairs:
-        if not np.linalg.norm(found - wanted) <= _TOLERANCE * np.linalg.norm(wanted):
-            raise _UnfitError("its step there differs from the plain one")

@@ -4,94 +4,60 @@ A weight's gradient is handed on as the two factors of a product. The step then 
 straight into the weights, and the gradient is never written to memory.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from clients.learners.neural.replica import Replica
 from clients.learners.neural.stacked import Gradient, Slope
-from clients.learners.neural.tracing import DROPOUTS, Call, Trace
+from clients.learners.neural.tracing import DROPOUTS, Call, Trace, trace
 
-_aten = torch.ops.aten
 _RESHAPES = ("flatten", "view", "reshape")
+_aten = torch.ops.aten
+_BACKWARD: dict[str, Callable[..., Tensor]] = {
+    "relu": lambda d, x, y: _aten.threshold_backward.default(d, y, 0),
+    "tanh": lambda d, x, y: _aten.tanh_backward(d, y),
+    "sigmoid": lambda d, x, y: _aten.sigmoid_backward(d, y),
+    "silu": lambda d, x, y: _aten.silu_backward(d, x),
+    "gelu": lambda d, x, y, **options: _aten.gelu_backward(d, x, **options),
+    "leaky_relu": lambda d, x, y, negative_slope=0.01: _aten.leaky_relu_backward(
+        d, x, negative_slope, False
+    ),
+    "elu": lambda d, x, y, alpha=1.0: _aten.elu_backward(d, alpha, 1, 1, False, x),
+    "log_softmax": lambda d, x, y, dim: d - y.exp() * d.sum(dim, keepdim=True),
+}
+"""For each activation y = f(x), the slope at x from the slope d at y.
+
+Autograd would add 30 microseconds to a step, which is a quarter of a small network's.
+"""
 
 
-@dataclass(frozen=True)
-class _Linear:
+class _Linear(NamedTuple):
     """Where a layer's weight [outputs, inputs] and bias lie among the network's tensors."""
 
     weight: int
-    bias: int | None
+    bias: int | None = None
 
 
-@dataclass(frozen=True)
-class _Activation:
-    """`backward` takes the slope at the output, then the input and the output."""
-
+class _Activation(NamedTuple):
     forward: Callable[[Tensor], Tensor]
     backward: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-class _Dropout:
-    """Multiplies by the next of a step's masks."""
-
-
-_Layer = _Linear | _Activation | _Dropout
-
-
-def _activation(name: str, options: dict[str, Any]) -> _Activation | None:
-    slope, alpha = options.get("negative_slope", 0.01), options.get("alpha", 1.0)
-    approximate = options.get("approximate", "none")
-    known = {
-        "relu": _Activation(torch.relu, lambda d, _, y: _aten.threshold_backward(d, y, 0)),
-        "tanh": _Activation(torch.tanh, lambda d, _, y: _aten.tanh_backward(d, y)),
-        "sigmoid": _Activation(torch.sigmoid, lambda d, _, y: _aten.sigmoid_backward(d, y)),
-        "silu": _Activation(functional.silu, lambda d, x, _: _aten.silu_backward(d, x)),
-        "gelu": _Activation(
-            partial(functional.gelu, approximate=approximate),
-            lambda d, x, _: _aten.gelu_backward(d, x, approximate=approximate),
-        ),
-        "leaky_relu": _Activation(
-            partial(functional.leaky_relu, negative_slope=slope),
-            lambda d, x, _: _aten.leaky_relu_backward(d, x, slope, False),
-        ),
-        "elu": _Activation(
-            partial(functional.elu, alpha=alpha),
-            lambda d, x, _: _aten.elu_backward(d, alpha, 1, 1, False, x),
-        ),
-        "log_softmax": _Activation(
-            partial(torch.log_softmax, dim=2), lambda d, _, y: d - y.exp() * d.sum(2, keepdim=True)
-        ),
-    }
-    return known.get(name)
+_Layer: TypeAlias = _Linear | _Activation | Call
+"""A `Call` is a dropout, which multiplies by the next of a step's masks."""
 
 
 class DenseNetwork:
     """See `StackedNetwork`."""
 
-    def __init__(self, layers: Sequence[_Layer]) -> None:
+    def __init__(self, layers: list[_Layer]) -> None:
         self._layers = layers
-        self._first_linear = [isinstance(layer, _Linear) for layer in layers].index(True)
-
-    @classmethod
-    def of(cls, training: Trace, scoring: Trace, tensors: list[Tensor]) -> "DenseNetwork | None":
-        """Return the network that both traces show, or None if it is no plain stack."""
-        places = {id(tensor): at for at, tensor in enumerate(tensors) if tensor.requires_grad}
-        layers = _layers(training, places)
-        steps = [
-            [call.function for call in one.calls if call.function not in DROPOUTS]
-            for one in (training, scoring)
-        ]
-        if layers is None or steps[0] != steps[1] or any(call.drops for call in scoring.calls):
-            return None
-        linear = [layer for layer in layers if isinstance(layer, _Linear)]
-        used = [at for layer in linear for at in (layer.weight, layer.bias) if at is not None]
-        is_whole = sorted(used) == list(range(len(tensors)))
-        return cls(layers) if is_whole else None
+        self._first_linear = [type(layer) for layer in layers].index(_Linear)
 
     def _forward(self, tensors: list[Tensor], x: Tensor, masks: list[Tensor]) -> list[Tensor]:
         """Return each layer's input, and then the last one's output."""
@@ -100,7 +66,7 @@ class DenseNetwork:
             x = values[-1]
             if isinstance(layer, _Activation):
                 x = layer.forward(x)
-            elif isinstance(layer, _Dropout):
+            elif isinstance(layer, Call):
                 x = x * masks.pop().flatten(2) if masks else x
             elif layer.bias is None:
                 x = torch.bmm(x, tensors[layer.weight].mT)
@@ -115,58 +81,70 @@ class DenseNetwork:
     def gradient(
         self, tensors: list[Tensor], x: Tensor, masks: list[Tensor], slope_at: Slope
     ) -> Gradient:
-        terms = dict[int, Tensor | tuple[Tensor, Tensor]]()
-        for layer, slope, inputs in self.backward(tensors, x, masks, slope_at):
-            terms[layer.weight] = slope.mT, inputs
-            if layer.bias is not None:
-                terms[layer.bias] = slope.sum(1)
-        return [terms[at] for at in range(len(tensors))]
+        factors = self.factors(tensors, x, masks, slope_at)
+        return [slope.sum(1) if inputs is None else (slope.mT, inputs) for slope, inputs in factors]
 
-    def backward(
+    def factors(
         self, tensors: list[Tensor], x: Tensor, masks: list[Tensor], slope_at: Slope
-    ) -> Iterator[tuple[_Linear, Tensor, Tensor]]:
-        """Yield each linear layer from the last, with the slope at its output, and its input."""
+    ) -> list[tuple[Tensor, Tensor | None]]:
+        """Return for each tensor the slope at its layer's output, and for a weight the input.
+
+        Both are [jobs, rows, width].
+        """
         values, masks = self._forward(tensors, x, masks), list(masks)
         slope = slope_at(values[-1])
+        found: dict[int | None, tuple[Tensor, Tensor | None]] = {}
         for at in reversed(range(len(self._layers))):
             layer = self._layers[at]
             if isinstance(layer, _Activation):
                 slope = layer.backward(slope, values[at], values[at + 1])
-            elif isinstance(layer, _Dropout):
+            elif isinstance(layer, Call):
                 slope = slope * masks.pop().flatten(2)
             else:
-                yield layer, slope, values[at]
+                found[layer.weight], found[layer.bias] = (slope, values[at]), (slope, None)
                 if at == self._first_linear:  # nothing before it is trained
-                    return
+                    break
                 slope = torch.bmm(slope, tensors[layer.weight])
+        return [found[at] for at in range(len(tensors))]
 
 
-def _layers(trace: Trace, places: dict[int, int]) -> list[_Layer] | None:
-    """Follow the calls, each of which must take the result of the one before."""
-    layers: list[_Layer] = []
-    current = trace.inputs
-    for call in trace.calls:
+def dense_network(replica: Replica, x: Tensor) -> DenseNetwork | None:
+    """Return the stack that a module is, by its passes over stored rows; or None if it is none."""
+    in_training, in_scoring = (trace(replica, x, training=mode) for mode in (True, False))
+    if in_scoring.dropouts or _functions(in_training) != _functions(in_scoring):
+        return None
+    places = {tensor: at for at, tensor in enumerate(replica.trained)}
+    layers, used, current = list[_Layer](), [], in_training.inputs
+    for call in in_training.calls:
         if not call.arguments or call.arguments[0] is not current:
             return None
-        only_reshapes = call.function.__name__ in _RESHAPES and len(call.result) == len(current)
-        is_idle_dropout = call.function in DROPOUTS and not call.drops
-        if not (only_reshapes or is_idle_dropout):
-            if (layer := _layer(call, places)) is None:
-                return None
-            layers.append(layer)
+        name = call.function.__name__.rstrip("_")
+        others = [other for other in call.arguments[1:] if other is not None]
+        is_reshape = name in _RESHAPES and len(call.result) == len(current)
+        if call.drops:
+            layers.append(call)
+        elif current.ndim == 2 and call.function is functional.linear and not call.options:
+            own = [places.get(tensor, -1) for tensor in others]
+            layers.append(_Linear(*own))
+            used += own
+        elif current.ndim == 2 and name in _BACKWARD and not others:
+            layers.append(_activation(name, call))
+        elif not (is_reshape or call.function in DROPOUTS):
+            return None
         current = call.result
-    return layers if current is trace.outputs else None
+    uses_each_tensor_once = sorted(used) == list(range(len(replica.tensors)))
+    is_whole = uses_each_tensor_once and current is in_training.outputs
+    return DenseNetwork(layers) if is_whole else None
 
 
-def _layer(call: Call, places: dict[int, int]) -> _Layer | None:
-    x, *others = call.arguments
-    if call.drops:
-        return _Dropout()
-    if x.ndim != 2:
-        return None
-    if call.function is not functional.linear:
-        return None if others else _activation(call.function.__name__.rstrip("_"), call.options)
-    found = [places.get(id(tensor), -1) for tensor in others if tensor is not None]
-    if -1 in found or call.options:
-        return None
-    return _Linear(found[0], found[1] if len(found) > 1 else None)
+def _functions(one_pass: Trace) -> list[object]:
+    return [call.function for call in one_pass.calls if call.function not in DROPOUTS]
+
+
+def _activation(name: str, call: Call) -> _Activation:
+    """Return an activation that takes [jobs, rows, width], and leaves its input as it is."""
+    options = {key: value for key, value in call.options.items() if key != "inplace"}
+    if name == "log_softmax":
+        options = {"dim": 2}
+    forward = partial(getattr(functional, name), **options)
+    return _Activation(forward, partial(_BACKWARD[name], **options))

@@ -1,6 +1,6 @@
 """A module's frozen layers: keeping their statistics still, and leaving them out of a model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from hashlib import sha256
 
@@ -37,10 +37,11 @@ def frozen_tensors(module: nn.Module) -> dict[str, Tensor]:
     return found
 
 
-def made_alike(first: nn.Module, second: nn.Module) -> dict[str, Tensor]:
-    """Return the frozen tensors that two modules from different seeds have in common."""
-    others = frozen_tensors(second)
-    return {name: t for name, t in frozen_tensors(first).items() if torch.equal(t, others[name])}
+def made_alike(module_from: Callable[[int], nn.Module]) -> dict[str, Tensor]:
+    """Return the frozen tensors that the modules from two seeds have in common."""
+    first = frozen_tensors(module_from(0))
+    second = frozen_tensors(module_from(1)) if first else {}
+    return {name: tensor for name, tensor in first.items() if torch.equal(tensor, second[name])}
 
 
 def digest(tensors: dict[str, Tensor]) -> str:

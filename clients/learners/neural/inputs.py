@@ -34,12 +34,17 @@ def crop_and_flip(images: Tensor, moves: Tensor) -> Tensor:
 
 
 class Inputs:
-    """Scales rows. Images become [rows, channels, height, width], stored channels-last."""
+    """Scales rows. Images become [rows, channels, height, width], stored channels-last.
+
+    Attributes:
+        blank: Two stored rows of zeros, to try a module on.
+    """
 
     def __init__(self, task: Task, device: torch.device) -> None:
         scaling = task.scaling.mean, task.scaling.deviation
         self._double = torch.tensor(scaling, dtype=torch.float64, device=device)
         self._single, self._integers = self._double.float(), task.integers
+        self.blank = torch.zeros((2, *task.shape), device=device)
 
     def __call__(self, x: Tensor, moves: Tensor | None = None) -> Tensor:
         if self._integers:

@@ -1,23 +1,31 @@
 """A learner for any `nn.Module`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import nn
 
 from clients.learners.allocator import keep_freed_memory
-from clients.learners.base import SGD_KEYS, Batch, Learner, class_scores
+from clients.learners.base import (
+    SGD_KEYS,
+    Batch,
+    Learner,
+    class_scores,
+    in_label_units,
+    standardised,
+)
 from clients.learners.encoders import Raw
-from clients.learners.neural.captured import CapturedTrainer, lower_precision
+from clients.learners.neural import frozen
 from clients.learners.neural.choice import choose_trainer
-from clients.learners.neural.local import LocalRule, local_rule
+from clients.learners.neural.local import LocalRule
 from clients.learners.neural.plain import Trainer
-from clients.learners.neural.replica import Replicas, generator_of
+from clients.learners.neural.replica import CPU, Replica, new_module
 from clients.learners.neural.row_gradients import GradientsByRow
+from clients.learners.neural.stacked import StackTrainer
 from clients.protocol.arrays import Array
 from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError, Note, RunError
@@ -35,8 +43,8 @@ _TRY_CAPTURED = (
 def choose_device(name: str) -> torch.device:
     """Return the device that the key `device` means."""
     count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
-    if name == "cpu" or (name == "auto" and not count):
-        return torch.device("cpu")
+    if name in ("cpu", "auto") and not count:
+        return CPU
     index = int(name.partition(":")[2] or 0)
     if index >= count:
         raise InputError(
@@ -51,7 +59,7 @@ class NetworkLearner(Learner):
 
     Args:
         reads_training: Whether `build` may give another module for another `lr` or `proximal`.
-        label_scaling: The units in which the module predicts a number, if not the label's own.
+        label_scaling: The units in which the module predicts a number; by default the label's own.
     """
 
     honours = SGD_KEYS | {
@@ -73,7 +81,7 @@ class NetworkLearner(Learner):
         training: Training,
         *,
         reads_training: bool = True,
-        label_scaling: Scaling | None = None,
+        label_scaling: Scaling = Scaling(),
     ) -> None:
         if training.augment and len(task.shape) != 3:
             raise InputError(
@@ -81,39 +89,41 @@ class NetworkLearner(Learner):
             )
         self._task, self._training = task, training
         self._device, self._label_scaling = choose_device(training.device), label_scaling
-        on_gpu = self._device.type == "cuda"
-        self.device = torch.cuda.get_device_name(self._device) if on_gpu else "cpu"
-        if not on_gpu:
+        self._gpus = [self._device] if self._device.type == "cuda" else []
+        if self._gpus:
+            self.device = torch.cuda.get_device_name(self._device)
+        else:
             keep_freed_memory()
         with self._guarded():
-            self._replica = Replicas(build, task, training, self._device)
-            self.has_pretrained_parts = self._replica.omits_trained_values
-            self._plain = Trainer(self._replica(), training)
-            self._check_outputs()
-            self.trainer, self._stack = choose_trainer(self._replica, task, training, self._device)
-        self._captured: CapturedTrainer | None = None
-        if self.trainer == "captured":
-            self._captured = CapturedTrainer(
-                self._replica, training, lower_precision(task, self._device)
+            omitted = {}
+            if training.omits_frozen_layers:
+                omitted = frozen.made_alike(partial(new_module, build, task))
+            # This holds no learner, so a trainer that keeps it is freed with the learner.
+            self._new_replica = partial(
+                Replica, build, task, training, frozenset(omitted), device=self._device
             )
-        self.layout = replace(self._plain.replica.layout, omitted=self._replica.digest)
+            self._replica = self._new_replica()
+            self._check_outputs()
+            self._trainer = choose_trainer(Trainer(self._replica), self._new_replica, task)
+        self.trainer = self._trainer.name
+        self.layout = replace(self._replica.layout, omitted=frozen.digest(omitted))
+        self.has_pretrained_parts = any(t.min() < t.max() for t in omitted.values() if t.numel())
         self.batch_bytes = _BATCH_BYTES[self._device.type]
-        rule = local_rule(training)
-        self.gives_log_odds = bool(task.classes) and not overrides(rule, LocalRule, "loss")
-        self.takes_plain_steps = isinstance(self._plain.replica.optimizer, torch.optim.SGD)
-        self.scores_stacks = self._stack is not None
+        self.gives_log_odds = bool(task.classes) and not overrides(
+            self._replica.rule, LocalRule, "loss"
+        )
+        self.takes_plain_steps = isinstance(self._replica.optimizer, torch.optim.SGD)
+        self.scores_stacks = isinstance(self._trainer, StackTrainer)
         self.joins_runs = self.trainer != "plain" and not reads_training
         # Once autograd has started an accelerator's threads, it refuses to work in a fork.
         self.survives_fork = not torch.accelerator.is_available()
 
     @torch.no_grad()
     def _check_outputs(self) -> None:
-        replica, wanted = self._plain.replica, self._task.classes or 1
+        replica, wanted = self._replica, self._task.classes or 1
         replica.module.eval()
         try:
-            outputs = replica.forward(
-                torch.zeros((2, *self._task.shape), device=self._device)
-            ).shape[1]
+            outputs = replica.forward(replica.inputs.blank).shape[1]
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError) as error:
@@ -131,11 +141,10 @@ class NetworkLearner(Learner):
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         """Restore the user's random state and settings, and explain running out of memory."""
-        generators = {torch.default_generator, generator_of(self._device)}
-        states = {generator: generator.get_state() for generator in generators}
         benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
         try:
-            yield
+            with torch.random.fork_rng(self._gpus):
+                yield
         except IndexError as error:
             if not self._task.integers:
                 raise
@@ -144,9 +153,8 @@ class NetworkLearner(Learner):
                 "Give the module's embedding a row for every id, or use the model's own tokenizer."
             ) from None
         except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(
-                error
-            ):
+            is_cpu_full = "can't allocate memory" in str(error)
+            if not (is_cpu_full or isinstance(error, torch.OutOfMemoryError)):
                 raise
             raise RunError(
                 f"{self.device} ran out of memory. Lower batch-size (now "
@@ -154,12 +162,10 @@ class NetworkLearner(Learner):
             ) from None
         finally:
             torch.backends.cudnn.benchmark = benchmark
-            for generator, state in states.items():
-                generator.set_state(state)
 
     def initial(self, rng: np.random.Generator) -> Array:
         with self._guarded():  # on the CPU, so that every device starts from the same model
-            return self._replica(int(rng.integers(1 << 62)), torch.device("cpu")).dump()
+            return self._new_replica(device=CPU, seed=int(rng.integers(1 << 62))).dump()
 
     def train(self, jobs: Iterable[Job]) -> Iterator[Array]:
         return iter(self._train(list(jobs)))
@@ -168,40 +174,31 @@ class NetworkLearner(Learner):
         return self._train(list(batch.jobs()))
 
     def _train(self, jobs: list[Job]) -> Array:
-        if scaling := self._label_scaling:
-            (mean,), (deviation,) = scaling.mean, scaling.deviation
-            jobs = [
-                replace(j, shard=Shard(j.shard.x, (j.shard.y - mean) / deviation)) for j in jobs
-            ]
+        if self._label_scaling != Scaling():
+            jobs = [replace(j, shard=Shard(j.shard.x, self._labels(j.shard.y))) for j in jobs]
         with self._guarded():
-            if self._stack and jobs:
-                return self._stack.train(jobs)
-            if self._captured:
-                return np.array(self._captured.train(jobs), np.float64)
-            return np.array([self._plain.train(job) for job in jobs], np.float64)
+            return self._trainer.train(jobs)
+
+    def _labels(self, y: Array) -> Array:
+        return y if self._task.classes else standardised(y, self._label_scaling)
 
     @cached_property
     def _by_row(self) -> GradientsByRow:
-        blank = torch.zeros((2, *self._task.shape), device=self._device)
         with self._guarded():
-            return GradientsByRow(self._replica(), self._training, blank)
+            return GradientsByRow(self._new_replica())
 
     @property
     def gradient_rows(self) -> int:  # type: ignore[override]
         return self._by_row.rows
 
     def row_gradients(self, model: Array, x: Array, y: Array, seed: int) -> RowGradients:
-        if scaling := self._label_scaling:
-            y = (y - scaling.mean[0]) / scaling.deviation[0]
         with self._guarded():
-            return self._by_row(model, x, y, seed)
+            return self._by_row(model, x, self._labels(y), seed)
 
     def predict(self, models: Array, x: Array) -> Array:
         with self._guarded():
-            outputs = (self._stack or self._plain).predict(models, x)
-        if scaling := self._label_scaling:
-            return outputs * scaling.deviation[0] + scaling.mean[0]
-        return outputs
+            outputs = self._trainer.predict(models, x)
+        return outputs if self._task.classes else in_label_units(outputs, self._label_scaling)
 
     def score(self, models: Array, x: Array, y: Array) -> dict[str, Array]:
         if not self._task.classes:
@@ -210,14 +207,14 @@ class NetworkLearner(Learner):
 
     @torch.no_grad()
     def calibrate(self, job: Job) -> Array:
-        replica = self._plain.replica
+        replica = self._replica
         replica.load(job.model)
         kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
         layers = replica.module.train().modules()  # a frozen one stays in evaluation mode
         norms = {m: m.momentum for m in layers if isinstance(m, kinds) and m.training}
         replica.module.eval()
         with self._guarded():
-            rows = torch.tensor(job.shard.x, device=self._device)
+            rows = replica.upload(job.shard.x)
             # Batches of nearly one size, since each counts the same; one row has no variance.
             count = max(1, len(rows) // max(self._training.batch_size, 2))
             try:
@@ -235,12 +232,12 @@ class NetworkLearner(Learner):
     def module_of(self, model: Array) -> tuple[nn.Module, Scaling]:
         """Return a module on the CPU that has this model, and the units in which it predicts."""
         with self._guarded():
-            replica = self._replica(device=torch.device("cpu"))
+            replica = self._new_replica(device=CPU)
         replica.load(model)
-        return replica.module.eval(), self._label_scaling or Scaling()
+        return replica.module.eval(), self._label_scaling
 
-    def take_notes(self) -> list[Note]:
-        could_capture = self._device.type == "cuda" and not self._training.local
+    def take_notes(self) -> Sequence[Note]:
+        could_capture = self._gpus and not self._training.local
         if could_capture and (self._training.trainer, self.trainer) == ("auto", "plain"):
             return [Note(_TRY_CAPTURED)]
-        return self._captured.notes if self._captured else []
+        return list(self._trainer.notes)

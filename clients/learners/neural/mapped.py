@@ -1,10 +1,11 @@
 """Any module for many jobs at once, through `torch.func.vmap`."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.func import functional_call, vmap
+from torch.func import vmap
 from torch.overrides import TorchFunctionMode
 
 from clients.learners.neural.replica import Replica
@@ -33,19 +34,12 @@ class MappedNetwork:
         self._replica = replica
 
     def _one_job(self, tensors: list[Tensor], x: Tensor, masks: list[Tensor]) -> Tensor:
-        pairs = zip(self._replica.infos, tensors, strict=True)
-        named = {name: tensor for info, tensor in pairs for name in info.names}
-        if masks:
-            with _GivenMasks(masks):
-                outputs = functional_call(self._replica.module, named, (x,), tie_weights=False)
-        else:
-            outputs = functional_call(self._replica.module, named, (x,), tie_weights=False)
-        flat: Tensor = outputs.reshape(len(x), -1)
-        return flat
+        with _GivenMasks(masks) if masks else nullcontext():
+            return self._replica.forward_with(tensors, x)
 
     def outputs(self, tensors: list[Tensor], x: Tensor) -> Tensor:
         self._replica.module.eval()
-        outputs: Tensor = vmap(self._one_job)(tensors, x, [])
+        outputs: Tensor = vmap(self._replica.forward_with)(tensors, x)
         return outputs
 
     @torch.enable_grad()

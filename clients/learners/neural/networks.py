@@ -1,6 +1,5 @@
 """The built-in networks. Images arrive as [rows, channels, height, width]."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
@@ -83,6 +82,3 @@ def mlp(task: Task, training: Training) -> nn.Module:
 
 
 resnet8, resnet20, resnet56 = (partial(resnet, blocks) for blocks in (1, 3, 9))
-ARCHITECTURES: dict[str, Callable[[Task], nn.Module]] = {
-    "cnn": cnn, "resnet8": resnet8, "resnet20": resnet20, "resnet56": resnet56,
-}  # fmt: skip

@@ -1,15 +1,15 @@
 """One copy of a network, which loads a flat model, takes steps, and gives a flat model back."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
-from clients.learners.neural import frozen
 from clients.learners.neural.frozen import freeze_statistics, frozen_tensors
 from clients.learners.neural.inputs import Inputs
 from clients.learners.neural.local import LocalRule, local_rule
@@ -18,118 +18,152 @@ from clients.protocol.job import Job
 from clients.protocol.model import Layout, Task, TensorInfo, Training
 from clients.protocol.plugins import overrides
 
+CPU = torch.device("cpu")
+
+
+def new_module(build: Callable[[], nn.Module], task: Task, seed: int) -> nn.Module:
+    """Return a module on the CPU, with the weights that a seed gives."""
+    torch.default_generator.manual_seed(seed)
+    module = build()
+    if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+        inputs = Inputs(task, CPU)
+        with torch.no_grad():  # lazy layers take their sizes from the first rows that they see
+            module.eval()(inputs(inputs.blank).contiguous())
+    return module
+
 
 class Replica:
     """A network on a device. Flat, it is its trained tensors, other floats, then integers.
 
-    The tensors that are named in `omitted` keep the values that the module came with.
+    The tensors that are named in `omitted` are in no flat model, and keep their first values.
     """
 
     def __init__(
         self,
-        module: nn.Module,
+        build: Callable[[], nn.Module],
         task: Task,
         training: Training,
+        omitted: frozenset[str],
         device: torch.device,
-        omitted: Collection[str] = (),
+        seed: int = 0,
     ) -> None:
-        self.module, self.device, self._training = module.to(device), device, training
-        self.inputs = Inputs(task, device)
-        # Some modules take a `view` of their activations, which channels-last would break.
-        self._channels_last = len(task.shape) == 3 and _accepts_channels_last(module, task, device)
+        self.module = module = new_module(build, task, seed).to(device)
+        self.device, self.training, self.inputs = device, training, Inputs(task, device)
+        self._channels_last = len(task.shape) == 3 and self._try_channels_last()
         freeze_statistics(module)
-        frozen = [t for name, t in frozen_tensors(module).items() if name not in omitted]
+
+        names: dict[Tensor, tuple[str, ...]] = defaultdict(tuple)
+        for name, tensor in module.state_dict(keep_vars=True).items():
+            if isinstance(tensor, Tensor):
+                names[tensor] += (name,)
         self.trained: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
-        named = module.state_dict(keep_vars=True)
-        known = {id(tensor) for tensor in (*self.trained, *map(named.get, omitted))}
-        state = {id(tensor): tensor for tensor in named.values() if isinstance(tensor, Tensor)}
-        others = [tensor for key, tensor in state.items() if key not in known]
+        trained = set(self.trained)
+        others = [t for t in names if t not in trained and omitted.isdisjoint(names[t])]
         buffers = [tensor for tensor in others if tensor.is_floating_point()]
         counters = [tensor for tensor in others if not tensor.is_floating_point()]
+        frozen = [tensor for name, tensor in frozen_tensors(module).items() if name not in omitted]
         self.tensors = self.trained + buffers + counters
-        self.infos = tuple(_info(module, named, tensor) for tensor in self.tensors)
-        weights, floats, integers, still = (
-            sum(t.numel() for t in part) for part in (self.trained, buffers, counters, frozen)
+        infos = tuple(_info(module, names[tensor], tensor) for tensor in self.tensors)
+        self.layout = Layout(
+            _size(self.trained), 0, _size(buffers), _size(counters), _size(frozen), tensors=infos
         )
-        self.layout = Layout(weights, 0, floats, integers, still, tensors=self.infos)
+
         self._start = [torch.empty_like(tensor) for tensor in self.trained]
         self._offset: list[Tensor] = []
-        self._rule = local_rule(training)
-        self._proximal, self._sharpness, self._has_offset = 0.0, 0.0, False
         self._norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm1d)]
         self._norms_rest = False
-        self._rule_repeats = overrides(self._rule, LocalRule, "step")
+        self.rule = local_rule(training)
+        self._rule_repeats = overrides(self.rule, LocalRule, "step")
         self.optimizer = self._new_optimizer(training.lr)
+
+    @torch.no_grad()
+    def _try_channels_last(self) -> bool:
+        """Convert the module to channels-last, unless that breaks a `view` of its activations."""
+        try:
+            self.module.to(memory_format=torch.channels_last).eval()(self.inputs(self.inputs.blank))
+        except RuntimeError:
+            self.module.to(memory_format=torch.contiguous_format)
+            return False
+        return True
 
     def _new_optimizer(self, lr: float) -> torch.optim.Optimizer:
         """Biases and normalisation's scales and shifts have one dimension, and do not decay."""
-        groups: list[dict[str, Any]] = [
-            {
-                "params": [p for p in self.trained if p.ndim > 1],
-                "weight_decay": self._training.weight_decay,
-            },
-            {"params": [p for p in self.trained if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        used = [group for group in groups if group["params"]]
-        return self._rule.optimizer(used, replace(self._training, lr=lr))
+        weights = [tensor for tensor in self.trained if tensor.ndim > 1]
+        others = [tensor for tensor in self.trained if tensor.ndim <= 1]
+        decays = ((weights, self.training.weight_decay), (others, 0.0))
+        groups = [{"params": own, "weight_decay": decay} for own, decay in decays if own]
+        return self.rule.optimizer(groups, replace(self.training, lr=lr))
 
-    @torch.no_grad()
+    def upload(self, array: Array) -> Tensor:
+        """Return a copy of an array on the network's device."""
+        return torch.tensor(array, device=self.device)
+
+    def upload_labels(self, y: Array) -> Tensor:
+        """Return numbers or classes in the type that PyTorch's losses take."""
+        return self.upload(y.astype(np.float32 if y.dtype.kind == "f" else np.int64))
+
+    def unflatten(self, flat: Array | Sequence[Array], like: list[Tensor]) -> list[Tensor]:
+        """Cut a copy of [..., parameters] into tensors [..., *shape], for each shape in `like`."""
+        whole = torch.from_numpy(np.array(flat, np.float32)).to(self.device)
+        pieces = whole.split([tensor.numel() for tensor in like], dim=-1)
+        return [
+            piece.reshape(whole.shape[:-1] + tensor.shape).to(tensor.dtype).contiguous()
+            for piece, tensor in zip(pieces, like, strict=True)
+        ]
+
     def load(self, model: Array) -> None:
         """Take on a flat model."""
-        _unflatten(model, self.tensors)
+        assign(self.tensors, self.unflatten(model, self.tensors))
+
+    def dump(self) -> Array:
+        """Return the flat model."""
+        return torch.cat([tensor.reshape(-1).float() for tensor in self.tensors]).numpy(force=True)
 
     @torch.no_grad()
     def begin(self, job: Job) -> None:
         """Start a job, with no memory of the last.
 
-        Our own optimizer is kept and its momentum zeroed, which saves time, and lets a captured
-        step go on knowing its tensors by address.
+        The tensors that a step reads stay where they are, since a captured step knows them by
+        address. So our own optimizer is kept and its momentum zeroed, which also saves time.
         """
+        self._job = job
         self.load(job.model)
         self.module.train()
-        self._proximal, self._sharpness = job.proximal, job.sharpness
-        self._has_offset = job.gradient_offset is not None
-        if job.proximal or self._training.local:
-            torch._foreach_copy_(self._start, self.trained)
+        if job.proximal or self.training.local:
+            assign(self._start, self.trained)
         if job.gradient_offset is not None:
-            self._offset = self._offset or [torch.empty_like(tensor) for tensor in self.trained]
-            _unflatten(job.gradient_offset, self._offset)
-        if self._training.local:
+            self._offset = self._offset or copies(self.trained)
+            assign(self._offset, self.unflatten(job.gradient_offset, self.trained))
+        if self.training.local:
             self.optimizer = self._new_optimizer(job.lr)
         else:
             for group in self.optimizer.param_groups:
                 group["lr"] = job.lr
-        for tensor in self._optimizer_state():
+        for tensor in self.optimizer_state():
             tensor.zero_()
-        self._rule.begin(self.module, job)
+        self.rule.begin(self.module, job)
 
-    def state(self) -> list[Tensor]:
-        """Return every tensor that a step may change, the trained ones first."""
-        return [*self.tensors, *self._optimizer_state()]
-
-    def _optimizer_state(self) -> Iterator[Tensor]:
+    def optimizer_state(self) -> list[Tensor]:
+        """Return the tensors that the optimizer carries from step to step."""
         values = (value for state in self.optimizer.state.values() for value in state.values())
-        return (value for value in values if isinstance(value, Tensor))
-
-    @torch.no_grad()
-    def dump(self) -> Array:
-        """Return the flat model."""
-        flat = torch.cat([tensor.reshape(-1).float() for tensor in self.tensors])
-        return np.asarray(flat.cpu().numpy())
-
-    def upload(self, array: Array) -> Tensor:
-        """Return a copy of an array on the network's device."""
-        return torch.tensor(array, device=self.device)
+        return [value for value in values if isinstance(value, Tensor)]
 
     def scaled(self, x: Tensor, moves: Tensor | None = None) -> Tensor:
         """Return stored rows as the module takes them."""
         inputs = self.inputs(x, moves)
         return inputs if self._channels_last else inputs.contiguous()
 
-    def forward(self, x: Tensor, moves: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         """Return the network's outputs for stored rows, [rows, outputs]."""
-        outputs: Tensor = self.module(self.scaled(x, moves))
-        return outputs if outputs.ndim == 2 else outputs.reshape(len(x), -1)
+        outputs: Tensor = self.module(self.scaled(x))
+        return outputs.reshape(len(x), -1)
+
+    def forward_with(self, tensors: list[Tensor], inputs: Tensor) -> Tensor:
+        """Return [rows, outputs] for scaled rows, with `tensors` in place of its first ones."""
+        pairs = zip(self.layout.tensors, tensors, strict=False)
+        named = {name: tensor for info, tensor in pairs for name in info.names}
+        outputs: Tensor = functional_call(self.module, named, (inputs,), tie_weights=False)
+        return outputs.reshape(len(inputs), -1)
 
     def set_training(self, rows: int) -> None:
         """Ready the module for a batch. One row has no variance to be normalised by."""
@@ -143,10 +177,10 @@ class Replica:
     def step(
         self, x: Tensor, y: Tensor, moves: Tensor | None, precision: torch.dtype | None = None
     ) -> None:
-        """Take one step; with `precision`, computing the outputs in that type."""
+        """Take one step of the job; with `precision`, computing the outputs in that type."""
         self.set_training(y.shape[0])
-        repeats = self._sharpness or self._rule_repeats
-        draws = generator_of(self.device).get_state() if repeats else None
+        job, generator = self._job, generator_of(self.device)
+        draws = generator.get_state() if job.sharpness or self._rule_repeats else None
         calls = 0
 
         def gradients() -> Tensor:
@@ -154,22 +188,22 @@ class Replica:
             calls += 1
             if calls == 1 or draws is None:
                 return self._backward(x, y, moves, precision)
-            generator_of(self.device).set_state(draws)
+            generator.set_state(draws)
             with _restored(list(self.module.buffers())):
                 return self._backward(x, y, moves, precision)
 
         def closure() -> Tensor:
             with torch.enable_grad():
                 loss = gradients()
-                if self._sharpness:
+                if job.sharpness:
                     with _restored(self.trained):
-                        self._climb()
+                        self._climb(job.sharpness)
                         gradients()
-                if self._proximal or self._has_offset:
-                    loss = loss + self._add_pull_and_offset()
+                if job.proximal or job.gradient_offset is not None:
+                    loss = loss + self._add_pull_and_offset(job)
             return loss
 
-        self._rule.step(self.optimizer, closure)
+        self.rule.step(self.optimizer, closure)
 
     def _backward(
         self, x: Tensor, y: Tensor, moves: Tensor | None, precision: torch.dtype | None
@@ -179,27 +213,27 @@ class Replica:
         # A capture cannot use autocast's cache of converted weights.
         lower = precision and torch.autocast(self.device.type, precision, cache_enabled=False)
         with lower or nullcontext():
-            loss = self._rule.objective(self.module, self.scaled(x, moves), y)
-        if self._training.local:
-            loss = loss + self._rule.penalty(self.trained, self._start)
+            loss = self.rule.objective(self.module, self.scaled(x, moves), y)
+        if self.training.local:
+            loss = loss + self.rule.penalty(self.trained, self._start)
         loss.backward()
         return loss.detach()
 
     @torch.no_grad()
-    def _climb(self) -> None:
-        """Move by the sharpness radius along the gradient."""
+    def _climb(self, radius: float) -> None:
+        """Move by `radius` along the gradient."""
         moved = [(tensor, tensor.grad) for tensor in self.trained if tensor.grad is not None]
         length = torch.stack([gradient.norm() for _, gradient in moved]).norm().clamp(min=1e-30)
         for tensor, gradient in moved:
-            tensor.add_(gradient / length, alpha=self._sharpness)
+            tensor.add_(gradient / length, alpha=radius)
 
-    def _add_pull_and_offset(self) -> Tensor:
+    def _add_pull_and_offset(self, job: Job) -> Tensor:
         """Add the gradients of the job's two extra terms, and return their value."""
         terms = []
-        if self._proximal:
+        if job.proximal:
             pairs = zip(self.trained, self._start, strict=True)
-            terms += [self._proximal / 2 * (now - then).square().sum() for now, then in pairs]
-        if self._has_offset:
+            terms += [job.proximal / 2 * (now - then).square().sum() for now, then in pairs]
+        if job.gradient_offset is not None:
             pairs = zip(self.trained, self._offset, strict=True)
             terms += [(now * offset).sum() for now, offset in pairs]
         total = torch.stack(terms).sum()
@@ -207,9 +241,13 @@ class Replica:
         return total.detach()
 
 
-def _info(module: nn.Module, named: dict[str, Any], tensor: Tensor) -> TensorInfo:
-    info = TensorInfo(tuple(name for name in named if named[name] is tensor), tuple(tensor.shape))
-    layer = dict(module.named_modules()).get(info.layer) if info.names else None
+def _size(tensors: list[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
+
+
+def _info(module: nn.Module, names: tuple[str, ...], tensor: Tensor) -> TensorInfo:
+    info = TensorInfo(names, tuple(tensor.shape))
+    layer = dict(module.named_modules()).get(info.layer) if names else None
     return replace(info, kind=type(layer).__name__)
 
 
@@ -220,62 +258,21 @@ def generator_of(device: torch.device) -> torch.Generator:
     return torch.default_generator
 
 
-def _unflatten(flat: Array, tensors: list[Tensor]) -> None:
-    whole = torch.tensor(flat, dtype=torch.float32, device=tensors[0].device)
-    for tensor, piece in zip(tensors, whole.split([t.numel() for t in tensors]), strict=True):
-        tensor.copy_(piece.view(tensor.shape))
+def copies(tensors: list[Tensor]) -> list[Tensor]:
+    """Return the tensors' present values."""
+    return [tensor.detach().clone() for tensor in tensors]
+
+
+@torch.no_grad()
+def assign(tensors: list[Tensor], values: list[Tensor]) -> None:
+    """Write values into tensors, unseen by autograd."""
+    for tensor, value in zip(tensors, values, strict=True):
+        tensor.copy_(value)
 
 
 @contextmanager
 def _restored(tensors: list[Tensor]) -> Iterator[None]:
     """Put these tensors' values back afterwards."""
-    before = [tensor.detach().clone() for tensor in tensors]
+    before = copies(tensors)
     yield
-    for tensor, value in zip(tensors, before, strict=True):
-        tensor.detach().copy_(value)
-
-
-@torch.no_grad()
-def _accepts_channels_last(module: nn.Module, task: Task, device: torch.device) -> bool:
-    """Convert the module to channels-last, unless it then fails on a blank batch."""
-    blank = torch.zeros((2, *task.shape), device=device).permute(0, 3, 1, 2)
-    try:
-        module.to(memory_format=torch.channels_last).eval()(blank)
-    except RuntimeError:
-        module.to(memory_format=torch.contiguous_format)
-        return False
-    return True
-
-
-class Replicas:
-    """Makes a new replica at each call. It holds no learner, so a trainer can hold it.
-
-    Attributes:
-        digest: Of the frozen tensors that are in no flat model.
-        omits_trained_values: Whether some of those are more than a constant.
-    """
-
-    def __init__(
-        self, build: Callable[[], nn.Module], task: Task, training: Training, device: torch.device
-    ) -> None:
-        self._build, self._task, self._training, self._device = build, task, training, device
-        omitted = {}
-        if training.omits_frozen_layers and frozen.frozen_tensors(first := self._module(0)):
-            omitted = frozen.made_alike(first, self._module(1))
-        self._omitted, self.digest = frozenset(omitted), frozen.digest(omitted)
-        self.omits_trained_values = any(t.min() < t.max() for t in omitted.values() if t.numel())
-
-    def __call__(self, seed: int = 0, device: torch.device | None = None) -> Replica:
-        place = device or self._device
-        return Replica(self._module(seed), self._task, self._training, place, self._omitted)
-
-    def _module(self, seed: int) -> nn.Module:
-        torch.default_generator.manual_seed(seed)
-        module = self._build()
-        if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
-            # Lazy layers take their sizes from the first rows that they see.
-            kind = torch.long if self._task.integers else None
-            blank = torch.zeros((2, *self._task.shape), dtype=kind)
-            with torch.no_grad():
-                module.eval()(blank.permute(0, 3, 1, 2).contiguous() if blank.ndim == 4 else blank)
-        return module
+    assign(tensors, before)

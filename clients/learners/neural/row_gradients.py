@@ -5,16 +5,16 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, grad, vmap
+from torch.func import grad, vmap
 
-from clients.learners.neural.dense import DenseNetwork
+from clients.learners.neural.dense import dense_network
 from clients.learners.neural.inputs import draw_moves
 from clients.learners.neural.local import LocalRule
 from clients.learners.neural.replica import Replica, generator_of
 from clients.learners.neural.tracing import trace
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
-from clients.protocol.model import RowGradients, Training
+from clients.protocol.model import RowGradients
 
 _MOST_VALUES = 1 << 23
 
@@ -26,18 +26,18 @@ class GradientsByRow:
         rows: How many to give it at once.
     """
 
-    def __init__(self, replica: Replica, training: Training, blank: Tensor) -> None:
-        self._replica, self._training = replica, training
-        in_training, in_scoring = (trace(replica, blank, training=mode) for mode in (True, False))
-        norms = (m for m in replica.module.train().modules() if hasattr(m, "running_mean"))
-        if any(m.training and _uses_statistics(m) for m in norms):
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        in_training = trace(replica, replica.inputs.blank, training=True)
+        norms = (layer for layer in replica.module.modules() if hasattr(layer, "running_mean"))
+        if any(norm.training and _uses_statistics(norm) for norm in norms):
             raise InputError(
-                f"epsilon does not go with model={training.model!r}, whose normalisation takes "
-                "statistics of the rows without noise. Choose mlp or cnn, or a module with "
+                f"epsilon does not go with model={replica.training.model!r}, whose normalisation "
+                "takes statistics of the rows without noise. Choose mlp or cnn, or a module with "
                 "GroupNorm or LayerNorm."
             )
-        self._dropouts = [call for call in in_training.calls if call.drops]
-        self._dense = DenseNetwork.of(in_training, in_scoring, replica.tensors)
+        self._dropouts = in_training.dropouts
+        self._dense = dense_network(replica, replica.inputs.blank)
         values = in_training.values_per_row + (0 if self._dense else replica.layout.weights)
         self.rows = max(1, _MOST_VALUES // values)
 
@@ -46,40 +46,35 @@ class GradientsByRow:
         replica, moves = self._replica, None
         replica.load(model)
         generator_of(replica.device).manual_seed(seed)
-        if self._training.augment:
+        if replica.training.augment:
             moves = replica.upload(draw_moves(np.random.default_rng(seed), len(y)))
         inputs = replica.inputs(replica.upload(x), moves).contiguous()
-        labels = replica.upload(y.astype(np.float32 if y.dtype.kind == "f" else np.int64))
-        ones = torch.ones((len(y), 1))
-        if self._dense is None:
-            pairs = [(ones, one.reshape(len(y), -1)) for one in self._mapped(inputs, labels)]
-        else:
+        labels, ones = replica.upload_labels(y), torch.ones((len(y), 1))
+        tensors = [tensor.detach() for tensor in replica.trained]
+        if self._dense:
             masks = [call.mask(len(y))[None] for call in self._dropouts]
-            found: dict[int | None, tuple[Tensor, Tensor]] = {}
-            tensors, slope_at = [t[None] for t in replica.tensors], partial(_slopes, labels)
-            for layer, slope, own in self._dense.backward(tensors, inputs[None], masks, slope_at):
-                found |= {layer.weight: (slope[0], own[0]), layer.bias: (slope[0], ones)}
-            pairs = [found[at] for at in range(len(tensors))]
-        return [(left.cpu().numpy(), right.cpu().numpy()) for left, right in pairs]
+            as_one_job = [tensor[None] for tensor in tensors]
+            found = self._dense.factors(as_one_job, inputs[None], masks, partial(_slopes, labels))
+            pairs = [(slope[0], ones if own is None else own[0]) for slope, own in found]
+        else:
+            pairs = [
+                (ones, one.reshape(len(y), -1)) for one in self._mapped(tensors, inputs, labels)
+            ]
+        return [(left.numpy(force=True), right.numpy(force=True)) for left, right in pairs]
 
-    def _mapped(self, inputs: Tensor, labels: Tensor) -> list[Tensor]:
-        module, infos = self._replica.module.train(), self._replica.infos
+    def _mapped(self, tensors: list[Tensor], inputs: Tensor, labels: Tensor) -> list[Tensor]:
+        def loss(tensors: list[Tensor], row: Tensor, label: Tensor) -> Tensor:
+            return LocalRule().loss(self._replica.forward_with(tensors, row[None]), label[None])
 
-        def loss(trained: list[Tensor], row: Tensor, label: Tensor) -> Tensor:
-            pairs = zip(infos, trained, strict=False)
-            named = {name: tensor for info, tensor in pairs for name in info.names}
-            outputs = functional_call(module, named, (row[None],), tie_weights=False)
-            return LocalRule().loss(outputs.reshape(1, -1), label[None])
-
-        trained = [tensor.detach() for tensor in self._replica.trained]
+        self._replica.module.train()
         try:
-            return vmap(grad(loss), (None, 0, 0), randomness="different")(trained, inputs, labels)
+            return vmap(grad(loss), (None, 0, 0), randomness="different")(tensors, inputs, labels)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise InputError(
-                f"epsilon needs each row's gradient, and model={self._training.model!r} fails "
-                f"under torch.func.vmap ({str(error).partition(chr(10))[0]}). Change that "
+                f"epsilon needs each row's gradient, and model={self._replica.training.model!r} "
+                f"fails under torch.func.vmap ({str(error).partition(chr(10))[0]}). Change that "
                 "operation."
             ) from None
 

@@ -1,8 +1,9 @@
 """The batches of many jobs, laid side by side. Each is the batch that its job would get alone."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +17,7 @@ from clients.protocol.job import Job
 from clients.protocol.model import Training
 
 
-@dataclass(slots=True)
-class Step:
+class Step(NamedTuple):
     """One step of the jobs that still have steps to take, which are the first ones.
 
     Attributes:
@@ -31,11 +31,17 @@ class Step:
     weights: Tensor
     masks: list[Tensor]
 
+    def slope_at(self, outputs: Tensor) -> Tensor:
+        """Differentiate the cross-entropy, or half the squared error, with each row's weight."""
+        if self.y.is_floating_point():
+            return (outputs - self.y) * self.weights
+        return outputs.softmax(2).mul_(self.weights).scatter_add_(2, self.y, -self.weights)
+
 
 def batch_sizes(job: Job, training: Training) -> tuple[int, ...]:
     """Return the number of rows in each of a job's steps."""
     if job.steps is not None:
-        return tuple(len(batch) for batch in job.steps)
+        return tuple(map(len, job.steps))
     return _epoch_sizes(len(job.shard.y), training.batch_size, training.epochs)
 
 
@@ -44,77 +50,61 @@ def _epoch_sizes(rows: int, batch_size: int, epochs: int) -> tuple[int, ...]:
     return tuple(min(batch_size, rows - at) for at in range(0, rows, batch_size)) * epochs
 
 
-class StackedRows:
-    """The shards of jobs that are sorted by their number of steps, the most first."""
+def stacked_steps(
+    jobs: list[Job], replica: Replica, dropouts: list[Call], scale: Array
+) -> Iterator[Step]:
+    """Yield the steps of jobs that are sorted by their number of steps, the most first.
 
-    def __init__(
-        self, jobs: Sequence[Job], replica: Replica, training: Training, dropouts: list[Call]
-    ) -> None:
-        self._jobs, self._replica, self._dropouts = jobs, replica, dropouts
-        self._augment = training.augment
-        positions = _positions(jobs, training)
-        self._is_real = positions >= 0
-        self._sizes = self._is_real.sum(axis=2)
+    The weights of a batch's rows add up to its job's `scale`.
+    """
+    augment = replica.training.augment
+    index, is_real = _index(jobs, replica.training)
+    sizes = is_real.sum(axis=2)
+    all_weights = is_real * (scale / np.maximum(sizes, 1)).astype(np.float32)[..., None]
+    all_y = replica.upload_labels(np.concatenate([job.shard.y for job in jobs])[index])
+    all_x = torch.from_numpy(np.concatenate([job.shard.x for job in jobs])).to(replica.device)
+    if not augment:
+        all_x = replica.inputs(all_x).contiguous()
 
-        shards = {id(job.shard): job.shard for job in jobs}
-        edges = np.cumsum([0, *(len(shard.y) for shard in shards.values())]).tolist()
-        first_row = dict(zip(shards, edges, strict=False))
-        firsts = np.array([first_row[id(job.shard)] for job in jobs])
-        # A short batch is filled up with its own shard's first row, so no job meets another's.
-        self._index = np.maximum(positions, 0) + firsts[:, None]
-        self._x = torch.from_numpy(np.concatenate([shard.x for shard in shards.values()]))
-        self._x = self._x.to(replica.device)
-        if not self._augment:
-            self._x = replica.inputs(self._x).contiguous()
-        self._y = np.concatenate([shard.y for shard in shards.values()])
-
-    def steps(self, scale: Array) -> Iterator[Step]:
-        """Yield the steps. A batch's weights add up to its job's `scale`."""
-        shares = (scale / np.maximum(self._sizes, 1)).astype(np.float32)
-        label_type = np.float32 if self._y.dtype.kind == "f" else np.int64
-        labels = self._y.astype(label_type)[self._index]
-        columns = (self._index, labels[..., None], (self._is_real * shares[..., None])[..., None])
-        tensors = [torch.from_numpy(column).to(self._replica.device) for column in columns]
-        shapes = zip((self._sizes > 0).sum(1).tolist(), self._sizes.max(1).tolist(), strict=True)
-        for number, (shape, index, y, weights) in enumerate(zip(shapes, *tensors, strict=True)):
-            jobs, rows = shape
-            if shape != index.shape:
-                index, y, weights = (tensor[:jobs, :rows] for tensor in (index, y, weights))
-            x = self._x.index_select(0, index.reshape(-1))
-            masks: list[Tensor] = []
-            if self._augment or self._dropouts:
-                moves, masks = self._draws(number, jobs, rows)
-                x = self._replica.inputs(x, moves).contiguous() if self._augment else x
-            yield Step(x.view(jobs, rows, *x.shape[1:]), y, weights, masks)
-
-    def _draws(self, number: int, jobs: int, rows: int) -> tuple[Tensor, list[Tensor]]:
-        """Return a step's crops, [jobs * rows, 3], and masks: each job's from its own seed."""
-        device = self._replica.device
-        moves = np.zeros((jobs, rows, 3), np.int64)
-        masks = [
-            torch.zeros((jobs, rows, *call.result.shape[1:]), device=device)
-            for call in self._dropouts
-        ]
-        for at, size in enumerate(self._sizes[number, :jobs].tolist()):
-            seed, rng = step_draws(self._jobs[at], number)
-            if self._augment:
-                moves[at, :size] = draw_moves(rng, size)
-            generator_of(device).manual_seed(seed)
-            for mask, call in zip(masks, self._dropouts, strict=True):
-                mask[at, :size] = call.mask(size)
-        return torch.from_numpy(moves.reshape(-1, 3)).to(device), masks
+    shapes = zip((sizes > 0).sum(axis=1).tolist(), sizes.max(axis=1).tolist(), strict=True)
+    columns = replica.upload(index), all_y[..., None], replica.upload(all_weights[..., None])
+    for number, ((busy, rows), own, y, weights) in enumerate(zip(shapes, *columns, strict=True)):
+        if (busy, rows) != own.shape:
+            own, y, weights = (tensor[:busy, :rows] for tensor in (own, y, weights))
+        x, masks = all_x.index_select(0, own.reshape(-1)), list[Tensor]()
+        if augment or dropouts:
+            moves, masks = _draws(jobs, number, sizes[number, :busy].tolist(), replica, dropouts)
+            x = replica.inputs(x, moves).contiguous() if augment else x
+        yield Step(x.view(busy, rows, *x.shape[1:]), y, weights, masks)
 
 
-def _positions(jobs: Sequence[Job], training: Training) -> Array:
-    """Return [steps, jobs, rows]: what `Job.batches` gives, and -1 where there is no row."""
-    sizes = [batch_sizes(job, training) for job in jobs]
-    width = max(max(own, default=1) for own in set(sizes))
-    positions = np.full((len(jobs), len(sizes[0]), width), -1)
-    for job, own, planned in zip(jobs, sizes, positions, strict=True):
-        if job.steps is None:
-            by_epoch = planned[: len(own)].reshape(training.epochs, -1)
-            by_epoch[:, : len(job.shard.y)] = job.orders(training.epochs)
-        else:
-            for batch, step in zip(job.steps, planned, strict=False):
-                step[: len(batch)] = batch
-    return np.ascontiguousarray(positions.swapaxes(0, 1))
+def _index(jobs: list[Job], training: Training) -> tuple[Array, Array]:
+    """Return each batch's rows among all the jobs' shards, and which of those are real.
+
+    Both are [steps, jobs, rows]. A short batch is filled up with its own shard's first row, so
+    that no job meets another's.
+    """
+    sizes = np.array(list(zip_longest(*(batch_sizes(job, training) for job in jobs), fillvalue=0)))
+    is_real = np.arange(sizes.max()) < sizes[..., None]
+    orders = [order for job in jobs for order in job.steps or job.orders(training.epochs)]
+    positions = np.zeros(is_real.shape, int)
+    positions.swapaxes(0, 1)[is_real.swapaxes(0, 1)] = np.concatenate(orders)
+    firsts = np.cumsum([0, *(len(job.shard.y) for job in jobs[:-1])])
+    return positions + firsts[:, None], is_real
+
+
+def _draws(
+    jobs: list[Job], number: int, sizes: list[int], replica: Replica, dropouts: list[Call]
+) -> tuple[Tensor, list[Tensor]]:
+    """Return a step's crops, [jobs * rows, 3], and masks: each job's from its own seed."""
+    shape = len(sizes), max(sizes)
+    moves = np.zeros((*shape, 3), np.int64)
+    masks = [call.result.new_zeros(shape + call.result.shape[1:]) for call in dropouts]
+    for at, size in enumerate(sizes):
+        seed, rng = step_draws(jobs[at], number)
+        if replica.training.augment:
+            moves[at, :size] = draw_moves(rng, size)
+        generator_of(replica.device).manual_seed(seed)
+        for mask, call in zip(masks, dropouts, strict=True):
+            mask[at, :size] = call.mask(size)
+    return replica.upload(moves.reshape(-1, 3)), masks

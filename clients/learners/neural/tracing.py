@@ -25,7 +25,7 @@ class Call:
 
     @property
     def drops(self) -> bool:
-        """Whether a layer is a dropout that draws a mask."""
+        """Whether the call is a dropout that draws a mask."""
         return draws_mask(self.function, self.options)
 
     def mask(self, rows: int) -> Tensor:
@@ -50,6 +50,11 @@ class Trace:
         """How many numbers the pass computes for each row."""
         values = self.inputs.numel() + sum(call.result.numel() for call in self.calls)
         return values // len(self.inputs)
+
+    @property
+    def dropouts(self) -> list[Call]:
+        """The calls that draw a mask."""
+        return [call for call in self.calls if call.drops]
 
 
 def draws_mask(function: Callable[..., Any], options: dict[str, Any]) -> bool:

@@ -10,10 +10,10 @@ import pytest
 import torch
 from torch import nn
 
+from clients.learners.neural import networks
 from clients.learners.neural.inputs import crop_and_flip, draw_moves, step_draws
 from clients.learners.neural.learner import NetworkLearner, choose_device
 from clients.learners.neural.local import LocalRule
-from clients.learners.neural.networks import ARCHITECTURES
 from clients.learners.neural.replica import Replica
 from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError, RunError
@@ -29,7 +29,7 @@ def learner_for(name="resnet8", build=None, task=TASK, **keys):
     training = Training(
         name, **{"batch_size": 8, "lr": 0.05, "device": "cpu", "trainer": "plain", **keys}
     )
-    return NetworkLearner(build or partial(ARCHITECTURES[name], task), task, training)
+    return NetworkLearner(build or partial(getattr(networks, name), task), task, training)
 
 
 def job_for(learner, seed=0, rows=17):
@@ -65,7 +65,7 @@ def test_the_networks_have_the_papers_sizes(name, shape, count):
 def test_training_equals_a_plain_loop_down_to_a_last_batch_of_one_row(momentum, proximal):
     learner = learner_for(epochs=2, momentum=momentum, weight_decay=0.01, proximal=proximal)
     torch.manual_seed(0)
-    job, module = job_for(learner), ARCHITECTURES["resnet8"](TASK)
+    job, module = job_for(learner), networks.resnet8(TASK)
     job.model = flat(module)
     start = [p.detach().clone() for p in module.parameters()]
     decayed = [m.weight for m in module.modules() if isinstance(m, nn.Conv2d | nn.Linear)]

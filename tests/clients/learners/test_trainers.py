@@ -201,7 +201,7 @@ def test_only_steps_that_keep_coming_are_captured_and_only_a_few_are_kept(device
     learner = learner_for(convolutional, "captured", device=device, epochs=1, batch_size=8)
     for rows in range(1, 8):
         list(learner.train(jobs_for(learner, [rows])))
-    (stream,) = learner._captured._streams
+    (stream,) = learner._trainer._streams
     assert not stream.graphs
     for rows in range(2, 7):
         list(learner.train(jobs_for(learner, [rows], steps=[np.arange(rows)] * 25)))
@@ -213,7 +213,7 @@ def test_no_graph_is_replayed_once_another_of_its_stream_is_freed():
     learner = learner_for(convolutional, "captured", epochs=1, batch_size=8)
     for rows in (2, 3):
         list(learner.train(jobs_for(learner, [rows], steps=[np.arange(rows)] * 25)))
-    (stream,) = learner._captured._streams
+    (stream,) = learner._trainer._streams
     del stream.graphs[next(iter(stream.graphs))]
     list(learner.train(jobs_for(learner, [3], steps=[np.arange(3)])))
     assert not stream.graphs
@@ -222,7 +222,7 @@ def test_no_graph_is_replayed_once_another_of_its_stream_is_freed():
 def test_a_learners_graphs_go_with_it_without_the_garbage_collector():
     learner = learner_for(convolutional, "captured", epochs=1, batch_size=8)
     list(learner.train(jobs_for(learner, [2], steps=[np.arange(2)] * 25)))
-    ((_, replay),) = learner._captured._streams[0].graphs.values()
+    ((_, replay),) = learner._trainer._streams[0].graphs.values()
     replay = weakref.ref(replay)
     gc.disable()
     try:
@@ -264,7 +264,7 @@ def test_out_of_memory_fewer_jobs_are_trained_at_a_time(monkeypatch):
     expected = list(plain.train(jobs))
 
     def crowded_step(*arguments):
-        if len(fast._captured._streams) > room:
+        if len(fast._trainer._streams) > room:
             raise torch.OutOfMemoryError
         step(*arguments)
 

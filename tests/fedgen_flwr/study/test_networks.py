@@ -11,7 +11,7 @@ from torch import nn
 from clients.data.read import sources
 from clients.data.split.dealing import deal_rows
 from clients.data.split.pool import Pool
-from clients.learners.neural.networks import ARCHITECTURES
+from clients.learners.neural import networks
 from clients.protocol.data import DataSpec
 from clients.protocol.model import Task, Training
 from clients.protocol.run import Partition, Run, dealt_names
@@ -37,7 +37,7 @@ def plain_client(name, K):
         torch.tensor(pool.y[rows]),
     )
     torch.manual_seed(int(stream(0, Purpose.START).integers(1 << 62)))
-    module = ARCHITECTURES["resnet8"](Task((8, 8, 1), 3))
+    module = networks.resnet8(Task((8, 8, 1), 3))
     optimizer = torch.optim.SGD(module.parameters(), lr=0.02)
     for batch in step_batches(
         Run(Task((1,), 3), Training(batch_size=8), Partition()), name, 20, 0, 6
