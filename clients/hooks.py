@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable
-from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from numbers import Integral
 
@@ -43,68 +42,68 @@ def train_with_hooks(
 
     A client that sends no model has the global one.
     """
-    layout, stays = learner.layout, algorithm.stays(learner.layout)
+    layout, stays = learner.layout, np.flatnonzero(algorithm.stays(learner.layout))
     shared = [job.model[stays] for job in jobs]
-    trainers = [_Trainer(learner, training, job) for job in jobs]
-    for job, trainer in zip(jobs, trainers, strict=True):
+    for job in jobs:
         if _OWN in job.state:
             job.model[stays] = job.state[_OWN]
+        given = replace(job)
         algorithm.prepare(job)
-        trainer.accept_as_prepared(job)
+        _follow_changes(job, given, learner, training)
     models = train() if algorithm.trains else np.array([job.model for job in jobs], np.float64)
-    updates, steps, sent = [], [], layout.size - layout.frozen - int(stays.sum())
-    for job, model, first, trainer in zip(jobs, models, shared, trainers, strict=True):
-        trained, job.train, own_steps = model[layout.trained], trainer, job.step_count
+    updates, steps, sent = [], [], layout.size - layout.frozen - len(stays)
+    for job, model, first in zip(jobs, models, shared, strict=True):
+        trained, own_steps = model[layout.trained], job.step_count if algorithm.trains else 0
+        job.train = further = _FurtherTraining(learner, training, replace(job))
         update = _checked(algorithm.finish(job, trained.copy()), job)
-        steps.append(trainer.steps + (own_steps if algorithm.trains else 0))
+        steps.append(own_steps + further.steps)
         new = job.start if update.model is None else update.model
-        is_sent = not np.array_equal(new, job.start) or (
-            update.model is not None and np.array_equal(new, trained)
-        )
-        values = (sent if is_sent else max(sent - len(trained), 0)) * algorithm.trains
         if update.size is None:
+            is_sent = not np.array_equal(new, job.start) or (
+                update.model is not None and np.array_equal(new, trained)
+            )
+            values = (sent if is_sent else max(sent - len(trained), 0)) * algorithm.trains
             update = replace(update, size=BYTES_PER_VALUE * values + bytes_of(update.send))
         trained[:] = new
-        if len(first):
+        if len(stays):
             update = replace(update, state=update.state | {_OWN: model[stays].astype(np.float32)})
             model[stays] = first
         updates.append(update)
     return models, updates, steps
 
 
-class _Trainer:
-    """Trains further jobs, which may differ from the first as its learner allows."""
+@dataclass
+class _FurtherTraining:
+    """Trains jobs that may differ from the `given` one as the learner allows, and counts steps."""
 
-    def __init__(self, learner: Learner, training: Training, job: Job) -> None:
-        self._learner, self._training, self._given = learner, training, copy(job)
-        self.steps = 0
+    learner: Learner
+    training: Training
+    given: Job
+    steps: int = 0
 
     def __call__(self, job: Job) -> Array:
         job = replace(job, model=np.array(job.model, np.float32))
-        self._follow_changes(job)
+        _follow_changes(job, self.given, self.learner, self.training)
         self.steps += job.step_count
-        (model,) = self._learner.train([job])
+        (model,) = self.learner.train([job])
         return np.array(model, np.float64)
 
-    def accept_as_prepared(self, job: Job) -> None:
-        """Make what `prepare` has changed take effect. Further jobs are judged against that."""
-        self._follow_changes(job)
-        self._given = copy(job)
 
-    def _follow_changes(self, job: Job) -> None:
-        given, size = self._given, self._training.batch_size
-        _require_honoured(job, given, self._learner)
-        if job.step_count == given.step_count:
-            if job.steps is not given.steps or job.shard is not given.shard:
-                job.step_count = len(job.batches(self._training.epochs, size))
-        elif not isinstance(job.step_count, Integral) or job.step_count < 1:
-            raise InputError(f"job.step_count is {job.step_count!r}. Give a whole number from 1.")
-        elif job.steps is not given.steps and job.steps is not None:
-            if len(job.steps) != job.step_count:
-                raise InputError("job.steps and job.step_count disagree. Set only one of them.")
-        else:
-            epochs = math.ceil(job.step_count / math.ceil(len(job.shard.y) / size))
-            job.steps = list(islice(cycle(job.batches(epochs, size)), job.step_count))
+def _follow_changes(job: Job, given: Job, learner: Learner, training: Training) -> None:
+    """Make a hook's changes to the `given` job take effect, or refuse them."""
+    _require_honoured(job, given, learner)
+    size = training.batch_size
+    if job.step_count == given.step_count:
+        if job.steps is not given.steps or job.shard is not given.shard:
+            job.step_count = len(job.batches(training.epochs, size))
+    elif not isinstance(job.step_count, Integral) or job.step_count < 1:
+        raise InputError(f"job.step_count is {job.step_count!r}. Give a whole number from 1.")
+    elif job.steps is not given.steps and job.steps is not None:
+        if len(job.steps) != job.step_count:
+            raise InputError("job.steps and job.step_count disagree. Set only one of them.")
+    else:
+        epochs = math.ceil(job.step_count / math.ceil(len(job.shard.y) / size))
+        job.steps = list(islice(cycle(job.batches(epochs, size)), job.step_count))
 
 
 def _require_honoured(job: Job, given: Job, learner: Learner) -> None:
@@ -116,15 +115,15 @@ def _require_honoured(job: Job, given: Job, learner: Learner) -> None:
                 "shard, seed, steps, step_count, lr, proximal, sharpness and gradient_offset."
             )
 
-    changes = {
-        "lr": ("lr", job.lr != given.lr),
-        "lr_ratio": ("anneal", job.lr_ratio != given.lr_ratio),
-        "step_count": ("epochs", job.step_count != given.step_count),
-        "proximal": ("proximal", job.proximal != given.proximal),
-        "sharpness": ("sharpness", job.sharpness != 0),
-        "gradient_offset": ("gradient-offset", job.gradient_offset is not None),
-    }
-    for name, (key, is_changed) in changes.items():
+    changes = (
+        ("lr", "lr", job.lr != given.lr),
+        ("lr_ratio", "anneal", job.lr_ratio != given.lr_ratio),
+        ("step_count", "epochs", job.step_count != given.step_count),
+        ("proximal", "proximal", job.proximal != given.proximal),
+        ("sharpness", "sharpness", job.sharpness != 0),
+        ("gradient_offset", "gradient-offset", job.gradient_offset is not None),
+    )
+    for name, key, is_changed in changes:
         if is_changed and key not in (honoured_by(learner) or ()):
             raise InputError(
                 f"The strategy sets job.{name}, which the model {type(learner).__name__} does not "
@@ -159,7 +158,10 @@ def personal_model(
 
     A client that has no layers of its own yet, as an unseen one, makes them by one local training.
     """
-    stays, train_whole = algorithm.stays(learner.layout), _Trainer(learner, training, job)
+    stays, train_whole = (
+        algorithm.stays(learner.layout),
+        _FurtherTraining(learner, training, replace(job)),
+    )
     if _OWN in job.state and stays.any():
         job.model[stays] = job.state[_OWN]
     elif stays.any():

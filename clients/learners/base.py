@@ -14,7 +14,7 @@ from clients.protocol.arrays import Array, read_only
 from clients.protocol.data import Scaling
 from clients.protocol.errors import InputError, Note, listing
 from clients.protocol.job import Job, Shard
-from clients.protocol.model import Layout, RowGradients
+from clients.protocol.model import Layout, RowGradients, Task, Training
 from clients.protocol.plugins import declared
 
 NORMALISED_MARGIN = "normalised_margin"
@@ -62,6 +62,16 @@ class _ShardInPlace(Shard):
         return None if self._gram is None else read_only(self._gram.copy())
 
 
+def rows_in_place(shard: Shard) -> tuple[Array, Array]:
+    """Return a table, and where a shard's rows are in it.
+
+    A shard that has its Gram matrix is read in the node's table. Any other is its own table.
+    """
+    if isinstance(shard, _ShardInPlace) and shard.gram is not None:
+        return shard._table, shard._index
+    return shard.x, np.arange(len(shard.y))
+
+
 @dataclass(slots=True)
 class Batch:
     """Jobs packed into arrays, so that a compiled learner can take them all in one call.
@@ -101,13 +111,6 @@ class Batch:
             gram = self.grams[at] if self.grams else None
             shard = _ShardInPlace(self.table, self.index[own], self.y[own], gram)
             yield from (self.make_job(job, shard) for job in jobs)
-
-    def is_as_packed(self) -> bool:
-        """Whether every job still has the rows, and the order of them, that the arrays say."""
-        return self.prepared is None or all(
-            isinstance(job.shard, _ShardInPlace) and job.steps is None and job.seed == seed
-            for job, seed in zip(self.prepared, self.seeds[self.pairs[:, 1]], strict=True)
-        )
 
 
 class Learner(ABC):
@@ -190,7 +193,7 @@ class Learner(ABC):
         """Return losses by name, each [runs, rows]. One of them is 'risk'."""
         outputs = self.predict(models, x)
         if y.dtype.kind == "f":
-            return {"risk": (outputs[..., 0] - y) ** 2}
+            return scores_of(outputs, y)
         # A model that predicts NaN has diverged, and must not pass for one that is merely wrong.
         wrong = outputs.argmax(axis=2) != y
         return {"risk": np.where(np.isnan(outputs).any(axis=2), np.nan, wrong)}
@@ -226,40 +229,16 @@ def honoured_by(learner: Learner) -> tuple[str, ...] | None:
     return None if names is None else tuple(sorted(name.replace("_", "-") for name in names))
 
 
-def class_scores(outputs: Array, y: Array) -> dict[str, Array]:
-    """Return the 0-1 risk and the cross-entropy of log odds [runs, rows, classes]."""
+def scores_of(outputs: Array, y: Array) -> dict[str, Array]:
+    """Return a number's squared error, or else the 0-1 risk and the cross-entropy of log odds."""
+    if y.dtype.kind == "f":
+        return {"risk": (outputs[..., 0] - y) ** 2}
     with np.errstate(invalid="ignore"):
         shifted = outputs - outputs.max(axis=2, keepdims=True)
         losses = np.log(np.exp(shifted).sum(axis=2)) - shifted[:, np.arange(len(y)), y]
         wrong = outputs.argmax(axis=2) != y
     # An overflow is a divergence, and must not pass for a model that is merely wrong.
     return {"risk": np.where(np.isfinite(losses), wrong, np.nan), "loss": losses}
-
-
-def linear_outputs(models: Array, x: Array, layout: Layout, outputs: int) -> Array:
-    """Return [runs, rows, outputs] of models that are [outputs, inputs] weights and intercepts.
-
-    In float64, so that the side on which a row falls does not depend on the stack's shape.
-    """
-    weights = models[:, layout.part("weights")].reshape(len(models) * outputs, -1)
-    values = weights.astype(np.float64) @ x.reshape(len(x), -1).astype(np.float64).T
-    by_row: Array = values.reshape(len(models), outputs, -1).transpose(0, 2, 1)
-    if layout.intercept:
-        by_row += models[:, None, layout.part("intercept")]
-    return by_row
-
-
-def affine_gradients(slopes: Array, x: Array, layout: Layout) -> RowGradients:
-    """Return a linear model's, from the loss's derivatives by its outputs, [rows, outputs]."""
-    intercepts = [(slopes, np.ones((len(x), 1), np.float32))] if layout.intercept else []
-    return [(slopes, x.reshape(len(x), -1)), *intercepts]
-
-
-def quick_outputs(model: Array, x: Array, layout: Layout, outputs: int) -> Array:
-    """Return `linear_outputs` of one model, [rows, outputs], in float32."""
-    weights = model[layout.part("weights")].astype(np.float32).reshape(outputs, -1)
-    intercepts = model[layout.part("intercept")] if layout.intercept else 0.0
-    return x.reshape(len(x), -1) @ weights.T + intercepts
 
 
 def with_first_class(outputs: Array) -> Array:
@@ -269,15 +248,12 @@ def with_first_class(outputs: Array) -> Array:
     return np.concatenate([np.zeros_like(outputs), outputs], axis=2)
 
 
-def sphere_point(rng: np.random.Generator, size: int) -> Array:
-    """Return a uniformly drawn unit vector."""
-    point = rng.standard_normal(size)
-    return point / np.linalg.norm(point)
+def steady_gradient(job: Job, start: Array) -> Array:
+    """Return what each step's gradient has added whatever the model: the offset, less μ w₀.
 
-
-def steady_gradient(job: Job, layout: Layout) -> Array:
-    """Return what each step's gradient has added whatever the model: the offset, less μ w₀."""
-    pull = -job.proximal * job.model[layout.trained]
+    `start` is w₀, the trained parameters that the job begins with.
+    """
+    pull = -job.proximal * start
     return pull if job.gradient_offset is None else pull + job.gradient_offset
 
 
@@ -289,3 +265,48 @@ def standardised(labels: Array, scaling: Scaling) -> Array:
 def in_label_units(outputs: Array, scaling: Scaling) -> Array:
     """Undo `standardised`."""
     return scaling.mean[0] + scaling.deviation[0] * outputs
+
+
+def outputs_of(task: Task) -> int:
+    """Return how many scores a model needs. Two classes have one, by which the second is ahead."""
+    return task.classes if task.classes > 2 else 1
+
+
+def are_true(labels: Array, outputs: int) -> Array:
+    """Mark the output that speaks for each row's class, if there is one: [rows, outputs]."""
+    marks: Array = labels[:, None] == (np.arange(outputs) if outputs > 1 else 1)
+    return marks
+
+
+def descend(
+    job: Job,
+    training: Training,
+    layout: Layout,
+    steps: int,
+    gradient_at: Callable[[Array, int], Array],
+) -> Array:
+    """Return a job's whole flat model after plain SGD in NumPy. No buffer changes.
+
+    `gradient_at` takes the model and a step's number, and returns the gradient of that step's loss
+    by the trained parameters. The decay, the pull, the offset and the radius are applied here.
+    """
+    model = job.model.astype(np.float64)
+    trained, velocity = model[layout.trained], np.zeros(layout.trained.stop)
+    vectors = model[layout.part("weights")].reshape(layout.vectors, -1)
+    decay = training.weight_decay * _decays(layout) + job.proximal
+    steady = steady_gradient(job, trained)
+    for step, lr in enumerate(job.step_sizes(steps)):
+        velocity *= training.momentum
+        velocity += gradient_at(model, step) + decay * trained + steady
+        trained -= lr * velocity
+        if training.radius:
+            for vector in vectors:
+                vector /= max(1, float(np.linalg.norm(vector)) / training.radius)
+    return model
+
+
+def _decays(layout: Layout) -> Array:
+    """Mark the trained parameters that are weights, and neither biases nor scales."""
+    if layout.tensors:
+        return layout.where(lambda tensor: len(tensor.shape) > 1)[layout.trained]
+    return np.arange(layout.trained.stop) < layout.weights

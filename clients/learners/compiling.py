@@ -20,10 +20,18 @@ def compiled(**options: Any) -> Callable[[Loop], Loop]:
     """Return `numba.njit` with a cache, but one that never stops a study."""
 
     def compile_loop(loop: Loop) -> Loop:
-        dispatcher: Any = numba.njit(nogil=True, **options)(loop)
+        dispatcher: Any = numba.njit(nogil=True, error_model="numpy", **options)(loop)
         # This is what `cache=True` does. It fails if no folder can be written to.
         with suppress(RuntimeError):
             dispatcher._cache = _OptionalCache(loop)  # type: ignore[no-untyped-call]
         return dispatcher
 
     return compile_loop
+
+
+# Sums may be reordered, but NaN must still propagate: it is how divergence is noticed.
+_FAST_MATH = {"reassoc", "contract"}
+vectorised = compiled(fastmath=_FAST_MATH)
+"""Compiles a loop whose sums may be taken in any order."""
+inlined = numba.njit(forceinline=True, fastmath=_FAST_MATH, error_model="numpy")
+"""Compiles a part of a `vectorised` loop."""

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clients.learners.base import Learner, linear_outputs
+from clients.learners.affine import affine_outputs
+from clients.learners.base import Learner
 from clients.learners.family import DataFacts, Family, Keys
 from clients.protocol.arrays import Array
 from clients.protocol.data import Column
@@ -115,4 +116,4 @@ class Effects(Learner):
 
     def predict(self, models: Array, x: Array) -> Array:
         """Return the linear part alone, since a site's own intercept stays at the site."""
-        return linear_outputs(models, x, self.layout, 1)
+        return affine_outputs(models, x, self.layout)

@@ -7,11 +7,11 @@ computed on its own or cut from that of all its client's rows.
 
 import numpy as np
 
-from clients.learners.compiling import compiled
+from clients.learners.compiling import vectorised
 from clients.protocol.arrays import Array
 
 
-@compiled(fastmath={"reassoc", "contract"})
+@vectorised
 def gram_matrix(x: Array, index: Array) -> Array:
     """Return x[index] @ x[index].T for float32 rows.
 

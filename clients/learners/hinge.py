@@ -7,23 +7,15 @@ itself (primal), or its products with the shard's rows (dual), which the Gram ma
 O(rows) instead of O(features).
 """
 
-import numba
 import numpy as np
 
-from clients.learners.compiling import compiled
+from clients.learners.compiling import inlined, vectorised
 from clients.protocol.arrays import Array
 from clients.protocol.job import Job
 from clients.protocol.model import Training
 
-# Sums may be vectorised, but NaN must still propagate: it is how divergence is noticed.
-_FAST_MATH = {"reassoc", "contract"}
-_compile = compiled(fastmath=_FAST_MATH, error_model="numpy")
-# Helpers take a matrix and a row's number, not a view of the row: updating a view's reference
-# count takes longer than a whole step of the dual loop.
-_helper = numba.njit(forceinline=True, fastmath=_FAST_MATH, error_model="numpy")
 
-
-@_compile
+@vectorised
 def shuffled_epochs(seed: int, rows: int, epochs: int, batch_size: int) -> tuple[Array, Array]:
     """Return a new permutation of the rows for each epoch, end to end, and where batches stop."""
     order = np.empty(epochs * rows, np.uint32)
@@ -51,7 +43,9 @@ def steps_of(job: Job, training: Training) -> tuple[Array, Array]:
     return np.concatenate(job.steps).astype(np.uint32), np.cumsum([len(b) for b in job.steps])
 
 
-@_helper
+# Helpers take a matrix and a row's number, not a view of the row: updating a view's reference
+# count takes longer than a whole step of the dual loop.
+@inlined
 def _dot(vector: Array, matrix: Array, row: int) -> float:
     """In the arrays' own precision, and in an order that depends on their length alone."""
     total = vector[0] * matrix[row, 0] * np.float32(0)
@@ -60,19 +54,19 @@ def _dot(vector: Array, matrix: Array, row: int) -> float:
     return float(total)
 
 
-@_helper
+@inlined
 def _add(vector: Array, factor: float, matrix: Array, row: int) -> None:
     for j in range(len(vector)):
         vector[j] += factor * matrix[row, j]
 
 
-@_helper
+@inlined
 def _multiply(vector: Array, factor: float) -> None:
     for j in range(len(vector)):
         vector[j] *= factor
 
 
-@_helper
+@inlined
 def _four(index: Array, first: int) -> tuple[int, int, int, int]:
     """Return the next four rows, repeating the last where they run out.
 
@@ -87,7 +81,7 @@ def _four(index: Array, first: int) -> tuple[int, int, int, int]:
     )
 
 
-@_helper
+@inlined
 def _products(vector: Array, x: Array, index: Array) -> Array:
     """Return x[index] @ vector."""
     products = np.empty(len(index) + 3)
@@ -103,7 +97,7 @@ def _products(vector: Array, x: Array, index: Array) -> Array:
     return products[: len(index)]
 
 
-@_compile
+@vectorised
 def products_and_squares(weights: Array, x: Array, index: Array) -> tuple[Array, Array]:
     """Return weights @ x[index].T and each row's squared length, fetching every row only once."""
     products = np.empty((len(weights), len(index)), np.float32)
@@ -115,7 +109,7 @@ def products_and_squares(weights: Array, x: Array, index: Array) -> tuple[Array,
     return products, squares
 
 
-@_helper
+@inlined
 def _combination(coefficients: Array, x: Array, index: Array) -> Array:
     """Return coefficients @ x[index], without reading the rows whose coefficient is zero."""
     used, factors, count = np.empty_like(index), np.zeros(len(index) + 3, x.dtype), 0
@@ -132,17 +126,22 @@ def _combination(coefficients: Array, x: Array, index: Array) -> Array:
     return total
 
 
-@_helper
+@inlined
 def _u_dot(kept: Array, source: Array, dual: bool, row: int) -> float:
     return float(kept[row]) if dual else _dot(kept, source, row)
 
 
-@_helper
+@inlined
 def _sharpen(
-    source: Array, dual: bool, signs: Array, batch: Array, margins: Array, rates: Array
+    source: Array,
+    dual: bool,
+    signs: Array,
+    batch: Array,
+    margins: Array,
+    has_intercept: float,
+    sharpness: float,
 ) -> None:
     """Change a batch's margins to those at w + ρ g / |g|, where g is its gradient at w."""
-    has_intercept, sharpness = rates[2], rates[6]
     falls, g_g = np.zeros(len(batch)), 0.0
     for at, i in enumerate(batch):
         for other, k in enumerate(batch):
@@ -155,43 +154,44 @@ def _sharpen(
         margins[: len(batch)] -= sharpness * falls / np.sqrt(g_g)
 
 
-@_helper
+@inlined
 def _first_step(lr: float, lr_ratio: float, steps: int) -> tuple[float, float]:
     """Return the first step size and the factor to the next, so that their mean is `lr`."""
     fall = lr_ratio ** (1 / steps)
     return (lr if lr_ratio == 1 else lr * steps * (1 - fall) / (1 - lr_ratio)), fall
 
 
-@_helper
+@inlined
 def _descend(
     source: Array,
     dual: bool,
     signs: Array,
     fixed: tuple[Array, Array, float, float, float, float, float],
-    batches: tuple[Array, Array],
-    rates: Array,
-    work: tuple[Array, Array, Array],
+    plan: tuple[Array, Array, float, float],
+    rule: Array,
+    kept: Array,
+    coefficients: Array,
 ) -> tuple[float, float, float, float]:
     """Take all steps, and return the anchor, the scale, the drift and the intercept.
 
     `source` is the Gram matrix if `dual`, and otherwise the rows. `fixed` has the products of w0
-    and o with the rows and with each other, then their intercepts. `work` is what is kept of u,
-    and u's coefficients, both zero at first; and room for a batch's margins.
+    and o with the rows and with each other, then their intercepts. `kept` is what is kept of u,
+    and `coefficients` are u's; both are zero at first.
     """
     w0_x, o_x, w0_w0, w0_o, o_o, b0, o_b = fixed
-    (order, stops), (kept, coefficients, margins) = batches, work
-    has_intercept, decay, proximal, radius = rates[2], rates[3], rates[4], rates[5]
-    lr, fall = _first_step(rates[0], rates[1], len(stops))
+    order, stops, mean_lr, lr_ratio = plan
+    _, has_intercept, decay, radius, proximal, sharpness = rule
+    lr, fall = _first_step(mean_lr, lr_ratio, len(stops))
     anchor, scale, drift, b, u_u, w0_u, o_u = 1.0, 1.0, 0.0, b0, 0.0, 0.0, 0.0
-    first, sharp = np.uint64(0), rates[6] > 0
+    first, margins = np.uint64(0), np.empty(len(order))
     for batch in range(len(stops)):
         stop = np.uint64(stops[batch])  # a signed index would be checked for wrapping around
         for at in range(first, stop):
             i = order[at]
             u_x = _u_dot(kept, source, dual, i)
             margins[at - first] = signs[i] * (anchor * w0_x[i] + scale * u_x + drift * o_x[i] + b)
-        if sharp:
-            _sharpen(source, dual, signs, order[first:stop], margins, rates)
+        if sharpness > 0:
+            _sharpen(source, dual, signs, order[first:stop], margins, has_intercept, sharpness)
         shrink, intercept_lr = 1 - lr * (decay + proximal), lr * has_intercept
         anchor, scale, drift = anchor * shrink + lr * proximal, scale * shrink, drift * shrink - lr
         b -= intercept_lr * (proximal * (b - b0) + o_b)
@@ -221,7 +221,7 @@ def _descend(
     return anchor, scale, drift, b
 
 
-@_compile
+@vectorised
 def hinge_sgd(
     model: Array,
     offset: Array,
@@ -229,10 +229,8 @@ def hinge_sgd(
     index: Array,
     y: Array,
     gram: Array,
-    order: Array,
-    stops: Array,
-    machines: int,
-    rates: Array,
+    plan: tuple[Array, Array, float, float],
+    rule: Array,
     trained: Array,
 ) -> None:
     """Run hinge SGD for one machine (class 1 against class 0), or for one for each class.
@@ -244,14 +242,13 @@ def hinge_sgd(
         index: [rows]: which of them are the shard. The primal loop needs this to be all of them.
         y: [rows] class numbers.
         gram: The shard's Gram matrix for the dual loop, or an empty matrix for the primal one.
-        order: The rows of all batches, end to end.
-        stops: Where in `order` each batch ends.
-        machines: 1, or the number of classes.
-        rates: The job's `lr` and `lr_ratio`; 1 for an intercept; weight decay, proximal, radius
-            and sharpness. The last two apply to each machine by itself.
+        plan: The rows of all batches, end to end; where each batch ends; `Job.lr` and
+            `Job.lr_ratio`.
+        rule: The number of machines; 1 for an intercept and else 0; weight decay, radius, proximal
+            and sharpness. The radius and the sharpness apply to each machine by itself.
         trained: Where the result goes, like `model`.
     """
-    rows, features, dual = len(index), x.shape[1], len(gram) > 0
+    rows, features, dual, machines = len(index), x.shape[1], len(gram) > 0, int(rule[0])
     for machine in range(machines):
         signs = np.where(y == (1 if machines == 1 else machine), 1.0, -1.0)
         first, at = machine * features, machines * features + machine
@@ -266,14 +263,17 @@ def hinge_sgd(
         o_b = np.float64(offset[at]) if at < len(offset) else 0.0
         fixed = w0_x, o_x, w0_w0, np.float64(w0_o), np.float64(o_o), b0, o_b
         kept, coefficients = np.zeros(rows if dual else features), np.zeros(rows)
-        batches, work = (order, stops), (kept, coefficients, np.empty(len(order)))
         if dual:
-            anchor, scale, drift, b = _descend(gram, True, signs, fixed, batches, rates, work)
+            anchor, scale, drift, b = _descend(
+                gram, True, signs, fixed, plan, rule, kept, coefficients
+            )
             u = _combination(coefficients, x, index)
             for j in range(features):
                 w[j] = anchor * w0[j] + scale * u[j]
         else:
-            anchor, scale, drift, b = _descend(x, False, signs, fixed, batches, rates, work)
+            anchor, scale, drift, b = _descend(
+                x, False, signs, fixed, plan, rule, kept, coefficients
+            )
             for j in range(features):
                 w[j] = anchor * w0[j] + scale * kept[j]
         for j in range(len(o)):
@@ -282,34 +282,36 @@ def hinge_sgd(
             trained[at] = b
 
 
-@_compile
+@vectorised
 def hinge_sgd_batch(
     models: Array,
-    offsets: Array,
-    rows: tuple[Array, Array, Array, Array],
+    rates: Array,
+    x: Array,
+    index: Array,
+    y: Array,
+    edges: Array,
     grams: Array,
     seeds: Array,
     pairs: Array,
-    shape: tuple[int, int, int],
-    rates: Array,
+    epochs: int,
+    batch_size: int,
+    rule: Array,
 ) -> Array:
     """Run `hinge_sgd` for every job of a `Batch`, without returning to Python in between.
 
-    `rows` is its table, index, y and edges, `grams` its Gram matrices end to end, and `shape` the
-    epochs, the batch size and the machines. `offsets` and `rates` have a row for each job.
+    The arrays are the batch's, and `grams` has its Gram matrices end to end.
     """
-    (x, index, y, edges), (epochs, batch_size, machines) = rows, shape
-    trained = np.empty((len(pairs), models.shape[1]))
+    trained, no_offset = np.empty((len(pairs), models.shape[1])), models[0, :0]
     job, at = 0, 0
     for shard in range(len(seeds)):
-        first, stop = edges[shard], edges[shard + 1]
-        size = stop - first
+        own = slice(edges[shard], edges[shard + 1])
+        size = own.stop - own.start
         gram = grams[at : at + size * size].reshape(size, size)
         at += size * size
         order, stops = shuffled_epochs(seeds[shard], size, epochs, batch_size)
         while job < len(pairs) and pairs[job, 1] == shard:
-            model, own, labels = models[pairs[job, 0]], index[first:stop], y[first:stop]
-            offset, out = offsets[job], trained[job]
-            hinge_sgd(model, offset, x, own, labels, gram, order, stops, machines, rates[job], out)
+            run = pairs[job, 0]
+            plan = order, stops, rates[run, 0], rates[run, 1]
+            hinge_sgd(models[run], no_offset, x, index[own], y[own], gram, plan, rule, trained[job])
             job += 1
     return trained

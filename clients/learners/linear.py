@@ -1,15 +1,17 @@
 """Linear regression."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from clients.learners.base import SGD_KEYS, Learner, affine_gradients, quick_outputs, sphere_point
+from clients.learners.affine import AffineLearner, affine_outputs, design_matrix
+from clients.learners.base import SGD_KEYS, descend, in_label_units, standardised
 from clients.learners.family import DataFacts, Family, Keys, PrivateSteps, rounded
 from clients.protocol.arrays import Array
 from clients.protocol.data import Scaling
 from clients.protocol.job import Job
-from clients.protocol.model import Layout, RowGradients, Task, Training
+from clients.protocol.model import Task, Training
 
 
 def _defaults_for(keys: Keys, data: DataFacts) -> dict[str, object]:
@@ -29,7 +31,7 @@ def _refusal(keys: Keys, data: DataFacts) -> str:
     return ""
 
 
-class LinearRegression(Learner):
+class LinearRegression(AffineLearner):
     """Least squares by SGD on half the squared error.
 
     SGD fits the standardised label, so that no setting depends on the label's unit. The exact
@@ -50,57 +52,36 @@ class LinearRegression(Learner):
         is_affine=True,
         has_coefficients=True,
     )
-    survives_fork = True
     honours = SGD_KEYS | {"anneal", "intercept", "radius", "contraction", "solver"}
-    scores_stacks = True
 
     def __init__(self, task: Task, training: Training) -> None:
-        self._training = training
-        self.layout = Layout(task.inputs, int(training.intercept))
+        # In a sweep it may get a momentum that is meant for another model.
+        super().__init__(task, replace(training, momentum=0.0))
         scaling = task.label_scaling if training.solver == "sgd" else Scaling()
-        self._centre = scaling.mean[0] if training.intercept else 0.0
-        self._unit = scaling.deviation[0]
-
-    def initial(self, rng: np.random.Generator) -> Array:
-        model = np.zeros(self.layout.size)
-        if self._training.init == "sphere":
-            model[self.layout.part("weights")] = sphere_point(rng, self.layout.weights)
-        return model
+        self._scaling = scaling if training.intercept else Scaling(deviation=scaling.deviation)
 
     def train(self, jobs: Iterable[Job]) -> Iterator[Array]:
         return map(self._descend, jobs)
 
     def predict(self, models: Array, x: Array) -> Array:
-        outputs: Array = models[:, self.layout.trained] @ self._design(x).T
-        return (self._centre + self._unit * outputs)[..., None]
+        return in_label_units(affine_outputs(models, x, self.layout), self._scaling)
 
-    def row_gradients(self, model: Array, x: Array, y: Array, seed: int) -> RowGradients:
-        labels = (y[:, None] - self._centre) / self._unit
-        return affine_gradients(quick_outputs(model, x, self.layout, 1) - labels, x, self.layout)
-
-    def _design(self, x: Array) -> Array:
-        inputs = x.reshape(len(x), -1).astype(np.float64)
-        return np.column_stack([inputs, np.ones(len(x))]) if self.layout.intercept else inputs
+    def _slopes(self, outputs: Array, y: Array) -> Array:
+        return outputs - standardised(y[:, None], self._scaling)
 
     def _descend(self, job: Job) -> Array:
-        t, x = self._training, self._design(job.shard.x)
-        y = (job.shard.y - self._centre) / self._unit
-        model = job.model.astype(np.float64)
-        weights = self.layout.part("weights")
-        batches = job.batches(t.epochs, t.batch_size)
-        rates = job.lr_ratio ** (np.arange(len(batches)) / len(batches))
-        offset = 0.0 if job.gradient_offset is None else job.gradient_offset
+        x, y = design_matrix(job.shard.x, self.layout), standardised(job.shard.y, self._scaling)
+        batches = job.batches(self._training.epochs, self._training.batch_size)
+
+        def gradient_at(model: Array, step: int) -> Array:
+            rows, labels = x[batches[step]], y[batches[step]]
+            gradient = _gradient(model, rows, labels)
+            if job.sharpness and (length := np.linalg.norm(gradient)):
+                return _gradient(model + job.sharpness * gradient / length, rows, labels)
+            return gradient
+
         with np.errstate(over="ignore", invalid="ignore"):  # the node reports a divergence
-            for batch, lr in zip(batches, rates * (job.lr / rates.mean()), strict=True):
-                gradient = _gradient(model, x[batch], y[batch])
-                if job.sharpness and (length := np.linalg.norm(gradient)):
-                    worst = model + job.sharpness * gradient / length
-                    gradient = _gradient(worst, x[batch], y[batch])
-                gradient[weights] += t.weight_decay * model[weights]
-                model -= lr * (gradient + job.proximal * (model - job.model) + offset)
-                if t.radius and (norm := np.linalg.norm(model[weights])) > t.radius:
-                    model[weights] *= t.radius / norm
-        return model
+            return descend(job, self._training, self.layout, len(batches), gradient_at)
 
 
 def _gradient(model: Array, x: Array, y: Array) -> Array:

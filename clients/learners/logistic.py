@@ -5,20 +5,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from clients.learners.base import (
-    SGD_KEYS,
-    Learner,
-    affine_gradients,
-    class_scores,
-    linear_outputs,
-    quick_outputs,
-    sphere_point,
-    with_first_class,
-)
+from clients.learners.affine import AffineLearner
+from clients.learners.base import SGD_KEYS, are_true, scores_of, steady_gradient, with_first_class
 from clients.learners.family import DataFacts, Family, Keys, PrivateSteps, rounded
 from clients.protocol.arrays import Array, read_only
 from clients.protocol.job import Job
-from clients.protocol.model import Layout, RowGradients, Task, Training
 
 _NEWTON_BY_DEFAULT = 500
 _MOST_FOR_NEWTON = 2000
@@ -57,11 +48,8 @@ def _refusal(keys: Keys, data: DataFacts) -> str:
     )
 
 
-class LogisticRegression(Learner):
-    """SGD on the cross-entropy. The flat model is [outputs, inputs] weights, then the intercepts.
-
-    Two classes have one output, the log odds of the second.
-    """
+class LogisticRegression(AffineLearner):
+    """SGD on the cross-entropy. Two classes have one output, the log odds of the second."""
 
     family = Family(
         "a logistic regression",
@@ -82,31 +70,11 @@ class LogisticRegression(Learner):
         is_affine=True,
         has_coefficients=True,
     )  # fmt: skip
-    survives_fork = True
     honours = SGD_KEYS | {"anneal", "intercept", "solver", "class-weight"}
     gives_log_odds = True
-    scores_stacks = True
-
-    def __init__(self, task: Task, training: Training) -> None:
-        self._training = training
-        self._outputs = 1 if task.classes == 2 else task.classes
-        self.layout = Layout(self._outputs * task.inputs, self._outputs * training.intercept)
-
-    def initial(self, rng: np.random.Generator) -> Array:
-        model = np.zeros(self.layout.size)
-        if self._training.init == "sphere":
-            model[self.layout.part("weights")] = sphere_point(rng, self.layout.weights)
-        return model
 
     def train(self, jobs: Iterable[Job]) -> Iterator[Array]:
         return map(self._descend, jobs)
-
-    def _parts(self, flat: Array) -> tuple[Array, Array]:
-        """Return copies of the weights [outputs, inputs] and of the intercepts [outputs]."""
-        weights = flat[self.layout.part("weights")].astype(np.float32).reshape(self._outputs, -1)
-        intercepts = np.zeros(self._outputs)
-        intercepts[: self.layout.intercept] = flat[self.layout.part("intercept")]
-        return weights, intercepts
 
     def _descend(self, job: Job) -> Array:
         from clients.learners.hinge import steps_of  # Numba is slow to import
@@ -115,32 +83,28 @@ class LogisticRegression(Learner):
         training, (weights, intercepts) = self._training, self._parts(job.model)
         constants = weights[:0], np.zeros(self._outputs)
         if job.proximal or job.gradient_offset is not None:
-            offset = 0.0 if job.gradient_offset is None else job.gradient_offset
-            constants = self._parts(offset - job.proximal * job.model.astype(np.float64))
+            constants = self._parts(steady_gradient(job, job.model.astype(np.float64)))
         order, stops = steps_of(job, training)
         x = np.asarray(job.shard.x, np.float32).reshape(len(job.shard.y), -1)
-        falling = job.lr_ratio ** (np.arange(len(stops)) / len(stops))
-        decay, pull = float(training.weight_decay), float(job.proximal)
+        rates = training.intercept, training.weight_decay, job.proximal, job.sharpness
         softmax_sgd(
             weights,
             intercepts,
             constants,
-            (read_only(x), order, job.shard.y[order]),
+            read_only(x),
+            order,
+            job.shard.y[order],
             stops,
-            falling * (job.lr * len(stops) / falling.sum()),
-            (float(training.intercept), decay, pull, float(job.sharpness)),
+            job.step_sizes(len(stops)),
+            np.array(rates, float),
         )
         return np.concatenate([weights.ravel(), intercepts[: self.layout.intercept]])
 
-    def row_gradients(self, model: Array, x: Array, y: Array, seed: int) -> RowGradients:
-        outputs = with_first_class(quick_outputs(model, x, self.layout, self._outputs)[None])[0]
-        slopes = np.exp(outputs - outputs.max(axis=1, keepdims=True))
-        slopes /= slopes.sum(axis=1, keepdims=True)
-        slopes[np.arange(len(y)), y] -= 1
-        return affine_gradients(slopes[:, -self._outputs :], x, self.layout)
-
-    def predict(self, models: Array, x: Array) -> Array:
-        return with_first_class(linear_outputs(models, x, self.layout, self._outputs))
+    def _slopes(self, outputs: Array, y: Array) -> Array:
+        scores = with_first_class(outputs[None])[0]
+        chances = np.exp(scores - scores.max(axis=1, keepdims=True))
+        chances /= chances.sum(axis=1, keepdims=True)
+        return chances[:, -self._outputs :] - are_true(y, self._outputs)
 
     def score(self, models: Array, x: Array, y: Array) -> dict[str, Array]:
-        return class_scores(self.predict(models, x), y)
+        return scores_of(self.predict(models, x), y)

@@ -3,18 +3,13 @@
 `tests/reference.py` has the plain version.
 """
 
-import numba
 import numpy as np
 
-from clients.learners.compiling import compiled
+from clients.learners.compiling import inlined, vectorised
 from clients.protocol.arrays import Array
 
-_FAST_MATH = {"reassoc", "contract"}  # NaN must still propagate: it is how divergence is noticed
-_compile = compiled(fastmath=_FAST_MATH, error_model="numpy")
-_helper = numba.njit(forceinline=True, fastmath=_FAST_MATH, error_model="numpy")
 
-
-@_helper
+@inlined
 def _fill_slopes(w: Array, b: Array, x: Array, rows: Array, y: Array, slopes: Array) -> None:
     """Set slopes[row, output] to the derivative of the batch's mean loss by that output."""
     outputs = len(w)
@@ -36,7 +31,7 @@ def _fill_slopes(w: Array, b: Array, x: Array, rows: Array, y: Array, slopes: Ar
             slopes[at, output] = (slopes[at, output] / total - is_true) / len(rows)
 
 
-@_helper
+@inlined
 def _add_gradient(
     w: Array, b: Array, factors: tuple[float, float], x: Array, rows: Array, slopes: Array
 ) -> None:
@@ -51,15 +46,17 @@ def _add_gradient(
             b[output] += factors[1] * slopes[at, output]
 
 
-@_compile
+@vectorised
 def softmax_sgd(
     w: Array,
     b: Array,
     constants: tuple[Array, Array],
-    shard: tuple[Array, Array, Array],
+    x: Array,
+    order: Array,
+    labels: Array,
     stops: Array,
     lrs: Array,
-    rates: tuple[float, float, float, float],
+    rates: Array,
 ) -> None:
     """Take all steps in place.
 
@@ -67,12 +64,13 @@ def softmax_sgd(
         w, b: [outputs, inputs] float32, and [outputs].
         constants: What every gradient has added beside the decay, shaped like `w` and `b`: the
             offset less proximal * w0. The first is empty if it is all 0.
-        shard: A table [any rows, inputs], and the rows and labels of all batches, end to end.
+        x: The shard, [rows, inputs].
+        order, labels: The rows and the labels of all batches, end to end.
         stops, lrs: Where each batch ends, and its step size.
         rates: 1 for an intercept and else 0; then weight decay, proximal and sharpness.
     """
-    (x, order, labels), (has_intercept, decay, proximal, sharpness) = shard, rates
-    slopes = np.empty((np.diff(np.concatenate((np.zeros(1, np.int64), stops))).max(), len(w)))
+    has_intercept, decay, proximal, sharpness = rates
+    slopes = np.empty((np.diff(np.append(0, stops)).max(), len(w)))
     weights, constant, first = w.reshape(-1), constants[0].reshape(-1), 0
     for step in range(len(stops)):
         rows, y, lr = order[first : stops[step]], labels[first : stops[step]], lrs[step]

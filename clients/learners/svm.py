@@ -1,26 +1,18 @@
 """A support vector machine on random Fourier features, one against the rest."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from clients.learners.base import (
-    NORMALISED_MARGIN,
-    SGD_KEYS,
-    Batch,
-    Learner,
-    affine_gradients,
-    linear_outputs,
-    quick_outputs,
-    sphere_point,
-    with_first_class,
-)
+from clients.learners.affine import AffineLearner
+from clients.learners.base import NORMALISED_MARGIN, SGD_KEYS, Batch, are_true, rows_in_place
 from clients.learners.encoders import FourierFeatures, MixedFeatures
 from clients.learners.family import DataFacts, Family, Keys, PrivateSteps, rounded
 from clients.protocol.arrays import Array, read_only
 from clients.protocol.errors import InputError
 from clients.protocol.job import Job
-from clients.protocol.model import SHARED_GRAM_ROWS, Layout, RowGradients, Task, Training
+from clients.protocol.model import SHARED_GRAM_ROWS, Task, Training
 
 _NO_GRAM = read_only(np.empty((0, 0), np.float32))
 _MOST_GRAM_ROWS = 4096
@@ -55,8 +47,8 @@ def _refusal(keys: Keys, data: DataFacts) -> str:
     )
 
 
-class SVM(Learner):
-    """Hinge-loss SGD. The flat model is [machines, features] weights, then the intercepts."""
+class SVM(AffineLearner):
+    """Hinge-loss SGD, with a machine for each output."""
 
     family = Family(
         "a support vector machine",
@@ -71,144 +63,108 @@ class SVM(Learner):
         input_keys=("features", "gamma", "kernel", "seed"),
         usual_classes={"mnist": "1 vs 6", "digits": "0,1,2,3,4 vs 5,6,7,8,9"},
     )
-    survives_fork = True
     honours = SGD_KEYS | {
         "anneal", "intercept", "radius", "contraction", "features", "gamma", "kernel", "margin",
         "class-weight",
     }  # fmt: skip
-    scores_stacks = True
 
     def __init__(self, task: Task, training: Training) -> None:
-        self._training = training
-        self._machines = 1 if task.classes == 2 else task.classes
         self._width = training.features or task.inputs
-        if training.features and training.kernel == "mixed":
-            self._width += task.inputs
-        self.layout = Layout(
-            self._machines * self._width,
-            self._machines * training.intercept,
-            vectors=self._machines,
-        )
+        if training.features:
+            is_mixed = training.kernel == "mixed"
+            features = MixedFeatures if is_mixed else FourierFeatures
+            self.encoder = features(task.scaling, training.features, training.gamma, training.seed)
+            self._width += task.inputs if is_mixed else 0
+        super().__init__(replace(task, shape=(self._width,)), training)
+        self.layout = replace(self.layout, vectors=self._outputs)
         self.scores_margins = task.classes == 2
         visits = training.steps * training.batch_size or training.epochs * SHARED_GRAM_ROWS
         self.wants_gram = self._width >= SHARED_GRAM_ROWS and visits >= 4 * SHARED_GRAM_ROWS
-        if training.features:
-            features = MixedFeatures if training.kernel == "mixed" else FourierFeatures
-            self.encoder = features(task.scaling, training.features, training.gamma, training.seed)
-
-    def initial(self, rng: np.random.Generator) -> Array:
-        model = np.zeros(self.layout.size)
-        if self._training.init == "sphere":
-            points = [sphere_point(rng, self._width) for _ in range(self._machines)]
-            model[self.layout.part("weights")] = np.concatenate(points)
-        return model
 
     def train(self, jobs: Iterable[Job]) -> Iterator[Array]:
         from clients.learners.hinge import hinge_sgd, steps_of  # Numba is slow to import
 
         for job in jobs:
+            if job.lr * (self._training.weight_decay + job.proximal) >= 1:
+                raise InputError(
+                    f"With a step size of {job.lr:g}, the pull of {job.proximal:g} that the "
+                    "strategy set would overshoot. Bring their product below 1."
+                )
             shard = job.shard
-            rows = len(shard.y)
-            x = shard.x.reshape(rows, self._width)
             order, stops = steps_of(job, self._training)
-            if shard.gram is None and self._gram_pays(rows, len(order)):
+            table, index = rows_in_place(shard)
+            x = table.reshape(-1, self._width)
+            if shard.gram is None and self._gram_pays(len(x), len(order)):
                 shard.gram = read_only(x @ x.T)
-            gram = _NO_GRAM if shard.gram is None else shard.gram
+            offset = () if job.gradient_offset is None else job.gradient_offset
             trained = np.empty(self.layout.size)
             hinge_sgd(
                 read_only(np.asarray(job.model, np.float32)),
-                self._offsets([job])[0],
+                read_only(np.asarray(offset, np.float32)),
                 x,
-                np.arange(rows),
+                index,
                 shard.y,
-                gram,
-                order,
-                stops,
-                self._machines,
-                self._rates(job),
+                _NO_GRAM if shard.gram is None else shard.gram,
+                (order, stops, float(job.lr), float(job.lr_ratio)),
+                self._rule(job.proximal, job.sharpness),
                 trained,
             )
             yield trained
 
     def train_batch(self, batch: Batch) -> Array:
-        if batch.grams is None or self._training.steps or not batch.is_as_packed():
+        training = self._training
+        if batch.grams is None or batch.prepared or training.steps:
             return super().train_batch(batch)
         from clients.learners.hinge import hinge_sgd_batch
 
-        t, models, pairs = self._training, batch.models, batch.pairs
-        if jobs := batch.prepared:
-            models = read_only(np.array([job.model for job in jobs], np.float32))
-            pairs = np.column_stack([np.arange(len(jobs)), pairs[:, 1]])
-            offsets, rates = self._offsets(jobs), np.array([self._rates(job) for job in jobs])
-        else:
-            rates = np.empty((len(pairs), 7))
-            rates[:, :2] = batch.rates[pairs[:, 0]]
-            rates[:, 2:] = t.intercept, t.weight_decay, t.proximal, t.radius, 0
-            offsets = read_only(np.empty((len(pairs), 0), np.float32))
-        rows = (batch.table.reshape(-1, self._width), batch.index, batch.y, batch.edges)
-        grams = np.concatenate(batch.grams, axis=None)
-        shape = (t.epochs, t.batch_size, self._machines)
-        return hinge_sgd_batch(models, offsets, rows, grams, batch.seeds, pairs, shape, rates)
-
-    def _rates(self, job: Job) -> Array:
-        t = self._training
-        if job.lr * (t.weight_decay + job.proximal) >= 1:
-            raise InputError(
-                f"With a step size of {job.lr:g}, the pull of {job.proximal:g} that the strategy "
-                "set would overshoot. Bring their product below 1."
-            )
-        return np.array(
-            [
-                job.lr,
-                job.lr_ratio,
-                t.intercept,
-                t.weight_decay,
-                job.proximal,
-                t.radius,
-                job.sharpness,
-            ]
+        return hinge_sgd_batch(
+            batch.models,
+            batch.rates,
+            batch.table.reshape(-1, self._width),
+            batch.index,
+            batch.y,
+            batch.edges,
+            np.concatenate(batch.grams, axis=None),
+            batch.seeds,
+            batch.pairs,
+            training.epochs,
+            training.batch_size,
+            self._rule(training.proximal, 0),
         )
 
-    def _offsets(self, jobs: list[Job]) -> Array:
-        """Return the gradient offsets [jobs, parameters], or [jobs, 0] if no job has one."""
-        given = {
-            at: j.gradient_offset for at, j in enumerate(jobs) if j.gradient_offset is not None
-        }
-        offsets = np.zeros((len(jobs), self.layout.size if given else 0), np.float32)
-        for at, offset in given.items():
-            offsets[at] = offset
-        return read_only(offsets)
+    def _rule(self, proximal: float, sharpness: float) -> Array:
+        """Return the argument `rule` of the compiled loops."""
+        t = self._training
+        return np.array(
+            [self._outputs, t.intercept, t.weight_decay, t.radius, proximal, sharpness], float
+        )
 
     def _gram_pays(self, rows: int, visits: int) -> bool:
         """Compare rough cycle counts. They depend on the job alone, never on the stack."""
-        steps = visits * self._machines
+        steps = visits * self._outputs
         dual = rows * rows * self._width / 20 + steps * rows / 6
         return rows <= _MOST_GRAM_ROWS and dual < steps * self._width / 2
 
-    def row_gradients(self, model: Array, x: Array, y: Array, seed: int) -> RowGradients:
-        signs = np.where(
-            y[:, None] == (np.arange(self._machines) if self._machines > 1 else 1), 1, -1
-        )
-        margins = signs * quick_outputs(model, x, self.layout, self._machines)
-        return affine_gradients(np.where(margins < 1, -signs, 0.0), x, self.layout)
+    def _signs(self, y: Array) -> Array:
+        return np.where(are_true(y, self._outputs), 1.0, -1.0)
 
-    def predict(self, models: Array, x: Array) -> Array:
-        return with_first_class(linear_outputs(models, x, self.layout, self._machines))
+    def _slopes(self, outputs: Array, y: Array) -> Array:
+        signs = self._signs(y)
+        return np.where(signs * outputs < 1, -signs, 0.0)
 
     def score(self, models: Array, x: Array, y: Array) -> dict[str, Array]:
-        if self._machines == 1:
+        if self._outputs == 1:
             x = x.reshape(len(x), -1)
             sums = models[:, : self._width] @ x.T, np.vecdot(x, x)
             return self._two_class_scores(models, x, np.arange(len(x)), y, *sums)
         decisions = self.predict(models, x)
-        signs = np.where(y[:, None] == np.arange(self._machines), 1.0, -1.0)
-        loss = np.maximum(0, 1 - signs * decisions).sum(axis=2)
+        loss = np.maximum(0, 1 - self._signs(y) * decisions).sum(axis=2)
         return self._errors(_class_margins(decisions, y)) | {"loss": loss}
 
     def score_in_place(
         self, models: Array, table: Array, index: Array, y: Array
     ) -> dict[str, Array]:
-        if self._machines > 1 or len(models) > _FEW_MODELS:
+        if self._outputs > 1 or len(models) > _FEW_MODELS:
             rows = slice(index[0], index[-1] + 1) if (np.diff(index) == 1).all() else index
             return self.score(models, table[rows], y)
         from clients.learners.hinge import products_and_squares

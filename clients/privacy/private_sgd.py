@@ -12,10 +12,10 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from scipy import special
 
-from clients.learners.base import Learner
+from clients.learners.base import Learner, descend
 from clients.protocol.arrays import Array
 from clients.protocol.job import Job, Shard
-from clients.protocol.model import Layout, RowGradients, Training
+from clients.protocol.model import RowGradients, Training
 from clients.protocol.run import Noise
 
 _MOST_VALUES = 1 << 23
@@ -39,28 +39,12 @@ class PrivateShard:
 
 def train(learner: Learner, job: Job, shard: PrivateShard, training: Training) -> Array:
     """Return the whole flat model. Only `_noisy_mean` sees a row, and no buffer changes."""
-    model, layout = job.model.astype(np.float64), learner.layout
-    now, start = model[layout.trained], job.model[layout.trained]
-    offset = 0.0 if job.gradient_offset is None else job.gradient_offset
-    decay, velocity = training.weight_decay * _decays(layout), np.zeros(len(now))
-    count = shard.step_count(training)
-    rates = job.lr_ratio ** (np.arange(count) / count)
-    for step, units in enumerate(_batches(len(shard.sizes), training, job.seed)):
-        gradient = _noisy_mean(learner, model, shard, units, step)
-        gradient += decay * now + job.proximal * (now - start) + offset
-        velocity = training.momentum * velocity + gradient
-        now -= job.lr * rates[step] / rates.mean() * velocity
-        if training.radius:
-            for vector in model[layout.part("weights")].reshape(layout.vectors, -1):
-                vector /= max(1, float(np.linalg.norm(vector)) / training.radius)
-    return model
+    batches = list(_batches(len(shard.sizes), training, job.seed))
 
+    def gradient_at(model: Array, step: int) -> Array:
+        return _noisy_mean(learner, model, shard, batches[step], step)
 
-def _decays(layout: Layout) -> Array:
-    """Mark the trained parameters that are weights, and neither biases nor scales."""
-    if layout.tensors:
-        return layout.where(lambda tensor: len(tensor.shape) > 1)[layout.trained]
-    return np.arange(layout.trained.stop) < layout.weights
+    return descend(job, training, learner.layout, len(batches), gradient_at)
 
 
 def _batches(units: int, training: Training, seed: int) -> Iterator[Array]:

@@ -48,8 +48,7 @@ class BFGS(Newton):
         if loss > state["loss"] + 1e-9:
             return (state["model"] + round.model) / 2, state
 
-        inputs = len(state["squares"]) - bool(round.layout.intercept)
-        places = places_of(round.layout, inputs).ravel()
+        places = places_of(round.layout, round.task).ravel()
         guess = np.diag(decay)
         guess[np.ix_(places, places)] += np.kron(round.means["curvature"], state["squares"])
         step = _step(guess, gradient, state["moves"], state["changes"])

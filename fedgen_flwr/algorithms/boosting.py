@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from clients.learners.base import are_true, outputs_of, standardised
 from clients.learners.trees import forest
 from clients.learners.trees.layout import GAIN, LEAF
 from fedgen_flwr import Algorithm, Array, Arrays, Job, Round, Task, Update
@@ -37,7 +38,7 @@ class _Level(NamedTuple):
 
     def shape(self, task: Task) -> tuple[int, ...]:
         """The shape of the histograms."""
-        return forest.outputs_of(task), 1 << self.level, self.starts[-1], 3
+        return outputs_of(task), 1 << self.level, self.starts[-1], 3
 
 
 @dataclass(frozen=True)
@@ -131,14 +132,11 @@ def _levels(boosting: Boosting, round_: int, task: Task) -> list[_Level]:
 def _terms(outputs: Array, labels: Array, task: Task) -> Array:
     """Return [outputs, rows, 3]: the loss's first and second derivative by each output, and 1."""
     if not task.classes:
-        mean, deviation = task.label_scaling.mean[0], task.label_scaling.deviation[0]
-        gradients, curvatures = (
-            outputs - ((labels - mean) / deviation)[:, None],
-            np.ones_like(outputs),
-        )
+        gradients = outputs - standardised(labels[:, None], task.label_scaling)
+        curvatures = np.ones_like(outputs)
     else:
         chances = special.expit(outputs) if task.classes == 2 else special.softmax(outputs, axis=1)
-        is_true = labels[:, None] == np.arange(task.classes)[-outputs.shape[1] :]
+        is_true = are_true(labels, outputs.shape[1])
         weights = np.array(task.class_weights)[labels, None] if task.class_weights else 1
         gradients, curvatures = weights * (chances - is_true), weights * chances * (1 - chances)
     return _on_steps(np.stack([gradients.T, curvatures.T, np.ones(outputs.T.shape)], axis=2))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from clients.learners.affine import design_matrix
 from fedgen_flwr import Algorithm, Array, Arrays, Job, Round, Update
 
 
@@ -18,9 +19,7 @@ class LeastSquares(Algorithm):
         return {"moments": np.zeros((len(model), len(model) + 1))}
 
     def finish(self, job: Job, trained: Array) -> Update:
-        x = job.shard.x.reshape(len(job.shard.y), -1).astype(np.float64)
-        if job.layout.intercept:
-            x = np.column_stack([x, np.ones(len(x))])
+        x = design_matrix(job.shard.x, job.layout)
         moments = x.T @ np.column_stack([x, job.shard.y]) / job.client_rows
         return Update(trained, send={"moments": moments})
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from fedgen_flwr import Algorithm, Array, Arrays, Job, Layout, Round, Update
+from clients.learners.affine import design_matrix
+from clients.learners.base import are_true
+from fedgen_flwr import Algorithm, Array, Arrays, Job, Layout, Round, Task, Update
 
 
 @dataclass(frozen=True)
@@ -25,23 +27,19 @@ class Newton(Algorithm):
         return {"model": model, "loss": np.array(np.inf)}
 
     def finish(self, job: Job, trained: Array) -> Update:
-        y = job.shard.y
-        x = job.shard.x.reshape(len(y), -1).astype(np.float64)
-        places = places_of(job.layout, inputs=x.shape[1])
+        x, y = design_matrix(job.shard.x, job.layout), job.shard.y
+        places = places_of(job.layout, job.task)
         outputs = len(places)
-        if job.layout.intercept:
-            x = np.column_stack([x, np.ones(len(x))])
         scores = x @ trained[places].T
         if outputs == 1:  # of two classes, the first has the score 0
             scores = np.column_stack([np.zeros(len(x)), scores])
         log_p = special.log_softmax(scores, axis=1)
         p = np.exp(log_p[:, -outputs:])
-        is_true = y[:, None] == np.arange(scores.shape[1])[-outputs:]
 
         shares = np.array(job.class_weights)[y] if job.class_weights else np.ones(len(y))
         shares /= job.client_rows
         gradient = np.zeros(len(trained))
-        gradient[places] = (p - is_true).T * shares @ x
+        gradient[places] = (p - are_true(y, outputs)).T * shares @ x
         sums = {"loss": -log_p[np.arange(len(y)), y] @ shares, "gradient": gradient}
         return Update(trained, send=sums | self._curvature(job, x, p, shares, places))
 
@@ -70,9 +68,9 @@ class Newton(Algorithm):
         return decay, loss, round.means["gradient"] + decay * round.model
 
 
-def places_of(layout: Layout, inputs: int) -> Array:
+def places_of(layout: Layout, task: Task) -> Array:
     """Return where each coefficient lies in the flat model: [outputs, inputs and the intercept]."""
-    places = np.arange(layout.weights).reshape(-1, inputs)
+    places = np.arange(layout.weights).reshape(-1, task.inputs)
     if layout.intercept:
         return np.column_stack([places, layout.weights + np.arange(len(places))])
     return places

@@ -5,6 +5,7 @@ from enum import IntEnum
 import numpy as np
 from scipy import special
 
+from clients.learners.base import standardised
 from clients.learners.effects import ROUNDS, fitted_rows, terms_of
 from fedgen_flwr import Algorithm, Array, Arrays, InputError, Job, Round, Task, Update
 
@@ -133,8 +134,7 @@ def _at_the_slopes(x: Array, y: Array, job: Job) -> tuple[Array, Array, Array]:
         residuals = np.where(y, -special.expit(-outputs), special.expit(outputs))
         weights = special.expit(outputs) * special.expit(-outputs) + 1e-300 + _damping(job)
     else:
-        label = (y - task.label_scaling.mean[0]) / task.label_scaling.deviation[0]
-        residuals, weights = outputs - label, np.ones(len(y))
+        residuals, weights = outputs - standardised(y, task.label_scaling), np.ones(len(y))
         if has_own_intercept:
             residuals -= residuals.mean()
     if has_own_intercept:

@@ -14,8 +14,8 @@ from clients.learners.base import (
     SGD_KEYS,
     Batch,
     Learner,
-    class_scores,
     in_label_units,
+    scores_of,
     standardised,
 )
 from clients.learners.encoders import Raw
@@ -201,9 +201,7 @@ class NetworkLearner(Learner):
         return outputs if self._task.classes else in_label_units(outputs, self._label_scaling)
 
     def score(self, models: Array, x: Array, y: Array) -> dict[str, Array]:
-        if not self._task.classes:
-            return super().score(models, x, y)
-        return class_scores(self.predict(models, x), y)
+        return scores_of(self.predict(models, x), y)
 
     @torch.no_grad()
     def calibrate(self, job: Job) -> Array:

@@ -167,11 +167,9 @@ class StackTrainer(Trainer):
         proximal = np.array([job.proximal for job in jobs])
         constants: Sequence[Tensor | None] = [None] * len(replica.trained)
         if any(job.proximal or job.gradient_offset is not None for job in jobs):
-            terms = [
-                factor * steady_gradient(job, replica.layout)
-                for job, factor in zip(jobs, scale, strict=True)
-            ]
-            constants = replica.unflatten(terms, replica.trained)
+            trained = replica.layout.trained
+            terms = [steady_gradient(job, job.model[trained]) for job in jobs]
+            constants = replica.unflatten(scale[:, None] * terms, replica.trained)
         for value, constant in zip(tensors, constants, strict=False):
             minus_lr = _by_job([-job.lr for job in jobs], value)
             penalty = training.weight_decay if value.ndim > 2 else 0.0

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from clients.learners.base import outputs_of
 from clients.learners.trees.layout import BITS, GAIN, INPUT, MISSING, SET
 from clients.protocol.arrays import Array
 from clients.protocol.model import Task
@@ -84,11 +85,6 @@ class Bins:
                 bins[:, at] = np.searchsorted(edges, x[:, start], side="right")
             bins[np.isnan(x[:, start]), at] = MISSING
         return bins
-
-
-def outputs_of(task: Task) -> int:
-    """Two classes have one output, the log odds of the second."""
-    return task.classes if task.classes > 2 else 1
 
 
 def field_count(task: Task) -> int:

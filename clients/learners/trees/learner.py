@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from clients.learners.base import Learner, class_scores, with_first_class
+from clients.learners.base import Learner, in_label_units, outputs_of, scores_of, with_first_class
 from clients.learners.family import DataFacts, Family, Keys
 from clients.learners.trees import forest
 from clients.protocol.arrays import Array
@@ -41,7 +41,7 @@ class BoostedTrees(Learner):
 
     def __init__(self, task: Task, training: Training) -> None:
         self._task, self._depth = task, training.depth
-        shape = (forest.outputs_of(task), 1 << training.depth)
+        shape = (outputs_of(task), 1 << training.depth)
         self.layout = Layout(training.rounds * forest.field_count(task) * math.prod(shape))
         features = forest.features_of(task)
         self.encoder = forest.Bins(features)
@@ -64,9 +64,7 @@ class BoostedTrees(Learner):
         outputs = np.array([forest.forest_outputs(self.trees(model), x) for model in models])
         if self._task.classes:
             return with_first_class(outputs)
-        return self._task.label_scaling.mean[0] + self._task.label_scaling.deviation[0] * outputs
+        return in_label_units(outputs, self._task.label_scaling)
 
     def score(self, models: Array, x: Array, y: Array) -> dict[str, Array]:
-        if self._task.classes:
-            return class_scores(self.predict(models, x), y)
-        return super().score(models, x, y)
+        return scores_of(self.predict(models, x), y)

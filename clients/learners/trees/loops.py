@@ -19,7 +19,7 @@ from clients.protocol.arrays import Array
 
 _SMOOTHING = 10.0
 """Added to each curvature when categories are ordered, so that rare ones lie in the middle."""
-_compile = compiled(error_model="numpy")
+_compile = compiled()
 _helper = numba.njit(forceinline=True, error_model="numpy")
 
 

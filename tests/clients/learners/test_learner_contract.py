@@ -1,5 +1,7 @@
 """What every learner must do, the built-in ones and a user's alike."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -67,3 +69,16 @@ def test_a_model_scores_the_same_in_a_stack_as_alone(case):
     )
     assert together.shape == (2, 9)
     np.testing.assert_allclose(together[1], alone[0], atol=1e-6)
+
+
+@pytest.mark.parametrize("model", ["svm", "logistic", "linear"])
+def test_a_momentum_that_is_meant_for_another_model_of_the_sweep_changes_nothing(model):
+    (task, training), rng = usual(model), np.random.default_rng(0)
+    training = replace(training, features=0)
+    x = read_only(rng.normal(size=(9, *task.shape)).astype(np.float32))
+    y = read_only(rng.integers(task.classes, size=9) if task.classes else rng.normal(size=9))
+    trained = []
+    for momentum in (0.0, 0.9):
+        learner = make_learner(task, replace(training, momentum=momentum))
+        trained += learner.train([Job(learner.initial(rng), Shard(x, y), 0, 9)])
+    np.testing.assert_array_equal(*trained)

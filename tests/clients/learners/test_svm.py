@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -131,8 +132,14 @@ def test_a_compiled_batch_equals_its_jobs_and_reads_no_other_row():
 
     batch.prepared = list(batch.jobs())
     batch.prepared[1].gradient_offset, batch.prepared[2].proximal = rng.normal(size=601) / 50, 0.4
-    learner.train, job_by_job = None, list(learner.train(batch.jobs()))  # it must stay compiled
-    np.testing.assert_array_equal(learner.train_batch(batch), job_by_job)
+    shards = [job.shard for job in batch.prepared]
+    copied = [
+        replace(j, shard=Shard(s.x, s.y, s.gram))
+        for j, s in zip(batch.prepared, shards, strict=True)
+    ]
+    changed = learner.train_batch(batch)
+    assert (changed != together).any(axis=1).tolist() == [False, True, True]
+    np.testing.assert_array_equal(changed, list(learner.train(copied)))
 
 
 @pytest.mark.parametrize("width", [1, 37, 4000])

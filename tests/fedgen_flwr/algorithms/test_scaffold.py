@@ -14,7 +14,6 @@ from clients.data.split.dealing import deal_rows
 from clients.data.split.pool import Pool
 from clients.learners.hinge import shuffled_epochs
 from clients.learners.registry import encoder_of, make_learner
-from clients.learners.svm import SVM
 from clients.protocol.run import Plugin, Run
 from clients.protocol.seeds import Purpose, batch_seed, stream
 from examples.scaffold import Scaffold
@@ -84,7 +83,7 @@ def cross_entropy(model, x, y, task):
         (squares, {"model": "linear", "label_column": "age", "anneal": 1}),
         (cross_entropy, {"model": plugins.smooth_perceptron}),
     ],
-    ids=["the SVM's compiled batch", "the primal SVM", "linear", "a network"],
+    ids=["the dual SVM", "the primal SVM", "linear", "a network"],
 )
 def test_a_whole_run_with_sampled_clients_equals_the_paper(gradient, keys):
     results = run(dataset=patients(), **KEYS | keys)
@@ -123,8 +122,7 @@ def test_a_whole_run_with_sampled_clients_equals_the_paper(gradient, keys):
     assert results.runs["bytes_sent"][0] == R * 2 * 4 * len(expected) * 4  # twice FedAvg's
 
 
-def test_the_svm_keeps_its_compiled_batches_and_no_shard_is_copied(monkeypatch):
-    monkeypatch.setattr(SVM, "train", None)
+def test_the_svm_reads_its_shards_in_place(monkeypatch):
     monkeypatch.setattr("clients.learners.base._ShardInPlace.x", None)
     assert small(strategy=Scaffold).status == "finished"
 
