@@ -18,10 +18,11 @@ from clients.protocol.plugins import build
 from clients.protocol.run import Run
 
 _OWN = "own layers"
-"""In a client's state, the entries that an algorithm `stays` with it."""
+"""The name, in a client's state, of the model's entries that `Algorithm.stays` marks."""
 _FOR_READING = (
     "momentum", "class_weights", "start", "client_rows", "client", "round", "layout", "task",
 )  # fmt: skip
+"""The fields of a job that a hook may not set."""
 
 
 def algorithm_of(run: Run) -> Algorithm | None:
@@ -59,6 +60,7 @@ def train_with_hooks(
         steps.append(own_steps + further.steps)
         new = job.start if update.model is None else update.model
         if update.size is None:
+            # A hook that hands back the global model sends none, unless training gave just that.
             is_sent = not np.array_equal(new, job.start) or (
                 update.model is not None and np.array_equal(new, trained)
             )
@@ -107,6 +109,7 @@ def _follow_changes(job: Job, given: Job, learner: Learner, training: Training) 
 
 
 def _require_honoured(job: Job, given: Job, learner: Learner) -> None:
+    """Refuse a change to the `given` job that the learner would ignore."""
     for name in _FOR_READING:
         now, before = getattr(job, name), getattr(given, name)
         if now is not before and not np.array_equal(now, before):

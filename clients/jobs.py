@@ -47,6 +47,11 @@ class Visit:
     shard: ShardRows
     size: int
 
+    @property
+    def shard_rows(self) -> Array:
+        """Where the shard's rows are in the table."""
+        return self.rows[self.shard.positions]
+
 
 def cut_shards(workspace: Workspace, request: RoundRequest, index: Array) -> list[Visit]:
     """Cut these assignments' shards; in the order of the clients, with equal shards together."""

@@ -86,7 +86,8 @@ class Batch:
         seeds: Each shard's `Job.seed`.
         pairs: [jobs, 2]: each job's model and shard, sorted by shard.
         make_job: Takes a job's position in the batch and its shard.
-        prepared: The jobs, once an algorithm has changed them. They then count, not the arrays.
+        prepared: The jobs, once an algorithm's hooks have seen them. They are then trained in
+            place of what the arrays describe.
     """
 
     models: Array

@@ -13,6 +13,7 @@ from clients.protocol.job import Job
 
 _NEWTON_BY_DEFAULT = 500
 _MOST_FOR_NEWTON = 2000
+"""Up to how many coefficients the exact solver is the default, and up to how many it is allowed."""
 
 
 def _coefficients(data: DataFacts) -> int:

@@ -22,6 +22,7 @@ from clients.protocol.model import NODES_LEARNER, Task, Training
 from clients.protocol.plugins import arguments_for, load_factory
 
 _MANY_INPUTS = 1000
+"""With more inputs, the usual step size of `mlp` is too large."""
 _RESNET = Family(defaults={"batch-size": 128, "lr": 0.1, "weight-decay": 5e-4}, needs_torch=True)
 
 
@@ -64,6 +65,7 @@ BUILT_IN = {name: f"{kind.__module__}:{kind.__name__}" for name, kind in _LEARNE
 Factory = Callable[..., Any]
 """Takes nothing, a `Task`, or a `Task` and a `Training`; returns a `Learner` or an `nn.Module`."""
 _unforkable: set[str] = set()
+"""The models whose learners this process has made, and which would not work after a fork."""
 
 
 def forget_learners() -> None:

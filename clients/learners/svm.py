@@ -16,9 +16,11 @@ from clients.protocol.model import SHARED_GRAM_ROWS, Task, Training
 
 _NO_GRAM = read_only(np.empty((0, 0), np.float32))
 _MOST_GRAM_ROWS = 4096
+"""A Gram matrix of so many rows takes 64 MB."""
 _ROUNDING = 4e-6
+"""How far a product in float32 may be off, as a share of its two vectors' lengths."""
 _FEW_MODELS = 8
-"""With more, a matrix product repays the time to copy the rows out for it."""
+"""So many models are scored in place. With more, a matrix product repays copying the rows out."""
 
 
 def _defaults_for(keys: Keys, data: DataFacts) -> dict[str, object]:
@@ -140,7 +142,10 @@ class SVM(AffineLearner):
         )
 
     def _gram_pays(self, rows: int, visits: int) -> bool:
-        """Compare rough cycle counts. They depend on the job alone, never on the stack."""
+        """Whether the dual loop repays a Gram matrix, by rough counts of cycles.
+
+        The counts depend on the job alone, never on the stack.
+        """
         steps = visits * self._outputs
         dual = rows * rows * self._width / 20 + steps * rows / 6
         return rows <= _MOST_GRAM_ROWS and dual < steps * self._width / 2

@@ -80,8 +80,7 @@ def _digest(
     steps = (int(job.seed), float(job.lr), float(job.lr_ratio), float(job.proximal))
     digest = sha256(digest_of(__version__, who, how, steps))
     offset = np.zeros(0) if job.gradient_offset is None else job.gradient_offset
-    rows = visit.rows[visit.shard.positions]
-    for array in (job.model, offset, rows, shard.sizes, shard.rows.x, shard.rows.y):
+    for array in (job.model, offset, visit.shard_rows, shard.sizes, shard.rows.x, shard.rows.y):
         digest.update(digest_of(np.shape(array), np.asarray(array).dtype.str))
         digest.update(np.ascontiguousarray(array).data)
     return digest.digest()

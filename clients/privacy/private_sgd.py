@@ -1,7 +1,7 @@
 """Private SGD (Abadi et al., CCS 2016): the one place where a private run reads training rows.
 
-Every model takes this loop, and gives it only each row's gradient. A unit is what ε is about: a
-row, or a group's rows together.
+Every model takes these steps, and gives them only each row's gradient. A unit is what ε is about:
+a row, or a group's rows together.
 """
 
 import math
@@ -19,6 +19,7 @@ from clients.protocol.model import RowGradients, Training
 from clients.protocol.run import Noise
 
 _MOST_VALUES = 1 << 23
+"""How many numbers the gradients of the groups in one call may have."""
 _UNDERFLOW = 1e-30
 """More than the squares that single precision loses, so that no length is taken for too short."""
 
@@ -33,7 +34,7 @@ class PrivateShard:
     key: bytes
 
     def step_count(self, training: Training) -> int:
-        """Return how many steps it takes. Each unit is in one step of each epoch."""
+        """Return how many steps the job takes. Each unit is in one step of each epoch."""
         return training.epochs * math.ceil(len(self.sizes) / training.batch_size)
 
 

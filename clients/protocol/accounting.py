@@ -37,7 +37,10 @@ def epsilon_of(mu: float, delta: float) -> float:
 
 
 def _turning_point(holds: Callable[[float], bool]) -> tuple[float, float]:
-    """Return the numbers just below and just above the one from which something holds."""
+    """Return the numbers just below and just above the one from which something holds.
+
+    A root finder would give one number on either side, and an ε must never be understated.
+    """
     low, high = 1e-9, 1e9
     for _ in range(60):
         middle = math.sqrt(low * high)

@@ -8,6 +8,7 @@ from fedgen_flwr import Array, Arrays, Job, Round
 from fedgen_flwr.algorithms.newton import Newton, places_of, solve
 
 _SETTLED = 1e-6
+"""Once no coefficient moves by so much, the fit is finished."""
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,18 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from clients.learners.base import are_true, outputs_of, standardised
+from clients.learners.base import are_true, standardised
 from clients.learners.trees import forest
 from clients.learners.trees.layout import GAIN, LEAF
 from fedgen_flwr import Algorithm, Array, Arrays, Job, Round, Task, Update
 
 _FEWEST_IN_A_LEAF = 10
 _SHARE_OF_INPUTS, _FEWEST_INPUTS = 0.5, 3
+"""Each level chooses its splits among a random part of the features."""
 _FIRST_DEPTH, _TREES_PER_LEVEL = 3, 5
+"""Trees start at this depth, and become a level deeper after every so many."""
 _RISE = 3
+"""The factor by which the step size grows from the first tree to the last."""
 _LEAST_PENALTY = 1e-3
 _STEP = 2.0**-20
 """Gradients are multiples of this. Their sums are then exact, however the rows are divided."""
@@ -35,10 +38,6 @@ class _Level(NamedTuple):
     inputs: Array
     starts: Array
     are_sets: Array
-
-    def shape(self, task: Task) -> tuple[int, ...]:
-        """The shape of the histograms."""
-        return outputs_of(task), 1 << self.level, self.starts[-1], 3
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,8 @@ class Boosting(Algorithm):
         terms /= job.client_rows
         sent = {}
         for own in _levels(self, job.round, job.task):
-            sums = sent[f"tree {own.tree + 1 - job.round}"] = np.zeros(own.shape(job.task))
+            sums = np.zeros((len(terms), 1 << own.level, own.starts[-1], 3))
+            sent[f"tree {own.tree + 1 - job.round}"] = sums
             add_rows(trees[own.tree], own.level, own.inputs, own.starts, bins, terms, sums)
         return Update(trained, send=sent)
 
@@ -143,6 +143,7 @@ def _terms(outputs: Array, labels: Array, task: Task) -> Array:
 
 
 def _on_steps(values: Array, times: int = 1) -> Array:
+    """Return `times` the values, rounded to multiples of `_STEP`."""
     steps = np.multiply(values, times / _STEP, order="C")
     np.rint(steps, out=steps)
     steps *= _STEP

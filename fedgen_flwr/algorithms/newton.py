@@ -54,7 +54,7 @@ class Newton(Algorithm):
 
     def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
         decay, loss, gradient = self._penalised(round)
-        if loss > state["loss"] + 1e-9:
+        if loss > state["loss"] + 1e-9:  # the last step went too far
             return (state["model"] + round.model) / 2, state
         step = solve(round.means["hessian"] + np.diag(decay), gradient)
         if round.number == 1:  # where all classes are equally likely, many make it overshoot

@@ -10,6 +10,7 @@ from clients.learners.effects import ROUNDS, fitted_rows, terms_of
 from fedgen_flwr import Algorithm, Array, Arrays, InputError, Job, Round, Task, Update
 
 _CAUTIOUS_STEPS = 14
+"""How many of the first steps are damped."""
 _FLAT = 1e-11
 """A direction with so little curvature, where each term alone has 1, is not determined."""
 _FEWEST_ROWS_A_SITE, _FEWEST_GROUPS = 20, 10

@@ -10,6 +10,7 @@ from clients.protocol.job import Job
 from clients.protocol.model import Task
 
 PADDING = 4
+"""The width of the black border that an image is cropped out of, as in He et al. (2016)."""
 
 
 def step_draws(job: Job, number: int) -> tuple[int, np.random.Generator]:

@@ -17,6 +17,7 @@ from clients.protocol.errors import InputError
 from clients.protocol.model import RowGradients
 
 _MOST_VALUES = 1 << 23
+"""How many activations and gradients one call may hold."""
 
 
 class GradientsByRow:

@@ -29,6 +29,7 @@ Slope: TypeAlias = Callable[[Tensor], Tensor]
 _STEP_VALUES = {"cpu": 1 << 20, "cuda": 1 << 28}
 """How many numbers a step may touch: on a CPU, what stays in its cache."""
 _FED_VALUES = {"cpu": 1 << 23, "cuda": 1 << 28}
+"""How many numbers a group's shards and the plan of its batches may take up."""
 
 
 class StackedNetwork(Protocol):
@@ -145,6 +146,7 @@ class StackTrainer(Trainer):
         training = self.replica.training
         has_velocity = training.momentum or training.optimizer != "sgd"
         scale = np.array([1.0 if has_velocity else -job.lr for job in jobs])
+        # The gradient comes multiplied by `scale`, whose sign must not turn the ascent round.
         radius = np.array([job.sharpness for job in jobs]) * np.sign(scale)
         is_sharp = radius.any()
         tensors = self.replica.unflatten([job.model for job in jobs], self.replica.tensors)

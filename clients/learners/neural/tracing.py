@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ class Trace:
     calls: list[Call]
     outputs: Tensor
 
-    @property
+    @cached_property
     def values_per_row(self) -> int:
         """How many numbers the pass computes for each row."""
         values = self.inputs.numel() + sum(call.result.numel() for call in self.calls)

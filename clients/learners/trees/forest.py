@@ -14,7 +14,7 @@ from clients.learners.trees.layout import BITS, GAIN, INPUT, MISSING, SET
 from clients.protocol.arrays import Array
 from clients.protocol.model import Task
 
-_ROOM = 200 << 20
+_MOST_KNOWN_BYTES = 200 << 20
 
 
 class _Known:
@@ -25,6 +25,7 @@ class _Known:
         self._bytes, self._lock = 0, threading.Lock()
 
     def take(self, key: bytes) -> Array | None:
+        """Return the sums under a key, if any, and forget them, so that they may be changed."""
         with self._lock:
             if (sums := self._sums.pop(key, None)) is not None:
                 self._bytes -= sums.nbytes
@@ -35,7 +36,7 @@ class _Known:
             if key not in self._sums:
                 self._sums[key] = sums
                 self._bytes += sums.nbytes
-            while self._bytes > _ROOM:
+            while self._bytes > _MOST_KNOWN_BYTES:
                 self._bytes -= self._sums.popitem(last=False)[1].nbytes
 
 
