@@ -49,7 +49,7 @@ def choose_trainer(plain: Trainer, new_replica: Callable[[], Replica], task: Tas
     candidates = ("fused", "side-by-side") if wanted == "auto" else (wanted,)
     for name in candidates:
         try:
-            return _stack_trainer(name, new_replica(), plain, task)
+            return _stack_trainer(name, new_replica, task)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # the user's module may raise anything under `vmap`
@@ -65,8 +65,9 @@ def choose_trainer(plain: Trainer, new_replica: Callable[[], Replica], task: Tas
     return plain
 
 
-def _stack_trainer(name: str, replica: Replica, plain: Trainer, task: Task) -> StackTrainer:
+def _stack_trainer(name: str, new_replica: Callable[[], Replica], task: Task) -> StackTrainer:
     """Return a trainer that stacks jobs, once it has given the plain step's models and outputs."""
+    replica = new_replica()
     start, training = replica.dump(), replica.training
     jobs = _probes(task, start)
     rows = jobs[0].shard.x
@@ -80,6 +81,7 @@ def _stack_trainer(name: str, replica: Replica, plain: Trainer, task: Task) -> S
         raise _UnfitError("it is too large to gain")
 
     trainer = StackTrainer(replica, network, in_training, not mixes_rows(replica, x), name)
+    plain = Trainer(new_replica())  # the probes must leave no trace in a module that trains later
     with exact_convolutions():
         expected = plain.train(jobs)
         pairs = [

@@ -135,7 +135,7 @@ class StackTrainer(Trainer):
             left = list(alike)
             while left:
                 largest = left[0]
-                batch = max(sizes[largest])
+                batch = max(sizes[largest], default=1)
                 step = self.replica.layout.size + batch * row_values
                 fed = jobs[largest].shard.x.size + 8 * batch * len(sizes[largest])
                 room = max(1, min(_STEP_VALUES[kind] // step, _FED_VALUES[kind] // fed))

@@ -57,6 +57,8 @@ def stacked_steps(
 
     The weights of a batch's rows add up to its job's `scale`.
     """
+    if not batch_sizes(jobs[0], replica.training):
+        return
     augment = replica.training.augment
     index, is_real = _index(jobs, replica.training)
     sizes = is_real.sum(axis=2)
@@ -86,7 +88,9 @@ def _index(jobs: list[Job], training: Training) -> tuple[Array, Array]:
     """
     sizes = np.array(list(zip_longest(*(batch_sizes(job, training) for job in jobs), fillvalue=0)))
     is_real = np.arange(sizes.max()) < sizes[..., None]
-    orders = [order for job in jobs for order in job.steps or job.orders(training.epochs)]
+    orders: list[Array] = []
+    for job in jobs:
+        orders.extend(job.orders(training.epochs) if job.steps is None else job.steps)
     positions = np.zeros(is_real.shape, int)
     positions.swapaxes(0, 1)[is_real.swapaxes(0, 1)] = np.concatenate(orders)
     firsts = np.cumsum([0, *(len(job.shard.y) for job in jobs[:-1])])

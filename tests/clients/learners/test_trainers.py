@@ -177,6 +177,13 @@ def test_a_regression_is_stacked_too(build):
     assert assert_equals_plain(build, "auto", task=REGRESSION).trainer != "plain"
 
 
+@pytest.mark.parametrize("sizes", [(5,), (5, 8)])
+def test_a_job_of_a_stack_that_has_no_steps_keeps_its_model(sizes):
+    learner = learner_for(stack(nn.ReLU()))
+    jobs = jobs_for(learner, sizes, steps=[])
+    np.testing.assert_array_equal(next(learner.train(jobs)), jobs[0].model)
+
+
 def test_a_job_that_diverges_leaves_the_others_of_its_stack_alone():
     learner = learner_for(stack(nn.ReLU()))
     jobs = jobs_for(learner)
