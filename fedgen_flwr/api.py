@@ -13,7 +13,8 @@ from fedgen_flwr.config.recipes import Recipe, read_recipe
 from fedgen_flwr.config.resolve import data_spec
 from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.flower.engines.launch import launch
-from fedgen_flwr.report.terminal import TerminalWatcher, make_console
+from fedgen_flwr.report.console import make_console
+from fedgen_flwr.report.terminal import TerminalWatcher
 from fedgen_flwr.report.watcher import Watcher
 from fedgen_flwr.results import migrate
 from fedgen_flwr.results.folder import find_folder

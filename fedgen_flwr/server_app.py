@@ -10,7 +10,7 @@ from fedgen_flwr.config.catalogue import DOCUMENTED
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.connection import shorten_back_off
 from fedgen_flwr.flower.server import LogWatcher, study_app
-from fedgen_flwr.report.terminal import make_console, say
+from fedgen_flwr.report.console import make_console, say
 from fedgen_flwr.study.recorder import record_refusal
 
 app = ServerApp()

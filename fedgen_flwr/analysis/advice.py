@@ -1,5 +1,6 @@
 """How few rounds are enough? docs/results-reference.md explains the rule."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +11,16 @@ from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
 from clients.protocol.model import CLASSES
 from fedgen_flwr.analysis.intervals import paired_floor, t_quantile
+from fedgen_flwr.analysis.methods import megabytes
 from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 
 ROUND_KEYS = ("R", "passes")
-ERROR_RATE = 0.05
-FEWEST_TRIALS = 3
+_LEVEL = 0.05
+"""How often advice may be wrong."""
+_FOR_POWER = 0.84
+"""So many further standard errors give a test 80% power."""
+_FEWEST_TRIALS = 3
 _MOST_TRIALS = 100_000
 
 
@@ -60,20 +65,18 @@ def choose(
     trials, count = costs.shape
     means = costs.mean(axis=0)
     choice = int(np.argmax(means <= means.min() + tolerance))
-    if trials < FEWEST_TRIALS:
+    if trials < _FEWEST_TRIALS:
         return choice, False, None
     excess = means[:, None] - means - tolerance
-    variances = np.atleast_2d(np.cov(costs.T))
-    spread = np.sqrt(
-        np.maximum(np.add.outer(np.diag(variances), np.diag(variances)) - 2 * variances, floor)
-    )
+    differences = costs[:, :, None] - costs[:, None]
+    spread = np.sqrt(np.maximum(differences.var(axis=0, ddof=1), floor))
 
     def shown(trials: int, power: float = 0.0) -> bool:
         errors = spread * np.sqrt(1 / trials + overlap)
         # Being good means beating every rival, which needs no correction. Being worse than any
         # one of them can happen by chance count - 1 times, so that level is divided among them.
-        good = t_quantile(trials, ERROR_RATE / 2) + power
-        worse = t_quantile(trials, ERROR_RATE / max(count - 1, 2)) + power
+        good = t_quantile(trials, _LEVEL / 2) + power
+        worse = t_quantile(trials, _LEVEL / max(count - 1, 2)) + power
         rivals = np.arange(count) != choice
         is_good = (excess[choice] + good * errors[choice] <= 0)[rivals].all()
         return bool(is_good and (excess - worse * errors > 0).any(axis=1)[:choice].all())
@@ -81,7 +84,7 @@ def choose(
     if shown(trials):
         return choice, True, None
     needed = trials
-    while not shown(needed, power=0.84) and needed <= _MOST_TRIALS:  # 0.84 deviations: 80%
+    while not shown(needed, _FOR_POWER) and needed <= _MOST_TRIALS:
         needed += max(1, needed // 10)
     return choice, False, needed if needed <= _MOST_TRIALS else None
 
@@ -93,21 +96,21 @@ def fewest_rounds(
     price_per_megabyte: float = 0.0,
 ) -> list[FewestRounds]:
     """Return advice for each combination of the other swept keys. Prices are in units of risk."""
-    for name, value in (
-        ("tolerance", tolerance or 0),
-        ("price", price_per_round),
-        ("price", price_per_megabyte),
-    ):
+    for value in (tolerance or 0, price_per_round, price_per_megabyte):
         if not 0 <= value < np.inf:
-            raise InputError(f"A {name} of {value} is not allowed. Give a number from 0.")
+            raise InputError(
+                f"A tolerance or price of {value} is not allowed. Give a number from 0."
+            )
     keys = [key for key in ROUND_KEYS if key in sweep.keys]
-    return _first_good_enough(sweep, keys, "rounds", tolerance, price_per_round, price_per_megabyte)
+    prices = price_per_round, price_per_megabyte
+    return list(_first_good_enough(sweep, keys, "rounds", tolerance, prices)) if keys else []
 
 
 def smallest_epsilon(sweep: Sweep, tolerance: float | None = None) -> list[FewestRounds]:
     """Find the smallest ε whose risk is near the best. `most_rounds` then has the largest ε."""
-    keys = ["epsilon"] if "epsilon" in sweep.keys else []
-    return _first_good_enough(sweep, keys, "epsilon", tolerance, 0.0, 0.0)
+    if "epsilon" not in sweep.keys:
+        return []
+    return list(_first_good_enough(sweep, ["epsilon"], "epsilon", tolerance, (0, 0)))
 
 
 def _first_good_enough(
@@ -115,75 +118,62 @@ def _first_good_enough(
     keys: list[str],
     ordered_by: str,
     tolerance: float | None,
-    price_per_round: float,
-    price_per_megabyte: float,
-) -> list[FewestRounds]:
-    found = []
-    if keys:
-        for setting, group in sweep.holding_all_but(*keys):
-            tried = sorted(group.split(keys), key=lambda pair: pair[1].runs[ordered_by].iloc[0])
-            stable = [(c, runs) for c, runs in tried if runs.runs["population_risk"].notna().all()]
-            if not stable or len(tried) < 2:
-                continue
-            risks = pd.concat(
-                [runs.by_trial("population_risk") for _, runs in stable], axis=1
-            ).dropna()
-            if risks.empty:
-                continue
-            rounds = np.array([runs.runs["rounds"].iloc[0] for _, runs in stable])
-            traffic = np.array([runs.runs["bytes_sent"].mean() / 1e6 for _, runs in stable])
-            means = risks.mean().to_numpy()
-            default = 0.005 if sweep.target == CLASSES else 0.05 * means.min()
-            allowed = default if tolerance is None else tolerance
-            prices = price_per_round * rounds + price_per_megabyte * traffic
-            floor = paired_floor(means[:, None] - means, group.units_of("population_risk"))
-            at, decided, needed = choose(risks.to_numpy() + prices, allowed, group.overlap, floor)
-
-            found.append(
-                FewestRounds(
-                    setting=setting,
-                    choice=stable[at][0],
-                    decided=decided,
-                    tolerance=float(allowed),
-                    population_risk=float(means[at]),
-                    megabytes=float(traffic[at]),
-                    megabytes_saved=float(traffic[-1] - traffic[at]),
-                    trials=len(risks),
-                    trials_needed=needed,
-                    most_rounds=stable[-1][0],
-                    is_priced=bool(prices.any()),
-                    unstable=len(tried) - len(stable),
-                )
-            )
-    return found
+    prices: tuple[float, float],
+) -> Iterator[FewestRounds]:
+    """Choose among the values of `keys`. `prices` are those of a round and of a megabyte."""
+    for setting, group in sweep.holding_all_but(*keys):
+        tried = sorted(group.split(keys), key=lambda pair: pair[1].runs[ordered_by].iloc[0])
+        stable = [pair for pair in tried if pair[1].runs["population_risk"].notna().all()]
+        if not stable or len(tried) < 2:
+            continue
+        choices, candidates = zip(*stable, strict=True)
+        risks = pd.concat([one.by_trial("population_risk") for one in candidates], axis=1).dropna()
+        if risks.empty:
+            continue
+        rounds = [one.runs["rounds"].iloc[0] for one in candidates]
+        traffic = [megabytes(one) for one in candidates]
+        means, costs = risks.mean().to_numpy(), np.dot(prices, [rounds, traffic])
+        default = 0.005 if sweep.target == CLASSES else 0.05 * means.min()
+        allowed = default if tolerance is None else tolerance
+        floor = paired_floor(means[:, None] - means, group.units_of("population_risk"))
+        at, decided, needed = choose(risks.to_numpy() + costs, allowed, group.overlap, floor)
+        yield FewestRounds(
+            setting=setting,
+            choice=choices[at],
+            decided=decided,
+            tolerance=float(allowed),
+            population_risk=float(means[at]),
+            megabytes=traffic[at],
+            megabytes_saved=traffic[-1] - traffic[at],
+            trials=len(risks),
+            trials_needed=needed,
+            most_rounds=choices[-1],
+            is_priced=any(costs),
+            unstable=len(tried) - len(stable),
+        )
 
 
-def picked_values(results: StoredStudy) -> list[dict[str, Any]]:
-    """Return for each setting and tuned key how often each value was picked.
+def picked_values(results: StoredStudy) -> Iterator[dict[str, Any]]:
+    """Yield for each setting and tuned key how often each value was picked.
 
     `edge` is 'lowest' or 'highest' if most picks lie at that end, and a value beyond it exists.
     """
-    records = []
-    if results.tuned:
-        for labels, setting in results.sweep.split(results.sweep.keys):
-            for key in results.tuned:
-                if (counts := setting.runs[key].value_counts().sort_index()).empty:
-                    continue  # another plug-in's key
-                records.append(
-                    {
-                        "setting": label(labels),
-                        "key": key.replace("_", "-"),
-                        "picks": list(zip(counts.index.tolist(), counts.tolist(), strict=True)),
-                        "edge": _edge(counts, results.candidates[key].dropna()),
-                    }
-                )
-    return records
+    for labels, setting in results.sweep.split(results.sweep.keys):
+        for key in results.tuned:
+            counts = setting.runs[key].value_counts().sort_index()
+            if len(counts):  # or else it is another plug-in's key
+                yield {
+                    "setting": label(labels),
+                    "key": key.replace("_", "-"),
+                    "picks": list(zip(counts.index.tolist(), counts.tolist(), strict=True)),
+                    "edge": _edge(counts, results.candidates[key].dropna()),
+                }
 
 
 def _edge(counts: "pd.Series[int]", grid: "pd.Series[Any]") -> str:
-    if not pd.api.types.is_numeric_dtype(grid) or pd.api.types.is_bool_dtype(grid):
+    if grid.dtype.kind not in "if":
         return ""
-    least = 1 if pd.api.types.is_integer_dtype(grid) else 0
+    least = 1 if grid.dtype.kind == "i" else 0
     if grid.min() > least and 2 * counts.get(grid.min(), 0) > counts.sum():
         return "lowest"
     return "highest" if 2 * counts.get(grid.max(), 0) > counts.sum() else ""

@@ -1,5 +1,6 @@
 """One setting's figures by named client, and with more than two classes, by class."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,53 +8,58 @@ import pandas as pd
 
 from clients.protocol.model import CLASSES
 from clients.protocol.run import RowSet
-from fedgen_flwr.analysis.claims import chosen_setting
+from fedgen_flwr.analysis.claims import ChosenSetting, chosen_setting
 from fedgen_flwr.analysis.intervals import Estimate, estimate, paired_floor, typical_error
-from fedgen_flwr.analysis.statistics import in_setting
+from fedgen_flwr.analysis.methods import as_columns
 from fedgen_flwr.analysis.stored_study import StoredStudy
 
 MOST_LISTED_CLIENTS = 30
+_KINDS_OF_ROWS = {
+    "participant": {"training": "empirical_", "held out": ""},
+    "unseen": {"unseen": ""},
+}
+"""For each role, its kinds of rows and the prefix of their columns in clients.csv."""
 
 
-def _clients(results: StoredStudy, labels: dict[str, Any]) -> pd.DataFrame:
-    counted = results.clients["run"].isin(results.sweep.runs["run"])
-    return in_setting(results.clients[counted], labels)
-
-
-def client_table(results: StoredStudy, labels: dict[str, Any]) -> pd.DataFrame:
-    """Return each named client's figures in one setting, as means over the trials."""
-    if "guess_risk" not in results.clients:
+def client_table(chosen: ChosenSetting) -> pd.DataFrame:
+    """Return each named client's figures, as means over the trials."""
+    clients = chosen.clients
+    if "guess_risk" not in clients:
         return pd.DataFrame()
-    clients = _clients(results, labels).rename(columns={"guess_risk": "commonest_class"})
-    trained = clients[clients["role"] == "participant"].groupby("client")
-    table = trained[["train_rows", "risk", *clients.filter(["sensitivity", "specificity"])]].mean()
-    table = table.reindex(sorted(clients["client"].unique()))
-    table.insert(
-        2, "as_unseen", clients[clients["role"] == "unseen"].groupby("client")["risk"].mean()
-    )
-    table.insert(3, "commonest_class", clients.groupby("client")["commonest_class"].first())
-    if len(results.baselines):
-        for at, (kind, rows) in enumerate(
-            in_setting(results.baselines, labels).groupby("baseline")
-        ):
-            table.insert(4 + at, str(kind), rows.groupby("client")["risk"].mean())
-    return table.dropna(axis=1, how="all").reset_index()
+    trained = clients.query("role == 'participant'")
+    columns = {
+        "train_rows": _by_client(trained, "train_rows"),
+        "risk": _by_client(trained),
+        "as_unseen": _by_client(clients.query("role == 'unseen'")),
+        "commonest_class": clients.groupby("client")["guess_risk"].first(),
+    }
+    for kind, rows in chosen.baselines.items():
+        columns[kind] = _by_client(rows)
+    for rate in clients.filter(["sensitivity", "specificity"]):
+        columns[rate] = _by_client(trained, rate)
+    return pd.DataFrame(columns).dropna(axis=1, how="all").reset_index()
 
 
-def gains(results: StoredStudy, labels: dict[str, Any]) -> dict[str, Estimate]:
+def _by_client(rows: pd.DataFrame, column: str = "risk") -> "pd.Series[float]":
+    return rows.groupby("client")[column].mean()
+
+
+def gains(chosen: ChosenSetting) -> dict[str, Estimate]:
     """Return by how much each client's risk is lower in the federation than alone, most first."""
-    baselines = in_setting(results.baselines, labels) if len(results.baselines) else None
-    if baselines is None or not len(alone := baselines[baselines["baseline"] == "alone"]):
+    if "alone" not in chosen.baselines:
         return {}
-    trained = _clients(results, labels).query("role == 'participant'")
-    by_itself, federated = (t.groupby(["client", "trial"])["risk"].mean() for t in (alone, trained))
-    saved = (by_itself - federated).groupby("client")
-    units, found = trained.groupby("client")["held_out_rows"].mean(), {}
-    for name, own in saved:
-        floor = paired_floor(own.mean(), units[name]) if results.sweep.target == CLASSES else 0
-        found[str(name)] = estimate(own.to_numpy(), results.sweep.overlap, len(saved), float(floor))
-    names = sorted((name for name in found if found[name].trials), key=lambda n: -found[n].mean)
-    return {name: found[name] for name in names}
+    sweep, trained = chosen.study.sweep, chosen.clients.query("role == 'participant'")
+    alone, federated = (
+        rows.groupby(["client", "trial"])["risk"].mean()
+        for rows in (chosen.baselines["alone"], trained)
+    )
+    saved = (alone - federated).groupby("client")
+    units, found = _by_client(trained, "held_out_rows"), {}
+    for name in saved.mean().dropna().sort_values(ascending=False, kind="stable").index:
+        own = saved.get_group(name)
+        floor = float(paired_floor(own.mean(), units[name])) if sweep.target == CLASSES else 0
+        found[name] = estimate(own.to_numpy(), sweep.overlap, len(saved), floor)
+    return found
 
 
 def over_trials(results: StoredStudy, rows: pd.DataFrame, column: str) -> Estimate:
@@ -69,30 +75,19 @@ def over_trials(results: StoredStudy, rows: pd.DataFrame, column: str) -> Estima
     return sweep.level(values, typical_error(rows, column, meaning.rows), share, meaning.limits)
 
 
-def measures_by_client(results: StoredStudy, labels: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return each client's risk and metrics on its training rows, held-out rows, and as unseen."""
-    clients, records = _clients(results, labels).dropna(subset="risk"), []
-    metrics = results.summary.get("limits", ())
-    clients = clients.assign(**{name: np.nan for name in metrics if name not in clients})
-    names = [name for name in metrics if f"empirical_{name}" in clients]
-    names = ["risk", *(name for name in names if clients[name].notna().any())]
-    kinds = {
-        "participant": (("training", "empirical_"), ("held out", "")),
-        "unseen": (("unseen", ""),),
-    }
-    if len(names) > 1:
-        for _, rows in clients.groupby(["client", "role"]):
-            for kind, prefix in kinds[rows["role"].iloc[0]]:
-                record = {"client": rows["client"].iloc[0], "rows": kind}
-                for name in names:
-                    found = over_trials(results, rows, prefix + name)
-                    record |= {
-                        name: found.mean,
-                        f"{name}_low": found.low,
-                        f"{name}_high": found.high,
-                    }
-                records.append(record)
-    return records
+def measures_by_client(chosen: ChosenSetting) -> Iterator[dict[str, Any]]:
+    """Yield a record for each client and kind of rows, with its risk and metrics, if it has any."""
+    clients = chosen.clients.dropna(subset="risk")
+    metrics = [
+        name
+        for name in clients.filter(chosen.study.summary.get("limits", ())).dropna(axis=1, how="all")
+        if f"empirical_{name}" in clients
+    ]
+    if metrics:
+        for (client, role), rows in clients.groupby(["client", "role"]):
+            for kind, prefix in _KINDS_OF_ROWS[role].items():
+                found = {n: over_trials(chosen.study, rows, prefix + n) for n in ("risk", *metrics)}
+                yield {"client": client, "rows": kind} | as_columns(found)
 
 
 def by_class(results: StoredStudy) -> pd.DataFrame:
@@ -104,12 +99,11 @@ def by_class(results: StoredStudy) -> pd.DataFrame:
     classes = results.summary["classes"]
     if len(classes) <= 2 or results.holds_nothing_out or results.curves.empty:
         return pd.DataFrame()
-    runs, curves = chosen_setting(results)[1].runs["run"], results.curves
-    curves = curves[curves["run"].isin(runs) & (curves["client"] == "")]
+    curves = chosen_setting(results).rows_in(results.curves).query("client == ''")
     table = pd.DataFrame({"class": classes})
-    if len(areas := curves[curves["metric"] == "auc"]):
+    if len(areas := curves.query("metric == 'auc'")):
         table["auc"] = areas.groupby("point")["y"].mean()
-    if len(cells := curves[curves["metric"] == "balanced_error"]):
+    if len(cells := curves.query("metric == 'balanced_error'")):
         cells = cells.assign(true=cells["point"] // len(classes))
         of_class = cells.groupby(["run", "true"])["weight"].transform("sum")
         cells = cells.assign(share=of_class, rate=cells["weight"] / of_class)

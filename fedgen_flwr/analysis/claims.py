@@ -4,17 +4,18 @@ Which bound leads follows from the keys alone. Taking the smallest would cost a 
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from clients.protocol.data import Repeats
 from fedgen_flwr.analysis.advice import fewest_rounds
+from fedgen_flwr.analysis.methods import baselines_by_kind
 from fedgen_flwr.analysis.statistics import Sweep
 from fedgen_flwr.analysis.stored_study import StoredStudy
-from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.evidence import values
+from fedgen_flwr.results.summary import Records
 
 _LEADING = ("holdout", "checkpoint")
 _PROBLEM_KEYS = (
@@ -24,63 +25,59 @@ _PROBLEM_KEYS = (
 """Keys that change the data or the measure, so that a lower risk is no better model."""
 
 
-@dataclass(frozen=True)
-class Scope:
-    """What a run's risks are about: whose model, on which rows of which clients, weighted how.
+class Scope(NamedTuple):
+    """Which clients a run's risks are about, and how they are weighted.
 
     Attributes:
         clients, trained: How many the run has, and how many of them were ever drawn.
         covers_all: Whether those that were never drawn are in the population risk.
         weighting: 'equal' or 'size'; '' where the clients are alike in size or there is one.
-        personal: Whether each client scores a model of its own.
-        repeats: The signs that the rows are not independent.
-        distinct: Whether copies of a row count once.
-        group_column: If set, each of its values counts as one row does otherwise.
     """
 
     clients: int
     trained: int
     covers_all: bool
-    weighting: Literal["", "equal", "size"]
-    personal: bool
-    repeats: Repeats
-    distinct: bool
-    group_column: str
+    weighting: str
 
 
 @dataclass(frozen=True)
-class Claim:
-    """A leading bound on the saved model.
+class ChosenSetting:
+    """The saved model's setting: its swept keys' values, and its runs as a `sweep`."""
 
-    Attributes:
-        value: It holds with `confidence`, although the model was picked among so many runs.
-        measured: The model's own risk on the rows that the bound rests on.
-        guess_risk: The constant guess's error rate on the same rows; NaN if there is none.
-    """
+    study: StoredStudy
+    labels: dict[str, Any]
+    sweep: Sweep
 
-    value: float
-    confidence: float
-    about: About
-    scope: Scope
-    picked_among: int
-    measured: float
-    guess_risk: float
+    def rows_in(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Return the rows of one of the study's tables that are about this setting's runs."""
+        return table[table["run"].isin(self.sweep.runs["run"])]
+
+    @cached_property
+    def clients(self) -> pd.DataFrame:
+        """A row for each run and client."""
+        return self.rows_in(self.study.clients)
+
+    @cached_property
+    def baselines(self) -> dict[str, pd.DataFrame]:
+        """The rows of baselines.csv for 'alone' and 'pooled', as far as there are any."""
+        return baselines_by_kind(self.study.baselines, self.labels)
 
 
-def chosen_setting(results: StoredStudy) -> tuple[dict[str, Any], Sweep]:
+def chosen_setting(results: StoredStudy) -> ChosenSetting:
     """Return the advised rounds, under the other keys' values with the lowest population risk."""
     sweep = results.sweep
-    settings = [s for s in sweep.split(sweep.keys) if s[1].runs["population_risk"].notna().any()]
-    problem = {key: settings[0][0][key] for key in _first_valued(results)}
-    settings = [setting for setting in settings if problem.items() <= setting[0].items()]
+    settings = [ChosenSetting(results, *pair) for pair in sweep.split(sweep.keys)]
+    settings = [one for one in settings if one.sweep.runs["population_risk"].count()]
+    problem = {key: settings[0].labels[key] for key in _first_valued(results)}
+    settings = [one for one in settings if problem.items() <= one.labels.items()]
     advised = [found.setting | found.choice for found in fewest_rounds(sweep)]
-    candidates = [setting for setting in settings if setting[0] in advised] or settings
 
-    def merit(setting: tuple[dict[str, Any], Sweep]) -> tuple[int, float]:
-        risks = setting[1].runs["population_risk"]
-        return risks.isna().sum(), risks.mean()  # those that survive a divergence look too good
+    def demerit(setting: ChosenSetting) -> tuple[bool, int, float]:
+        risks = setting.sweep.runs["population_risk"]
+        # The runs that survive a divergence look too good.
+        return setting.labels not in advised, risks.isna().sum(), risks.mean()
 
-    return min(candidates, key=merit)
+    return min(settings, key=demerit)
 
 
 def _first_valued(results: StoredStudy) -> list[str]:
@@ -96,36 +93,26 @@ def is_picked(results: StoredStudy) -> bool:
 
 def is_picked_without_noise(results: StoredStudy, run: int) -> bool:
     """Whether the saved model follows from risks on rows that also train, and so has no ε."""
-    is_first = run == results.runs["run"].iloc[0]  # or else an earlier one has diverged
     if results.holds_nothing_out:
         return False
+    is_first = run == results.runs["run"].iloc[0]  # or else an earlier one has diverged
     return len(_first_valued(results)) < len(results.sweep.keys) or not is_first
-
-
-def chosen_run(setting: Sweep) -> "pd.Series[Any]":
-    """Return a setting's first finished run: not its luckiest, whose risk would flatter it."""
-    return setting.runs.dropna(subset="population_risk").iloc[0]
 
 
 def scope_of(results: StoredStudy, row: "pd.Series[Any]") -> Scope:
     """Work out a run's scope from what it did, and not from what its keys say."""
     own = results.clients[results.clients["run"] == row["run"]].query("role == 'participant'")
-    repeats = Repeats(**results.summary.get("repeats", {}))
-    weighting: Literal["", "equal", "size"] = "equal" if len(own) > 1 else ""
-    trained, covers_all, distinct = len(own), True, False
-    if not results.foreign:
-        distinct = bool(repeats.copies) and not repeats.are_kept
-        deal = results.card(row["run"]).trained_on[-1].deal
-        if deal.partition in ("iid", "dirichlet"):
-            weighting = ""
-        elif weighting and results.value_in(row, "weights") == "size" and not deal.n:
-            weighting = "size"
-        trained = min(int((own["train_rows"] > 0).sum() + row["lost_clients"]), len(own))
-        omits_undrawn = deal.population == "test" or results.summary.get("omits_undrawn_clients")
-        covers_all = trained == len(own) or not omits_undrawn
-    personal = bool(results.foreign.get("personal"))
-    groups = results.config.get("group-column", "")
-    return Scope(len(own), trained, covers_all, weighting, personal, repeats, distinct, groups)
+    weighting = "equal" if len(own) > 1 else ""
+    if results.foreign:
+        return Scope(len(own), len(own), covers_all=True, weighting=weighting)
+    deal = results.card(row["run"]).trained_on[-1].deal
+    if deal.partition in ("iid", "dirichlet"):
+        weighting = ""
+    elif weighting and results.value_in(row, "weights") == "size" and not deal.n:
+        weighting = "size"
+    trained = min(int((own["train_rows"] > 0).sum() + row["lost_clients"]), len(own))
+    omits_undrawn = deal.population == "test" or results.summary.get("omits_undrawn_clients")
+    return Scope(len(own), trained, trained == len(own) or not omits_undrawn, weighting)
 
 
 def certificates_of(results: StoredStudy, run: int) -> pd.DataFrame:
@@ -137,23 +124,12 @@ def certificates_of(results: StoredStudy, run: int) -> pd.DataFrame:
     return table.assign(if_picked=np.where(table["method"] == "fixed", np.nan, corrected))
 
 
-def leading_claims(results: StoredStudy, row: "pd.Series[Any]", scope: Scope) -> list[Claim]:
+def leading_bounds(results: StoredStudy, run: int) -> Records:
     """Return what is certified of a run's model for its own clients, and for a new one."""
-    picked = is_picked(results)
-    among, claims = len(results.runs) if picked else 1, []
-    for bound in certificates_of(results, row["run"]).to_dict("records"):
-        if bound["name"] not in (*_LEADING, "new-client-mean"):
-            continue
-        about = About.in_row(bound)
-        guess = row.get(about.guess_column, np.nan)
-        value = bound["if_picked" if picked else "value"]
-        claims.append(
-            Claim(value, bound["confidence"], about, scope, among, bound["empirical"], guess)
-        )
-    return claims
+    bounds = certificates_of(results, run).to_dict("records")
+    return [bound for bound in bounds if bound["name"] in (*_LEADING, "new-client-mean")]
 
 
-def why_none(results: StoredStudy, run: int) -> str:
-    """Return the reason for which a run's leading bound is withheld, if it is."""
-    rows = (row for row in results.withheld.to_dict("records") if row["run"] == run)
-    return next((row["reason"] for row in rows if row["name"] in ("all", *_LEADING)), "")
+def why_none(withheld: Records) -> str:
+    """Return why the leading bound is among a run's withheld ones; '' if it is not."""
+    return next((row["reason"] for row in withheld if row["name"] in ("all", *_LEADING)), "")

@@ -3,9 +3,9 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from scipy import special
 
 from clients.protocol.errors import InputError, listing
 from fedgen_flwr.analysis.intervals import Estimate
-from fedgen_flwr.analysis.methods import COMPARED
+from fedgen_flwr.analysis.methods import COMPARED, as_columns
 from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.results.migrate import recognising
@@ -34,45 +34,44 @@ def side_by_side(studies: Sequence[StoredStudy]) -> pd.DataFrame:
             f"These studies' risks are of different kinds ({listing(sorted(kinds))}). Name studies "
             "of one kind."
         )
-    groups, records = _pooled(studies), []
-    first, first_sweep = groups[0].study, groups[0].sweep
+    groups, records = list(_pooled(studies)), []
+    first, _, first_keys, first_sweep = groups[0]
     figures = [f for f in COMPARED if all(f in study.sweep.figures for study in studies)]
     on_test_splits = [s.sweep.runs for s in studies if s.config.get("population") == "test"]
     if len({"reweighted_risk" in runs for runs in on_test_splits}) > 1:
         # Their gaps are taken at different mixes of classes.
-        figures = [figure for figure in figures if figure != "generalization_error"]
+        figures = [f for f in figures if f != "generalization_error"]
     for study, name, keys, sweep in groups:
         for labels, setting in sweep.split(sweep.keys):
-            record: dict[str, Any] = {"study": name, "setting": label(labels | keys)}
-            record |= {"versus": None, "paired": None}
             estimates = {figure: setting.estimate(figure) for figure in figures}
+            versus = paired = None
             if study is not first:
-                versus, base = _counterpart(first_sweep, labels)
+                its_labels, base = _counterpart(first_sweep, labels)
+                versus = label(its_labels | first_keys)
                 paired = _have_same_rows(study, setting, first, base)
-                record |= {"versus": label(versus | groups[0].keys), "paired": paired}
                 for figure in figures:
                     found = setting.minus(base, figure) if paired else _welch(setting, base, figure)
                     estimates[f"{figure}_difference"] = setting.as_difference(found, figure)
-            for column, found in estimates.items():
-                record |= {
-                    column: found.mean,
-                    f"{column}_low": found.low,
-                    f"{column}_high": found.high,
+            records.append(
+                {
+                    "study": name,
+                    "setting": label(labels | keys),
+                    "versus": versus,
+                    "paired": paired,
+                    **as_columns(estimates),
+                    "trials": estimates["population_risk"].trials,
                 }
-            records.append(record | {"trials": estimates["population_risk"].trials})
+            )
     return pd.DataFrame(records, columns=list(records[-1]))
 
 
-class _Pooled(NamedTuple):
-    """A study, or the runs of an app that differ only in their seed, with the keys that vary."""
+def _pooled(
+    studies: Sequence[StoredStudy],
+) -> Iterator[tuple[StoredStudy, str, dict[str, Any], Sweep]]:
+    """Yield each study with its name, the keys of an app's run config that vary, and its runs.
 
-    study: StoredStudy
-    name: str
-    keys: dict[str, Any]
-    sweep: Sweep
-
-
-def _pooled(studies: Sequence[StoredStudy]) -> list[_Pooled]:
+    The runs of an app that differ only in their seed are the trials of one study, their first.
+    """
     alike: dict[object, list[StoredStudy]] = defaultdict(list)
     for study in studies:
         config = study.summary.get("run_config", {})
@@ -82,7 +81,6 @@ def _pooled(studies: Sequence[StoredStudy]) -> list[_Pooled]:
         alike[key if others != config and is_new_seed else id(study)].append(study)
     groups = sorted(filter(None, alike.values()), key=lambda own: studies.index(own[0]))
     configs = [study.summary["run_config"] for study in studies if "run_config" in study.summary]
-    found = []
     for first, *more in groups:
         keys = {
             key: value
@@ -94,11 +92,11 @@ def _pooled(studies: Sequence[StoredStudy]) -> list[_Pooled]:
         if more:  # their spread takes the place of each run's own interval
             runs = pd.concat(s.runs.assign(trial=at) for at, s in enumerate([first, *more]))
             sweep = replace(sweep, runs=runs, corrected=False, unseen=None)
-        found.append(_Pooled(first, listing(s.path.name for s in (first, *more)), keys, sweep))
-    return found
+        yield first, listing(s.path.name for s in (first, *more)), keys, sweep
 
 
 def _counterpart(sweep: Sweep, labels: dict[str, Any]) -> tuple[dict[str, Any], Sweep]:
+    """Return the first setting among those that share the most of these swept values."""
     return max(sweep.split(sweep.keys), key=lambda pair: len(pair[0].items() & labels.items()))
 
 

@@ -1,7 +1,8 @@
 """Which method is best, and is the difference real? One table, as a paper would print it."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,8 +17,7 @@ METHOD_KEYS = ("strategy", "model", "local")
 COMPARED = ("population_risk", "generalization_error", "unseen_risk")
 
 
-@dataclass(frozen=True)
-class Method:
+class Method(NamedTuple):
     """A setting, and its paired differences from the first method under the same other keys."""
 
     labels: dict[str, Any]
@@ -44,10 +44,9 @@ def as_served(sweep: Sweep) -> Sweep:
     own["global_risk"] = table["population_risk"]
     figures = [name for name, meaning in sweep.meanings.items() if meaning.rows]
     figures.remove("personalisation_gain")
+    misleading = table.filter([*figures, *(f"{name}_se" for name in figures)]).columns
     served = table.assign(global_risk=np.nan)
-    served.loc[
-        is_personal, table.filter([*figures, *(f"{name}_se" for name in figures)]).columns
-    ] = np.nan
+    served.loc[is_personal, misleading] = np.nan
     served.loc[is_personal, own.columns] = own[is_personal]
     return replace(sweep, runs=served)
 
@@ -55,6 +54,24 @@ def as_served(sweep: Sweep) -> Sweep:
 def method_key(sweep: Sweep) -> str | None:
     """Return the swept key whose values are methods, if there is one."""
     return next((key for key in METHOD_KEYS if key in sweep.keys), None)
+
+
+def megabytes(sweep: Sweep) -> float:
+    """Return the mean traffic of these runs."""
+    return float(sweep.runs["bytes_sent"].mean()) / 1e6
+
+
+def as_columns(estimates: Mapping[str, Estimate]) -> dict[str, float]:
+    """Return named estimates as a part of a table's row, with `_low` and `_high` after each."""
+    row: dict[str, float] = {}
+    for name, found in estimates.items():
+        row |= {name: found.mean, f"{name}_low": found.low, f"{name}_high": found.high}
+    return row
+
+
+def baselines_by_kind(table: pd.DataFrame, labels: dict[str, Any]) -> dict[str, pd.DataFrame]:
+    """Return one setting's rows of a table of baselines, for 'alone' and for 'pooled'."""
+    return dict(list(in_setting(table, labels).groupby("baseline"))) if len(table) else {}
 
 
 def compare_methods(sweep: Sweep) -> list[Method]:
@@ -89,22 +106,22 @@ def rounds_to(sweep: Sweep, rounds: pd.DataFrame, target: float) -> pd.DataFrame
     for labels, setting in sweep.split(sweep.keys):
         reached = first.reindex(setting.runs["run"])[["round", "bytes_sent"]].astype(float)
         round_, sent = np.median(reached.fillna(np.inf), axis=0)
-        counts = {"reached": int(reached["round"].count()), "runs": len(reached)}
-        records.append(
-            dict.fromkeys(sweep.keys)
-            | labels
-            | {"target": target, "rounds": float(round_), "megabytes": float(sent) / 1e6}
-            | counts
-        )
+        figures = {
+            "target": target,
+            "rounds": round_,
+            "megabytes": sent / 1e6,
+            "reached": reached["round"].count(),
+            "runs": len(reached),
+        }
+        records.append(dict.fromkeys(sweep.keys) | labels | figures)
     return pd.DataFrame(records)
 
 
-def _usual_target(methods: list[Method]) -> float:
-    """Return the highest final risk of a method that has not failed.
+def _usual_target(runs: list[pd.DataFrame]) -> float:
+    """Return the highest final risk of a method that has not failed, given each method's runs.
 
     One has failed if a run diverged, or if it lacks a quarter of the best one's gain over guessing.
     """
-    runs = [method.runs.runs for method in methods]
     stable = [own for own in runs if own["population_risk"].notna().all()] or runs
     risks = np.array([own["population_risk"].mean() for own in stable])
     best, guess = np.nanmin(risks), pd.concat(runs).get("guess_risk", pd.Series([np.inf])).mean()
@@ -115,37 +132,33 @@ def methods_table(
     sweep: Sweep, rounds: pd.DataFrame, baselines: pd.DataFrame, target: float | None
 ) -> pd.DataFrame:
     """Return a row for each method. The default `target` is that of `_usual_target`."""
-    methods, records = compare_methods(sweep), []
-    if methods and target is None:
-        target = _usual_target(methods)
+    if not (methods := compare_methods(sweep)):
+        return pd.DataFrame()
+    if target is None:
+        target = _usual_target([method.runs.runs for method in methods])
     shown = [
-        f
-        for f in sweep.figures
-        if sweep.meaning(f).rows != RowSet.TRAINED and f != "participation_gap"
+        figure
+        for figure in sweep.figures
+        if sweep.meaning(figure).rows != RowSet.TRAINED and figure != "participation_gap"
     ]
     if "population_personal_risk" in sweep.runs:
         shown.append("global_risk")
-    for method in methods:
-        estimates = {figure: method.runs.estimate(figure) for figure in shown}
-        estimates |= {f"{figure}_difference": found for figure, found in method.differences.items()}
-        if len(baselines):
-            for kind, rows in in_setting(baselines, method.labels).groupby("baseline"):
-                share, error = (
-                    method.runs.share_scored("population_risk"),
-                    typical_error(rows, "risk"),
-                )
-                risks = rows["risk"].to_numpy()
-                estimates[f"{kind}_risk"] = method.runs.level(
-                    risks, error, share, sweep.meaning("risk").limits
-                )
-        record = dict(method.labels)
-        for name, found in estimates.items():
-            record |= {name: found.mean, f"{name}_low": found.low, f"{name}_high": found.high}
-        record["rounds"] = method.runs.value_of("rounds")
-        record["megabytes"] = float(method.runs.runs["bytes_sent"].mean()) / 1e6
-        speed = rounds_to(replace(method.runs, keys=()), rounds, target or 0).iloc[0]
-        record |= {"target": target, "rounds_to_target": speed["rounds"]}
-        records.append(record | {"trials": estimates["population_risk"].trials})
-    return pd.DataFrame(
-        records, columns=list(dict.fromkeys(k for r in sorted(records, key=len)[::-1] for k in r))
-    )
+    records, limits = [], sweep.meaning("risk").limits
+    for labels, runs, differences in methods:
+        estimates = {figure: runs.estimate(figure) for figure in shown}
+        estimates |= {f"{figure}_difference": found for figure, found in differences.items()}
+        share = runs.share_scored("population_risk")
+        for kind, rows in baselines_by_kind(baselines, labels).items():
+            error = typical_error(rows, "risk")
+            estimates[f"{kind}_risk"] = runs.level(rows["risk"].to_numpy(), error, share, limits)
+        costs = {
+            "rounds": runs.value_of("rounds"),
+            "megabytes": megabytes(runs),
+            "target": target,
+            "rounds_to_target": rounds_to(replace(runs, keys=()), rounds, target)["rounds"][0],
+            "trials": estimates["population_risk"].trials,
+        }
+        records.append(labels | as_columns(estimates) | costs)
+    # The first method has no differences, so the columns go in the order of the fullest row.
+    columns = pd.DataFrame(sorted(records, key=len)[::-1]).columns
+    return pd.DataFrame(records)[columns]

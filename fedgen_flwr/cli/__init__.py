@@ -14,7 +14,7 @@ from clients.protocol import __version__
 from clients.protocol.errors import InputError, RunError
 from fedgen_flwr.cli import catalogue, deploy, models, reading, studies
 from fedgen_flwr.cli.options import Command, emit
-from fedgen_flwr.report.text import escape_unprintable, printable
+from fedgen_flwr.report.console import escape_unprintable, printable
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -69,7 +69,7 @@ def main() -> None:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)  # or Python would go through them all once more as it exits
     claim_process()
-    escape_unprintable(sys.stdout)
+    escape_unprintable()
     try:
         app()
     except (InputError, RunError, OSError) as error:

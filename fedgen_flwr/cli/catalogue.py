@@ -1,8 +1,7 @@
 """Commands that list what FedGen offers, and compute bounds and benchmarks."""
 
 import inspect
-import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from importlib.metadata import entry_points
 from typing import Annotated, Any, TypeAlias
@@ -10,37 +9,35 @@ from typing import Annotated, Any, TypeAlias
 import typer
 
 from clients.protocol.errors import InputError, listing, suggest
-from fedgen_flwr.cli.options import Json, emit
+from fedgen_flwr.cli.options import Json, Pairs, emit
 from fedgen_flwr.collisions import require_ours
+from fedgen_flwr.report.console import print_blocks, table
 
-Name: TypeAlias = Annotated[
-    str, typer.Argument(help="Leave it out for a list.", show_default=False)
-]
-Pairs: TypeAlias = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE ...]", help="Its arguments.", show_default=False),
-]
+Name: TypeAlias = Annotated[str, typer.Argument(help="Leave it out for a list.")]
 
 
 def _list(title: str, records: Sequence[dict[str, Any]], as_json: bool) -> None:
-    from fedgen_flwr.report.blocks import Block
-    from fedgen_flwr.report.terminal import make_console, print_block
-
     if as_json:
         emit(records)
     else:
-        rows = [[str(value) for value in record.values()] for record in records]
-        print_block(make_console(), Block(title, list(records[0]), rows), len(rows))
+        print_blocks(table(title, records))
 
 
 def _first_line(function: Callable[..., Any]) -> str:
     return (inspect.getdoc(function) or "").partition("\n")[0]
 
 
-def _call(name: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-    """Call with the user's arguments, refusing unknown and missing ones by name."""
+def _call(
+    name: str, function: Callable[..., Any], pairs: list[str] | None, read: Callable[..., Any]
+) -> Any:
+    """Call with the user's arguments, refusing unknown and missing ones by name.
+
+    `read` makes an argument from its text and its parameter.
+    """
+    from fedgen_flwr.config.recipes import split_pairs
+
     parameters = inspect.signature(function).parameters
-    given = {key.replace("-", "_"): value for key, value in arguments.items()}
+    given = {key.replace("-", "_"): value for key, value in split_pairs(pairs or ()).items()}
     takes = f"It takes {listing(parameters) or 'none'}."
     if unknown := [key for key in given if key not in parameters]:
         key = unknown[0]
@@ -49,7 +46,7 @@ def _call(name: str, function: Callable[..., Any], arguments: Mapping[str, Any])
         key for key, p in parameters.items() if p.default is p.empty and key not in given
     ]:
         raise InputError(f"{name} needs {listing(missing)}, as KEY=VALUE. {takes}")
-    return function(**given)
+    return function(**{key: read(text, parameters[key]) for key, text in given.items()})
 
 
 def keys(as_json: Json = False) -> None:
@@ -83,11 +80,11 @@ def recipes(as_json: Json = False) -> None:
 def bound(name: Name = "", pairs: Pairs = None, as_json: Json = False) -> None:
     """Compute a bound: fedgen bound holdout errors=12 N=2000
 
-    Write a list as 1,2,3 and a table as '1,2;3,4'. A name alone explains that bound.
+    Each KEY is one of its arguments. Write a list as 1,2,3 and a table as '1,2;3,4'. A name
+    alone explains that bound.
     """
     from fedgen_flwr import bounds  # noqa: F401 (registers the formulas)
     from fedgen_flwr.bounds.base import FORMULAS
-    from fedgen_flwr.config.recipes import split_pairs
 
     if not name:
         records = [
@@ -106,19 +103,14 @@ def bound(name: Name = "", pairs: Pairs = None, as_json: Json = False) -> None:
             "formulas; certificates come from `fedgen run`."
         )
     function = FORMULAS[name]
+    parameters = inspect.signature(function).parameters
     if not pairs and not as_json:
-        print(inspect.getdoc(function), end="\n\n")
-        print(f"It takes {listing(inspect.signature(function).parameters)}, as KEY=VALUE.")
-        print(f"In Python it is fedgen_flwr.bounds.{function.__name__}.")
+        print(
+            f"{inspect.getdoc(function)}\n\nIt takes {listing(parameters)}, as KEY=VALUE.\n"
+            f"In Python it is fedgen_flwr.bounds.{function.__name__}."
+        )
         return
-    depths = {  # how deeply each argument's lists are nested
-        k: str(p.annotation).count("Sequence[")
-        for k, p in inspect.signature(function).parameters.items()
-    }
-    arguments = {
-        key: _nested(text, depths.get(key, 0)) for key, text in split_pairs(pairs or ()).items()
-    }
-    result = _call(name, function, arguments)
+    result = _call(name, function, pairs, _as_nested)
     if as_json:
         emit({"name": name, **asdict(result)})
         return
@@ -127,21 +119,29 @@ def bound(name: Name = "", pairs: Pairs = None, as_json: Json = False) -> None:
     print("Terms:", ", ".join(f"{term} {value:.6g}" for term, value in result.terms.items()))
 
 
-def _nested(text: str, depth: int) -> Any:
-    """Read a list as '1,2', and a list of lists, of `depth` 2, as '1,2;3,4'. JSON works too."""
-    if depth and text.startswith("["):
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
-            return text  # which the bound refuses by name
-    separator = ";" if depth == 2 else ","
-    return [_nested(part, depth - 1) for part in text.split(separator)] if depth else text
+def _as_nested(text: str, parameter: inspect.Parameter) -> Any:
+    """Read a list as '1,2', and a list of lists as '1,2;3,4'."""
+    depth = str(parameter.annotation).count("Sequence[")
+    if depth == 2:
+        return [row.split(",") for row in text.split(";")]
+    return text.split(",") if depth else text
+
+
+def _like_default(text: str, parameter: inspect.Parameter) -> Any:
+    """Read a text as the type of the parameter's default."""
+    try:
+        return type(parameter.default)(text)
+    except ValueError:
+        raise InputError(
+            f"{parameter.name}={text!r} is not allowed. Give a whole number."
+        ) from None
 
 
 def bench(name: Name = "", pairs: Pairs = None, as_json: Json = False) -> None:
-    """Time FedGen beside a baseline, in the same invocation."""
-    from fedgen_flwr.config.recipes import split_pairs
+    """Time FedGen beside a baseline, in the same invocation.
 
+    Each KEY is one of its arguments.
+    """
     require_ours("experiments")
     points = {point.name: point for point in entry_points(group="fedgen.benchmarks")}
     if not name:
@@ -155,14 +155,7 @@ def bench(name: Name = "", pairs: Pairs = None, as_json: Json = False) -> None:
         raise InputError(
             f"This benchmark needs {error.name}. In FedGen's folder, run: pip install '.[torch]'"
         ) from None
-    defaults = {k: p.default for k, p in inspect.signature(function).parameters.items()}
-    arguments = {}
-    for key, text in split_pairs(pairs or ()).items():
-        try:
-            arguments[key] = type(defaults.get(key.replace("-", "_"), ""))(text)
-        except ValueError:
-            raise InputError(f"{key}={text!r} is not allowed. Give a whole number.") from None
-    figures = _call(name, function, arguments)
+    figures = _call(name, function, pairs, _like_default)
     if as_json:
         emit(figures)
     else:
@@ -170,4 +163,4 @@ def bench(name: Name = "", pairs: Pairs = None, as_json: Json = False) -> None:
             {"figure": k, "value": f"{v:.4g}" if isinstance(v, float) else v}
             for k, v in figures.items()
         ]
-        _list(_first_line(function), records, as_json=False)
+        print_blocks(table(_first_line(function), records))

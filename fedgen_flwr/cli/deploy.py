@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 import typer
 
 from clients.protocol.data import split_names
-from fedgen_flwr.cli.options import Command, Json, emit
-from fedgen_flwr.report.text import printable
+from clients.protocol.errors import InputError
+from fedgen_flwr.cli.options import Command, Json, Pairs, emit
+from fedgen_flwr.report.console import echo
 
 if TYPE_CHECKING:
     from fedgen_flwr.deploy.site import SiteFolder
@@ -53,7 +54,6 @@ Evaluators: TypeAlias = Annotated[
 ]
 
 
-@app.command(cls=Command)
 def init(
     folder: Annotated[
         Path, typer.Argument(help="A new folder for the server's and the sites' files.")
@@ -99,7 +99,6 @@ def init(
         print(deployment.next_steps())
 
 
-@app.command(cls=Command)
 def add(
     name: SiteName,
     folder: DeploymentFolder = Path("deployment"),
@@ -111,29 +110,26 @@ def add(
     """On the running server, write and register a further site."""
     from fedgen_flwr.deploy.changes import ServerFolder
 
-    server, allowed = ServerFolder(folder.absolute()), _allowed(columns, dictionary)
-    print(printable(server.add_site(name, split_names(unseen), allowed, group_column)))
+    server, allowed = ServerFolder(folder), _allowed(columns, dictionary)
+    echo(server.add_site(name, split_names(unseen), allowed, group_column))
 
 
-@app.command(cls=Command)
 def remove(
     name: SiteName, folder: DeploymentFolder = Path("deployment"), unseen: Evaluators = ""
 ) -> None:
     """On the running server, stop accepting a site."""
     from fedgen_flwr.deploy.changes import ServerFolder
 
-    print(printable(ServerFolder(folder.absolute()).remove_site(name, split_names(unseen))))
+    echo(ServerFolder(folder).remove_site(name, split_names(unseen)))
 
 
-@app.command(cls=Command)
 def renew(folder: DeploymentFolder = Path("deployment")) -> None:
     """On the server, make a new TLS certificate. The sites keep their keys and policies."""
     from fedgen_flwr.deploy.changes import ServerFolder
 
-    print(printable(ServerFolder(folder.absolute()).renew()))
+    echo(ServerFolder(folder).renew())
 
 
-@app.command(cls=Command)
 def policy(
     folder: Folder,
     sites: Annotated[str, typer.Option(help="All sites that train, separated by commas.")],
@@ -142,53 +138,34 @@ def policy(
     group_column: GroupColumn = "",
 ) -> None:
     """At a site whose folder has no policy.toml, write one."""
-    from clients.protocol.errors import InputError
-    from fedgen_flwr.deploy.first_policy import first_policy
-    from fedgen_flwr.deploy.site import POLICY_FILE
+    from fedgen_flwr.deploy.first_policy import POLICY_FILE, first_policy
 
     if (path := folder / POLICY_FILE).exists():
         raise InputError(f"{path} exists, and is never overwritten. Edit it.")
     path.write_bytes(first_policy(split_names(sites), _allowed(columns, dictionary), group_column))
-    print(printable(f"Wrote {path}. Read it before you start the site."))
+    echo(f"Wrote {path}. Read it before you start the site.")
 
 
-@app.command(cls=Command)
 def check(
     folder: Folder,
     data: Data,
-    pairs: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[KEY=VALUE ...]",
-            help="A study's keys, to see what it would take from this site.",
-            show_default=False,
-        ),
-    ] = None,
+    pairs: Pairs = None,
     records: RecordsFolder = None,
     as_json: Json = False,
 ) -> None:
     """At a site, say whether it is ready. With a study's keys, also show what would leave it."""
     from fedgen_flwr.config.recipes import split_pairs
-    from fedgen_flwr.deploy.readiness import Finding, findings
-    from fedgen_flwr.deploy.rehearsal import rehearse
-    from fedgen_flwr.report import site_log
+    from fedgen_flwr.deploy import readiness, rehearsal
 
     site, keys = _site(folder, data, records), split_pairs(pairs or ())
-    found = list(findings(site, keys))
+    found = list(readiness.findings(site, keys))
     can_read = any(finding.subject == "data" and finding.ready for finding in found)
     if keys and can_read:
-        rehearsal = rehearse(site, keys)
-        account = site_log.account(rehearsal.entries)
-        for name in ("fingerprints", "own_figures"):  # which depend on the stand-ins
-            account[name].clear()
-        if site_log.PUBLIC_KEY in account["texts"]:
-            account["texts"][site_log.PUBLIC_KEY] = ["the one whose fingerprint is above"]
-        lines = [rehearsal.verdict, *site_log.lines(account, "would leave")]
-        found.append(Finding("study", rehearsal.is_allowed, "\n".join(lines)))
+        found.append(rehearsal.rehearse(site, keys))
     if as_json:
         emit(found)
     else:
-        print(printable("\n".join(map(str, found))))
+        echo(*found)
     raise typer.Exit(1 if any(finding.ready is False for finding in found) else 0)
 
 
@@ -208,42 +185,32 @@ def _site(folder: Path, data: Path, records: Path | None) -> "SiteFolder":
     )
 
 
-@app.command(cls=Command)
-def site(
-    folder: Folder,
-    data: Data,
-    records: RecordsFolder = None,
-) -> None:
+def site(folder: Folder, data: Data, records: RecordsFolder = None) -> None:
     """At a site, print the checks, and then answer the server until stopped."""
     from fedgen_flwr.deploy.readiness import findings
     from fedgen_flwr.deploy.site import run_site
 
     own = _site(folder, data, records)
     for finding in findings(own, {}):
-        print(printable(str(finding)), flush=True)
+        echo(finding)
     run_site(own)
 
 
-@app.command(cls=Command)
 def log(folder: Folder, records: RecordsFolder = None, as_json: Json = False) -> None:
     """At a site, say for each study what left it, and what it refused."""
     from clients.protection.records import Records
     from fedgen_flwr.report import site_log
 
     kept = Records(records or folder / "records")
-    studies = site_log.by_study(kept.entries())
-    accounts = {study: site_log.account(entries) for study, entries in studies.items()}
+    accounts = site_log.by_study(kept.entries())
     if as_json:
         emit(accounts)
         return
     for study, found in accounts.items():
-        lines = [*site_log.heading(study, found), *site_log.lines(found, "left"), ""]
-        print(printable("\n".join(lines)))
-    last = f"{kept.log_file} has every request." if accounts else "No request has come yet."
-    print(printable(last))
+        echo(*site_log.heading(study, found), *site_log.lines(found, "left"), "")
+    echo(f"{kept.log_file} has every request." if accounts else "No request has come yet.")
 
 
-@app.command(cls=Command)
 def trial(
     folder: Annotated[Path, typer.Argument(help="A new folder for its files.")] = Path(
         "deployment-trial"
@@ -254,6 +221,12 @@ def trial(
     from fedgen_flwr.deploy.trial import run_trial
 
     results = run_trial(folder.absolute(), build=build)
-    print(printable(f"The containers are stopped. On this machine the results are in {results}."))
     first = shlex.quote(str(min(folder.glob("sites/*"))))
-    print(printable(f"To see what left a site, run: fedgen deploy log --folder {first}"))
+    echo(
+        f"The containers are stopped. On this machine the results are in {results}.\n"
+        f"To see what left a site, run: fedgen deploy log --folder {first}"
+    )
+
+
+for command in (init, add, remove, renew, policy, check, site, log, trial):
+    app.command(cls=Command)(command)

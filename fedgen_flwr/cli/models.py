@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
 
+import fedgen_flwr
 from clients.protocol.errors import InputError, RunError
-from fedgen_flwr.cli.options import Json, OutputDir, emit
-from fedgen_flwr.report.text import printable
+from fedgen_flwr.cli.options import Json, OutputDir, Pairs, emit
+from fedgen_flwr.cli.studies import print_results
+from fedgen_flwr.report.console import echo, make_console, printable
 
 if TYPE_CHECKING:
     from fedgen_flwr.model.saved import SavedModel
@@ -73,7 +75,7 @@ def export(
             f"'.[{'torch' if as_weights else 'onnx'}]'"
         ) from None
     write_atomically(file, content)
-    print(printable(f"Wrote {file}. {use}"))
+    echo(f"Wrote {file}. {use}")
 
 
 def example(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = Path()) -> None:
@@ -81,30 +83,24 @@ def example(folder: Annotated[Path, typer.Argument(help="Where to write them.")]
     from fedgen_flwr.deploy.example_tables import DICTIONARY, example_tables
     from fedgen_flwr.results.files import to_csv, write_atomically
 
-    tables = {folder / name: table for name, table in example_tables().items()}
-    for path in (*tables, folder / "dictionary.toml"):
-        _require_new(path)
-    for path, table in tables.items():
-        write_atomically(path, to_csv(table).encode())
-        print(
-            printable(f"Wrote {path}, with {len(table)} synthetic patients. None of them is real.")
-        )
-    write_atomically(folder / "dictionary.toml", DICTIONARY.encode())
-    print(printable(f"Wrote {folder / 'dictionary.toml'}, which declares their columns."))
+    tables, declared = example_tables(), folder / "dictionary.toml"
+    for name in (*tables, declared.name):
+        _require_new(folder / name)
+    for name, rows in tables.items():
+        write_atomically(folder / name, to_csv(rows).encode())
+        echo(f"Wrote {folder / name}, with {len(rows)} synthetic patients. None of them is real.")
+    write_atomically(declared, DICTIONARY.encode())
+    echo(f"Wrote {declared}, which declares their columns.")
 
 
 def dictionary(
     table: Annotated[str, typer.Argument(help="A table, as the key dataset takes it.")],
-    pairs: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[KEY=VALUE ...]",
-            help="Keys that say how to read it, such as label-column, client-column and missing.",
-            show_default=False,
-        ),
-    ] = None,
+    pairs: Pairs = None,
 ) -> None:
-    """Print a draft of a table's data dictionary: fedgen dictionary TABLE > dictionary.toml"""
+    """Print a draft of a table's data dictionary: fedgen dictionary TABLE > dictionary.toml
+
+    The keys say how to read the table, such as label-column, client-column and missing.
+    """
     from fedgen_flwr.config.recipes import split_pairs
     from fedgen_flwr.config.resolve import data_spec
     from fedgen_flwr.config.sweeps import Keys
@@ -156,13 +152,11 @@ def predict(
 def _evaluate_weights(
     weights: Path, file: Path, pairs: list[str], output_dir: str, as_json: bool
 ) -> None:
-    from fedgen_flwr.cli.studies import print_results
     from fedgen_flwr.config.recipes import split_pairs
     from fedgen_flwr.config.sweeps import Keys
     from fedgen_flwr.flower.measured.weights import evaluate_weights
     from fedgen_flwr.model.saved import has_card
-    from fedgen_flwr.report.terminal import TerminalWatcher, make_console
-    from fedgen_flwr.study.results import Results
+    from fedgen_flwr.report.terminal import TerminalWatcher
 
     if not weights.is_file() or has_card(weights):
         raise InputError(
@@ -172,20 +166,13 @@ def _evaluate_weights(
     keys = Keys.parse({"output-dir": output_dir}).updated(split_pairs(pairs))
     watcher = TerminalWatcher(make_console(stderr=True))
     evaluate_weights(weights, file, keys, watcher)
-    print_results(Results(*watcher.outcome), as_json)
+    print_results(fedgen_flwr.Results(*watcher.outcome), as_json)
 
 
 def evaluate(
     results: Model,
     file: File,
-    pairs: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[KEY=VALUE ...]",
-            help="For plain weights: model=module:factory, and the keys that read the data.",
-            show_default=False,
-        ),
-    ] = None,
+    pairs: Pairs = None,
     width: Annotated[
         float | None,
         typer.Option(
@@ -198,8 +185,9 @@ def evaluate(
 ) -> None:
     """Score the study's model on a new site's rows, with an exact interval.
 
-    A model that was trained elsewhere is scored by client: fedgen evaluate weights.pt rows.csv
-    model=net:Net client-column=site
+    Plain weights that were trained elsewhere are scored by client. They need model=module:factory
+    and the keys that read the data: fedgen evaluate weights.pt rows.csv model=net:Net
+    client-column=site
     """
     if pairs:
         _evaluate_weights(Path(results), file, pairs, output_dir, as_json)
@@ -212,8 +200,7 @@ def evaluate(
     if as_json:
         emit(found)
         return
-    for note in found["notes"]:
-        print(printable(note))
+    echo(*found["notes"])
     kind = "exact" if found["exact"] else "approximate"
     unit, counted = found.get("unit", "rows"), f"{found['rows']:,} rows"
     if "groups" in found:

@@ -11,19 +11,19 @@ from fedgen_flwr.results.summary import spelling_inf
 Json: TypeAlias = Annotated[
     bool, typer.Option("--json", help="Print one JSON document, and nothing else.")
 ]
+Pairs: TypeAlias = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE ...]", help="Keys and their values, as described above."),
+]
 Which: TypeAlias = Annotated[
     str,
     typer.Argument(
-        metavar="[RESULTS]",
-        help="A results folder or its name; by default the latest.",
-        show_default=False,
+        metavar="[RESULTS]", help="A results folder or its name; by default the latest."
     ),
 ]
 OutputDir: TypeAlias = Annotated[
     str,
-    typer.Option(
-        help="Where results are looked up, if not in ~/fedgen-results.", show_default=False
-    ),
+    typer.Option(help="Where results are looked up, if not in ~/fedgen-results."),
 ]
 
 

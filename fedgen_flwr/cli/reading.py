@@ -1,55 +1,46 @@
 """Commands that read the results of studies."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
+import fedgen_flwr
 from clients.protocol.errors import InputError
 from fedgen_flwr.cli.options import Json, OutputDir, Which, emit
 from fedgen_flwr.cli.studies import print_results
+from fedgen_flwr.report.console import Block, echo, print_blocks, table
 
 
 def list_studies(output_dir: OutputDir = "", as_json: Json = False) -> None:
     """List the results folders, oldest first."""
     from fedgen_flwr.config.sweeps import output_directory
-    from fedgen_flwr.report.blocks import Block
-    from fedgen_flwr.report.terminal import make_console, print_block
     from fedgen_flwr.results.folder import list_folders
-    from fedgen_flwr.study.results import Results
 
-    records: list[dict[str, Any]] = []
+    records, rows = [], []
     for folder in list_folders(output_dir):
         try:
-            summary: Mapping[str, object] = Results(folder.path).summary
+            summary: Any = fedgen_flwr.Results(folder.path).summary
         except InputError:
             summary = {"status": "cannot be read; see `fedgen show`"}
-        fields = ("status", "started", "runs_finished", "runs_planned", "swept")
-        records.append(
-            {"name": folder.path.name, "path": folder.path}
-            | {name: summary.get(name) for name in fields}
+        record = {"name": folder.path.name, "path": folder.path}
+        for field in ("status", "started", "runs_finished", "runs_planned", "swept"):
+            record[field] = summary.get(field)
+        records.append(record)
+        rows.append(
+            {
+                "name": folder.path.name,
+                "status": summary["status"],
+                "runs": f"{record['runs_finished']}/{record['runs_planned']}",
+                "swept": ", ".join(summary.get("swept", ())),
+            }
         )
+    title = f"Studies in {output_directory(output_dir)}"
     if as_json:
         emit(records)
-        return
-    rows = [
-        [
-            str(r["name"]),
-            str(r["status"]),
-            f"{r['runs_finished']}/{r['runs_planned']}",
-            ", ".join(r["swept"] or ()),
-        ]
-        for r in records
-    ]
-    lines = [] if rows else ["None yet. Start a study with `fedgen run`."]
-    block = Block(
-        f"Studies in {output_directory(output_dir)}",
-        ["name", "status", "runs", "swept"],
-        rows,
-        lines,
-    )
-    print_block(make_console(), block, len(rows))
+    else:
+        print_blocks(
+            table(title, rows) or Block(title, ["None yet. Start a study with `fedgen run`."])
+        )
 
 
 def show(
@@ -61,19 +52,13 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show a study's status and figures, finished or not."""
-    from fedgen_flwr.report.terminal import make_console, say
-    from fedgen_flwr.study.results import load
 
-    found = load(results, output_dir=output_dir)
-    if (
-        not found.summary.get("headline")
-        and len(found.runs)
-        and found.runs["population_risk"].notna().any()
-    ):
+    found = fedgen_flwr.load(results, output_dir=output_dir)
+    is_under_way = not found.summary.get("headline") and len(found.runs)
+    if is_under_way and found.runs["population_risk"].count():
         found.summary["headline"] = found.headline()
     if not as_json:
-        for note in found.summary["notes"]:
-            say(make_console(), note)
+        echo(*found.summary["notes"])
     print_results(found, as_json, certificates=certificates)
 
 
@@ -87,17 +72,14 @@ def compare(
 ) -> None:
     """Put studies side by side, with their differences from the first."""
     from fedgen_flwr.report.amounts import Amounts
-    from fedgen_flwr.report.comparisons import studies_block
-    from fedgen_flwr.report.terminal import make_console, print_block
-    from fedgen_flwr.study import results as study_results
+    from fedgen_flwr.report.paper import studies_block
 
-    table = study_results.compare(*studies, output_dir=output_dir)
-    records = cast(list[dict[str, Any]], table.to_dict("records"))
+    found = [fedgen_flwr.load(study, output_dir=output_dir) for study in studies]
+    records = fedgen_flwr.compare(*found).to_dict("records")
     if as_json:
         emit(records)
     else:
-        say = Amounts(study_results.load(studies[0], output_dir=output_dir).risk_kind)
-        print_block(make_console(), studies_block(records, say), len(records))
+        print_blocks(studies_block(records, Amounts(found[0].risk_kind)))
 
 
 def report(
@@ -109,9 +91,8 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write report.html and the figures anew."""
-    from fedgen_flwr.study.results import load
 
-    path = load(results, output_dir=output_dir).report(target)
+    path = fedgen_flwr.load(results, output_dir=output_dir).report(target)
     if as_json:
         emit({"report": path})
     else:
@@ -137,24 +118,16 @@ def advise(
     as_json: Json = False,
 ) -> None:
     """Say how few rounds or how small an epsilon will do, and whether more clients help."""
-    from fedgen_flwr.report.advice import advise_growth
-    from fedgen_flwr.report.blocks import Block, records_block
-    from fedgen_flwr.report.caveats import cautions, coverage
-    from fedgen_flwr.report.terminal import make_console, print_block
-    from fedgen_flwr.study.results import load
+    from fedgen_flwr.report import advice, blocks, caveats
 
-    found = load(results, output_dir=output_dir)
-    rounds = found.advise(
-        tolerance, price_per_round=price_per_round, price_per_megabyte=price_per_megabyte
-    )
-    growth, slopes = advise_growth(found.sweep, gap), found.slopes().to_dict("records")
-    warnings = cautions(found)
-    if not rounds and not growth and {"R", "passes"} & set(found.sweep.keys):
-        raise InputError(
-            " ".join(["Too few values of R or passes have finished alike to compare.", *warnings])
-            + " See `fedgen show`."
-        )
+    found = fedgen_flwr.load(results, output_dir=output_dir)
+    rounds = advice.advise(found, tolerance, price_per_round, price_per_megabyte)
+    growth, slopes = advice.advise_growth(found.sweep, gap), found.slopes()
+    warnings = caveats.cautions(found)
     if not rounds and not growth:
+        if {"R", "passes"} & set(found.sweep.keys):
+            reason = "Too few values of R or passes have finished alike to compare."
+            raise InputError(" ".join([reason, *warnings, "See `fedgen show`."]))
         raise InputError(
             f"{found.path.name} was run at only one value of R, passes, epsilon, K and n. Sweep "
             "one to get advice, as in: fedgen run R=1,2,5,10 trials=20"
@@ -162,15 +135,16 @@ def advise(
     if as_json:
         emit(
             {
-                "rounds": [asdict(a) for a in rounds],
+                "rounds": list(map(vars, rounds)),
                 "growth": growth,
-                "slopes": slopes,
+                "slopes": slopes.to_dict("records"),
                 "cautions": warnings,
             }
         )
         return
-    console = make_console()
-    print_block(console, Block("Advice", lines=[advice.text for advice in rounds]))
-    print_block(console, Block("Clients and rows", lines=growth))
-    print_block(console, records_block("Log-log slopes", slopes))
-    print_block(console, Block("What this covers", lines=[coverage(found), *warnings]))
+    print_blocks(
+        Block("Advice", [one.text for one in rounds]),
+        Block("Clients and rows", growth),
+        blocks.records_block("Log-log slopes", slopes),
+        Block("What this covers", [caveats.coverage(found), *warnings]),
+    )

@@ -3,15 +3,14 @@
 import logging
 import sys
 from contextlib import nullcontext, redirect_stdout
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import typer
 
+import fedgen_flwr
 from clients.protocol.errors import InputError
 from fedgen_flwr.cli.options import Json, OutputDir, emit
-
-if TYPE_CHECKING:
-    from fedgen_flwr.study.results import Results
+from fedgen_flwr.report.console import make_console
 
 Engine: TypeAlias = Annotated[
     str, typer.Option(help="local, ray, or the name of a Flower connection.")
@@ -24,7 +23,6 @@ Nodes: TypeAlias = Annotated[
 def _split(words: list[str] | None) -> tuple[str, dict[str, Any]]:
     """Return the word that comes before the pairs, if any, and the pairs."""
     from fedgen_flwr.config.recipes import split_pairs
-    from fedgen_flwr.config.sweeps import canonical
 
     words = list(words or ())
     if option := next((word for word in words if word.startswith("--")), ""):
@@ -32,27 +30,26 @@ def _split(words: list[str] | None) -> tuple[str, dict[str, Any]]:
             f"There is no option {option}. Keys have no dashes in front, as in R=5 or "
             "output-dir=results; `fedgen keys` lists them."
         )
-    first = (
-        words.pop(0)
-        if words and "=" not in words[0] and not "".join(words[1:2]).startswith("=")
-        else ""
-    )
-    pairs = split_pairs(words)
-    if len({canonical(key) for key in pairs}) < len(pairs):
+    first = ""
+    if words and "=" not in words[0] and not "".join(words[1:2]).startswith("="):
+        first = words.pop(0)
+    keys = {key.replace("-", "_"): value for key, value in split_pairs(words).items()}
+    if len(keys) < len(words):
         raise InputError(
             "A key is given twice, once with a hyphen and once with an underscore. Give it once."
         )
-    return first, {key.replace("-", "_"): value for key, value in pairs.items()}
+    return first, keys
 
 
 def _conduct(
-    action: Literal["run", "resume"],
+    action: str,
     first: str | None,
     keys: dict[str, Any],
     engine: str,
     nodes: int | None,
     as_json: bool,
 ) -> None:
+    """Call `fedgen_flwr.run` or `resume`, which is imported only once the reporter stands by."""
     from fedgen_flwr.study.reporter import standing_by
 
     for option in ("engine", "nodes"):
@@ -64,9 +61,7 @@ def _conduct(
     try:
         # A user's learner may print.
         with redirect_stdout(sys.stderr), standing_by() if reports_here else nullcontext():
-            from fedgen_flwr import api
-
-            results = getattr(api, action)(first, engine=engine, nodes=nodes, **keys)
+            results = getattr(fedgen_flwr, action)(first, engine=engine, nodes=nodes, **keys)
     except KeyboardInterrupt as interruption:
         print("Interrupted.", *getattr(interruption, "__notes__", ()), file=sys.stderr)
         if as_json:
@@ -79,9 +74,11 @@ def _conduct(
         print("That folder is on the SuperLink's machine.", file=sys.stderr)
 
 
-def print_results(results: "Results", as_json: bool, *, certificates: bool = False) -> None:
+def print_results(
+    results: "fedgen_flwr.Results", as_json: bool, *, certificates: bool = False
+) -> None:
     """Print a study's closing tables, or its summary as JSON."""
-    from fedgen_flwr.report.terminal import make_console, print_summary
+    from fedgen_flwr.report.terminal import print_summary
 
     if as_json:
         emit({"path": results.path, **results.summary})
@@ -96,7 +93,7 @@ def _forecast(recipe: str, keys: dict[str, Any], as_json: bool) -> None:
     from fedgen_flwr.config.recipes import Recipe, read_recipe
     from fedgen_flwr.config.sweeps import Keys
     from fedgen_flwr.flower.engines.dry_run import dry_run
-    from fedgen_flwr.report.terminal import make_console, print_forecast
+    from fedgen_flwr.report.terminal import print_forecast
     from fedgen_flwr.results import migrate
 
     base = read_recipe(recipe, migrate.recipe) if recipe else Recipe("", Keys({}))
@@ -107,7 +104,7 @@ def _forecast(recipe: str, keys: dict[str, Any], as_json: bool) -> None:
     if as_json:
         emit(found)
     else:
-        print_forecast(make_console(), found)
+        print_forecast(found)
 
 
 def run(
@@ -116,7 +113,6 @@ def run(
         typer.Argument(
             metavar="[RECIPE] [KEY=VALUE ...]",
             help="A recipe or a TOML file to start from, then the keys to set.",
-            show_default=False,
         ),
     ] = None,
     engine: Engine = "local",
@@ -133,8 +129,8 @@ def run(
     recipe, keys = _split(words)
     if dry_run:
         _forecast(recipe, keys, as_json)
-        return
-    _conduct("run", recipe or None, keys, engine, nodes, as_json)
+    else:
+        _conduct("run", recipe or None, keys, engine, nodes, as_json)
 
 
 def resume(
@@ -143,7 +139,6 @@ def resume(
         typer.Argument(
             metavar="[RESULTS] [KEY=VALUE ...]",
             help="A results folder or its name (by default the latest), then the keys to change.",
-            show_default=False,
         ),
     ] = None,
     engine: Engine = "local",
@@ -153,5 +148,6 @@ def resume(
 ) -> None:
     """Continue a stopped study, or add trials or values: fedgen resume trials=200 R=1,5,10,20"""
     results, keys = _split(words)
-    keys = ({"output_dir": output_dir} if output_dir else {}) | keys
+    if output_dir:
+        keys.setdefault("output_dir", output_dir)
     _conduct("resume", results, keys, engine, nodes, as_json)

@@ -29,11 +29,12 @@ class ServerFolder:
     """The folder that `fedgen deploy init` wrote. Each change returns what to do next."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._server = folder, folder / "server"
+        self._folder = folder.absolute()
+        self._server = self._folder / "server"
         if not (self._server / "server.env").is_file():
             raise InputError(
-                f"{folder} is not a folder that `fedgen deploy init` wrote. Name that one with "
-                "--deployment."
+                f"{self._folder} is not a folder that `fedgen deploy init` wrote. Name that one "
+                "with --deployment."
             )
         self._settings = read_variables(self._server / "server.env")
         self._sites = sorted(path.stem for path in self._server.glob("*.pub"))
@@ -97,11 +98,10 @@ class ServerFolder:
         credentials = server_credentials(self._host)
         known = x509.load_pem_x509_certificates((self._server / "ca.crt").read_bytes())
         # With the last authority beside the new one, a site connects before and after the restart.
-        trusted = credentials.authority + known[0].public_bytes(Encoding.PEM)
+        credentials["ca.crt"] += known[0].public_bytes(Encoding.PEM)
         # In place, since a running container holds on to the file that it has mounted.
-        (self._server / "ca.crt").write_bytes(trusted)
-        (self._server / "server.key").write_bytes(credentials.key)
-        (self._server / "server.pem").write_bytes(credentials.certificate)
+        for name, content in credentials.items():
+            (self._server / name).write_bytes(content)
         settings = shlex.quote(str(self._server / "server.env"))
         return f"""\
 Wrote a certificate that lasts {VALID_DAYS} days. The server uses the old one until it restarts.

@@ -2,7 +2,6 @@
 
 import ipaddress
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -18,16 +17,11 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 VALID_DAYS = 825
 
 
-class ServerCredentials(NamedTuple):
-    """In PEM. The authority's own key is thrown away, so that nobody can sign another server."""
+def server_credentials(host: str) -> dict[str, bytes]:
+    """Return an authority, a certificate for `host` and loopback, and its key, by their files.
 
-    authority: bytes
-    certificate: bytes
-    key: bytes
-
-
-def server_credentials(host: str) -> ServerCredentials:
-    """Make an authority, and a certificate for `host` and for loopback."""
+    The authority's own key is thrown away, so that nobody can sign another server.
+    """
     authority_key, key = (ec.generate_private_key(ec.SECP384R1()) for _ in range(2))
     issuer, subject = (
         x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"FedGen {part}")])
@@ -66,9 +60,8 @@ def server_credentials(host: str) -> ServerCredentials:
         builder.sign(authority_key, hashes.SHA384()).public_bytes(Encoding.PEM)
         for builder in (draft(issuer, authority_key), server)
     )
-    return ServerCredentials(
-        authority, certificate, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-    )
+    private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    return {"ca.crt": authority, "server.pem": certificate, "server.key": private}
 
 
 def _alternative_name(host: str) -> x509.GeneralName:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from clients.protection.policy import FEWEST_PARTIES, TWO_SITES
 from clients.protocol.errors import InputError
 
+POLICY_FILE = "policy.toml"
 _TEMPLATE = """\
 # What may leave this site. Only the site's owner edits this file, and no study can loosen it.
 # An edit holds from the next request. docs/protection.md says what each entry protects against.

@@ -16,9 +16,8 @@ from flwr.supercore.utils import get_flwr_home
 from clients.protection.policy import TWO_SITES
 from clients.protocol.errors import InputError
 from fedgen_flwr.deploy.credentials import server_credentials, site_keys
-from fedgen_flwr.deploy.first_policy import first_policy
+from fedgen_flwr.deploy.first_policy import POLICY_FILE, first_policy
 from fedgen_flwr.deploy.proxy import NGINX_CONF
-from fedgen_flwr.deploy.site import POLICY_FILE
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
 
@@ -80,18 +79,15 @@ class Deployment:
         self._check(flower_config)
         policy = first_policy(self.sites, self.columns, self.group_column)
         credentials = server_credentials(self.server)
+        proxy = NGINX_CONF.substitute(port=self.port, control_port=self.control_port)
         files = {
             ".gitignore": b"*\n",  # which also keeps it out of a Flower bundle
-            "server/ca.crt": credentials.authority,
-            "server/server.pem": credentials.certificate,
-            "server/server.key": credentials.key,
-            "server/nginx.conf": NGINX_CONF.substitute(
-                port=self.port, control_port=self.control_port
-            ).encode(),
+            "server/nginx.conf": proxy.encode(),
             "server/server.env": self._server_environment().encode(),
+            **{f"server/{name}": content for name, content in credentials.items()},
         }
         for site in self.sites:
-            files |= site_files(site, f"{self.server}:{self.port}", credentials.authority, policy)
+            files |= site_files(site, f"{self.server}:{self.port}", credentials["ca.crt"], policy)
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         for name in ("", "state", "results"):
             (self.folder / name).mkdir(mode=0o700)
@@ -122,13 +118,8 @@ class Deployment:
             raise InputError(
                 f"--port and --control-port are both {self.port}. Give two different ones."
             )
-        taken = {
-            "local",
-            "ray",
-            "default",
-            *tomllib.loads(flower_config.read_text("utf-8")).get("superlink", {}),
-        }
-        if self.connection in taken:
+        taken = tomllib.loads(flower_config.read_text("utf-8")).get("superlink", {})
+        if self.connection in ("local", "ray", "default", *taken):
             raise InputError(
                 f"The connection name {self.connection!r} is taken (see {flower_config}). "
                 "Choose another with --connection."

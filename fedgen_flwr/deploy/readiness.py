@@ -49,15 +49,15 @@ class Finding:
 
 def findings(site: SiteFolder, keys: Mapping[str, str]) -> Iterator[Finding]:
     """Check the data, the way to the server as far as it leads, the GPU and the policy."""
-    address = site.settings["FEDGEN_SERVER"]
+    context = Context(0, 0, site.node_config, RecordDict(), {})
     try:
-        node = configured_node(Context(0, 0, dict(site.node_config), RecordDict(), {}))
+        node = configured_node(context)
         policy = _policy(node.site)
     except (InputError, OSError) as error:
         policy = Finding("policy", False, str(error))
     else:
         yield _data(node.site, site.data, keys)
-    yield from _server(site, address)
+    yield from _server(site)
     yield _gpu()
     yield policy
 
@@ -95,52 +95,59 @@ def _policy(site: Site) -> Finding:
 
 
 def _data(site: Site, path: Path, keys: Mapping[str, str]) -> Finding:
-    """Read a table's cells; with the study's keys, read the data as the study will."""
-    spec = data_spec(Keys.parse({**keys, "dataset": path.absolute()}).settings())
+    spec = data_spec(Keys.parse({**keys, "dataset": path}).settings())
     try:
-        if absent := _listed_but_absent(site, path, spec):
-            raise InputError(f"policy.toml lists {listing(absent)}, which {path.name} lacks.")
-        if keys or (path.is_file() and (arrays.is_npz(path) or files.holds_images(path))):
-            dataset = read_at_site(site, path.absolute(), spec)
-            text = " ".join([f"{len(dataset.x):,} rows can be used.", *map(str, dataset.notes)])
-        elif path.is_dir():
-            count = sum(os.access(file, os.R_OK) for file in path.rglob("*") if file.is_file())
-            if not count:
-                raise InputError(f"{path} has no file that can be read. Check FEDGEN_DATA.")
-            text = f"{count:,} files can be opened. Add label-column=NAME to read them."
-        else:
-            cells = files.read_sheet(path, spec).cells
-            _look_for_identifier(site, path, spec)
-            text = f"{cells.num_rows:,} rows have the columns {listing(cells.column_names)}."
+        return Finding("data", True, _read(site, path, spec, has_study=bool(keys)))
     except OwnersError as error:
-        return Finding("data", False, error.remedy)
+        text = error.remedy
     except InputError as error:
-        return Finding("data", False, str(error))
+        text = str(error)
     except OSError as error:
-        remedy = "Check FEDGEN_DATA, FEDGEN_FILE and who may read it."
-        return Finding("data", False, f"{path} cannot be read ({error.strerror}). {remedy}")
-    return Finding("data", True, text)
+        text = (
+            f"{path} cannot be read ({error.strerror}). Check FEDGEN_DATA, FEDGEN_FILE and who may "
+            "read it."
+        )
+    return Finding("data", False, text)
+
+
+def _read(site: Site, path: Path, spec: DataSpec, *, has_study: bool) -> str:
+    """Say what the data hold. With a study's keys, read them as the study will."""
+    has_arrays = path.is_file() and (arrays.is_npz(path) or files.holds_images(path))
+    if path.is_file() and not has_arrays:
+        _require_listed_columns(site, path, spec)
+    if has_study or has_arrays:
+        dataset = read_at_site(site, path, spec)
+        return " ".join([f"{len(dataset.x):,} rows can be used.", *map(str, dataset.notes)])
+    if path.is_dir():
+        count = sum(os.access(file, os.R_OK) for file in path.rglob("*") if file.is_file())
+        if not count:
+            raise InputError(f"{path} has no file that can be read. Check FEDGEN_DATA.")
+        return f"{count:,} files can be opened. Add label-column=NAME to read them."
+    cells = files.read_sheet(path, spec).cells
+    _look_for_identifier(site, path, spec)
+    return f"{cells.num_rows:,} rows have the columns {listing(cells.column_names)}."
+
+
+def _require_listed_columns(site: Site, path: Path, spec: DataSpec) -> None:
+    assert site.policy
+    listed = () if site.policy.columns == "all" else site.policy.columns
+    names = {"", *map(fold, files.read_sheet(path, spec).cells.column_names)}
+    if absent := [name for name in (*listed, site.policy.group_column) if fold(name) not in names]:
+        raise InputError(f"policy.toml lists {listing(absent)}, which {path.name} lacks.")
 
 
 def _look_for_identifier(site: Site, path: Path, spec: DataSpec) -> None:
     """Raise what the policy must say of a repeated patient number, whatever the label will be."""
     try:
-        read_at_site(site, path.absolute(), replace(spec, has_label=False))
+        read_at_site(site, path, replace(spec, has_label=False))
     except OwnersError:
         raise
     except InputError:  # a study's keys may put that right
         return
 
 
-def _listed_but_absent(site: Site, path: Path, spec: DataSpec) -> list[str]:
-    if not site.policy or not path.is_file() or arrays.is_npz(path) or files.holds_images(path):
-        return []
-    listed = () if site.policy.columns == "all" else site.policy.columns
-    names = {"", *map(fold, files.read_sheet(path, spec).cells.column_names)}
-    return [name for name in (*listed, site.policy.group_column) if fold(name) not in names]
-
-
-def _server(site: SiteFolder, address: str) -> Iterator[Finding]:
+def _server(site: SiteFolder) -> Iterator[Finding]:
+    address = site.settings["FEDGEN_SERVER"]
     try:
         with closing(site.connection(_SECONDS)) as connection:
             response = connection.ask_about_key()

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -14,9 +15,9 @@ from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
 from clients.protection.policy import read_policy
 from clients.protocol.errors import InputError, RunError
+from fedgen_flwr.deploy.first_policy import POLICY_FILE
 from fedgen_flwr.flower.connection import Connection, StudyEndedError
 
-POLICY_FILE = "policy.toml"
 _HEALTH_FILE = "online"
 
 
@@ -48,7 +49,7 @@ class SiteFolder:
         return {name: os.environ.get(name, value) for name, value in found.items()}
 
     @property
-    def node_config(self) -> dict[str, str | int]:
+    def node_config(self) -> dict[str, Any]:
         """What the ClientApp is told of this site."""
         return {
             "name": self.settings["FEDGEN_SITE"],
@@ -84,7 +85,7 @@ def run_site(site: SiteFolder) -> None:
     from fedgen_flwr.flower.fleet import serve
 
     config = site.node_config
-    read_policy(Path(str(config["policy"])))
+    read_policy(Path(config["policy"]))
     site.offer_plugins()
     site.records.mkdir(mode=0o700, parents=True, exist_ok=True)
     health = site.records / _HEALTH_FILE

@@ -9,7 +9,8 @@ from flwr.serverapp import Grid, ServerApp
 
 from clients.protocol.errors import InputError, RunError
 from fedgen_flwr.config.sweeps import Keys, output_directory
-from fedgen_flwr.report.terminal import TerminalWatcher, make_console, print_summary
+from fedgen_flwr.report.console import make_console
+from fedgen_flwr.report.terminal import TerminalWatcher, print_summary
 from fedgen_flwr.report.watcher import EventWatcher, Watcher
 from fedgen_flwr.results.summary import Summary
 from fedgen_flwr.study import in_memory

@@ -5,16 +5,22 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from clients.protocol.errors import InputError
-from fedgen_flwr.analysis.advice import FewestRounds
-from fedgen_flwr.analysis.intervals import Estimate, estimate
+from fedgen_flwr.analysis.advice import FewestRounds, fewest_rounds, smallest_epsilon
+from fedgen_flwr.analysis.intervals import estimate
 from fedgen_flwr.analysis.rates import fit, splits_same_rows
 from fedgen_flwr.analysis.statistics import Sweep, label
+from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.amounts import Amounts
+from fedgen_flwr.report.console import words
 
 _TRUSTED_TRIALS = 20
+_OTHER_SIZE = {"K": "n", "n": "K"}
+_VERDICTS = {
+    -1: "More clients help more.",
+    1: "More rows from each help more.",
+    0: "These trials cannot tell whether more clients or more rows help more.",
+}
 _GAPS = ("excess_risk", "participation_gap", "generalization_error")
 _RISKS = ("excess_risk", "unseen_risk", "population_risk")
 
@@ -26,6 +32,15 @@ class Advice(FewestRounds):
     text: str
 
 
+def advise(results: StoredStudy, tolerance: float | None = None, *prices: float) -> list[Advice]:
+    """Word the fewest rounds, and then the smallest ε. `fewest_rounds` has the arguments."""
+    sweep, say = results.sweep, Amounts(results.risk_kind)
+    rounds = fewest_rounds(sweep, tolerance, *prices)
+    epsilons = smallest_epsilon(sweep, tolerance) if results.is_private else []
+    advised = [on_rounds(found, results.path, say) for found in rounds]
+    return advised + [on_epsilon(found, results.path, say) for found in epsilons]
+
+
 def on_rounds(found: FewestRounds, folder: Path, say: Amounts) -> Advice:
     """Word what was found for one combination of the other swept keys."""
     choice, within = label(found.choice), _within(found, say)
@@ -35,8 +50,10 @@ def on_rounds(found: FewestRounds, folder: Path, say: Amounts) -> Advice:
         f"Use {choice}, the fewest rounds that come {within} ({say.plain(found.population_risk)})."
     )
     if not found.decided:
-        text = f"{_trials(found)} cannot show how few rounds come {within}."
-        text += f" The means suggest {choice}."
+        text = (
+            f"{_trials(found)} cannot show how few rounds come {within}. "
+            f"The means suggest {choice}."
+        )
     if (saved := found.megabytes_saved) > 0:
         text += (
             f" It sends {found.megabytes:.3g} MB a run, and saves "
@@ -53,8 +70,10 @@ def on_epsilon(found: FewestRounds, folder: Path, say: Amounts) -> Advice:
         text = f"No epsilon that was tried comes {within}. Try larger ones, or a wider tolerance."
         choice = "that none of those tried does"
     if not found.decided:
-        text = f"{_trials(found)} cannot show which epsilon comes {within}."
-        text += f" The means suggest {choice}."
+        text = (
+            f"{_trials(found)} cannot show which epsilon comes {within}. "
+            f"The means suggest {choice}."
+        )
     return _advice(found, text, folder)
 
 
@@ -93,23 +112,21 @@ def _remedy(trials: int, needed: int | None, folder: Path) -> str:
 
 def advise_growth(sweep: Sweep, gap: float | None = None) -> list[str]:
     """Answer 'more clients, or more rows from each?' and 'how many clients for this gap?'."""
-    if gap is not None and not (0 < gap < np.inf and "K" in sweep.keys):
+    if gap is not None and not (0 < gap < math.inf and "K" in sweep.keys):
         raise InputError(f"A gap of {gap} needs to be above 0, and a study that swept K.")
+    if not (sizes := [key for key in _OTHER_SIZE if key in sweep.keys]):
+        return []
+    risk = next(figure for figure in _RISKS if figure in sweep.figures)
     answers = []
-    if {"K", "n"} & set(sweep.keys):
-        for others, group in sweep.holding_all_but("K", "n"):
-            # Along each key with the other at its largest, since growth would start from there.
-            edges = {
-                key: _at_largest(group, other)
-                for key, other in (("K", "n"), ("n", "K"))
-                if key in sweep.keys
-            }
-            texts = [_compare(edges, next(f for f in _RISKS if f in sweep.figures))]
-            if gap is not None:
-                texts.append(
-                    _clients_for(edges["K"], next(f for f in _GAPS if f in sweep.figures), gap)
-                )
-            answers += [f"At {label(others)}: {text}" if others else text for text in texts]
+    for others, group in sweep.holding_all_but(*sizes):
+        # Along each key with the other at its largest, since growth would start from there.
+        edges = {key: _at_largest(group, _OTHER_SIZE[key]) for key in sizes}
+        texts = [_compare(edges, risk)]
+        if gap:
+            texts.append(
+                _clients_for(edges["K"], next(f for f in _GAPS if f in sweep.figures), gap)
+            )
+        answers += [f"At {label(others)}: {text}" if others else text for text in texts]
     return answers
 
 
@@ -120,7 +137,7 @@ def _at_largest(group: Sweep, key: str) -> Sweep:
 
 
 def _compare(edges: dict[str, Sweep], figure: str) -> str:
-    name = figure.replace("_", " ")
+    name = words(figure)
     laws = {key: law for key, group in edges.items() if (law := fit(group, key, figure))}
     if not laws:
         return (
@@ -128,31 +145,24 @@ def _compare(edges: dict[str, Sweep], figure: str) -> str:
             "a finished trial in common, and means above 0."
         )
 
-    def factor(slope: Estimate) -> str:
-        ends = f" ({2**slope.low:.2f} to {2**slope.high:.2f})" if slope.trials > 1 else ""
-        return f"{2**slope.mean:.2f}{ends}"
-
-    def change(key: str) -> str:
+    effects = []
+    for key, law in laws.items():
+        change, slope = f"doubling {key}", law.slope
         if splits_same_rows(edges[key], key):
-            return "splitting the same rows among twice the clients"
-        return f"doubling {key}"
-
-    effects = " and ".join(
-        f"{change(key)} multiplies it by {factor(law.slope)}" for key, law in laws.items()
-    )
-    text = f"For the {name}, {effects}; beyond the sizes tried this is extrapolated."
+            change = "splitting the same rows among twice the clients"
+        ends = f" ({2**slope.low:.2f} to {2**slope.high:.2f})" if slope.trials > 1 else ""
+        effects.append(f"{change} multiplies it by {2**slope.mean:.2f}{ends}")
+    text = f"For the {name}, {' and '.join(effects)}; beyond the sizes tried this is extrapolated."
     if len(laws) < 2:
         return f"{text} Sweep K and two values of n above 0 to compare more clients with more rows."
     K, n = laws["K"], laws["n"]
     pulls = (K.influence["slope"] - n.influence["slope"]).to_numpy()
     sign = estimate(K.line[1] - n.line[1] + pulls, max(K.overlap, n.overlap)).sign
-    verdicts = {-1: "More clients help more.", 1: "More rows from each help more."}
-    verdicts[0] = "These trials cannot tell whether more clients or more rows help more."
-    return f"{verdicts[sign]} {text}"
+    return f"{_VERDICTS[sign]} {text}"
 
 
 def _clients_for(group: Sweep, figure: str, gap: float) -> str:
-    name = figure.replace("_", " ")
+    name = words(figure)
     if splits_same_rows(group, "K"):
         return "n falls as K grows in this study, so no K can be named for a gap. Set n."
     law = fit(group, "K", figure)

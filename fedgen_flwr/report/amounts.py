@@ -2,9 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from fedgen_flwr.analysis.intervals import Estimate, number
-from fedgen_flwr.analysis.meanings import USUAL, Meaning
+from fedgen_flwr.analysis.meanings import USUAL
+from fedgen_flwr.analysis.statistics import label
+from fedgen_flwr.report.console import words
 
 ERROR_RATE = "error rate"
 _NAMES = {
@@ -28,9 +31,13 @@ _NAMES = {
 
 @dataclass(frozen=True)
 class Amounts:
-    """How a study's risks are written. `kind` is `StoredStudy.risk_kind`."""
+    """How a study's risks are written.
+
+    `kind` is `StoredStudy.risk_kind`, and `unit` is what a risk counts: 'rows' or 'groups'.
+    """
 
     kind: str
+    unit: str = "rows"
 
     @property
     def noun(self) -> str:
@@ -44,48 +51,51 @@ class Amounts:
 
     def is_rate(self, figure: str = "risk") -> bool:
         """Whether a column of the tables is written as a percentage."""
-        meaning = USUAL.get(figure.removesuffix("_difference"), Meaning())
-        return self.kind == ERROR_RATE and meaning.in_units_of_risk
+        return self.kind == ERROR_RATE and figure in USUAL and USUAL[figure].in_units_of_risk
 
     def name(self, figure: str) -> str:
         """Return a column's heading."""
-        return _NAMES.get(figure, figure.replace("_", " ")).replace("{}", self.noun)
+        return _NAMES.get(figure, words(figure)).replace("{}", self.noun)
 
-    def plain(self, value: float, reach: float = math.nan) -> str:
+    def plain(self, value: float, reach: float = math.nan, sign: str = "%") -> str:
         """Write one value, as precisely as an interval of this `reach` allows."""
         if not self.is_rate() or math.isnan(value):
             return number(value, reach if reach > 0 else None)
-        return f"{_points(value, reach)}%"
+        # Without an interval a value has two digits. With one, its reach has one or two.
+        size = 100 * reach / 2.5 if reach > 0 else 100 * abs(value) / 10
+        decimals = min(max(-math.floor(math.log10(size)), 0), 3) if size > 1e-9 else 0
+        return f"{round(100 * value, decimals) + 0.0:.{decimals}f}{sign}"
+
+    def mean(self, found: Estimate, sign: str = "%") -> str:
+        """Write an estimate without its interval."""
+        return self.plain(found.mean, found.reach, sign)
+
+    def interval(self, found: Estimate, sign: str = "%") -> str:
+        """Write what follows a mean, as in ' (95% interval: 19% to 25%)'; '' if there is none."""
+        return "" if math.isnan(found.high) else f" (95% interval: {self._ends(found, sign)})"
 
     def level(self, found: Estimate) -> str:
-        """Write a mean with its interval, as in '22% (95% interval: 19% to 25%)'."""
-        mean, low, high = (self.plain(value, found.reach) for value in _parts(found))
-        return mean if math.isnan(found.high) else f"{mean} (95% interval: {low} to {high})"
+        """Write a mean with its interval."""
+        return self.mean(found) + self.interval(found)
 
     def change(self, found: Estimate) -> str:
         """Write a difference, as in '1.2 points (95% interval: 0.4 to 2.0)'."""
-        mean, low, high = (self.plain(v, found.reach).removesuffix("%") for v in _parts(found))
-        if self.is_rate():
-            mean += " points"
-        return mean if math.isnan(found.high) else f"{mean} (95% interval: {low} to {high})"
+        return self.mean(found, " points") + self.interval(found, "")
 
-    def cell(self, found: Estimate, figure: str = "risk") -> str:
+    def _ends(self, found: Estimate, sign: str = "%") -> str:
+        return " to ".join(self.plain(end, found.reach, sign) for end in (found.low, found.high))
+
+    def cell(self, found: Estimate, figure: str) -> str:
         """Write a figure for a table."""
-        if not self.is_rate(figure) or math.isnan(found.mean):
+        if not self.is_rate(figure):
             return str(found)
-        mean, low, high = (self.plain(value, found.reach) for value in _parts(found))
         if math.isnan(found.high):
-            return mean
-        reach = _points(found.reach, found.reach)
-        return f"{mean} ± {reach}" if found.is_symmetric else f"{mean} ({low} to {high})"
+            return self.mean(found)
+        if found.is_symmetric:
+            return f"{self.mean(found)} ± {self.plain(found.reach, found.reach, '')}"
+        return f"{self.mean(found)} ({self._ends(found)})"
 
 
-def _parts(found: Estimate) -> tuple[float, float, float]:
-    return found.mean, found.low, found.high
-
-
-def _points(value: float, reach: float) -> str:
-    """Without an interval a value has two digits. With one, its reach has one or two."""
-    size = 100 * reach / 2.5 if reach > 0 else 100 * abs(value) / 10
-    decimals = min(max(-math.floor(math.log10(size)), 0), 3) if size > 1e-9 else 0
-    return f"{round(100 * value, decimals) + 0.0:.{decimals}f}"
+def at(labels: dict[str, Any]) -> str:
+    """Write a setting for the end of a phrase, as in ' at R=5'; '' if nothing was swept."""
+    return f" at {label(labels)}" if labels else ""

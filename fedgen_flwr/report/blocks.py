@@ -1,20 +1,29 @@
 """The headline as tables of plain text, which the terminal and the page both show."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from clients.protocol.run import RowSet
 from fedgen_flwr.analysis.intervals import Estimate, number
-from fedgen_flwr.analysis.meanings import CONTRASTS, FIGURES
-from fedgen_flwr.analysis.statistics import label
-from fedgen_flwr.report.amounts import Amounts
-from fedgen_flwr.results.summary import Headline
+from fedgen_flwr.analysis.meanings import CONTRASTS, FIGURES, UNLIMITED, meanings_of
+from fedgen_flwr.analysis.statistics import Sweep, label
+from fedgen_flwr.report.amounts import Amounts, at
+from fedgen_flwr.report.console import Block, table
+from fedgen_flwr.report.finding import main_key
+from fedgen_flwr.results import migrate
+from fedgen_flwr.results.summary import Headline, Summary
 
 Record = dict[str, Any]
-_ROWS = {"empirical_": "training rows", "population_": "held-out rows", "unseen_": "unseen clients"}
+_ROWS = {
+    RowSet.TRAINED: "training rows",
+    RowSet.HELD_OUT: "held-out rows",
+    RowSet.UNSEEN: "unseen clients",
+}
 _LEGENDS = {
     "membership": (
         "Membership is the AUC with which a row's loss tells training rows from held-out ones, "
@@ -28,16 +37,6 @@ _LEGENDS = {
 }
 
 
-@dataclass(frozen=True)
-class Block:
-    """A titled table, if it has rows, and the sentences below it."""
-
-    title: str
-    header: Sequence[str] = ()
-    rows: Sequence[Sequence[str]] = ()
-    lines: Sequence[str] = ()
-
-
 def cell(value: object) -> str:
     """Write any value of a table. JSON has null where a figure is NaN."""
     if value is None:
@@ -45,131 +44,116 @@ def cell(value: object) -> str:
     return number(value) if isinstance(value, float) else str(value)
 
 
-def words(name: str) -> str:
-    """Write a column's name as a heading."""
-    return name.replace("_", " ")
-
-
 def key_cell(value: object) -> str:
-    """Write the value of a key."""
-    if value is None or value != value:  # a key of another plug-in
+    """Write the value of a key. A plug-in's own key has none in the settings of another."""
+    if pd.isna(value):
         return "–"
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def _limit(value: float | None) -> str:
+def _limit(value: Any) -> str:
     """Write an upper bound, which must not be rounded down."""
-    return "–" if value is None or np.isnan(value) else f"{math.ceil(value * 1e4 - 1e-6) / 1e4:.4f}"
+    return "–" if pd.isna(value) else f"{math.ceil(value * 1e4 - 1e-6) / 1e4:.4f}"
 
 
-def amounts_of(headline: Headline) -> Amounts:
-    """Return how a headline's risks are written."""
-    return Amounts(headline["risk_kind"])
+def key_cells(record: Record, keys: Iterable[str]) -> dict[str, str]:
+    """Write the values that a record has for these keys."""
+    return {key: key_cell(record[key]) for key in keys}
 
 
-def interval(record: Record, name: str, say: Amounts) -> str:
-    """Write a record's figure with its interval, if it has one."""
-    mean, low, high = np.array([record.get(name + end) for end in ("", "_low", "_high")], float)
-    return say.cell(Estimate(mean, low, high, 0), name)
+def estimate_in(record: Record, column: str) -> Estimate:
+    """Read a column of a record with its interval. What the record lacks is NaN."""
+    mean, low, high = np.array([record.get(column + end) for end in ("", "_low", "_high")], float)
+    return Estimate(mean, low, high, 0)
 
 
-def settings_block(headline: Headline, swept: Sequence[str]) -> Block:
+def _with_intervals(record: Record) -> list[str]:
+    return [name for name in record if f"{name}_high" in record]
+
+
+def settings_block(headline: Headline, swept: Sequence[str], say: Amounts) -> Block:
     """Risks and traffic for each setting."""
     if not (records := headline["settings"]):
-        return Block("")
-    keys, say = list(dict.fromkeys(["K", "n", "R", *swept])), amounts_of(headline)
+        return Block()
+    keys = ["K", "n", "R", *swept]
     if any(record.get("rounds", record["R"]) != record["R"] for record in records):
         keys.append("rounds")
-    figures = [figure for figure in FIGURES if figure in records[0]]
     trials = max(record["trials"] for record in records)
     uneven = any(record["trials"] < trials or record["diverged"] for record in records)
-    guess = ["guess_risk"] if "guess_risk" in records[0] else []
-    counts = ["trials", "diverged"] if uneven else []
-    rows = [
-        [
-            *("all" if (key, record[key]) == ("n", 0) else key_cell(record[key]) for key in keys),
-            *(interval(record, figure, say) for figure in figures + guess),
-            f"{record['megabytes']:.4g}" if record["trials"] else "–",
-            *(str(record[name]) for name in counts),
-        ]
-        for record in records
-    ]
-    count = (
-        f"These are means of {'up to ' if uneven else ''}{trials} trials. " if trials > 1 else ""
-    )
-    lines = [count + headline["intervals"]] if headline["intervals"] else []
+    rows = []
+    for record in records:
+        row = key_cells(record, keys)
+        if record["n"] == 0:
+            row["n"] = "all"
+        for figure in (*FIGURES, "guess_risk"):
+            if figure in record:
+                row[figure] = say.cell(estimate_in(record, figure), figure)
+        row["MB sent"] = f"{record['megabytes']:.4g}" if record["trials"] else "–"
+        rows.append(row | key_cells(record, ("trials", "diverged")) if uneven else row)
+    lines = [headline["intervals"]]
+    if trials > 1:
+        lines[0] = f"These are means of {'up to ' if uneven else ''}{trials} trials. {lines[0]}"
     if "population_personal_risk" in records[0]:
         lines.append("These are the errors of the global model, and not of the clients' own.")
-    return Block(
-        "Errors",
-        [*map(words, keys), *map(say.name, figures + guess), "MB sent", *counts],
-        rows,
-        lines + headline["cautions"],
-    )
+    return table("Errors", rows, *lines, *headline["cautions"], heading=say.name)
 
 
-def measures_block(headline: Headline, swept: Sequence[str]) -> Block:
+def measures_block(records: Sequence[Record], summary: Summary, say: Amounts) -> Block:
     """The metrics and further losses of each setting, with a column for each kind of rows."""
-    if not (records := headline["settings"]):
-        return Block("")
-    named = (name.removesuffix("_high") for name in records[0] if name.endswith("_high"))
-    figures = [name for name in named if name not in FIGURES]
-    groups = [g for g in _ROWS if g == "population_" or any(f.startswith(g) for f in figures)]
-    measures = [
-        name.removeprefix("population_") for name in figures if name.startswith("population_")
-    ]
-    rows, say = [], amounts_of(headline)
+    if not records:
+        return Block()
+    meanings = meanings_of(dict.fromkeys(migrate.limits(summary, records[0]), UNLIMITED))
+    further = [name for name in _with_intervals(records[0]) if name not in FIGURES]
+    columns: dict[str, dict[str, str]] = {}  # by measure, and then by the kind of rows
+    for name in further:
+        if name in CONTRASTS:
+            columns[name] = {RowSet.HELD_OUT: name}
+        elif name in meanings:
+            columns.setdefault(meanings[name].measure, {})[meanings[name].rows] = name
+    kinds = [kind for kind in _ROWS if any(kind in own for own in columns.values())]
+    rows = []
     for record in records:
-        keys = [key_cell(record[key]) for key in swept]
-        for measure in measures:
-            cells = [interval(record, group + measure, say) for group in groups]
-            rows += [[*keys, say.name(measure), *cells]] if set(cells) != {"–"} else []
-        for name in (name for name in CONTRASTS if name in record):
-            gain = interval(record, name, say)
-            rows.append(
-                [*keys, words(name), *(gain if g == "population_" else "–" for g in groups)]
-            )
-    header = [*map(words, swept), "measure", *map(_ROWS.get, groups, groups)]
-    legends = [text for name, text in _LEGENDS.items() if name in figures]
-    return Block("Other measures", header, rows, legends)
+        for measure, own in columns.items():
+            names = {_ROWS[kind]: own.get(kind, "") for kind in kinds}
+            cells = {kind: say.cell(estimate_in(record, n), n) for kind, n in names.items()}
+            if measure in CONTRASTS or set(cells.values()) != {"–"}:
+                labels = key_cells(record, summary["swept"])
+                rows.append(labels | {"measure": say.name(measure)} | cells)
+    return table("Other measures", rows, *(_LEGENDS[name] for name in _LEGENDS if name in further))
 
 
 def measures_by_client_block(records: Sequence[Record], say: Amounts) -> Block:
     """Each named client's metrics."""
-    names = (
-        [name.removesuffix("_high") for name in records[0] if name.endswith("_high")]
-        if records
-        else []
-    )
-    rows = [[r["client"], r["rows"], *(interval(r, n, say) for n in names)] for r in records]
-    return Block("Measures by client", ["client", "rows", *map(say.name, names)], rows)
+    rows = [
+        key_cells(record, ("client", "rows"))
+        | {name: say.cell(estimate_in(record, name), name) for name in _with_intervals(record)}
+        for record in records
+    ]
+    return table("Measures by client", rows, heading=say.name)
 
 
-def differences_block(records: Sequence[Record], say: Amounts) -> Block:
-    """Paired differences, with a column for each figure."""
+def differences_block(records: Sequence[Record], sweep: Sweep, say: Amounts) -> Block:
+    """Paired differences between the values of the main key, with a column for each figure."""
     if not records:
-        return Block("")
-    keys = list(records[0])[: list(records[0]).index("versus")]
+        return Block()
     rows: dict[tuple[str, ...], dict[str, str]] = {}
+    key, figures = str(main_key(sweep)), sweep.main_figures
+    keys = [*(other for other in sweep.keys if other != key), key]
     for record in records:
-        row = rows.setdefault(tuple(key_cell(record[key]) for key in keys), {})
-        mean, low, high = np.array([record[part] for part in ("mean", "low", "high")], float)
-        row[record["figure"]] = say.cell(Estimate(mean, low, high, 0), record["figure"])
-    figures = list(dict.fromkeys(record["figure"] for record in records))
-    title = f"Paired differences from {label({keys[-1]: records[0]['versus']})}"
-    return Block(
-        title,
-        [*map(words, keys), *map(say.name, figures)],
-        [[*labels, *(row.get(f, "–") for f in figures)] for labels, row in rows.items()],
-    )
+        labels, figure = key_cells(record, keys), record["figure"]
+        row = rows.setdefault(tuple(labels.values()), labels)
+        if figure in figures:
+            mean, low, high = np.array([record[part] for part in ("mean", "low", "high")], float)
+            row[figure] = say.cell(Estimate(mean, low, high, 0), figure)
+    title = f"Paired differences from {label({key: records[0]['versus']})}"
+    return table(title, list(rows.values()), heading=say.name)
 
 
 def model_block(headline: Headline) -> Block:
     """Which run's model is saved, where there was a choice."""
     model = headline["model"]
     if model["among"] == 1 and not headline.get("picked"):
-        return Block("")
-    where = f" at {label(model['setting'])}" if model["setting"] else ""
+        return Block()
     text = "That is the model in model.safetensors, which is written when the study finishes."
     if any("global_risk" in method for method in headline["methods"]):
         text += " It is chosen among global models, since the clients' own models are not saved."
@@ -180,7 +164,7 @@ def model_block(headline: Headline) -> Block:
         )
     if left_out := model["setting"].get("left_out"):
         text += f" It was trained without {left_out}; for a model of all, leave unseen out."
-    return Block(f"The model to use: run {model['run']}{where}", lines=[text])
+    return Block(f"The model to use: run {model['run']}{at(model['setting'])}", [text])
 
 
 def certificates_block(headline: Headline, *, with_vacuous: bool) -> Block:
@@ -195,36 +179,33 @@ def certificates_block(headline: Headline, *, with_vacuous: bool) -> Block:
     if among > 1:
         limits["mean"] = "mean of its setting's runs"
     rows = [
-        [
-            record["name"] + (" (no better than guessing)" if record["vacuous"] else ""),
-            *(_limit(record.get(name)) for name in limits),
-            f"{100 * record['confidence']:.12g}%" if (record["confidence"] or 0) > 0 else "none",
-            record["certifies"],
-        ]
+        {
+            "bound": record["name"] + (" (no better than guessing)" if record["vacuous"] else ""),
+            **{heading: _limit(record.get(name)) for name, heading in limits.items()},
+            "confidence": (
+                f"{100 * record['confidence']:.12g}%" if (record["confidence"] or 0) > 0 else "none"
+            ),
+            "what it bounds": record["certifies"],
+        }
         for record in records
         if with_vacuous or not record["vacuous"]
     ]
-    lines = (
-        ["Each bound holds by itself. The smallest of several has less confidence."]
-        if len(rows) > 1
-        else []
-    )
+    lines = []
+    if len(rows) > 1:
+        lines.append("Each bound holds by itself. The smallest of several has less confidence.")
     if len(rows) < len(records):
         lines.append("Bounds that guessing would meet are left out; certificates.csv has them.")
     lines += [f"Withheld: {w['name']}, because {w['reason']}." for w in headline["withheld"]]
-    return Block(
-        "Certificates", ["bound", *limits.values(), "confidence", "what it bounds"], rows, lines
-    )
+    return replace(table("Certificates", rows), lines=lines)
 
 
-def clients_block(headline: Headline, classes: Sequence[str]) -> Block:
+def clients_block(headline: Headline, summary: Summary, say: Amounts) -> Block:
     """Each named client's risk beside its baselines, or else the worst served."""
-    say = amounts_of(headline)
     if worst := headline["worst_served"]:
         named = ", ".join(f"{item['client']} ({say.plain(item['risk'])})" for item in worst)
-        return Block("Clients", lines=[f"The clients with the highest {say.noun} are {named}."])
+        return Block("Clients", [f"The clients with the highest {say.noun} are {named}."])
     if not (records := headline["clients"]):
-        return Block("")
+        return Block()
 
     def written(name: str, value: Any) -> str:
         if not isinstance(value, float) or math.isnan(value):
@@ -233,7 +214,7 @@ def clients_block(headline: Headline, classes: Sequence[str]) -> Block:
             return f"{value:.2f}"
         return f"{value:.0f}" if name == "train_rows" else say.plain(value)
 
-    rows = [[written(*pair) for pair in record.items()] for record in records]
+    rows = [{name: written(name, value) for name, value in one.items()} for one in records]
     headings = {
         "train_rows": f"training {headline.get('unit', 'rows')}",
         "risk": say.noun,
@@ -250,23 +231,18 @@ def clients_block(headline: Headline, classes: Sequence[str]) -> Block:
         "pooled": "'If pooled' is for one model trained on everyone's rows in one place.",
     }
     legend = " ".join(text for name, text in meanings.items() if name in records[0])
-    positive = f" The sensitivity is for {classes[1]!r}." if "sensitivity" in records[0] else ""
-    per_run = {"left_out", *(pick["key"].replace("-", "_") for pick in headline.get("picked", ()))}
-    setting = {k: v for k, v in headline["model"]["setting"].items() if k not in per_run}
-    title = f"Clients at {label(setting)}" if setting else "Clients"
-    return Block(
-        title,
-        [headings.get(name, words(name)) for name in records[0]],
+    if "sensitivity" in records[0]:
+        legend += f" The sensitivity is for {summary['classes'][1]!r}."
+    setting = {k: v for k, v in headline["model"]["setting"].items() if k in summary["swept"]}
+    return table(
+        f"Clients{at(setting)}",
         rows,
-        [legend + positive, *filter(None, [headline.get("gains")])],
+        legend,
+        headline.get("gains", ""),
+        heading=lambda name: headings.get(name, name),
     )
 
 
-def records_block(
-    title: str, records: Sequence[Record], lines: Sequence[str] = (), keys: Sequence[str] = ()
-) -> Block:
-    """Any table."""
-    rows = [
-        [key_cell(v) if k in keys else cell(v) for k, v in record.items()] for record in records
-    ]
-    return Block(title, list(map(words, records[0])), rows, lines) if records else Block("")
+def records_block(title: str, frame: pd.DataFrame, *legend: str) -> Block:
+    """Any table, with the usual digits for its figures."""
+    return table(title, frame.astype(object).map(cell).to_dict("records"), *legend)

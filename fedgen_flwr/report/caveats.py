@@ -58,7 +58,7 @@ def warnings(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> lis
     """Return what puts the saved model in doubt. `row` is its run's, and `setting` has its like."""
     if results.foreign:
         return []
-    found = []
+    card, say, found = results.card(row["run"]), Amounts(results.risk_kind), []
     if results.summary.get("unknown_history"):
         found.append(
             "Warning: the first model brings weights from outside this study. If it saw any of "
@@ -76,40 +76,57 @@ def warnings(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> lis
         and "auc" in results.summary.get("metrics", ())
         and rare_rows < _FEWEST_OF_A_CLASS
     ):
-        column = results.config.get("group-column")
+        unit = "groups" if card.data.group_column else "rows"
         found.append(
-            f"Warning: about {rare_rows:.0f} of the held-out "
-            f"{'groups' if column else 'rows'} have the rarer class. That is too few "
-            "to judge an AUC, a sensitivity or a threshold by, and some may be missing."
+            f"Warning: about {rare_rows:.0f} of the held-out {unit} have the rarer class. That is "
+            "too few to judge an AUC, a sensitivity or a threshold by, and some may be missing."
         )
-    if max(results.card(row["run"]).findings.get("last_step", [0])) > _LARGEST_LAST_STEP:
+    if max(card.findings.get("last_step", [0])) > _LARGEST_LAST_STEP:
         found.append(
             "Warning: the exact solver was still moving in its last round, so the weights are not "
             "yet those of the pooled fit. If an input separates the classes, raise weight-decay. "
             f"Otherwise set R={2 * row['rounds']}."
         )
-    found += _on_own_models(results)
-    if results.card(row["run"]).lacks_own_layers:
+    for labels, runs in results.sweep.split(results.sweep.keys):
+        if verdict := _beside_guessing(runs, "population_personal_risk", "their", say):
+            where = f"at {label(labels)}, " if labels else ""
+            found.append(f"Warning: {where}the clients' own models are {verdict}")
+    if card.lacks_own_layers:
         return [
             *found,
             "Warning: each client keeps some layers, which the saved model has untrained. The "
             "guarantee is about that model. To use it, train it further on one client's rows with "
             "init.",
         ]
-    return found + _against_guessing(results, setting, row)
+    return found + _if_useless(results, setting, row, say)
 
 
-def _against_guessing(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> list[str]:
-    risk, guess = setting.runs.reindex(columns=["population_risk", "guess_risk"]).dropna().mean()
+def _beside_guessing(setting: Sweep, figure: str, whose: str, say: Amounts) -> str:
+    """End a sentence on models that have learned next to nothing; '' if they have learned more."""
+    risk, guess = setting.runs.reindex(columns=[figure, "guess_risk"]).dropna().mean()
+    if not risk >= _USELESS * guess:
+        return ""
+    return (
+        f"{'no' if risk >= guess - 1e-9 else 'hardly'} better than always {setting.target.guess}: "
+        f"{whose} {say.noun} is {say.plain(risk)}, against {say.plain(guess)}."
+    )
+
+
+def _if_useless(
+    results: StoredStudy, setting: Sweep, row: "pd.Series[Any]", say: Amounts
+) -> list[str]:
+    """Warn of a global model whose risk is that of a constant guess, and say what may help."""
+    columns = ["population_risk", "guess_risk", "population_auc", "sensitivity", "specificity"]
+    risk, guess, auc, *rates = setting.runs.reindex(columns=columns).mean()
     # Balanced classes give up some of the error rate on purpose, so their rates are what counts.
-    rates = setting.runs.reindex(columns=["sensitivity", "specificity"]).mean().sum()
     is_balanced = results.value_in(row, "class-weight") == "balanced"
-    if not risk >= _USELESS * guess or (is_balanced and rates > 2 - _USELESS):
+    verdict = _beside_guessing(setting, "population_risk", "its", say)
+    if not verdict or (is_balanced and sum(rates) > 2 - _USELESS):
         return []
-    say = Amounts(results.risk_kind)
-    auc = setting.runs.reindex(columns=["population_auc"]).mean().iloc[0]
-    auc = auc if len(results.summary["classes"]) == 2 else np.nan  # only two have a threshold
-    if auc >= _FAIR_AUC and auc - 0.5 > 2 * _error_of_a_useless_auc(guess, row["held_out_rows"]):
+    ranks = auc >= _FAIR_AUC and auc - 0.5 > 2 * _error_of_a_useless_auc(
+        guess, row["held_out_rows"]
+    )
+    if ranks and len(results.summary["classes"]) == 2:  # only two have a threshold
         remedy = "Choose a threshold with target-sensitivity=0.9, and judge the model by its rates."
         if "threshold" in setting.runs:
             remedy = "Judge it by its rates at the chosen threshold, and use the column `flagged`."
@@ -120,28 +137,10 @@ def _against_guessing(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]
             f"class. {remedy}"
         ]
     return [
-        f"Warning: the model is {'no' if risk >= guess - 1e-9 else 'hardly'} better than always "
-        f"{setting.target.guess}: its {say.noun} is {say.plain(risk)}, against {say.plain(guess)}. "
-        "A small generalization error then says nothing. Try "
+        f"Warning: the model is {verdict} A small generalization error then says nothing. Try "
         f"{', '.join(_remedies(results, row, guess))}, and check that the inputs can predict the "
         "label."
     ]
-
-
-def _on_own_models(results: StoredStudy) -> Iterator[str]:
-    """Warn of each setting in which the clients' own models are no better than guessing."""
-    say, sweep = Amounts(results.risk_kind), results.sweep
-    for labels, setting in sweep.split(sweep.keys):
-        figures = setting.runs.reindex(columns=["population_personal_risk", "guess_risk"])
-        risk, guess = figures.dropna().mean()
-        if risk >= _USELESS * guess:
-            where = f"at {label(labels)}, " if labels else ""
-            yield (
-                f"Warning: {where}the clients' own models are "
-                f"{'no' if risk >= guess - 1e-9 else 'hardly'} better than always "
-                f"{setting.target.guess}: their {say.noun} is {say.plain(risk)}, against "
-                f"{say.plain(guess)}."
-            )
 
 
 def _error_of_a_useless_auc(rare_share: float, rows: float) -> float:

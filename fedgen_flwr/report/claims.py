@@ -1,10 +1,22 @@
-"""Claims in words: the sentence that a user can quote, and what each other bound is about."""
+"""Claims in words: what a model's bounds and its differential privacy cover, true as quoted."""
 
 import math
+from typing import Any
 
-from fedgen_flwr.analysis.claims import Claim, Scope
+import pandas as pd
+
+from clients.protocol.data import Repeats
+from fedgen_flwr.analysis.claims import (
+    Scope,
+    is_picked,
+    is_picked_without_noise,
+    leading_bounds,
+    scope_of,
+)
+from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.new_client import QUANTILE
+from fedgen_flwr.results.cards import ModelCard
 
 _WEIGHTINGS = {
     "": "",
@@ -20,27 +32,34 @@ _ASSUMPTIONS = {
     ),
 }
 _UNLIKE_THE_TEST_SPLIT = "on new rows like the training split's, not the test split's"
+_FIX_THE_PICK = "For a model with an ε, run the study again with the one setting that you want."
 
 
-def guarantee(claim: Claim) -> str:
-    """Word a leading claim so that it is true as quoted."""
-    about, scope = claim.about, claim.scope
-    model = "a client's own model" if scope.personal else "this model"
-    errs = f"is off by more than {about.tolerance:g}" if about.tolerance else "errs"
-    text = (
-        f"With {100 * claim.confidence:.12g}% confidence, {model} {errs} on at most "
-        f"{_percent(claim.value)} of {_rows(about, scope)}{_conditions(about)}."
-    )
-    where = "on held-out rows"
-    if about.quantity == "mean":
-        where = "at the clients that never trained, each counting the same"
-    text += f" Its own measured share is {claim.measured:.1%}, {where}."
-    if claim.value >= claim.guess_risk:
-        return (
-            f"{text} The bound is no better than always guessing the commonest class, which errs "
-            f"on {claim.guess_risk:.1%} there."
+def guarantees(results: StoredStudy, row: "pd.Series[Any]") -> list[str]:
+    """Word the leading bounds of a run's model, so that each is true as quoted."""
+    model = "a client's own model" if results.foreign.get("personal") else "this model"
+    found = []
+    for bound in leading_bounds(results, row["run"]):
+        about, value = About.in_row(bound), bound["if_picked" if is_picked(results) else "value"]
+        errs = f"is off by more than {about.tolerance:g}" if about.tolerance else "errs"
+        where = "on held-out rows"
+        if about.quantity == "mean":
+            where = "at the clients that never trained, each counting the same"
+        rows = _rows(about, scope_of(results, row))
+        text = (
+            f"With {100 * bound['confidence']:.12g}% confidence, {model} {errs} on at most "
+            f"{_percent(value)} of {rows}{_conditions(about)}. Its own measured "
+            f"share is {bound['empirical']:.1%}, {where}."
         )
-    return f"{text} Any model meets that bound." if claim.value >= 1 else text
+        if value >= (guess := row.get(about.guess_column, math.nan)):
+            text += (
+                " The bound is no better than always guessing the commonest class, which errs on "
+                f"{guess:.1%} there."
+            )
+        elif value >= 1:
+            text += " Any model meets that bound."
+        found.append(text)
+    return found
 
 
 def _percent(share: float) -> str:
@@ -74,10 +93,7 @@ def _conditions(about: About) -> str:
         (about.quantity == "over noise", ", averaged over the update noise"),
         (about.assumes, _ASSUMPTIONS[about.assumes]),
         (about.proviso, f" ({about.proviso})"),
-        (
-            about.groups_may_overlap,
-            ", if no group is at two clients",
-        ),
+        (about.groups_may_overlap, ", if no group is at two clients"),
     )
     return "".join(clause for applies, clause in clauses if applies)
 
@@ -122,18 +138,85 @@ def on_clients(scope: Scope) -> list[str]:
     return found
 
 
-def on_rows(scope: Scope) -> list[str]:
+def on_rows(results: StoredStudy) -> list[str]:
     """Say what the risks are about where the rows are not independent."""
-    if name := scope.repeats.identifier:
+    repeats = Repeats(**results.summary.get("repeats", {}))
+    if name := repeats.identifier:
         return [
             f"Several rows share each value of {name!r}, so the error for a new {name!r} may be "
             "far higher."
         ]
-    if scope.group_column:
+    if column := results.config.get("group-column"):
         return [
-            f"A group is all rows with one {scope.group_column!r}. New data are the rows of new "
+            f"A group is all rows with one {column!r}. New data are the rows of new "
             "groups, and one with many rows counts no more."
         ]
-    if scope.distinct:
-        return ["Copies of a row count once in these figures."]
-    return ["Copies of a row count separately in these figures."] if scope.repeats.copies else []
+    how = "separately" if repeats.are_kept or results.foreign else "once"
+    return [f"Copies of a row count {how} in these figures."] if repeats.copies else []
+
+
+def on_privacy(results: StoredStudy, row: "pd.Series[Any]") -> list[str]:
+    """Say what the saved model's ε covers, or why it has none."""
+    if not results.is_private:
+        return []
+    card = results.card(row["run"])
+    if float(results.value_in(row, "epsilon")) == math.inf:
+        return ["The saved model is not private, because the first value of epsilon is inf."]
+    if not card.privacy and results.tuned:
+        return [
+            "The saved model has no ε, because tune picked it by validation rows, which have no "
+            f"noise. {_FIX_THE_PICK}"
+        ]
+    if not card.privacy:
+        remedy = "If it never met them, set independent-init=true."
+        remedy = "Leave init out." if results.config["independent-init"] else remedy
+        return [
+            "The saved model has no ε, because its first model may have been trained or picked on "
+            f"these rows without noise. {remedy}"
+        ]
+    if is_picked_without_noise(results, row["run"]):
+        return [
+            "The saved model has no ε, because its run was picked by risks that read the rows "
+            f"without noise. {_FIX_THE_PICK}"
+        ]
+    return [_protection(card), f"That does not cover {not_covered(card)}."]
+
+
+def not_covered(card: ModelCard) -> str:
+    """List what a private model's ε says nothing of."""
+    assert card.privacy
+    first = "the data dictionary, the keys" if card.data.dictionary else "the keys"
+    if not card.privacy.covers_the_file:
+        first = (
+            "the model's scaling, categories and order of classes, which come from the rows "
+            "without noise, any pick that was made on validation rows"
+        )
+    return (
+        f"{first}, the counts of rows, the reported figures, or the other files in the results "
+        "folder; nor attacks on floating-point noise"
+    )
+
+
+def _protection(card: ModelCard) -> str:
+    """Word a private model's guarantee."""
+    assert card.privacy
+    epsilon, delta = rounded_up(card.privacy.epsilon), rounded_up(card.privacy.delta)
+    unit = "any one training row"
+    if card.data.group_column:
+        unit = "all training rows of any one group at one client"
+    runs = (
+        f", counting all {card.privacy.runs} runs that shaped it" if card.privacy.runs > 1 else ""
+    )
+    given = ", if its first model never met these rows" if card.privacy.rests_on_statement else ""
+    factor = f"{rounded_up(math.exp(epsilon)):g}" if epsilon < 20 else f"exp({epsilon:g})"
+    return (
+        f"The saved model is differentially private, with ε = {epsilon:g} and δ = {delta:g}{runs}"
+        f"{given}: apart from δ, no outcome is more than {factor} times as likely as if {unit} had "
+        "contributed nothing."
+    )
+
+
+def rounded_up(value: float) -> float:
+    """Keep three digits."""
+    unit = 10.0 ** (math.floor(math.log10(value)) - 2)
+    return math.ceil(value / unit - 1e-6) * unit

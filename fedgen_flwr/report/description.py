@@ -9,7 +9,7 @@ import pandas as pd
 
 from clients.protocol.data import NAMED_DATASETS
 from clients.protocol.errors import as_typed, listing
-from fedgen_flwr.analysis.claims import Scope
+from fedgen_flwr.analysis.claims import scope_of
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.resolve import data_spec
@@ -77,11 +77,23 @@ def next_step(results: StoredStudy, row: "pd.Series[Any]") -> str:
     return f"To {aim}, run more trials: `fedgen resume {folder} trials=20`."
 
 
-def description(results: StoredStudy, row: "pd.Series[Any]", scope: Scope) -> str:
-    """Say which model a run trained, and on what."""
+def description(results: StoredStudy, row: "pd.Series[Any]") -> str:
+    """Say which model a run trained, on what, and which class is the positive one."""
     if results.foreign:
         return _foreign_description(results, row)
     card = results.card(row["run"])
+    text = f"The saved model is {trained_model(results, row)}."
+    has_positive = card.data.dataset not in NAMED_DATASETS or results.summary.get("metrics")
+    if len(card.schema.classes) == 2 and has_positive:
+        other, positive = card.schema.classes
+        turned = as_typed("classes", f"{positive} vs {other}")
+        text += f" The positive class is {positive!r}; {turned} turns that round."
+    return text
+
+
+def trained_model(results: StoredStudy, row: "pd.Series[Any]") -> str:
+    """End the sentence 'The model is ...' with a run's model, its training and its rows."""
+    card, scope = results.card(row["run"]), scope_of(results, row)
     model = card.title or card.family.title or f"the model {card.training.model}"
     method = results.value_in(row, "strategy")
     method = card.family.fitted_by if card.training.solver == "exact" else method
@@ -92,17 +104,11 @@ def description(results: StoredStudy, row: "pd.Series[Any]", scope: Scope) -> st
     clients = f"{scope.clients} client{'s' * (scope.clients != 1)}"
     if scope.trained < scope.clients:
         clients = f"{scope.trained} of the {clients}"
-    rows = "groups" if scope.group_column else "rows"
-    text = (
-        f"The saved model is {model}, trained by {method} in {rounds} on {row['train_rows']:,.0f} "
-        f"{rows} of {data}, from {clients}."
+    rows = "groups" if card.data.group_column else "rows"
+    return (
+        f"{model}, trained by {method} in {rounds} on {row['train_rows']:,.0f} {rows} of {data}, "
+        f"from {clients}"
     )
-    has_positive = card.data.dataset not in NAMED_DATASETS or results.summary.get("metrics")
-    if len(card.schema.classes) == 2 and has_positive:
-        other, positive = card.schema.classes
-        turned = as_typed("classes", f"{positive} vs {other}")
-        text += f" The positive class is {positive!r}; {turned} turns that round."
-    return text
 
 
 def _foreign_description(results: StoredStudy, row: "pd.Series[Any]") -> str:

@@ -10,7 +10,9 @@ from fedgen_flwr.algorithms.within_sites import Verdict
 from fedgen_flwr.analysis.intervals import number
 from fedgen_flwr.model.coefficients import effects_table
 from fedgen_flwr.model.effects import gaps_by_column
-from fedgen_flwr.report.blocks import Block, Record
+from fedgen_flwr.report import console
+from fedgen_flwr.report.blocks import Record
+from fedgen_flwr.report.console import Block
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.summary import Headline
 
@@ -71,8 +73,7 @@ def effects_block(records: Sequence[Record]) -> Block:
         "Each figure holds the other columns fixed. A number's is for the step that it names, and "
         "a category's is against its reference. The coefficients have a number's for one unit."
     )
-    rows = [list(record.values()) for record in records]
-    return Block("Effects", list(records[0]), rows, [legend]) if records else Block("")
+    return console.table("Effects", records, legend)
 
 
 def _finding(table: pd.DataFrame, outcome: str, measure: str, card: ModelCard) -> list[str]:
@@ -99,9 +100,7 @@ def _finding(table: pd.DataFrame, outcome: str, measure: str, card: ModelCard) -
 
 
 def _description(card: ModelCard) -> str:
-    (rows,), (groups,), (sites,) = (
-        card.findings[name] for name in ("fitted_rows", "fitted_groups", "clients")
-    )
+    (rows,), (sites,) = card.findings["fitted_rows"], card.findings["clients"]
     intercepts = "one intercept, since no client-column names sites"
     if card.task.has_sites:
         intercepts = f"an intercept for each of {sites:.0f} sites" if sites > 1 else "one intercept"
@@ -110,14 +109,14 @@ def _description(card: ModelCard) -> str:
         f"{rows:,.0f} complete rows, with no penalty and {intercepts}."
     )
     if card.data.group_column:
-        clusters = f"{groups:,.0f} groups"
+        clusters = f"{card.findings['fitted_groups'][0]:,.0f} groups"
         text += f" The intervals use the bias-corrected sandwich, with the {clusters} as clusters."
     return text
 
 
 def _rows_left_out(card: ModelCard) -> Iterator[str]:
-    (rows,), (complete,), (fitted,) = (
-        card.findings[name] for name in ("rows", "complete_rows", "fitted_rows")
+    rows, complete, fitted, fitted_sites = (
+        card.findings[name][0] for name in ("rows", "complete_rows", "fitted_rows", "clients")
     )
     if gaps := gaps_by_column(card):
         columns = listing((f"{name} ({count:,})" for name, count in gaps.items()), 20)
@@ -125,7 +124,7 @@ def _rows_left_out(card: ModelCard) -> Iterator[str]:
             f"{rows - complete:,.0f} of the {rows:,.0f} rows are left out for a gap in {columns}. "
             "That can bias the effects if a gap depends on the outcome."
         )
-    sites, (fitted_sites,) = len(card.trained_on[-1].clients), card.findings["clients"]
+    sites = len(card.trained_on[-1].clients)
     if card.task.has_sites and fitted_sites < sites:
         yield f"{sites - fitted_sites:.0f} of the {sites} sites have no row in the fit."
     if fitted < complete:

@@ -1,65 +1,55 @@
-"""A study's figures, drawn for a paper."""
+"""A study's figures against its swept keys, and round by round, drawn for a paper."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from clients.protocol.arrays import Array
 from fedgen_flwr import bounds
-from fedgen_flwr.analysis.claims import chosen_setting
-from fedgen_flwr.analysis.intervals import Estimate
-from fedgen_flwr.analysis.meanings import FIGURES, GAPS
+from fedgen_flwr.analysis.claims import ChosenSetting
+from fedgen_flwr.analysis.intervals import Estimate, of_trained_models
+from fedgen_flwr.analysis.meanings import FIGURES
+from fedgen_flwr.analysis.methods import as_served, megabytes, method_key
 from fedgen_flwr.analysis.rates import PREDICTED_SLOPES
-from fedgen_flwr.analysis.statistics import Sweep, label
+from fedgen_flwr.analysis.statistics import Sweep
 from fedgen_flwr.analysis.stored_study import StoredStudy
-from fedgen_flwr.report import curves, sites
 from fedgen_flwr.report.amounts import Amounts
-from fedgen_flwr.report.blocks import words
-from fedgen_flwr.report.drawing import (
-    COLOURS,
-    Picture,
-    add_legend,
-    draw_series,
-    drawable,
-    label_errors,
-    make_panels,
-    scale_x,
-)
+from fedgen_flwr.report.console import words
+from fedgen_flwr.report.drawing import draw_lines, draw_series, label_errors, lines_along, scale_x
 from fedgen_flwr.report.finding import compared, main_key
-from fedgen_flwr.report.text import printable
+from fedgen_flwr.report.picture import Picture
 
 _MOST_PANELS = 6
 """The tables have the measures that do not fit."""
 
 _NUMBERS = Amounts("squared error")
+_USUAL_MARGIN = 0.2
+"""The rate needs a margin above 0."""
 AUTHORS_Q = 0.7
+_MOST_COURSES = 4
+_COURSE = ("empirical_risk", "population_risk", "generalization_error")
+_PERIODS = {
+    "empirical_risk": "training rows",
+    "next_risk": "next period",
+    "latest_risk": "latest rows",
+}
 
 
-def pictures(results: StoredStudy) -> Iterator[Picture]:
-    """Yield the figures that this study has the data for. Draw them under `drawing.STYLE`."""
+def against_keys(results: StoredStudy) -> Iterator[Picture]:
+    """Yield the figures that this study has the data for."""
     sweep = results.sweep
-    if key := main_key(sweep):
-        yield risks_against(compared(sweep), key, Amounts(results.risk_kind))
-    yield from curves.pictures(results)
-    if counts := results.summary.get("class_counts"):
-        yield clients_classes(np.array(counts), results.summary["classes"])
+    if not (key := main_key(sweep)):
+        return
+    yield _risks(compared(sweep), key, Amounts(results.risk_kind))
     if "R" in sweep.keys and _within_theorem_4_1(results):
-        yield rate_shapes(sweep, results.config["margin"], results.contraction)
-    if len(results.contraction) and key:
-        yield contraction(replace(sweep, runs=results.contraction), key)
+        yield _rate_shapes(results)
+    if len(results.contraction):
+        yield _contraction(replace(sweep, runs=results.contraction), key)
     for size in ("K", "n"):
         if size in sweep.keys and "excess_risk" in sweep.figures:
-            yield power_laws(sweep, size)
-    has_clients = "unseen_risk" in sweep.figures or "guess_risk" in results.clients
-    if has_clients and results.clients["risk"].notna().any():  # secure sums give none
-        yield over_clients(results)
-    yield from sites.pictures(results)
+            yield _power_laws(sweep, size)
 
 
 def _within_theorem_4_1(results: StoredStudy) -> bool:
@@ -75,160 +65,175 @@ def _within_theorem_4_1(results: StoredStudy) -> bool:
     )
 
 
-def _lines(
-    sweep: Sweep, key: str, figures: Sequence[str], say: Amounts = _NUMBERS, *, log: bool = False
-) -> tuple[Figure, list[Axes], str]:
-    """Draw a panel for each figure, with a line for each combination of the other keys."""
-    figure, panels = make_panels(len(figures))
-    groups = list(sweep.holding_all_but(key))
-    for index, (others, group) in enumerate(groups[: len(COLOURS)]):
-        settings = list(group.split([key]))
-        x = [labels[key] for labels, _ in settings]
-        for axes, name in zip(panels, figures, strict=True):
-            draw_series(
-                axes, x, [runs.estimate(name) for _, runs in settings], index, label(others)
-            )
-            scale_x(axes, key, x, log=log)
-            label_errors(axes.yaxis, name, say)
-    for axes, name in zip(panels, figures, strict=True):
-        if name not in GAPS and not log:  # an interval may reach below zero, but no risk
-            axes.set_ylim(bottom=max(0, axes.get_ylim()[0]))
-    if len(groups) > 1:
-        add_legend(figure, panels[0])
-    remark = " Bands or bars are 95% intervals." if sweep.has_intervals else ""
-    if len(groups) > len(COLOURS):
-        remark += f" Only the first {len(COLOURS)} of {len(groups)} lines are drawn."
-    return figure, panels, remark
+def _draw(
+    picture: Picture, sweep: Sweep, key: str, figures: Sequence[str], say: Amounts = _NUMBERS
+) -> None:
+    """Draw a figure in each panel, with a line for each combination of the other keys."""
+    if sweep.has_intervals:
+        picture.caption += " Bands or bars are 95% intervals."
+    lines = lines_along(picture, sweep.holding_all_but(key), key)
+    for axes, figure in zip(picture.panels, figures, strict=False):
+        draw_lines(axes, lines, figure, say)
+        scale_x(axes, key, lines)
 
 
-def risks_against(sweep: Sweep, key: str, say: Amounts) -> Picture:
+def _risks(sweep: Sweep, key: str, say: Amounts) -> Picture:
     """Each risk and gap against a swept key. The second panel has the population risk."""
-    shown = [f for f in sweep.main_figures if f in FIGURES or f in ("population_auc", "membership")]
-    figure, panels, remark = _lines(sweep, key, shown[:_MOST_PANELS], say)
-    return Picture("risks", figure, f"The {say.noun} against {words(key)}.{remark}", panels)
+    shown = [f for f in sweep.main_figures if f in (*FIGURES, "population_auc", "membership")]
+    title = f"The {say.noun} against {words(key)}"
+    picture = Picture("risks", title, panels=min(len(shown), _MOST_PANELS))
+    _draw(picture, sweep, key, shown, say)
+    return picture
 
 
-def rate_shapes(sweep: Sweep, theta: object, estimates: pd.DataFrame) -> Picture:
+def _rate_shapes(results: StoredStudy) -> Picture:
     """The gap of Theorem 4.1 beside its rate, which gets axes of its own.
 
-    q depends on the size of a shard, so each setting takes its own from `estimates`, if any.
+    q depends on the size of a shard, so each setting takes its own estimate, if there are any.
     """
-    figure, panels = make_panels(3)
+    picture = Picture(
+        "rate",
+        "The first panel has the gap that Theorem 4.1 of the first paper bounds",
+        ". The other panels show how that bound grows with R. Its constants are unknown, so "
+        "compare only the shapes.",
+        panels=3,
+    )
+    sweep, (gap, authors, own) = results.sweep, picture.panels
     runs, title = sweep.runs.assign(q=1.0), "q = 1, no contraction"
-    if len(estimates):
-        measured = estimates.groupby(list(sweep.keys))["q_mean"].mean().rename("q")
+    if len(results.contraction):
+        measured = results.contraction.groupby(list(sweep.keys))["q_mean"].mean().rename("q")
         runs = sweep.runs.join(measured, on=list(sweep.keys), how="inner")
         title = f"measured q, {measured.min():.2f} to {measured.max():.2f}"
-    panels[1].set_title(f"the authors' q = {AUTHORS_Q}")
-    panels[2].set_title(title)
-    groups = replace(sweep, runs=runs).holding_all_but("R")
-    for index, (others, group) in enumerate(islice(groups, len(COLOURS))):
-        settings = [setting for _, setting in group.split(["R"])]
-        rows = [setting.runs.iloc[0] for setting in settings]
-        x, margin = [int(row["R"]) for row in rows], float(others.get("margin", theta)) or 0.2
-        gaps = [setting.estimate("margin_generalization_error") for setting in settings]
-        draw_series(panels[0], x, gaps, index, label(others))
-        for axes, fixed in zip(panels[1:], (AUTHORS_Q, None), strict=True):
-            rates = [
-                bounds.svm_rate(row["n"], row["K"], row["R"], fixed or row["q"], margin)
-                for row in rows
-            ]
-            draw_series(
-                axes, x, [Estimate(rate.value, np.nan, np.nan, 1) for rate in rates], index, ""
-            )
-            axes.set(ylabel="rate (shape only)", yticks=[])
-        for axes in panels:
-            scale_x(axes, "R", x)
-    for axes in panels[1:]:
-        axes.set_ylim(bottom=0)
-    panels[0].set_ylabel("population risk − margin loss")
-    if len(sweep.keys) > 1:
-        add_legend(figure, panels[0])
-    caption = (
-        "The first panel has the gap that Theorem 4.1 of the first paper bounds. The other panels "
-        "show how that bound grows with R. Its constants are unknown, so compare only the shapes."
-    )
-    return Picture("rate", figure, caption, panels)
+    lines = lines_along(picture, replace(sweep, runs=runs).holding_all_but("R"), "R")
+    draw_lines(gap, lines, "margin_generalization_error", _NUMBERS)
+    gap.set_ylabel("population risk − margin loss")
+    authors.set_title(f"the authors' q = {AUTHORS_Q}")
+    own.set_title(title)
+
+    def rate(row: "pd.Series[Any]", q: float | None) -> Estimate:
+        margin = results.value_in(row, "margin") or _USUAL_MARGIN
+        bound = bounds.svm_rate(row["n"], row["K"], row["R"], q or row["q"], margin)
+        return Estimate(bound.value, np.nan, np.nan, 1)
+
+    for axes, q in ((authors, AUTHORS_Q), (own, None)):
+        for index, (_, x, points) in enumerate(lines):
+            draw_series(axes, x, [rate(point.runs.iloc[0], q) for point in points], index)
+        axes.set(ylabel="rate (shape only)", yticks=[], ylim=(0, None))
+    for axes in picture.panels:
+        scale_x(axes, "R", lines)
+    return picture
 
 
-def contraction(sweep: Sweep, key: str) -> Picture:
+def _contraction(sweep: Sweep, key: str) -> Picture:
     """The estimates of q."""
-    figure, panels, remark = _lines(sweep, key, ["q_mean", "q_max"])
-    for axes, name in zip(panels, ("mean over rounds", "largest over rounds"), strict=True):
-        axes.set_ylabel(f"q, {name}")
+    title = "By how much a round shrinks the distance between two runs"
+    picture = Picture("contraction", title, panels=2)
+    _draw(picture, sweep, key, ["q_mean", "q_max"])
+    for axes, name in zip(picture.panels, ("mean", "largest"), strict=True):
+        axes.set_ylabel(f"q, {name} over rounds")
         axes.ticklabel_format(axis="y", useOffset=False)
-    return Picture(
-        "contraction",
-        figure,
-        f"By how much a round shrinks the distance between two runs.{remark}",
-        panels,
-    )
+    return picture
 
 
-def power_laws(sweep: Sweep, key: str) -> Picture:
+def _power_laws(sweep: Sweep, key: str) -> Picture:
     """The excess risks on log-log axes, beside the predicted slopes."""
-    names = ("excess_risk", "semi_excess_risk")
-    figure, panels, remark = _lines(sweep, key, names, log=True)
-    for axes, name in zip(panels, names, strict=True):
-        x, y = np.array(axes.lines[0].get_data())
-        axes.plot(
-            x, y[-1] * (x / x[-1]) ** PREDICTED_SLOPES[name][key], ":", color="black", linewidth=1
-        )
+    title, rest = f"Excess risks against {key}", ". The dotted line has the predicted slope."
+    picture = Picture(f"slopes-{key}", title, rest, panels=2)
+    for axes in picture.panels:
         axes.set_yscale("log")
-        axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
+        axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(
             lambda value, _: f"{value:g}" if f"{value:e}"[0] in "25" else ""
         )
-    return Picture(
-        f"slopes-{key}",
-        figure,
-        f"Excess risks against {key}. The dotted line has the predicted slope.{remark}",
-        panels,
-    )
+    figures = ("excess_risk", "semi_excess_risk")
+    _draw(picture, sweep, key, figures)
+    for axes, figure in zip(picture.panels, figures, strict=True):
+        x, y = np.array(axes.lines[0].get_data())
+        axes.plot(x, y[-1] * (x / x[-1]) ** PREDICTED_SLOPES[figure][key], "k:", linewidth=1)
+    return picture
 
 
-def over_clients(results: StoredStudy) -> Picture:
-    """The distribution of the risk over clients, and the worst served."""
-    labels, setting = chosen_setting(results)
-    clients = results.clients[results.clients["run"].isin(setting.runs["run"])]
-    figure = Figure((7, 2.8), layout="constrained")
-    spread, worst = figure.subplots(1, 2)
-    colours = {"participant": COLOURS[0], "unseen": COLOURS[1]}
-    for role, rows in clients.dropna(subset="risk").groupby("role"):
-        spread.ecdf(rows["risk"], label=role, color=colours[str(role)])
+def learning_curves(chosen: ChosenSetting) -> Iterator[Picture]:
+    """Yield the curves of the trials that were evaluated throughout, if there are any."""
+    results = chosen.study
+    finished = results.sweep.runs.dropna(subset="population_risk")
+    rounds = results.rounds.merge(finished.filter(regex="^run$|_rows$"))
+    counts = rounds.groupby("run")["round"].transform("size")
+    # Where tuning picked R, the trials' rounds are not the same stages of a training.
+    if counts.max() < 2 or {"R", "passes"} & set(results.tuned):
+        return
+    by_setting = [rounds[key] for key in results.sweep.keys or ("K",)]
+    traced = rounds[counts > 1]
+    runs_at = traced.groupby([*by_setting, "round"], dropna=False)["run"].transform("size")
+    traced = traced[runs_at == runs_at.groupby(by_setting, dropna=False).transform("max")]
+    sweep = replace(results.sweep, runs=traced)
     say = Amounts(results.risk_kind)
-    for axes in (spread, worst):
-        label_errors(axes.xaxis, "risk", say)
-    spread.set(xlabel=f"a client's {say.noun}", ylabel="share of clients at or below")
-    spread.legend(loc="lower right")
-    # A dealt client is another one in each trial, so only named clients are averaged.
-    if "guess_risk" not in clients:
-        clients = clients[clients["run"] == clients["run"].iloc[0]]
-    top = clients.groupby(["client", "role"])["risk"].mean().dropna().nlargest(8)[::-1]
-    worst.barh(range(len(top)), top.to_numpy(), color=[colours[role] for _, role in top.index])
-    names, fonts, remark = drawable([printable(name)[:24] for name, _ in top.index])
-    worst.set_yticks(range(len(top)), names, fontfamily=fonts)
-    worst.set(xlabel=f"{say.noun} of the worst-served clients")
-    where = f" at {label(labels)}" if labels else ""
-    caption = (
-        f"The {say.noun} over clients{where}: participants on their held-out rows, unseen clients "
-        "on all of theirs."
+    count, finished_count = traced["trial"].nunique(), finished["trial"].nunique()
+    trials = f"{count} trial{'s' * (count > 1)}"
+    if count < finished_count:
+        trials = (
+            f"the first {count} of {finished_count} trials, so the curves may end beside the "
+            "tables' means"
+        )
+    if method_key(sweep):
+        yield _methods(as_served(sweep), say, trials)
+    yield _course(sweep, say, trials)
+    if "drift_p" in finished and finished["drift_p"].count():
+        yield _periods(chosen, say)
+
+
+def _course(sweep: Sweep, say: Amounts, trials: str) -> Picture:
+    figures = [name for name in _COURSE if name in sweep.runs]
+    picture = Picture(
+        "rounds",
+        f"The {say.noun} after each round",
+        f", over {trials}. The training rows are those that were trained on so far.",
+        panels=len(figures),
     )
-    if len(setting.runs) > 1:
-        caption += " The curves count each client once in every run."
-    return Picture("clients", figure, caption + remark, (spread, worst))
+    settings = sorted(sweep.split(sweep.keys), key=lambda pair: -pair[1].runs["round"].max())
+    longest = picture.first(_MOST_COURSES, settings, "settings, those with the most rounds,")
+    lines = lines_along(picture, longest, "round")
+    for axes, figure in zip(picture.panels, figures, strict=True):
+        draw_lines(axes, lines, figure, say)
+        axes.set_xlabel("round")
+    return picture
 
 
-def clients_classes(counts: Array, classes: Sequence[str]) -> Picture:
-    """How many rows of each class the clients have, from `counts` [clients, classes]."""
-    figure = Figure((4.5, 2.8), layout="constrained")
-    axes = figure.subplots()
-    image = axes.imshow(counts.T, aspect="auto", cmap="Blues", interpolation="none", vmin=0)
-    figure.colorbar(image, label="rows")
-    step = -(-len(classes) // 13)
-    names, fonts, remark = drawable([printable(name)[:16] for name in classes[::step]])
-    axes.set_yticks(range(0, len(classes), step), names, fontfamily=fonts)
-    axes.set(xlabel="client", ylabel="class")
-    axes.xaxis.set_major_locator(MaxNLocator(10, integer=True))
-    caption = f"The classes of {len(counts)} clients of the first run.{remark}"
-    return Picture("classes", figure, caption)
+def _methods(sweep: Sweep, say: Amounts, trials: str) -> Picture:
+    title = f"Each method's {say.noun} on new rows against rounds and traffic, over {trials}"
+    picture = Picture("methods", title, panels=2)
+    if sweep.has_intervals:
+        picture.caption += " Bands are 95% intervals."
+    by_round, by_traffic = picture.panels
+    for index, (name, x, points) in enumerate(
+        lines_along(picture, sweep.split(sweep.keys), "round")
+    ):
+        risks = [runs.estimate("population_risk") for runs in points]
+        draw_series(by_round, x, risks, index, name.removeprefix(f"{method_key(sweep)}="))
+        draw_series(by_traffic, list(map(megabytes, points)), risks, index)
+    for axes, name in ((by_round, "round"), (by_traffic, "traffic (MB)")):
+        axes.set(xlabel=name, ylim=(max(0, axes.get_ylim()[0]), None))
+        label_errors(axes.yaxis, "population_risk", say)
+    return picture
+
+
+def _periods(chosen: ChosenSetting, say: Amounts) -> Picture:
+    results = chosen.study
+    run = pd.concat([chosen.sweep.runs, results.runs]).dropna(subset="drift_p")["run"].iloc[0]
+    rounds = results.rounds[results.rounds["run"] == run].dropna(subset="next_risk")
+    picture = Picture(
+        "drift",
+        f"The model after each round of run {run}",
+        ". Without drift, its errors on the next period and on the latest rows differ only by "
+        "chance. Bands are approximate 95% intervals.",
+    )
+    (axes,), limits = picture.panels, results.sweep.meaning("risk").limits
+    for index, (name, heading) in enumerate(_PERIODS.items()):
+        points = [
+            of_trained_models(np.array([row[name]]), row.get(f"{name}_se", np.nan), 1, limits)
+            for row in rounds.to_dict("records")
+        ]
+        draw_series(axes, list(rounds["round"]), points, index, heading)
+    axes.set_xlabel("round")
+    label_errors(axes.yaxis, "risk", say)
+    return picture

@@ -7,10 +7,11 @@ import pandas as pd
 
 from fedgen_flwr.analysis.intervals import Estimate
 from fedgen_flwr.analysis.methods import as_served, compare_methods, method_key
-from fedgen_flwr.analysis.statistics import Sweep, label
-from fedgen_flwr.report.amounts import Amounts
+from fedgen_flwr.analysis.statistics import Sweep, in_setting, label
+from fedgen_flwr.report.amounts import Amounts, at
 from fedgen_flwr.statistics.drift_risks import LEVEL
 
+_VERDICTS = {-1: "clearly lower", 1: "clearly higher", 0: "not clearly different"}
 _ONE_TRIAL = "One trial cannot tell that from chance."
 
 
@@ -27,18 +28,18 @@ def compared(sweep: Sweep) -> Sweep:
     return as_served(sweep) if is_about_methods else sweep
 
 
-def finding(sweep: Sweep, saved: dict[str, Any], say: Amounts, unit: str) -> list[str]:
+def finding(sweep: Sweep, saved: dict[str, Any], say: Amounts) -> list[str]:
     """Say what was found. The first sentence is the answer. `saved` is the model's setting."""
     key, sweep = main_key(sweep), compared(sweep)
     scored = sweep.runs.dropna(subset="population_risk")
     if key is None:
-        text = level(sweep, say, unit)
+        text = level(sweep, say)
     elif sweep.keys == ("epsilon",) and sweep.runs["epsilon"].eq(math.inf).any():
-        text = _cost_of_privacy(sweep, saved, say, unit)
+        text = _cost_of_privacy(sweep, saved, say)
     elif sweep.keys == (method_key(sweep),) and scored[key].nunique() > 1:
-        text = _ranking(sweep, key, say, unit)
+        text = _ranking(sweep, key, say)
     else:
-        text = _change(sweep, key, say, unit)
+        text = _change(sweep, key, say)
     if "global_risk" in sweep.runs:
         text.append("A personalised method counts with its clients' own models.")
     if diverged := sweep.runs["population_risk"].isna().sum():
@@ -46,28 +47,28 @@ def finding(sweep: Sweep, saved: dict[str, Any], say: Amounts, unit: str) -> lis
     return text
 
 
-def level(setting: Sweep, say: Amounts, unit: str) -> list[str]:
+def level(setting: Sweep, say: Amounts) -> list[str]:
     """Say how good one setting's models are. The first two sentences say the most."""
     risks = {figure: setting.estimate(figure) for figure in setting.figures}
     new = risks["population_risk"]
     personal = risks.get("population_personal_risk")
-    found = [_on_new_rows(new, setting, say, unit, is_global=bool(personal and personal.trials))]
+    found = [_on_new_rows(new, setting, say, is_global=bool(personal and personal.trials))]
     if "guess_risk" in setting.runs:
         guess = say.plain(setting.runs["guess_risk"].mean(), new.reach)
         verdict = f"is wrong for {guess}" if say.is_rate() else f"gives {guess}"
         found.append(f"Always {setting.target.guess} {verdict}.")
     if own := risks.get("empirical_risk"):
-        found.append(f"On training {unit} the {say.noun} is {say.plain(own.mean, new.reach)}.")
+        found.append(f"On training {say.unit} the {say.noun} is {say.plain(own.mean, new.reach)}.")
     if personal:
         found.append(
-            f"The {say.noun} of the clients' own models on new {unit} is {say.level(personal)}."
+            f"The {say.noun} of the clients' own models on new {say.unit} is {say.level(personal)}."
         )
     if own := risks.get("unseen_risk"):
         found.append(f"{_new_clients(setting)}, the model's {say.noun} is {say.level(own)}.")
     return found
 
 
-def _on_new_rows(new: Estimate, setting: Sweep, say: Amounts, unit: str, *, is_global: bool) -> str:
+def _on_new_rows(new: Estimate, setting: Sweep, say: Amounts, *, is_global: bool) -> str:
     """Say whom the risk is about: on the user's own data, the very models that were trained."""
     model = "global model" if is_global else "model"
     subject, is_, has, ending = f"The {model}", "is", "has", "."
@@ -79,9 +80,9 @@ def _on_new_rows(new: Estimate, setting: Sweep, say: Amounts, unit: str, *, is_g
         subject += " that was trained"
     elif new.trials > 1:
         ending = f", as a mean over {new.trials} trials."
-    mean, _, interval = say.level(new).partition(" ")
+    mean = say.mean(new)
     risk = f"{is_} wrong for {mean} of" if say.is_rate() else f"{has} a {say.noun} of {mean} on"
-    return f"{subject} {risk} new {unit} {interval}".strip() + ending
+    return f"{subject} {risk} new {say.unit}{say.interval(new)}{ending}"
 
 
 def _new_clients(setting: Sweep) -> str:
@@ -93,15 +94,14 @@ def _new_clients(setting: Sweep) -> str:
     return f"On average over clients like the {count} that were left out of the training"
 
 
-def _ranking(sweep: Sweep, key: str, say: Amounts, unit: str) -> list[str]:
+def _ranking(sweep: Sweep, key: str, say: Amounts) -> list[str]:
     methods = compare_methods(sweep)
     risks = {m.labels[key]: m.runs.estimate("population_risk") for m in methods}
     best = min((name for name in risks if risks[name].trials), key=lambda name: risks[name].mean)
-    runs = sweep.runs[sweep.runs[key] == best]
-    is_personal = "global_risk" in runs and runs["global_risk"].notna().any()
+    is_personal = in_setting(sweep.runs, {key: best}).filter(["global_risk"]).count().any()
     own = ", with the clients' own models, which are not saved" if is_personal else ""
     text = (
-        f"Of {len(methods)} methods, {best} has the lowest {say.noun} on new {unit}, at "
+        f"Of {len(methods)} methods, {best} has the lowest {say.noun} on new {say.unit}, at "
         f"{say.level(risks[best])}{own}."
     )
     signs = {m.labels[key]: m.differences["population_risk"] for m in methods[1:]}
@@ -109,38 +109,30 @@ def _ranking(sweep: Sweep, key: str, say: Amounts, unit: str) -> list[str]:
         return [text, _ONE_TRIAL]
     verdicts = [
         f"{verdict} for {', '.join(names)}"
-        for sign, verdict in (
-            (-1, "clearly lower"),
-            (1, "clearly higher"),
-            (0, "not clearly different"),
-        )
+        for sign, verdict in _VERDICTS.items()
         if (names := [name for name, found in signs.items() if found.sign == sign and found.trials])
     ]
     return [text, f"Against {methods[0].labels[key]}, the {say.noun} is {'; '.join(verdicts)}."]
 
 
-def _cost_of_privacy(sweep: Sweep, saved: dict[str, Any], say: Amounts, unit: str) -> list[str]:
+def _cost_of_privacy(sweep: Sweep, saved: dict[str, Any], say: Amounts) -> list[str]:
     *private, (_, plain) = sorted(sweep.split(["epsilon"]), key=lambda pair: pair[0]["epsilon"])
     levels = []
     for labels, runs in reversed(private):
-        own = runs.estimate("population_risk")
         remark = " (the saved model's setting)" if labels == saved else ""
-        levels.append(f"{say.plain(own.mean, own.reach)} at {label(labels)}{remark}")
+        levels.append(f"{say.mean(runs.estimate('population_risk'))} at {label(labels)}{remark}")
     risk, cost = plain.estimate("population_risk"), private[0][1].minus(plain, "population_risk")
     text = [
-        f"The {say.noun} on new {unit} is {say.plain(risk.mean, risk.reach)} without noise, "
-        f"{', '.join(levels)}.",
+        f"The {say.noun} on new {say.unit} is {say.mean(risk)} without noise, {', '.join(levels)}.",
         f"Privacy adds {say.change(cost)} at {label(private[0][0])}.",
     ]
     return [*text, _ONE_TRIAL] if risk.trials < 2 else text
 
 
-def _change(sweep: Sweep, key: str, say: Amounts, unit: str) -> list[str]:
+def _change(sweep: Sweep, key: str, say: Amounts) -> list[str]:
     changes = []
     for others, group in sweep.on_one_measure(key).holding_all_but(key):
-        settings = [
-            pair for pair in group.split([key]) if pair[1].runs["population_risk"].notna().any()
-        ]
+        settings = [pair for pair in group.split([key]) if pair[1].runs["population_risk"].count()]
         if len(settings) > 1:
             (first, start), (last, end) = settings[0], settings[-1]
             gap, risk = (end.minus(start, f) for f in ("generalization_error", "population_risk"))
@@ -152,12 +144,11 @@ def _change(sweep: Sweep, key: str, say: Amounts, unit: str) -> list[str]:
         return [f"No trial has finished at both {label(first)} and {label(last)}."]
     mix = " at their mix of classes" if "reweighted_risk" in sweep.runs else ""
     target = f"{label(last)} rounds" if key == "R" else label(last)
-    if others:
-        target += f" at {label(others)}"
     text = [
-        f"From {label(first)} to {target}, the {say.noun} on new {unit} {_moves(risk, say)}.",
+        f"From {label(first)} to {target}{at(others)}, the {say.noun} on new {say.unit} "
+        f"{_moves(risk, say)}.",
         f"The generalization error, which is how far that lies above the {say.noun} on training "
-        f"{unit}{mix}, {_moves(gap, say)}.",
+        f"{say.unit}{mix}, {_moves(gap, say)}.",
     ]
     if gap.trials < 2:
         return [*text, _ONE_TRIAL]
@@ -187,7 +178,7 @@ def _moves(change: Estimate, say: Amounts) -> str:
 
 
 def _size(value: float, say: Amounts) -> str:
-    return say.change(Estimate(abs(value), math.nan, math.nan, 1))
+    return say.plain(abs(value), sign=" points")
 
 
 def on_drift(row: "pd.Series[Any]", setting: Sweep, say: Amounts) -> list[str]:
@@ -211,20 +202,16 @@ def on_drift(row: "pd.Series[Any]", setting: Sweep, say: Amounts) -> list[str]:
 
 def on_gains(gains: dict[str, Estimate], say: Amounts) -> str:
     """Say which clients have a lower risk in the federation than alone."""
-    gains_shown = {n: g.mean for n, g in gains.items() if abs(g.mean) > say.least_change}
-    better, worse = ([n for n in gains_shown if sign * gains_shown[n] > 0] for sign in (1, -1))
-    parts = [
-        f"{word} for " + ", ".join(f"{name} (by {_size(gains[name].mean, say)})" for name in some)
-        for word, some in (("lower", better), ("higher", worse))
-        if some
-    ]
-    if not parts:
+    differing = {name: gain for name, gain in gains.items() if abs(gain.mean) > say.least_change}
+    if not differing:
         return f"Every client has the same {say.noun} in the federation as alone." if gains else ""
+    named: dict[str, list[str]] = {"lower": [], "higher": []}
+    for name, gain in differing.items():
+        named["lower" if gain.mean > 0 else "higher"].append(f"{name} (by {_size(gain.mean, say)})")
+    parts = ", and ".join(f"{word} for {', '.join(some)}" for word, some in named.items() if some)
     verdict = "That may be chance."
-    if clear := [name for name in gains_shown if gains[name].sign]:
+    if clear := [name for name, gain in differing.items() if gain.sign]:
         verdict = f"That is beyond chance for {', '.join(clear)}."
     elif max(gain.trials for gain in gains.values()) < 2:
         verdict = "One trial does not test that against chance."
-    return (
-        f"Against training alone, the federation's {say.noun} is {', and '.join(parts)}. {verdict}"
-    )
+    return f"Against training alone, the federation's {say.noun} is {parts}. {verdict}"

@@ -2,26 +2,26 @@
 
 from typing import Any
 
+import pandas as pd
+
 from clients.protocol.errors import InputError
 from fedgen_flwr.analysis import breakdowns
-from fedgen_flwr.analysis.advice import fewest_rounds, picked_values, smallest_epsilon
+from fedgen_flwr.analysis.advice import picked_values
 from fedgen_flwr.analysis.claims import (
+    ChosenSetting,
     certificates_of,
-    chosen_run,
     chosen_setting,
     is_picked,
-    leading_claims,
     scope_of,
     why_none,
 )
-from fedgen_flwr.analysis.statistics import Sweep, label
+from fedgen_flwr.analysis.statistics import label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients
-from fedgen_flwr.report import advice, caveats, claims, finding, saved_model
+from fedgen_flwr.report import advice, caveats, claims, finding, paper
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.description import description, next_step, question, source_of
 from fedgen_flwr.report.effects import on_effects
-from fedgen_flwr.report.privacy import on_privacy
 from fedgen_flwr.results.summary import Headline, Records
 
 _CERTIFICATE_FIELDS = ["name", "value", "confidence", "certifies", "vacuous", "if_picked", "mean"]
@@ -31,81 +31,80 @@ def headline(results: StoredStudy) -> Headline:
     """Return the headline, as plain data."""
     if results.holds_nothing_out:
         return _of_a_fit(results)
-    sweep, runs = results.sweep, results.runs
-    labels, setting = chosen_setting(results)
-    row, key = chosen_run(setting), finding.main_key(sweep)
-    versus = runs["epsilon"].max() if key == "epsilon" and results.is_private else None
-    say, compared = Amounts(results.risk_kind), finding.compared(sweep)
-    run, scope = int(row["run"]), scope_of(results, row)
+    sweep, chosen = results.sweep, chosen_setting(results)
+    labels, setting = chosen.labels, chosen.sweep
+    # The first finished run and not the luckiest, whose risk would flatter it.
+    row = setting.runs.dropna(subset="population_risk").iloc[0]
+    run = int(row["run"])
+    say = Amounts(results.risk_kind, "groups" if results.config.get("group-column") else "rows")
 
-    guarantee = [claims.guarantee(claim) for claim in leading_claims(results, row, scope)]
-    if not guarantee and (reason := why_none(results, run)):
+    withheld = [found for found in results.withheld.to_dict("records") if found["run"] == run]
+    guarantee = claims.guarantees(results, row)
+    if not guarantee and (reason := why_none(withheld)):
         guarantee = [f"This model has no certificate, because {reason}."]
     # A sweep of the weights has a caution of its own.
-    remarks = [] if "weights" in sweep.keys else claims.on_clients(scope)
-    remarks += claims.on_rows(scope) + finding.on_drift(row, setting, say)
-    advised = [advice.on_rounds(found, results.path, say).text for found in fewest_rounds(sweep)]
-    if results.is_private:
-        advised += [
-            advice.on_epsilon(one, results.path, say).text for one in smallest_epsilon(sweep)
-        ]
+    remarks = [] if "weights" in sweep.keys else claims.on_clients(scope_of(results, row))
+    remarks += claims.on_rows(results) + finding.on_drift(row, setting, say)
+    advised = [found.text for found in advice.advise(results)]
     if set(sweep.keys) <= {"K", "n"}:  # otherwise `fedgen advise` has it
         advised += advice.advise_growth(sweep)
 
-    clients = breakdowns.client_table(results, labels)
+    clients = breakdowns.client_table(chosen)
     worst: Records = []
     if len(clients) > breakdowns.MOST_LISTED_CLIENTS:
         risks = clients[["client"]].assign(risk=clients.filter(["risk", "as_unseen"]).mean(axis=1))
         worst = risks.dropna().nlargest(5, "risk").to_dict("records")
         clients = clients.iloc[:0]
-    picks = runs.loc[runs["run"] == run].filter([*results.tuned, "left_out"]).dropna(axis=1)
-    unit = "groups" if scope.group_column else "rows"
-    sentences = finding.finding(sweep, labels, say, unit) + remarks
+    picks = row.filter([*results.tuned, "left_out"]).dropna().to_dict()
+    sentences = finding.finding(sweep, labels, say) + remarks
     means: Any = {figure: setting.estimate(figure).mean for figure in sweep.figures}
-    return means | Headline(
-        description=description(results, row, scope),
+    conclusions = Headline(
         guarantee=guarantee,
-        privacy=on_privacy(results, row),
-        question=question(results, row),
-        next=next_step(results, row),
-        unit=unit,
+        unit=say.unit,
         risk_kind=results.risk_kind,
         answer=sentences[0],
         finding=" ".join(sentences),
-        saved_setting=_saved_setting(labels, finding.level(setting, say, unit)[:2], sweep),
+        saved_setting=_saved_setting(chosen, say) if labels else "",
         warnings=caveats.warnings(results, setting, row),
         settings=sweep.means().to_dict("records"),
-        differences=compared.differences(key, versus).to_dict("records") if key else [],
+        differences=_differences(results),
         methods=results.methods().to_dict("records"),
-        picked=picked_values(results),
-        intervals=caveats.coverage(results) if results.sweep.has_intervals else "",
+        picked=list(picked_values(results)),
+        intervals=caveats.coverage(results) if sweep.has_intervals else "",
         advice=advised,
         model={
             "run": run,
-            "setting": labels | next(iter(picks.to_dict("records")), {}),
-            "among": len(runs),
+            "setting": labels | picks,
+            "among": len(results.runs),
             "is_picked": is_picked(results),
         },
-        certificates=_certificates(results, run, setting),
-        withheld=[found for found in results.withheld.to_dict("records") if found["run"] == run],
+        certificates=_certificates(chosen, run),
+        withheld=withheld,
         clients=clients.to_dict("records"),
-        gains=finding.on_gains(breakdowns.gains(results, labels), say) if len(clients) else "",
-        measures_by_client=breakdowns.measures_by_client(results, labels) if len(clients) else [],
+        gains=finding.on_gains(breakdowns.gains(chosen), say) if len(clients) else "",
+        measures_by_client=list(breakdowns.measures_by_client(chosen)) if len(clients) else [],
         worst_served=worst,
         cautions=caveats.cautions(results),
     )
+    return means | _on_the_model(results, row) | conclusions
 
 
-def _saved_setting(labels: dict[str, Any], level: list[str], sweep: Sweep) -> str:
-    """Say which of a sweep's settings is saved, and how good that one is."""
-    if not labels:
-        return ""
-    lost = (
-        ["The clients' own models are not saved."]
-        if "population_personal_risk" in sweep.runs
-        else []
+def _on_the_model(results: StoredStudy, row: "pd.Series[Any]") -> Headline:
+    """Return the sentences that a model has whether or not rows were held out."""
+    return Headline(
+        description=description(results, row),
+        privacy=claims.on_privacy(results, row),
+        question=question(results, row),
+        next=next_step(results, row),
     )
-    return " ".join([f"It has {label(labels)}.", *level, *lost])
+
+
+def _saved_setting(chosen: ChosenSetting, say: Amounts) -> str:
+    """Say which of a sweep's settings is saved, and how good that one is."""
+    sentences = [f"It has {label(chosen.labels)}.", *finding.level(chosen.sweep, say)[:2]]
+    if "population_personal_risk" in chosen.sweep.runs:
+        sentences.append("The clients' own models are not saved.")
+    return " ".join(sentences)
 
 
 def _of_a_fit(results: StoredStudy) -> Headline:
@@ -113,36 +112,42 @@ def _of_a_fit(results: StoredStudy) -> Headline:
     if results.runs.empty:
         raise InputError(f"{results.path} has no finished run; it is {results.status}.")
     row, say = results.runs.iloc[0], Amounts(results.risk_kind)
-    run, model = int(row["run"]), results.stored_model(int(row["run"]))
+    run = int(row["run"])
+    parameters, card = results.stored_model(run)
     common = Headline(
         risk_kind=results.risk_kind,
         model={"run": run, "setting": {}, "among": 1, "is_picked": False},
         settings=[], differences=[], certificates=[], withheld=[], clients=[], worst_served=[],
         advice=[], warnings=[], cautions=[], intervals="",
     )  # fmt: skip
-    if not model[1].family.makes_predictions:
-        return common | on_effects(model[1], source_of(results, model[1]))
+    if not card.family.makes_predictions:
+        return common | on_effects(card, source_of(results, card))
     answer = (
         f"On its own training rows its {say.noun} is {say.plain(row['empirical_risk'])}, which is "
         "too hopeful for new rows."
     )
+    common |= _on_the_model(results, row)
     return common | Headline(
-        description=description(results, row, scope_of(results, row)),
         guarantee=["This model has no certificate and no error on new rows, as none was held out."],
-        privacy=on_privacy(results, row),
-        question=question(results, row),
-        next=next_step(results, row),
         answer=answer,
         finding=f"{answer} To estimate that, run the study without held-out.",
-        coefficients=coefficients(*model).to_dict("records"),
-        coefficients_legend=saved_model.weights_legend(model[1]),
+        coefficients=coefficients(parameters, card).to_dict("records"),
+        coefficients_legend=paper.weights_legend(card),
     )
 
 
-def _certificates(results: StoredStudy, run: int, setting: Sweep) -> Records:
-    """Return a run's bounds, each with its mean over the runs of its setting."""
-    if (bounds := certificates_of(results, run)).empty:
+def _differences(results: StoredStudy) -> Records:
+    """Return the main key's paired differences from its first value, or from the least privacy."""
+    if not (key := finding.main_key(results.sweep)):
         return []
-    alike = results.certificates[results.certificates["run"].isin(setting.runs["run"])]
+    versus = results.runs[key].max() if key == "epsilon" and results.is_private else None
+    return finding.compared(results.sweep).differences(key, versus).to_dict("records")
+
+
+def _certificates(chosen: ChosenSetting, run: int) -> Records:
+    """Return a run's bounds, each with its mean over the runs of its setting."""
+    if (bounds := certificates_of(chosen.study, run)).empty:
+        return []
+    alike = chosen.rows_in(chosen.study.certificates)
     means = bounds["name"].map(alike.groupby("name")["value"].mean())
     return bounds.assign(mean=means)[_CERTIFICATE_FIELDS].to_dict("records")

@@ -1,11 +1,17 @@
 """A paragraph for a paper's methods section, made from a study's own facts, and its references."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
 
 from clients.protocol.errors import listing
+from fedgen_flwr.analysis.claims import is_picked_without_noise
 from fedgen_flwr.analysis.statistics import label
 from fedgen_flwr.analysis.stored_study import StoredStudy
-from fedgen_flwr.report.privacy import not_covered, rounded_up, saved_privacy
+from fedgen_flwr.report.claims import guarantees, not_covered, rounded_up
+from fedgen_flwr.report.description import description, trained_model
 from fedgen_flwr.results.summary import Headline
 
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
@@ -30,98 +36,94 @@ def methods_section(results: StoredStudy, headline: Headline) -> list[str]:
     """Return the paragraph, and then each reference that it cites."""
     version = results.summary["versions"]["fedgen"]
     sentences = [f"We used FedGen {version}, which runs on Flower (Beutel et al. 2020)."]
-    if description := headline.get("description", ""):
-        described = description.partition(" The positive class")[0]
-        sentences.append(described.replace("The saved model is", "The model is"))
+    row = results.runs.set_index("run", drop=False).loc[headline["model"]["run"]]
     if results.foreign:
-        sentences.append("Each client scored it on its own rows, and all clients count the same.")
+        scored = "Each client scored it on its own rows, and all clients count the same."
+        sentences += [description(results, row), scored]
+    elif "effects" in headline:
+        card = results.card(row["run"])
+        columns = listing((column.name for column in card.schema.columns), 100)
+        variables = (
+            f"The outcome is {card.data.label_column or 'the label'}, and the inputs are "
+            f"{columns}. The 95% intervals are Wald's."
+        )
+        sentences += [headline["description"], *_training(results, row), variables]
+        sentences += headline["warnings"]
     else:
-        sentences += _training(results, headline["model"]["run"]) + _measuring(results, headline)
-    sentences += [s for s in headline.get("guarantee", ()) if s.startswith("With")]
-    text = " ".join(sentences)
+        sentences += [f"The model is {trained_model(results, row)}.", *_training(results, row)]
+        sentences += _measuring(results, row)
+    text = " ".join(sentences + guarantees(results, row))
     cited = [reference for key, reference in _REFERENCES.items() if key in text]
     return [text, f"The FedGen developers, FedGen, version {version}. Software.", *cited]
 
 
-def _training(results: StoredStudy, run: int) -> list[str]:
-    row, card = results.runs.set_index("run").loc[run], results.card(run)
-    training, found = card.training, []
-    partition = card.trained_on[-1].deal.partition
+def _training(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]:
+    card = results.card(row["run"])
+    training, partition = card.training, card.trained_on[-1].deal.partition
     if not results.config["sites"]:
         how = f"were made by the partition '{partition}'"
         if partition == "natural":
             how = "are those that the data name"
-        found.append(f"The federation ran on one machine, and its clients {how}.")
+        yield f"The federation ran on one machine, and its clients {how}."
     if training.solver == "sgd":
         length = (
             f"{training.steps} steps in all"
             if training.steps
             else f"{training.epochs} local epoch(s) a round"
         )
-        found.append(
+        yield (
             f"Clients trained by {_OPTIMIZERS[training.optimizer]} for {length}, "
             f"with batches of up to {training.batch_size} and a step size of {training.lr:g}."
         )
         if results.value_in(row, "schedule") == "shards" and row["R"] > 1:
-            found.append(
+            yield (
                 f"Each client's rows were cut into disjoint shards, of which a round used one "
                 f"(R = {row['R']}; Sefidgaran et al. 2024)."
             )
     if card.task.left_out and card.schema.columns:
         names = listing((card.schema.input_names[at] for at in card.task.left_out), 100)
-        found.append(f"These inputs were left out to protect small cells: {names}.")
+        yield f"These inputs were left out to protect small cells: {names}."
     if results.value_in(row, "secure-sums") is True:
-        found.append("The clients' sums were masked (Bonawitz et al. 2017).")
+        yield "The clients' sums were masked (Bonawitz et al. 2017)."
     if results.is_private and float(results.value_in(row, "epsilon")) < math.inf:
         unit = "group" if card.data.group_column else "row"
-        found.append(
+        yield (
             f"Each {unit}'s gradient was clipped to the norm "
             f"{float(results.value_in(row, 'row-clip')):g}, and each client added Gaussian noise."
         )
-        if privacy := saved_privacy(results, run):
-            epsilon, delta = map(rounded_up, (privacy.epsilon, privacy.delta))
-            found.append(
+        if card.privacy and not is_picked_without_noise(results, row["run"]):
+            epsilon, delta = rounded_up(card.privacy.epsilon), rounded_up(card.privacy.delta)
+            yield (
                 f"By the accounting of Dong et al. 2022, the model has ε = {epsilon:g} at δ = "
                 f"{delta:g}, which does not cover {not_covered(card)}."
             )
         else:
-            found.append("The model has no ε, since rows also shaped it without noise.")
-    return found
+            yield "The model has no ε, since rows also shaped it without noise."
 
 
-def _measuring(results: StoredStudy, headline: Headline) -> list[str]:
-    if "effects" in headline:
-        card = results.card(headline["model"]["run"])
-        columns = listing((column.name for column in card.schema.columns), 100)
-        return [
-            f"The outcome is {card.data.label_column or 'the label'}, and the inputs are "
-            f"{columns}. The 95% intervals are Wald's.",
-            *headline["warnings"],
-        ]
+def _measuring(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]:
     if results.holds_nothing_out:
-        return ["No row was held out."]
-    row = results.runs.set_index("run").loc[headline["model"]["run"]]
-    unit, trials = headline.get("unit", "rows"), results.runs["trial"].nunique()
-    found = [
+        yield "No row was held out."
+        return
+    unit = "groups" if results.config.get("group-column") else "rows"
+    trials = results.runs["trial"].nunique()
+    yield (
         f"Its {results.risk_kind} was measured on {row['held_out_rows']:,.0f} {unit} that did not "
         "train."
-    ]
+    )
     if "unseen_risk" in results.sweep.figures:
-        found.append("It was also measured at clients that never trained (Hu et al. 2023).")
+        yield "It was also measured at clients that never trained (Hu et al. 2023)."
     if results.tuned:
-        found.append(
-            f"We picked {', '.join(results.tuned)} in each trial on separate validation {unit}."
-        )
+        yield (f"We picked {', '.join(results.tuned)} in each trial on separate validation {unit}.")
     if keys := results.sweep.keys:
         setting = label({key: row[key] for key in keys})
-        found.append(f"We varied {', '.join(keys)}, and this model has {setting}.")
+        yield f"We varied {', '.join(keys)}, and this model has {setting}."
     if trials > 1:
-        found.append(f"Figures are means over {trials} trials, each with a new split.")
+        yield f"Figures are means over {trials} trials, each with a new split."
     if results.sweep.corrected:
-        found.append(
+        yield (
             "The 95% intervals are for the models that were trained. They follow from the number "
             f"of held-out {unit}, and over trials from the correction of Nadeau and Bengio 2003."
         )
     elif trials > 1:
-        found.append("They have 95% Student intervals.")
-    return found
+        yield "They have 95% Student intervals."

@@ -1,7 +1,8 @@
 """The report: one self-contained page that begins with the answer, and its tables as files."""
 
 import io
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,12 @@ import pandas as pd
 import tomli_w
 
 from fedgen_flwr.analysis.breakdowns import by_class
+from fedgen_flwr.analysis.claims import chosen_setting
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients, importance
-from fedgen_flwr.report import blocks, comparisons, drawing, figures, template
-from fedgen_flwr.report.forest_plot import forest_plot
-from fedgen_flwr.report.images import shown
+from fedgen_flwr.report import by_name, figures, paper, template
+from fedgen_flwr.report.amounts import Amounts
+from fedgen_flwr.report.picture import STYLE, Picture
 from fedgen_flwr.report.sections import sections
 from fedgen_flwr.results.files import to_csv, write_atomically
 from fedgen_flwr.results.summary import Headline
@@ -29,43 +31,54 @@ _templates = jinja2.Environment(
 
 
 def write_report(results: StoredStudy, headline: Headline, target: float | None) -> Path:
-    """Write report.html, figures/ and the table of methods into the results folder."""
-    summary = results.summary
-    methods = pd.DataFrame() if results.holds_nothing_out else results.methods(target)
-    headline = headline | {"methods": methods.to_dict("records")}
-    for name, table in _paper_tables(results, headline["model"]["run"]).items():
-        if len(table):
-            write_atomically(results.path / f"{name}.csv", to_csv(table).encode())
-    if len(methods) > 1:
-        say = blocks.amounts_of(headline)
-        block = comparisons.methods_block(headline["methods"], summary["swept"], say)
-        write_atomically(results.path / "methods.csv", to_csv(methods).encode())
-        write_atomically(results.path / "methods.tex", comparisons.to_latex(block).encode())
+    """Write report.html, figures/ and the report's tables into the results folder."""
+    folder, tables = results.path, _tables(results, headline, target)
+    for name, frame in tables.items():
+        if len(frame):
+            write_atomically(folder / f"{name}.csv", to_csv(frame).encode())
+    methods = tables["methods"].to_dict("records")
+    if block := paper.methods_block(methods, results.summary["swept"], Amounts(results.risk_kind)):
+        write_atomically(folder / "methods.tex", paper.to_latex(block).encode())
     elif target is not None:
-        headline["rounds_to"] = results.rounds_to(target).to_dict("records")
-    content = _content(results, headline, results.path / "figures")
-    page = _templates.get_template("page").render(**content, name=results.path.name)
-    path = results.path / "report.html"
-    write_atomically(path, page.encode())
-    return path
+        tables["rounds_to"] = results.rounds_to(target)
+    content = _content(results, headline, tables, folder / "figures")
+    page = _templates.get_template("page").render(content, name=folder.name)
+    write_atomically(folder / "report.html", page.encode())
+    return folder / "report.html"
 
 
 def warm_up() -> None:
     """Load what a first report would: the template, the fonts, and the code that writes PDF."""
     _templates.get_template("page")
-    with matplotlib.rc_context(drawing.STYLE):
-        drawing.make_panels(1)[0].savefig(io.BytesIO(), format="pdf")
+    with matplotlib.rc_context(STYLE):
+        Picture("", "").figure.savefig(io.BytesIO(), format="pdf")
 
 
 def notebook_html(results: StoredStudy, headline: Headline) -> str:
     """Return the report's figures and tables, without writing a file."""
-    return _templates.get_template("body").render(**_content(results, headline, None))
+    content = _content(results, headline, _tables(results, headline, None), None)
+    return _templates.get_template("body").render(content)
 
 
-def _content(results: StoredStudy, headline: Headline, folder: Path | None) -> dict[str, Any]:
-    paper = _paper_tables(results, headline["model"]["run"])
-    with matplotlib.rc_context(drawing.STYLE):
-        pictures = {picture.name: shown(picture, folder) for picture in _drawn(results, headline)}
+def _tables(
+    results: StoredStudy, headline: Headline, target: float | None
+) -> dict[str, pd.DataFrame]:
+    """Return the tables that get a file of their own. One that does not apply is empty."""
+    tables: dict[str, pd.DataFrame] = defaultdict(pd.DataFrame)
+    if not results.foreign:
+        model = results.stored_model(headline["model"]["run"])
+        tables["coefficients"], tables["importance"] = coefficients(*model), importance(*model)
+        tables["classes"], tables["sites"] = by_class(results), results.sites
+    if not results.holds_nothing_out and len(methods := results.methods(target)) > 1:
+        tables["methods"] = methods
+    return tables
+
+
+def _content(
+    results: StoredStudy, headline: Headline, tables: dict[str, pd.DataFrame], folder: Path | None
+) -> dict[str, Any]:
+    with matplotlib.rc_context(STYLE):
+        pictures = {picture.name: picture.show(folder) for picture in _drawn(results, headline)}
     answer = headline.get("answer", headline["finding"])
     lead = pictures.get("coefficients")
     if risks := pictures.get("risks"):
@@ -77,16 +90,20 @@ def _content(results: StoredStudy, headline: Headline, folder: Path | None) -> d
         "lead": lead,
         "points": _points(results, headline),
         "sections": [
-            s for s in sections(results, headline, pictures, paper) if s.parts or s.details
+            s for s in sections(results, headline, pictures, tables) if s.parts or s.details
         ],
         "configuration": "" if results.foreign else tomli_w.dumps(results.config),
     }
 
 
-def _drawn(results: StoredStudy, headline: Headline) -> Iterable[drawing.Picture]:
+def _drawn(results: StoredStudy, headline: Headline) -> Iterator[Picture]:
     if "effects" in headline:
-        return forest_plot(results.card(headline["model"]["run"]))
-    return () if results.holds_nothing_out else figures.pictures(results)
+        yield from by_name.forest_plot(results.card(headline["model"]["run"]))
+    elif not results.holds_nothing_out:
+        chosen = chosen_setting(results)
+        yield from figures.against_keys(results)
+        yield from figures.learning_curves(chosen)
+        yield from by_name.pictures(chosen)
 
 
 def _points(results: StoredStudy, headline: Headline) -> list[tuple[str, list[str]]]:
@@ -105,16 +122,3 @@ def _points(results: StoredStudy, headline: Headline) -> list[tuple[str, list[st
         ("Needs attention", [text[0].upper() + text[1:] for text in warnings]),
         ("What to do next", [*headline["advice"][:1], *filter(None, [headline.get("next")])]),
     ]
-
-
-def _paper_tables(results: StoredStudy, run: int) -> dict[str, pd.DataFrame]:
-    """Return the tables that get a file of their own; an empty one where it does not apply."""
-    if results.foreign:
-        return dict.fromkeys(("coefficients", "importance", "classes", "sites"), pd.DataFrame())
-    model = results.stored_model(run)
-    return {
-        "coefficients": coefficients(*model),
-        "importance": importance(*model),
-        "classes": by_class(results),
-        "sites": results.sites,
-    }

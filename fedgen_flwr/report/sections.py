@@ -1,127 +1,133 @@
 """The report below its first screen: for each question, what is shown and what is folded."""
 
-import math
-import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pandas as pd
 
 from fedgen_flwr.analysis.meanings import PERCENTILES
 from fedgen_flwr.analysis.statistics import label
 from fedgen_flwr.analysis.stored_study import StoredStudy
-from fedgen_flwr.report import blocks, comparisons, saved_model
-from fedgen_flwr.report.blocks import Block
+from fedgen_flwr.report import blocks, paper
+from fedgen_flwr.report.amounts import Amounts
+from fedgen_flwr.report.console import Block, table, words
 from fedgen_flwr.report.effects import effects_block
-from fedgen_flwr.report.images import Shown
 from fedgen_flwr.report.methods_section import methods_section
 from fedgen_flwr.results.summary import Headline
 
 _MOST_ROWS = 2000
-_Part = Block | Shown | None
 
 
-@dataclass(frozen=True)
 class Section:
-    """A question, what answers it, and titled details."""
+    """A question, what answers it, and details that are folded. Empty ones are left out."""
 
-    question: str
-    parts: Sequence[Block | Shown]
-    details: Sequence[tuple[str, Block | Shown]]
-
-
-def _section(question: str, parts: Sequence[_Part], details: Sequence[_Part] = ()) -> Section:
-    """Leave out what is empty. A folded picture goes by its caption's beginning."""
-
-    def kept(some: Sequence[_Part]) -> list[Block | Shown]:
-        full = (one for one in some if isinstance(one, Shown) or (one and (one.rows or one.lines)))
-        return [one if isinstance(one, Shown) else _shortened(one) for one in full]
-
-    titled = [
-        (one.title if isinstance(one, Block) else re.split("[.,:] ", one.caption)[0], one)
-        for one in kept(details)
-    ]
-    return Section(question, kept(parts), titled)
+    def __init__(
+        self, question: str, parts: Sequence[Block | None], details: Sequence[Block | None] = ()
+    ) -> None:
+        self.question = question
+        self.parts, self.details = (
+            [block.cut(_MOST_ROWS, "`fedgen_flwr.load`") for block in some if block]
+            for some in (parts, details)
+        )
 
 
 def sections(
     results: StoredStudy,
     headline: Headline,
-    pictures: Mapping[str, Shown],
-    paper: Mapping[str, pd.DataFrame],
+    pictures: Mapping[str, Block],
+    tables: Mapping[str, pd.DataFrame],
 ) -> Iterator[Section]:
     """Yield every section, empty or not."""
     summary, run, picture = results.summary, headline["model"]["run"], pictures.get
     if not results.holds_nothing_out:
-        yield from _on_errors(results, headline, pictures, paper["classes"])
+        yield from _on_errors(results, headline, pictures, tables)
     effects = headline.get("effects", ())
-    yield _section("What are the effects?", [effects_block(effects)])
-    fit = [] if effects else paper["coefficients"].to_dict("records")
-    legend = saved_model.weights_legend(results.card(run)) if fit else ""
-    yield _section(
+    yield Section("What are the effects?", [effects_block(effects)])
+    fit = [] if effects else tables["coefficients"].to_dict("records")
+    legend = paper.weights_legend(results.card(run)) if fit else ""
+    yield Section(
         "Which columns does the model go by?",
-        [saved_model.importance_block(paper["importance"])],
-        [saved_model.weights_block(fit, legend)],
+        [paper.importance_block(tables["importance"])],
+        [paper.weights_block(fit, legend)],
     )
 
     bounds = blocks.certificates_block(headline, with_vacuous=False)
     bounds = replace(bounds, lines=[*bounds.lines, *_withheld_elsewhere(results, run)])
-    yield _section("What else is guaranteed?", [], [bounds, blocks.model_block(headline)])
-    notes = Block("", lines=[note for note in summary["notes"] if note not in summary["warnings"]])
-    described = [saved_model.sites_block(paper["sites"]), picture("classes")]
-    yield _section("What data were read?", [notes], described)
-    paragraph = Block("", lines=methods_section(results, headline))
-    yield _section(
+    yield Section("What else is guaranteed?", [], [bounds, blocks.model_block(headline)])
+    notes = Block(lines=[note for note in summary["notes"] if note not in summary["warnings"]])
+    described = [paper.sites_block(tables["sites"]), picture("classes")]
+    yield Section("What data were read?", [notes], described)
+    paragraph = Block(lines=methods_section(results, headline))
+    yield Section(
         "How do I describe and cite it in a paper?", [paragraph], [_how_to_repeat(results)]
     )
 
 
 def _on_errors(
-    results: StoredStudy, headline: Headline, pictures: Mapping[str, Shown], classes: pd.DataFrame
+    results: StoredStudy,
+    headline: Headline,
+    pictures: Mapping[str, Block],
+    tables: Mapping[str, pd.DataFrame],
 ) -> Iterator[Section]:
-    swept, say, picture = results.summary["swept"], blocks.amounts_of(headline), pictures.get
-    differences = [d for d in headline["differences"] if d["figure"] in results.sweep.main_figures]
-    yield _section(
+    swept, say, picture = results.summary["swept"], Amounts(results.risk_kind), pictures.get
+    yield Section(
         "How good is the model?",
-        [blocks.settings_block(headline, swept), picture("roc"), picture("drift")],
+        [blocks.settings_block(headline, swept, say), picture("roc"), picture("drift")],
         [
-            blocks.measures_block(headline, swept),
+            blocks.measures_block(headline["settings"], results.summary, say),
             picture("risks"),
-            blocks.differences_block(differences, say),
+            blocks.differences_block(headline["differences"], results.sweep, say),
             picture("calibration"),
-            saved_model.classes_block(classes),
+            paper.classes_block(tables["classes"]),
         ],
     )
-    clients = blocks.clients_block(headline, results.summary["classes"])
-    gains = Block("", lines=[*filter(None, [headline.get("gains")])])
+    clients = blocks.clients_block(headline, results.summary, say)
     by_client = blocks.measures_by_client_block(headline.get("measures_by_client", ()), say)
     if "unseen_risk" in results.sweep.figures:
         new = [picture("left-out") or picture("clients")]
-        yield _section("What about a new site?", new, [_percentiles(results)])
-    question = "Which sites gain?" if gains.lines else "How does each site fare?"
-    yield _section(question, [gains, picture("sites")], [clients, by_client])
+        yield Section("What about a new site?", new, [_percentiles(results)])
+    question, parts = "How does each site fare?", [picture("sites")]
+    if gains := headline.get("gains"):
+        question, parts = "Which sites gain?", [Block(lines=[gains]), *parts]
+    yield Section(question, parts, [clients, by_client])
 
-    methods = comparisons.methods_block(headline.get("methods", ()), swept, say)
-    picks = comparisons.picks_block(headline.get("picked", ()))
-    yield _section("Which method is best?", [methods, picture("methods")])
-    yield _section("Which values did tuning pick?", [picks])
-    advice = Block("", lines=headline["advice"])
-    on_privacy, on_rounds = "epsilon" in swept and results.is_private, {"R", "passes"} & set(swept)
-    yield _section("How much privacy can I afford?", [advice if on_privacy else None])
+    methods = paper.methods_block(tables["methods"].to_dict("records"), swept, say)
+    picks = paper.picks_block(headline.get("picked", ()))
+    yield Section("Which method is best?", [methods, picture("methods")])
+    yield Section("Which values did tuning pick?", [picks])
+    yield from _on_advice(results, Block(lines=headline["advice"]), pictures, tables["rounds_to"])
+
+
+def _on_advice(
+    results: StoredStudy, advice: Block, pictures: Mapping[str, Block], reached: pd.DataFrame
+) -> Iterator[Section]:
+    """All the advice stands under the first of the three questions that the sweep is about."""
+    swept, picture, left = results.summary["swept"], pictures.get, [advice]
+    if "epsilon" in swept and results.is_private:
+        yield Section("How much privacy can I afford?", left)
+        left = []
+    parts: list[Block | None] = [blocks.records_block("Rounds to the target", reached)]
+    if {"R", "passes"} & set(swept):
+        parts, left = [*left, *parts], []
+    details = [picture("rate"), picture("contraction")]
     # An exact solver's rounds are flat, and curves of some trials would end beside the answer.
-    is_telling = not swept and results.config.get("solver") != "exact" and len(results.runs) <= 3
-    has_course = results.config.get("solver") != "exact" or "trees" in results.config["model"]
-    course = picture("rounds") if has_course else None
-    reached = blocks.records_block("Rounds to the target", headline.get("rounds_to", ()))
-    yield _section(
-        "How many rounds are enough?",
-        [advice if on_rounds and not on_privacy else None, reached, course if is_telling else None],
-        [None if is_telling else course, picture("rate"), picture("contraction")],
+    is_exact = results.config.get("solver") == "exact"
+    if not (swept or is_exact or len(results.runs) > 3):
+        parts.append(picture("rounds"))
+    elif not is_exact or "trees" in results.config["model"]:
+        details.insert(0, picture("rounds"))
+    yield Section("How many rounds are enough?", parts, details)
+    legend = (
+        "Low and high are a 95% interval. For the two gaps, the predicted slope is an upper "
+        "bound's."
     )
-    growth = [None if on_rounds or on_privacy else advice, picture("slopes-K"), picture("slopes-n")]
-    yield _section("Do more clients or more rows help?", growth, [_slopes(results)])
+    yield Section(
+        "Do more clients or more rows help?",
+        [*left, picture("slopes-K"), picture("slopes-n")],
+        [blocks.records_block("Log-log slopes", results.slopes(), legend)],
+    )
 
 
 def _how_to_repeat(results: StoredStudy) -> Block | None:
@@ -135,45 +141,27 @@ def _how_to_repeat(results: StoredStudy) -> Block | None:
         f"{versions}. Fingerprint of the data: {label(summary['fingerprint'])}."
     )
     command = f"`fedgen run {shlex.quote(str(results.path / 'config.toml'))}`"
-    return Block("How to repeat it", lines=[command, provenance])
-
-
-def _slopes(results: StoredStudy) -> Block:
-    legend = (
-        "Low and high are a 95% interval. For the two gaps, the predicted slope is an upper "
-        "bound's."
-    )
-    return blocks.records_block("Log-log slopes", results.slopes().to_dict("records"), [legend])
-
-
-def _shortened(block: Block) -> Block:
-    if len(block.rows) <= _MOST_ROWS:
-        return block
-    remark = f"The first {_MOST_ROWS} of {len(block.rows)} rows; `fedgen_flwr.load` has them all."
-    return Block(block.title, block.header, block.rows[:_MOST_ROWS], [remark, *block.lines])
+    return Block("How to repeat it", [command, provenance])
 
 
 def _percentiles(results: StoredStudy) -> Block:
-    forms = ["unweighted", "weighted", *(f"p{level:02d}" for level in PERCENTILES)]
-    records = []
-    for labels, setting in results.sweep.split(results.sweep.keys):
-        for figure in results.sweep.figures:
-            if f"{figure}_weighted" in setting.runs:
-                columns = setting.runs.reindex(
-                    columns=[f"{figure}_{form}" for form in forms]
-                ).mean()
-                if figure == "unseen_risk" and results.config["unseen"] == "each":
-                    columns.iloc[2:] = math.nan  # a run's one unseen client has no spread
-                records.append(
-                    dict.fromkeys(results.sweep.keys)
-                    | labels
-                    | {"figure": blocks.words(figure)}
-                    | dict(zip(forms, columns, strict=True))
-                )
-    lines = [
+    sweep, rows = results.sweep, []
+    levels = [f"p{level:02d}" for level in PERCENTILES]
+    figures = [figure for figure in sweep.figures if f"{figure}_weighted" in sweep.runs]
+    for labels, setting in sweep.split(sweep.keys):
+        for figure in figures:
+            means = setting.runs.filter(like=figure).mean().to_dict()
+            row = {key: blocks.key_cell(labels.get(key)) for key in sweep.keys}
+            row["figure"] = words(figure)
+            for form in ("unweighted", "weighted", *levels):
+                row[form] = blocks.cell(means.get(f"{figure}_{form}"))
+            if figure == "unseen_risk" and results.config["unseen"] == "each":
+                row |= dict.fromkeys(levels, "–")  # a run's one unseen client has no spread
+            rows.append(row)
+    legend = (
         "The first two columns are means over clients; p05 to p95 are percentiles within a run."
-    ]
-    return blocks.records_block("Over clients", records, lines, results.sweep.keys)
+    )
+    return table("Over clients", rows, legend)
 
 
 def _withheld_elsewhere(results: StoredStudy, shown: int) -> list[str]:

@@ -64,21 +64,20 @@ _TRAITS = {
 }
 
 
-def by_study(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
-    """Sort a log's entries by their study, in the order of the first of each."""
+def by_study(entries: Iterable[Entry]) -> dict[str, dict[str, Any]]:
+    """Return the `account` of each study in a log, in the order of their first entries."""
     studies: dict[str, list[Entry]] = {}
     for entry in entries:
         studies.setdefault(entry.get("study", ""), []).append(entry)
-    return studies
+    return {study: account(own) for study, own in studies.items()}
 
 
 def account(entries: Sequence[Entry]) -> dict[str, Any]:
     """Merge a study's entries. What has no words here appears under its place in the reply."""
     texts: dict[str, dict[str, None]] = {}
-    for place, found in (pair for entry in entries for pair in entry.get("texts", {}).items()):
+    for place, found in _items(entries, "texts"):
         texts.setdefault(_words(place, _TEXTS), {}).update(dict.fromkeys(found))
     whole = [entry for entry in entries if "asked" in entry]
-    own = {run: found for entry in entries for run, found in entry.get("own", {}).items()}
     asked = [entry["asked"] for entry in whole]
     refusals = (entry["refused"] + _kept_back(entry) for entry in whole if "refused" in entry)
     sizes = [rows for entry in whole for rows in entry.get("rows", ())]
@@ -93,14 +92,15 @@ def account(entries: Sequence[Entry]) -> dict[str, Any]:
         "numbers": _kinds(whole, "numbers"),
         "masked": _kinds(whole, "masked"),
         "fewest_rows": min(sizes, default=None),
-        "fingerprints": _distinct(
-            f"{site}: {key}"
-            for entry in whole
-            for site, key in entry.get("fingerprints", {}).items()
-        ),
+        "fingerprints": _distinct(f"{site}: {key}" for site, key in _items(whole, "fingerprints")),
         "refused": _distinct(refusals),
-        "own_figures": list(own.values()),
+        "own_figures": list(dict(_items(entries, "own")).values()),
     }
+
+
+def _items(entries: Iterable[Entry], field: str) -> list[Any]:
+    """Return the keys and values of a field in all entries that have it."""
+    return [pair for entry in entries for pair in entry.get(field, {}).items()]
 
 
 def _words(place: str, table: Mapping[str, str]) -> str:

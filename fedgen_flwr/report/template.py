@@ -13,7 +13,7 @@ BODY = """\
 {% endfor %}{% endmacro %}
 {% macro picture(shown) %}<figure>{% for panel in shown.panels %}
 <img alt="{{ panel.text }}" width="{{ panel.width }}" src="data:image/png;base64,{{ panel.data }}">
-{% endfor %}<figcaption>{{ shown.caption }}</figcaption></figure>{% endmacro %}
+{% endfor %}<figcaption>{{ shown.lines[0] }}</figcaption></figure>{% endmacro %}
 <header><h1>{{ question }}</h1>
 <p class="answer">{{ answer }}</p>
 <div class="beside"><div>
@@ -27,7 +27,7 @@ BODY = """\
 {% for section in sections %}<section id="part-{{ loop.index }}"><h2>{{ section.question }}</h2>
 {% for part in section.parts %}
 {% if part.panels is defined %}{{ picture(part) }}{% else %}{{ content(part) }}{% endif %}
-{% endfor %}{% for title, part in section.details %}<details><summary>{{ title }}</summary>
+{% endfor %}{% for part in section.details %}<details><summary>{{ part.title }}</summary>
 {% if part.panels is defined %}{{ picture(part) }}{% else %}{{ content(part) }}{% endif %}
 </details>{% endfor %}
 {% if loop.last and configuration %}<details><summary>The whole configuration</summary>

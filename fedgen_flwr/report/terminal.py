@@ -1,27 +1,21 @@
-"""Results and progress in a terminal. Users' text is never read as markup or as control codes."""
+"""Results and progress in a terminal."""
 
 import shlex
-import sys
 from pathlib import Path
 from typing import Any
 
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
-from rich.table import Table
-from rich.text import Text
 
 from clients.protocol.errors import Note
-from fedgen_flwr.report import blocks, comparisons, saved_model
+from fedgen_flwr.report import blocks, paper
 from fedgen_flwr.report.amounts import Amounts
-from fedgen_flwr.report.blocks import Block
+from fedgen_flwr.report.console import Block, echo, print_blocks, say, table
 from fedgen_flwr.report.effects import effects_block
-from fedgen_flwr.report.text import escape_unprintable, printable
 from fedgen_flwr.report.watcher import Watcher
 from fedgen_flwr.results.summary import Headline, Summary, duration
 
 _MOST_ROWS = 40
-_UNWRAPPED_WIDTH = 200
 _ROWS = {
     "empirical_risk": "training rows",
     "population_risk": "new rows",
@@ -29,68 +23,25 @@ _ROWS = {
 }
 
 
-def make_console(*, stderr: bool = False) -> Console:
-    """Return a console that does not wrap tables when its output is a file or a log."""
-    escape_unprintable(sys.stdout)
-    console = Console(stderr=stderr, highlight=False)
-    if not console.is_terminal and not console.is_jupyter:
-        console.width = _UNWRAPPED_WIDTH
-    return console
-
-
-def plain(text: str, style: str = "") -> Text:
-    """Return text that Rich will not interpret."""
-    return Text(printable(text), style)
-
-
-def say(console: Console, text: str, style: str = "") -> None:
-    """Print a line, leaving any wrapping to the terminal so that paths stay whole."""
-    console.print(plain(text, style), soft_wrap=True)
-
-
-def print_block(console: Console, block: Block, most_rows: int = _MOST_ROWS) -> None:
-    """Print a block, unless it is empty."""
-    if not (block.rows or block.lines):
-        return
-    console.print()
-    say(console, block.title, "bold")
-    if block.rows:
-        table = Table(
-            box=box.SIMPLE_HEAD,
-            show_edge=False,
-            pad_edge=False,
-            padding=(0, 1),
-            collapse_padding=True,
-        )
-        for heading in block.header:
-            table.add_column(plain(heading), overflow="fold")
-        for row in block.rows[:most_rows]:
-            table.add_row(*map(plain, row))
-        console.print(table)
-        if len(block.rows) > most_rows:
-            say(console, f"… and {len(block.rows) - most_rows} more rows, in the report.")
-    for line in block.lines:
-        say(console, line)
-
-
 def print_summary(
     console: Console, folder: Path, summary: Summary, *, certificates: bool = False
 ) -> None:
     """Print the closing tables of a study, finished or not."""
     if headline := summary.get("headline"):
-        _print_tables(console, headline, summary, certificates=certificates)
-        console.print()
+        print_blocks(*(one.cut(_MOST_ROWS, "the report") for one in _tables(headline, summary)))
+        if certificates:
+            print_blocks(blocks.certificates_block(headline, with_vacuous=True))
+        elif len(headline["certificates"]) + len(headline["withheld"]) > 1:
+            say(
+                console,
+                "\n`fedgen show --certificates` lists the other bounds, and those withheld.",
+            )
         _print_answer(console, headline)
-        console.print()
     if (status := summary["status"]) != "finished":
         counts = f"{summary['runs_finished']} of {summary['runs_planned']} runs are stored"
         share = f", about {summary['progress']:.0%} done" if "progress" in summary else ""
-        say(
-            console,
-            f"Status: {status}{share}; {counts}."
-            if summary["runs_planned"]
-            else f"Status: {status}.",
-        )
+        progress = f"{share}; {counts}" if summary["runs_planned"] else ""
+        say(console, f"Status: {status}{progress}.")
         if summary["error"]:
             say(console, f"Error: {summary['error']}", "red")
         if status != "running" and summary["runs_planned"] and "foreign" not in summary:
@@ -105,32 +56,25 @@ def print_summary(
         say(console, f"Next: {headline['next']}")
 
 
-def _print_tables(
-    console: Console, headline: Headline, summary: Summary, *, certificates: bool
-) -> None:
-    swept, amounts = summary["swept"], blocks.amounts_of(headline)
+def _tables(headline: Headline, summary: Summary) -> list[Block]:
+    swept, amounts = summary["swept"], Amounts(headline["risk_kind"])
     fit, legend = headline.get("coefficients", ()), headline.get("coefficients_legend", "")
-    for block in (
-        blocks.settings_block(headline, swept),
-        blocks.measures_block(headline, swept),
-        comparisons.methods_block(headline.get("methods", ()), swept, amounts),
-        comparisons.picks_block(headline.get("picked", ())),
-        blocks.clients_block(headline, summary["classes"]),
+    return [
+        blocks.settings_block(headline, swept, amounts),
+        blocks.measures_block(headline["settings"], summary, amounts),
+        paper.methods_block(headline.get("methods", ()), swept, amounts),
+        paper.picks_block(headline.get("picked", ())),
+        blocks.clients_block(headline, summary, amounts),
         effects_block(headline.get("effects", ())),
-        saved_model.weights_block(fit, legend),
-        Block("Advice", lines=headline["advice"][:_MOST_ROWS]),
+        paper.weights_block(fit, legend),
+        Block("Advice", headline["advice"][:_MOST_ROWS]),
         blocks.model_block(headline),
-    ):
-        print_block(console, block)
-    if certificates:
-        print_block(console, blocks.certificates_block(headline, with_vacuous=True))
-    elif len(headline["certificates"]) + len(headline["withheld"]) > 1:
-        console.print()
-        say(console, "`fedgen show --certificates` lists the other bounds, and those withheld.")
+    ]
 
 
 def _print_answer(console: Console, headline: Headline) -> None:
     """The answer comes last, where a terminal's reader is."""
+    console.print()
     if "question" in headline:
         say(console, f"{headline['question']}.")
     say(console, headline["finding"], "bold")
@@ -139,13 +83,12 @@ def _print_answer(console: Console, headline: Headline) -> None:
         say(console, sentence)
     for warning in headline.get("warnings", ()):
         say(console, warning, "yellow")
+    console.print()
 
 
-def print_forecast(console: Console, forecast: dict[str, Any]) -> None:
+def print_forecast(forecast: dict[str, Any]) -> None:
     """Print what a dry run found."""
-    for note in forecast["notes"]:
-        say(console, note)
-    settings = forecast["settings"]
+    echo(*forecast["notes"])
     count = forecast["extra_runs"]
     extra = f" and {count:,} more for comparison" if count else ""
     lines = [
@@ -156,7 +99,8 @@ def print_forecast(console: Console, forecast: dict[str, Any]) -> None:
         f"It would need about {forecast['stack_gigabytes']:.2g} GB for models and up to "
         f"{forecast['cache_gigabytes']:.2g} GB for features, beside the program and the data.",
     ]
-    print_block(console, blocks.records_block("Settings", settings, lines, list(settings[0])))
+    rows = [blocks.key_cells(setting, setting) for setting in forecast["settings"]]
+    print_blocks(table("Settings", rows, *lines))
 
 
 class TerminalWatcher(Watcher):
@@ -182,9 +126,9 @@ class TerminalWatcher(Watcher):
         self._bar.update(self._task, completed=share)
         if self._console.is_terminal or self._console.is_jupyter:
             self._bar.start()
-        elif (tenths := int(10 * share)) > self._tenths and (
-            left := self._bar.tasks[0].time_remaining or 0
-        ) > 5:
+            return
+        tenths, left = int(10 * share), self._bar.tasks[0].time_remaining or 0
+        if tenths > self._tenths and left > 5:
             self._tenths = tenths
             say(self._console, f"{share:.0%} done, about {left:.0f} s left")
 

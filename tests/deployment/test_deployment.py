@@ -180,7 +180,7 @@ def test_bad_input_at_the_sites_exits_2(federation):
     ("file", "content", "complaint"),
     [
         ("site.key", site_keys()[0], "does not accept this site's key"),
-        ("ca.crt", server_credentials("localhost").authority, "CERTIFICATE_VERIFY_FAILED"),
+        ("ca.crt", server_credentials("localhost")["ca.crt"], "CERTIFICATE_VERIFY_FAILED"),
     ],
     ids=["an unregistered key", "a wrong authority"],
 )

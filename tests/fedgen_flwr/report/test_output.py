@@ -34,11 +34,24 @@ def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
     assert "\\u0141ód\\u017a" in shown.decode("cp1252")
 
 
+def test_a_name_is_not_read_as_markup_or_as_an_emoji():
+    name = "[bold]a:smile:"
+    run(dataset=renamed(name), **HOSPITALS, features=0)
+    lines = command("show").out.splitlines()
+    assert any(line.startswith(name) for line in lines)  # in a table
+    assert any(line.startswith(f"Clients: {name}") for line in lines)
+
+
 def test_no_figure_draws_a_box_for_a_chinese_name():
     results = run(dataset=renamed("北京"), **HOSPITALS, features=0)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Glyph")
         assert "北京" in results.report().read_text("utf-8")
+
+
+def test_the_rate_is_drawn_with_the_margin_that_tuning_picked():
+    results = small(R=[1, 2], margin=[0.1, 0.3], tune="margin")
+    assert (results.report().parent / "figures/rate.png").exists()
 
 
 def test_a_full_disk_leaves_no_part_of_the_predictions(tmp_path, monkeypatch):

@@ -1,0 +1,182 @@
+"""Figures with a line or a row for each name in the data: a client, a class or an input."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import LogLocator
+
+from clients.protocol.arrays import Array
+from fedgen_flwr.analysis.breakdowns import MOST_LISTED_CLIENTS, over_trials
+from fedgen_flwr.analysis.claims import ChosenSetting
+from fedgen_flwr.report.amounts import Amounts, at
+from fedgen_flwr.report.drawing import COLOURS, MARKERS, label_errors
+from fedgen_flwr.report.effects import per_step
+from fedgen_flwr.report.picture import Picture
+from fedgen_flwr.results.cards import ModelCard
+
+_CALIBRATION = ("calibration", "Calibration", "predicted probability", "observed share")
+_CURVES = {
+    "auc": ("roc", "ROC curves", "1 − specificity", "sensitivity"),
+    "calibration": _CALIBRATION,
+    "calibration_slope": _CALIBRATION,
+}
+"""For each metric that has a curve: its file's name, its title, and the labels of x and y."""
+_MOST_CURVES = 6
+_MOST_BARS = 8
+_MOST_CLASSES = 13
+_MOST_ROWS = 60
+_WIDEST_ODDS = 1e100  # a logarithmic axis overflows towards 1e300
+_LONGEST_LABEL = 200
+
+
+def pictures(chosen: ChosenSetting) -> Iterator[Picture]:
+    """Yield the pictures that the chosen setting has the data for."""
+    results, say = chosen.study, Amounts(chosen.study.risk_kind)
+    classes = results.summary["classes"]
+    if counts := results.summary.get("class_counts"):
+        yield _classes(np.array(counts), classes)
+    if len(results.curves):
+        for metric, points in chosen.rows_in(results.curves).groupby("metric"):
+            if metric == "calibration" or (metric in _CURVES and len(classes) == 2):
+                yield _curves(points, at(chosen.labels), *_CURVES[metric])
+    clients, are_named = chosen.clients.dropna(subset="risk"), "guess_risk" in chosen.clients
+    if len(clients) and (are_named or "unseen_risk" in results.sweep.figures):
+        yield _over_clients(clients, at(chosen.labels), say)
+    if are_named and not results.foreign and 1 < clients["client"].nunique() <= MOST_LISTED_CLIENTS:
+        yield _by_site(chosen, clients, say)
+
+
+def _curves(points: pd.DataFrame, where: str, name: str, title: str, x: str, y: str) -> Picture:
+    """Each client's curve and that of all, which has the name '', as means over the runs."""
+    rest = ", on rows that did not train, as means over the runs."
+    picture = Picture(name, title + where, rest, size=(4.2, 4.8))
+    # A client that trains in some runs is drawn from those alone.
+    points = points[points["unseen"] == points.groupby("client")["unseen"].transform("min")]
+    points = points.assign(x=points["x"] * points["weight"], y=points["y"] * points["weight"])
+    sums = points.groupby(["client", "point"])[["x", "y", "weight"]].sum().query("weight > 0")
+    means = sums.div(sums["weight"], axis=0)
+    overall, *clients = means.index.unique("client")
+    shown = picture.first(_MOST_CURVES, clients, "clients")
+    (axes,) = picture.panels
+    axes.plot([0, 1], [0, 1], ":", color="grey", linewidth=1)
+    for client, colour in [*zip(shown, COLOURS, strict=False), (overall, "black")]:
+        own = means.loc[client]
+        size, width = 3 if len(own) < 20 else 0, 1.2 if client else 2
+        axes.plot(own["x"], own["y"], "o-", color=colour, markersize=size, linewidth=width)
+    axes.set(xlabel=x, ylabel=y, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), aspect="equal")
+    names, fonts = picture.drawable([*shown, "all clients"])
+    picture.figure.legend(
+        axes.lines[1:],
+        names,
+        loc="outside lower center",
+        ncols=2,
+        prop={"family": fonts, "size": 8},
+    )
+    return picture
+
+
+def _by_site(chosen: ChosenSetting, clients: pd.DataFrame, say: Amounts) -> Picture:
+    """Each site's error with its interval: in the federation, left out, and alone."""
+    sites = sorted(clients["client"].unique())
+    roles = clients["role"].map({"participant": "took part", "unseen": "left out"})
+    kinds = list(clients.groupby(roles))[::-1]
+    if "alone" in chosen.baselines:
+        kinds.append(("trained alone", chosen.baselines["alone"]))
+    picture = Picture(
+        "left-out" if "left_out" in clients else "sites",
+        f"Each site's {say.noun}{at(chosen.labels)}, on its rows that did not train",
+        size=(4.2, 1.2 + 0.2 * (len(kinds) + 0.5) * len(sites)),
+    )
+    (axes,) = picture.panels
+    for index, (heading, rows) in enumerate(kinds):
+        found = {
+            name: over_trials(chosen.study, own, "risk") for name, own in rows.groupby("client")
+        }
+        mean, low, high = np.array([(one.mean, one.low, one.high) for one in found.values()]).T
+        places = [sites.index(name) + 0.22 * (index - (len(kinds) - 1) / 2) for name in found]
+        axes.errorbar(
+            mean, places, xerr=[mean - low, high - mean], fmt=MARKERS[index], color=COLOURS[index],
+            markersize=4, label=heading,
+        )  # fmt: skip
+    if chosen.study.sweep.has_intervals:
+        picture.caption += " Bars are 95% intervals."
+    picture.name_rows(sites)
+    axes.set_ylim(len(sites) - 0.4, -0.6)
+    label_errors(axes.xaxis, "risk", say)
+    return picture
+
+
+def _over_clients(clients: pd.DataFrame, where: str, say: Amounts) -> Picture:
+    """The distribution of the risk over clients, and the worst served."""
+    title = (
+        f"The {say.noun} over clients{where}: participants on their held-out rows, unseen clients "
+        "on all of theirs"
+    )
+    picture = Picture("clients", title, panels=2, size=(7, 2.8))
+    spread, worst = picture.panels
+    colours = {"participant": COLOURS[0], "unseen": COLOURS[1]}
+    for role, rows in clients.groupby("role"):
+        spread.ecdf(rows["risk"], label=role, color=colours[role])
+    if clients["run"].nunique() > 1:
+        picture.caption += " The curves count each client once in every run."
+    # A dealt client is another one in each trial, so only named clients are averaged.
+    if "guess_risk" not in clients:
+        clients = clients[clients["run"] == clients["run"].iloc[0]]
+    top = clients.groupby(["client", "role"])["risk"].mean().nlargest(_MOST_BARS)[::-1]
+    worst.barh(range(len(top)), top, color=[colours[role] for _, role in top.index])
+    picture.name_rows([name for name, _ in top.index])
+    for axes in picture.panels:
+        label_errors(axes.xaxis, "risk", say)
+    spread.set(xlabel=f"a client's {say.noun}", ylabel="share of clients at or below")
+    worst.set(xlabel=f"{say.noun} of the worst-served clients")
+    return picture
+
+
+def _classes(counts: Array, classes: Sequence[str]) -> Picture:
+    """How many rows of each class the clients have, from `counts` [clients, classes]."""
+    title = f"The classes of {len(counts)} clients of the first run"
+    picture = Picture("classes", title, size=(4.5, 2.8))
+    (axes,) = picture.panels
+    image = axes.imshow(counts.T, aspect="auto", cmap="Blues", interpolation="none", vmin=0)
+    picture.figure.colorbar(image, label="rows")
+    picture.name_rows(classes, 16, step=math.ceil(len(classes) / _MOST_CLASSES))
+    axes.set(xlabel="client", ylabel="class")
+    axes.locator_params("x", nbins=10, integer=True)
+    return picture
+
+
+def forest_plot(card: ModelCard) -> Iterator[Picture]:
+    """Yield the plot of the effects that have an interval, if any has."""
+    has_odds, estimated = bool(card.schema.classes), per_step(card).dropna(subset="p_value")
+    shown, name = estimated, "odds ratio" if has_odds else "difference"
+    if has_odds:
+        shown = shown[(shown["low"] > 1 / _WIDEST_ODDS) & (shown["high"] < _WIDEST_ODDS)]
+    shown = shown.iloc[:_MOST_ROWS]
+    if not (count := len(shown)):
+        return
+    title, rest = f"Each {name} with its 95% interval", ". The dotted line is no effect."
+    if count < len(estimated):
+        rest += f" It shows {count} of the {len(estimated)} estimates; the table has all."
+    picture = Picture("coefficients", title, rest, size=(4.6, 0.9 + 0.34 * count))
+    (axes,) = picture.panels
+    value, low, high = shown[["effect", "low", "high"]].to_numpy().T
+    bars = [value - low, high - value]
+    axes.errorbar(value, range(count), xerr=bars, fmt="s", color=COLOURS[0], markersize=4)
+    axes.axvline(int(has_odds), linestyle=":", color="grey", linewidth=1)
+    if has_odds:
+        axes.set_xscale("log")
+        multiples = (1, 2, 5) if high.max() < 1000 * low.min() else (1,)
+        axes.xaxis.set_major_locator(LogLocator(subs=multiples))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")
+    picture.name_rows(list(map(_label, shown["input"], shown["reference"])), _LONGEST_LABEL)
+    axes.set(xlabel=name, ylim=(count - 0.4, -0.6))
+    yield picture
+
+
+def _label(name: str, reference: str) -> str:
+    """Shorten a long name in its middle, since the step or the category is at its end."""
+    name = name if len(name) <= 36 else f"{name[:18]}…{name[-17:]}"
+    return f"{name}\n(against {reference[:26]})" if reference else name
