@@ -1,7 +1,6 @@
 """Dividing all of a pool's rows among the clients, through flwr-datasets' partitioners."""
 
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ def split_rows(pool: Pool, deal: Partition, trial: int) -> dict[str, Array]:
     """Return the rows of each client and of each unseen one, by its name and in a random order."""
     # A split takes a fraction of a second, and settings that differ in other keys share it.
     what = (deal.seed, deal.partition, deal.K, deal.unseen, deal.alpha, deal.classes_per_client)
-    key = (pool.dataset.fingerprint, pool.classes, *what, trial)
+    key = (pool.dataset.fingerprint, pool.classes, len(pool.train), *what, trial)
     names = dealt_names(deal.K) + dealt_names(deal.unseen, unseen=True)
     parts = _splits.get(key, lambda: _split(pool, deal, trial), _KEPT_ROWS)
     return dict(zip(names, parts, strict=True))
@@ -84,7 +83,7 @@ def _partitioner(deal: Partition, count: int, rows: int, rng: np.random.Generato
 def _stored_parts(path: str, in_use: Array, count: int, rows: int) -> list[Array]:
     """Read [2, entries]: a partition's number, and one of its rows in the training split."""
     try:
-        numbers, members = np.load(Path(path), allow_pickle=False)
+        numbers, members = np.load(path, allow_pickle=False)
     except (OSError, ValueError):
         raise InputError(
             f"partition={path!r} cannot be read. Put it back, or give the Partitioner again."

@@ -12,6 +12,7 @@ from scipy import stats
 from clients.data import caches
 from clients.data.dataset import Dataset, Labels
 from clients.data.split import dealing, row_sets
+from clients.data.split.partitioners import split_rows
 from clients.data.split.pool import Pool
 from clients.data.split.synthetic import unit_noise
 from clients.protocol.data import Scaling
@@ -159,3 +160,11 @@ def test_concurrent_workers_decode_once_and_a_damaged_cache_is_rebuilt(tmp_path,
     assert {dataset.digest() for dataset in loaded} == {loaded[0].digest()}
     next(tmp_path.glob("*.rows")).write_bytes(b"cut short")
     assert caches.cached("key", decode).digest() == loaded[0].digest()
+
+
+def test_a_division_of_all_rows_has_the_reserved_slice_only_if_that_trains():
+    dataset = Dataset(np.zeros((200, 2)), Labels.of(np.arange(200) % 2), fingerprint="one table")
+    for trains_on_slice in (True, False):
+        pool = Pool(dataset, "all", trains_on_slice=trains_on_slice)
+        parts = split_rows(pool, Partition(partition="unequal", K=3), 0)
+        assert sorted(np.concatenate([*parts.values()])) == list(pool.train)
