@@ -1,6 +1,7 @@
 """What a node finds out before any training: whether runs can work, and how well."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +25,7 @@ _SAMPLE_ROWS = 200
 
 def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...]:
     """Build each run's learner, and refuse now a deal that would fail in a later trial."""
-    deal_notes = _check_deals(workspace, request)
+    deal_notes = list(_check_deals(workspace, request))
     infos: dict[object, ModelInfo] = {}
     speeds: dict[object, Speed] = {}
     for run in {(run.training.model, run.training.hidden): run for run in request.runs}.values():
@@ -40,7 +41,8 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
         if request.asks == "speed" and kind not in speeds:
             speeds[kind] = speed_of(workspace, run)
         notes = (*deal_notes, *_kernel_warnings(workspace, run), *learner_notes(learner))
-        notes += _memory_warnings(workspace, run)
+        if not (encoded := workspace.encoded(run)).is_kept:
+            notes += (_memory_warning(encoded.bytes_needed),)
         infos[run.task, run.training] = ModelInfo(
             learner.layout,
             learner.device,
@@ -56,7 +58,7 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
             factory=_importable_name(workspace.site.learner),
             takes_plain_steps=learner.takes_plain_steps,
             family_title=learner.family.title,
-            feature_bytes=workspace.encoded(run).bytes_needed,
+            feature_bytes=encoded.bytes_needed,
             sums_size=learner.sums_size or learner.layout.size**2,
         )
     return tuple(infos[run.task, run.training] for run in request.runs)
@@ -89,24 +91,24 @@ def _importable_name(factory: object) -> str:
     return f"{module}:{name}" if factory and name.isidentifier() else ""
 
 
-def _check_deals(workspace: Workspace, request: Inspect) -> list[Note]:
-    """Deal every trial's rows now, so that no study fails half-way. Return what to tell."""
-    notes = []
-    for deal in dict.fromkeys(run.deal for run in request.runs):
-        if deal.partition == "dirichlet" or (workspace.setup.known and deal.partition == "iid"):
-            for trial in range(request.trials):
-                dealt = workspace.dealt(replace(request.runs[0], deal=deal, trial=trial))
-                dealt.rows_of(dealt_names(1)[0], deal.n)
-        if deal.partition == "dirichlet" and workspace.pool:
-            trials = range(request.trials)
-            if any(was_redrawn(workspace.pool, deal, trial, workspace.known) for trial in trials):
-                text = (
-                    f"At K={deal.K}, n={deal.n} and alpha={deal.alpha:g}, the clients of some "
-                    "trials asked for more rows of a class than there are, and were drawn again. "
-                    "That leaves out the most one-sided federations; a lower K or n avoids it."
-                )
-                notes.append(Note(text))
-    return notes
+def _check_deals(workspace: Workspace, request: Inspect) -> Iterator[Note]:
+    """Deal every trial's rows now, so that no study fails half-way. Yield what to tell."""
+    pool, trials = workspace.pool, range(request.trials)
+    for deal, run in {run.deal: run for run in request.runs}.items():
+        is_dirichlet = deal.partition == "dirichlet"
+        if is_dirichlet or (workspace.setup.known and deal.partition == "iid"):
+            for trial in trials:
+                workspace.dealt(replace(run, trial=trial)).rows_of(dealt_names(1)[0], deal.n)
+        if (
+            is_dirichlet
+            and pool
+            and any(was_redrawn(pool, deal, t, workspace.known) for t in trials)
+        ):
+            yield Note(
+                f"At K={deal.K}, n={deal.n} and alpha={deal.alpha:g}, the clients of some "
+                "trials asked for more rows of a class than there are, and were drawn again. "
+                "That leaves out the most one-sided federations; a lower K or n avoids it."
+            )
 
 
 def _is_pretrained(learner: Learner) -> bool:
@@ -119,12 +121,12 @@ def _is_pretrained(learner: Learner) -> bool:
 
 
 def _share_a_history(first: Array, second: Array) -> bool:
+    """Whether one tensor under two seeds has more in common than a constant that was typed."""
     same = first == second
-    # Whole numbers that the seed draws, such as an order or a mask, often agree by chance.
-    if not same.all() and not (first % 1).any():
-        same[:] = False
-    # Among millions of single-precision draws, a few agree by chance, as they do at other places.
-    if not same.all() and same.sum() <= 5 + 2 * (first[1:] == second[:-1]).sum():
+    # Whole numbers that the seed draws, such as an order or a mask, often agree by chance. So do a
+    # few among millions of single-precision draws, as they do at other places.
+    by_chance = 5 + 2 * (first[1:] == second[:-1]).sum()
+    if not same.all() and (not (first % 1).any() or same.sum() <= by_chance):
         same[:] = False
     fixed = np.unique(first[same])
     is_typed = len(fixed) <= 1 and all(np.isclose(float(f"{v:.2g}"), v, 1e-6, 0) for v in fixed)
@@ -134,21 +136,16 @@ def _share_a_history(first: Array, second: Array) -> bool:
     first, second = first[~same], second[~same]
     if len(first) < 8 or not (np.ptp(first) and np.ptp(second)):
         return False
-    return bool(
-        np.arctanh(0.999999 * np.corrcoef(first, second)[0, 1]) > 6 / (len(first) - 3) ** 0.5
-    )
+    fishers_z = np.arctanh(0.999999 * np.corrcoef(first, second)[0, 1])
+    return fishers_z > 6 / (len(first) - 3) ** 0.5
 
 
-def _memory_warnings(workspace: Workspace, run: Run) -> tuple[Note, ...]:
-    if (encoded := workspace.encoded(run)).is_kept:
-        return ()
-    enough = math.ceil(10 * encoded.bytes_needed / CACHE_SHARE / 1e9) / 10
-    return (
-        warning(
-            f"the rows' features take {encoded.bytes_needed / 1e9:.2g} GB, more than the key "
-            f"memory allows, so they are computed again whenever they are used. memory={enough:g} "
-            "would keep them, which is faster and changes no result."
-        ),
+def _memory_warning(needed: int) -> Note:
+    enough = math.ceil(10 * needed / CACHE_SHARE / 1e9) / 10
+    return warning(
+        f"the rows' features take {needed / 1e9:.2g} GB, more than the key memory allows, so they "
+        f"are computed again whenever they are used. memory={enough:g} would keep them, which is "
+        "faster and changes no result."
     )
 
 
@@ -185,31 +182,21 @@ def _check_row_gradients(workspace: Workspace, run: Run) -> None:
         )
 
 
-def _kernel_warnings(workspace: Workspace, run: Run) -> list[Note]:
-    features = workspace.learner(run).encoder
-    if (
-        not isinstance(features, FourierFeatures)
-        or workspace.pool is None
-        or workspace.rows is None
-    ):
-        return []
-    sample = workspace.pool.train[:: -(-len(workspace.pool.train) // _SAMPLE_ROWS)]
-    x = (
-        Standardise(run.task.scaling)(workspace.rows.x[sample])
-        .reshape(len(sample), -1)
-        .astype(float)
-    )
+def _kernel_warnings(workspace: Workspace, run: Run) -> Iterator[Note]:
+    """Warn of a `gamma` under which typical rows are all alike, or have nothing in common."""
+    features, pool, rows = workspace.learner(run).encoder, workspace.pool, workspace.rows
+    if not (isinstance(features, FourierFeatures) and pool and rows):
+        return
+    sample = pool.train[:: math.ceil(len(pool.train) / _SAMPLE_ROWS)]
+    x = Standardise(run.task.scaling)(rows.x[sample]).reshape(len(sample), -1).astype(float)
     squares = (x * x).sum(axis=1)
     distances = (squares[:, None] + squares - 2 * x @ x.T)[np.triu_indices(len(x), 1)]
     if not len(distances) or (median := np.median(distances)) < 1e-9:
-        return []
+        return
     kernel = np.exp(-features.gamma * median)
-    if 1e-4 < kernel < 0.999:
-        return []
     effect = "memorises rows and barely generalizes" if kernel < 0.5 else "cannot tell rows apart"
-    return [
-        warning(
+    if not 1e-4 < kernel < 0.999:
+        yield warning(
             f"gamma={features.gamma:g} makes the kernel degenerate. It is {kernel:.1g} "
             f"between typical rows, so the model {effect}. Try gamma={1 / median:.1g}."
         )
-    ]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import mode
 
 from clients.protocol.data import Column, DataSpec, Repeats, Scaling, Schema, sorted_labels
 from clients.protocol.errors import InputError, as_typed, listing
@@ -26,8 +27,8 @@ class DataSummary:
     @cached_property
     def clients(self) -> dict[str, ClientInfo]:
         """The clients that the data name, sorted by name."""
-        infos = [info for description in self.descriptions for info in description.clients]
-        return {info.name: info for info in sorted(infos, key=lambda info: info.name)}
+        infos = {info.name: info for site in self.descriptions for info in site.clients}
+        return dict(sorted(infos.items()))
 
     @cached_property
     def site_of(self) -> dict[str, Description]:
@@ -112,15 +113,15 @@ def _merge_schemas(sites: Sequence[Description], data: DataSpec) -> Schema:
     def outline(site: Description) -> tuple[tuple[object, ...], Scaling | None]:
         return tuple(c.name for c in site.schema.columns) or site.schema.shape, site.scaling
 
-    usual = Counter(map(outline, sites)).most_common(1)[0][0]
+    usual = mode(map(outline, sites))
     for site in sites:
-        if (own := outline(site)) != usual:
-            extra, lacking = (
-                [n for n in a[0] if n not in b[0]] for a, b in ((own, usual), (usual, own))
-            )
-            difference = f"rows of shape {own[0]} where the others have {usual[0]}"
+        if outline(site) != usual:
+            own, others = outline(site)[0], usual[0]
+            difference = f"rows of shape {own} where the others have {others}"
             if site.schema.columns:
-                difference = f"extra columns [{listing(extra)}] and lacks [{listing(lacking)}]"
+                extra = listing(name for name in own if name not in others)
+                lacking = listing(name for name in others if name not in own)
+                difference = f"extra columns [{extra}] and lacks [{lacking}]"
             raise InputError(f"Site {site.site} has {difference}. Give all sites the same form.")
     if data.dictionary:
         return sites[0].schema
@@ -131,7 +132,7 @@ def _merge_schemas(sites: Sequence[Description], data: DataSpec) -> Schema:
 
 def _merge_column(sites: Sequence[Description], index: int) -> Column:
     columns = {site.site: site.schema.columns[index] for site in sites}
-    name = next(iter(columns.values())).name
+    name = sites[0].schema.columns[index].name
     numeric, textual = (
         [s for s, c in columns.items() if c.kind == k] for k in ("number", "category")
     )

@@ -1,6 +1,5 @@
 """Encoded rows, computed when first needed and shared by all runs and threads of a process."""
 
-import itertools
 import math
 import threading
 
@@ -21,10 +20,11 @@ class Encoded:
 
     def __init__(self, rows: Rows, encoder: Encoder, room: int) -> None:
         self._raw, self._encoder = rows.x, encoder
-        self._room, self._number = room, next(_numbers)
+        self._room = room
+        self._name = object()  # stands for it in `_grams`, which must not keep its rows alive
         sample = encoder(rows.x[:1])
         self.block_rows = max(1, _BLOCK_VALUES // max(sample.size, rows.x[0].size))
-        self.bytes: int = rows.x.nbytes
+        self.bytes = rows.x.nbytes
         self.row_bytes = sample.nbytes
         size = rows.usable * sample.nbytes
         self.bytes_needed = self.bytes + size
@@ -85,7 +85,7 @@ class Encoded:
             table, places = self.locate(index)
             return gram_matrix(table.reshape(len(table), -1), places)
 
-        return _grams.get((self._number, index.tobytes()), multiply, self._room // 2)
+        return _grams.get((self._name, index.tobytes()), multiply, self._room // 2)
 
     def gram_block(self, index: Array, positions: Array) -> Array:
         """Return `gram(index[positions])`, cut from the matrix of all of `index`."""
@@ -102,7 +102,6 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
     return room[-room.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
 
 
-_numbers = itertools.count()
 _grams: Cache[Array] = Cache(lambda gram: gram.nbytes + 8 * len(gram) + 500)
 _encodings: Cache[Encoded] = Cache(lambda encoding: encoding.bytes)
 

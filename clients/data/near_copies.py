@@ -6,9 +6,8 @@
 import numpy as np
 
 from clients.data.cell_rule import count_cells, secret_generator
-from clients.protocol import cells
 from clients.protocol.arrays import Array
-from clients.protocol.cells import Counts
+from clients.protocol.cells import Counts, inputs_to_leave_out
 from clients.protocol.data import Scaling, Schema
 from clients.protocol.near_copies import near_copies_to_leave_out, residuals_of_suspects
 
@@ -33,7 +32,7 @@ def usual_span(x: Array, whose: Array | None, scaling: Scaling, least: int) -> A
     _, basis = _singular_vectors(rows)
     if len(np.unique(people)) < max(least, 2 * len(basis)):
         basis = basis[:0]
-    return np.asarray(basis.T @ basis)
+    return basis.T @ basis
 
 
 def residual_products(x: Array, whose: Array | None, scaling: Scaling, residuals: Array) -> Array:
@@ -46,7 +45,7 @@ def residual_products(x: Array, whose: Array | None, scaling: Scaling, residuals
     is_step = (abs(values - steps) < _ROUNDING) & (abs(steps) <= 1)
     signs = np.where(is_step, steps, secret_generator(x).choice([-1, 1], values.shape))
     signs *= np.sqrt(_shares(abs(signs), whose))
-    return np.asarray(signs.T @ signs)
+    return signs.T @ signs
 
 
 def _in_steps(x: Array, scaling: Scaling) -> Array:
@@ -61,7 +60,7 @@ def _leverages(rows: Array, people: Array) -> Array:
     """Return each row's leverage in a regression in which each person has a weight of 1."""
     weights = _shares(np.ones((len(rows), 1)), people)
     left, _ = _singular_vectors(np.sqrt(weights) * rows)
-    return np.asarray((left**2 / weights).sum(axis=1))
+    return (left**2 / weights).sum(axis=1)
 
 
 def _shares(marks: Array, whose: Array | None) -> Array:
@@ -71,7 +70,7 @@ def _shares(marks: Array, whose: Array | None) -> Array:
     _, person = np.unique(whose, return_inverse=True)
     totals = np.zeros_like(marks)
     np.add.at(totals, person, marks)
-    return np.asarray(marks / totals[person].clip(1))
+    return marks / totals[person].clip(1)
 
 
 def _singular_vectors(rows: Array) -> tuple[Array, Array]:
@@ -86,7 +85,7 @@ def left_out_alone(
 ) -> list[int]:
     """Return the inputs that a site without masks leaves out, by all the server's steps."""
     counts = Counts(*count_cells(x, y, whose, schema))
-    left_out = cells.inputs_to_leave_out(counts, schema, least)
+    left_out = inputs_to_leave_out(counts, schema, least)
     residuals = residuals_of_suspects(usual_span(x, whose, scaling, least), left_out)
     return left_out + near_copies_to_leave_out(
         residual_products(x, whose, scaling, residuals), least

@@ -13,13 +13,15 @@ from clients.protocol.messages import Describe, Description
 def as_it_may_leave(reply: Description, request: Describe, site: Site) -> Description:
     """Keep rare classes, small counts and notes that may quote a cell at the site."""
     policy = site.policy
-    is_masked = not site.unseen and (request.for_secure_sums or bool(policy and policy.secure_sums))
+    is_masked = not site.unseen and (request.for_secure_sums or (policy and policy.secure_sums))
     if policy:
         reply = replace(
             _without_rare_classes(reply, request, policy),
             notes=_notes(reply),
             has_policy=True,
-            budget=_budget(site, policy, request.study),
+            budget=(policy.epsilon, site.records.spent(request.study))
+            if policy.has_budget
+            else None,
             mask_key=public_key(site),
             secure_sums=() if site.unseen else policy.secure_sums,
         )
@@ -29,10 +31,6 @@ def as_it_may_leave(reply: Description, request: Describe, site: Site) -> Descri
         votes = tuple(reply.rows * (rows == most) for rows in reply.class_rows)
         reply = replace(_without_shares(reply), class_rows=votes, mask_key=public_key(site))
     return reply
-
-
-def _budget(site: Site, policy: Policy, study: str) -> tuple[float, float] | None:
-    return (policy.epsilon, site.records.spent(study)) if policy.has_budget else None
 
 
 def _without_rare_classes(reply: Description, request: Describe, policy: Policy) -> Description:

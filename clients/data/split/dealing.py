@@ -51,29 +51,32 @@ def deal_rows(pool: Pool, deal: Partition, trial: int, known: Array | None = Non
     # Validation rows come from the training split, even where the test split is reported.
     own = replace(deal, population="held-out") if deal.validation else deal
     deal_to = with_validation(_deal_training_split(pool, own, trial, known), deal)
-    return _with_test_rows(deal_to, pool, deal, trial) if deal.population == "test" else deal_to
+    if deal.population != "test":
+        return deal_to
+    test = stream(deal.seed, Purpose.TEST_DEAL, trial).permutation(pool.test)
+    return lambda name, n: deal_to(name, n)._replace(held=_block(test, name, len(test) // deal.K))
 
 
 def _deal_training_split(pool: Pool, deal: Partition, trial: int, known: Array | None) -> RowsOf:
     fresh = np.ones(len(pool.y), bool) if known is None else ~known
-    dealer = {"iid": _iid, "dirichlet": _dirichlet, "natural": _natural}.get(deal.partition, _split)
+    dealer = {"iid": _iid, "dirichlet": _dirichlet}.get(deal.partition, _own_rows)
     deal_to = dealer(pool, deal, trial, fresh)
 
     def rows_of(name: str, n: int) -> ClientRows:
-        dealt = deal_to(name, n)
+        train, held, _ = deal_to(name, n)
         if n and deal.in_time:  # a table's rows are sorted by time when it is read
-            earliest, latest = np.split(np.sort(np.append(dealt.train, dealt.held)), [n])
-            dealt = ClientRows(earliest, latest[fresh[latest]])
+            train, latest = np.split(np.sort(np.append(train, held)), [n])
+            held = latest[fresh[latest]]
         if n:
-            dealt = ClientRows(dealt.train, dealt.held[: deal.spare])
+            held = held[: deal.spare]
         needs_rows = deal.population != "test" and (deal.holds_out or deal.validation)
-        if not len(dealt.held) and (needs_rows or not n):
+        if not len(held) and (needs_rows or not n):
+            beside = "" if known is None else ", beside those that the first model trained on"
             raise InputError(
-                f"Client {name} has no rows left to measure its risk on"
-                + ("" if known is None else ", beside those that the first model trained on")
-                + ". Lower K, n or unseen, or set population=test."
+                f"Client {name} has no rows left to measure its risk on{beside}. Lower K, n or "
+                "unseen, or set population=test."
             )
-        return dealt
+        return ClientRows(train, held)
 
     return rows_of
 
@@ -81,7 +84,9 @@ def _deal_training_split(pool: Pool, deal: Partition, trial: int, known: Array |
 def known_rows(dataset: Dataset, records: Sequence[TrainedRows]) -> Array | None:
     """Mark the rows that a model was trained on, by dealing them again; None if it had others."""
     known = None
-    for record in (record for record in records if dataset.fingerprint in record.fingerprints):
+    for record in records:
+        if dataset.fingerprint not in record.fingerprints:
+            continue
         on_slice = record.deal.trains_on_slice
         pool = Pool(dataset, record.classes, partial=True, trains_on_slice=on_slice)
         # Dealt as if for the test split, which asks for no held-out rows.
@@ -98,6 +103,11 @@ def known_rows(dataset: Dataset, records: Sequence[TrainedRows]) -> Array | None
 
 def _number(name: str) -> int:
     return int(name.rpartition("-")[2])
+
+
+def _block(rows: Array, name: str, size: int) -> Array:
+    """Return a numbered client's part of rows that are cut into blocks of one size."""
+    return rows[_number(name) * size :][:size]
 
 
 def _leaving_fresh_rows(order: Array, fresh: Array, trained: int, needed: int) -> Array:
@@ -119,28 +129,23 @@ def _iid(pool: Pool, deal: Partition, trial: int, fresh: Array) -> RowsOf:
     share = len(rest) // deal.K
 
     def rows_of(name: str, n: int) -> ClientRows:
-        k = _number(name)
-        if n == 0:
-            return ClientRows(order[:0], unseen[k * size : (k + 1) * size])
-        return ClientRows(order[k * n : (k + 1) * n], rest[k * share : (k + 1) * share])
+        held = _block(rest, name, share) if n else _block(unseen, name, size)
+        return ClientRows(_block(order, name, n), held)
 
     return rows_of
 
 
-def _natural(pool: Pool, deal: Partition, trial: int, fresh: Array) -> RowsOf:
+def _own_rows(pool: Pool, deal: Partition, trial: int, fresh: Array) -> RowsOf:
+    """Cut in two the rows that the data, or a division of all rows, give to each client."""
+    parts = {} if deal.partition == "natural" else split_rows(pool, deal, trial)
+
     def rows_of(name: str, n: int) -> ClientRows:
-        order = stream(deal.seed, Purpose.DEAL, trial, client=name).permutation(pool.clients[name])
+        if parts:
+            order = parts[name]
+        else:
+            rng = stream(deal.seed, Purpose.DEAL, trial, client=name)
+            order = rng.permutation(pool.clients[name])
         order = _leaving_fresh_rows(order, fresh, n, 1)
-        return ClientRows(order[:n], order[n:][fresh[order[n:]]])
-
-    return rows_of
-
-
-def _split(pool: Pool, deal: Partition, trial: int, fresh: Array) -> RowsOf:
-    parts = split_rows(pool, deal, trial)
-
-    def rows_of(name: str, n: int) -> ClientRows:
-        order = _leaving_fresh_rows(parts[name], fresh, n, 1)
         return ClientRows(order[:n], order[n:][fresh[order[n:]]])
 
     return rows_of
@@ -161,13 +166,11 @@ def _dirichlet(pool: Pool, deal: Partition, trial: int, fresh: Array) -> RowsOf:
 
 def was_redrawn(pool: Pool, deal: Partition, trial: int, known: Array | None) -> bool:
     """Whether a Dirichlet trial's first draw of clients could not be dealt."""
-    try:
-        _draw_dirichlet(
-            pool, deal, trial, np.ones(len(pool.y), bool) if known is None else ~known, 0
-        )
-    except _OutOfRowsError:
-        return True
-    return False
+    fresh = np.ones(len(pool.y), bool) if known is None else ~known
+    with suppress(_OutOfRowsError):
+        _draw_dirichlet(pool, deal, trial, fresh, 0)
+        return False
+    return True
 
 
 def _draw_dirichlet(pool: Pool, deal: Partition, trial: int, fresh: Array, attempt: int) -> RowsOf:
@@ -204,7 +207,7 @@ def _draw_dirichlet(pool: Pool, deal: Partition, trial: int, fresh: Array, attem
     # As many held-out rows as the scarcest class safely allows. The count is fixed before their
     # labels are drawn, since stopping when a class runs out would bias them.
     left = np.array([fresh[deck].sum() for deck in decks])
-    demand = np.sum([mixes[name] for name in clients], axis=0)
+    demand = sum(mixes[name] for name in clients)
     safe = np.maximum(left - 4 * np.sqrt(left), left / 8) / np.maximum(demand, 1e-9)
     held = 0 if deal.population == "test" else max(1, int(safe.min()))
     dealt |= {name: ClientRows(train[name], draw(name, held, only_fresh=True)) for name in clients}
@@ -221,18 +224,6 @@ def with_validation(deal_to: RowsOf, deal: Partition) -> RowsOf:
         return ClientRows(train, aside[cut:], aside[:cut]) if n else ClientRows(train, aside)
 
     return rows_of if deal.validation else deal_to
-
-
-def _with_test_rows(deal_to: RowsOf, pool: Pool, deal: Partition, trial: int) -> RowsOf:
-    """Replace the held-out rows by equal shares of the test split."""
-    order = stream(deal.seed, Purpose.TEST_DEAL, trial).permutation(pool.test)
-    share = len(order) // deal.K
-
-    def rows_of(name: str, n: int) -> ClientRows:
-        k = _number(name)
-        return deal_to(name, n)._replace(held=order[k * share : (k + 1) * share])
-
-    return rows_of
 
 
 def with_noisy_copies(rows: Rows, scaling: Scaling, seed: int, deviation: float) -> Rows:

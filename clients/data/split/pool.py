@@ -16,6 +16,8 @@ from clients.protocol.labels import as_spelt
 from clients.protocol.messages import ClientInfo
 from clients.protocol.seeds import Purpose, stream
 
+_FEW_CLASSES = 20
+
 
 class Groups:
     """The groups among the rows marked in `kept`. `codes` [rows] has each row's group.
@@ -31,22 +33,19 @@ class Groups:
         firsts = self._order[starts]
         self._starts, self._sizes = np.zeros((2, len(codes)), np.int64)
         self._starts[firsts], self._sizes[firsts] = starts, sizes
-        self.is_first: Array = self._sizes > 0
+        self.is_first = self._sizes > 0
 
     def sizes(self, firsts: Array) -> Array:
         """Return how many rows each of these groups has."""
-        return np.asarray(self._sizes[firsts % len(self._sizes)])
+        return self._sizes[firsts % len(self._sizes)]
 
     def members(self, firsts: Array) -> Array:
-        """Return their rows, one group after another. A noisy copy's are noisy copies."""
+        """Return these groups' rows, one group after another. A noisy copy stays one."""
         copy, own = np.divmod(firsts, len(self._sizes))
         sizes = self._sizes[own]
         places = np.repeat(self._starts[own] - (np.cumsum(sizes) - sizes), sizes)
         rows = self._order[places + np.arange(len(places))]
-        return np.asarray(rows + np.repeat(copy * len(self._sizes), sizes))
-
-
-_FEW_CLASSES = 20
+        return rows + np.repeat(copy * len(self._sizes), sizes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,17 +132,15 @@ class Pool:
         trains_on_slice: bool = False,
     ) -> None:
         self.dataset, self.classes = dataset, classes
-        total = len(dataset.x)
-        kept = np.ones(total, bool)
+        kept = np.ones(len(dataset.x), bool)
         names: tuple[str, ...] = ()
         if isinstance(dataset.y, Labels):
             if classes == REGRESSION:
                 raise InputError("These data have classes, not numbers to predict. Set model=svm.")
+            is_table = bool(dataset.columns)
             if classes == "all":
-                _refuse_measurements(dataset.y, table=bool(dataset.columns))
-            groups = class_groups(
-                classes, dataset.y.names, partial=partial, ignores_case=bool(dataset.columns)
-            )
+                _refuse_measurements(dataset.y, table=is_table)
+            groups = class_groups(classes, dataset.y.names, partial=partial, ignores_case=is_table)
             names = tuple(dict.fromkeys(groups.values()))
             lookup = [names.index(groups[n]) if n in groups else -1 for n in dataset.y.names]
             self.y: Array = np.array(lookup, np.int64)[dataset.y.codes]
@@ -156,8 +153,8 @@ class Pool:
 
         self.groups = Groups(dataset.groups.codes, kept) if dataset.groups else None
         kept = self.groups.is_first if self.groups else kept
-        first_test = total - dataset.test_rows
-        self.test: Array = first_test + np.flatnonzero(kept[first_test:])
+        first_test = len(kept) - dataset.test_rows
+        self.test = first_test + np.flatnonzero(kept[first_test:])
         self.clients: dict[str, Array] = {}
         self.reserved: dict[str, Array] = {}
         for name, rows in self._by_owner(np.flatnonzero(kept[:first_test])).items():
@@ -166,7 +163,7 @@ class Pool:
             chosen = stream(0, Purpose.RESERVE, client=name).choice(len(rows), count, replace=False)
             self.reserved[name] = rows[chosen]
             self.clients[name] = rows if trains_on_slice else np.delete(rows, chosen)
-        self.train: Array = np.sort(np.concatenate([*self.clients.values(), self.test[:0]]))
+        self.train = np.sort(np.concatenate([*self.clients.values(), self.test[:0]]))
 
     def _by_owner(self, rows: Array) -> dict[str, Array]:
         owners = self.dataset.owners
@@ -174,7 +171,7 @@ class Pool:
             return {"": rows}
         rows = rows[np.argsort(owners.codes[rows], kind="stable")]
         codes, starts = np.unique(owners.codes[rows], return_index=True)
-        parts = np.split(rows, starts[1:]) if len(rows) else []
+        parts = np.split(rows, starts)[1:]
         return {owners.names[code]: part for code, part in zip(codes, parts, strict=True)}
 
     def rarest_class_rows(self) -> int:

@@ -24,8 +24,7 @@ def unit_noise(rng: np.random.Generator, tail: str, count: int) -> Array:
     shape = _WEIBULL_SHAPES[tail]
     uniform = 2 * rng.random(count) - 1
     size = (-np.log1p(-np.abs(uniform))) ** (1 / shape)
-    noise: Array = np.sign(uniform) * size / math.sqrt(math.gamma(1 + 2 / shape))
-    return noise
+    return np.sign(uniform) * size / math.sqrt(math.gamma(1 + 2 / shape))
 
 
 def deal_regression(deal: Partition, trial: int) -> Dealt:
