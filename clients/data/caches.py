@@ -41,7 +41,8 @@ class Cache(Generic[T]):
             return value
 
 
-_VERSION = 8
+_VERSION = 9
+"""Raise it when a file would be decoded differently, so that no stale copy is used."""
 
 
 def cache_directory() -> Path:
@@ -57,13 +58,13 @@ def cached(key: object, decode: Callable[[], Dataset]) -> Dataset:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             try:
-                stored: Dataset = unpack(path.read_bytes(), Dataset=Dataset, Labels=Labels)
+                return unpack(path.read_bytes(), Dataset=Dataset, Labels=Labels)
             except (FileNotFoundError, SafetensorError):
                 stored = decode()
                 draft = path.with_suffix(".draft")
                 draft.write_bytes(pack(stored))
                 draft.replace(path)
-            return stored
+                return stored
     except OSError as error:
         raise InputError(
             f"{error.filename or path} cannot be used ({error.strerror}). If it is in the data "

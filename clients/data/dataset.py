@@ -1,6 +1,6 @@
 """A decoded data set, whatever it was read from."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from hashlib import sha256
 
 import numpy as np
@@ -66,7 +66,7 @@ class Dataset:
     notes: tuple[Note, ...] = ()
     fingerprint: str = ""
     vetted: tuple[Column, ...] = ()
-    repeats: Repeats = field(default_factory=Repeats)
+    repeats: Repeats = Repeats()
     groups: Labels | None = None
     people: Array | None = None
     identifier: str = ""
@@ -84,6 +84,15 @@ class Dataset:
     def targets(self) -> Array:
         """[rows]: the classes' codes, or the numbers to predict."""
         return self.y.codes if isinstance(self.y, Labels) else self.y
+
+    @property
+    def owner_codes(self) -> Array:
+        """[rows]: each row's client, or 0 where the source names none."""
+        return self.owners.codes if self.owners else np.zeros(len(self.x), int)
+
+    def noting(self, *notes: Note) -> "Dataset":
+        """Return the data set with further notes."""
+        return replace(self, notes=self.notes + notes)
 
     def keeping(self, kept: Array) -> "Dataset":
         """Return the rows marked in `kept`."""

@@ -14,7 +14,7 @@ from sklearn.utils.metaestimators import available_if
 from clients.data.read import new_rows
 from clients.data.read.arrays import array_names
 from clients.data.read.cells import word_for
-from clients.data.read.files import frame_sheet
+from clients.data.read.sheets import frame_sheet
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError, listing
 from fedgen_flwr.model.predicting import Predictor, unusual_inputs, unusual_notes

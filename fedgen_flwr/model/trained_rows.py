@@ -12,8 +12,7 @@ from scipy import special
 
 from clients.data.dataset import Dataset, Labels
 from clients.data.read import sources
-from clients.data.read.cells import as_words, blank
-from clients.data.read.grouping import group_names
+from clients.data.read.cells import as_words, blank, group_names
 from clients.data.read.new_rows import NewRows
 from clients.data.split.dealing import known_rows
 from clients.data.split.pool import Pool

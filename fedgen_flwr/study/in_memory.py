@@ -12,7 +12,7 @@ import pyarrow.parquet
 import safetensors.numpy
 
 from clients.data.dataset import Dataset, Labels
-from clients.data.read.files import frame_sheet
+from clients.data.read.sheets import frame_sheet
 from clients.data.split import partitioners
 from clients.protocol.arrays import Array, Arrays
 from clients.protocol.data import MADE_CLIENTS, DataSpec

@@ -1,4 +1,4 @@
-"""Rows saved as NumPy arrays in an .npz file."""
+"""Rows that are arrays: read from an .npz file, and put in the form that a model asks for."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -30,8 +30,16 @@ class StoredArrays(NamedTuple):
     x: Array
     y: Array
     client: Array | None
-    test_rows: int = 0
-    notes: tuple[Note, ...] = ()
+    test_rows: int
+    notes: tuple[Note, ...]
+
+    def as_sheet(self) -> Sheet:
+        """Return the arrays as a table, with the columns 'label' and perhaps 'client'."""
+        inputs = self.x.reshape(len(self.x), -1).T
+        cells = dict(zip(array_names(len(inputs)), inputs, strict=True), label=self.y)
+        if self.client is not None:
+            cells["client"] = self.client
+        return Sheet("the arrays", pa.table(cells))
 
 
 def is_npz(path: Path) -> bool:
@@ -47,13 +55,6 @@ def array_names(count: int) -> list[str]:
     return [f"x{index:0{len(str(count))}d}" for index in range(count)]
 
 
-def array_sheet(x: Array, y: Array, client: Array | None) -> Sheet:
-    """Return inputs [rows, columns], labels and clients as a table."""
-    cells = dict(zip(array_names(x[0].size), x.reshape(len(x), -1).T, strict=True))
-    cells |= {"label": y} if client is None else {"label": y, "client": client}
-    return Sheet("the arrays", pa.table(cells))
-
-
 def load_arrays(path: Path, *, labelled: bool = True) -> StoredArrays:
     """Return an .npz file's rows. Unless `labelled`, zeros stand in for their labels."""
     try:
@@ -61,11 +62,9 @@ def load_arrays(path: Path, *, labelled: bool = True) -> StoredArrays:
         with np.load(path, allow_pickle=False) as file:
             inputs, client = [file[name] for name in names[::2]], file.get("client")
             x = inputs[0] if len(inputs) == 1 else np.concatenate(inputs)
-            y = (
-                np.concatenate([file[n] for n in names[1::2]])
-                if labelled
-                else np.zeros(x.shape[:1])
-            )
+            y = np.zeros(x.shape[:1])
+            if labelled:
+                y = np.concatenate([file[name] for name in names[1::2]])
             notes = (Note("The split 'val' is not used."),) if "val_images" in file else ()
     except InputError:
         raise
@@ -73,12 +72,8 @@ def load_arrays(path: Path, *, labelled: bool = True) -> StoredArrays:
         raise InputError(f"{path.name}: {error}. Save the arrays 'x' and 'y' in it.") from None
     if y.shape[1:] == (1,):
         y = y[:, 0]
-    if (
-        x.ndim < 2
-        or not x.size
-        or y.shape != (len(x),)
-        or (client is not None and client.shape != y.shape)
-    ):
+    has_a_client_each = client is None or client.shape == y.shape
+    if x.ndim < 2 or not x.size or y.shape != (len(x),) or not has_a_client_each:
         raise InputError(
             f"The inputs have shape {x.shape} and the labels {y.shape}. Give inputs "
             "[rows, ...], and one label (and one client, if any) for each row."
@@ -107,7 +102,7 @@ def _checked_names(path: Path) -> tuple[str, ...]:
 
 def read_arrays(path: Path, spec: DataSpec) -> Dataset:
     """Read an .npz file: as a table if its rows are flat, and otherwise as images."""
-    x, y, client, test_rows, notes = load_arrays(path)
+    x, y, client, test_rows, notes = stored = load_arrays(path)
     if spec.inputs == "integers" and (x.dtype.kind not in "iub" or x.min() < 0):
         raise InputError(
             f"The model takes whole numbers from 0, and x holds others ({x.dtype}). Convert it."
@@ -115,17 +110,51 @@ def read_arrays(path: Path, spec: DataSpec) -> Dataset:
     if x.ndim == 2 and spec.inputs == "standardised":
         owners = "" if client is None else "client"
         spec = replace(spec, label_column="label", client_column=owners)
-        whole = array_sheet(x, y, client)
-        splits = whole.cells.slice(0, len(x) - test_rows), whole.cells.slice(len(x) - test_rows)
-        sheets = [replace(whole, cells=cells) for cells in splits if len(cells)]
-        return to_dataset(sheets, spec, test_sheets=len(sheets) - 1)
-    images = x[..., None] if x.ndim == 3 and spec.inputs != "integers" else x
+        return to_dataset([stored.as_sheet()], spec, test_rows)
     is_scaled = x.dtype in (np.uint8, np.uint16, np.int16)
+    if spec.inputs != "integers":
+        x = x[..., None] if x.ndim == 3 else x
+        x = x if x.dtype == np.uint8 else x.astype(np.float32)
     return Dataset(
-        images if x.dtype == np.uint8 or spec.inputs == "integers" else images.astype(np.float32),
+        x,
         y.astype(np.float64) if spec.classes == REGRESSION else Labels.of(y),
         None if client is None else Labels.of(client),
         scaling=None if is_scaled else Scaling(),
         test_rows=test_rows,
         notes=notes,
     )
+
+
+def as_asked(dataset: Dataset, spec: DataSpec) -> Dataset:
+    """Return a data set with the `inputs` and the `image_size` of the spec."""
+    if spec.inputs == "standardised" and not spec.image_size:
+        return dataset
+    if dataset.columns:
+        raise InputError(
+            "The model takes its inputs as they are, and a table's columns have no order. Give an "
+            ".npz file with the arrays x and y, or in Python dataset=(x, y)."
+        )
+    dataset = replace(dataset, x=all_resized(dataset.x, spec.image_size))
+    return dataset if spec.inputs == "standardised" else replace(dataset, scaling=Scaling())
+
+
+def all_resized(images: Array, size: tuple[int, ...]) -> Array:
+    """Return images [rows, height, width, ...] at a size, if one is given."""
+    if not size or images.ndim < 3 or images.shape[1:3] == size:
+        return images
+    limits.check_values(len(images), size[0] * size[1] * images[0, 0, 0].size)
+    return np.array([resized(image, size) for image in images])
+
+
+def resized(image: Array, size: tuple[int, ...]) -> Array:
+    """Stretch an image to a height and a width, with Pillow's bilinear filter."""
+    from PIL import Image
+
+    if not size or image.shape[:2] == size:
+        return image
+    channels = np.moveaxis(np.atleast_3d(image), 2, 0)
+    planes = [
+        np.asarray(Image.fromarray(channel).resize((size[1], size[0]), Image.Resampling.BILINEAR))
+        for channel in channels
+    ]
+    return np.dstack(planes).reshape(*size, *image.shape[2:])

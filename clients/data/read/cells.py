@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import TypeAlias
 
 import numpy as np
@@ -28,105 +29,113 @@ def _number_pattern(mark: str) -> str:
     return rf"^[-+\x{{2212}}]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
 
 
+def is_text(cells: Cells) -> bool:
+    """Whether a column holds text. Any other holds numbers."""
+    return pa.types.is_string(cells.type)
+
+
+def numbers_or_text(cells: Cells) -> Cells:
+    """Return a column of any type as numbers, with a null for NaN, or else as text."""
+    if pa.types.is_floating(cells.type):
+        return pc.if_else(cells.is_nan(), None, cells)
+    return cells if pa.types.is_integer(cells.type) else cells.cast("string")
+
+
 def matches(cells: Cells, pattern: str) -> Array:
     """Return which cells match a regular expression."""
-    found: Array = pc.fill_null(pc.match_substring_regex(cells, pattern), False).to_numpy()
-    return found
+    return pc.match_substring_regex(cells, pattern).fill_null(False).to_numpy()
 
 
 def present(cells: Cells) -> Array:
     """Return which cells have a value."""
-    valid: Array = pc.is_valid(cells).to_numpy()
-    return valid
+    return cells.is_valid().to_numpy()
 
 
 def blank(cells: Cells, words: Iterable[str] = MISSING) -> Cells:
     """Trim text, and make every cell that holds one of `words`, in any case, a null."""
-    if not pa.types.is_string(cells.type):
+    if not is_text(cells):
         return cells
     trimmed = pc.utf8_trim_whitespace(cells)
-    absent = pc.is_in(pc.utf8_lower(trimmed), pa.array([w.lower() for w in words], pa.string()))
+    absent = pc.is_in(pc.utf8_lower(trimmed), pa.array(map(str.lower, words)))
     return pc.if_else(absent, None, trimmed) if pc.any(absent).as_py() else trimmed
 
 
 def blank_among_numbers(cells: Cells) -> Cells:
     """Make a null of each text that means 'missing' only where numbers or dates are expected."""
-    if not pa.types.is_string(cells.type):
+    if not is_text(cells):
         return cells
     cells = blank(cells, MISSING_AMONG_NUMBERS)
     return pc.if_else(matches(cells, ERROR_CELL), None, cells)
 
 
-def plain_numbers(cells: Cells) -> Cells:
-    """Convert a column of numbers that read the same in any locale, and leave any other."""
-    if not pa.types.is_string(cells.type):
-        return cells
-    try:
-        numbers = pc.cast(cells, pa.float64())
-    except pa.ArrowInvalid:
-        return cells
-    # "1.234" may be a thousand and more, unless some cell shows that the point is decimal.
-    sample = cells.slice(0, 1000)
-    sure = matches(sample, _number_pattern(".")) & ~matches(sample, _number_pattern(","))
-    return numbers if sure.any() else cells
+def decimal_mark(columns: dict[str, Cells], has_semicolons: bool, locate: Locate) -> str:
+    """Infer the decimal mark of columns of text from the cells that can be read in only one way.
 
-
-def decimal_mark(columns: dict[str, Cells], separator_hint: bool, locate: Locate) -> str:
-    """Infer the decimal mark from the cells that can be read in only one way."""
-    sure: dict[str, str] = {}
-    doubtful = ""
+    Without such a cell, 1,234 is refused. So is 1.234 in a file that `has_semicolons`.
+    """
+    examples: dict[str, str] = {}
     for name, cells in columns.items():
-        if not pa.types.is_string(cells.type):
+        # The patterns are slow, and once a point is sure, only a comma can add anything.
+        telling = "," if "." in examples else ".,"
+        if not any(pc.any(pc.match_substring(cells, mark)).as_py() for mark in telling):
             continue
         point, comma = (matches(cells, _number_pattern(mark)) for mark in ".,")
         if 2 * (point | comma).sum() <= present(cells).sum():
             continue
-
-        def first(rows: Array, name: str = name, cells: Cells = cells) -> str:
-            row = int(rows.argmax())
-            return f"{cells[row].as_py()!r} ({locate(row)}, column {name!r})"
-
-        for mark, only in ((".", point & ~comma), (",", comma & ~point)):
-            if only.any():
-                sure.setdefault(mark, first(only))
-        if (either := point & comma & matches(cells, "[.,]" if separator_hint else ",")).any():
-            doubtful = doubtful or first(either)
-    if len(sure) > 1:
+        either = point & comma & matches(cells, "[.,]" if has_semicolons else ",")
+        for mark, rows in {".": point & ~comma, ",": comma & ~point, "either": either}.items():
+            if rows.any() and mark not in examples:
+                row = int(rows.argmax())
+                examples[mark] = f"{cells[row].as_py()!r} ({locate(row)}, column {name!r})"
+    doubtful = examples.pop("either", "")
+    if len(examples) > 1:
         raise InputError(
-            f"The table has a decimal point in {sure['.']} and a decimal comma in {sure[',']}. "
-            "Use one kind throughout."
+            f"The table has a decimal point in {examples['.']} and a decimal comma in "
+            f"{examples[',']}. Use one kind throughout."
         )
-    if doubtful and not sure:
+    if doubtful and not examples:
         raise InputError(
             f"In {doubtful} the mark may be decimal or may group thousands. Say which with "
             "decimal=point or decimal=comma."
         )
-    return next(iter(sure), ".")
+    return "," if "," in examples else "."
 
 
 def as_numbers(cells: Cells, mark: str) -> tuple[Array, Array]:
     """Return the cells' values (NaN where there is none), and which cells hold other text."""
-    if not pa.types.is_string(cells.type):
-        values = pc.cast(cells, pa.float64(), safe=False).to_numpy()
-        return values, np.zeros(len(cells), bool)
+    if mark == "." or not is_text(cells):
+        with suppress(pa.ArrowInvalid):  # most columns need none of the slow patterns
+            values = cells.cast("float64", safe=False).to_numpy()
+            if not (is_text(cells) and np.isinf(values).any()):  # 'inf' is a word
+                return values, np.zeros(len(cells), bool)
     cells = blank_among_numbers(cells)
     numeric = matches(cells, _number_pattern(mark))
     text = pc.replace_substring_regex(pc.if_else(numeric, cells, None), _GROUPING[mark], "")
     text = pc.replace_substring(pc.replace_substring(text, ",", "."), "\u2212", "-")
-    return pc.cast(text, pa.float64()).to_numpy(), present(cells) & ~numeric
+    return text.cast("float64").to_numpy(), present(cells) & ~numeric
 
 
 def as_words(cells: Cells, *, as_written: bool = False) -> tuple[Array, list[str]]:
     """Return each cell's position (-1: missing) in a sorted list of the distinct words."""
-    coded = pc.dictionary_encode(cells.combine_chunks())
-    texts = pc.cast(coded.dictionary, pa.string()).to_pylist()
+    coded = cells.combine_chunks().dictionary_encode()
+    texts = coded.dictionary.cast("string").to_pylist()
     words = [
         unicodedata.normalize("NFKC", text) if as_written else word_for(text) for text in texts
     ]
     kept = sorted(set(words))
     position = {word: index for index, word in enumerate(kept)}
     codes = np.array([*(position[word] for word in words), -1], np.int64)
-    return codes[pc.fill_null(coded.indices, -1).to_numpy()], kept
+    return codes[coded.indices.fill_null(-1)], kept
+
+
+def group_names(cells: Cells) -> tuple[Array, list[str]]:
+    """Return each cell's position among a column's names, which ignore letter case; -1 if empty."""
+    return as_words(in_lower_case(cells))
+
+
+def in_lower_case(cells: Cells) -> Cells:
+    """Return text in lower case, and numbers as they are."""
+    return pc.utf8_lower(cells) if is_text(cells) else cells
 
 
 def word_for(value: object) -> str:

@@ -20,13 +20,12 @@ def suspect_columns(dataset: Dataset, spec: DataSpec) -> Iterator[Note]:
     stride = -(-len(dataset.x) // _SAMPLE)
     labels, reasons = dataset.targets[::stride], {}
     for column, whole in zip(dataset.vetted or dataset.columns, dataset.x.T, strict=True):
-        known = ~np.isnan(whole[::stride])
-        values = whole[::stride][known]
-        if len(values) < _FEWEST_ROWS or not column.width:
+        values = whole[::stride]
+        if (~np.isnan(values)).sum() < _FEWEST_ROWS or not column.width:
             continue
         if is_identifier(column, whole) or column.name == dataset.repeats.identifier:
             reasons[column.name] = "looks like an identifier"
-        elif _gives_away(column, whole[::stride], labels):
+        elif _gives_away(column, values, labels):
             reasons[column.name] = "gives the label away on its own"
 
     for name, reason in reasons.items():
@@ -35,12 +34,13 @@ def suspect_columns(dataset: Dataset, spec: DataSpec) -> Iterator[Note]:
         yield warning(text, quotes_no_cell=True)
 
 
-def ask_about_codes(codes: dict[str, str], spec: DataSpec) -> Iterator[Note]:
-    """Ask of each column's doubtful code whether it stands for a missing value."""
-    for name, code in codes.items():
+def ask_about_codes(entries: list[str], spec: DataSpec) -> Iterator[Note]:
+    """Ask of each doubtful code, such as 'chol=0', whether it stands for a missing value."""
+    for entry in entries:
+        name, _, code = entry.rpartition("=")
         text = (
             f"{name!r} has the value {code}, far from all its others. If that stands for a missing "
-            f"value, {_adding(f'{name}={code}', 'missing', spec.missing, len(codes))}."
+            f"value, {_adding(entry, 'missing', spec.missing, len(entries))}."
         )
         # A zero that stands apart is often meant, as an income of none is.
         yield Note(f"Column {text}") if code == "0" else warning(f"column {text}")
@@ -60,7 +60,7 @@ def is_identifier(column: Column, cells: Array) -> bool:
         return False
     named = re.search(r"(^|[_.])(index|nr|no|unnamed)(_|$)|id$|(^|_)id_", column.name)
     counts = named or (np.diff(values) > 0).all() or np.ptp(values) < 2 * len(cells)
-    return column.kind == "category" or bool(counts and (values == values.round()).all())
+    return column.kind == "category" or (counts and not (values % 1).any())
 
 
 def _gives_away(column: Column, values: Array, labels: Array) -> bool:
@@ -71,7 +71,7 @@ def _gives_away(column: Column, values: Array, labels: Array) -> bool:
         return False
     if labels.dtype.kind == "f":
         is_proportional = abs(np.corrcoef(values, labels)[0, 1]) > 0.999
-        return column.kind == "number" and bool(is_proportional and known.mean() > 0.9)
+        return column.kind == "number" and is_proportional and known.mean() > 0.9
     distinct, groups = np.unique(values, return_inverse=True)
     counts = np.zeros((len(distinct), labels.max() + 1), np.int64)
     np.add.at(counts, (groups, labels), 1)
@@ -86,8 +86,8 @@ def _gives_away(column: Column, values: Array, labels: Array) -> bool:
     else:
         return False
     wrong = len(values) - right + _guessed_wrongly(all_labels[~known])
-    return bool(wrong <= 0.02 * _guessed_wrongly(all_labels))
+    return wrong <= 0.02 * _guessed_wrongly(all_labels)
 
 
 def _guessed_wrongly(labels: Array) -> int:
-    return len(labels) - int(np.bincount(labels).max(initial=0))
+    return len(labels) - np.bincount(labels).max(initial=0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from clients.protocol.data import DataSpec
 from clients.protocol.errors import listing, warning
 
 _WIDE = 32
+"""Beyond this many values in a row, it pays to see first whether any two rows are equal."""
 _LEVEL = 0.001
 _ALLOWANCE = 3
 """Columns depend on each other in ways that the estimate of chance misses, so it is multiplied."""
@@ -55,7 +57,7 @@ def counted_once(dataset: Dataset, copied: Array, spec: DataSpec) -> Dataset:
         quotes_no_cell=True,
     )
     repeats = replace(dataset.repeats, copies=int(copied.sum()), are_kept=spec.is_private)
-    dataset = replace(dataset, notes=(*dataset.notes, note), repeats=repeats)
+    dataset = replace(dataset, repeats=repeats).noting(note)
     return dataset.keeping(~copied) if spec.leaves_out_copies else dataset
 
 
@@ -66,10 +68,8 @@ def copied_rows(x: Array, *more: Array) -> Array:
     """
     if x[0].size > _WIDE and len({hash(row.tobytes()) for row in x}) == len(x):
         return np.zeros(len(x), bool)  # far quicker than going through so many columns
-    keys = np.zeros(len(x), np.uint64)
-    for hashes in _hashed_columns(x, more):
-        keys += hashes
-    repeated: Array = pd.Series(keys).duplicated().to_numpy()
+    keys = reduce(np.add, _hashed_columns(x, more))
+    repeated = pd.Series(keys).duplicated().to_numpy()
     if repeated.any() and _is_chance(keys, _hashed_columns(x, more)):
         return np.zeros(len(x), bool)
     return repeated
@@ -77,15 +77,12 @@ def copied_rows(x: Array, *more: Array) -> Array:
 
 def _hashed_columns(x: Array, more: tuple[Array, ...]) -> Iterator[Array]:
     """Yield a hash of each cell, column by column. A row's key is the sum of its cells' hashes."""
-    columns = x.T if x.ndim == 2 else _image_parts(x)
+    columns = list(x.swapaxes(0, 1))
+    if x.ndim > 2:  # an image's lines stand for columns, since single pixels would take too long
+        columns = [np.array([hash(line.tobytes()) for line in lines]) for lines in columns]
     factors = np.random.default_rng(0)
     for column in (*columns, *more):
         yield pd.util.hash_array(column) * (factors.integers(1 << 64, dtype=np.uint64) | 1)
-
-
-def _image_parts(x: Array) -> list[Array]:
-    """Let each of an image's lines stand for a column, since single pixels would take too long."""
-    return [np.array([hash(line.tobytes()) for line in x[:, at]]) for at in range(x.shape[1])]
 
 
 def _is_chance(keys: Array, columns: Iterator[Array]) -> bool:
@@ -104,7 +101,7 @@ def _is_chance(keys: Array, columns: Iterator[Array]) -> bool:
         from_neighbours += neighbours * share / np.maximum(1 - share, 1 / rows)
     expected = -np.expm1(-np.maximum(if_independent, from_neighbours)).sum()
     pairs = (equal > 1).sum() // 2
-    return bool(special.pdtrc(pairs - 1, _ALLOWANCE * expected / 2) >= _LEVEL)
+    return special.pdtrc(pairs - 1, _ALLOWANCE * expected / 2) >= _LEVEL
 
 
 def _how_often(values: Array) -> Array:

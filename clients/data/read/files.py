@@ -3,92 +3,85 @@
 import bz2
 import gzip
 import io
-import json
 import lzma
 import re
-import struct
-import zlib
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import date
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZipFile
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet
+from python_calamine import CalamineError, CalamineWorkbook, CellError, load_workbook
 
 from clients.data.dataset import Dataset
 from clients.data.read import limits
-from clients.data.read.arff import read_arff
+from clients.data.read.cells import MISSING
 from clients.data.read.columns import to_dataset
-from clients.data.read.decoding import decode
-from clients.data.read.delimited import read_delimited
-from clients.data.read.sheets import Sheet
+from clients.data.read.sheets import (
+    SAMPLED_LINES,
+    Sheet,
+    find_header,
+    frame_sheet,
+    refuse_long_cells,
+)
+from clients.data.read.text_tables import read_text
 from clients.protocol.data import DataSpec
-from clients.protocol.errors import InputError, listing
+from clients.protocol.errors import InputError, as_typed, listing
 from clients.protocol.labels import fold
 
 _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
-    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
+    rb"BZh\d1AY": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
 _UNREAD_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or encrypted workbook",
-    b"$FL2": "an SPSS file",
-    b"$FL3": "an SPSS file",
-    b"RDX": "an R data file",
-    b"X\n\x00\x00": "an R data file",
+    rb"\$FL[23]": "an SPSS file",
+    b"RDX|X\n\x00\x00": "an R data file",
     b"SQLite format": "an SQLite database",
     b"\x89HDF": "an HDF5 file",
     b"MATLAB": "a MATLAB file",
     b"\x93NUMPY": "a single NumPy array",
-    b"\x80\x04": "a pickle",
-    b"\x80\x05": "a pickle",
+    b"\x80[\x04\x05]": "a pickle",
     b"%PDF": "a PDF document",
     b"7z\xbc\xaf": "a 7-Zip archive",
     b"Rar!": "a RAR archive",
-    b"\x28\xb5\x2f\xfd": "a Zstandard archive",
-    b"<?xml": "an XML document",
-    b"<!DOCTYPE": "a web page",
-    b"<html": "a web page",
+    rb"\x28\xb5\x2f\xfd": "a Zstandard archive",
+    rb"<\?xml": "an XML document",
+    b"<!DOCTYPE|<html": "a web page",
 }
+"""The keys of both tables are patterns for a file's first bytes."""
 _SAS_ZERO = 16.0**-65
 """What pandas makes of a zero in a SAS transport file."""
-_DAMAGE = (
-    ValueError, KeyError, TypeError, EOFError, OSError, SyntaxError, NotImplementedError,
-    StopIteration, BadZipFile, pa.ArrowException, lzma.LZMAError, zlib.error, struct.error,
-)  # fmt: skip
-"""What the libraries raise when a file is not what it seems."""
 
 
 def read_tables(files: list[Path], spec: DataSpec, *, folder: bool) -> Dataset:
     """Read one file, a folder of `train*` and `test*` files, or one with a file per client."""
-
-    def read(file: Path) -> Sheet:
-        sheet = read_sheet(file, spec)
-        if spec.subset and fold(sheet.title) != fold(spec.subset):
-            has = f"its table in the sheet {sheet.title!r}" if sheet.title else "no sheets"
-            raise InputError(f"subset={spec.subset!r}: {file.name} has {has}. Leave subset out.")
-        return sheet
-
-    splits = [re.match(r"train|test", file.stem.lower()) for file in files]
-    tests = [file for file in files if file.stem.lower().startswith("test")]
-    if folder and all(splits) and len(tests) < len(files):
-        ordered = [file for file in files if file not in tests] + tests
-        return to_dataset([read(file) for file in ordered], spec, len(tests))
-    if folder and tests and any(file.stem.lower().startswith("train") for file in files):
+    train, test = ([f for f in files if f.name.lower().startswith(s)] for s in ("train", "test"))
+    others = [file.name for file in files if file not in train + test]
+    if train and test and others:
         raise InputError(
-            f"The folder has train and test files, and also "
-            f"{listing(f.name for f, split in zip(files, splits, strict=True) if not split)}. "
+            f"The folder has train and test files, and also {listing(others)}. "
             "Move those out, or if every file is a client, rename the train and test files."
         )
-    sheets = [read(file) for file in files]
-    if folder and not spec.client_column:
-        owners = (Path(file.name.removesuffix(".gz")).stem for file in files)
-        sheets = [replace(sheet, owner=owner) for sheet, owner in zip(sheets, owners, strict=True)]
+    are_splits = train and not others
+    if are_splits:
+        files = train + test
+    sheets = [read_sheet(file, spec) for file in files]
+    for sheet in sheets:
+        if spec.subset and fold(sheet.title) != fold(spec.subset):
+            has = f"its table in the sheet {sheet.title!r}" if sheet.title else "no sheets"
+            raise InputError(f"subset={spec.subset!r}: {sheet.name} has {has}. Leave subset out.")
+    if are_splits:
+        return to_dataset(sheets, spec, sum(len(sheet.cells) for sheet in sheets[len(train) :]))
+    if folder and not (spec.client_column or spec.site):
+        clients = [Path(file.name.removesuffix(".gz")).stem for file in files]
+        return to_dataset(sheets, spec, clients=clients)
     return to_dataset(sheets, spec)
 
 
@@ -101,52 +94,30 @@ def holds_images(path: Path) -> bool:
     return any(pa.types.is_struct(kind) and "bytes" in str(kind) for kind in schema.types)
 
 
-def frame_sheet(frame: pd.DataFrame, name: str) -> Sheet:
-    """Convert a DataFrame, without its index. A column of mixed objects becomes text."""
-    columns = [_cells_of(column) for _, column in frame.items()]
-    return Sheet(name, pa.table(columns, names=[str(header) for header in frame.columns]))
-
-
-def _cells_of(column: "pd.Series[Any]") -> pa.Array:
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        kind = column.cat.categories.inferred_type
-        if kind == "integer":  # Parquet keeps only categories that are text
-            column = column.cat.rename_categories(str)
-        elif kind != "string":  # such as Stata's numbers, of which a few have a label
-            column = column.astype(object)
-    return pa.array(column.astype("string") if column.dtype == object else column, from_pandas=True)
-
-
 def read_sheet(path: Path, spec: DataSpec) -> Sheet:
     """Read a table. Its first bytes tell the format: a site's file may have lost its suffix."""
     limits.check_bytes(path.name, path.stat().st_size)
     raw = path.read_bytes()
     try:
         return _read(_unpacked(raw, path.name), path.name, spec)
-    except InputError:
+    except (InputError, MemoryError):
         raise
-    except RecursionError:
-        raise _nested(path.name) from None
-    except _DAMAGE as error:
+    except Exception as error:  # each library has its own, when a file is not what it seems
         raise InputError(
             f"{path.name} could not be read ({str(error)[:200]}). If it is whole, save it as CSV, "
             "Parquet or xlsx."
         ) from None
 
 
-def _nested(name: str) -> InputError:
-    return InputError(f"{name} is nested JSON. Save it as a list of flat records, or as CSV.")
-
-
 def _unpacked(raw: bytes, name: str) -> bytes:
     """Return what a compressed file or a zip of one file holds, and any other file as it is."""
     for magic, unpack in _COMPRESSIONS.items():
-        if raw.startswith(magic):
+        if re.match(magic, raw):
             with unpack(io.BytesIO(raw)) as file:
-                while file.read(1 << 24):  # measured before any of it is kept
-                    limits.check_bytes(name, file.tell())
+                # Seeking stops at the end of the data, and keeps none of them.
+                limits.check_bytes(name, file.seek(limits.MOST_BYTES + 1))
                 file.seek(0)
-                return bytes(file.read())
+                return file.read()
     if not raw.startswith(b"PK\x03\x04"):
         return raw
     with ZipFile(io.BytesIO(raw)) as archive:
@@ -166,14 +137,12 @@ def _unpacked(raw: bytes, name: str) -> bytes:
 
 def _read(raw: bytes, name: str, spec: DataSpec) -> Sheet:
     for magic, kind in _UNREAD_FORMATS.items():
-        if raw.startswith(magic):
+        if re.match(magic, raw):
             raise InputError(f"{name} is {kind}, which FedGen cannot read. Save it as xlsx or CSV.")
     if raw[257:262] == b"ustar":
         raise InputError(f"{name} is a tar archive. Unpack it, and name the table or the folder.")
     if raw.startswith(b"PK\x03\x04"):
-        from clients.data.read.workbooks import read_workbook  # openpyxl is slow to import
-
-        return read_workbook(raw, name, spec)
+        return _read_workbook(raw, name, spec)
     if raw.startswith(b"PAR1"):
         file = pyarrow.parquet.ParquetFile(pa.BufferReader(raw))
         limits.check_shape(name, file.metadata.num_rows, file.metadata.num_columns)
@@ -186,12 +155,12 @@ def _read(raw: bytes, name: str, spec: DataSpec) -> Sheet:
         kind = "xport" if raw.startswith(b"HEADER") else "sas7bdat"
         frame = pd.read_sas(io.BytesIO(raw), format=kind, encoding="latin-1")
         return frame_sheet(frame.replace(_SAS_ZERO, 0.0), name)
-    return _read_text(*decode(raw, name), name, spec)
+    return read_text(raw, name, spec)
 
 
 def _read_stata(raw: bytes, name: str) -> Sheet:
     """Give values their labels. A column of mostly unlabelled numbers keeps all its numbers."""
-    frame = pd.read_stata(io.BytesIO(raw), convert_categoricals=True)
+    frame = pd.read_stata(io.BytesIO(raw))
     numbers = pd.read_stata(io.BytesIO(raw), convert_categoricals=False)
     for header, column in frame.select_dtypes("category").items():
         if 2 * sum(isinstance(cell, str) for cell in column) < column.count():
@@ -204,17 +173,67 @@ def _without_index(table: pa.Table, name: str) -> Sheet:
     return Sheet(name, table.drop_columns(index))
 
 
-def _read_text(text: str, encoding: str, name: str, spec: DataSpec) -> Sheet:
-    if re.match(r"\s*\[\s*\[\s*\[", text):
-        raise _nested(name)
-    if re.match(r"""\s*(\[\s*)?\{\s*["}]""", text):
-        if re.match(r"\s*\{.*\}\s*\n\s*\{", text):  # an object on each line
-            frame = pd.DataFrame(json.loads(line) for line in text.split("\n") if line.strip())
-        else:
-            frame = pd.DataFrame(json.loads(text))
-        if frame.map(lambda cell: isinstance(cell, list | dict)).any(axis=None):
-            raise _nested(name)
-        return frame_sheet(frame, name)
-    if re.match(r"\s*(%.*\s+)*@relation\b", text, re.IGNORECASE):
-        return read_arff(text, name)
-    return read_delimited(text, name, encoding, spec)
+def _read_workbook(raw: bytes, name: str, spec: DataSpec) -> Sheet:
+    """Read the sheet that `subset` names, or else the only one that has the label, or a table."""
+    book = load_workbook(io.BytesIO(raw))
+    pages = {title: rows for title in book.sheet_names if (rows := _rows(book, title, name))}
+    tops = {
+        title: [[*map(_text, row)] for row in rows[:SAMPLED_LINES]] for title, rows in pages.items()
+    }
+    label = fold(spec.label_column)
+    labelled = [t for t in pages if label and any(label in map(fold, row) for row in tops[t][:50])]
+    named = [title for title in pages if fold(title) == fold(spec.subset)]
+    titles = named or labelled or list(pages)
+    if not titles:
+        raise InputError(f"{name} is empty. Give a table with a header and rows.")
+    title = max(titles, key=lambda title: len(pages[title]))
+    if len(titles) > 1:
+        raise InputError(
+            f"{name} has {len(titles)} sheets with a table ({listing(map(repr, titles))}). Keep "
+            f"one, or in a study name it, as in {as_typed('subset', title)}."
+        )
+    names, start = find_header(tops[title], spec, name)
+    columns = [_typed(cells[start:]) for cells in zip(*pages[title], strict=True)]
+    table = pa.table(columns, names)
+    refuse_long_cells(table, name)
+    header = "no header" if spec.header is False else f"header in row {start}"
+    return Sheet(name, table, start + 1, (f"sheet {title!r}", header), title=title)
+
+
+def _rows(book: CalamineWorkbook, title: str, name: str) -> list[list[Any]]:
+    """Return a sheet's cells from A1 to the last that has a value. An empty one is ''."""
+    too_large = InputError(
+        f"A sheet of {name} spans more than {limits.MOST_WORKBOOK_CELLS:,} cells, which is the "
+        "limit for a workbook. Clear any stray cells far from the table, or save it as CSV."
+    )
+    try:
+        page = book.get_sheet_by_name(title, load_merged_cells=False)
+    except CalamineError as error:
+        raise (too_large if "limit" in str(error) else error) from None
+    last_row, last_column = page.end or (0, 0)
+    if (last_row + 1) * (last_column + 1) > limits.MOST_WORKBOOK_CELLS:
+        raise too_large
+    limits.check_shape(name, columns=last_column + 1)
+    return page.to_python(skip_empty_area=False, preserve_errors=True)
+
+
+def _typed(cells: Sequence[Any]) -> pa.Array:
+    """Keep a workbook's numbers as numbers, so that no decimal mark is ever applied to them."""
+    if all(type(cell) is float or _text(cell).strip().lower() in MISSING for cell in cells):
+        # Adding 0 turns -0, which a spreadsheet shows as 0, into 0.
+        numbers = pa.array([cell + 0 if type(cell) is float else None for cell in cells], "float64")
+        with suppress(pa.ArrowInvalid):
+            return numbers.cast("int64")
+        return numbers
+    return pa.array(map(_text, cells))
+
+
+def _text(cell: object) -> str:
+    match cell:
+        case CellError():
+            return cell.value
+        case float():  # a fourth decimal keeps 1.125 from looking like a thousand and more
+            return re.sub(r"(\.\d{3})$", r"\g<1>0", str(cell).removesuffix(".0"))
+        case date():  # with a time of day, so that all of a column's dates have one form
+            return str(pd.Timestamp(cell))
+    return str(cell)

@@ -1,7 +1,6 @@
 """Hub data sets, folders in the hub's layout, and image folders."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,13 +10,12 @@ from tqdm import tqdm
 
 from clients.data.dataset import Dataset, Labels
 from clients.data.read import limits
-from clients.data.read.as_asked import resized
+from clients.data.read.arrays import resized
 from clients.data.read.columns import to_dataset
 from clients.data.read.sheets import Sheet, find_column, find_label
 from clients.protocol.arrays import Array
 from clients.protocol.data import REGRESSION, DataSpec
 from clients.protocol.errors import InputError, Note, listing
-from clients.protocol.labels import fold
 
 PATIENT_SECONDS = 5
 _BATCH = 1024
@@ -59,21 +57,19 @@ def read_hub(source: Path | str, spec: DataSpec, *, labelled: bool = True) -> Da
             pixels = _pixels([found[n] for n in ("train", "test") if n in found], images[0], spec)
             return Dataset(pixels, np.zeros(len(pixels)))
         splits, notes = _usable(found, spec)
+        test_rows = sum(map(len, splits[1:]))
         if images:
-            dataset = _decode_images(splits, images[0], sum(map(len, splits[1:])), spec)
-        else:
-            sheets = [Sheet(spec.dataset, split.data.table) for split in splits]
-            dataset = to_dataset(sheets, spec, test_sheets=len(sheets) - 1)
-        return replace(dataset, notes=dataset.notes + notes)
+            return _decode_images(splits, images[0], test_rows, spec).noting(*notes)
+        sheets = [Sheet(spec.dataset, split.data.table) for split in splits]
+        return to_dataset(sheets, spec, test_rows).noting(*notes)
 
 
-def _usable(found: dict[str, Any], spec: DataSpec) -> tuple[list[Any], tuple[Note, ...]]:
+def _usable(found: dict[str, Any], spec: DataSpec) -> tuple[list[Any], list[Note]]:
     """Return the training split and perhaps a test split, without rows whose label is hidden."""
     import datasets
 
     splits, notes = {}, []
-    headers = {fold(header): header for header in found["train"].column_names}
-    label = headers[find_label(list(headers), spec.label_column)]
+    label = find_label(found["train"].column_names, spec.label_column)
     for name, split in found.items():
         if isinstance(split.features[label], datasets.ClassLabel):
             known = split.data.column(label).to_numpy() >= 0  # the hub writes -1 for a hidden one
@@ -90,7 +86,7 @@ def _usable(found: dict[str, Any], spec: DataSpec) -> tuple[list[Any], tuple[Not
     if "validation" in splits:
         fate = "is not used" if "test" in splits else "serves as the test split"
         notes.append(Note(f"The split 'validation' {fate}."))
-    return [*splits.values()][:2], tuple(notes)
+    return [*splits.values()][:2], notes
 
 
 def _decode_images(splits: list[Any], column: str, test_rows: int, spec: DataSpec) -> Dataset:
@@ -106,11 +102,11 @@ def _decode_images(splits: list[Any], column: str, test_rows: int, spec: DataSpe
     labels = values(label)
     if spec.classes == REGRESSION:
         y: Labels | Array = labels.astype(np.float64)
-    elif texts := getattr(splits[0].features[label], "names", None):
-        # The named data sets go by class numbers, whichever copy of them is read.
-        y = Labels.of(labels if spec.dataset in ("mnist", "femnist") else np.array(texts)[labels])
     else:
-        y = Labels.of(labels)
+        # The named data sets go by class numbers, whichever copy of them is read.
+        texts = getattr(splits[0].features[label], "names", None)
+        is_named = texts and spec.dataset not in ("mnist", "femnist")
+        y = Labels.of(np.array(texts)[labels] if is_named else labels)
     owners = Labels.of(values(client)) if client else None
     return Dataset(_pixels(splits, column, spec), y, owners, test_rows=test_rows)
 

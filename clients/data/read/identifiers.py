@@ -1,21 +1,22 @@
-"""Finding a column that names something with several rows, such as a patient with many visits.
+"""Columns that name something with several rows, such as a patient with many visits.
 
-The data reference states the rules. Rows of one patient resemble each other in many columns, and
-rows of one ward or one diagnosis do not.
+The data reference states how one is found. Rows of one patient resemble each other in many
+columns, and rows of one ward or one diagnosis do not.
 """
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from clients.data.read.cells import Cells, as_numbers
+from clients.data.dataset import Dataset, Labels
+from clients.data.read.cells import Cells, as_numbers, group_names, numbers_or_text
 from clients.protocol.arrays import Array
+from clients.protocol.data import Repeats
+from clients.protocol.errors import Note, warning
 
 _PERSON = (
     "patient|pat|pt|subject|subj|person|participant|respondent|individual|customer|user|member|"
@@ -47,6 +48,34 @@ _LEAST_STEP = 0.15
 _SAMPLED_ROWS = 100_000
 _SAMPLED_PAIRS = 4000
 _SAMPLED_COLUMNS = 50
+
+
+def with_groups(dataset: Dataset, cells: Cells, column: str) -> Dataset:
+    """Give a table its groups. Clients may each have their own numbers, so they share no group."""
+    codes, names = group_names(cells)
+    groups = pd.factorize(_pairs(codes, dataset.owner_codes))[0]
+    name_of = codes[np.unique(groups, return_index=True)[1]]
+    shared = int((np.bincount(name_of) > 1).sum())
+    text = (
+        f"The rows belong to {len(name_of):,} values of {column!r}. Each one's rows stay together, "
+        "and sizes such as n and train_rows count those groups."
+    )
+    dataset = dataset.noting(Note(text, quotes_no_cell=True))
+    if shared:
+        text = (
+            f"{shared:,} values of {column!r} occur at more than one client, and count as "
+            "different groups. That is right if each client has its own numbers. Otherwise the "
+            "risks may be too low: keep each group at one client."
+        )
+        dataset = dataset.noting(warning(text))
+    labels = Labels(groups, tuple(names[at] for at in name_of))
+    return replace(dataset, groups=labels, people=groups, repeats=Repeats(shared_groups=shared))
+
+
+def people(identifiers: Cells, owners: Array) -> Array:
+    """Number the people that a column names at each client. A row without a name is one person."""
+    codes = pd.factorize(identifiers.to_pandas())[0]
+    return _pairs(np.where(codes < 0, len(codes) + np.arange(len(codes)), codes), owners)
 
 
 def names_a_person(name: str) -> bool:
@@ -90,26 +119,22 @@ def repeated_identifiers(
     return repeated_identifiers(coarser, of_groups, owners[firsts]) or (best.name,)
 
 
-@dataclass
 class _Others:
-    """The columns in which rows are compared."""
+    """The columns in which rows are compared. Most tables never need their ranks."""
 
-    values: Mapping[str, Array]
-
-    @cached_property
-    def names(self) -> list[str]:
-        return list(self.values)[:_SAMPLED_COLUMNS]
+    def __init__(self, values: Mapping[str, Array]) -> None:
+        self._values, self.names = values, list(values)[:_SAMPLED_COLUMNS]
 
     @cached_property
     def ranks(self) -> Array:
         """[rows, columns], with NaN where a value is missing."""
-        sample = pd.DataFrame({name: self.values[name][:_SAMPLED_ROWS] for name in self.names})
+        sample = pd.DataFrame({name: self._values[name][:_SAMPLED_ROWS] for name in self.names})
         return np.asarray(sample.rank(), np.float32)
 
     @cached_property
     def distinct(self) -> Array:
         """How many values each column has."""
-        return np.asarray(pd.DataFrame(self.ranks).nunique())
+        return pd.DataFrame(self.ranks).nunique()
 
 
 class _Candidate:
@@ -119,26 +144,26 @@ class _Candidate:
         self.name, self._owners, self._others = name, owners, others
         self._codes = _codes(cells)
         self._known = self._codes >= 0
-        self.distinct = int(self._codes.max()) + 1
+        self.distinct = self._codes.max() + 1
         self.names_a_person = names_a_person(name)
 
     @cached_property
     def groups(self) -> Array:
         """[rows]: a number for each value at each client."""
-        return np.asarray(self._codes * (self._owners.max() + 1) + self._owners)
+        return _pairs(self._codes, self._owners)
 
     def lies_within(self, other: "_Candidate") -> bool:
         """Whether each group has one value of the other column, but for slips in 5%."""
         known = self._known & other._known
         groups = self.groups[known]
-        return _count_pairs(groups, other._codes[known]) <= 1.05 * len(pd.unique(groups))
+        return _count(_pairs(groups, other._codes[known])) <= 1.05 * _count(groups)
 
     def is_identifier(self) -> bool:
         """A suggestive name needs less evidence from the rows."""
-        rows = int(self._known.sum())
+        rows = self._known.sum()
         if self.distinct < _FEWEST_PEOPLE or 2 * rows < len(self._codes):
             return False
-        repeats = rows - len(pd.unique(self.groups[self._known]))
+        repeats = rows - _count(self.groups[self._known])
         if repeats < _FEWEST_REPEATS * rows:
             return False
         if self.names_a_person or _NAMES_A_GROUPING.search(self.name):
@@ -157,12 +182,12 @@ class _Candidate:
         half_the_columns = max(len(self._variation), 2) / 2
         most_are_much_steadier = (self._variation < _HALF_AS_MUCH).sum() > half_the_columns
         changes = np.count_nonzero(np.diff(self._codes))
-        is_sorted = changes < 1.5 * len(pd.unique(self.groups))  # a value's rows mostly adjoin
+        is_sorted = changes < 1.5 * _count(self.groups)  # a value's rows mostly adjoin
         if (is_sorted or steadier) and self._has_one_row_for_each_occasion():
             return bool(is_sorted or fixed > 1 or most_are_much_steadier)
         if most_are_much_steadier:
-            return bool(fixed)
-        return bool(steadier > half_the_columns and fixed >= (1 if is_sorted else 2))
+            return fixed > 0
+        return steadier > half_the_columns and fixed >= (1 if is_sorted else 2)
 
     @cached_property
     def _variation(self) -> Array:
@@ -181,39 +206,42 @@ class _Candidate:
         adjacent = value_of[pairs] + np.where(value_of[pairs] + 1 < len(sizes), 1, -1)
         strangers = starts[adjacent] + rng.integers(sizes[adjacent])
 
-        own = self._others.ranks[order[pairs]]
-        within = np.abs(own - self._others.ranks[order[pairs + 1]])
-        between = np.abs(own - self._others.ranks[order[strangers]])
+        ranks = self._others.ranks
+        within = abs(ranks[order[pairs]] - ranks[order[pairs + 1]])
+        between = abs(ranks[order[pairs]] - ranks[order[strangers]])
         is_unknown = np.isnan(within + between)
         within[is_unknown] = between[is_unknown] = 0
-        compared, rows = (~is_unknown).sum(axis=0), len(self._others.ranks)
-        of_strangers = compared * rows / 3  # two random ranks are a third of the rows apart
+        compared = (~is_unknown).sum(axis=0)
+        of_strangers = compared * len(ranks) / 3  # two random ranks are a third of the rows apart
         is_informative = (compared >= 20) & (between.sum(axis=0) > _LEAST_STEP * of_strangers)
         is_informative &= np.array(self._others.names) != self.name
-        return np.asarray(within.sum(axis=0)[is_informative] / between.sum(axis=0)[is_informative])
+        return within.sum(axis=0)[is_informative] / between.sum(axis=0)[is_informative]
 
     def _has_one_row_for_each_occasion(self) -> bool:
         """Whether a column of few values, such as the visit's number, tells its rows apart."""
         groups = self.groups[:_SAMPLED_ROWS]
-        rows_each = len(groups) / len(pd.unique(groups))
+        rows_each = len(groups) / _count(groups)
         for occasions in self._others.ranks.T[self._others.distinct <= 3 * rows_each]:
-            if _count_pairs(groups, pd.factorize(occasions)[0] + 1) >= 0.99 * len(groups):
+            if _count(_pairs(groups, pd.factorize(occasions)[0] + 1)) >= 0.99 * len(groups):
                 return True
         return False
 
 
-def _count_pairs(first: Array, second: Array) -> int:
-    """Return how many different pairs two columns of codes make. The second has none below 0."""
-    return len(pd.unique(first * (int(second.max(initial=0)) + 1) + second))
+def _pairs(first: Array, second: Array) -> Array:
+    """Return one code for each pair of codes. The second column has none below 0."""
+    return first * (int(second.max(initial=0)) + 1) + second
+
+
+def _count(codes: Array) -> int:
+    return len(pd.unique(codes))
 
 
 def _codes(cells: Cells) -> Array:
     """Return each cell's rank among the column's values; -1 if it is missing, or for fractions."""
-    numbers, is_text = as_numbers(cells.slice(0, 1000), ".")
-    if (np.nan_to_num(numbers) % 1).any() and not is_text.any():
-        return np.full(len(cells), -1, np.int8)
-    if not is_text.any():
-        numbers, is_text = as_numbers(cells, ".")
-    column = pc.cast(cells, pa.string()).to_pandas() if is_text.any() else numbers
-    codes: Array = pd.factorize(column, sort=True)[0]
-    return codes
+    cells = numbers_or_text(cells)
+    numbers, is_word = as_numbers(cells[:1000], ".")
+    if not is_word.any():
+        if (numbers % 1 > 0).any():
+            return np.full(len(cells), -1, np.int8)
+        numbers, is_word = as_numbers(cells, ".")
+    return pd.factorize(cells.to_pandas() if is_word.any() else numbers, sort=True)[0]

@@ -1,14 +1,13 @@
 """Values that stand for a missing one: those that the key `missing` names, and the usual ones."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from clients.data.read.cells import ERROR_CELL, Cells, matches
+from clients.data.read.cells import ERROR_CELL, Cells, is_text, matches
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
 from clients.protocol.labels import fold
@@ -47,42 +46,62 @@ def named_values(key: str, columns: Collection[str]) -> list[NamedValue]:
     return found
 
 
-def error_cells(cells: Cells) -> list[str]:
-    """Return the errors that a spreadsheet has left in a column, such as #DIV/0!."""
-    if not pa.types.is_string(cells.type) or not pc.any(pc.starts_with(cells, "#")).as_py():
+class FoundCodes:
+    """The codes for a missing value that a table has, and that the key `missing` leaves open.
+
+    Each is written as an entry of that key.
+    """
+
+    def __init__(self, named: list[NamedValue]) -> None:
+        self._named = named
+        self.sure: list[str] = []
+        self.doubtful: list[str] = []
+
+    def look_at_text(self, name: str, cells: Cells) -> None:
+        """Search a column for the errors that a spreadsheet leaves, such as #DIV/0!."""
+        if is_text(cells) and pc.any(pc.starts_with(cells, "#")).as_py():
+            errors = cells.filter(matches(cells, ERROR_CELL)).unique().to_pylist()
+            self.sure += self._entries(name, sorted(errors))
+
+    def look_at_numbers(self, name: str, values: Array) -> None:
+        """Search a column's numbers, before single precision rounds them."""
+        values = values[~np.isnan(values)]
+        if len(values):
+            self.sure += self._entries(name, _sure_codes(values))
+            self.doubtful += self._entries(name, _doubtful_codes(values)[:1])
+
+    def _entries(self, name: str, codes: list[str]) -> list[str]:
+        return [f"{name}={code}" for code in codes if (name, code, False) not in self._named]
+
+
+def _sure_codes(values: Array) -> list[str]:
+    """Return the usual codes of four digits or more that lie far from a column's other values."""
+    if not (values.min() in _SURE or values.max() in _SURE):
         return []
-    return sorted(pc.unique(cells.filter(matches(cells, ERROR_CELL))).to_pylist())
-
-
-def sure_codes(values: Array) -> Iterator[str]:
-    """Yield the usual codes of four digits or more that lie far from a column's other values."""
-    values = values[~np.isnan(values)]
-    if not len(values) or not (values.min() in _SURE or values.max() in _SURE):
-        return
     is_usual = np.isin(values, list(_SURE))
     if is_usual.all():
-        return
+        return []
     lowest, highest = values[~is_usual].min(), values[~is_usual].max()
-    for code in np.unique(values[is_usual]):
-        if max(lowest - code, code - highest) > highest - lowest or code < 0 <= lowest:
-            yield _SURE[code]
+    return [
+        _SURE[code]
+        for code in np.unique(values[is_usual])
+        if max(lowest - code, code - highest) > highest - lowest or code < 0 <= lowest
+    ]
 
 
-def doubtful_code(values: Array) -> str:
-    """Return the lowest or highest value if it may be a code, and stands apart from the rest."""
-    values = values[~np.isnan(values)]
-    if len(values) >= 20:
-        for end in (values.min(), values.max()):
-            if not _DOUBTFUL.fullmatch(code := f"{end:.12g}" if end % 1 == 0 else f"{end:.6g}"):
-                continue
-            rest = values[values != end]
-            if (distinct := len(np.unique(rest))) < 2:
-                continue
-            gap = np.abs(rest - end).min()
-            is_beyond_range = abs(end) > 1 and gap > np.ptp(rest)
-            is_set_apart = gap > rest.std() or end < 0 <= rest.min()
-            if is_beyond_range or (
-                is_set_apart and distinct >= 10 and len(values) - len(rest) >= 5
-            ):
-                return code
-    return ""
+def _doubtful_codes(values: Array) -> list[str]:
+    """Return the lowest and the highest value, if they may be codes and stand apart."""
+    codes = []
+    for end in (values.min(), values.max()):
+        code = f"{end:.12g}" if end % 1 == 0 else f"{end:.6g}"
+        if len(values) < 20 or not _DOUBTFUL.fullmatch(code):
+            continue
+        rest = values[values != end]
+        if (distinct := len(np.unique(rest))) < 2:
+            continue
+        gap = abs(rest - end).min()
+        is_beyond_range = abs(end) > 1 and gap > np.ptp(rest)
+        is_set_apart = gap > rest.std() or end < 0 <= rest.min()
+        if is_beyond_range or (is_set_apart and distinct >= 10 and len(values) - len(rest) >= 5):
+            codes.append(code)
+    return codes

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from clients.data.dataset import Labels
-from clients.data.read import arrays, cells, files, sources
-from clients.data.read.as_asked import all_resized
+from clients.data.read import arrays, files, sources
+from clients.data.read.arrays import all_resized
+from clients.data.read.cells import are_whole_numbers, is_text, word_for
 from clients.data.read.declared import read_declared
 from clients.data.read.hub import read_hub
 from clients.data.read.missing_codes import named_values
@@ -48,22 +49,25 @@ def read_file(path: Path, spec: DataSpec, schema: Schema, *, labelled: bool) -> 
     """Read a table, or for a model of images anything that the key `dataset` takes."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
-    is_npz = path.suffix.lower() == ".npz"
-    if schema.columns and is_npz:
-        sheet = arrays.array_sheet(*arrays.load_arrays(path, labelled=labelled)[:3])
-        return read_sheet(sheet, replace(spec, label_column="label"), schema, labelled=labelled)
-    if schema.columns and path.is_file():
-        return read_sheet(files.read_sheet(path, spec), spec, schema, labelled=labelled)
+    is_npz = arrays.is_npz(path)
     if schema.columns:
-        raise InputError(f"{path} is a folder. Give one table.")
-    spec = replace(spec, dataset=str(path.absolute()), client_column="")
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Give one table.")
+        if is_npz:
+            sheet = arrays.load_arrays(path, labelled=labelled).as_sheet()
+            spec = replace(spec, label_column="label")
+        else:
+            sheet = files.read_sheet(path, spec)
+        return read_sheet(sheet, spec, schema, labelled=labelled)
     if path.is_file() and not (is_npz or files.holds_images(path)):
         raise InputError(
             f"The model takes rows of shape {schema.shape}, not a table. Give an .npz file with "
             "the array 'x', a folder of images, or a Parquet file of images."
         )
+    # The caller looks for copies itself.
+    spec = replace(spec, dataset=str(path.absolute()), client_column="", independent_rows=True)
     if labelled:
-        dataset = sources.load(replace(spec, independent_rows=True))  # its caller looks for copies
+        dataset = sources.load(spec)
         return NewRows(dataset.x, dataset.y, 1 + np.arange(len(dataset.x)))
     if is_npz:
         x = arrays.load_arrays(path, labelled=False).x
@@ -89,64 +93,47 @@ def read_sheet(
     sheet: Sheet, spec: DataSpec, schema: Schema, *, labelled: bool, keep_empty: bool = False
 ) -> NewRows:
     """Pick the model's columns by name. Any others are ignored."""
-    sheet, names = with_distinct_headers(sheet, spec), [column.name for column in schema.columns]
-    headers = {fold(header) for header in sheet.cells.column_names}
-    named = named_values(spec.missing, {*headers, *names, fold(spec.label_column)})
+    sheet, inputs = with_distinct_headers(sheet, spec), {column.name for column in schema.columns}
+    headers = set(map(fold, sheet.cells.column_names))
+    named = named_values(spec.missing, {*headers, *inputs, fold(spec.label_column)})
     missing = ",".join(str(value) for value in named if value.column in headers)
-    table = Table(
-        [sheet],
-        replace(spec, missing=missing, dictionary=(), is_private=False),
-        keep_empty=keep_empty,
-    )
-    for name in names:
-        find_column(f"{sheet.name} lacks an input of the model", name, list(table.columns))
-    label = [find_label(list(table.columns), spec.label_column)] if labelled else []
-    numeric = [column.name for column in schema.columns if column.kind == "number"]
-    table.blank_missing()
+    spec = replace(spec, missing=missing, dictionary=(), is_private=False)
+    table = Table([sheet], spec, keep_empty=keep_empty)
     for column in schema.columns:
-        if column.unit:
-            with table.noting_fault(column.name):
-                table.require_unit(column)
-    if spec.classes == REGRESSION:
-        table.find_quantities(label)
-        numeric += label
-    mark = table.settle_numbers(numeric)
-    y: Labels | Array | None = None
-    if label:
-        table.keep(cells.present(table.columns[label[0]]), "rows without a label were left out")
-        y = table.numbers(label[0], mark) if spec.classes == REGRESSION else table.labels(label[0])
+        find_column(f"{sheet.name} lacks an input of the model", column.name, table.columns)
+    label = find_label(table.columns, spec.label_column) if labelled else ""
+    numeric = [column.name for column in schema.columns if column.kind == "number"]
+    if labelled and spec.classes == REGRESSION:
+        numeric.append(label)
+    table.blank_missing()
+    table.settle_numbers(numeric, schema.columns)
+    table.keep_rows_with("label", label)
+    y = table.targets(label) if labelled else None
 
-    precision = np.float32 if "single precision" in spec.quirks else np.float64
-    x, own = np.full((len(table.rows), len(names)), np.nan, precision), []
+    precision = "float32" if "single precision" in spec.quirks else "float64"
+    x, own = np.empty((len(table.rows), len(inputs)), precision), []
     for index, column in enumerate(schema.columns):
         with table.noting_fault(column.name):
-            x[:, index], found = _read_column(table, column, mark)
+            x[:, index], found = _read_column(table, column)
             own.append(found)
     table.refuse_faults("Keys are for a new study. For this model, correct the rows themselves.")
     numbers, notes = table.rows + (sheet.first_line or 1), tuple(map(str, table.notes))
-    others = [
-        at
-        for at, header in enumerate(sheet.cells.column_names)
-        if (fold(header) or f"unnamed_{at + 1}") in table.columns.keys() - set(names)
-    ]
+    others = [at for at, n in enumerate(sheet.names) if n in table.columns and n not in inputs]
     carried = sheet.cells.select(others).take(table.rows) if others else None
     return NewRows(expand(x, tuple(own), schema.columns), y, numbers, notes, carried)
 
 
-def _read_column(table: Table, column: Column, mark: str) -> tuple[Array | float | None, Column]:
-    if column.is_declared:
-        return read_declared(table, column, mark)
-    if column.kind != "category":
-        values = table.numbers(column.name, mark) if column.kind == "number" else np.nan
-        return values, column
-    spelt = {cells.word_for(category): category for category in column.categories}
-    # A number that the file stores as a number has no spelling.
-    has_spelling = pa.types.is_string(table.columns[column.name].type)
-    as_written = has_spelling and not cells.are_whole_numbers(column.categories)
-    if as_written or len(spelt) < len(column.categories):
-        values, found = table.categories(column.name, spelling="as written")
-    else:
-        values, found = table.categories(column.name, spelling="by value")
+def _read_column(table: Table, column: Column) -> tuple[Array | float | None, Column]:
+    if column.kind == "empty":
+        return np.nan, column
+    if column.is_declared or column.kind == "number":
+        return read_declared(table, column)
+    # Where the file stores numbers as numbers, they have no spelling, and the model's counts.
+    spelt = {word_for(category): category for category in column.categories}
+    by_value = are_whole_numbers(column.categories) or not is_text(table.columns[column.name])
+    by_value &= len(spelt) == len(column.categories)
+    values, found = table.categories(column.name, by_value=by_value)
+    if by_value:
         found = replace(found, categories=tuple(spelt.get(w, w) for w in found.categories))
     if new := sorted(set(found.categories) - set(column.categories)):
         text = (

@@ -1,13 +1,16 @@
 """The cells of one file, and the names of its columns."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import count, pairwise, zip_longest
 
+import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from clients.data.read.cells import MISSING
+from clients.data.read import limits
+from clients.data.read.cells import MISSING, is_text
 from clients.protocol.data import DataSpec
 from clients.protocol.errors import ColumnError, InputError, listing, suggest
 from clients.protocol.labels import fold
@@ -26,7 +29,7 @@ class Sheet:
     Attributes:
         first_line: Where its rows start; 0 if the format has no lines.
         form: How it was saved, in words for the user.
-        owner: The client that all its rows belong to, if the file is one client's.
+        separator: What stands between its cells, if it is delimited text.
         title: Its name in its workbook, if it comes from one.
     """
 
@@ -34,9 +37,14 @@ class Sheet:
     cells: pa.Table
     first_line: int = 0
     form: tuple[str, ...] = ()
-    owner: str = ""
     separator: str = ""
     title: str = ""
+
+    @property
+    def names(self) -> list[str]:
+        """The folded headers. A column without one is called by its number."""
+        headers = enumerate(self.cells.column_names, 1)
+        return [fold(header) or f"unnamed_{number}" for number, header in headers]
 
     @property
     def declared_categories(self) -> list[str]:
@@ -64,7 +72,7 @@ def with_distinct_headers(sheet: Sheet, spec: DataSpec) -> Sheet:
     return replace(sheet, cells=sheet.cells.rename_columns(headers), form=form)
 
 
-def find_column(key: str, wanted: str, names: Sequence[str]) -> str:
+def find_column(key: str, wanted: str, names: Collection[str]) -> str:
     """Return the header that the value `wanted` of the configuration key `key` means."""
     for name in names:
         if fold(name) == fold(wanted):
@@ -75,7 +83,7 @@ def find_column(key: str, wanted: str, names: Sequence[str]) -> str:
     )
 
 
-def find_columns(key: str, value: str, names: Sequence[str]) -> list[str]:
+def find_columns(key: str, value: str, names: Collection[str]) -> list[str]:
     """Return the headers that a key lists. A header may have commas of its own."""
     parts, found, known = value.split(","), [], set(map(fold, names))
     while parts:
@@ -87,7 +95,7 @@ def find_columns(key: str, value: str, names: Sequence[str]) -> list[str]:
     return found
 
 
-def find_label(names: Sequence[str], wanted: str) -> str:
+def find_label(names: Collection[str], wanted: str) -> str:
     """Return the label's header: the one asked for, or else the one with a usual name."""
     usual = [name for name in names if fold(name) in _USUAL_LABELS]
     if not wanted and len(usual) != 1:
@@ -141,3 +149,26 @@ def _looks_like_data(first: list[str], below: list[list[str]]) -> bool:
     # Columns are often named 0, 1, 2 or by years.
     counting = all(a.isdigit() and b == str(int(a) + 1) for a, b in pairwise(numbers))
     return not counting
+
+
+def refuse_long_cells(table: pa.Table, name: str) -> None:
+    """Refuse a table that has a text beyond the limit."""
+    for cells in filter(is_text, table.columns):
+        if (pc.max(pc.utf8_length(cells)).as_py() or 0) > limits.LONGEST_CELL:
+            raise limits.long_cell(name)
+
+
+def frame_sheet(frame: pd.DataFrame, name: str) -> Sheet:
+    """Convert a DataFrame, without its index. A column of mixed objects becomes text."""
+    columns = [_cells_of(column) for _, column in frame.items()]
+    return Sheet(name, pa.table(columns, [*map(str, frame.columns)]))
+
+
+def _cells_of(column: pd.Series) -> pa.Array:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        kind = column.cat.categories.inferred_type
+        if kind == "integer":  # Parquet keeps only categories that are text
+            column = column.cat.rename_categories(str)
+        elif kind != "string":  # such as Stata's numbers, of which a few have a label
+            column = column.astype(object)
+    return pa.array(column.astype("string") if column.dtype == object else column)

@@ -10,11 +10,11 @@ import numpy as np
 
 from clients.data.caches import cached
 from clients.data.dataset import Dataset, Labels
-from clients.data.read.as_asked import as_asked
 from clients.protocol.data import NAMED_DATASETS, REGRESSION, DataSpec, Scaling
 from clients.protocol.errors import InputError, listing, suggest
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".csv.gz", ".tsv.gz")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", ".csv.gz", ".tsv.gz")
+"""A .txt file in a folder is far more often a note on the data than the data."""
 _HUB_IDS = {"mnist": "ylecun/mnist", "cifar10": "uoft-cs/cifar10", "femnist": "flwrlabs/femnist"}
 _PIXEL_SCALING = {
     "mnist": ((0.1307,), (0.3081,)),
@@ -27,8 +27,8 @@ def load(spec: DataSpec) -> Dataset:
     """Return the data set that `spec` names, from memory or the cache if it is unchanged."""
     source = locate(spec)
     # Classes are selected later, so that every selection shares one decoded copy.
-    reading = replace(spec, data_dir="", classes=REGRESSION if spec.classes == REGRESSION else "")
-    reading = replace(reading, trains_on_slice=False)
+    classes = REGRESSION if spec.classes == REGRESSION else ""
+    reading = replace(spec, data_dir="", classes=classes, trains_on_slice=False)
     files = _files(source) if isinstance(source, Path) else []
     stamps = tuple((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
     return _load(source, reading, stamps)
@@ -49,7 +49,8 @@ def locate(spec: DataSpec) -> Path | str:
             return place.resolve()
     if name in _HUB_IDS:
         return _HUB_IDS[name]
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.lower().endswith(TABLE_SUFFIXES):
+    is_a_table = name.lower().endswith((*_TABLE_SUFFIXES, ".txt"))
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not is_a_table:
         return name
     raise InputError(
         f"dataset={name!r} was not found (looked for {listing(p.absolute() for p in places)})."
@@ -67,62 +68,51 @@ def _files(source: Path) -> list[Path]:
 
 @lru_cache(maxsize=4)
 def _load(source: Path | str, spec: DataSpec, stamps: object) -> Dataset:
-    def decode() -> Dataset:
-        dataset = as_asked(_decode(source, spec), spec)
-        if spec.time_column and not dataset.columns:
-            raise InputError("time-column is for tables, and these are images. Leave it out.")
-        if spec.dictionary and not dataset.columns:
-            raise InputError("dictionary is for tables. Leave it out, and name classes instead.")
-        if not dataset.columns and spec.dataset not in NAMED_DATASETS:
-            from clients.data.read.copies import (  # pandas is slow to import
-                counted_once,
-                find_copies,
-            )
-
-            dataset = counted_once(dataset, find_copies(dataset, spec), spec)
-        if dataset.x.dtype == np.uint8 and dataset.scaling is None:
-            mean, deviation = _PIXEL_SCALING.get(spec.dataset, _OTHER_PIXELS)
-            scaling = Scaling(tuple(255 * m for m in mean), tuple(255 * d for d in deviation))
-            dataset = replace(dataset, scaling=scaling)
-        dataset = replace(dataset, is_all_declared=not spec.reserves)
-        return replace(dataset, fingerprint=dataset.digest())
-
-    return cached((str(source), spec, stamps), decode)
-
-
-def _refuse_subset(spec: DataSpec) -> None:
-    if spec.subset:
-        raise InputError("subset is for a workbook, or a data set of the hub. Leave it out.")
+    return cached((str(source), spec, stamps), lambda: _decode(source, spec))
 
 
 def _decode(source: Path | str, spec: DataSpec) -> Dataset:
-    # Each reader is imported on demand: they are slow to load, and a warm cache needs none.
+    # The readers are slow to import, and a warm cache needs none.
+    from clients.data.read import arrays, copies, files, hub
+
+    is_npz = isinstance(source, Path) and arrays.is_npz(source)
+    if spec.subset and (is_npz or source == "digits"):
+        raise InputError("subset is for a workbook, or a data set of the hub. Leave it out.")
     if source == "digits":
-        _refuse_subset(spec)
         from sklearn.datasets import load_digits
 
         digits = load_digits()
         images = digits.images.astype(np.uint8)[..., None]
-        return Dataset(images, Labels.of(digits.target), scaling=Scaling((4.884,), (6.017,)))
+        dataset = Dataset(images, Labels.of(digits.target), scaling=Scaling((4.884,), (6.017,)))
+    elif is_npz:
+        dataset = arrays.read_arrays(Path(source), spec)
+    elif (tables := _tables(source, spec)) and not files.holds_images(tables[0]):
+        dataset = files.read_tables(tables, spec, folder=tables != [source])
+    else:
+        dataset = hub.read_hub(source, spec)
 
-    from clients.data.read import arrays, files
+    dataset = arrays.as_asked(dataset, spec)
+    if not dataset.columns:
+        if spec.time_column:
+            raise InputError("time-column is for tables, and these are images. Leave it out.")
+        if spec.dictionary:
+            raise InputError("dictionary is for tables. Leave it out, and name classes instead.")
+        if spec.dataset not in NAMED_DATASETS:
+            dataset = copies.counted_once(dataset, copies.find_copies(dataset, spec), spec)
+    if dataset.x.dtype == np.uint8 and dataset.scaling is None:
+        mean, deviation = _PIXEL_SCALING.get(spec.dataset, _OTHER_PIXELS)
+        scaling = Scaling(tuple(255 * m for m in mean), tuple(255 * d for d in deviation))
+        dataset = replace(dataset, scaling=scaling)
+    dataset = replace(dataset, is_all_declared=not spec.reserves)
+    return replace(dataset, fingerprint=dataset.digest())
 
-    if isinstance(source, Path):
-        if arrays.is_npz(source):
-            _refuse_subset(spec)
-            return arrays.read_arrays(source, spec)
-        tables = [
-            file
-            for file in _files(source)
-            if file == source
-            or (file.parent == source and file.name.lower().endswith(TABLE_SUFFIXES))
-        ]
-        # A .txt file in a folder is far more often a note on the data than the data.
-        tables = [file for file in tables if file == source or file.suffix.lower() != ".txt"]
-        is_hub_copy = spec.subset and not all(f == source or f.suffix == ".xlsx" for f in tables)
-        if tables and not is_hub_copy and not files.holds_images(tables[0]):
-            return files.read_tables(tables, spec, folder=source.is_dir())
 
-    from clients.data.read.hub import read_hub
-
-    return read_hub(source, spec)
+def _tables(source: Path | str, spec: DataSpec) -> list[Path]:
+    """Return the file, or the tables in a folder; none for the hub or a copy of its subsets."""
+    if not isinstance(source, Path):
+        return []
+    if not source.is_dir():
+        return [source]
+    found = (file for file in _files(source) if file.parent == source)
+    tables = [file for file in found if file.name.lower().endswith(_TABLE_SUFFIXES)]
+    return [] if spec.subset and any(file.suffix != ".xlsx" for file in tables) else tables

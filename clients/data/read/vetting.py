@@ -17,10 +17,10 @@ def vetted(dataset: Dataset, min_count: int) -> Dataset:
 
     Under `min-count`, each client lists its own categories and gaps, as a site would.
     """
-    everyone = np.arange(len(dataset.x))
-    clients, least = [everyone], max(min_count, FEWEST_PEOPLE)
-    if min_count and (owners := dataset.owners):
-        clients = [everyone[owners.codes == owner] for owner in range(len(owners.names))]
+    clients, least = [np.arange(len(dataset.x))], max(min_count, FEWEST_PEOPLE)
+    if min_count:
+        owners = dataset.owner_codes
+        clients = [np.flatnonzero(owners == owner) for owner in np.unique(owners)]
     columns = []
     for column, values in zip(dataset.columns, dataset.x.T, strict=True):
         listed, has_values, has_gaps = set[int](), not min_count, False
@@ -32,7 +32,7 @@ def vetted(dataset: Dataset, min_count: int) -> Dataset:
             if column.kind == "category" and column.name != dataset.repeats.identifier:
                 sizes = cell_sizes(values[known].astype(int), dataset.people, known)
                 if not (min_count and has_too_many_texts(sizes, len(rows))):
-                    listed.update(np.flatnonzero(sizes >= least).tolist())
+                    listed.update(np.flatnonzero(sizes >= least))
         if not has_values:
             columns.append(Column(column.name, "empty", marks_gaps=has_gaps))
             continue
@@ -54,7 +54,7 @@ def unvetted(dataset: Dataset) -> Dataset:
                 "people. Leave the column out with drop-columns, or list them in a dictionary."
             )
     note = Note("A model has a fixed number of inputs, so whether a value is missing is none.")
-    return replace(dataset, vetted=(), notes=(*dataset.notes, note))
+    return replace(dataset, vetted=()).noting(note)
 
 
 def vetting_notes(dataset: Dataset, min_count: int, *, fills_gaps: bool) -> Iterator[Note]:

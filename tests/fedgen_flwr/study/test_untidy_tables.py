@@ -278,3 +278,22 @@ def test_arrays_that_come_with_a_test_split_keep_it(names, tmp_path):
 def test_a_rare_test_that_tells_the_label_is_no_leak():
     marker = np.where(TABLE.index % 10, np.nan, (TABLE["ill"] == "yes") + TABLE.index / 1000)
     assert run(dataset=TABLE.assign(lab=marker), **HOSPITALS, **QUICK).summary["warnings"] == []
+
+
+def test_a_dash_among_dates_is_missing_in_new_rows_too():
+    days = pd.date_range("2021-01-01", periods=len(TABLE)).strftime("%Y-%m-%d")
+    table = TABLE.assign(visit=np.where(TABLE.index % 9, days, "-"))
+    scores = run(dataset=table, **HOSPITALS, **QUICK).estimator().decision_function
+    assert (scores(table) == scores(table.replace({"visit": {"-": None}}))).all()
+
+
+def test_new_rows_may_have_further_columns_of_any_type(tmp_path):
+    results, rows = run(dataset=TABLE, **HOSPITALS, **QUICK), patients(seed=1)
+    rows.assign(
+        patient_id=[f"p{row // 3}" for row in rows.index],
+        seen=pd.Timestamp("2021-01-01"),
+        ward=pd.Categorical(np.resize(["a", "b"], len(rows))),
+    ).to_parquet(path := tmp_path / "new.parquet")
+    outcome = command("evaluate", results.path, path)
+    assert outcome.code == 0
+    assert "'patient_id' looks like an identifier" in outcome.out + outcome.err

@@ -39,6 +39,7 @@ FORMATS = {
     "zip": zipped(**{"rows.csv": CLEAN, "__MACOSX/._rows.csv": "x"}),
     "JSON records": TABLE.to_json(orient="records", indent=2),
     "JSON lines": TABLE.to_json(orient="records", lines=True),
+    "JSON lines from an old Mac": TABLE.to_json(orient="records", lines=True).replace("\n", "\r"),
     "Stata": saved(TABLE.to_stata, write_index=False, version=118),
     "old Stata": saved(TABLE.to_stata, write_index=False),
     "Feather": saved(TABLE.to_feather),
@@ -146,8 +147,20 @@ def test_a_formatted_cell_far_from_a_workbooks_table_costs_little(tmp_path):
     finally:
         tracemalloc.stop()
     book.active["XFD100000"] = 1
+    with pytest.raises(InputError, match=r"more than 20,000,000 cells.*Clear any stray cells"):
+        load(tmp_path, saved(book.save), "far.xlsx")
+    book.active["XFD100000"], book.active["XFD3"] = None, 1
     with pytest.raises(InputError, match="16,384 columns, and the limit is 10,000"):
         load(tmp_path, saved(book.save), "far.xlsx")
+
+
+def test_a_workbooks_dates_and_whole_numbers_are_spelt_in_one_way(tmp_path):
+    visits = DAYS + pd.to_timedelta(np.arange(len(DAYS)) % 2 * 12, "h")
+    table = TABLE.assign(visit=visits, ward=np.resize(np.array([1, 2.5, "b"], object), len(TABLE)))
+    keys = {"categorical_columns": "visit,ward"}
+    book = load(tmp_path, saved(table.to_excel, index=False), "rows.xlsx", **keys)
+    assert book.columns[-1].categories == ("1", "2.5", "b")
+    assert book.fingerprint == load(tmp_path, table.to_csv(index=False), **keys).fingerprint
 
 
 def test_an_npz_is_measured_before_it_is_expanded(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from clients.data.read.columns import to_dataset
 from clients.data.read.copies import copied_rows
-from clients.data.read.files import frame_sheet
+from clients.data.read.sheets import frame_sheet
 from clients.protocol.data import DataSpec, Repeats
 
 
