@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.core.groupby import DataFrameGroupBy
 
 from clients.protocol.arrays import Array
 from clients.protocol.run import dealt_names
@@ -29,7 +30,7 @@ class NewClients:
         return bool(self.table["client"].isin(dealt_names(1, unseen=True)).any())
 
     @cached_property
-    def _distinct(self) -> Any:
+    def _distinct(self) -> "DataFrameGroupBy[Any, Any]":
         return self.table.groupby(["client", "trial"] if self._are_dealt else "client")
 
     @cached_property

@@ -3,7 +3,7 @@
 import logging
 import sys
 from contextlib import nullcontext, redirect_stdout
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import typer
 
@@ -42,7 +42,7 @@ def _split(words: list[str] | None) -> tuple[str, dict[str, Any]]:
 
 
 def _conduct(
-    action: str,
+    action: Literal["run", "resume"],
     first: str | None,
     keys: dict[str, Any],
     engine: str,

@@ -69,20 +69,24 @@ def _percent(share: float) -> str:
 
 
 def _rows(about: About, scope: Scope) -> str:
-    one, many = ("group", "groups") if about.group_column else ("", "rows")
-    rows = f"distinct {many}" if about.distinct else many
-    whose, alike = ("the rows of ", f", when every {one} counts the same") if one else ("", "")
-    if about.quantity == "mean":
-        return f"{whose}a new client's {rows}, on average{alike}"
-    if about.rows == "test split":
+    """Say which new rows a leading bound is about, and how they are weighted."""
+    unit = "groups" if about.group_column else "rows"
+    rows = f"distinct {unit}" if about.distinct else unit
+    if about.rows == "test split" and about.quantity != "mean":
         return f"new {rows} like the test split's"
     clients = "these clients" if scope.trained == scope.clients else f"all {scope.clients} clients"
     if not scope.covers_all:
         clients = f"the clients that were drawn ({scope.trained} of {scope.clients})"
-    weighting = _WEIGHTINGS[scope.weighting].format(rows=many)
-    if one and weighting:
-        alike = f", and within a client every {one} counts the same"
-    return f"{whose}new {rows} from {clients}{weighting}{alike}"
+    weighting = _WEIGHTINGS[scope.weighting].format(rows=unit)
+    text = f"new {rows} from {clients}{weighting}"
+    if about.quantity == "mean":
+        text, weighting = f"a new client's {rows}, on average", ""
+    if not about.group_column:
+        return text
+    return (
+        f"the rows of {text}, {'and within a client' if weighting else 'when'} every group counts "
+        "the same"
+    )
 
 
 def _conditions(about: About) -> str:

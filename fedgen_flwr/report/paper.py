@@ -39,11 +39,9 @@ def methods_block(records: Sequence[Record], swept: Sequence[str], say: Amounts)
         return Block()
     rows = []
     for record in records:
-        rounds = record["rounds_to_target"]
+        rounds = None if record["rounds_to_target"] == math.inf else record["rounds_to_target"]
         costs = {
-            f"rounds to {say.plain(record['target'])}": "–"
-            if rounds == math.inf
-            else key_cell(rounds),
+            f"rounds to {say.plain(record['target'])}": key_cell(rounds),
             "MB sent": f"{record['megabytes']:.4g}",
         }
         rows.append(key_cells(record, swept) | _estimates(record, say) | costs)
@@ -149,9 +147,10 @@ def classes_block(classes: pd.DataFrame) -> Block:
 
 def sites_block(sites: pd.DataFrame) -> Block:
     """A row for each variable, and a column for each client."""
-    rows: dict[str, dict[str, str]] = {}
+    rows: dict[tuple[str, str], dict[str, str]] = {}
     for entry in sites.to_dict("records"):
-        row = rows.setdefault(entry["variable"], {"": entry["variable"]})
+        name = entry["variable"]  # a column may be called 'rows', as their count is
+        row = rows.setdefault((name, entry["kind"]), {"": name})
         row[entry["client"]] = _described(entry)
     legend = (
         "A number has its mean and, in brackets, its standard deviation. Shares are of all of a "

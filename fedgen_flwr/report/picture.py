@@ -55,7 +55,12 @@ class Picture:
     """
 
     def __init__(
-        self, name: str, title: str, rest: str = ".", panels: int = 1, size: Any = None
+        self,
+        name: str,
+        title: str,
+        rest: str = ".",
+        panels: int = 1,
+        size: tuple[float, float] | None = None,
     ) -> None:
         self.name, self.title, self.caption = name, title, title + rest
         rows, columns = math.ceil(panels / 3), min(panels, 3)

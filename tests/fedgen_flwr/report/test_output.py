@@ -10,6 +10,7 @@ import warnings
 import pytest
 
 import fedgen_flwr
+from fedgen_flwr.report.paper import sites_block
 from fedgen_flwr.results import files
 from tests.support import HOSPITALS, command, patients, run, small
 
@@ -52,6 +53,13 @@ def test_no_figure_draws_a_box_for_a_chinese_name():
 def test_the_rate_is_drawn_with_the_margin_that_tuning_picked():
     results = small(R=[1, 2], margin=[0.1, 0.3], tune="margin")
     assert (results.report().parent / "figures/rate.png").exists()
+
+
+def test_a_column_named_rows_has_a_row_of_its_own_beside_the_count():
+    results = run(dataset=patients().rename(columns={"age": "rows"}), **HOSPITALS, features=0)
+    counts, means = (row for row in sites_block(results.sites).rows if row[0] == "rows")
+    assert counts[1:] == ["160", "140", "120"]
+    assert len(means) == len(counts)
 
 
 def test_a_full_disk_leaves_no_part_of_the_predictions(tmp_path, monkeypatch):
