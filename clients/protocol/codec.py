@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from hashlib import sha256
-from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,10 @@ import safetensors.numpy
 from clients.protocol import data, errors, messages, model, run
 from clients.protocol.arrays import Array
 
-_HEADER = "header"
-_SCALARS = (str, int, float, NoneType)
+_JSON = "json"
+"""The tensor that has all but the arrays."""
+_ARRAY, _TYPE, _NUMBER = "(array)", "(type)", "(number)"
+"""Keys that mark a JSON object as an array's name, or as a dataclass."""
 _SHARED_TYPES = {
     value.__name__: value
     for module in (errors, data, model, run, messages)
@@ -29,34 +30,23 @@ def pack(value: object) -> bytes:
     An object that occurs many times, as a setting does in a stack, is written once.
     """
     arrays: dict[str, Array] = {}
-    objects: list[tuple[str, dict[str, Any]]] = []
     numbers: dict[int, int] = {}
 
-    def encode(item: Any) -> Any:
-        if isinstance(item, _SCALARS):
-            return item
-        if id(item) in numbers:
-            return {"object": numbers[id(item)]}
+    def as_json(item: Any) -> Any:
+        if isinstance(item, np.generic):
+            return item.item()
         if isinstance(item, np.ndarray):
             name = str(len(arrays))
             arrays[name] = np.asarray(item, order="C")
-            return {"array": name}
-        if isinstance(item, np.generic):
-            return item.item()
-        if isinstance(item, (tuple, list)):
-            return [encode(entry) for entry in item]
-        if isinstance(item, dict):
-            return {"dict": {key: encode(entry) for key, entry in item.items()}}
-        fields = {name: encode(getattr(item, name)) for name in item.__dataclass_fields__}
-        numbers[id(item)] = len(objects)
-        objects.append((type(item).__name__, fields))
-        return {"object": numbers[id(item)]}
+            return {_ARRAY: name}
+        if id(item) in numbers:
+            return {_NUMBER: numbers[id(item)]}
+        numbers[id(item)] = len(numbers)
+        fields = {name: getattr(item, name) for name in item.__dataclass_fields__}
+        return {_TYPE: type(item).__name__, _NUMBER: numbers[id(item)], **fields}
 
-    header = json.dumps({"root": encode(value), "objects": objects}).encode()
-    blob = safetensors.numpy.save({**arrays, _HEADER: np.frombuffer(header, np.uint8)})
-    for held in (arrays, objects, numbers):  # `encode` is a cycle, which would keep them alive
-        held.clear()
-    return blob
+    text = json.dumps(value, default=as_json).encode()
+    return safetensors.numpy.save(arrays | {_JSON: np.frombuffer(text, np.uint8)})
 
 
 def digest_of(*values: object) -> bytes:
@@ -66,22 +56,23 @@ def digest_of(*values: object) -> bytes:
 
 def unpack(blob: bytes, **more_types: Callable[..., Any]) -> Any:
     """Undo `pack`. Sequences become tuples; only the protocol's types and these are built."""
-    known = _SHARED_TYPES | more_types
-    arrays = safetensors.numpy.load(blob)
-    header = json.loads(arrays[_HEADER].tobytes())
-    objects: list[object] = []
-    for name, fields in header["objects"]:
-        objects.append(known[name](**_decode({"dict": fields}, arrays, objects)))
-    return _decode(header["root"], arrays, objects)
+    known, arrays = _SHARED_TYPES | more_types, safetensors.numpy.load(blob)
+    objects: dict[int, object] = {}
+
+    def from_json(entries: dict[str, Any]) -> Any:
+        if _ARRAY in entries:
+            return arrays[entries[_ARRAY]]
+        number = entries.pop(_NUMBER, None)
+        if number in objects:
+            return objects[number]
+        entries = {key: _with_tuples(entry) for key, entry in entries.items()}
+        if number is None:
+            return entries
+        objects[number] = known[entries.pop(_TYPE)](**entries)
+        return objects[number]
+
+    return _with_tuples(json.loads(arrays[_JSON].tobytes(), object_hook=from_json))
 
 
-def _decode(item: Any, arrays: dict[str, Array], objects: list[object]) -> Any:
-    if isinstance(item, list):
-        return tuple([_decode(entry, arrays, objects) for entry in item])
-    if not isinstance(item, dict):
-        return item
-    if "object" in item:
-        return objects[item["object"]]
-    if "array" in item:
-        return arrays[item["array"]]
-    return {key: _decode(entry, arrays, objects) for key, entry in item["dict"].items()}
+def _with_tuples(item: Any) -> Any:
+    return tuple(map(_with_tuples, item)) if isinstance(item, list) else item
