@@ -132,10 +132,8 @@ class Node:
         reply.notes += learner_notes(learner)
         could_use_one = learner.layout.tensors and request.runs[0].training.device == "auto"
         if self.site.name and could_use_one and learner.device == "cpu" and has_gpu_device():
-            text = (
-                f"site {self.site.name} has a GPU that PyTorch cannot use, and trains on the CPU."
-            )
-            reply.notes += (warning(f"{text} {GPU_NEEDS}"),)
+            text = "has a GPU that PyTorch cannot use, and trains on the CPU."
+            reply.notes += (warning(f"site {self.site.name} {text} {GPU_NEEDS}"),)
         return reply
 
 

@@ -52,9 +52,8 @@ def add_noise(update: Array, sender: Sender) -> Array:
     """Add the key `update-noise`. It follows from the seed, so it gives no privacy."""
     run, deviation = sender.run, sender.run.training.update_noise
     key = (run.trial, run.repeat, sender.client, sender.round)
-    noise = deviation * stream(run.training.seed, Purpose.UPDATE_NOISE, *key).standard_normal(
-        len(update)
-    )
+    generator = stream(run.training.seed, Purpose.UPDATE_NOISE, *key)
+    noise = deviation * generator.standard_normal(len(update))
     # How far the noisy update is from pure noise: on average, and as it was drawn.
     kl = update @ update / (2 * deviation**2)
     sums = sender.sums.setdefault(NOISE, {})

@@ -97,7 +97,7 @@ def _train_with_hooks(
         train = private_jobs.hide_rows(workspace, request, visits, jobs)
     elif workspace.min_count > 1 and not algorithm.trains:
         for visit, job in zip(visits, jobs, strict=True):
-            job.shard = shard_to_sum(workspace, request, run, visit.rows[visit.shard.positions])
+            job.shard = shard_to_sum(workspace, request, run, visit.shard_rows)
     return hooks.train_with_hooks(algorithm, learner, run.training, jobs, train)
 
 
@@ -132,9 +132,8 @@ def _add_up(
         if "sum" not in reply.sums[number].setdefault(MODEL, {}):
             reply.sums[number][MODEL]["sum"] = np.zeros(models.shape[1])
     for visit, model in zip(visits, models, strict=True):
-        daxpy(
-            model, reply.sums[visit.run][MODEL]["sum"], a=visit.weight
-        )  # in place, and keeping the GIL
+        # This adds in place, and keeps the GIL.
+        daxpy(model, reply.sums[visit.run][MODEL]["sum"], a=visit.weight)
     for visit, update in zip(visits, updates, strict=False):
         sums = reply.sums[visit.run].setdefault(SENT, {})
         for name, sent in update.send.items():

@@ -117,7 +117,7 @@ class Delivery:
 
     def collect(self, replies: Iterable[Message], exchange: Exchange) -> Reply:
         """Add up the replies in the order of the messages. `exchange` asks any further sites."""
-        repeats = 0
+        repeats, assignments = 0, len(self.request.assignments.run)
         while self._sent:
             sent, self._sent = self._sent, {}
             by_tag = {reply.metadata.group_id: reply for reply in replies}
@@ -135,9 +135,7 @@ class Delivery:
                 reply = audit(part, answer, destination.site)
                 if part.masking and tag != masked[0]:  # the total counts once
                     reply.sums = ()
-                self._reply.add(
-                    reply, runs, destination.assignments, len(self.request.assignments.run)
-                )
+                self._reply.add(reply, runs, destination.assignments, assignments)
             if self._waiting:
                 replies = exchange(self.messages())
         return self._reply

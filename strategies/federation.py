@@ -19,6 +19,7 @@ from strategies.data_summary import DataSummary, summarise_data
 from strategies.pings import Pings
 
 _ATTEMPTS = 4
+_LONGEST_REASON = 300
 _LONGEST_PAUSE = 0.25
 _ROLL_CALL_SECONDS = 2.0
 _NOT_OUR_APP = (
@@ -58,6 +59,10 @@ class _Pending:
     away_since: float | None = None
     attempts: int = 0
 
+    @property
+    def node(self) -> int:
+        return self.message.metadata.dst_node_id
+
 
 class Federation:
     """Sends requests over a Flower grid. Clients keep no state, so a retry is exact."""
@@ -94,7 +99,7 @@ class Federation:
         """Ask the nodes that are new to describe themselves; return those that are online."""
         online = sorted(set(self._grid.get_node_ids()) - self._bystanders)
         new = [node for node in online if node not in self._described]
-        if new and not any(not d.site for d in self._described.values()):
+        if new and all(d.site for d in self._described.values()):
             asked = [self.message(node, self._describe, str(node)) for node in new]
             for reply in self._collect(asked, patient=False):
                 node, failed = int(reply.metadata.group_id), wire.failed_site(reply.content)
@@ -117,9 +122,9 @@ class Federation:
             return f"two nodes are both named {twice[0]!r}"
         if self._timeouts.sites:
             absent = [site for site in self._timeouts.sites if site not in names]
-            return (
-                f"missing {listing(absent)}; found {listing(names) or 'none'}" if absent else None
-            )
+            if not absent:
+                return None
+            return f"missing {listing(absent)}; found {listing(names) or 'none'}"
         if not found:
             return "no node has connected"
         if not (expected := found[0].nodes):
@@ -135,9 +140,7 @@ class Federation:
 
     def node_of(self, site: str) -> int:
         """Return the node under which a site was last seen."""
-        return [node for node, description in self._described.items() if description.site == site][
-            -1
-        ]
+        return {description.site: node for node, description in self._described.items()}[site]
 
     def message(self, node: int, request: Request, tag: str) -> Message:
         """Address a request. Its reply will have `tag` as its group id."""
@@ -181,7 +184,7 @@ class Federation:
                     del waiting[index]
                 elif patient:
                     waiting[index].ids.remove(reply.metadata.reply_to_message_id)
-                    _note_failure(waiting[index], _last_line(reply))
+                    _note_failure(waiting[index], error_of(reply))
                 else:
                     self._give_up_on_description(reply)
                     del waiting[index]
@@ -199,7 +202,7 @@ class Federation:
     def _give_up_on_description(self, reply: Message) -> None:
         if re.search("No query function|Invalid message type", reply.error.reason or ""):
             raise InputError(_NOT_OUR_APP)
-        self._tell(Note(f"A node could not describe its data: {_last_line(reply)}"))
+        self._tell(Note(f"A node could not describe its data: {error_of(reply)}"))
 
     def _find_lost_messages(
         self, waiting: list[_Pending], pings: Pings, arrived: list[Message]
@@ -207,7 +210,7 @@ class Federation:
         """Ping the real sites that are silent, and send again what a ping has overtaken."""
         answered = pings.answered(arrived)
         for pending in waiting:
-            node = pending.message.metadata.dst_node_id
+            node = pending.node
             if not self._timeouts.sites or pending.sent_at is None:
                 continue
             if any(own == node and sent_at > pending.sent_at for own, sent_at in answered):
@@ -239,32 +242,25 @@ class Federation:
     def _look_after(self, waiting: list[_Pending]) -> None:
         """Send again what failed or went unanswered, once its site is there."""
         online, now = set(self._grid.get_node_ids()), time.monotonic()
+        wait, timeout = self._timeouts.wait, self._timeouts.timeout
         if any(pending.site and self.node_of(pending.site) not in online for pending in waiting):
             self._meet()  # without node authentication, a site comes back under a new id
         for pending in waiting:
-            node = pending.message.metadata.dst_node_id
-            if pending.site:
-                node = self.node_of(pending.site)
+            node = self.node_of(pending.site) if pending.site else pending.node
             if pending.site and node not in online:
                 if pending.away_since is None:
-                    self._tell(
-                        Note(f"Site {pending.site} is away; waiting {self._timeouts.wait:g} s.")
-                    )
+                    self._tell(Note(f"Site {pending.site} is away; waiting {wait:g} s."))
                     pending.away_since, pending.sent_at = now, None
                 continue
             pending.away_since = None
-            late = pending.site and now - (pending.sent_at or now) > self._timeouts.timeout
+            late = pending.site and now - (pending.sent_at or now) > timeout
             if late and pending.attempts >= _ATTEMPTS:
-                reason = (
-                    f"did not answer {_ATTEMPTS} times within timeout={self._timeouts.timeout:g} s"
-                )
+                reason = f"did not answer {_ATTEMPTS} times within timeout={timeout:g} s"
                 raise SitesAwayError([pending.site], reason)
             if late or pending.sent_at is None:
                 self._send_again(pending, node)
-        wait = self._timeouts.wait
-        if away := [
-            e.site for e in waiting if e.away_since is not None and now - e.away_since >= wait
-        ]:
+        away = [p.site for p in waiting if p.away_since is not None and now - p.away_since >= wait]
+        if away:
             raise SitesAwayError(away, f"stayed away for wait={wait:g} s")
 
 
@@ -278,7 +274,7 @@ def _note_failure(pending: _Pending, reason: str) -> None:
         raise RunError(f"A node {reason}.")
 
 
-def _last_line(reply: Message) -> str:
-    return ((reply.error.reason or "").strip() or f"error {reply.error.code}").splitlines()[-1][
-        :300
-    ]
+def error_of(reply: Message) -> str:
+    """Return the last line of a failed reply's traceback."""
+    reason = (reply.error.reason or "").strip() or f"error {reply.error.code}"
+    return reason.splitlines()[-1][:_LONGEST_REASON]

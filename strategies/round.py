@@ -239,11 +239,10 @@ def ask_before_round(
         return {}
     request = make_request(stack, stack.progress.exchanges + 1, stack.progress.models)
     clients = request.assignments
+    runs = (replace(run, measurements=wanted.get(at, ())) for at, run in enumerate(request.runs))
     request = replace(
         request,
-        runs=tuple(
-            replace(r, measurements=wanted.get(at, ())) for at, r in enumerate(request.runs)
-        ),
+        runs=tuple(runs),
         assignments=replace(clients, shard=np.full_like(clients.shard, NO_SHARD)),
         scored=np.isin(range(len(request.runs)), list(wanted)),
         states=(),

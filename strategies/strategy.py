@@ -117,9 +117,7 @@ class ShardStrategy(Strategy):
                 "settings as keys, such as lr=0.1."
             )
         if (initial_arrays, num_rounds, timeout) != (None, None, None):
-            first = initial_arrays and {
-                name: array.numpy() for name, array in initial_arrays.items()
-            }
+            first = {name: array.numpy() for name, array in (initial_arrays or {}).items()}
             self.study = self.study.adjusted(first or None, num_rounds, timeout)
         result = Result()
         with self.study.recording():

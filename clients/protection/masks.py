@@ -106,9 +106,9 @@ def _with_masks(reply: MaskedReply, request: RoundRequest, site: Site) -> Masked
         else:
             theirs = _private_key(site, other).public_key()
         stream = _stream(private.exchange(theirs), context, numbers)
-        numbers = fixed_point.add(
-            numbers, stream if party < other else fixed_point.negative(stream)
-        )
+        if party > other:
+            stream = fixed_point.negative(stream)
+        numbers = fixed_point.add(numbers, stream)
     return replace(reply, words=numbers)
 
 

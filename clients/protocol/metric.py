@@ -102,9 +102,8 @@ class OfMetric(Statistic):
         people = {PEOPLE: self._people(super().add_up(rows.pooled()))}
         if host.is_masked:
             return people
-        return (
-            self._merged(sums | people, people[PEOPLE], host) if host.least_alone else sums | people
-        )
+        sums |= people
+        return self._merged(sums, sums[PEOPLE], host) if host.least_alone else sums
 
     def of_client(self, rows: Sample) -> Mapping[str, Any]:
         units, host = float(rows.sizes[0]), rows.host

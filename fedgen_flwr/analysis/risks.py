@@ -34,14 +34,11 @@ def spread_over_clients(clients: ClientRisks) -> Figures:
             continue
         unweighted[f"{rows}_risk"] = float(risks[counts].mean())
         weighted[f"{rows}_risk"] = float(np.average(risks[counts], weights=sizes[counts]))
-        for level, value in zip(
-            PERCENTILES, np.percentile(risks[counts], PERCENTILES), strict=True
-        ):
-            percentiles[f"{rows}_risk_p{level:02d}"] = float(value)
+        for level in PERCENTILES:
+            percentiles[f"{rows}_risk_p{level:02d}"] = float(np.percentile(risks[counts], level))
     forms = {"unweighted": with_gaps(unweighted), "weighted": with_gaps(weighted)}
-    return {
-        f"{name}_{form}": own[name] for form, own in forms.items() for name in own
-    } | percentiles
+    means = {f"{name}_{form}": own[name] for form, own in forms.items() for name in own}
+    return means | percentiles
 
 
 def threshold_for(totals: Totals, given: Sums, target: float) -> float | None:

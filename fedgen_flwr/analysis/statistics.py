@@ -269,16 +269,10 @@ class Sweep:
                 raise InputError(
                     f"{key}={base!r} is not in this study. Choose among {listing(settings)}."
                 )
-            for value, setting in settings.items():
-                if value != base:
-                    for figure in figures or self.figures:
-                        found = setting.minus(settings[base], figure)
-                        rows.append(
-                            unset
-                            | others
-                            | {key: value, "versus": base, "figure": figure}
-                            | vars(found)
-                        )
+            reference = settings.pop(base)
+            for (value, setting), figure in product(settings.items(), figures or self.figures):
+                compared = {key: value, "versus": base, "figure": figure}
+                rows.append(unset | others | compared | vars(setting.minus(reference, figure)))
         return pd.DataFrame(rows)
 
 

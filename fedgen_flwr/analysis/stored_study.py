@@ -50,9 +50,8 @@ class StoredStudy:
             return row[column]
         for setting in self.summary.get("resolved_by_setting", ()):
             swept = [name for name in self.summary["swept"] if setting[name] is not None]
-            if key in setting and all(
-                setting[name] in (row[name], str(row[name])) for name in swept
-            ):
+            is_the_rows = all(setting[name] in (row[name], str(row[name])) for name in swept)
+            if is_the_rows and key in setting:
                 return setting[key]
         return self.config.get(key)
 
@@ -189,9 +188,8 @@ class StoredStudy:
         is_lacking = figures.isna().mul(runs["status"] != "diverged", axis=0)
         settings = [runs[key] for key in self.summary["swept"] or ["K"]]
         figures = figures.mask(is_lacking.groupby(settings, dropna=False).transform("any"))
-        return runs.assign(**dict(figures.items())).drop(
-            columns=figures.columns[figures.isna().all()]
-        )
+        empty = figures.columns[figures.isna().all()]
+        return runs.assign(**dict(figures.items())).drop(columns=empty)
 
     def _in_the_order_given(self, runs: pd.DataFrame) -> pd.DataFrame:
         """Undo the order that `tune`'s picks leave, since the first setting is the reference."""

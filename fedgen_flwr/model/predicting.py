@@ -73,24 +73,22 @@ def read_rows(model: SavedModel, path: Path, *, labelled: bool) -> NewRows:
     card = model.card
     schema = replace(card.schema, shape=card.task.shape)
     rows = new_rows.read_file(path, card.data, schema, labelled=labelled)
-    return (
-        rows
-        if schema.columns
-        else replace(rows, x=new_rows.fit_images(rows.x, card.task, card.data))
-    )
+    if schema.columns:
+        return rows
+    return replace(rows, x=new_rows.fit_images(rows.x, card.task, card.data))
 
 
 def predict_file(model: SavedModel, path: Path) -> tuple[pd.DataFrame, tuple[str, ...]]:
     """Return a prediction for each row of a file, with its line or number; and notes."""
-    card, rows, estimator = model.card, read_rows(model, path, labelled=False), Predictor(model)
-    outputs, notes = estimator.outputs(rows.x), rows.notes
-    table = pd.DataFrame({"row": rows.numbers, "prediction": estimator.decide(outputs)})
+    card, rows, predictor = model.card, read_rows(model, path, labelled=False), Predictor(model)
+    outputs, notes = predictor.outputs(rows.x), rows.notes
+    table = pd.DataFrame({"row": rows.numbers, "prediction": predictor.decide(outputs)})
     if outputs.shape[1] == 2:
         table["score"] = outputs[:, 1] - outputs[:, 0]
         notes += (f"The score is higher for the positive class, {card.schema.classes[1]!r}.",)
     if card.threshold is not None:
         table["flagged"] = table["score"] >= card.threshold
-    if estimator.gives_probabilities():
+    if predictor.gives_probabilities():
         probabilities = special.softmax(outputs.astype(float), axis=1)
         names = {at: f"probability_{card.schema.classes[at]}" for at in card.listed_order}
         table = table.join(pd.DataFrame(probabilities[:, [*names]], columns=[*names.values()]))

@@ -72,9 +72,7 @@ class SavedModel:
         pairs: dict[str, tuple[object, object]] = {}
         if training.model != NODES_LEARNER:  # which stands for any; the layout must still fit
             pairs["model"] = own.training.model, training.model
-        pairs["inputs"] = tuple(
-            (s.shape, [(c.name, c.categories) for c in s.columns]) for s in (own.schema, schema)
-        )  # type: ignore[assignment]
+        pairs["inputs"] = _inputs_of(own.schema), _inputs_of(schema)
         if training.features:  # 0 leaves them unused
             for key in own.family.input_keys:
                 pairs[key] = getattr(own.training, key), getattr(training, key)
@@ -90,6 +88,10 @@ class SavedModel:
                     f"init={training.init!r} was trained with {name} {saved!r}, and this study has "
                     f"{asked!r}. Make them the same, or leave init out."
                 )
+
+
+def _inputs_of(schema: Schema) -> object:
+    return schema.shape, [(column.name, column.categories) for column in schema.columns]
 
 
 def has_card(path: Path) -> bool:

@@ -14,15 +14,12 @@ class DetectionRates(Statistic):
     needs_outputs = False
 
     def add_up(self, rows: Sample) -> Arrays:
-        pooled = rows.pooled()
-        return {
-            name: pooled.weighted_sum(own) for name, own in marks(rows.labels, rows.risk).items()
-        }
+        pooled, marked = rows.pooled(), marks(rows.labels, rows.risk)
+        return {name: pooled.weighted_sum(own) for name, own in marked.items()}
 
     def by_client(self, rows: Sample) -> Arrays:
-        return rates(
-            {n: rows.client_means(own) for n, own in marks(rows.labels, rows.risk).items()}
-        )
+        marked = marks(rows.labels, rows.risk)
+        return rates({name: rows.client_means(own) for name, own in marked.items()})
 
     def compare(self, totals: Totals, run: Run, figures: Figures) -> Figures:
         if RowSet.HELD_OUT not in totals:  # a site has withheld its counts

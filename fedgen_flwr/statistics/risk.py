@@ -24,9 +24,8 @@ class Risk(Statistic):
     def _losses(self, rows: Sample) -> Arrays:
         losses = {self.name: rows.risk}
         if self.tolerance:
-            losses[_BEYOND] = rows.host.with_small_count_raised(
-                rows.risk > self.tolerance**2, rows.groups
-            )
+            is_beyond = rows.risk > self.tolerance**2
+            losses[_BEYOND] = rows.host.with_small_count_raised(is_beyond, rows.groups)
         return losses
 
     def add_up(self, rows: Sample) -> Arrays:

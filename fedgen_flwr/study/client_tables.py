@@ -82,7 +82,7 @@ def curve_rows(entries: Sequence[Entry]) -> pd.DataFrame:
 def _curves(entries: Sequence[Entry]) -> Iterator[tuple[dict[str, Any], Array]]:
     statistic = cache(statistic_of)
     for entry in (entry for entry in entries if not entry.progress.is_stopped):
-        run = entry.progress
+        run, names = entry.progress, entry.plan.clients + entry.plan.unseen
         for one in entry.plan.run.measurements:
             if not isinstance(made := statistic(one), OfMetric):
                 continue
@@ -93,7 +93,5 @@ def _curves(entries: Sequence[Entry]) -> Iterator[tuple[dict[str, Any], Array]]:
                 yield labels | {"client": "", "unseen": False}, curve
             for rows in one.by_client:
                 curves = run.by_client.get(one.key(rows), {}).get(CURVE, ())
-                for client, own in zip(
-                    entry.plan.clients + entry.plan.unseen, curves, strict=False
-                ):
+                for client, own in zip(names, curves, strict=False):
                     yield labels | {"client": client, "unseen": rows == RowSet.UNSEEN}, own

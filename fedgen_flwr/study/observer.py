@@ -72,9 +72,8 @@ class StackObserver:
         }
         for at, sums in ask(wanted).items():
             own = sums[buffers.key(RowSet.TRAINED)]
-            stack.progress.models[at, stack.layout.part("buffers")] = (
-                own["buffers"] / own["clients"]
-            )
+            model = stack.progress.models[at]
+            model[stack.layout.part("buffers")] = own["buffers"] / own["clients"]
             stack.keep_model(at, stack.progress.exchanges)
 
     def _count_people(self, stack: Stack, due: list[int], ask: Ask) -> None:

@@ -44,13 +44,16 @@ def privacy_of(entry: Entry) -> Privacy | None:
 
 def require_budgets(entries: Sequence[Entry], data: DataSummary) -> None:
     """Refuse a study that some site would stop half-way."""
+    if data.simulated:
+        return
     costs = {site.site: 0.0 for site in data.descriptions}
-    for plan in (entry.plan for entry in entries if not data.simulated):
+    for plan in (entry.plan for entry in entries):
         if noise := plan.run.noise:
             for name, steps in zip(plan.clients, _steps_of_a_row(plan), strict=True):
                 costs[data.site_of[name].site] += steps / noise.multiplier**2
-    for site in (site for site in data.descriptions if site.budget and costs[site.site]):
-        assert site.budget
+    for site in data.descriptions:
+        if not (site.budget and costs[site.site]):
+            continue
         (most, spent), cost = site.budget, costs[site.site]
         allowed = mu_for(most, USUAL_DELTA) ** 2
         if spent + cost > allowed * (1 + _ROUNDING):

@@ -14,6 +14,10 @@ from fedgen_flwr.config.evaluation import trained_rows
 
 _BYTES_PER_PARAMETER = 64
 """A run's model is at once in the state, in a message and on a node, and in float64 in a reply."""
+_BYTES_PER_CLIENT = 600
+"""A client's assignment, receipt and figures, in the same places."""
+_BYTES_PER_RETURNED_PARAMETER = 20
+"""A client's own model is in float32 on a node and in a reply, and in float64 in the algorithm."""
 _HISTOGRAM_BYTES = 1_000_000
 """What the default metrics of a two-class table take in the same places."""
 _BYTES_PER_STORED_STATE_VALUE = 24
@@ -98,24 +102,21 @@ def _what_binds(entry: Entry) -> object:
 def run_bytes(entry: Entry, cuts: int = 1) -> int:
     """Estimate a run's memory, where `cuts` values of R share each client's Gram matrix."""
     plan, info, algorithm = entry.plan, entry.setting.model, entry.setting.algorithm
-    size, per_client = info.layout.size, 600
+    size, per_client = info.layout.size, _BYTES_PER_CLIENT
     if algorithm.needs_models:
-        per_client += 20 * size
+        per_client += _BYTES_PER_RETURNED_PARAMETER * size
     if info.wants_gram and plan.rows[0] <= SHARED_GRAM_ROWS:
         per_client += 4 * plan.rows[0] ** 2 // cuts
     if algorithm.trains and overrides(algorithm, Algorithm, "finish", "stays"):
         # A state is taken to be as large as a model.
         share = (plan.per_round or len(plan.clients)) / len(plan.clients)
-        per_client += int(
-            (_BYTES_PER_STORED_STATE_VALUE + share * _BYTES_PER_SENT_STATE_VALUE) * size
-        )
+        per_value = _BYTES_PER_STORED_STATE_VALUE + share * _BYTES_PER_SENT_STATE_VALUE
+        per_client += int(per_value * size)
     per_run = (_BYTES_PER_PARAMETER + 4 * len(plan.kept_rounds)) * size
     if not algorithm.trains:
         per_run += _BYTES_PER_PARAMETER * info.sums_size
-    if (
-        any(one.statistic.key == "metrics" for one in plan.run.measurements)
-        and plan.run.task.classes
-        and entry.setting.config.dataset not in NAMED_DATASETS
-    ):
-        per_run += _HISTOGRAM_BYTES * max(1, plan.run.task.classes // 8)
+    has_metrics = any(one.statistic.key == "metrics" for one in plan.run.measurements)
+    classes, is_own = plan.run.task.classes, entry.setting.config.dataset not in NAMED_DATASETS
+    if has_metrics and classes and is_own:
+        per_run += _HISTOGRAM_BYTES * max(1, classes // 8)
     return per_run + per_client * (len(plan.clients) + len(plan.unseen))

@@ -1,9 +1,10 @@
 """The client's side of a measured app. Keep its imports light."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 
@@ -46,26 +47,22 @@ def _without_state(
 ) -> object:
     """Evaluate as if the client kept no arrays. If that changes anything, they are in its model."""
     others = {k: v for k, v in context.state.items() if k not in context.state.array_records}
-    bare = Context(
-        context.run_id,
-        context.node_id,
-        context.node_config,
-        RecordDict(copy.deepcopy(others)),
-        context.run_config,
-    )
+    bare = replace(context, state=RecordDict(copy.deepcopy(others)))
     try:
         return _numbers(call_next(copy.deepcopy(message), bare))
     except Exception:  # it cannot do without them
         return None
 
 
+def reported(reply: Message) -> dict[str, object]:
+    """Return an evaluation's metrics, which the older API puts among the settings."""
+    records: Any = *reply.content.metric_records.values(), *reply.content.config_records.values()
+    return {name: value for record in records for name, value in record.items()}
+
+
 def _numbers(reply: Message) -> object:
     """Return what an evaluation found, but not how long it took."""
-    records: list[Mapping[str, object]] = [
-        *reply.content.metric_records.values(),
-        *reply.content.config_records.values(),
-    ]
-    return {name: value for r in records for name, value in r.items() if "time" not in name.lower()}
+    return {name: value for name, value in reported(reply).items() if "time" not in name.lower()}
 
 
 def rows_to_score(training: T, held_out: T) -> T:

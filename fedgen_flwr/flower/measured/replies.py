@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from flwr.app import Message
 
 from clients.protocol.errors import listing
-from fedgen_flwr.flower.measured.client import RECORD
+from fedgen_flwr.flower.measured.client import RECORD, reported
+from strategies.federation import error_of
 
 ERROR_RATE = "error rate"
 _COUNTS = ("num-examples", "num_examples")
@@ -54,13 +55,10 @@ def read_score(reply: Message | None, accuracy: str, metrics: tuple[str, ...] = 
     if reply is None:
         raise UnusableError("did not answer in time. Check the node, or raise timeout")
     if reply.has_error():
-        reason = (reply.error.reason or "no reason").strip().splitlines()[-1][:300]
-        raise UnusableError(f"failed to evaluate ({reason}). Give it an evaluate that works")
-    records: list[Mapping[str, object]] = [
-        *reply.content.metric_records.values(),
-        *reply.content.config_records.values(),
-    ]
-    numbers = {k: float(v) for r in records for k, v in r.items() if isinstance(v, int | float)}
+        raise UnusableError(
+            f"failed to evaluate ({error_of(reply)}). Give it an evaluate that works"
+        )
+    numbers = {k: float(v) for k, v in reported(reply).items() if isinstance(v, int | float)}
     rows = next((numbers[name] for name in _COUNTS if name in numbers), 0)
     if not rows >= 1:
         raise UnusableError("scored no rows. Let its evaluate return their count as num-examples")
