@@ -11,8 +11,7 @@ from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
 from clients.protocol.model import CLASSES
 from fedgen_flwr.analysis.intervals import paired_floor, t_quantile
-from fedgen_flwr.analysis.methods import megabytes
-from fedgen_flwr.analysis.statistics import Sweep, label
+from fedgen_flwr.analysis.statistics import Sweep, label, megabytes
 from fedgen_flwr.analysis.stored_study import StoredStudy
 
 ROUND_KEYS = ("R", "passes")

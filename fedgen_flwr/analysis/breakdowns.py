@@ -9,8 +9,13 @@ import pandas as pd
 from clients.protocol.model import CLASSES
 from clients.protocol.run import RowSet
 from fedgen_flwr.analysis.claims import ChosenSetting, chosen_setting
-from fedgen_flwr.analysis.intervals import Estimate, estimate, paired_floor, typical_error
-from fedgen_flwr.analysis.methods import as_columns
+from fedgen_flwr.analysis.intervals import (
+    Estimate,
+    as_columns,
+    estimate,
+    paired_floor,
+    typical_error,
+)
 from fedgen_flwr.analysis.stored_study import StoredStudy
 
 MOST_LISTED_CLIENTS = 30

@@ -12,8 +12,8 @@ import pandas as pd
 from scipy import special
 
 from clients.protocol.errors import InputError, listing
-from fedgen_flwr.analysis.intervals import Estimate
-from fedgen_flwr.analysis.methods import COMPARED, as_columns
+from fedgen_flwr.analysis.intervals import Estimate, as_columns
+from fedgen_flwr.analysis.methods import COMPARED
 from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.results.migrate import recognising

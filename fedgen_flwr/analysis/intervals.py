@@ -1,6 +1,7 @@
 """A figure with its 95% interval, and the formulas for it. docs/intervals.md has their coverage."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -90,7 +91,15 @@ def number(value: float, precision: float | None = None) -> str:
         decimals = min(1 - power, 7)
     else:
         decimals = max(4 - power, 0) if power > 0 else min(max(4, 1 - power), 7)
-    return f"{round(value, decimals) + 0.0:.{max(decimals, 0)}f}"
+    return f"{round(float(value), decimals) + 0.0:.{max(decimals, 0)}f}"
+
+
+def as_columns(estimates: Mapping[str, Estimate]) -> dict[str, float]:
+    """Return named estimates as a part of a table's row, with `_low` and `_high` after each."""
+    row: dict[str, float] = {}
+    for name, found in estimates.items():
+        row |= {name: found.mean, f"{name}_low": found.low, f"{name}_high": found.high}
+    return row
 
 
 def t_quantile(trials: int, tail: float) -> float:

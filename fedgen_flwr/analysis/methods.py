@@ -1,6 +1,5 @@
 """Which method is best, and is the difference real? One table, as a paper would print it."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,9 +8,9 @@ import pandas as pd
 
 from clients.protocol.errors import InputError
 from clients.protocol.run import REPORTED, RowSet
-from fedgen_flwr.analysis.intervals import Estimate, typical_error
+from fedgen_flwr.analysis.intervals import Estimate, as_columns, typical_error
 from fedgen_flwr.analysis.meanings import WORST_TENTH
-from fedgen_flwr.analysis.statistics import Sweep, in_setting
+from fedgen_flwr.analysis.statistics import Sweep, in_setting, megabytes
 
 METHOD_KEYS = ("strategy", "model", "local")
 COMPARED = ("population_risk", "generalization_error", "unseen_risk")
@@ -54,19 +53,6 @@ def as_served(sweep: Sweep) -> Sweep:
 def method_key(sweep: Sweep) -> str | None:
     """Return the swept key whose values are methods, if there is one."""
     return next((key for key in METHOD_KEYS if key in sweep.keys), None)
-
-
-def megabytes(sweep: Sweep) -> float:
-    """Return the mean traffic of these runs."""
-    return float(sweep.runs["bytes_sent"].mean()) / 1e6
-
-
-def as_columns(estimates: Mapping[str, Estimate]) -> dict[str, float]:
-    """Return named estimates as a part of a table's row, with `_low` and `_high` after each."""
-    row: dict[str, float] = {}
-    for name, found in estimates.items():
-        row |= {name: found.mean, f"{name}_low": found.low, f"{name}_high": found.high}
-    return row
 
 
 def baselines_by_kind(table: pd.DataFrame, labels: dict[str, Any]) -> dict[str, pd.DataFrame]:

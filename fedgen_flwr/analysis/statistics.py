@@ -18,6 +18,7 @@ from clients.protocol.standard_errors import units_of_a_share
 from clients.protocol.statistic import Limits
 from fedgen_flwr.analysis.intervals import (
     Estimate,
+    as_columns,
     estimate,
     of_trained_models,
     paired_floor,
@@ -236,20 +237,15 @@ class Sweep:
         for labels, setting in self.split(self.keys):
             row = {key: setting.value_of(key) for key in ("K", "n", "R")}
             row |= dict.fromkeys(key for key in self.keys if key not in row) | labels
-            for figure in figures or self.figures:
-                found = setting.estimate(figure)
-                row |= {
-                    figure: found.mean,
-                    f"{figure}_low": found.low,
-                    f"{figure}_high": found.high,
-                }
+            row |= as_columns({name: setting.estimate(name) for name in figures or self.figures})
             if "guess_risk" in setting.runs and not figures:
                 row["guess_risk"] = float(setting.runs["guess_risk"].mean())
             diverged = int(setting.runs["population_risk"].isna().sum())
-            megabytes = float(setting.runs["bytes_sent"].mean()) / 1e6
             trials = int(setting.by_trial("population_risk").count())
             row["rounds"] = setting.value_of("rounds")
-            rows.append(row | {"megabytes": megabytes, "trials": trials, "diverged": diverged})
+            rows.append(
+                row | {"megabytes": megabytes(setting), "trials": trials, "diverged": diverged}
+            )
         return pd.DataFrame(rows)
 
     def differences(
@@ -274,6 +270,11 @@ class Sweep:
                 compared = {key: value, "versus": base, "figure": figure}
                 rows.append(unset | others | compared | vars(setting.minus(reference, figure)))
         return pd.DataFrame(rows)
+
+
+def megabytes(sweep: Sweep) -> float:
+    """Return the mean traffic of these runs."""
+    return float(sweep.runs["bytes_sent"].mean()) / 1e6
 
 
 def _basis(figure: str) -> str:

@@ -11,9 +11,9 @@ from fedgen_flwr import bounds
 from fedgen_flwr.analysis.claims import ChosenSetting
 from fedgen_flwr.analysis.intervals import Estimate, of_trained_models
 from fedgen_flwr.analysis.meanings import FIGURES
-from fedgen_flwr.analysis.methods import as_served, megabytes, method_key
+from fedgen_flwr.analysis.methods import as_served, method_key
 from fedgen_flwr.analysis.rates import PREDICTED_SLOPES
-from fedgen_flwr.analysis.statistics import Sweep
+from fedgen_flwr.analysis.statistics import Sweep, megabytes
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.console import words

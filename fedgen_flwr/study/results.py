@@ -9,15 +9,13 @@ import pandas as pd
 from clients.protocol import __version__
 from clients.protocol.errors import InputError
 from fedgen_flwr.analysis import comparison
-from fedgen_flwr.analysis.advice import fewest_rounds, smallest_epsilon
 from fedgen_flwr.analysis.breakdowns import by_class
 from fedgen_flwr.analysis.claims import is_picked_without_noise
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients, importance
 from fedgen_flwr.model.saved import NOT_TRAINED_HERE, SavedModel
-from fedgen_flwr.report import headline
-from fedgen_flwr.report.advice import Advice, on_epsilon, on_rounds
-from fedgen_flwr.report.amounts import Amounts
+from fedgen_flwr.report import advice, headline
+from fedgen_flwr.report.advice import Advice
 from fedgen_flwr.results.fingerprints import require_same_code
 from fedgen_flwr.results.folder import find_folder
 from fedgen_flwr.results.summary import Headline, candidates_of
@@ -62,13 +60,7 @@ class Results(StoredStudy):
         The default tolerance is 0.005, or for a regression 5% of the best risk. Prices are in
         units of risk.
         """
-        found = fewest_rounds(self.sweep, tolerance, price_per_round, price_per_megabyte)
-        private = smallest_epsilon(self.sweep, tolerance) if self.is_private else []
-        say = Amounts(self.risk_kind)
-        return [
-            *(on_rounds(one, self.path, say) for one in found),
-            *(on_epsilon(one, self.path, say) for one in private),
-        ]
+        return advice.advise(self, tolerance, price_per_round, price_per_megabyte)
 
     def model(self, run: int | None = None, *, last: bool = False) -> SavedModel:
         """Return a run's model; by default the one that the study names.

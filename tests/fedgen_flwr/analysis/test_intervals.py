@@ -7,7 +7,7 @@ from scipy import stats
 from statsmodels.stats.proportion import proportion_confint
 
 from clients.protocol.standard_errors import error_of_a_share
-from fedgen_flwr.analysis.intervals import estimate, of_trained_models
+from fedgen_flwr.analysis.intervals import estimate, number, of_trained_models
 from tests.intervals.worlds import World
 from tests.support import HOSPITALS, patients, run
 
@@ -101,3 +101,7 @@ def test_more_trials_are_advised_only_where_they_narrow_the_interval():
     table = patients().assign(day=lambda rows: rows.index)
     assert "more trials" in run(dataset=table, **keys).headline()["next"]
     assert "more trials" not in run(dataset=table, time_column="day", **keys).headline()["next"]
+
+
+def test_a_tie_is_rounded_alike_in_a_sentence_and_in_a_table():
+    assert number(np.float64(0.975), 0.2) == number(0.975, 0.2)
