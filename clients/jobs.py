@@ -66,9 +66,7 @@ def cut_shards(workspace: Workspace, request: RoundRequest, index: Array) -> lis
 
     given = request.assignments
     index = index[np.lexsort((given.shards[index], given.rows[index], given.client[index]))]
-    dealt = {
-        number: workspace.dealt(request.runs[number]) for number in np.unique(given.run[index])
-    }
+    dealt = {at: workspace.dealt(request.runs[at]) for at in set(given.run[index].tolist())}
     columns = (given.run, given.client, given.weight, given.rows, given.shard, given.shards)
     visits = []
     for at, number, client, weight, rows, shard, count in zip(

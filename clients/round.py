@@ -65,7 +65,8 @@ def play_round(workspace: Workspace, request: RoundRequest) -> Reply:
 def _enter(request: RoundRequest, reply: Reply, visits: list[Visit], **values: ArrayLike) -> None:
     """Enter what the server gets of each of these jobs."""
     arrays = {name: np.asarray(own) for name, own in values.items()}
-    reply.enter(JOB, arrays, [visit.assignment for visit in visits], len(request.assignments.run))
+    places = np.array([visit.assignment for visit in visits])
+    reply.enter(JOB, arrays, places, len(request.assignments.run))
 
 
 def _mark_silent(
@@ -128,12 +129,12 @@ def _add_up(
         diverged = ~(np.vecdot(models, models) < _LARGEST_SQUARE)
     _enter(request, reply, visits, diverged=diverged)
     models[diverged] = 0
-    for number in {visit.run for visit in visits}:
-        if "sum" not in reply.sums[number].setdefault(MODEL, {}):
-            reply.sums[number][MODEL]["sum"] = np.zeros(models.shape[1])
+    totals = {at: reply.sums[at].setdefault(MODEL, {}) for at in {visit.run for visit in visits}}
+    for total in totals.values():
+        if "sum" not in total:
+            total["sum"] = np.zeros(models.shape[1])
     for visit, model in zip(visits, models, strict=True):
-        # This adds in place, and keeps the GIL.
-        daxpy(model, reply.sums[visit.run][MODEL]["sum"], a=visit.weight)
+        daxpy(model, totals[visit.run]["sum"], a=visit.weight)  # in place, and keeping the GIL
     for visit, update in zip(visits, updates, strict=False):
         sums = reply.sums[visit.run].setdefault(SENT, {})
         for name, sent in update.send.items():

@@ -81,23 +81,21 @@ def _malformed(request: RoundRequest, reply: Reply) -> str:
 
 def _check_receipts(request: RoundRequest, receipts: Array) -> None:
     """Compare with the schedule's positions, worked out here and not by the client's slicer."""
-    given = request.assignments
-    active = np.flatnonzero(given.trains)
-    columns = np.stack([given.run, given.client, given.rows, given.shard, given.shards], axis=1)
-    due, steps_of = [], [run.training.steps for run in request.runs]
-    for number, client, rows, shard, shards in columns[active].tolist():
-        if steps := steps_of[number]:
-            first, stop = steps * shard // shards, steps * (shard + 1) // shards
-            batches = step_batches(request.runs[number], request.names[client], rows, first, stop)
-            due.append(receipt(np.unique(np.concatenate(batches))))
-        else:
-            due.append(_shard_receipt(rows, shard, shards))
-    if (wrong := (receipts[active] != np.array(due)).any(axis=1)).any():
-        at = active[wrong.argmax()]
+    trains = request.assignments.trains
+    jobs, receipts = request.assignments.take(trains), receipts[trains]
+    cuts = jobs.rows.tolist(), jobs.shard.tolist(), jobs.shards.tolist()
+    due = np.array(list(map(_shard_receipt, *cuts)))
+    for at in np.flatnonzero(np.take([run.training.steps for run in request.runs], jobs.run)):
+        run, (rows, shard, shards) = request.runs[jobs.run[at]], (own[at] for own in cuts)
+        first, stop = (run.training.steps * edge // shards for edge in (shard, shard + 1))
+        batches = step_batches(run, request.names[jobs.client[at]], rows, first, stop)
+        due[at] = receipt(np.unique(np.concatenate(batches)))
+    if (is_wrong := (receipts != due).any(axis=1)).any():
+        at = is_wrong.argmax()
         raise RunError(
-            f"Client {request.names[given.client[at]]} broke the shard limit in round "
+            f"Client {request.names[jobs.client[at]]} broke the shard limit in round "
             f"{request.round}: the {receipts[at, 0]} rows that it trained on are not the "
-            f"{due[wrong.argmax()][0]} of its shard {given.shard[at] + 1}. The run was stopped."
+            f"{due[at, 0]} of its shard {jobs.shard[at] + 1}. The run was stopped."
         )
 
 

@@ -40,8 +40,8 @@ def with_global_scores(
     for numbers in alike.values():
         for batch in _batches(workspace, request, numbers):
             due = {one for host, _ in batch for one in host.due}
-            _score(batch, needs_outputs=any(statistic(one).needs_outputs for one in due))
-            yield from batch
+            needs_outputs = any(statistic(one).needs_outputs for one in due)
+            yield from _scored(batch, needs_outputs=needs_outputs)
 
 
 def _batches(workspace: Workspace, request: RoundRequest, numbers: list[int]) -> Iterator[_Batch]:
@@ -63,8 +63,8 @@ def _positions(batch: _Batch) -> list[Array]:
     return [rows.values["index"] for _, samples in batch for rows in samples.values()]
 
 
-def _score(batch: _Batch, *, needs_outputs: bool) -> None:
-    """Give each sample the losses of its run's model, and the outputs if they are needed."""
+def _scored(batch: _Batch, *, needs_outputs: bool) -> Iterator[tuple[RunAtNode, Samples]]:
+    """Yield each run, once its samples have its model's losses, and the outputs if needed."""
     host = batch[0][0]
     learner, inputs = host.workspace.learner(host.run), host.workspace.encoded(host.run)
     is_needed = np.zeros(len(host.table.y), bool)
@@ -83,12 +83,14 @@ def _score(batch: _Batch, *, needs_outputs: bool) -> None:
         if needs_outputs:
             blocks["outputs"].append(learner.predict(models, table.take(index, axis=0)))
     scores = {name: np.concatenate(parts, axis=1) for name, parts in blocks.items()}
-    for at, (_, samples) in enumerate(batch):
+    for at, (host, samples) in enumerate(batch):
         for rows in samples.values():
             own = places[rows.values["index"]]
             for name, values in scores.items():
                 kind = rows.values if name == "outputs" else rows.losses
                 kind[name] = values[at].take(own, axis=0)
+        yield host, samples
+        samples.clear()  # or the whole batch's scores would be held twice
 
 
 def personal_samples(host: RunAtNode, reply: Reply) -> Samples:
