@@ -41,7 +41,7 @@ class Cache(Generic[T]):
             return value
 
 
-_VERSION = 10
+_VERSION = 11
 """Raise it when a file would be decoded differently, so that no stale copy is used."""
 
 

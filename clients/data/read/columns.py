@@ -278,9 +278,11 @@ def _with_identifier(dataset: Dataset, table: Table, roles: _Roles, distinct: Ar
     # People are counted by the numbering that makes the fewest of them. A few with several rows
     # are too few to group by, and must still count once.
     numberings, rows = [dataset.people], np.arange(len(owners))
-    for name in (*names[:1], *filter(names_a_person, columns)):
+    if names:
+        numberings.append(people(columns[names[0]], owners))
+    for name in filter(names_a_person, columns):
         numbering = people(columns[name], owners)
-        if name in names[:1] or 2 * count(numbering, rows) > len(rows):
+        if 2 * count(numbering, rows) > len(rows):
             numberings.append(numbering)
     dataset = replace(dataset, people=min(numberings, key=lambda own: count(own, rows)))
     if not names:

@@ -5,9 +5,7 @@ import gzip
 import io
 import lzma
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from datetime import date
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
@@ -16,22 +14,18 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet
-from python_calamine import CalamineError, CalamineWorkbook, CellError, load_workbook
 
 from clients.data.dataset import Dataset
 from clients.data.read import limits
-from clients.data.read.cells import MISSING
 from clients.data.read.columns import to_dataset
 from clients.data.read.sheets import (
-    SAMPLED_LINES,
     Sheet,
-    find_header,
     frame_sheet,
-    refuse_long_cells,
 )
 from clients.data.read.text_tables import read_text
+from clients.data.read.workbooks import read_workbook
 from clients.protocol.data import DataSpec
-from clients.protocol.errors import InputError, as_typed, listing
+from clients.protocol.errors import InputError, listing
 from clients.protocol.labels import fold
 
 _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
@@ -142,7 +136,7 @@ def _read(raw: bytes, name: str, spec: DataSpec) -> Sheet:
     if raw[257:262] == b"ustar":
         raise InputError(f"{name} is a tar archive. Unpack it, and name the table or the folder.")
     if raw.startswith(b"PK\x03\x04"):
-        return _read_workbook(raw, name, spec)
+        return read_workbook(raw, name, spec)
     if raw.startswith(b"PAR1"):
         file = pyarrow.parquet.ParquetFile(pa.BufferReader(raw))
         limits.check_shape(name, file.metadata.num_rows, file.metadata.num_columns)
@@ -171,69 +165,3 @@ def _read_stata(raw: bytes, name: str) -> Sheet:
 def _without_index(table: pa.Table, name: str) -> Sheet:
     index = [header for header in table.column_names if header.startswith("__index_level_")]
     return Sheet(name, table.drop_columns(index))
-
-
-def _read_workbook(raw: bytes, name: str, spec: DataSpec) -> Sheet:
-    """Read the sheet that `subset` names, or else the only one that has the label, or a table."""
-    book = load_workbook(io.BytesIO(raw))
-    pages = {title: rows for title in book.sheet_names if (rows := _rows(book, title, name))}
-    tops = {
-        title: [[*map(_text, row)] for row in rows[:SAMPLED_LINES]] for title, rows in pages.items()
-    }
-    label = fold(spec.label_column)
-    labelled = [t for t in pages if label and any(label in map(fold, row) for row in tops[t][:50])]
-    named = [title for title in pages if fold(title) == fold(spec.subset)]
-    titles = named or labelled or list(pages)
-    if not titles:
-        raise InputError(f"{name} is empty. Give a table with a header and rows.")
-    title = max(titles, key=lambda title: len(pages[title]))
-    if len(titles) > 1:
-        raise InputError(
-            f"{name} has {len(titles)} sheets with a table ({listing(map(repr, titles))}). Keep "
-            f"one, or in a study name it, as in {as_typed('subset', title)}."
-        )
-    names, start = find_header(tops[title], spec, name)
-    columns = [_typed(cells[start:]) for cells in zip(*pages[title], strict=True)]
-    table = pa.table(columns, names)
-    refuse_long_cells(table, name)
-    header = "no header" if spec.header is False else f"header in row {start}"
-    return Sheet(name, table, start + 1, (f"sheet {title!r}", header), title=title)
-
-
-def _rows(book: CalamineWorkbook, title: str, name: str) -> list[list[Any]]:
-    """Return a sheet's cells from A1 to the last that has a value. An empty one is ''."""
-    too_large = InputError(
-        f"A sheet of {name} spans more than {limits.MOST_WORKBOOK_CELLS:,} cells, which is the "
-        "limit for a workbook. Clear any stray cells far from the table, or save it as CSV."
-    )
-    try:
-        page = book.get_sheet_by_name(title, load_merged_cells=False)
-    except CalamineError as error:
-        raise (too_large if "limit" in str(error) else error) from None
-    last_row, last_column = page.end or (0, 0)
-    if (last_row + 1) * (last_column + 1) > limits.MOST_WORKBOOK_CELLS:
-        raise too_large
-    limits.check_shape(name, columns=last_column + 1)
-    return page.to_python(skip_empty_area=False, preserve_errors=True)
-
-
-def _typed(cells: Sequence[Any]) -> pa.Array:
-    """Keep a workbook's numbers as numbers, so that no decimal mark is ever applied to them."""
-    if all(type(cell) is float or _text(cell).strip().lower() in MISSING for cell in cells):
-        # Adding 0 turns -0, which a spreadsheet shows as 0, into 0.
-        numbers = pa.array([cell + 0 if type(cell) is float else None for cell in cells], "float64")
-        with suppress(pa.ArrowInvalid):
-            return numbers.cast("int64")
-        return numbers
-    return pa.array(map(_text, cells))
-
-
-def _text(cell: object) -> str:
-    match cell:
-        case CellError():
-            return cell.value
-        case float():  # a fourth decimal keeps 1.125 from looking like a thousand and more
-            return re.sub(r"(\.\d{3})$", r"\g<1>0", str(cell).removesuffix(".0"))
-        case date():  # with a time of day, so that all of a column's dates have one form
-            return str(pd.Timestamp(cell))
-    return str(cell)

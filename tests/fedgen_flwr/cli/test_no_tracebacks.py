@@ -115,14 +115,13 @@ def test_a_network_that_is_too_large_is_refused(keys, monkeypatch):
 @pytest.mark.parametrize(
     ("row", "fault"),
     [
-        ('<row r="2000000000"><c r="A2000000000"><v>1</v></c></row>', "row number overflow"),
-        ('<row r="1000000"><c r="Z1000000"><v>1</v></c></row>', "20,000,000 cells"),
-        ('<row r="3">' + "<c><v>1</v></c>" * 1_000_000 + "</row>", "1,000,000 columns"),
-        ('<row r="3">' + "<c/>" * 20_000 + "<c><v>1</v></c></row>", "20,001 columns"),
-        (f'<row r="3"><c t="inlineStr"><is><t>{"a" * 10**7}</t></is></c></row>', "131,072"),
+        ('<row r="2000000000"><c r="A2000000000"><v>1</v></c></row>', "beyond row 1,048,576"),
+        ('<row r="3">' + "<c><v>1</v></c>" * 1_000_000 + "</row>", "more than 4 MiB"),
+        ('<row r="3">' + "<c/>" * 20_000 + "</row>", "column 16,384"),
+        (f'<row r="3"><c t="inlineStr"><is><t>{"a" * 10**7}</t></is></c></row>', "4 MiB"),
         (f'<row r="3"><c t="inlineStr"><is><t>{"a" * 10**6}</t></is></c></row>', "131,072"),
     ],
-    ids=["far row", "far cell", "huge row", "wide row", "huge cell", "long cell"],
+    ids=["far row", "huge row", "wide row", "huge cell", "long cell"],
 )
 def test_a_small_workbook_that_spans_too_much_is_refused(row, fault, tmp_path):
     (book := openpyxl.Workbook()).active.append(["x", "y"])

@@ -146,10 +146,10 @@ def test_a_formatted_cell_far_from_a_workbooks_table_costs_little(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 1e8
     finally:
         tracemalloc.stop()
-    book.active["XFD100000"] = 1
+    book.active["ZZ100000"] = 1
     with pytest.raises(InputError, match=r"more than 20,000,000 cells.*Clear any stray cells"):
         load(tmp_path, saved(book.save), "far.xlsx")
-    book.active["XFD100000"], book.active["XFD3"] = None, 1
+    book.active["ZZ100000"], book.active["XFD3"] = None, 1
     with pytest.raises(InputError, match="16,384 columns, and the limit is 10,000"):
         load(tmp_path, saved(book.save), "far.xlsx")
 
@@ -185,3 +185,19 @@ def test_too_many_columns_and_too_long_a_cell_name_their_limits(tmp_path):
         lines = [*LINES[:before], f"north,1,1,{'x' * length},no", *LINES[before:]]
         with pytest.raises(InputError, match="more than 131,072 characters"):
             load(tmp_path, "\n".join(lines))
+
+
+def test_a_workbook_keeps_long_identifiers_and_old_dates(tmp_path):
+    table = TABLE.assign(
+        born=DAYS - pd.DateOffset(years=150), ward=np.arange(len(TABLE)) % 3 + 7700
+    )
+    keys = {"categorical_columns": "ward"}
+    with zipfile.ZipFile(io.BytesIO(saved(table.to_excel, index=False))) as book:
+        # Spreadsheets keep 15 digits, and other programs write them all.
+        parts = {
+            name: book.read(name).replace(b"<v>770", b"<v>12345678901234560")
+            for name in book.namelist()
+        }
+    found = load(tmp_path, zipped(**parts), "rows.xlsx", **keys)
+    plain = table.assign(ward=table["ward"] - 7700 + 123456789012345600).to_csv(index=False)
+    assert found.fingerprint == load(tmp_path, plain, **keys).fingerprint
