@@ -26,11 +26,11 @@ test-engines: .venv/dev
 
 # These three need nginx and Docker Compose, but no Docker engine; see docs/architecture.md.
 test-deployment: .venv/dev
-	$(BIN)/pytest -m deployment -n 2 --dist loadfile
+	$(BIN)/pytest -m deployment -n 2 --dist loadgroup
 
-# CI runs both sets at once, since one file of the deployment's takes longer than all the others.
+# CI runs both sets at once, so that neither worker waits for the other's longest test.
 test-processes: .venv/dev
-	$(BIN)/pytest -m "deployment or engines" -n 2 --dist loadfile
+	$(BIN)/pytest -m "deployment or engines" -n 2 --dist loadgroup
 
 test-faults: .venv/dev
 	$(BIN)/pytest -m faults -s

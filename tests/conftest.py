@@ -1,5 +1,7 @@
+import contextlib
 import os
 import shutil
+import sqlite3
 import tempfile
 from pathlib import Path
 
@@ -45,6 +47,23 @@ def out(tmp_path, monkeypatch):
     """The default output-dir."""
     monkeypatch.setenv("FEDGEN_OUTPUT_DIR", str(tmp_path / "out"))
     return tmp_path / "out"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """A site syncs its log and its ledger at every message, which no test here can see."""
+    connect = sqlite3.connect
+
+    def without_syncing(*arguments, **options):
+        connection = connect(*arguments, **options)
+        with contextlib.suppress(sqlite3.DatabaseError):  # a damaged file is for the site to report
+            connection.execute("PRAGMA synchronous = OFF")
+        return connection
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        patch.setattr(sqlite3, "connect", without_syncing)
+        yield
 
 
 def skip_unless(available, reason):

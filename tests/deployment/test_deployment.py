@@ -21,7 +21,7 @@ from tests.wards import (
     with_one_alone,
 )
 
-pytestmark = pytest.mark.deployment
+pytestmark = [pytest.mark.deployment, pytest.mark.xdist_group("deployment")]
 EXACT = {"model": "logistic", "R": 2, "baselines": False}
 SHIFTED_CLOCK = """
 import datetime

@@ -14,7 +14,7 @@ from tests.deployment.harness import Federation, Network, Service, compose, roun
 from tests.support import HOSPITALS, SMALL, models, patients, run
 from tests.wards import AT_SITES, totals_by_round
 
-pytestmark = pytest.mark.faults
+pytestmark = [pytest.mark.faults, pytest.mark.xdist_group("faults")]
 
 EMPTY_APP = {
     "pyproject.toml": """

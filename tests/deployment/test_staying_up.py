@@ -14,6 +14,7 @@ from tests.support import DECLARED, HOSPITALS, models, patients, run, site_confi
 
 pytestmark = pytest.mark.faults
 in_ci = pytest.mark.deployment
+on_the_flaky_sites = pytest.mark.xdist_group("flaky")
 KEYS = {"R": 3, "passes": 3, "features": 200, "baselines": False, "report": False}
 QUIET = {"label_column": "ill", "baselines": False, "report": False}
 
@@ -30,6 +31,7 @@ def flaky(tools, tmp_path_factory):
 
 
 @in_ci
+@on_the_flaky_sites
 @pytest.mark.parametrize(
     "faults",
     [
@@ -68,6 +70,7 @@ def test_a_fault_on_the_way_changes_no_model_and_trains_nothing_twice(flaky, fau
 
 
 @in_ci
+@on_the_flaky_sites
 def test_a_failed_heartbeat_is_followed_by_another(flaky):
     (fault := flaky.faults / "fail send-node-heartbeat").touch()
     until(lambda: not fault.exists(), 60, "a heartbeat")
@@ -77,6 +80,7 @@ def test_a_failed_heartbeat_is_followed_by_another(flaky):
 
 
 @in_ci
+@on_the_flaky_sites
 def test_a_site_that_is_working_outlives_a_stopped_study(flaky):
     site, process = flaky.services["west"], flaky.study("stopped", label_column="ill", **KEYS)
     before = site.process
