@@ -29,7 +29,10 @@ _STATE_IS_LOST = (
 def with_global_scores(
     workspace: Workspace, request: RoundRequest, statistic: Callable[[Measurement], Statistic]
 ) -> Iterator[tuple[RunAtNode, Samples]]:
-    """Yield each run that is to be measured, with the sets that its global model is scored on."""
+    """Yield each run that is to be measured, with the sets that its global model is scored on.
+
+    The sets are emptied when the next run is asked for.
+    """
     alike: dict[object, list[int]] = defaultdict(list)
     for number in np.flatnonzero(request.scored).tolist():
         run = request.runs[number]
@@ -87,8 +90,9 @@ def _scored(batch: _Batch, *, needs_outputs: bool) -> Iterator[tuple[RunAtNode, 
         for rows in samples.values():
             own = places[rows.values["index"]]
             for name, values in scores.items():
-                kind = rows.values if name == "outputs" else rows.losses
-                kind[name] = values[at].take(own, axis=0)
+                rows.losses[name] = values[at].take(own, axis=0)
+            if needs_outputs:
+                rows.values["outputs"] = rows.losses.pop("outputs")
         yield host, samples
         samples.clear()  # or the whole batch's scores would be held twice
 
