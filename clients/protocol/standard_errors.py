@@ -5,14 +5,11 @@ unit with a surprising value, and none gives 0.
 """
 
 import math
-from statistics import NormalDist
 from typing import TypeVar
 
 from clients.protocol.arrays import Array
 
 Values = TypeVar("Values", float, Array)
-NORMAL = NormalDist().inv_cdf(0.975)
-"""A 95% interval reaches so many standard errors to each side."""
 LARGE_ERROR = 9
 """A surprise among squared errors, in units of their mean: an error of three deviations."""
 

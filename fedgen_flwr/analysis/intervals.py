@@ -10,9 +10,11 @@ from scipy import special
 
 from clients.protocol.arrays import Array
 from clients.protocol.run import RowSet
-from clients.protocol.standard_errors import NORMAL, units_of_a_share
+from clients.protocol.standard_errors import units_of_a_share
 from clients.protocol.statistic import Limits
 
+_NORMAL = float(special.ndtri(0.975))
+"""A 95% interval reaches so many standard errors to each side."""
 _FEW_EVENTS = 3.5
 _FOR_SKEW = 0.4
 """The error of Student's interval under skew falls with the root of the number of clients."""
@@ -137,6 +139,8 @@ def typical_error(table: pd.DataFrame, column: str, rows: str = "") -> float:
     if f"{column}_se" not in table:
         return math.nan
     errors = table[f"{column}_se"].to_numpy(float)
+    if f"{column}_degrees" in table:  # an error from few values is widened to Student's
+        errors = errors * special.stdtrit(table[f"{column}_degrees"].to_numpy(), 0.975) / _NORMAL
     errors = errors[~np.isnan(errors)]
     if rows == RowSet.TRAINED:  # other training rows would give another model too
         errors = errors * math.sqrt(2)
@@ -161,7 +165,7 @@ def of_trained_models(values: Array, error: float, share: float, limits: Limits)
         between = max(from_rows, seen / (_TRIALS_OF_TRUST + trials - 1))
         variance = min(variance, between * (1 / trials + share / (1 - share)))
     mean = float(values.mean())
-    return Estimate(mean, *_ends(mean, error, NORMAL * math.sqrt(variance), limits), trials)
+    return Estimate(mean, *_ends(mean, error, _NORMAL * math.sqrt(variance), limits), trials)
 
 
 def over_clients(
@@ -197,7 +201,7 @@ def _least_share(share: float, units: float) -> float:
 
     That is the modification of Brown, Cai and DasGupta.
     """
-    pull, events = NORMAL**2 / units, share * units
+    pull, events = _NORMAL**2 / units, share * units
     wilson = (share + pull / 2 - math.sqrt(pull * share * (1 - share) + pull**2 / 4)) / (1 + pull)
     if 0 < events <= _FEW_EVENTS:
         return min(wilson, float(special.gammaincinv(events, 0.05)) / units)
@@ -214,7 +218,7 @@ def _ends(mean: float, error: float, half: float, limits: Limits) -> tuple[float
         return np.nan, np.nan
     if math.isfinite(span := highest - lowest):
         share = min(max((mean - lowest) / span, 0), 1)
-        units = units_of_a_share(share, error / span) * (NORMAL * error / half) ** 2
+        units = units_of_a_share(share, error / span) * (_NORMAL * error / half) ** 2
         return (
             min(lowest + span * _least_share(share, units), mean),
             max(highest - span * _least_share(1 - share, units), mean),

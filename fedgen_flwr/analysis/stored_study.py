@@ -155,7 +155,7 @@ class StoredStudy:
         # Runs that lost different clients measure different risks; those that lost least count.
         ended = self.runs["status"] != "diverged"
         counted = ~ended | (self.runs["lost_clients"] == self.runs["lost_clients"][ended].min())
-        corrected = self.summary["intervals"] == "corrected"
+        corrected = self.summary["intervals"] != "pool"
         return Sweep(
             self._in_the_order_given(self._with_whole_figures(self.runs[counted])),
             tuple(self.summary["swept"]),

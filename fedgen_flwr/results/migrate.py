@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import safetensors.numpy
+from scipy import special
 
 from clients.data.dataset import Dataset, Labels
 from clients.data.read import sources
@@ -27,7 +28,7 @@ from clients.protocol.errors import InputError
 from clients.protocol.metric import Metric
 from clients.protocol.plugins import build
 from clients.protocol.run import Plugin
-from clients.protocol.standard_errors import NORMAL, error_of_a_share
+from clients.protocol.standard_errors import error_of_a_share
 from fedgen_flwr.config.catalogue import BUILT_IN, KEYS, OWN_KEYS
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.results.cards import Fields, ModelCard
@@ -114,8 +115,6 @@ def summary(stored: Summary, folder: Path) -> Summary:
     if _stored_config(folder).get("rules", 1) in (1, 2):
         upgraded["omits_undrawn_clients"] = True
         upgraded["repeats"] = stored.get("repeats", {}) | {"are_kept": True}
-    if "foreign" in stored:
-        upgraded["intervals"] = "corrected"
     if headline := stored.get("headline"):
         model: Any = {"is_picked": len(headline["settings"]) > 1} | headline["model"]
         lacking: Any = {"risk_kind": "risk", "methods": [], "warnings": []}
@@ -143,7 +142,10 @@ def table(name: str, stored: pd.DataFrame, folder: Path) -> pd.DataFrame:
         lost = stored["remark"].str.count(", ") + 1
         stored = stored.assign(lost_clients=lost.where(stored["status"] == "incomplete", 0))
     if "population_risk_margin" in stored:  # another app's run, with half its interval's width
-        return stored.assign(population_risk_se=stored["population_risk_margin"] / NORMAL)
+        is_rate = stored_in(folder)["foreign"]["risk"] == "error rate"
+        degrees = np.inf if is_rate else stored["K"] - 1
+        error = stored["population_risk_margin"] / special.stdtrit(degrees, 0.975)
+        return stored.assign(population_risk_se=error, population_risk_degrees=degrees)
     if name in ("runs", "clients") and "empirical_risk_se" not in stored:
         return _with_standard_errors(stored, folder)
     if name == "certificates" and "about_rows_in_doubt" in stored:

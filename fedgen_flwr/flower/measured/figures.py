@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 
 from clients.protocol.run import RowSet
-from clients.protocol.standard_errors import NORMAL, error_of_a_share
+from clients.protocol.standard_errors import error_of_a_share
 from clients.protocol.statistic import Figures
-from fedgen_flwr.analysis.intervals import estimate
 from fedgen_flwr.analysis.risks import spread_over_clients, with_gaps
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.certificates.base import Granted, Verdicts, Withheld
@@ -56,7 +55,8 @@ def risks(clients: Sequence[ClientAnswer]) -> Figures:
             units = len(scores) * statistics.harmonic_mean([score.rows for score in scores])
             figures[f"{rows}_risk_se"] = error_of_a_share(figures[f"{rows}_risk"], units)
         elif rows == RowSet.HELD_OUT:  # of a loss, only the spread over clients is known
-            figures[f"{rows}_risk_se"] = estimate(values["risk"].to_numpy()).reach / NORMAL
+            figures[f"{rows}_risk_se"] = float(values["risk"].sem())
+            figures[f"{rows}_risk_degrees"] = len(scores) - 1
     return with_gaps(figures)
 
 

@@ -378,13 +378,14 @@ def test_a_model_with_a_local_head_is_not_taken_for_the_global_one(uses_it, monk
     assert ("participation_gap" in results.runs) != uses_it
 
 
-def client_that_reports(**metrics):
+def client_that_reports(step=0.0, **metrics):
     client = ClientApp()
     client.train()(client_app.train)
 
     @client.evaluate()
     def evaluate(message, context):
         shift = context.run_config.get("seed", 0) + context.run_config["lr"]
+        shift += step * context.node_config["partition-id"] ** 2
         found = {name: value + shift for name, value in metrics.items()} | {"num-examples": 10}
         return Message(RecordDict({"metrics": MetricRecord(found)}), reply_to=message)
 
@@ -422,4 +423,15 @@ def test_an_apps_error_has_wilsons_interval_as_a_studys_has():
     )
     assert found[["population_risk_low", "population_risk_high"]].tolist() == pytest.approx(
         wilson, abs=1e-4
+    )
+
+
+def test_an_apps_loss_has_students_interval_over_its_clients():
+    serve(fedgen_flwr.measured(quiet_server({})), client_that_reports(step=0.1, loss=1.0), nodes=3)
+    results = fedgen_flwr.load()
+    losses, found = results.clients["risk"], results.means().iloc[0]
+    assert results.runs["population_risk_se"].iloc[0] == pytest.approx(stats.sem(losses))
+    expected = stats.ttest_1samp(losses, 0).confidence_interval()
+    assert found[["population_risk_low", "population_risk_high"]].tolist() == pytest.approx(
+        expected
     )
