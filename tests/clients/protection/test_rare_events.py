@@ -118,6 +118,7 @@ def marking_north(kind):
     return table.assign(extra=columns[kind])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "left_out"),
     [

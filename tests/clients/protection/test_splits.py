@@ -16,7 +16,7 @@ def rounds_heard(sites):
     return [request for request, _ in sites.heard.pairs() if getattr(request, "round", 0)]
 
 
-@pytest.mark.parametrize("solver", ["exact", "sgd"])
+@pytest.mark.parametrize("solver", [pytest.param("exact", marks=pytest.mark.slow), "sgd"])
 @pytest.mark.parametrize(
     "keys", [{"trials": 2}, {"seed": "0,1"}, {"n": "60,61"}, {"held_out": "0.2,0.21"}], ids=str
 )
