@@ -75,10 +75,10 @@ def _on_protection(planner: Planner) -> Iterator[Note]:
             yield Note(TWO_SITES)
     plans = [entry.plan for entry in planner.entries if not entry.extra]
     is_unmasked = not parties and may_keep_figures_back(planner.setup, data)
-    if is_unmasked and any(plan.evaluate_at for plan in plans):
+    if is_unmasked and data.schema.classes and any(plan.evaluate_at for plan in plans):
         yield Note(
-            "Without secure sums, a site raises a count of errors that is below its min-count. So "
-            "the errors of the rounds before the last may be too high."
+            "Without secure sums, a site raises its count of errors if fewer than min-count people "
+            "are wrong, or right. So a learning curve's errors may be too high."
         )
     yield from small_cells.notes_on(plans, data.schema, data.min_count)
     if coarse := sorted(planner.tasks.coarse):

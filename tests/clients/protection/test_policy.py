@@ -396,3 +396,10 @@ def test_a_personal_model_adds_only_the_sum_of_its_errors_to_what_leaves(sites):
     replies = [reply for asked, reply in sites.heard.pairs() if getattr(asked, "round", 0)]
     names = {name for r in replies for name in r.sums[0].get("population/personal_risk", ())}
     assert {name for name in names if "weight" not in name} == {"personal_risk"}
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_study_says_if_the_errors_of_its_curve_may_be_raised(sites, is_masked):
+    sites.hold(patients(), {} if is_masked else {"secure_sums": []})
+    notes = sites.study(model="logistic", evaluate_every=10).summary["notes"]
+    assert any("learning curve's errors may be too high" in note for note in notes) != is_masked
