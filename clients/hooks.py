@@ -161,10 +161,8 @@ def personal_model(
 
     A client that has no layers of its own yet, as an unseen one, makes them by one local training.
     """
-    stays, train_whole = (
-        algorithm.stays(learner.layout),
-        _FurtherTraining(learner, training, replace(job)),
-    )
+    stays = algorithm.stays(learner.layout)
+    train_whole = _FurtherTraining(learner, training, replace(job))
     if _OWN in job.state and stays.any():
         job.model[stays] = job.state[_OWN]
     elif stays.any():

@@ -38,12 +38,8 @@ def measure(workspace: Workspace, request: RoundRequest, reply: Reply) -> None:
     """Add to the reply the measurements of the runs marked `scored`."""
     statistic = cache(statistic_of)
     for host, scored in with_global_scores(workspace, request, statistic):
-        _enter(
-            reply,
-            host,
-            ROWS,
-            {str(name): scored[name].sizes for name in REPORTED if name in scored},
-        )
+        sizes = {str(name): scored[name].sizes for name in REPORTED if name in scored}
+        _enter(reply, host, ROWS, sizes)
         samples = {
             "none": host.samples_for("none"),
             "global": scored,

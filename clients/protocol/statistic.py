@@ -231,7 +231,8 @@ class Sample:
     def moments(self, values: Array) -> Array:
         """Return [2, 3]: the sums of each group's weight and its square, times 1, v and v²."""
         powers = np.vander(group_means(values.astype(float), self.groups), 3, increasing=True)
-        return np.array([self._group_weights, self._group_weights**2]) @ powers
+        weights = self._group_weights
+        return np.array([weights, weights**2]) @ powers
 
     @classmethod
     def made_up(cls, schema: Schema, task: Task) -> "Sample":

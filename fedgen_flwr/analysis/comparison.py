@@ -49,8 +49,12 @@ def side_by_side(studies: Sequence[StoredStudy]) -> pd.DataFrame:
                 its_labels, base = _counterpart(first_sweep, labels)
                 versus = label(its_labels | first_keys)
                 paired = _have_same_rows(study, setting, first, base)
+                is_an_app = bool(study.foreign or first.foreign)
                 for figure in figures:
-                    found = setting.minus(base, figure) if paired else _welch(setting, base, figure)
+                    if paired:
+                        found = setting.minus(base, figure)
+                    else:
+                        found = _welch(setting, base, figure, is_an_app=is_an_app)
                     estimates[f"{figure}_difference"] = setting.as_difference(found, figure)
             records.append(
                 {
@@ -111,14 +115,13 @@ def _have_same_rows(study: StoredStudy, runs: Sweep, other: StoredStudy, its_run
     return first.trained_on == second.trained_on
 
 
-def _welch(runs: Sweep, other: Sweep, figure: str) -> Estimate:
+def _welch(runs: Sweep, other: Sweep, figure: str, *, is_an_app: bool) -> Estimate:
     """Return the difference of two means whose trials have nothing to do with each other."""
     samples = [s.by_trial(figure).dropna() for s in (runs, other)]
     ours, theirs = runs.estimate(figure), other.estimate(figure)
     mean, counts = ours.mean - theirs.mean, np.array([len(values) for values in samples])
     if counts.min() < 2:
         # Another app's single run has an interval all the same.
-        is_an_app = any("train_rows" not in s.runs for s in (runs, other))
         return ours.less(theirs) if is_an_app else Estimate(mean, np.nan, np.nan, int(counts.min()))
     variances = 1e-300 + np.array(
         [

@@ -34,8 +34,9 @@ def spread_over_clients(clients: ClientRisks) -> Figures:
             continue
         unweighted[f"{rows}_risk"] = float(risks[counts].mean())
         weighted[f"{rows}_risk"] = float(np.average(risks[counts], weights=sizes[counts]))
-        for level in PERCENTILES:
-            percentiles[f"{rows}_risk_p{level:02d}"] = float(np.percentile(risks[counts], level))
+        values = np.percentile(risks[counts], PERCENTILES).tolist()
+        for level, value in zip(PERCENTILES, values, strict=True):
+            percentiles[f"{rows}_risk_p{level:02d}"] = value
     forms = {"unweighted": with_gaps(unweighted), "weighted": with_gaps(weighted)}
     means = {f"{name}_{form}": own[name] for form, own in forms.items() for name in own}
     return means | percentiles

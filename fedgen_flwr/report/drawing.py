@@ -48,9 +48,8 @@ def draw_lines(axes: Axes, lines: Sequence[Line], figure: str, say: Amounts) -> 
     for index, (name, x, points) in enumerate(lines):
         draw_series(axes, x, [runs.estimate(figure) for runs in points], index, name)
     label_errors(axes.yaxis, figure, say)
-    if (
-        figure not in GAPS and axes.get_ylim()[0] < 0
-    ):  # the margin may reach below zero, but no risk
+    # The axis's margin may reach below zero, but no risk does.
+    if figure not in GAPS and axes.get_ylim()[0] < 0:
         axes.set_ylim(bottom=0)
 
 

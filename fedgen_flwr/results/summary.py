@@ -144,10 +144,8 @@ def duration(seconds: float) -> str:
 def read(path: Path) -> Summary:
     """Return the summary in a file, as it was stored; nothing if it is missing or damaged."""
     with suppress(OSError, ValueError, RecursionError):
-        if (
-            isinstance(summary := json.loads(path.read_bytes()), dict)
-            and "format_version" in summary
-        ):
+        summary = json.loads(path.read_bytes())
+        if isinstance(summary, dict) and "format_version" in summary:
             return cast("Summary", summary)
     return {}
 

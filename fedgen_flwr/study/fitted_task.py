@@ -138,9 +138,8 @@ class Tasks:
 
     def _ask(self, measurement: Measurement, clients: Iterable[str], **given: Array) -> Arrays:
         members = without_model(Partition(partition="natural")), dict.fromkeys(clients, 0)
-        return ask_before_training(self._federation, self._setup, measurement, [members], [given])[
-            0
-        ]
+        found = ask_before_training(self._federation, self._setup, measurement, [members], [given])
+        return found[0]
 
     @cached_property
     def _column_sums(self) -> Arrays:

@@ -47,7 +47,8 @@ def require_budgets(entries: Sequence[Entry], data: DataSummary) -> None:
     if data.simulated:
         return
     costs = {site.site: 0.0 for site in data.descriptions}
-    for plan in (entry.plan for entry in entries):
+    for entry in entries:
+        plan = entry.plan
         if noise := plan.run.noise:
             for name, steps in zip(plan.clients, _steps_of_a_row(plan), strict=True):
                 costs[data.site_of[name].site] += steps / noise.multiplier**2

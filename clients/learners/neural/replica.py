@@ -63,7 +63,8 @@ class Replica:
         counters = [tensor for tensor in others if not tensor.is_floating_point()]
         frozen = [tensor for name, tensor in frozen_tensors(module).items() if name not in omitted]
         self.tensors = self.trained + buffers + counters
-        infos = tuple(_info(module, names[tensor], tensor) for tensor in self.tensors)
+        layers = dict(module.named_modules())
+        infos = tuple(_info(layers, names[tensor], tensor) for tensor in self.tensors)
         self.layout = Layout(
             _size(self.trained), 0, _size(buffers), _size(counters), _size(frozen), tensors=infos
         )
@@ -245,9 +246,9 @@ def _size(tensors: list[Tensor]) -> int:
     return sum(tensor.numel() for tensor in tensors)
 
 
-def _info(module: nn.Module, names: tuple[str, ...], tensor: Tensor) -> TensorInfo:
+def _info(layers: dict[str, nn.Module], names: tuple[str, ...], tensor: Tensor) -> TensorInfo:
     info = TensorInfo(names, tuple(tensor.shape))
-    layer = dict(module.named_modules()).get(info.layer) if names else None
+    layer = layers.get(info.layer) if names else None
     return replace(info, kind=type(layer).__name__)
 
 

@@ -153,9 +153,8 @@ class StackTrainer(Trainer):
         busy, updates = tensors, list(self._updates(jobs, tensors, scale))
         steps = stacked_steps(jobs, self.replica, self.trace.dropouts, scale)
         for number, step in enumerate(steps, 1):
-            if (count := step.x.shape[0]) < busy[0].shape[
-                0
-            ]:  # the last jobs have taken all their steps
+            count = step.x.shape[0]
+            if count < busy[0].shape[0]:  # the last jobs have taken all their steps
                 busy, updates = [t[:count] for t in busy], [u.first(count) for u in updates]
             at = self._climbed(busy, step, radius[:count]) if is_sharp else busy
             gradient = self.network.gradient(at, step.x, step.masks, step.slope_at)

@@ -76,10 +76,8 @@ def certificates(
     if reason := next(_obstacles([*own, *new]), ""):
         yield Withheld("all", reason)
         return
-    risk, rows = (
-        float(np.mean([score.risk for score in own])),
-        np.array([score.rows for score in own]),
-    )
+    risk = float(np.mean([score.risk for score in own]))
+    rows = np.array([score.rows for score in own])
     evidence = held_out_evidence(risk, rows, np.ones(len(own)), delta)
     yield Granted("holdout", evidence, About(assumes="new rows"))
     if new:
