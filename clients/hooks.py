@@ -21,6 +21,7 @@ _OWN = "own layers"
 """The name, in a client's state, of the model's entries that `Algorithm.stays` marks."""
 _FOR_READING = (
     "momentum", "class_weights", "start", "client_rows", "client", "round", "layout", "task",
+    "batch_size",
 )  # fmt: skip
 """The fields of a job that a hook may not set."""
 
@@ -48,13 +49,12 @@ def train_with_hooks(
     for job in jobs:
         if _OWN in job.state:
             job.model[stays] = job.state[_OWN]
-        given = replace(job)
-        algorithm.prepare(job)
-        _follow_changes(job, given, learner, training)
+        _prepare(algorithm.prepare, job, learner, training)
     models = train() if algorithm.trains else np.array([job.model for job in jobs], np.float64)
     updates, steps, sent = [], [], layout.size - layout.frozen - len(stays)
     for job, model, first in zip(jobs, models, shared, strict=True):
         trained, own_steps = model[layout.trained], job.step_count if algorithm.trains else 0
+        job._scorer = learner
         job.train = further = _FurtherTraining(learner, training, replace(job))
         update = _checked(algorithm.finish(job, trained.copy()), job)
         steps.append(own_steps + further.steps)
@@ -74,6 +74,13 @@ def train_with_hooks(
     return models, updates, steps
 
 
+def _prepare(hook: Callable[[Job], None], job: Job, learner: Learner, training: Training) -> None:
+    given, job._scorer = replace(job), learner
+    hook(job)
+    job._scorer = None  # while it trains, a learner cannot score another model
+    _follow_changes(job, given, learner, training)
+
+
 @dataclass
 class _FurtherTraining:
     """Trains jobs that may differ from the `given` one as the learner allows, and counts steps."""
@@ -84,7 +91,7 @@ class _FurtherTraining:
     steps: int = 0
 
     def __call__(self, job: Job) -> Array:
-        job = replace(job, model=np.array(job.model, np.float32))
+        job = replace(job, model=np.array(job.model, np.float32), _scorer=None)
         _follow_changes(job, self.given, self.learner, self.training)
         self.steps += job.step_count
         (model,) = self.learner.train([job])
@@ -167,7 +174,7 @@ def personal_model(
         job.model[stays] = job.state[_OWN]
     elif stays.any():
         job.model[:] = train_whole(job)
-    whole = job.model.copy()
+    whole, job._scorer = job.model.copy(), learner
 
     def train(job: Job) -> Array:
         whole[:] = train_whole(job)

@@ -131,6 +131,7 @@ def make_job(
         task=run.task,
         groups=visit.shard.groups,
         is_masked=request.masking is not None,
+        batch_size=run.training.batch_size,
     )
 
 

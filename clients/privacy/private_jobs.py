@@ -28,8 +28,8 @@ class _Hidden(Shard):
 
     def __getattr__(self, name: str) -> NoReturn:
         raise InputError(
-            "The strategy reads job.shard or changes the steps, which would take rows past the "
-            "noise. Leave out epsilon, or choose another strategy."
+            "The strategy reads job.shard, calls job.loss or job.predict, or changes the steps, "
+            "which would take rows past the noise. Leave out epsilon, or choose another strategy."
         )
 
 

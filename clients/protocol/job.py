@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
 
@@ -20,6 +21,14 @@ class Shard:
 
     def __init__(self, x: Array, y: Array, gram: Array | None = None) -> None:
         self.x, self.y, self.gram = x, y, gram
+
+
+class Scorer(Protocol):
+    """The part of a `Learner` that a hook can use."""
+
+    def predict(self, models: Array, x: Array) -> Array: ...
+
+    def score(self, models: Array, x: Array, y: Array) -> dict[str, Array]: ...
 
 
 def _not_now(job: "Job") -> Array:
@@ -51,6 +60,7 @@ class Job:
         class_weights: Under the key `class-weight`. `batches` already repeats rows by them.
         groups: Under `group-column`, the size of each of the shard's groups, in their order.
         is_masked: Whether the server reads only the total of what the clients send.
+        batch_size: The key of that name; read-only.
         train: In `finish`, trains a further job and returns its whole flat model.
     """
 
@@ -77,7 +87,44 @@ class Job:
     task: Task = field(default_factory=lambda: Task((), 0))
     groups: Array | None = None
     is_masked: bool = False
+    batch_size: int = 1
     train: Callable[["Job"], Array] = field(default=_not_now, repr=False)
+    _scorer: Scorer | None = field(default=None, repr=False)
+
+    def predict(self, model: Array) -> Array:
+        """Return a model's outputs on the shard, [rows, outputs].
+
+        `model` has the trained parameters, or is a whole flat model.
+        """
+        return self._learner.predict(self._whole(model), self.shard.x)[0]
+
+    def loss(self, model: Array) -> float:
+        """Return a model's mean loss on the shard, without any penalty.
+
+        That is the hinge loss, the cross-entropy or the squared error. For a learner whose `score`
+        has no 'loss', it is the risk.
+        """
+        scores = self._learner.score(self._whole(model), self.shard.x, self.shard.y)
+        return float(scores.get("loss", scores["risk"]).mean(dtype=float))
+
+    @property
+    def _learner(self) -> Scorer:
+        if self._scorer is None:
+            raise InputError(
+                "job.loss and job.predict are for an algorithm's hooks. Call them there."
+            )
+        return self._scorer
+
+    def _whole(self, model: Array) -> Array:
+        """Return [1, layout.size], with the job's own buffers if the model brings none."""
+        if np.shape(model) not in (self.start.shape, self.model.shape):
+            raise InputError(
+                f"job.loss and job.predict got a model of shape {np.shape(model)}. Give one of "
+                f"shape {self.start.shape}, as job.start has."
+            )
+        whole = np.array([self.model], np.float32)
+        whole[0, : len(model)] = model
+        return whole
 
     @property
     def effective_steps(self) -> float:
