@@ -18,7 +18,7 @@ from clients.measuring.loop import measure
 from clients.privacy import private_jobs
 from clients.protocol.algorithm import Algorithm, Update
 from clients.protocol.arrays import Array, add_to
-from clients.protocol.messages import JOB, MODEL, SENT, Reply, RoundRequest
+from clients.protocol.messages import JOB, MODEL, SENT, Reply, RoundRequest, with_entries
 from clients.release import Sender, release_update, steps_in_force
 from clients.workspace import Workspace
 
@@ -54,6 +54,8 @@ def play_round(workspace: Workspace, request: RoundRequest) -> Reply:
                 if algorithm and run.algorithm and algorithm.trains:
                     _mark_silent(request, reply, batch_visits, models[:, trained], updates)
                 _add_up(request, reply, batch_visits, models, updates)
+                if algorithm:
+                    _keep_apart(request, reply, batch_visits, updates, algorithm)
                 if request.order == "in turn":
                     relay.hand_on(
                         request, reply, starts, batch_visits, models, updates, learner.layout
@@ -143,10 +145,23 @@ def _add_up(
                 daxpy(np.ravel(sent), sums[name].reshape(-1), a=visit.weight)
             else:
                 add_to(sums, {name: sent}, visit.weight)
-        if update.state:
-            reply.states = reply.states or [{} for _ in request.assignments.run]
-            reply.states[visit.assignment].update(update.state)
     if updates:
         _enter(request, reply, visits, bytes=np.array([update.size for update in updates], int))
     if request.each_model:
         _enter(request, reply, visits, model=models.astype(np.float32))
+
+
+def _keep_apart(
+    request: RoundRequest,
+    reply: Reply,
+    visits: list[Visit],
+    updates: list[Update],
+    algorithm: Algorithm,
+) -> None:
+    """Enter each client's next state, and what it sends if the algorithm needs that by client."""
+    places, count = [visit.assignment for visit in visits], len(request.assignments.run)
+    states = zip(places, (update.state for update in updates), strict=True)
+    reply.states = with_entries(reply.states, states, count)
+    if algorithm.needs_sent:
+        sent = ({name: np.array(own) for name, own in update.send.items()} for update in updates)
+        reply.sent = with_entries(reply.sent, zip(places, sent, strict=True), count)

@@ -49,7 +49,7 @@ def checked_update(updated: object, round_: Round, algorithm: Plugin) -> tuple[A
 def _malformed(request: RoundRequest, reply: Reply) -> str:
     clients, size = request.assignments, request.models.shape[1]
     count, arrays = len(clients.run), (a for own in reply.by_client.values() for a in own.values())
-    if {len(reply.states) or count, *map(len, arrays)} != {count}:
+    if {len(reply.states) or count, len(reply.sent) or count, *map(len, arrays)} != {count}:
         return "sums of the wrong shape"
     if len(reply.sums) != len(request.runs):
         return "sums of the wrong shape"

@@ -6,12 +6,15 @@ and joins the replies. `ShardStrategy.aggregate_train` then calls `settle`.
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from numbers import Real
 from typing import Protocol, TypeAlias
 
 import numpy as np
 
 from clients.protocol.algorithm import BYTES_PER_VALUE, Round, bytes_of
 from clients.protocol.arrays import Array, Arrays
+from clients.protocol.errors import InputError
 from clients.protocol.fixed_point import ROUND_WORDS
 from clients.protocol.messages import (
     JOB,
@@ -25,6 +28,7 @@ from clients.protocol.messages import (
     Sums,
 )
 from clients.protocol.run import Measurement
+from clients.protocol.seeds import Purpose, stream
 from clients.protocol.statistic import Figures
 from strategies.audit import checked_update
 from strategies.delivery import Delivery, Exchange, overflowed
@@ -94,8 +98,10 @@ def settle(stack: Stack, request: RoundRequest, reply: Reply, observer: Observer
             if len(trained) and not run.failure:
                 run.local_steps += int(reply.by_client[JOB]["steps"][own.start])
                 _keep_states(stack, number, trained, request, reply)
-                _count_traffic(stack, number, trained, request, reply)
-                _update_model(stack, number, trained, request, reply, observer)
+                round_, model = _gather(stack, number, trained, request, reply)
+                _count_traffic(stack, number, trained, round_, request, reply)
+                observer.on_update(stack.plans[number], run, round_, reply.sums[number])
+                _update_model(stack, number, round_, model)
         except DivergedError as error:
             run.failure = str(error)
     return figures
@@ -131,6 +137,7 @@ def _record_scores(
         "round": round_,
         **observer.on_scores(plan, run, round_),
         "bytes_sent": run.bytes_sent,
+        **run.recorded,
     }
     run.history += (figures,)
     return figures
@@ -149,30 +156,30 @@ def _keep_states(
 
 
 def _count_traffic(
-    stack: Stack, number: int, clients: Array, request: RoundRequest, reply: Reply
+    stack: Stack, number: int, clients: Array, round_: Round, request: RoundRequest, reply: Reply
 ) -> None:
     """Count what real clients would get and send. They would keep their state themselves."""
     algorithm, received = stack.algorithms[number], request.received[number]
+    run = stack.progress.runs[number]
     layout, has_hooks = stack.layout, stack.plans[number].run.algorithm is not None
     model = layout.size - layout.frozen - (int(algorithm.stays(layout).sum()) if has_hooks else 0)
-    down, up = BYTES_PER_VALUE * model + bytes_of(received), BYTES_PER_VALUE * model
+    down, up = algorithm.bytes_down(run.server_state, round_), BYTES_PER_VALUE * model
+    if down is None:
+        down = BYTES_PER_VALUE * model + bytes_of(received)
+    elif not (isinstance(down, Real) and 0 <= down < np.inf):
+        raise InputError(f"The strategy's `bytes_down` returned {down!r}. Give a number of bytes.")
     further = sum(map(np.size, reply.sums[number].get(SENT, {}).values()))
     if stack.setup.mask_keys:
         up = 8 * ROUND_WORDS * (further + model * algorithm.trains)
     elif has_hooks:
         up = reply.by_client[JOB]["bytes"][clients].mean()
-    stack.progress.runs[number].bytes_sent += round(len(clients) * (down + up))
+    run.bytes_sent += round(len(clients) * (down + up))
 
 
-def _update_model(
-    stack: Stack,
-    number: int,
-    clients: Array,
-    request: RoundRequest,
-    reply: Reply,
-    observer: Observer,
-) -> None:
-    """Let a run's algorithm take its step. `clients` are the assignments that trained."""
+def _gather(
+    stack: Stack, number: int, clients: Array, request: RoundRequest, reply: Reply
+) -> tuple[Round, Array]:
+    """Return what the assignments `clients` have brought, and the mean of their whole models."""
     plan, run, layout = stack.plans[number], stack.progress.runs[number], stack.layout
     sums, jobs = reply.sums[number], reply.by_client[JOB]
     if (diverged := jobs["diverged"][clients]).any():
@@ -195,7 +202,9 @@ def _update_model(
             model[part] += silent / (total - silent) * (model[part] - request.models[number, part])
             senders = clients[~jobs["silent"][clients]] if request.each_model else clients
     each = jobs["model"][senders, layout.trained] if request.each_model else None
-    shares = request.assignments.weight[senders]
+    shares, first = request.assignments.weight[senders], stack.firsts[number]
+    apart = clients.tolist() if stack.algorithms[number].needs_sent else []
+    server = (plan.run.training.seed, Purpose.SERVER, plan.run.trial, plan.run.repeat)
     round_ = Round(
         number=request.round,
         model=request.models[number, layout.trained].astype(np.float64),
@@ -208,24 +217,28 @@ def _update_model(
         layout=layout,
         rows=int(request.assignments.rows[clients].sum()),
         task=plan.run.task,
+        names=plan.clients,
+        clients=senders - first,
+        sent={at - first: reply.sent[at] if reply.sent else {} for at in apart},
+        _new_rng=partial(stream, *server, round=request.round),
     )
-    observer.on_update(plan, run, round_, sums)
+    return round_, model
 
+
+def _update_model(stack: Stack, number: int, round_: Round, model: Array) -> None:
+    """Let a run's algorithm take its step, which replaces the trained part of the mean `model`."""
+    plan, run, layout = stack.plans[number], stack.progress.runs[number], stack.layout
     updated = stack.algorithms[number].update(run.server_state, round_)
     model[layout.trained], run.server_state = checked_update(updated, round_, plan.algorithm)
-    _record_model(stack, number, request.round, model)
-
-
-def _record_model(stack: Stack, number: int, round_: int, model: Array) -> None:
-    training, layout = stack.plans[number].run.training, stack.layout
+    run.recorded, training = round_._recorded, plan.run.training
     model[layout.part("counters")] = model[layout.part("counters")].round()
     if training.update_noise and training.radius:  # the clients' noise came after their projection
         for vector in model[layout.part("weights")].reshape(layout.vectors, -1):
             vector /= max(1, float(np.linalg.norm(vector)) / training.radius)
     if not np.abs(model).max() < np.finfo(np.float32).max:
-        raise DivergedError(f"the server's model is not finite in round {round_}")
+        raise DivergedError(f"the server's model is not finite in round {round_.number}")
     stack.progress.models[number] = model
-    stack.keep_model(number, round_)
+    stack.keep_model(number, round_.number)
 
 
 def ask_before_round(

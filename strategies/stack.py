@@ -25,6 +25,7 @@ class RunProgress:
         server_state: The algorithm's own.
         client_states: What the algorithm remembers about each client, by name.
         history: A row of figures for each evaluated round.
+        recorded: What the algorithm has recorded in the latest round.
         sums, by_client: The last model's measurements. The unseen clients follow those that train.
         given: What the server has worked out for the measurements, by their names.
         tallies: What the study adds up over the rounds.
@@ -39,6 +40,7 @@ class RunProgress:
     server_state: Arrays
     client_states: dict[str, Arrays] = field(default_factory=dict)
     history: tuple[dict[str, float], ...] = ()
+    recorded: dict[str, float] = field(default_factory=dict)
     sums: Sums = field(default_factory=dict)
     by_client: Sums = field(default_factory=dict)
     given: Sums = field(default_factory=dict)
@@ -80,7 +82,7 @@ class Stack:
         self.names = tuple(sorted({name for plan in plans for name in plan.clients + plan.unseen}))
         number = {name: index for index, name in enumerate(self.names)}
         sizes = [len(plan.clients) + len(plan.unseen) for plan in plans]
-        self._firsts = np.cumsum([0, *sizes]).tolist()
+        self.firsts = np.cumsum([0, *sizes]).tolist()
         self._run = np.repeat(np.arange(len(plans)), sizes)
         self._client = np.array([number[n] for plan in plans for n in plan.clients + plan.unseen])
         self._rows = np.array([n for plan in plans for n in plan.rows + (0,) * len(plan.unseen)])
@@ -106,7 +108,7 @@ class Stack:
     def assignments(self, round_: int) -> Assignments:
         """Return what every client is to do in a round. Those with no part have seen nothing."""
         shards, shard, seen = (np.full(len(self._run), fill) for fill in (1, NO_SHARD, 0))
-        for plan, run, first in zip(self.plans, self.progress.runs, self._firsts, strict=False):
+        for plan, run, first in zip(self.plans, self.progress.runs, self.firsts, strict=False):
             if round_ <= plan.run.rounds + 1 and not run.is_stopped:
                 own = slice(first, first + len(plan.clients))
                 shards[own], shard[own], seen[own] = plan.shards_in(round_)

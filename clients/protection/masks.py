@@ -45,7 +45,12 @@ def _private_key(site: Site, party: str) -> X25519PrivateKey:
 
 def mask(reply: Reply, request: RoundRequest, site: Site) -> MaskedReply | MaskIsUsed:
     """Mask the sums, and drop all that is by client but the row counts and the receipts."""
-    if any(reply.states) or request.each_model or request.order != "side by side":
+    if (
+        any(reply.states)
+        or any(reply.sent)
+        or request.each_model
+        or request.order != "side by side"
+    ):
         raise InputError(
             "The strategy needs each client's own model or state, and secure sums give only "
             "totals. Choose another strategy."

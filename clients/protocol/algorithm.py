@@ -6,15 +6,17 @@ statistics, are averaged whatever the algorithm.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from clients.protocol.arrays import Array, Arrays
+from clients.protocol.errors import InputError
 from clients.protocol.job import Job
 from clients.protocol.model import Layout, Task
 
 BYTES_PER_VALUE = 4
-HOOKS = ("init", "broadcast", "prepare", "finish", "update", "personalise", "stays")
+HOOKS = ("init", "broadcast", "prepare", "finish", "update", "personalise", "stays", "bytes_down")
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,9 @@ class Round:
         means: The weighted mean of each array that the clients sent.
         share: The part of all clients' weight that took part.
         rows: How many training rows those clients have.
+        names: All K clients, sorted. Elsewhere a client is its position here.
+        clients: [clients], the position of each client in `weights`.
+        sent: If the algorithm `needs_sent`, each client's `Update.send` under its position.
     """
 
     number: int
@@ -72,6 +77,23 @@ class Round:
     layout: Layout = field(default_factory=lambda: Layout(0))
     rows: int = 0
     task: Task = field(default_factory=lambda: Task((), 0))
+    names: tuple[str, ...] = ()
+    clients: Array = field(default_factory=lambda: np.zeros(0, int))
+    sent: dict[int, Arrays] = field(default_factory=dict)
+    _recorded: dict[str, float] = field(default_factory=dict, repr=False)
+    _new_rng: Callable[[], np.random.Generator] = field(default=np.random.default_rng, repr=False)
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        """The server's random numbers in this round. They follow from the key `seed`."""
+        return self._new_rng()
+
+    def record(self, **numbers: float) -> None:
+        """Put numbers into this round's row of rounds.csv, each as `strategy_<name>`."""
+        for name, number in numbers.items():
+            if np.size(number) != 1 or np.asarray(number).dtype.kind not in "biuf":
+                raise InputError(f"round.record got {name}={number!r}. Give one number.")
+            self._recorded[f"strategy_{name}"] = float(np.ravel(number)[0])
 
 
 class Algorithm:
@@ -82,6 +104,7 @@ class Algorithm:
 
     Attributes:
         needs_models: The server wants each client's model, and not only their mean.
+        needs_sent: The server wants to know which client sent what, and not only the means.
         trains: If False, no learner runs: `finish` reads the rows, and no model is sent back.
         all_rows: A job has all of its client's training rows in every round, in place of a shard.
         in_turn: Clients train one after another, each from the weights of the one before.
@@ -98,6 +121,7 @@ class Algorithm:
     """
 
     needs_models: bool = False
+    needs_sent: bool = False
     trains: bool = True
     all_rows: bool = False
     in_turn: bool = False
@@ -133,6 +157,13 @@ class Algorithm:
     def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
         """Server: return the next model and the next state."""
         return round.mean, state
+
+    def bytes_down(self, state: Arrays, round: Round) -> float | None:
+        """Server, before `update`: return the bytes that a client got in this round, on average.
+
+        With None they are those of the model and of the arrays from `broadcast`.
+        """
+        return None
 
     def personalise(self, job: Job, train: Callable[[Job], Array]) -> Array | None:
         """Client, before scoring: return its own model, which is scored beside the global one.

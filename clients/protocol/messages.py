@@ -1,6 +1,6 @@
 """The requests that a node answers, and its replies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import Any, Literal, TypeAlias
@@ -290,12 +290,14 @@ class Reply:
         sums: For each run, weighted sums over its clients. Nothing looks inside to add or mask.
         by_client: Arrays [assignments, ...]. A client that has no value there has NaN or 0.
         states: For each assignment, its client's next state; or nothing if no client has one.
+        sent: Likewise what its client sent, where the algorithm `needs_sent`.
     """
 
     sums: Sequence[Sums]
     by_client: Sums = field(default_factory=dict)
     states: Sequence[Arrays] = ()
     notes: tuple[Note, ...] = ()
+    sent: Sequence[Arrays] = ()
 
     @classmethod
     def empty(cls, request: RoundRequest) -> "Reply":
@@ -326,10 +328,19 @@ class Reply:
                     self.sums[number][group] = dict(arrays)
         for group, arrays in part.by_client.items():
             self.enter(group, arrays, places, assignments)
-        if part.states:
-            self.states = self.states or [{} for _ in range(assignments)]
-            for place, state in zip(places, part.states, strict=True):
-                self.states[place].update(state)
+        self.states = with_entries(self.states, zip(places, part.states, strict=False), assignments)
+        self.sent = with_entries(self.sent, zip(places, part.sent, strict=False), assignments)
+
+
+def with_entries(
+    by_assignment: Sequence[Arrays], entries: Iterable[tuple[int, Arrays]], assignments: int
+) -> Sequence[Arrays]:
+    """Add arrays at their places in a list of so many assignments, which is made on first use."""
+    for place, arrays in entries:
+        if arrays:
+            by_assignment = by_assignment or [{} for _ in range(assignments)]
+            by_assignment[place].update(arrays)
+    return by_assignment
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class Purpose(IntEnum):
     OPTIMUM = 9
     LABEL_NOISE = 10
     TEST_DEAL = 11
+    SERVER = 12
 
 
 @lru_cache(maxsize=1 << 16)

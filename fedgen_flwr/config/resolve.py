@@ -156,12 +156,11 @@ def _check_algorithm(setting: Setting) -> None:
             "noisy steps. Choose another strategy. If yours does not, set keeps_privacy = True on "
             "its class."
         )
-    if config.secure_sums and (
-        traits.needs_models or traits.in_turn or overrides(traits, Algorithm, "stays")
-    ):
+    sees_each = traits.needs_models or traits.needs_sent or traits.in_turn
+    if config.secure_sums and (sees_each or overrides(traits, Algorithm, "stays")):
         raise InputError(
-            f"strategy={config.strategy} needs each client's own model, and secure sums give only "
-            "totals. Choose another strategy."
+            f"strategy={config.strategy} needs each client's own model or arrays, and secure sums "
+            "give only totals. Choose another strategy."
         )
 
 
