@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from clients.learners.base import Learner
     from clients.learners.family import Family
     from clients.learners.neural.local import LocalRule
-    from clients.protocol.algorithm import Algorithm, Round, Update
+    from clients.protocol.algorithm import Algorithm, Draw, Round, Update
     from clients.protocol.arrays import Array, Arrays
     from clients.protocol.errors import InputError, RunError
     from clients.protocol.job import Job, Shard
@@ -35,7 +35,7 @@ _HOMES = {
     "clients.learners.base": ("Learner",),
     "clients.learners.family": ("Family",),
     "clients.learners.neural.local": ("LocalRule",),
-    "clients.protocol.algorithm": ("Algorithm", "Round", "Update"),
+    "clients.protocol.algorithm": ("Algorithm", "Draw", "Round", "Update"),
     "clients.protocol.errors": ("InputError", "RunError"),
     "clients.protocol.job": ("Job", "Shard"),
     "clients.protocol.metric": ("Metric",),
@@ -49,10 +49,10 @@ _HOMES = {
     "fedgen_flwr.study.results": ("Results", "compare", "load"),
 }
 __all__ = [
-    "Algorithm", "Array", "Arrays", "Family", "InputError", "Job", "Layout", "Learner", "LocalRule",
-    "Metric", "Results", "Reveals", "Round", "RunError", "Sample", "Shard", "Statistic", "Task",
-    "Training", "Update", "__version__", "compare", "load", "make_client_app", "make_strategy",
-    "measured", "measuring_mod", "resume", "rows_to_score", "run",
+    "Algorithm", "Array", "Arrays", "Draw", "Family", "InputError", "Job", "Layout",
+    "Learner", "LocalRule", "Metric", "Results", "Reveals", "Round", "RunError", "Sample", "Shard",
+    "Statistic", "Task", "Training", "Update", "__version__", "compare", "load", "make_client_app",
+    "make_strategy", "measured", "measuring_mod", "resume", "rows_to_score", "run",
 ]  # fmt: skip
 
 

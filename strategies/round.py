@@ -95,6 +95,9 @@ def settle(stack: Stack, request: RoundRequest, reply: Reply, observer: Observer
                 )
             if request.scored[number]:
                 figures.append(_record_scores(stack, number, request, reply, observer))
+            run.recorded = {}
+            if run.visits is not None:
+                _count_visits(stack.plans[number], run, trained - own.start, request.round)
             if len(trained) and not run.failure:
                 run.local_steps += int(reply.by_client[JOB]["steps"][own.start])
                 _keep_states(stack, number, trained, request, reply)
@@ -141,6 +144,13 @@ def _record_scores(
     }
     run.history += (figures,)
     return figures
+
+
+def _count_visits(plan: Plan, run: RunProgress, clients: Array, round_: int) -> None:
+    assert run.visits is not None
+    run.visits[clients] += 1
+    if round_ == plan.run.rounds and not (run.visits.any() or run.is_stopped):
+        raise DivergedError("no client took part in any round")
 
 
 def _keep_states(

@@ -77,11 +77,6 @@ class Plan:
         """How often each client trains in a pass. Unless they are `balanced`, some may never."""
         return self._visits[-1] if self.sampled else np.full(len(self.clients), self.R)
 
-    @property
-    def counted(self) -> Array:
-        """Marks the clients that the last model's population risk is about."""
-        return (self.visits > 0) | self.run.counts_undrawn
-
     def shards_in(self, round_: int) -> tuple[Array | int, Array | int, Array | int]:
         """Return the clients' `shards`, `shard` and `seen` (see `Assignments`) in a round."""
         at, done = (round_ - 1) % self.R, min(round_ - 1, self.R)

@@ -9,7 +9,8 @@ from clients.protocol.algorithm import Algorithm
 from clients.protocol.arrays import Array, Arrays
 from clients.protocol.messages import NO_SHARD, Assignments, Setup, Sums
 from clients.protocol.model import Layout
-from clients.protocol.plugins import build
+from clients.protocol.plugins import build, overrides
+from strategies import turnout
 from strategies.schedule import Plan
 
 
@@ -25,6 +26,7 @@ class RunProgress:
         server_state: The algorithm's own.
         client_states: What the algorithm remembers about each client, by name.
         history: A row of figures for each evaluated round.
+        visits: How often each client has trained; None where the plan says that.
         recorded: What the algorithm has recorded in the latest round.
         sums, by_client: The last model's measurements. The unseen clients follow those that train.
         given: What the server has worked out for the measurements, by their names.
@@ -40,6 +42,7 @@ class RunProgress:
     server_state: Arrays
     client_states: dict[str, Arrays] = field(default_factory=dict)
     history: tuple[dict[str, float], ...] = ()
+    visits: Array | None = None
     recorded: dict[str, float] = field(default_factory=dict)
     sums: Sums = field(default_factory=dict)
     by_client: Sums = field(default_factory=dict)
@@ -96,7 +99,9 @@ class Stack:
             RunProgress(a.init(model)) for a, model in zip(self.algorithms, trained, strict=True)
         ]
         self.progress = StackProgress(np.array(models, np.float32), runs, dropped=dropped)
-        for number in range(len(runs)):
+        for number, plan in enumerate(self.plans):
+            if overrides(self.algorithms[number], Algorithm, "select"):
+                runs[number].visits = np.zeros(len(plan.clients), int)
             self.keep_model(number, 0)
 
     def keep_model(self, number: int, round_: int) -> None:
@@ -108,10 +113,16 @@ class Stack:
     def assignments(self, round_: int) -> Assignments:
         """Return what every client is to do in a round. Those with no part have seen nothing."""
         shards, shard, seen = (np.full(len(self._run), fill) for fill in (1, NO_SHARD, 0))
-        for plan, run, first in zip(self.plans, self.progress.runs, self.firsts, strict=False):
-            if round_ <= plan.run.rounds + 1 and not run.is_stopped:
-                own = slice(first, first + len(plan.clients))
+        for number, (plan, run) in enumerate(zip(self.plans, self.progress.runs, strict=True)):
+            if round_ > plan.run.rounds + 1 or run.is_stopped:
+                continue
+            own = slice(self.firsts[number], self.firsts[number] + len(plan.clients))
+            if run.visits is None:
                 shards[own], shard[own], seen[own] = plan.shards_in(round_)
+            else:
+                shards[own], shard[own], seen[own] = turnout.shards_in(
+                    plan, self.algorithms[number], run.server_state, run.visits, round_
+                )
         gone = self.dropped()
         shard[gone], seen[gone] = NO_SHARD, 0
         return Assignments(self._run, self._client, self._rows, self._weight, shards, shard, seen)

@@ -4,7 +4,7 @@ Arrays that match the model cover its trained parameters. Buffers, such as norma
 statistics, are averaged whatever the algorithm.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -16,7 +16,17 @@ from clients.protocol.job import Job
 from clients.protocol.model import Layout, Task
 
 BYTES_PER_VALUE = 4
-HOOKS = ("init", "broadcast", "prepare", "finish", "update", "personalise", "stays", "bytes_down")
+HOOKS = (
+    "init",
+    "select",
+    "broadcast",
+    "prepare",
+    "finish",
+    "update",
+    "personalise",
+    "stays",
+    "bytes_down",
+)
 
 
 @dataclass(frozen=True)
@@ -96,6 +106,25 @@ class Round:
             self._recorded[f"strategy_{name}"] = float(np.ravel(number)[0])
 
 
+@dataclass(frozen=True)
+class Draw:
+    """The clients to pick from. A client is its position in `names`.
+
+    Attributes:
+        number: The round, counted from 1.
+        names: All K clients, sorted.
+        rows: [K], their numbers of training rows.
+        drawn: The clients that FedGen would pick by itself, at random.
+        rng: Follows from the key `seed`, the trial and the round.
+    """
+
+    number: int
+    names: tuple[str, ...]
+    rows: Array
+    drawn: Array
+    rng: np.random.Generator
+
+
 class Algorithm:
     """A federated method. Override any hook; a dataclass offers its fields as keys.
 
@@ -142,6 +171,13 @@ class Algorithm:
     def init(self, model: Array) -> Arrays:
         """Server: return the server's state before the first round."""
         return {}
+
+    def select(self, state: Arrays, draw: Draw) -> Sequence[int] | Array:
+        """Server: return the clients that train in this round. It needs `schedule=epochs`.
+
+        It may be asked more than once in a round, so it leaves the state as it is.
+        """
+        return draw.drawn
 
     def broadcast(self, state: Arrays) -> Arrays:
         """Server: return the arrays to send with the model."""

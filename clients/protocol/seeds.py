@@ -26,6 +26,7 @@ class Purpose(IntEnum):
     LABEL_NOISE = 10
     TEST_DEAL = 11
     SERVER = 12
+    SELECTION = 13
 
 
 @lru_cache(maxsize=1 << 16)

@@ -51,7 +51,8 @@ class Entry:
 
     def clients(self, rows: RowSet) -> Array:
         """Mark the clients that the risk on a set of rows is about."""
-        return self.plan.counted if rows == RowSet.HELD_OUT else self.plan.visits > 0
+        visits = self.plan.visits if self.progress.visits is None else self.progress.visits
+        return (visits > 0) | (rows == RowSet.HELD_OUT and self.plan.run.counts_undrawn)
 
     def sizes(self, rows: RowSet) -> Array:
         """Return the size of a set of rows at each client that its risk is about."""

@@ -30,6 +30,8 @@ def client_columns(plan: Plan, run: RunProgress) -> Arrays:
         "empirical_risk": unknown,
         "risk": unknown,
     }
+    if run.visits is not None:
+        columns["rounds_trained"] = np.pad(run.visits, (0, len(plan.unseen)))
     for one in plan.run.measurements:
         for rows in one.by_client:
             prefix = "empirical_" if rows == RowSet.TRAINED else ""
