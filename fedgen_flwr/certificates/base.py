@@ -52,7 +52,8 @@ class Certificate:
         By default it is for a classifier's last model, on rows that are independent one by one.
         """
         run = plan.run
-        return bool(run.task.classes) and not (run.checkpoint or setting.config.group_column)
+        is_ruled_out = run.checkpoint or setting.config.group_column or setting.beyond_theory
+        return bool(run.task.classes) and not is_ruled_out
 
     def with_needs(self, setting: Setting, plan: Plan) -> Plan:
         """Return the plan with the measurements and the kept models that this certificate needs."""

@@ -49,10 +49,10 @@ def _verdicts(run: Entry) -> Verdicts:
         if certificate.applies(setting, run.plan):
             for verdict in certificate.judge(run):
                 yield _in_its_study(verdict, run, certificate)
-    if setting.config.group_column and (
-        setting.model.scores_margins or setting.config.update_noise
-    ):
+    reason = setting.beyond_theory
+    if setting.config.group_column:
         reason = "they need independent training rows, and the rows of a group are not"
+    if reason and (setting.model.scores_margins or setting.config.update_noise):
         yield Withheld("the bounds from the training rows", reason)
 
 

@@ -11,7 +11,9 @@ from pydantic import ConfigDict, TypeAdapter
 
 from clients.learners import registry
 from clients.learners.family import Family
+from clients.protocol.model import Options
 from clients.protocol.plugins import load_factory, own_fields
+from clients.protocol.run import Plugin
 from fedgen_flwr.config.keys import Auto, Config
 
 Value: TypeAlias = bool | int | float | str
@@ -151,3 +153,14 @@ DOCUMENTED = KEYS | OWN_KEYS
 def shapes(name: str) -> bool:
     """Whether a key can change a result, as any key of a user's plug-in can."""
     return name not in KEYS or KEYS[name].shapes
+
+
+def own_options(config: Config) -> Options:
+    """Return the values of plug-ins' own keys, by the names of their fields."""
+    extra = config.model_extra or {}
+    return tuple((name.replace("-", "_"), value) for name, value in extra.items())
+
+
+def plugin(config: Config, key: str, name: str) -> Plugin:
+    """Return the plug-in that a key names, with its own keys' values."""
+    return Plugin(key, reference(key, name), own_options(config))

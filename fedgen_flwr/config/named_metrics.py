@@ -13,9 +13,8 @@ from clients.protocol.model import Task
 from clients.protocol.plugins import build, overrides, own_fields
 from clients.protocol.run import REPORTED, Measurement
 from clients.protocol.statistic import Limits, Sample, Statistic
-from fedgen_flwr.config.catalogue import BUILT_IN
+from fedgen_flwr.config.catalogue import BUILT_IN, own_options, plugin
 from fedgen_flwr.config.keys import Config
-from fedgen_flwr.config.resolve import own_options, plugin
 
 _FOR_TWO_CLASS_TABLES = (
     "auc", "sensitivity", "specificity", "brier", "calibration-slope", "observed-over-expected",

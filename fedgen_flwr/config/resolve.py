@@ -1,20 +1,18 @@
 """From keys and facts about the data to settings that can run. No node is asked here."""
 
-import difflib
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from clients.protocol.algorithm import HOOKS, Algorithm
+from clients.protocol.algorithm import Algorithm
 from clients.protocol.arrays import Array
 from clients.protocol.data import REGRESSION, SYNTHETIC, DataSpec
-from clients.protocol.errors import InputError, listing, suggest
-from clients.protocol.model import Options, Training
-from clients.protocol.plugins import build, declared, load_factory, overrides, own_fields
+from clients.protocol.errors import InputError, listing
+from clients.protocol.model import Training
+from clients.protocol.plugins import build, load_factory, own_fields
 from clients.protocol.run import Partition, Plugin
 from fedgen_flwr.config import catalogue, held_out
-from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, UNCHANGED
+from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, UNCHANGED, own_options, plugin
 from fedgen_flwr.config.defaults import Facts, default_of, with_defaults
 from fedgen_flwr.config.dictionary import read_dictionary, with_dictionary
 from fedgen_flwr.config.idle_keys import SGD_ONLY
@@ -23,6 +21,7 @@ from fedgen_flwr.config.membership import Membership
 from fedgen_flwr.config.requirements import check_requirements
 from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.config.sweeps import Keys
+from fedgen_flwr.config.traits import check_traits
 from strategies.data_summary import DataSummary
 
 T = TypeVar("T")
@@ -65,7 +64,7 @@ def resolve(
         if R := _rounds_that_fit(setting, keys, facts):
             setting = _setting(given.updated({"R": R}), keys, facts)
             setting = replace(setting, has_fitted_rounds=True)
-        _check_algorithm(setting)
+        check_traits(setting)
         clients.check_shards(setting.config, all_rows=setting.all_rows)
         for name in clients.left_out_in_turn(setting.config):
             labels = setting.labels | ({"left_out": name} if name else {})
@@ -135,52 +134,6 @@ def _rounds_that_fit(setting: Setting, keys: Keys, facts: Facts) -> int:
         config, lambda: facts.count_rows(setting.deal, config.trials).sum(axis=2)
     )
     return most if most < config.R else 0
-
-
-def _check_algorithm(setting: Setting) -> None:
-    """Refuse the keys that do not go with the traits of the strategy or the solver."""
-    config = setting.config
-    if config.held_out == "checkpoint" and not (setting.uses_shards_once and config.R > 1):
-        raise InputError(
-            "held-out=checkpoint needs two or more rounds on disjoint shards that are used once. "
-            "Leave out schedule, passes and solver, or set held-out=plan."
-        )
-    traits = setting.algorithm
-    _require_a_hook(setting.plugin)
-    if config.personalise:
-        _require_a_hook(plugin(config, "personalise", config.personalise))
-    keeps_privacy = declared(traits, "keeps_privacy", ("prepare", "finish", "personalise", "stays"))
-    if config.is_private and not (keeps_privacy and traits.trains):
-        raise InputError(
-            f"epsilon does not go with strategy={config.strategy}, which may read rows outside the "
-            "noisy steps. Choose another strategy. If yours does not, set keeps_privacy = True on "
-            "its class."
-        )
-    sees_each = traits.needs_models or traits.needs_sent or traits.in_turn
-    if config.secure_sums and (sees_each or overrides(traits, Algorithm, "stays")):
-        raise InputError(
-            f"strategy={config.strategy} needs each client's own model or arrays, and secure sums "
-            "give only totals. Choose another strategy."
-        )
-
-
-def _require_a_hook(named: Plugin) -> None:
-    """Refuse an algorithm whose methods would never be called, so that it would be FedAvg."""
-    algorithm = build(named, Algorithm)
-    methods = inspect.getmembers(type(algorithm), inspect.isroutine)
-    others = [name for name, _ in methods if not name.startswith("_") and name not in HOOKS]
-    unused = [hook for hook in HOOKS if not overrides(algorithm, Algorithm, hook)]
-    for name in others:
-        if close := difflib.get_close_matches(name, unused, cutoff=0.9):
-            raise InputError(
-                f"{named.key}={named.reference!r} defines {name}, which FedGen never calls. Did "
-                f"you mean {close[0]!r}? If it is a helper, begin its name with an underscore."
-            )
-    if others and len(unused) == len(HOOKS):
-        raise InputError(
-            f"{named.key}={named.reference!r} defines {listing(others)}, which FedGen never calls, "
-            f"and overrides no hook.{suggest(others[0], HOOKS)} The hooks are {listing(HOOKS)}."
-        )
 
 
 def _algorithm(config: Config, training: Training, *, has_cell_rule: bool) -> Plugin:
@@ -288,17 +241,6 @@ def pick(kind: type[T], config: Config, **replaced: object) -> T:
     """Build a dataclass from the keys that are named like its fields."""
     values = {name: value for name, value in vars(config).items() if name in kind.__annotations__}
     return kind(**values | replaced)
-
-
-def own_options(config: Config) -> Options:
-    """Return the values of plug-ins' own keys, by the names of their fields."""
-    extra = config.model_extra or {}
-    return tuple((name.replace("-", "_"), value) for name, value in extra.items())
-
-
-def plugin(config: Config, key: str, name: str) -> Plugin:
-    """Return the plug-in that a key names, with its own keys' values."""
-    return Plugin(key, catalogue.reference(key, name), own_options(config))
 
 
 def resolved_keys(keys: Keys, settings: Sequence[Setting], idle: frozenset[str]) -> Keys:

@@ -6,6 +6,7 @@ from clients.protocol.algorithm import Algorithm
 from clients.protocol.data import MADE_CLIENTS, Repeats
 from clients.protocol.messages import ModelInfo
 from clients.protocol.model import Layout, Training
+from clients.protocol.plugins import overrides
 from clients.protocol.run import Partition, Plugin, is_split
 from fedgen_flwr.config.catalogue import Value
 from fedgen_flwr.config.keys import Config
@@ -90,6 +91,18 @@ class Setting:
     def all_rows(self) -> bool:
         """Whether a client trains on all its rows in each round."""
         return self.algorithm.all_rows or self.config.schedule == "epochs"
+
+    @property
+    def selects(self) -> bool:
+        """Whether its algorithm picks each round's clients."""
+        return overrides(self.algorithm, Algorithm, "select")
+
+    @property
+    def beyond_theory(self) -> str:
+        """Why no bound from the training rows is given, or ''. Held-out rows need no theory."""
+        if self.selects:
+            return "the strategy selects clients by what they have sent"
+        return ""
 
     @property
     def uses_shards_once(self) -> bool:

@@ -22,12 +22,13 @@ from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.certificates.holdout import require_later_shards
 from fedgen_flwr.certificates.judging import with_evidence
 from fedgen_flwr.config import held_out
+from fedgen_flwr.config.catalogue import plugin
 from fedgen_flwr.config.evaluation import evaluated_rounds, trained_rows
 from fedgen_flwr.config.implied import implied_keys
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.membership import Members, Membership, split_members
 from fedgen_flwr.config.named_metrics import named_metrics, require_probabilities, try_out
-from fedgen_flwr.config.resolve import data_spec, plugin, resolve
+from fedgen_flwr.config.resolve import data_spec, resolve
 from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.config.sweeps import Keys, refuse_if_large
 from fedgen_flwr.statistics import measuring, without_model
@@ -168,7 +169,7 @@ class Planner:
             )
         task = self.tasks.of(config, members.clients if named else ())
         # Every client's share of the test split is alike, so there the drawn ones speak for all.
-        is_sampled = config.schedule == "epochs" and config.per_round > 0
+        is_sampled = config.schedule == "epochs" and (config.per_round > 0 or setting.selects)
         may_go_undrawn = is_sampled and config.population != "test"
         run = Run(
             task,
