@@ -27,7 +27,8 @@ def alike_jobs(workspace: Workspace, request: RoundRequest) -> list[Array]:
     for number, own in zip(numbers, np.split(active, starts[1:]), strict=False):
         run = request.runs[number]
         trial = None if workspace.learner(run).joins_runs else run.trial
-        groups[workspace.kind_of(run), run.algorithm, trial, run.noise is None].append(own)
+        hooks = run.algorithm, run.fault, run.noise is None
+        groups[workspace.kind_of(run), hooks, trial].append(own)
     return [np.concatenate(group) for group in groups.values()]
 
 

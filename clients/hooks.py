@@ -12,6 +12,7 @@ from clients.learners.base import Learner, honoured_by
 from clients.protocol.algorithm import BYTES_PER_VALUE, Algorithm, Update, bytes_of
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
+from clients.protocol.fault import Fault
 from clients.protocol.job import Job
 from clients.protocol.model import Training
 from clients.protocol.plugins import build
@@ -30,7 +31,7 @@ def algorithm_of(run: Run) -> Algorithm | None:
     """Return a run's algorithm, or None if its jobs can stay packed as they are."""
     if run.algorithm:
         return build(run.algorithm, Algorithm)
-    return Algorithm() if run.task.class_weights or run.noise else None
+    return Algorithm() if run.task.class_weights or run.noise or run.fault else None
 
 
 def train_with_hooks(
@@ -38,24 +39,33 @@ def train_with_hooks(
     learner: Learner,
     training: Training,
     jobs: list[Job],
+    faults: list[Fault | None],
     train: Callable[[], Array],
 ) -> tuple[Array, list[Update], list[int]]:
     """Return the clients' models [jobs, parameters], what else they send, and their steps.
 
-    A client that sends no model has the global one.
+    A client that sends no model has the global one. `faults` has each job's, or None.
     """
     layout, stays = learner.layout, np.flatnonzero(algorithm.stays(learner.layout))
     shared = [job.model[stays] for job in jobs]
-    for job in jobs:
+    for job, fault in zip(jobs, faults, strict=True):
         if _OWN in job.state:
             job.model[stays] = job.state[_OWN]
+        if fault:
+            _prepare(fault.prepare, job, learner, training)
         _prepare(algorithm.prepare, job, learner, training)
+    # A learner may train a job's model in place.
+    firsts = {at: jobs[at].model[layout.trained].copy() for at, own in enumerate(faults) if own}
     models = train() if algorithm.trains else np.array([job.model for job in jobs], np.float64)
     updates, steps, sent = [], [], layout.size - layout.frozen - len(stays)
-    for job, model, first in zip(jobs, models, shared, strict=True):
+    for at, (job, model, fault) in enumerate(zip(jobs, models, faults, strict=True)):
         trained, own_steps = model[layout.trained], job.step_count if algorithm.trains else 0
         job._scorer = learner
         job.train = further = _FurtherTraining(learner, training, replace(job))
+        if fault:
+            step = fault.tamper(job, trained - firsts[at])
+            _require_shape(step, job, "What the fault's `tamper` returns")
+            trained[:] = firsts[at] + step
         update = _checked(algorithm.finish(job, trained.copy()), job)
         steps.append(own_steps + further.steps)
         new = job.start if update.model is None else update.model
@@ -69,7 +79,7 @@ def train_with_hooks(
         trained[:] = new
         if len(stays):
             update = replace(update, state=update.state | {_OWN: model[stays].astype(np.float32)})
-            model[stays] = first
+            model[stays] = shared[at]
         updates.append(update)
     return models, updates, steps
 

@@ -18,7 +18,9 @@ from clients.measuring.loop import measure
 from clients.privacy import private_jobs
 from clients.protocol.algorithm import Algorithm, Update
 from clients.protocol.arrays import Array, add_to
+from clients.protocol.fault import Fault
 from clients.protocol.messages import JOB, MODEL, SENT, Reply, RoundRequest, with_entries
+from clients.protocol.plugins import build
 from clients.release import Sender, release_update, steps_in_force
 from clients.workspace import Workspace
 
@@ -101,7 +103,9 @@ def _train_with_hooks(
     elif workspace.min_count > 1 and not algorithm.trains:
         for visit, job in zip(visits, jobs, strict=True):
             job.shard = shard_to_sum(workspace, request, run, visit.shard_rows)
-    return hooks.train_with_hooks(algorithm, learner, run.training, jobs, train)
+    fault = build(run.fault, Fault) if run.fault else None
+    faults = [fault if v.client in request.runs[v.run].faulty else None for v in visits]
+    return hooks.train_with_hooks(algorithm, learner, run.training, jobs, faults, train)
 
 
 def _release(

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from clients.protocol.algorithm import Algorithm, Draw, Round, Update
     from clients.protocol.arrays import Array, Arrays
     from clients.protocol.errors import InputError, RunError
+    from clients.protocol.fault import Fault
     from clients.protocol.job import Job, Shard
     from clients.protocol.metric import Metric
     from clients.protocol.model import Layout, Task, Training
@@ -37,6 +38,7 @@ _HOMES = {
     "clients.learners.neural.local": ("LocalRule",),
     "clients.protocol.algorithm": ("Algorithm", "Draw", "Round", "Update"),
     "clients.protocol.errors": ("InputError", "RunError"),
+    "clients.protocol.fault": ("Fault",),
     "clients.protocol.job": ("Job", "Shard"),
     "clients.protocol.metric": ("Metric",),
     "clients.protocol.arrays": ("Array", "Arrays"),
@@ -49,7 +51,7 @@ _HOMES = {
     "fedgen_flwr.study.results": ("Results", "compare", "load"),
 }
 __all__ = [
-    "Algorithm", "Array", "Arrays", "Draw", "Family", "InputError", "Job", "Layout",
+    "Algorithm", "Array", "Arrays", "Draw", "Family", "Fault", "InputError", "Job", "Layout",
     "Learner", "LocalRule", "Metric", "Results", "Reveals", "Round", "RunError", "Sample", "Shard",
     "Statistic", "Task", "Training", "Update", "__version__", "compare", "load", "make_client_app",
     "make_strategy", "measured", "measuring_mod", "resume", "rows_to_score", "run",

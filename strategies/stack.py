@@ -100,7 +100,7 @@ class Stack:
         ]
         self.progress = StackProgress(np.array(models, np.float32), runs, dropped=dropped)
         for number, plan in enumerate(self.plans):
-            if overrides(self.algorithms[number], Algorithm, "select"):
+            if plan.run.fault or overrides(self.algorithms[number], Algorithm, "select"):
                 runs[number].visits = np.zeros(len(plan.clients), int)
             self.keep_model(number, 0)
 

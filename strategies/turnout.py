@@ -1,16 +1,31 @@
-"""Who trains in a run whose rounds are not all planned ahead."""
+"""Who trains in a run whose algorithm selects clients, or whose faulty clients may be absent."""
 
 import reprlib
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
 from clients.protocol.algorithm import Algorithm, Draw
 from clients.protocol.arrays import Array, Arrays
 from clients.protocol.errors import InputError
+from clients.protocol.fault import Fault
 from clients.protocol.messages import NO_SHARD
+from clients.protocol.plugins import build
+from clients.protocol.run import Plugin
 from clients.protocol.seeds import Purpose, stream
 from strategies.schedule import Plan
+
+
+def with_fault(plan: Plan, fault: Plugin, count: int) -> Plan:
+    """Return the plan with faulty clients. A trial's are the same under every fault.
+
+    Those at a smaller count are among those at a larger one, so that differences are paired.
+    """
+    order = _stream(plan, Purpose.FAULTY).permutation(len(plan.clients))
+    draw = _draw(plan, Purpose.ABSENCE, 0, np.sort(order[:count]))
+    marks = _marks(build(fault, Fault).choose(draw), draw, "The fault's `choose`")
+    return plan.with_run(fault=fault, faulty=tuple(compress(plan.clients, marks)))
 
 
 def shards_in(
@@ -25,7 +40,15 @@ def shards_in(
     if round_ <= plan.run.rounds:
         draw = _draw(plan, Purpose.SELECTION, round_, np.flatnonzero(trains))
         trains = _marks(algorithm.select(state, draw), draw, "The strategy's `select`")
+        trains &= ~_absent(plan, round_)
     return shards, np.where(trains, visits % shards, NO_SHARD), np.minimum(visits, shards)
+
+
+def _absent(plan: Plan, round_: int) -> Array:
+    """Mark the clients that miss a round, [K]."""
+    chance = build(plan.run.fault, Fault).chance_of_absence(round_) if plan.run.fault else 0
+    draws = _stream(plan, Purpose.ABSENCE, round_).random(len(plan.clients))
+    return np.isin(plan.clients, plan.run.faulty) & (draws < chance)
 
 
 def _stream(plan: Plan, purpose: Purpose, round_: int = 0) -> np.random.Generator:

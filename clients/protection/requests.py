@@ -207,7 +207,8 @@ def _references(request: Request) -> Iterator[str]:
     yield from (one.statistic.reference for one in _measurements(request))
     for run in _runs(request):
         yield from filter(None, (run.training.model, run.training.local))
-        yield from (plugin.reference for plugin in (run.algorithm, run.personaliser) if plugin)
+        plugins = (run.algorithm, run.personaliser, run.fault)
+        yield from (plugin.reference for plugin in plugins if plugin)
 
 
 def _check_plugin(reference: str, policy: Policy) -> None:

@@ -147,6 +147,7 @@ class Run:
         counts_undrawn: Whether the population risk also covers clients that have not trained.
         noise: If set, clients train privately.
         is_masked: Whether its clients' sums are masked, so that it has no figure by client.
+        fault: What its `faulty` clients do, if it has any.
     """
 
     task: Task
@@ -163,6 +164,8 @@ class Run:
     counts_undrawn: bool = False
     noise: Noise | None = None
     is_masked: bool = False
+    fault: Plugin | None = None
+    faulty: tuple[str, ...] = ()
 
     @property
     def pools_rows(self) -> bool:

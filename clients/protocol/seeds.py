@@ -27,6 +27,8 @@ class Purpose(IntEnum):
     TEST_DEAL = 11
     SERVER = 12
     SELECTION = 13
+    FAULTY = 14
+    ABSENCE = 15
 
 
 @lru_cache(maxsize=1 << 16)
