@@ -104,7 +104,8 @@ def _train_with_hooks(
         for visit, job in zip(visits, jobs, strict=True):
             job.shard = shard_to_sum(workspace, request, run, visit.shard_rows)
     fault = build(run.fault, Fault) if run.fault else None
-    faults = [fault if v.client in request.runs[v.run].faulty else None for v in visits]
+    faulty = {at: set(request.runs[at].faulty) for at in {visit.run for visit in visits}}
+    faults = [fault if visit.client in faulty[visit.run] else None for visit in visits]
     return hooks.train_with_hooks(algorithm, learner, run.training, jobs, faults, train)
 
 

@@ -14,7 +14,7 @@ from clients.learners.family import Family
 from clients.protocol.model import Options
 from clients.protocol.plugins import load_factory, own_fields
 from clients.protocol.run import Plugin
-from fedgen_flwr.config.keys import Auto, Config
+from fedgen_flwr.config.keys import NO_FAULT, Auto, Config
 
 Value: TypeAlias = bool | int | float | str
 _PLAIN_TYPES = {"bool": bool, "int": int, "float": float, "str": str}
@@ -71,11 +71,14 @@ _SOLVERS = {
 BUILT_IN = {
     "personalise": {"finetune": _ALGORITHMS["finetune"]},
     "strategy": _ALGORITHMS,
+    "fault": {NO_FAULT: "fedgen_flwr:Fault"} | _found_in("fedgen_flwr.faults"),
     "metrics": _found_in("fedgen_flwr.metrics"),
     "model": registry.BUILT_IN,
     "local": {},
 }
 """For each key that names plug-ins, the built-in names and the `module:factory` of each."""
+WITH_OWN_KEYS = ("strategy", "fault")
+"""The keys whose built-in plug-ins bring keys of their own."""
 
 
 def reference(key: str, name: str) -> str:
@@ -103,11 +106,16 @@ def keys_of(key: str, name: str) -> dict[str, Key]:
     return offered
 
 
-def _algorithms_keys() -> dict[str, Key]:
-    """Where built-in algorithms share a key but not its default, the default is `auto`."""
+def built_in_owners() -> Iterator[tuple[str, str]]:
+    """Yield the key and the name of each built-in plug-in that may have keys of its own."""
+    return ((key, name) for key in WITH_OWN_KEYS for name in BUILT_IN[key])
+
+
+def _own_keys() -> dict[str, Key]:
+    """Where built-in plug-ins share a key but not its default, the default is `auto`."""
     owners: dict[str, list[Key]] = {}
-    for algorithm in BUILT_IN["strategy"]:
-        for name, key in keys_of("strategy", algorithm).items():
+    for owner in built_in_owners():
+        for name, key in keys_of(*owner).items():
             owners.setdefault(name, []).append(key)
     merged = {}
     for name, keys in owners.items():
@@ -140,7 +148,7 @@ def _core_keys() -> Iterator[tuple[str, Key]]:
             )
 
 
-OWN_KEYS = _algorithms_keys()
+OWN_KEYS = _own_keys()
 """The keys of built-in plug-ins. Like a user's, each varies only in the settings that use it."""
 KEYS = dict(_core_keys())
 """The keys that need no plug-in of the user's, in the order in which a sweep goes through them."""

@@ -10,7 +10,7 @@ from clients.protocol.messages import ModelInfo
 from clients.protocol.run import is_split
 from fedgen_flwr.config.catalogue import KEYS, UNCHANGED
 from fedgen_flwr.config.held_out import n_is_a_budget
-from fedgen_flwr.config.keys import Config
+from fedgen_flwr.config.keys import NO_FAULT, Config
 from fedgen_flwr.config.sweeps import spell
 
 SGD_ONLY = tuple(name for name, key in KEYS.items() if key.is_for_sgd)
@@ -27,6 +27,7 @@ def _needs(c: Config) -> dict[str, tuple[bool, str]]:
     synthetic = ("dimension", "spread", "drift", "label-noise", "tail")
     return dict.fromkeys(synthetic, (c.dataset == SYNTHETIC, f"dataset={SYNTHETIC}")) | {
         "input-noise": (c.noisy_clients > 0, "noisy-clients above 0"),
+        "faulty": (c.fault != NO_FAULT, "a fault, such as fault=dropout"),
         "held-out": (c.n == 0 or n_is_a_budget(c) or (c["n"] == "auto" and n_becomes_0), "n=0"),
         "alpha": (
             c.partition in ("dirichlet", "dirichlet-split", "unequal"),

@@ -20,6 +20,7 @@ from clients.protocol.run import Partition, Population, Tail
 MOST_ROUNDS = 1_000_000
 USUAL_ROUNDS = 10
 USUAL_HELD_OUT = 0.2
+NO_FAULT = "none"
 
 T = TypeVar("T")
 Auto: TypeAlias = Literal["auto"]
@@ -165,6 +166,11 @@ class _Clients(_Group):
     """The share of clients whose inputs get Gaussian noise."""
     input_noise: Amount = Partition.input_noise
     """That noise's deviation, on standardised inputs."""
+    fault: ForSGD[str] = NO_FAULT
+    """How some clients misbehave in the training: `dropout`, `slow`, `flip-labels`, `opposite`, or
+    `module:factory` for your own. See [faulty clients](methods.md#faulty-clients)."""
+    faulty: Share = 0.2
+    """The share of the K clients that have that fault, rounded down."""
 
 
 class _Model(_Group):
@@ -372,6 +378,16 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
     def is_private(self) -> bool:
         """Whether it trains with differential privacy."""
         return self.epsilon < math.inf
+
+    @property
+    def has_fault(self) -> bool:
+        """Whether some of its clients misbehave."""
+        return self.fault != NO_FAULT and self.faulty > 0
+
+    @property
+    def faulty_count(self) -> int:
+        """How many clients the key `faulty` means, once K is resolved."""
+        return int(self.K * (self.faulty + 1e-12))
 
     @property
     def follows_time(self) -> bool:

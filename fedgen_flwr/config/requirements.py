@@ -48,6 +48,7 @@ def _under_epsilon(c: Config, facts: Facts) -> Refusals:
         f"optimizer={c.optimizer}, since private steps are those of SGD": c.optimizer != "sgd",
         "personalise, which trains without noise": c.personalise,
         "baselines, which train without noise": c.baselines,
+        "fault, which acts outside the noisy steps": c.has_fault,
         "contraction, whose two runs would have to share their noise": c.contraction,
     }
     return [
@@ -128,6 +129,10 @@ def refusals(c: Config, facts: Facts) -> Refusals:
             not is_named and c.noisy_clients and c.K * (c.noisy_clients + 1e-12) < 1,
             f"noisy-clients={c.noisy_clients:g} of K={c.K} clients is less than one client. Raise "
             "one of them.",
+        ),
+        (
+            c.has_fault and any(site.has_policy for site in data.descriptions),
+            "fault is for simulations, and these are real sites. Leave it out.",
         ),
         (
             c.population == "test" and c.unseen,

@@ -83,8 +83,8 @@ def _setting(given: Config, keys: Keys, facts: Facts) -> Setting:
     filled, defaults = with_defaults(given, facts)
     check_requirements(filled, facts)
     values = facts.clients.counted(filled, takes_all=given["K"] == "auto")
-    if given.strategy in catalogue.BUILT_IN["strategy"]:
-        for name, key in catalogue.keys_of("strategy", given.strategy).items():
+    for owner in (o for o in catalogue.WITH_OWN_KEYS if given[o] in catalogue.BUILT_IN[o]):
+        for name, key in catalogue.keys_of(owner, given[owner]).items():
             values[name] = key.default if given[name] in ("auto", None) else given[name]
     config = filled.updated(values)
 

@@ -100,6 +100,8 @@ class Setting:
     @property
     def beyond_theory(self) -> str:
         """Why no bound from the training rows is given, or ''. Held-out rows need no theory."""
+        if self.config.has_fault:
+            return "faulty clients do not train as the theory assumes"
         if self.selects:
             return "the strategy selects clients by what they have sent"
         return ""

@@ -12,7 +12,17 @@ from typing import Any
 
 from clients.protocol.data import split_names
 from clients.protocol.errors import InputError, suggest
-from fedgen_flwr.config.catalogue import BUILT_IN, DOCUMENTED, KEYS, OWN_KEYS, Key, Value, keys_of
+from fedgen_flwr.config.catalogue import (
+    BUILT_IN,
+    DOCUMENTED,
+    KEYS,
+    OWN_KEYS,
+    WITH_OWN_KEYS,
+    Key,
+    Value,
+    built_in_owners,
+    keys_of,
+)
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.values import MOST_SETTINGS, checked, split_sweep
 
@@ -62,6 +72,12 @@ class Keys:
         return offered
 
     @property
+    def of_faults(self) -> list[str]:
+        """The keys that say how clients misbehave. Like those of the data, they set the problem."""
+        own = (keys_of("fault", str(name)) for name in self.given.get("fault", ()))
+        return ["fault", "faulty", *itertools.chain(*own)]
+
+    @property
     def swept(self) -> tuple[str, ...]:
         """The keys with more than one value."""
         return tuple(key for key, values in self.given.items() if len(values) > 1)
@@ -96,7 +112,7 @@ class Keys:
         for key in BUILT_IN:
             if known.keys() >= set(self.own):
                 break
-            names = self.given.get(key, ()) if key == "strategy" else self.references(key)
+            names = self.given.get(key, ()) if key in WITH_OWN_KEYS else self.references(key)
             for name in map(str, names):
                 offers[key, name] = keys_of(key, name)
                 known |= offers[key, name]
@@ -163,10 +179,10 @@ def _values(name: str, value: object) -> tuple[Value, ...]:
 
 
 def _unknown_key(name: str, own: Mapping[str, Key]) -> InputError:
-    if owners := [one for one in BUILT_IN["strategy"] if name in keys_of("strategy", one)]:
+    if owners := [owner for owner in built_in_owners() if name in keys_of(*owner)]:
+        needed = f"{owners[0][0]}={' or '.join(plugin for _, plugin in owners)}"
         return InputError(
-            f"{name} would have no effect: it needs strategy={' or '.join(owners)}. Set that, or "
-            "leave the key out."
+            f"{name} would have no effect: it needs {needed}. Set that, or leave the key out."
         )
     offer = suggest(_SYNONYMS.get(name.removeprefix("num-"), name), [*DOCUMENTED, *own])
     return InputError(f"There is no key {name!r}.{offer} `fedgen keys` lists the built-in ones.")

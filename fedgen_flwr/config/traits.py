@@ -5,11 +5,14 @@ import inspect
 
 from clients.protocol.algorithm import HOOKS, Algorithm
 from clients.protocol.errors import InputError, listing, suggest
+from clients.protocol.fault import Fault
 from clients.protocol.plugins import build, declared, overrides
 from clients.protocol.run import Plugin
 from fedgen_flwr.config.catalogue import plugin
 from fedgen_flwr.config.requirements import Refusals
 from fedgen_flwr.config.setting import Setting
+
+_FAULTS_ACTS = ("chance_of_absence", "prepare", "tamper")
 
 
 def check_traits(setting: Setting) -> None:
@@ -28,7 +31,21 @@ def _refusals(setting: Setting) -> Refusals:
     keeps_privacy = declared(traits, "keeps_privacy", ("prepare", "finish", "personalise", "stays"))
     sees_each = traits.needs_models or traits.needs_sent or traits.in_turn
     selects = f"strategy={c.strategy} selects each round's clients"
+    fault = build(plugin(c, "fault", c.fault), Fault)
     return [
+        (
+            c.has_fault and not c.faulty_count,
+            f"faulty={c.faulty:g} of K={c.K} clients is less than one client. Raise one of them.",
+        ),
+        (
+            c.has_fault and c.secure_sums and overrides(fault, Fault, "chance_of_absence"),
+            f"Under fault={c.fault} clients miss rounds, and secure sums need every site in every "
+            "total. Leave one of the two out.",
+        ),
+        (
+            c.has_fault and not overrides(fault, Fault, *_FAULTS_ACTS),
+            f"fault={c.fault} would do nothing. Override one of {listing(_FAULTS_ACTS)}.",
+        ),
         (
             c.held_out == "checkpoint" and not (setting.uses_shards_once and c.R > 1),
             "held-out=checkpoint needs two or more rounds on disjoint shards that are used once. "

@@ -35,7 +35,7 @@ def _baselines(plan: Plan, *, simulated: bool) -> Iterator[tuple[str, Plan | Non
     turned_off = {name: getattr(Training, name) for name in UPDATE_STEPS}
     training = replace(plan.run.training, **turned_off)
     plain = replace(plan, unseen=(), per_round=0, evaluate_at=frozenset(), order="side by side")
-    plain = plain.with_run(training=training, personaliser=None)
+    plain = plain.with_run(training=training, personaliser=None, fault=None, faulty=())
     if plan.algorithm.key == "strategy":  # an exact solver stays, as it is the training itself
         averaging = Plugin("strategy", reference("strategy", "fedavg"))
         plain = replace(plain, algorithm=averaging).with_run(algorithm=None)

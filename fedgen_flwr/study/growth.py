@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from clients.protocol.errors import InputError
-from fedgen_flwr.config.catalogue import keys_of, shapes
+from fedgen_flwr.config.catalogue import WITH_OWN_KEYS, keys_of, shapes
 from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.config.sweeps import spell
 
@@ -29,8 +29,8 @@ def in_order_of_numbers(
 
 def _identity(setting: Setting) -> frozenset[tuple[str, object]]:
     """Return all that decides a setting's runs."""
-    own = keys_of("strategy", setting.config.strategy)
-    values = {name: key.default for name, key in own.items()}
+    own = (keys_of(owner, setting.config[owner]) for owner in WITH_OWN_KEYS)
+    values = {name: key.default for keys in own for name, key in keys.items()}
     values |= setting.config.model_dump(by_alias=True)
     shaping = {key: value for key, value in values.items() if shapes(key) and key != "trials"}
     pairs = shaping | {"the client left out": setting.left_out, "the smallest size": setting.floor}

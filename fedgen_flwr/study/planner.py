@@ -41,6 +41,7 @@ from fedgen_flwr.study.small_cells import without_small_cells
 from strategies.delivery import ask_before_training
 from strategies.federation import Federation
 from strategies.schedule import Plan
+from strategies.turnout import with_fault
 
 MOST_ASSIGNMENTS = 20_000_000
 MOST_ROUNDS_HELD = 500_000_000
@@ -170,7 +171,7 @@ class Planner:
         task = self.tasks.of(config, members.clients if named else ())
         # Every client's share of the test split is alike, so there the drawn ones speak for all.
         is_sampled = config.schedule == "epochs" and (config.per_round > 0 or setting.selects)
-        may_go_undrawn = is_sampled and config.population != "test"
+        may_go_undrawn = (is_sampled or config.has_fault) and config.population != "test"
         run = Run(
             task,
             setting.training,
@@ -240,6 +241,8 @@ class Planner:
             per_round=config.per_round,
             evaluate_at=frozenset(round_ for round_ in scored if round_ < run.last_scored),
         )
+        if config.has_fault:
+            plan = with_fault(plan, plugin(config, "fault", config.fault), config.faulty_count)
         return plan.with_run(noise=privacy.noise_for(config, plan)) if config.is_private else plan
 
     def _plans(self, order: Sequence[tuple[int, int]]) -> list[Plan]:
