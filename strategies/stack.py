@@ -135,4 +135,6 @@ class Stack:
         """Mark the runs whose model after this round is to be scored."""
         due = [round_ == plan.run.last_scored or round_ in plan.evaluate_at for plan in self.plans]
         has_rows = [bool(plan.run.measurements) for plan in self.plans]
-        return np.array(due) & has_rows & [not run.is_stopped for run in self.progress.runs]
+        runs = self.progress.runs
+        has_trained = [run.visits is None or run.visits.any() for run in runs]
+        return np.array(due) & has_rows & has_trained & [not run.is_stopped for run in runs]

@@ -32,12 +32,14 @@ class Scope(NamedTuple):
         clients, trained: How many the run has, and how many of them were ever drawn.
         covers_all: Whether those that were never drawn are in the population risk.
         weighting: 'equal' or 'size'; '' where the clients are alike in size or there is one.
+        faulty: How many misbehaved in the training.
     """
 
     clients: int
     trained: int
     covers_all: bool
     weighting: str
+    faulty: int = 0
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,8 @@ def chosen_setting(results: StoredStudy) -> ChosenSetting:
     sweep = results.sweep
     settings = [ChosenSetting(results, *pair) for pair in sweep.split(sweep.keys)]
     settings = [one for one in settings if one.sweep.runs["population_risk"].count()]
-    problem = {key: settings[0].labels[key] for key in _first_valued(results)}
+    fixed = _first_valued(results)
+    problem = {key: value for key, value in settings[0].labels.items() if key in fixed}
     settings = [one for one in settings if problem.items() <= one.labels.items()]
     advised = [found.setting | found.choice for found in fewest_rounds(sweep)]
 
@@ -82,7 +85,9 @@ def chosen_setting(results: StoredStudy) -> ChosenSetting:
 
 def _first_valued(results: StoredStudy) -> list[str]:
     """Return the swept keys of which the saved model has the first value, whatever the results."""
-    keys = (*_PROBLEM_KEYS, "epsilon") if results.is_private else _PROBLEM_KEYS
+    keys = [*_PROBLEM_KEYS, *results.summary.get("problem_keys", ())]
+    if results.is_private:
+        keys.append("epsilon")
     return [key for key in results.sweep.keys if key in keys]
 
 
@@ -112,7 +117,8 @@ def scope_of(results: StoredStudy, row: "pd.Series[Any]") -> Scope:
         weighting = "size"
     trained = min(int((own["train_rows"] > 0).sum() + row["lost_clients"]), len(own))
     omits_undrawn = deal.population == "test" or results.summary.get("omits_undrawn_clients")
-    return Scope(len(own), trained, trained == len(own) or not omits_undrawn, weighting)
+    covers_all, faulty = trained == len(own) or not omits_undrawn, own.filter(["is_faulty"])
+    return Scope(len(own), trained, covers_all, weighting, int(faulty.sum().sum()))
 
 
 def certificates_of(results: StoredStudy, run: int) -> pd.DataFrame:

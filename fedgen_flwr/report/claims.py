@@ -77,6 +77,8 @@ def _rows(about: About, scope: Scope) -> str:
     clients = "these clients" if scope.trained == scope.clients else f"all {scope.clients} clients"
     if not scope.covers_all:
         clients = f"the clients that were drawn ({scope.trained} of {scope.clients})"
+    elif scope.faulty:
+        clients = f"all {scope.clients} clients, of which {scope.faulty} misbehaved in the training"
     weighting = _WEIGHTINGS[scope.weighting].format(rows=unit)
     text = f"new {rows} from {clients}{weighting}"
     if about.quantity == "mean":
@@ -135,11 +137,20 @@ def on_clients(scope: Scope) -> list[str]:
         fate = "They are in no figure."
         if scope.covers_all:
             fate = "They count in the error on new data, and so in the generalization error."
+        never = "never trained" if scope.faulty else "were never drawn"
         found.append(
-            f"In the saved model's run, {undrawn} of the {scope.clients} clients were never drawn. "
-            f"{fate}"
+            f"In the saved model's run, {undrawn} of the {scope.clients} clients {never}. {fate}"
         )
     return found
+
+
+def on_faults(results: StoredStudy) -> list[str]:
+    """Say whom the risks are about, if some run of the study has faulty clients."""
+    text = (
+        "A fault acts on the training alone: the errors cover faulty clients like all others, on "
+        "rows with their true labels."
+    )
+    return [text] if "is_faulty" in results.clients else []
 
 
 def on_rows(results: StoredStudy) -> list[str]:

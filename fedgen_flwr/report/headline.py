@@ -44,7 +44,8 @@ def headline(results: StoredStudy) -> Headline:
         guarantee = [f"This model has no certificate, because {reason}."]
     # A sweep of the weights has a caution of its own.
     remarks = [] if "weights" in sweep.keys else claims.on_clients(scope_of(results, row))
-    remarks += claims.on_rows(results) + finding.on_drift(row, setting, say)
+    remarks += claims.on_faults(results) + claims.on_rows(results)
+    remarks += finding.on_drift(row, setting, say)
     advised = [found.text for found in advice.advise(results)]
     if set(sweep.keys) <= {"K", "n"}:  # otherwise `fedgen advise` has it
         advised += advice.advise_growth(sweep)

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from clients.protocol.errors import listing
-from fedgen_flwr.analysis.claims import is_picked_without_noise
+from fedgen_flwr.analysis.claims import is_picked_without_noise, scope_of
 from fedgen_flwr.analysis.statistics import label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.claims import guarantees, not_covered, rounded_up
@@ -80,6 +80,9 @@ def _training(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]:
                 f"Each client's rows were cut into disjoint shards, of which a round used one "
                 f"(R = {row['R']}; Sefidgaran et al. 2024)."
             )
+    if faulty := scope_of(results, row).faulty:
+        fault = results.value_in(row, "fault")
+        yield f"Of the clients, {faulty} had the fault '{fault}'. Their rows were scored unchanged."
     if card.task.left_out and card.schema.columns:
         names = listing((card.schema.input_names[at] for at in card.task.left_out), 100)
         yield f"These inputs were left out to protect small cells: {names}."

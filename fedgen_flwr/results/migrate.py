@@ -37,7 +37,8 @@ from fedgen_flwr.results.summary import FORMAT_VERSION, Summary, candidates_of, 
 _SERVER_KEYS = ("server-lr", "server-momentum", "server-epsilon")
 """Every old configuration has these, whether or not its strategy takes them."""
 _ONCE_FREE = ("depth", "epsilon", "min-count", "optimizer")
-"""A user's plug-in could take these keys."""
+"""A user's plug-in could take these keys before format 3."""
+_FREE_IN_FORMAT_3 = ("fault", "faulty")
 _QUIRKS: dict[int, tuple[Quirk, ...]] = {
     3: ("merges 1 and 1.0",),
     2: ("merges 1 and 1.0", "8-bit images", "keeps copies", "keeps row names"),
@@ -77,8 +78,12 @@ def keys(table: Fields) -> Fields:
     upgraded = {name: value for name, value in table.items() if name not in ("rules", *idle)}
     if any(":" in str(table.get(key, "")) for key in BUILT_IN):
         is_before_format_3 = "on-missing" in table and "row-clip" not in table
-        for name in upgraded.keys() & _ONCE_FREE:
-            if is_before_format_3 or not _is_allowed(name, table[name]):
+        for name in upgraded.keys() & (_ONCE_FREE + _FREE_IN_FORMAT_3):
+            if (
+                is_before_format_3
+                or name in _FREE_IN_FORMAT_3
+                or not _is_allowed(name, table[name])
+            ):
                 upgraded[f"own-{name}"] = upgraded.pop(name)
     return upgraded
 

@@ -82,6 +82,7 @@ class Summary(TypedDict, total=False):
     classes: list[str]
     class_counts: list[list[int]]
     swept: list[str]
+    problem_keys: list[str]
     tuned: list[str]
     metrics: list[str]
     limits: dict[str, list[str]]

@@ -32,6 +32,8 @@ def client_columns(plan: Plan, run: RunProgress) -> Arrays:
     }
     if run.visits is not None:
         columns["rounds_trained"] = np.pad(run.visits, (0, len(plan.unseen)))
+    if plan.run.fault:
+        columns["is_faulty"] = np.isin(plan.clients + plan.unseen, plan.run.faulty).astype(int)
     for one in plan.run.measurements:
         for rows in one.by_client:
             prefix = "empirical_" if rows == RowSet.TRAINED else ""

@@ -232,6 +232,7 @@ class RecordedStudy(Recording):
             "fingerprint": fingerprint,
             "classes": list(planner.data.schema.classes),
             "swept": [key for key in columns if key not in planner.tuned],
+            "problem_keys": [key.replace("-", "_") for key in keys.swept if key in keys.of_faults],
             "metrics": [one.name for one in planner.metrics],
             "limits": self._summary.get("limits", {}),
             "repeats": vars(planner.data.repeats),

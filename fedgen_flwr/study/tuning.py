@@ -35,6 +35,8 @@ def tuned_keys(keys: Keys) -> tuple[str, ...]:
             )
         if key == "epsilon":
             raise InputError("tune would always pick the largest epsilon. Sweep it without tuning.")
+        if key in keys.of_faults:
+            raise InputError(f"tune would pick the mildest {key}. Sweep it without tuning.")
         about_rows = key in KEYS and KEYS[key].group in ("Study", "Data", "Clients")
         if about_rows and (key != "R" or config.shard_size):
             raise InputError(
@@ -96,6 +98,7 @@ def give_up_poor_candidates(entries: Sequence[Entry], stack: Stack) -> None:
     for group, rounds in {entry.compared_with: entry.plan.run.rounds for entry in entries}.items():
         if going_on := _cuts(rounds, len(group)).get(scored):
             running = [runs[number] for number in group if not runs[number].is_stopped]
+            running = [run for run in running if run.history]  # or else no client has trained yet
             running.sort(key=lambda run: run.history[-1]["validation_risk"])
             for run in running[going_on:]:
                 run.given_up = True
