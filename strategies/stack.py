@@ -9,8 +9,9 @@ from clients.protocol.algorithm import Algorithm
 from clients.protocol.arrays import Array, Arrays
 from clients.protocol.messages import NO_SHARD, Assignments, Setup, Sums
 from clients.protocol.model import Layout
-from clients.protocol.plugins import build, overrides
+from clients.protocol.plugins import overrides
 from strategies import turnout
+from strategies.flower_strategy import algorithm_of
 from strategies.schedule import Plan
 
 
@@ -80,7 +81,7 @@ class Stack:
     def __init__(self, setup: Setup, plans: Sequence[Plan], layout: Layout) -> None:
         self.setup, self.plans, self.layout = setup, plans, layout
         self.rounds = max(plan.run.rounds for plan in plans)
-        built = {plugin: build(plugin, Algorithm) for plugin in {plan.algorithm for plan in plans}}
+        built = {plugin: algorithm_of(plugin) for plugin in {plan.algorithm for plan in plans}}
         self.algorithms = [built[plan.algorithm] for plan in plans]
         self.names = tuple(sorted({name for plan in plans for name in plan.clients + plan.unseen}))
         number = {name: index for index, name in enumerate(self.names)}

@@ -147,6 +147,7 @@ class Algorithm:
         stores: The entries of the server's last state that are saved with the model. Not a public
             interface.
         fewest_rounds: How many rounds it needs, to which a smaller R is raised. Nor is this public.
+        is_opaque: Its state is a Python object, which no checkpoint holds. Nor is this public.
     """
 
     needs_models: bool = False
@@ -159,6 +160,7 @@ class Algorithm:
     keeps_privacy: bool = True
     stores: tuple[str, ...] = ()
     fewest_rounds: int = 1
+    is_opaque: bool = False
 
     def stays(self, layout: Layout) -> Array:
         """Mark the entries of a flat model that each client keeps for itself, [layout.size].

@@ -44,10 +44,11 @@ class Entry:
     def kind(self, *, by_features: bool) -> object:
         """Return what runs must have in common to be trained together in one stack."""
         training, algorithm = self.plan.run.training, self.setting.algorithm
-        each_model = algorithm.needs_models and self.plan.algorithm == self.setting.plugin
+        is_its_own = self.plan.algorithm == self.setting.plugin  # a baseline has FedAvg
+        server = algorithm.needs_models and is_its_own, algorithm.is_opaque and is_its_own
         features = (training.gamma, training.seed) if by_features else ()
         layout = tuple(vars(self.setting.model.layout).values())
-        return layout, self.plan.order, each_model, features
+        return layout, self.plan.order, server, features
 
     def clients(self, rows: RowSet) -> Array:
         """Mark the clients that the risk on a set of rows is about."""

@@ -96,8 +96,13 @@ def solver_of(family: Family, *, has_cell_rule: bool) -> str:
 
 def keys_of(key: str, name: str) -> dict[str, Key]:
     """Return the keys that a plug-in offers, spelt with hyphens."""
-    offered = {}
-    for field in own_fields(load_factory(key, reference(key, name))).values():
+    factory, offered = load_factory(key, reference(key, name)), {}
+    if hasattr(factory, "aggregate_train"):  # Flower is slow to import, and only this needs it
+        from strategies.flower_strategy import arguments_of
+
+        defaults = arguments_of(factory)
+        return {n.replace("_", "-"): Key(value, type(value)) for n, value in defaults.items()}
+    for field in own_fields(factory).values():
         kind = field.type
         if isinstance(kind, str):  # its module postpones annotations
             kind = _PLAIN_TYPES.get(kind, type(field.default))

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from clients.protocol.algorithm import Algorithm
 from clients.protocol.arrays import Array
 from clients.protocol.data import REGRESSION, SYNTHETIC, DataSpec
 from clients.protocol.errors import InputError, listing
 from clients.protocol.model import Training
-from clients.protocol.plugins import build, load_factory, own_fields
+from clients.protocol.plugins import load_factory, own_fields
 from clients.protocol.run import Partition, Plugin
 from fedgen_flwr.config import catalogue, held_out
 from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, UNCHANGED, own_options, plugin
@@ -23,6 +22,7 @@ from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.config.traits import check_traits
 from strategies.data_summary import DataSummary
+from strategies.flower_strategy import algorithm_of
 
 T = TypeVar("T")
 
@@ -100,7 +100,7 @@ def _setting(given: Config, keys: Keys, facts: Facts) -> Setting:
     )
     has_min_count = facts.data.min_count > 1
     algorithm = _algorithm(config, training, has_cell_rule=has_min_count)
-    traits = build(algorithm, Algorithm)
+    traits = algorithm_of(algorithm)
     # A tree's sums are by node and bin, and no choice of inputs would keep those large.
     sums_inputs = not (traits.trains or config.family.needs_bins)
     chosen = (key for key in keys.given if given[key] not in (DEFAULTS.get(key), defaults.get(key)))

@@ -104,7 +104,7 @@ class Setting:
             return "faulty clients do not train as the theory assumes"
         if self.selects:
             return "the strategy selects clients by what they have sent"
-        return ""
+        return "FedGen cannot tell what a Flower strategy does" if self.algorithm.is_opaque else ""
 
     @property
     def uses_shards_once(self) -> bool:

@@ -287,7 +287,9 @@ class RecordedStudy(Recording):
 
     def checkpoint(self, stack: Stack) -> None:
         began = time.monotonic()
-        self.folder.write_checkpoint(tuple(entry.number for entry in self._entries), stack.progress)
+        if not stack.algorithms[0].is_opaque:  # such runs start over when the study goes on
+            numbers = tuple(entry.number for entry in self._entries)
+            self.folder.write_checkpoint(numbers, stack.progress)
         self._saved_at = time.monotonic()
         self._checkpoint_pause = (self._saved_at - began) / _CHECKPOINT_SHARE
 
