@@ -33,8 +33,9 @@ from clients.protocol.statistic import Figures
 from strategies.audit import checked_update
 from strategies.delivery import Delivery, Exchange, overflowed
 from strategies.federation import Federation
+from strategies.progress import RunProgress
 from strategies.schedule import Plan
-from strategies.stack import DivergedError, RunProgress, Stack
+from strategies.stack import DivergedError, Stack
 
 Ask: TypeAlias = Callable[[Mapping[int, tuple[Measurement, ...]]], dict[int, Sums]]
 """Has measurements made at once, for runs by their place in the stack, and returns their sums."""

@@ -10,8 +10,8 @@ from clients.protocol.messages import ROWS
 from clients.protocol.run import RowSet
 from fedgen_flwr.certificates.about import About
 from fedgen_flwr.config.setting import Setting
+from strategies.progress import RunProgress
 from strategies.schedule import Plan
-from strategies.stack import RunProgress
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ from fedgen_flwr.results.cards import Fields, ModelCard, as_changes, card_from
 from fedgen_flwr.results.files import to_csv, write_atomically
 from fedgen_flwr.results.picks import with_picks
 from fedgen_flwr.results.summary import Summary
-from strategies.stack import RunProgress, StackProgress
+from strategies.progress import RunProgress, StackProgress
 
 CSV_TABLES = ("runs", "rounds", "certificates", "clients", "baselines", "contraction", "candidates")
 _NOT_REPEATED = ("name", "resume", "accept-edits")

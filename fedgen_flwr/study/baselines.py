@@ -11,8 +11,8 @@ from clients.protocol.run import Plugin
 from clients.release import UPDATE_STEPS
 from fedgen_flwr.config.catalogue import reference
 from fedgen_flwr.config.keys import Config
+from strategies.progress import RunProgress
 from strategies.schedule import Plan
-from strategies.stack import RunProgress
 
 CONTRACTION = "contraction"
 CONTRACTION_TRIALS = 10

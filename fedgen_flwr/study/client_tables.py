@@ -17,8 +17,8 @@ from clients.protocol.statistic import totals_named, totals_of
 from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.statistics.risk import standard_error_of_risk
 from strategies.data_summary import DataSummary
+from strategies.progress import RunProgress
 from strategies.schedule import Plan
-from strategies.stack import RunProgress
 
 
 def client_columns(plan: Plan, run: RunProgress) -> Arrays:

@@ -34,9 +34,10 @@ from fedgen_flwr.statistics import measuring
 from fedgen_flwr.statistics.buffers import Buffers
 from fedgen_flwr.statistics.class_sizes import ClassSizes
 from fedgen_flwr.statistics.risk import standard_errors
+from strategies.progress import RunProgress
 from strategies.round import Ask
 from strategies.schedule import Plan
-from strategies.stack import DivergedError, RunProgress, Stack
+from strategies.stack import DivergedError, Stack
 
 _EXPLODED = 1000
 """A regression has diverged if it ends this many times worse than always predicting zero."""

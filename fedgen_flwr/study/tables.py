@@ -27,8 +27,9 @@ from fedgen_flwr.study.client_tables import client_columns, client_rows, curve_r
 from fedgen_flwr.study.observer import StackObserver
 from fedgen_flwr.study.privacy import privacy_of
 from strategies.data_summary import DataSummary
+from strategies.progress import RunProgress
 from strategies.schedule import Plan
-from strategies.stack import RunProgress, Stack
+from strategies.stack import Stack
 
 RISKS = ("empirical_risk", "population_risk", "generalization_error")
 
