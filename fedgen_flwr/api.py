@@ -10,7 +10,7 @@ from typing import Any
 from clients.data.read import sources
 from fedgen_flwr.config.catalogue import BUILT_IN
 from fedgen_flwr.config.recipes import Recipe, read_recipe
-from fedgen_flwr.config.resolve import data_spec
+from fedgen_flwr.config.specs import data_spec
 from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.flower.engines.launch import launch
 from fedgen_flwr.report.console import make_console

@@ -102,7 +102,7 @@ def dictionary(
     The keys say how to read the table, such as label-column, client-column and missing.
     """
     from fedgen_flwr.config.recipes import split_pairs
-    from fedgen_flwr.config.resolve import data_spec
+    from fedgen_flwr.config.specs import data_spec
     from fedgen_flwr.config.sweeps import Keys
     from fedgen_flwr.study.draft import draft
 

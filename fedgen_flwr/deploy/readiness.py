@@ -26,7 +26,7 @@ from clients.protocol.accounting import USUAL_DELTA, epsilon_of
 from clients.protocol.data import DataSpec
 from clients.protocol.errors import InputError, OwnersError, listing
 from clients.protocol.labels import fold
-from fedgen_flwr.config.resolve import data_spec
+from fedgen_flwr.config.specs import data_spec
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.deploy.site import SiteFolder
 from fedgen_flwr.flower.connection import UNKNOWN_KEY

@@ -159,7 +159,7 @@ def model_block(headline: Headline) -> Block:
         text += " It is chosen among global models, since the clients' own models are not saved."
     if headline["certificates"] and model["is_picked"]:
         text += (
-            " Its setting was chosen by the results, so its guarantee is widened to hold for any "
+            " The study has several settings, so its guarantee is widened to hold for any "
             f"of the {model['among']} runs. A key that you pick with tune=KEY needs no widening."
         )
     if left_out := model["setting"].get("left_out"):

@@ -12,7 +12,7 @@ from clients.protocol.errors import as_typed, listing
 from fedgen_flwr.analysis.claims import scope_of
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.config.keys import Config
-from fedgen_flwr.config.resolve import data_spec
+from fedgen_flwr.config.specs import data_spec
 from fedgen_flwr.results.cards import ModelCard
 
 

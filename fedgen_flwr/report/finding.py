@@ -17,7 +17,7 @@ _ONE_TRIAL = "One trial cannot tell that from chance."
 
 def main_key(sweep: Sweep) -> str | None:
     """Return the swept key that the finding and the figures are about."""
-    in_order = ("epsilon", "R", "strategy", "passes", "K", "n", *sweep.keys)
+    in_order = ("epsilon", "R", "faulty", "strategy", "passes", "K", "n", *sweep.keys)
     return next((key for key in in_order if key in sweep.keys), None)
 
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -130,6 +131,8 @@ class Picture:
         handles, names = self.panels[0].get_legend_handles_labels()
         if not names:
             return
+        short = [re.sub(r"[\w.]+:(?=\w)", "", name) for name in names]  # of module:factory
+        names = short if len(set(short)) == len(names) else names
         columns = 2 if max(map(len, names)) < 15 else 1
         for axes in self.panels:
             if not axes.get_title():

@@ -28,8 +28,9 @@ from fedgen_flwr.config.implied import implied_keys
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.membership import Members, Membership, split_members
 from fedgen_flwr.config.named_metrics import named_metrics, require_probabilities, try_out
-from fedgen_flwr.config.resolve import data_spec, resolve
+from fedgen_flwr.config.resolve import resolve
 from fedgen_flwr.config.setting import Setting
+from fedgen_flwr.config.specs import data_spec
 from fedgen_flwr.config.sweeps import Keys, refuse_if_large
 from fedgen_flwr.statistics import measuring, without_model
 from fedgen_flwr.statistics.class_sizes import ClassSizes

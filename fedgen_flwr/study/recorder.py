@@ -15,7 +15,8 @@ from fedgen_flwr.analysis.meanings import USUAL
 from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.config.evaluation import trained_rows
 from fedgen_flwr.config.idle_keys import check_learner_keys, idle_keys, refuse_idle_keys
-from fedgen_flwr.config.resolve import data_spec, resolved_keys
+from fedgen_flwr.config.resolve import resolved_keys
+from fedgen_flwr.config.specs import data_spec
 from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.model.saved import LAST_MODEL_FILE, MODEL_FILE
 from fedgen_flwr.report.description import opening

@@ -14,7 +14,7 @@ from clients.protocol.errors import InputError, Note, listing, warning
 from clients.protocol.labels import fold
 from clients.protocol.model import Task, Training
 from fedgen_flwr.config.catalogue import KEYS, own_options
-from fedgen_flwr.config.resolve import data_spec
+from fedgen_flwr.config.specs import data_spec
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.measured.figures import ClientAnswer
 from fedgen_flwr.flower.measured.record import Record
