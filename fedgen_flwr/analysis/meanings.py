@@ -9,7 +9,7 @@ from clients.protocol.statistic import Limits
 
 FIGURES = (
     "empirical_risk", "population_risk", "generalization_error", "unseen_risk", "participation_gap",
-    "worst_tenth_risk", "excess_risk", "semi_excess_risk",
+    "sound_risk", "sound_participation_gap", "worst_tenth_risk", "excess_risk", "semi_excess_risk",
 )  # fmt: skip
 
 
@@ -21,9 +21,11 @@ GAPS = {
     "generalization_error": ("population_risk", "empirical_risk"),
     "margin_generalization_error": ("population_risk", "empirical_margin_loss"),
     "participation_gap": ("unseen_risk", "population_risk"),
+    "sound_participation_gap": ("unseen_risk", "sound_risk"),
     "personalisation_gain": ("population_risk", "population_personal_risk"),
 }
 """Each gap is the first figure less the second, and the first one's rows limit its precision."""
+TO_NEW_CLIENTS = ("participation_gap", "sound_participation_gap")
 BUILT_IN_LOSSES = ("loss", "margin_loss")
 UNLIMITED = (-math.inf, math.inf)
 _RISKS = ("risk", "personal_risk")
@@ -32,7 +34,8 @@ _OTHER_RISKS = (
     "excess_risk", "semi_excess_risk", "guess_risk", "new_client_guess_risk", "global_risk",
     "alone_risk", "pooled_risk", "reweighted_risk", "validation_risk", "next_risk", "latest_risk",
 )  # fmt: skip
-WORST_TENTH = "worst_tenth"
+WORST_TENTH, SOUND = SOME_CLIENTS = "worst_tenth", "sound"
+"""The held-out rows of the clients with the highest risks, and of those without a fault."""
 
 
 class Meaning(NamedTuple):
@@ -40,7 +43,7 @@ class Meaning(NamedTuple):
 
     Attributes:
         measure: What is measured, such as 'risk' or 'auc'; '' for a gap or a percentile.
-        rows: The `RowSet` that it is measured on, or `WORST_TENTH`; '' if there is no single one.
+        rows: The `RowSet` that it is measured on, or one of `SOME_CLIENTS`; or else ''.
         limits: The lowest and the highest value that it can have.
         in_units_of_risk: Whether it is a risk, or a difference of two.
         is_share: Whether it is a share of rows, provided that its limits are 0 and 1.
@@ -64,7 +67,7 @@ def meanings_of(recorded: Mapping[str, Limits], risk: Limits = UNLIMITED) -> dic
     for measure, limits in {**measures, **recorded, **shares}.items():
         is_share = measure in (*_RISKS, *_SHARES, "sensitivity", "specificity")
         found[measure] = Meaning(measure, "", limits, measure in _RISKS, is_share)
-        for rows in (*REPORTED, WORST_TENTH):
+        for rows in (*REPORTED, *SOME_CLIENTS):
             found[f"{rows}_{measure}"] = found[measure]._replace(rows=rows)
     for gap, (first, _) in GAPS.items():
         found[gap] = Meaning("", found[first].rows, (risk[0] - risk[1], risk[1] - risk[0]), True)

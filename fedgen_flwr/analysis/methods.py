@@ -9,7 +9,7 @@ import pandas as pd
 from clients.protocol.errors import InputError
 from clients.protocol.run import REPORTED, RowSet
 from fedgen_flwr.analysis.intervals import Estimate, as_columns, typical_error
-from fedgen_flwr.analysis.meanings import WORST_TENTH
+from fedgen_flwr.analysis.meanings import SOME_CLIENTS, TO_NEW_CLIENTS
 from fedgen_flwr.analysis.statistics import Sweep, in_setting, megabytes
 
 METHOD_KEYS = ("strategy", "model", "local")
@@ -35,7 +35,7 @@ def as_served(sweep: Sweep) -> Sweep:
     is_personal = table["population_personal_risk"].notna()
     names = {
         f"{rows}_personal_risk{end}": f"{rows}_risk{end}"
-        for rows in (*REPORTED, WORST_TENTH)
+        for rows in (*REPORTED, *SOME_CLIENTS)
         for end in ("", "_se")
     }
     own = table.filter(names).rename(columns=names)
@@ -125,7 +125,7 @@ def methods_table(
     shown = [
         figure
         for figure in sweep.figures
-        if sweep.meaning(figure).rows != RowSet.TRAINED and figure != "participation_gap"
+        if sweep.meaning(figure).rows != RowSet.TRAINED and figure not in TO_NEW_CLIENTS
     ]
     if "population_personal_risk" in sweep.runs:
         shown.append("global_risk")

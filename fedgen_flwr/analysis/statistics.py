@@ -29,6 +29,7 @@ from fedgen_flwr.analysis.meanings import (
     CONTRASTS,
     FIGURES,
     GAPS,
+    TO_NEW_CLIENTS,
     USUAL,
     WORST_TENTH,
     Meaning,
@@ -153,8 +154,8 @@ class Sweep:
             found = self._paired(values, figure)
         elif not self.corrected or basis == figure:
             found = self._level(values, figure)
-        elif figure == "participation_gap":
-            found = self.estimate(basis).less(self.estimate("population_risk"))
+        elif figure in TO_NEW_CLIENTS:
+            found = self.estimate(basis).less(self.estimate(GAPS[figure][1]))
         else:  # the trained models' risk on their training rows is known
             found = self.estimate(basis).moved_to(estimate(values).mean)
         return found.within(*self.meaning(figure).limits)

@@ -16,6 +16,8 @@ _NAMES = {
     "generalization_error": "gap between the two",
     "unseen_risk": "{} at new clients",
     "participation_gap": "gap to new clients",
+    "sound_risk": "{} of the sound clients",
+    "sound_participation_gap": "their gap to new clients",
     "worst_tenth_risk": "{} of the worst tenth",
     "guess_risk": "{} of a constant guess",
     "global_risk": "{} of the global model",

@@ -148,7 +148,7 @@ def on_faults(results: StoredStudy) -> list[str]:
     """Say whom the risks are about, if some run of the study has faulty clients."""
     text = (
         "A fault acts on the training alone: the errors cover faulty clients like all others, on "
-        "rows with their true labels."
+        "rows with their true labels. The sound clients are those without the fault."
     )
     return [text] if "is_faulty" in results.clients else []
 

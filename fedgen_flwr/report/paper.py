@@ -12,8 +12,8 @@ from fedgen_flwr.report.console import Block, printable, table
 from fedgen_flwr.results.cards import ModelCard
 
 _FIGURES = (
-    "population_risk", "generalization_error", "unseen_risk", "worst_tenth_risk", "global_risk",
-    "population_auc", "alone_risk", "pooled_risk",
+    "population_risk", "generalization_error", "unseen_risk", "sound_risk", "worst_tenth_risk",
+    "global_risk", "population_auc", "alone_risk", "pooled_risk",
 )  # fmt: skip
 _HEADINGS = {f"{figure}_difference": "difference" for figure in _FIGURES}
 _HEADINGS["generalization_error"] = "generalization error"

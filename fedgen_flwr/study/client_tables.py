@@ -13,8 +13,10 @@ from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.messages import ROWS
 from clients.protocol.metric import CURVE, OfMetric, statistic_of
 from clients.protocol.run import RowSet
-from clients.protocol.statistic import totals_named, totals_of
+from clients.protocol.statistic import Figures, totals_named, totals_of
+from fedgen_flwr.analysis.meanings import SOUND
 from fedgen_flwr.certificates.entry import Entry
+from fedgen_flwr.config.keys import NO_FAULT
 from fedgen_flwr.statistics.risk import standard_error_of_risk
 from strategies.data_summary import DataSummary
 from strategies.progress import RunProgress
@@ -45,6 +47,24 @@ def client_columns(plan: Plan, run: RunProgress) -> Arrays:
         units = np.maximum(columns[size], 1)
         columns[f"{name}_se"] = standard_error_of_risk(columns[name], units, plan.run.task, totals)
     return columns
+
+
+def among_sound_clients(entry: Entry) -> Figures:
+    """Return the population risk of the clients that are not faulty, if the key `fault` is set."""
+    plan, run = entry.plan, entry.progress
+    if entry.setting.config.fault == NO_FAULT:
+        return {}
+    sound = np.flatnonzero(entry.clients(RowSet.HELD_OUT) & ~np.isin(plan.clients, plan.run.faulty))
+    columns, figures = client_columns(plan, run), Figures()
+    if len(sound) and columns["held_out_rows"][sound].all():
+        shares = plan.weights[sound] / plan.weights[sound].sum()
+        units = 1 / (shares**2 / columns["held_out_rows"][sound]).sum()
+        totals = totals_named("risk", plan.run, run.sums)
+        for name in (name for name in ("risk", "personal_risk") if name in columns):
+            risk = float(shares @ columns[name][sound])
+            error = standard_error_of_risk(risk, units, plan.run.task, totals)
+            figures |= {f"{SOUND}_{name}": risk, f"{SOUND}_{name}_se": error}
+    return figures
 
 
 def client_rows(entries: Sequence[Entry], data_summary: DataSummary) -> pd.DataFrame:

@@ -23,7 +23,12 @@ from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.folder import Part, labelled
 from fedgen_flwr.statistics import drift_risks
 from fedgen_flwr.study.baselines import CONTRACTION, contractions
-from fedgen_flwr.study.client_tables import client_columns, client_rows, curve_rows
+from fedgen_flwr.study.client_tables import (
+    among_sound_clients,
+    client_columns,
+    client_rows,
+    curve_rows,
+)
 from fedgen_flwr.study.observer import StackObserver
 from fedgen_flwr.study.privacy import privacy_of
 from strategies.data_summary import DataSummary
@@ -147,7 +152,7 @@ def _run_row(entry: Entry, observer: StackObserver) -> dict[str, Any]:
         if plan.run.checkpoint:
             row |= {"checkpoint_round": plan.run.checkpoint, "bytes_sent": run.bytes_sent}
         if not plan.run.is_masked:
-            row |= _over_clients(entry)
+            row = risks.with_gaps(row | _over_clients(entry) | among_sound_clients(entry))
         row |= observer.figures(plan.run, run.sums, plan.run.last_scored, last_only=True)
     return row | {
         "rounds": plan.run.rounds,
