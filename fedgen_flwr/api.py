@@ -9,6 +9,7 @@ from typing import Any
 
 from clients.data.read import sources
 from fedgen_flwr.config.catalogue import BUILT_IN
+from fedgen_flwr.config.objects import reference_to
 from fedgen_flwr.config.recipes import Recipe, read_recipe
 from fedgen_flwr.config.specs import data_spec
 from fedgen_flwr.config.sweeps import Keys, output_directory
@@ -39,9 +40,9 @@ def run(
         nodes: Simulated nodes; by default one for each core or GPU.
         progress: Whether to show notes and a progress bar on standard error.
         keys: Configuration keys, with underscores. A list sweeps a key. `dataset` may also be a
-            DataFrame, a tuple (x, y) or (x, y, clients), or a `FederatedDataset`; `partition` a
-            flwr-datasets `Partitioner`; and `model`, `strategy`, `local` and `metrics` the factory
-            itself.
+            DataFrame, a tuple (x, y) or (x, y, clients), a `FederatedDataset`, a PyTorch or Hugging
+            Face `Dataset`, or a list with one for each client. `partition` may be a flwr-datasets
+            `Partitioner`. A key that names a plug-in takes a factory, a `partial` or an instance.
 
     Raises:
         InputError: The configuration or the data cannot work. Nothing was trained.
@@ -80,7 +81,7 @@ def _as_text(keys: dict[str, Any], base: Keys) -> dict[str, Any]:
         keys = {key.replace("-", "_"): value for key, value in stored.items()} | keys
     for key in BUILT_IN.keys() & keys.keys():
         several = keys[key] if isinstance(keys[key], list | tuple) else [keys[key]]
-        named = [f"{v.__module__}:{v.__qualname__}" if callable(v) else v for v in several]
+        named = [reference_to(key, value) for value in several]
         keys[key] = named[0] if len(named) == 1 else named
     if hasattr(keys.get("partition"), "load_partition"):
         partitioner = keys.pop("partition")

@@ -12,6 +12,7 @@ from typing import Any, cast
 import numpy as np
 from flwr.app import Array as FlowerArray
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.server.strategy import Strategy as OlderStrategy
 from flwr.serverapp import Grid
 from flwr.serverapp.exception import AggregationError, InconsistentMessageReplies
 from flwr.serverapp.strategy import Strategy
@@ -39,12 +40,7 @@ _ABOUT_MESSAGES = ("fraction_", "min_", "weighted_by_key", "arrayrecord_key", "c
 def algorithm_of(plugin: Plugin) -> Algorithm:
     """Make the algorithm that a key names. That may be a Flower Strategy."""
     factory = load_factory(plugin.key, plugin.reference)
-    if hasattr(factory, "aggregate_fit"):
-        raise InputError(
-            f"strategy={plugin.reference} has Flower's older API. Use the class of that name in "
-            "flwr.serverapp.strategy, or keep your app and wrap it in fedgen_flwr.measured."
-        )
-    made: object
+    made: object = factory
     if isinstance(factory, type) and issubclass(factory, Strategy):
         _refuse_by_name(factory.__mro__, plugin)
         offered = arguments_of(factory)
@@ -55,9 +51,14 @@ def algorithm_of(plugin: Plugin) -> Algorithm:
                 f"strategy={plugin.reference} could not be made ({error}). Correct its keys, or "
                 "name a function that returns an instance."
             ) from None
-    else:
-        made = build(plugin, Algorithm, Strategy)
-    return FlowerStrategy(made, plugin) if isinstance(made, Strategy) else made
+    elif not hasattr(factory, "aggregate_fit"):
+        made = build(plugin, Algorithm, Strategy, OlderStrategy)
+    if hasattr(made, "aggregate_fit"):
+        raise InputError(
+            f"strategy={plugin.reference} has Flower's older API. Use the class of that name in "
+            "flwr.serverapp.strategy, or keep your app and wrap it in fedgen_flwr.measured."
+        )
+    return FlowerStrategy(made, plugin) if isinstance(made, Strategy) else cast("Algorithm", made)
 
 
 def arguments_of(kind: Callable[..., object]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """From the key `model` to a family and a learner."""
 
+import copy
 import inspect
 import math
 import sys
@@ -138,7 +139,10 @@ def _build(task: Task, training: Training, factory: Factory | None) -> Learner:
     if (torch := sys.modules.get("torch")) and isinstance(made, torch.nn.Module):
         from clients.learners.neural.learner import NetworkLearner
 
-        reads_training = len(build.args) == 2 and training.model not in BUILT_IN
+        is_the_users = training.model not in BUILT_IN
+        reads_training = is_the_users and len(build.args) == 2
+        if is_the_users and set(made.parameters()) & set(build().parameters()):
+            build = partial(_copy_from, build)
         # A user's module predicts in the label's own units, as its author expects.
         is_scaled = family_of(training.model).scales_label and not task.classes
         scaling = task.label_scaling if is_scaled else Scaling()
@@ -149,6 +153,11 @@ def _build(task: Task, training: Training, factory: Factory | None) -> Learner:
         f"model={training.model!r} returned a {type(made).__name__}. It must return a "
         "torch.nn.Module or a fedgen_flwr.Learner."
     )
+
+
+def _copy_from(build: Callable[[], Any]) -> Any:
+    """A factory that hands out the same layers again must not have them trained in place."""
+    return copy.deepcopy(build())
 
 
 def _arguments_of(factory: Factory) -> int:

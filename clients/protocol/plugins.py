@@ -1,9 +1,12 @@
 """Loading a plug-in, built in or the user's, and asking what it says of itself."""
 
 import importlib
+import os
+import pickle
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import Field, fields, is_dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -12,6 +15,18 @@ from clients.protocol.model import Options
 from clients.protocol.run import Plugin
 
 T = TypeVar("T")
+
+OBJECT = "object:"
+"""Begins the reference of a plug-in that was given as a Python object, and so has no module."""
+OBJECTS_FILE = "FEDGEN_OBJECTS"
+"""The variable by which the Ray engine names its own scratch file of such objects."""
+
+
+@cache
+def given_objects() -> dict[str, Callable[..., Any]]:
+    """Return the factories that this process holds but cannot import, by their references."""
+    path = os.environ.get(OBJECTS_FILE)
+    return pickle.loads(Path(path).read_bytes()) if path else {}
 
 
 def search_working_directory() -> None:
@@ -23,6 +38,13 @@ def search_working_directory() -> None:
 
 def load_factory(key: str, reference: str) -> Callable[..., Any]:
     """Import the callable that the configuration key `key` names."""
+    if reference in given_objects():
+        return given_objects()[reference]
+    if reference.startswith(OBJECT):
+        raise InputError(
+            f"{key}={reference} was a Python object, and results hold no code. In Python, give it "
+            f"again as {key}=... to fedgen_flwr.resume, or to results.estimator."
+        )
     module_name, _, name = reference.partition(":")
     if module_name not in sys.modules:
         search_working_directory()

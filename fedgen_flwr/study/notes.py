@@ -6,8 +6,9 @@ from dataclasses import replace
 from clients.hardware import gpu_count
 from clients.protection.policy import TWO_SITES
 from clients.protocol.errors import Note, as_typed, listing, warning
+from clients.protocol.plugins import OBJECT
 from fedgen_flwr.certificates.entry import Entry
-from fedgen_flwr.config.catalogue import KEYS
+from fedgen_flwr.config.catalogue import BUILT_IN, KEYS
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.results.summary import duration
 from fedgen_flwr.study import small_cells
@@ -96,7 +97,19 @@ def _on_plugins(planner: Planner) -> Iterator[Note]:
                 f"the field {name!r} of {plugin} keeps its default, because {name} is one of "
                 "FedGen's own keys. To set it with a key, rename the field."
             )
+    for key in BUILT_IN:
+        for name in (name for name in planner.keys.references(key) if name.startswith(OBJECT)):
+            yield Note(
+                f"{key}={name} is a Python object, which the results do not hold. To resume in "
+                "another process, give it again."
+            )
     for setting in planner.settings:
+        if setting.history.unknown and setting.config.model.startswith(OBJECT):
+            yield Note(
+                f"model={setting.config.model} brings weights, so it counts as pretrained. For a "
+                "certificate, give a function that builds it, or if those weights never saw "
+                "these rows, set independent-init=true."
+            )
         if setting.algorithm.assumes_plain_steps and not setting.model.takes_plain_steps:
             key = "local" if setting.config.optimizer == "sgd" else "optimizer"
             yield warning(

@@ -12,6 +12,7 @@ from fedgen_flwr.analysis import comparison
 from fedgen_flwr.analysis.breakdowns import by_class
 from fedgen_flwr.analysis.claims import is_picked_without_noise
 from fedgen_flwr.analysis.stored_study import StoredStudy
+from fedgen_flwr.config.objects import reference_to
 from fedgen_flwr.model.coefficients import coefficients, importance
 from fedgen_flwr.model.saved import NOT_TRAINED_HERE, SavedModel
 from fedgen_flwr.report import advice, headline
@@ -84,18 +85,19 @@ class Results(StoredStudy):
         return SavedModel(parameters, card)
 
     def estimator(
-        self, run: int | None = None, *, accept_edits: bool = False, model: str = ""
+        self, run: int | None = None, *, accept_edits: bool = False, model: object = ""
     ) -> "Estimator":
         """Return that model in the style of a fitted scikit-learn estimator.
 
         If the model is your own code and that was edited since, this is refused unless you
         `accept_edits`. If that code now has another name, give its `module:factory` as `model`.
+        A model that was a Python object must be given as `model` in any later process.
         """
         from fedgen_flwr.model.estimator import Estimator
 
         saved = self.model(run)
-        if model:
-            training = replace(saved.card.training, model=model)
+        if model != "":
+            training = replace(saved.card.training, model=reference_to("model", model))
             saved = replace(saved, card=replace(saved.card, training=training))
         elif not accept_edits:
             require_same_code(saved.card.code, "accept_edits=True")

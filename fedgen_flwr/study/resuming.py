@@ -1,6 +1,7 @@
 """What may change when a study goes on: how it is run, more trials, and more values of a key."""
 
 from clients.protocol.errors import InputError, listing
+from clients.protocol.plugins import OBJECT
 from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, shapes
 from fedgen_flwr.config.sweeps import Keys, spell
 from fedgen_flwr.model.saved import NOT_TRAINED_HERE
@@ -53,6 +54,11 @@ def _adds(key: str, values: tuple[object, ...], stored: Keys) -> bool:
     if key == "trials" or not shapes(key) or values == before:
         return False
     asked, had = (",".join(map(spell, some)) for some in (values, before))
+    if OBJECT in asked and OBJECT in had and not set(before) <= set(values):
+        raise InputError(
+            f"{key}={asked} is not this study's {had}. Give objects with the same code and "
+            "values, and a module with the weights that it had then, as from the same seed."
+        )
     if key in KEYS and not KEYS[key].sweeps:
         raise InputError(
             f"{key}={asked} differs from this study's {had or 'empty value'}, and a study has only "

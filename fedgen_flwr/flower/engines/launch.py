@@ -8,6 +8,7 @@ from clients.hardware import gpu_count
 from clients.learners.registry import forget_learners
 from clients.protocol.data import NAMED_DATASETS
 from clients.protocol.errors import InputError, Note
+from fedgen_flwr.config.objects import without_a_file
 from fedgen_flwr.config.recipes import Recipe
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.engines import cores
@@ -51,6 +52,12 @@ def _run(keys: Keys, engine: str, nodes: int | None, watcher: Watcher, label: st
     if keys.first.resume and engine in ("local", "ray"):
         folder = find_folder(keys.first.resume, keys.first.output_dir)
         whole = folder.read_config().updated(keys.given)
+    objects = without_a_file(whole)
+    if objects and engine != "local" and (engine != "ray" or "RAY_ADDRESS" in os.environ):
+        raise InputError(
+            f"{objects[0]} exists only in this Python process, and FedGen sends no pickle to "
+            "another machine. Move it into a module, and name it as module:factory."
+        )
     if engine == "local":
         if whole.first.sites:
             raise InputError(
@@ -61,7 +68,7 @@ def _run(keys: Keys, engine: str, nodes: int | None, watcher: Watcher, label: st
     elif engine == "ray":
         from fedgen_flwr.flower.engines.ray import federation_config, run_on_ray
 
-        run_on_ray(keys, watcher, label, federation_config(whole, nodes))
+        run_on_ray(keys, watcher, label, federation_config(whole, nodes), objects)
     else:
         from fedgen_flwr.flower.engines.submit import Submission, flower_environment
 

@@ -11,11 +11,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import cloudpickle
 import tomli_w
 
 from clients.data.caches import cache_directory
 from clients.hardware import gpu_count
 from clients.protocol.errors import InputError, RunError
+from clients.protocol.plugins import OBJECTS_FILE, load_factory
 from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.flower.engines import cores
 from fedgen_flwr.flower.engines.processes import free_port, owning, wait_for_port
@@ -80,10 +82,18 @@ def _cluster() -> list[tuple[int, int]]:
     return [(int(machine.get("CPU", 0)), int(machine.get("GPU", 0))) for machine in machines]
 
 
-def run_on_ray(keys: Keys, watcher: Watcher, label: str, resources: str) -> None:
-    """Run a study on Ray, and leave no process behind."""
+def run_on_ray(
+    keys: Keys, watcher: Watcher, label: str, resources: str, objects: list[str]
+) -> None:
+    """Run a study on Ray, and leave no process behind, nor the file of its Python `objects`."""
     with short_scratch() as home:
         environment = private_environment(Path(home))
+        if objects:
+            path = Path(home, "objects.pickle")
+            path.write_bytes(cloudpickle.dumps({name: load_factory("", name) for name in objects}))
+            # They refer to the modules that this process can import.
+            search_path = os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)
+            environment |= {OBJECTS_FILE: str(path), "PYTHONPATH": search_path}
         with _superlink(Path(home), environment):
             Submission("private", watcher, environment).run(
                 keys, label, ["--federation-config", resources]

@@ -18,6 +18,7 @@ import tomli_w
 
 from clients.protocol import __version__
 from clients.protocol.errors import InputError, Note, RunError
+from fedgen_flwr.config.objects import without_a_file
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.report.watcher import EVENT_PREFIX, Watcher
 
@@ -66,12 +67,8 @@ def write_bundle(folder: Path, keys: Keys, label: str) -> None:
     dictionary = keys.first.dictionary and Path(keys.first.dictionary).expanduser().read_bytes()
     module = _SERVER_MODULE.format(keys=keys.flat(), label=label, dictionary=dictionary or b"")
     (folder / "fedgen_server.py").write_text(module, "utf-8")
-    for module in {re.split(r"[.:]", reference)[0] for reference in keys.references()}:
-        if module == "__main__":
-            raise InputError(
-                "Code that is defined in a script or notebook runs only on the local engine. "
-                "Move it into a module."
-            )
+    in_files = set(keys.references()) - set(without_a_file(keys))
+    for module in {re.split(r"[.:]", reference)[0] for reference in in_files}:
         if spec := PathFinder.find_spec(module, [str(Path.cwd())]):
             if spec.submodule_search_locations is None:
                 shutil.copy(str(spec.origin), folder)
