@@ -77,7 +77,8 @@ def _as_text(keys: dict[str, Any], base: Keys) -> dict[str, Any]:
     """Replace Python objects by the names or files that every engine, and a resume, can read."""
     folder = output_directory(str(keys.get("output_dir", base.first.output_dir))) / ".data"
     if not isinstance(keys.get("dataset", ""), str | os.PathLike):
-        stored = in_memory.store(keys.pop("dataset"), folder)
+        label = keys.get("label_column", base.first.label_column)
+        stored = in_memory.store(keys.pop("dataset"), folder, label)
         keys = {key.replace("-", "_"): value for key, value in stored.items()} | keys
     for key in BUILT_IN.keys() & keys.keys():
         several = keys[key] if isinstance(keys[key], list | tuple) else [keys[key]]

@@ -8,6 +8,7 @@ from itertools import count
 
 import numpy as np
 
+from clients.learners.registry import takes_task
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.arrays import Array
 from clients.protocol.cells import FEWEST_PEOPLE
@@ -15,7 +16,7 @@ from clients.protocol.data import NAMED_DATASETS, Schema, split_names
 from clients.protocol.errors import InputError, listing
 from clients.protocol.messages import CACHE_SHARE, Describe, Inspect, ModelInfo, Setup
 from clients.protocol.metric import statistic_of
-from clients.protocol.plugins import overrides
+from clients.protocol.plugins import OBJECT, overrides
 from clients.protocol.run import Measurement, Noise, Partition, RowSet, Run, dealt_names, is_split
 from fedgen_flwr.analysis.breakdowns import MOST_LISTED_CLIENTS
 from fedgen_flwr.certificates.entry import Entry
@@ -123,7 +124,8 @@ class Planner:
         spec, sites = data_spec(configs), split_names(keys.first.sites)
         epsilon = max((c.epsilon for c in configs if c.is_private), default=0.0)
         metrics = named_metrics(configs, Schema((), ()))  # those that the user has named
-        has_weights = self.first_model.is_plain
+        is_a_module = any(model.startswith(OBJECT) and not takes_task(model) for model in models)
+        has_weights = self.first_model.is_plain or is_a_module
         return Describe(spec, models, has_weights, is_masked, study, sites, epsilon, metrics)
 
     def _refuse_many_runs(self) -> None:

@@ -24,6 +24,10 @@ _NAMINGS = (
 """What a file may call its inputs and labels, and those of a test split."""
 
 
+AS_THEY_ARE = "as_they_are"
+"""A file with an array of this name has tensors, which get no scaling and no further axis."""
+
+
 class StoredArrays(NamedTuple):
     """Inputs [rows, ...], labels [rows] and perhaps clients [rows]. The test split comes last."""
 
@@ -32,6 +36,7 @@ class StoredArrays(NamedTuple):
     client: Array | None
     test_rows: int
     notes: tuple[Note, ...]
+    are_tensors: bool
 
     def as_sheet(self) -> Sheet:
         """Return the arrays as a table, with the columns 'label' and perhaps 'client'."""
@@ -65,6 +70,7 @@ def load_arrays(path: Path, *, labelled: bool = True) -> StoredArrays:
             y = np.zeros(x.shape[:1])
             if labelled:
                 y = np.concatenate([file[name] for name in names[1::2]])
+            are_tensors = AS_THEY_ARE in file
             notes = (Note("The split 'val' is not used."),) if "val_images" in file else ()
     except InputError:
         raise
@@ -78,7 +84,7 @@ def load_arrays(path: Path, *, labelled: bool = True) -> StoredArrays:
             f"The inputs have shape {x.shape} and the labels {y.shape}. Give inputs "
             "[rows, ...], and one label (and one client, if any) for each row."
         )
-    return StoredArrays(x, y, client, sum(map(len, inputs[1:])), notes)
+    return StoredArrays(x, y, client, sum(map(len, inputs[1:])), notes, are_tensors)
 
 
 def _checked_names(path: Path) -> tuple[str, ...]:
@@ -102,18 +108,18 @@ def _checked_names(path: Path) -> tuple[str, ...]:
 
 def read_arrays(path: Path, spec: DataSpec) -> Dataset:
     """Read an .npz file: as a table if its rows are flat, and otherwise as images."""
-    x, y, client, test_rows, notes = stored = load_arrays(path)
+    x, y, client, test_rows, notes, are_tensors = stored = load_arrays(path)
     if spec.inputs == "integers" and (x.dtype.kind not in "iub" or x.min() < 0):
         raise InputError(
             f"The model takes whole numbers from 0, and x holds others ({x.dtype}). Convert it."
         )
-    if x.ndim == 2 and spec.inputs == "standardised":
+    if x.ndim == 2 and spec.inputs == "standardised" and not are_tensors:
         owners = "" if client is None else "client"
         spec = replace(spec, label_column="label", client_column=owners)
         return to_dataset([stored.as_sheet()], spec, test_rows)
-    is_scaled = x.dtype in (np.uint8, np.uint16, np.int16)
+    is_scaled = x.dtype in (np.uint8, np.uint16, np.int16) and not are_tensors
     if spec.inputs != "integers":
-        x = x[..., None] if x.ndim == 3 else x
+        x = x[..., None] if x.ndim == 3 and not are_tensors else x
         x = x if x.dtype == np.uint8 else x.astype(np.float32)
     return Dataset(
         x,

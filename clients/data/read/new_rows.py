@@ -78,6 +78,8 @@ def read_file(path: Path, spec: DataSpec, schema: Schema, *, labelled: bool) -> 
 
 def fit_images(x: Array, task: Task, spec: DataSpec) -> Array:
     """Return rows that are no table in the model's shape; grey images need no channel axis."""
+    if x.ndim == 4 and x.shape[1:] != task.shape == (*x.shape[2:], x.shape[1]):
+        x = np.moveaxis(x, 1, 3)  # PyTorch has the channels first
     x = all_resized(x, spec.image_size)
     if x.shape[1:] != task.shape and (*x.shape[1:], 1) != task.shape:
         raise InputError(f"The rows have shape {x.shape[1:]}. The model needs {task.shape}.")
