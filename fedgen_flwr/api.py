@@ -3,11 +3,13 @@
 import logging
 import os
 import shlex
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from clients.data.read import sources
+from clients.protocol.errors import InputError
 from fedgen_flwr.config.catalogue import BUILT_IN
 from fedgen_flwr.config.objects import reference_to
 from fedgen_flwr.config.recipes import Recipe, read_recipe
@@ -30,6 +32,7 @@ def run(
     engine: str = "local",
     nodes: int | None = None,
     progress: bool = True,
+    on_round: Callable[[dict[str, Any]], object] | None = None,
     **keys: Any,
 ) -> Results:
     """Run a study, and return its results.
@@ -39,6 +42,7 @@ def run(
         engine: 'local', 'ray', or the name of a Flower connection.
         nodes: Simulated nodes; by default one for each core or GPU.
         progress: Whether to show notes and a progress bar on standard error.
+        on_round: Is called in this process with each run's row of rounds.csv, once it is known.
         keys: Configuration keys, with underscores. A list sweeps a key. `dataset` may also be a
             DataFrame, a tuple (x, y) or (x, y, clients), a `FederatedDataset`, a PyTorch or Hugging
             Face `Dataset`, or a list with one for each client. `partition` may be a flwr-datasets
@@ -48,9 +52,12 @@ def run(
         InputError: The configuration or the data cannot work. Nothing was trained.
         RunError: The study could not go on. `resume` continues it.
     """
+    if not (on_round is None or callable(on_round)):
+        raise InputError(f"on_round={on_round!r} cannot be called. Give a function of one dict.")
     base = Recipe("", Keys({})) if recipe is None else read_recipe(recipe, migrate.recipe)
     keys = _as_text(keys, base.keys)
     watcher = TerminalWatcher(make_console(stderr=True)) if progress else Watcher()
+    watcher.on_round = on_round
     try:
         label = Path(recipe).stem if recipe and Path(recipe).stem != "config" else ""
         results = launch(replace(base, keys=base.keys.updated(keys)), engine, nodes, watcher, label)

@@ -43,7 +43,9 @@ def study_app(
     return server
 
 
-def submitted_app(raw: Mapping[str, Any], label: str, dictionary: bytes) -> ServerApp:
+def submitted_app(
+    raw: Mapping[str, Any], label: str, dictionary: bytes, with_rounds: bool
+) -> ServerApp:
     """Return the ServerApp of a bundle that `fedgen run` submits, which reports back in events.
 
     `dictionary` is the content of that key's file, which need not be on the server's machine.
@@ -62,7 +64,7 @@ def submitted_app(raw: Mapping[str, Any], label: str, dictionary: bytes) -> Serv
                 keys = keys.updated(
                     {"dictionary": in_memory.store_file(dictionary, "toml", folder)}
                 )
-            study_app(keys, EventWatcher(), label)(grid, context)
+            study_app(keys, EventWatcher(with_rounds=with_rounds), label)(grid, context)
         except Exception as error:
             known = isinstance(error, InputError | RunError)
             EventWatcher.emit(

@@ -3,7 +3,10 @@
 import json
 import logging
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from clients.protocol.errors import Note
 from fedgen_flwr.results.summary import Summary
@@ -13,8 +16,13 @@ _log = logging.getLogger("fedgen")
 
 
 class Watcher:
-    """Is told what happens. This one passes notes to the logger 'fedgen' and ignores the rest."""
+    """Is told what happens. This one passes notes to the logger 'fedgen' and ignores the rest.
 
+    Attributes:
+        on_round: If set, it is called with each new row of rounds.csv, of every run.
+    """
+
+    on_round: Callable[[dict[str, Any]], object] | None = None
     folder: Path | None = None
     outcome: tuple[Path, Summary]
 
@@ -43,8 +51,9 @@ class Watcher:
 class EventWatcher(Watcher):
     """Prints a line of JSON for each event, which `fedgen run` reads from Flower's log."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, with_rounds: bool = False) -> None:
         self._last_progress = 0.0
+        self.on_round = partial(self.emit, "on_round") if with_rounds else None
 
     @staticmethod
     def emit(kind: str, *arguments: object) -> None:

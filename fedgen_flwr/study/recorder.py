@@ -34,7 +34,7 @@ from fedgen_flwr.study.reporter import reporting
 from fedgen_flwr.study.results import Results
 from fedgen_flwr.study.resuming import keys_to_resume, keys_to_run_anew, require_same_data
 from fedgen_flwr.study.stacking import cut_into_stacks
-from fedgen_flwr.study.tables import labels_of, to_part
+from fedgen_flwr.study.tables import keys_of_run, labels_of, latest_rounds, to_part
 from fedgen_flwr.study.tensorboard import TensorBoardLog
 from strategies.data_summary import DataSummary
 from strategies.federation import Federation, Timeouts
@@ -269,16 +269,17 @@ class RecordedStudy(Recording):
         )
 
     def on_round(self, stack: Stack) -> None:
-        round_, history = stack.progress.exchanges, stack.progress.runs[0].history
+        round_ = stack.progress.exchanges
         if self._planner.tuned:
             tuning.give_up_poor_candidates(self._entries, stack)
         is_single = self._summary["runs_planned"] == 1 and not self._planner.tuned
-        only_run = is_single and not self._entries[0].extra
-        is_new = history and history[-1]["round"] == round_ - 1
-        if only_run and is_new and _is_milestone(history, stack.rounds):
-            self._watcher.round(history[-1], stack.plans[0].run.task.target.risk)
-        if self._board:
-            self._board.add_round(self.folder.path, self._entries, stack)
+        for entry, figures in latest_rounds(self._entries, stack):
+            if is_single and _is_milestone(stack.progress.runs[0].history, stack.rounds):
+                self._watcher.round(figures, entry.plan.run.task.target.risk)
+            if self._board:
+                self._board.add(self.folder.path, entry, figures)
+            if self._watcher.on_round:
+                self._watcher.on_round(keys_of_run(entry) | figures)
         self._work_done += self._work(round_, round_)
         share = min(self._work_done / max(self._work_total, 1), 1)
         self._watcher.progress(share)

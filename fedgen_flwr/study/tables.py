@@ -111,7 +111,17 @@ def _contraction_rows(entries: Sequence[Entry]) -> Iterator[dict[str, float]]:
 
 def labels_of(entries: Sequence[Entry]) -> pd.DataFrame:
     """Return the columns with which every table begins."""
-    return pd.DataFrame([_keys(entry) for entry in entries])
+    return pd.DataFrame([keys_of_run(entry) for entry in entries])
+
+
+def latest_rounds(
+    entries: Sequence[Entry], stack: Stack
+) -> Iterator[tuple[Entry, dict[str, float]]]:
+    """Yield each of the study's own runs that the latest exchange has scored, with its figures."""
+    for entry, run in zip(entries, stack.progress.runs, strict=True):
+        is_new = run.history and run.history[-1]["round"] == stack.progress.exchanges - 1
+        if is_new and not entry.extra:
+            yield entry, run.history[-1]
 
 
 def _candidate_row(entry: Entry) -> dict[str, Any]:
@@ -132,7 +142,8 @@ def _status(run: RunProgress, otherwise: str) -> str:
     return "diverged" if run.failure else otherwise
 
 
-def _keys(entry: Entry) -> dict[str, Any]:
+def keys_of_run(entry: Entry) -> dict[str, Any]:
+    """Return what tells a run from the others: its swept keys, its trial and its number."""
     run = entry.plan.run
     repeat = {"repeat": run.repeat} if entry.setting.config.repeats > 1 else {}
     return {**entry.setting.labels, "trial": run.trial, **repeat, "run": entry.number}

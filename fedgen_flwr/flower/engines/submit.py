@@ -26,7 +26,7 @@ _RECONNECT_SECONDS = 120
 _SERVER_MODULE = """\
 from fedgen_flwr.flower.server import submitted_app
 
-app = submitted_app({keys!r}, {label!r}, {dictionary!r})
+app = submitted_app({keys!r}, {label!r}, {dictionary!r}, {with_rounds})
 """
 
 
@@ -49,7 +49,7 @@ def no_proxy_for_loopback() -> dict[str, str]:
     return {"no_proxy": direct, "NO_PROXY": direct}
 
 
-def write_bundle(folder: Path, keys: Keys, label: str) -> None:
+def write_bundle(folder: Path, keys: Keys, label: str, *, with_rounds: bool) -> None:
     """Write a Flower app that runs the installed FedGen, with the user's own modules beside it."""
     folder.mkdir()
     components = {"serverapp": "fedgen_server:app", "clientapp": "fedgen_flwr.client_app:app"}
@@ -65,7 +65,9 @@ def write_bundle(folder: Path, keys: Keys, label: str) -> None:
     }
     (folder / "pyproject.toml").write_text(tomli_w.dumps(project), "utf-8")
     dictionary = keys.first.dictionary and Path(keys.first.dictionary).expanduser().read_bytes()
-    module = _SERVER_MODULE.format(keys=keys.flat(), label=label, dictionary=dictionary or b"")
+    module = _SERVER_MODULE.format(
+        keys=keys.flat(), label=label, dictionary=dictionary or b"", with_rounds=with_rounds
+    )
     (folder / "fedgen_server.py").write_text(module, "utf-8")
     in_files = set(keys.references()) - set(without_a_file(keys))
     for module in {re.split(r"[.:]", reference)[0] for reference in in_files}:
@@ -96,7 +98,7 @@ class Submission:
         """Submit the study, and return when it has finished."""
         with TemporaryDirectory() as scratch:
             bundle = Path(scratch, "fedgen-study")
-            write_bundle(bundle, keys, label)
+            write_bundle(bundle, keys, label, with_rounds=bool(self._watcher.on_round))
             if self._follow("run", str(bundle), self._connection, "--stream", *options):
                 return
         if not self._run_id:
