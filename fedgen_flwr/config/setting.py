@@ -68,6 +68,7 @@ class Setting:
         model, history: What a node says of the model, and what the first model may have seen.
             The planner fills these in, and the `candidates`.
         candidates: Among how many settings `tune` picks. The pick depends on the training rows.
+        stage: How often the study had been extended when the setting joined it.
     """
 
     config: Config
@@ -86,6 +87,7 @@ class Setting:
     model: ModelInfo = field(default_factory=lambda: ModelInfo(Layout(0), ""))
     history: History = field(default_factory=History)
     candidates: int = 1
+    stage: int = 0
 
     @property
     def all_rows(self) -> bool:

@@ -76,7 +76,10 @@ def picks_block(records: Sequence[Record]) -> Block:
     ]
     lines = ["Each trial picks anew, on validation rows that no error above counts."]
     if any(record["edge"] for record in records):
-        lines.append("Where most picks lie at an edge of the grid, try values beyond that edge.")
+        lines.append(
+            "Where most picks lie at an edge of the grid, try values beyond that edge: give "
+            "`fedgen resume` the key with its stored values and the new ones."
+        )
     return table("Tuning", rows, *lines)
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import operator
 import shlex
 import shutil
 import time
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import count
+from itertools import accumulate, count
 from pathlib import Path
 from typing import Any
 
@@ -201,6 +202,12 @@ class Folder:
 
     def add_part(self, part: Part) -> None:
         """Store a finished stack, which makes the checkpoint obsolete."""
+        number = max((int(path.stem) for path in self._parts()), default=-1) + 1
+        self.write_part(self.path / f"parts/{number:06d}.safetensors", part)
+        (self.path / "checkpoint.safetensors").unlink(missing_ok=True)
+
+    def write_part(self, path: Path, part: Part) -> None:
+        """Write a part's file."""
         blobs = {
             f"table/{name}": table.to_parquet(index=False) for name, table in part.tables.items()
         }
@@ -213,11 +220,27 @@ class Folder:
         }
         if part.last_models is not None:
             tensors["last_models"] = part.last_models
-        number = max((int(path.stem) for path in self._parts()), default=-1) + 1
-        write_atomically(
-            self.path / f"parts/{number:06d}.safetensors", safetensors.numpy.save(tensors)
-        )
-        (self.path / "checkpoint.safetensors").unlink(missing_ok=True)
+        write_atomically(path, safetensors.numpy.save(tensors))
+
+    def stored_parts(self) -> Iterator[tuple[Path, Part]]:
+        """Yield each part of a folder in today's format, with its file."""
+        for path in self._parts():
+            with _opened(path) as file:
+                tensors = {name: file.get_tensor(name) for name in set(file.keys())}
+                cards = accumulate(migrate.cards_in_part(file), operator.or_)
+                part = Part(
+                    runs=tuple(tensors["runs"].tolist()),
+                    tables={
+                        name.removeprefix("table/"): pd.read_parquet(io.BytesIO(blob.tobytes()))
+                        for name, blob in tensors.items()
+                        if name.startswith("table/")
+                    },
+                    modelled=tuple(tensors["modelled"].tolist()),
+                    models=tensors["models"],
+                    cards=tuple(map(card_from, cards)),
+                    last_models=tensors.get("last_models"),
+                )
+            yield path, part
 
     def _parts(self) -> list[Path]:
         return sorted((self.path / "parts").glob("[0-9]*.safetensors"))

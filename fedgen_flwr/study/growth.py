@@ -1,6 +1,7 @@
 """A study that was extended by more values, in stages. Its stored runs keep their numbers."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 from clients.protocol.errors import InputError
@@ -25,6 +26,15 @@ def in_order_of_numbers(
         for trial in range(stage[0].config.trials):
             yield from ((trial, at) for at in places if (trial, at) not in done)
             done.update((trial, at) for at in places)
+
+
+def with_stages(stages: Sequence[Sequence[Setting]]) -> list[Setting]:
+    """Return the last stage's settings, each with the first stage that had it."""
+    earlier = [set(map(_identity, stage)) for stage in stages[:-1]]
+    return [
+        replace(setting, stage=sum(_identity(setting) not in known for known in earlier))
+        for setting in stages[-1]
+    ]
 
 
 def _identity(setting: Setting) -> frozenset[tuple[str, object]]:

@@ -103,8 +103,8 @@ class Planner:
         self._met = first.clients_met(self.setup, self.data.clients)
         self.tasks = Tasks(federation, self.setup, first.card, configs)
         self._refuse_many_runs()
-        stages = [settings_of(old) for old in earlier]
-        order = list(growth.in_order_of_numbers([*stages, self.settings]))
+        stages = [*map(settings_of, earlier), self.settings]
+        order, self.settings = list(growth.in_order_of_numbers(stages)), growth.with_stages(stages)
         self.settings = self._inspected(timed=timed)
         self.entries = list(self._entries(order))
         privacy.require_budgets(self.entries, self.data)

@@ -36,6 +36,7 @@ from fedgen_flwr.study.resuming import keys_to_resume, keys_to_run_anew, require
 from fedgen_flwr.study.stacking import cut_into_stacks
 from fedgen_flwr.study.tables import keys_of_run, labels_of, latest_rounds, to_part
 from fedgen_flwr.study.tensorboard import TensorBoardLog
+from fedgen_flwr.study.widening import allow_for_new_rivals
 from strategies.data_summary import DataSummary
 from strategies.federation import Federation, Timeouts
 from strategies.stack import Stack
@@ -252,6 +253,8 @@ class RecordedStudy(Recording):
         self.folder.write_stages(self._stages)
         if len(self._stages) > 1:
             self.folder.write_labels(labels_of(planner.in_sweep_order()))
+            if planner.tuned:
+                allow_for_new_rivals(self.folder, planner.entries)
         self.folder.write_config(keys)
         self._begun = True
         for note in [*opening_notes(planner, pending), *doubts]:

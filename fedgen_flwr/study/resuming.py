@@ -70,11 +70,6 @@ def _adds(key: str, values: tuple[object, ...], stored: Keys) -> bool:
             f"{key}={asked} differs from this study's {had}. To add to the study, name the stored "
             f"values too: {key}={both}."
         )
-    if key in map(str.strip, stored.first.tune.replace("_", "-").split(",")):
-        raise InputError(
-            f"{key} was tuned, and other candidates would change the stored picks. Start a new "
-            f"study with {key}={asked}."
-        )
     return True
 
 

@@ -73,10 +73,14 @@ def as_candidates(entries: Sequence[Entry], tuned: Sequence[str]) -> Iterator[En
 
 
 def _comparable(rivals: Sequence[Entry]) -> Iterator[list[Entry]]:
-    """Group the rivals that are equally far after a round, and fit in one stack."""
+    """Group the rivals that are equally far after a round, and fit in one stack.
+
+    Those that widen a grid come after the others have ended, so they race among themselves.
+    """
     alike: dict[object, list[Entry]] = defaultdict(list)
     for entry in rivals:
-        alike[entry.kind(by_features=True), entry.plan.R, entry.plan.run.rounds].append(entry)
+        rounds = entry.plan.R, entry.plan.run.rounds
+        alike[entry.kind(by_features=True), rounds, entry.setting.stage].append(entry)
     for entries in alike.values():
         count = math.ceil(len(entries) / _LARGEST_GROUP)
         yield from (entries[first::count] for first in range(count))

@@ -6,6 +6,7 @@ from scipy import stats
 
 import fedgen_flwr
 from fedgen_flwr import InputError
+from strategies.stack import Stack
 from tests.fedgen_flwr.study.test_resume import assert_same, interrupt_after, resume
 from tests.support import HOSPITALS, command, models, patients, run, small
 
@@ -50,10 +51,27 @@ def test_auto_resolves_for_the_new_settings_as_it_would_have():
 def test_a_tuned_study_takes_one_more_method():
     keys = {"model": "logistic", "K": 4, "R": 12, "lr": [1e-4, 0.01, 0.1], "tune": "lr"}
     run(**keys, trials=2)
-    with pytest.raises(InputError, match="lr was tuned"):
-        resume(lr=[1e-4, 0.01, 0.1, 1])
     grown = resume(strategy="fedavg,scaffold")
     assert_same_but_for_numbers(grown, run(**keys, trials=2, strategy="fedavg,scaffold"))
+
+
+@pytest.mark.parametrize("own_data", [False, True])
+def test_a_tuned_grid_is_widened_without_training_its_candidates_again(own_data, monkeypatch):
+    keys = {"features": 0, "R": 2, "trials": 2, "tune": "lr", "update_noise": 0.01}
+    keys |= HOSPITALS | {"dataset": patients()} if own_data else {"K": 4, "unseen": 2}
+    grid = [1e-6, 0.03, 3e-4, 50]
+    before = run(**keys, lr=grid[:2]).candidates
+    stacks, begin = [], Stack.begin
+    monkeypatch.setattr(
+        Stack, "begin", lambda self, *rest: stacks.append(self) or begin(self, *rest)
+    )
+    grown = resume(lr=grid)
+    assert {plan.run.training.lr for stack in stacks for plan in stack.plans} == {3e-4, 50}
+    assert set(grown.runs["run"]) & set(before["run"])  # whose stored bounds had to widen
+    at_once = run(**keys, lr=grid)
+    assert_same_but_for_numbers(grown, at_once)
+    assert grown.model().card.picked_from == at_once.model().card.picked_from == 4
+    assert len(resume(grown.path, trials=3).runs) == 3
 
 
 def test_an_interrupted_extension_goes_on(monkeypatch):
