@@ -24,7 +24,16 @@ from clients.protocol.plugins import arguments_for, load_factory
 
 _MANY_INPUTS = 1000
 """With more inputs, the usual step size of `mlp` is too large."""
+_SMALL_IMAGE = 16 * 16
 _RESNET = Family(defaults={"batch-size": 128, "lr": 0.1, "weight-decay": 5e-4}, needs_torch=True)
+
+
+def _usual_mlp(keys: Keys, data: DataFacts) -> dict[str, float]:
+    if (inputs := math.prod(data.shape)) > _MANY_INPUTS:
+        return {"lr": 0.01}
+    # The user's images are scaled by constants, so they are not centred as MNIST's are.
+    are_own_images = data.is_own and len(data.shape) == 3
+    return {"lr": 0.03} if are_own_images and inputs > _SMALL_IMAGE else {}
 
 
 def _private_mlp(keys: Keys, data: DataFacts) -> PrivateSteps:
@@ -38,7 +47,7 @@ _NETWORKS = {
     "mlp": Family(
         "a multilayer perceptron",
         defaults={"epochs": 20, "batch-size": 10, "lr": 0.1},
-        defaults_for=lambda _, data: {"lr": 0.01} if math.prod(data.shape) > _MANY_INPUTS else {},
+        defaults_for=_usual_mlp,
         needs_torch=True,
         gets_baselines=True,
         private_steps=_private_mlp,

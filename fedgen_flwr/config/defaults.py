@@ -174,9 +174,8 @@ TABLE = {
     "gamma": Default("1 / inputs" + _ON_A_TABLE),
     "row-clip": Default("[the model's own](privacy.md#defaults)"),
     "lr": Default(
-        "{}. It is 0.001 under Adam, and for `mlp` 0.01 above 1,000 inputs"
-        + _ON_A_TABLE
-        + _PRIVATE,
+        "{}. It is 0.001 under Adam. For `mlp` it is 0.01 above 1,000 inputs, and below that 0.03 "
+        "on your own images of more than 256 values" + _ON_A_TABLE + _PRIVATE,
         _lr,
     ),
     "augment": Default(
