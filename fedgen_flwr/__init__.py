@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from clients.protocol.statistic import Reveals, Sample, Statistic
     from fedgen_flwr.api import resume, run
     from fedgen_flwr.flower.measured.app import measured
-    from fedgen_flwr.flower.measured.client import measuring_mod, rows_to_score
+    from fedgen_flwr.flower.measured.client import measuring_mod, rows_to_score, rows_to_train
     from fedgen_flwr.flower.own_app import make_client_app, make_strategy
     from fedgen_flwr.study.results import Results, compare, load
 
@@ -47,14 +47,14 @@ _HOMES = {
     "fedgen_flwr.api": ("resume", "run"),
     "fedgen_flwr.flower.own_app": ("make_client_app", "make_strategy"),
     "fedgen_flwr.flower.measured.app": ("measured",),
-    "fedgen_flwr.flower.measured.client": ("measuring_mod", "rows_to_score"),
+    "fedgen_flwr.flower.measured.client": ("measuring_mod", "rows_to_score", "rows_to_train"),
     "fedgen_flwr.study.results": ("Results", "compare", "load"),
 }
 __all__ = [
     "Algorithm", "Array", "Arrays", "Draw", "Family", "Fault", "InputError", "Job", "Layout",
     "Learner", "LocalRule", "Metric", "Results", "Reveals", "Round", "RunError", "Sample", "Shard",
     "Statistic", "Task", "Training", "Update", "__version__", "compare", "load", "make_client_app",
-    "make_strategy", "measured", "measuring_mod", "resume", "rows_to_score", "run",
+    "make_strategy", "measured", "measuring_mod", "resume", "rows_to_score", "rows_to_train", "run",
 ]  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """`measured`: FedGen's results for a Flower app that trains by itself."""
 
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -17,6 +18,7 @@ from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.measured.grid import MeasuringGrid
 from fedgen_flwr.flower.measured.record import Record
 from fedgen_flwr.flower.measured.scoring import Scorer
+from fedgen_flwr.flower.measured.shards import Shards
 from fedgen_flwr.flower.server import LogWatcher
 
 
@@ -24,6 +26,7 @@ def measured(
     app: ServerApp,
     unseen: int | float = 0,
     *,
+    shards: bool | int = False,
     accuracy: str = "",
     metrics: Sequence[str] = (),
     model: str = "",
@@ -36,6 +39,8 @@ def measured(
 
     Args:
         unseen: How many nodes, or what share of them, to keep out of the training.
+        shards: Whether each client trains on its shard r alone in round r. It then calls
+            `rows_to_train`. If the app has a loop of its own, give its number of rounds.
         accuracy: The metric of the app's `evaluate` that is its accuracy. By default the one with
             'acc' in its name; if there is none, the risk is the app's loss.
         metrics: Further metrics of that `evaluate`, which are reported under their own names. If
@@ -49,19 +54,24 @@ def measured(
     keys = Keys.parse({"unseen": unseen, "name": name, "output-dir": output_dir, "delta": delta})
     if isinstance(keys.first.unseen, str):
         raise InputError(f"unseen={unseen!r} is not allowed here. Give a count or a share.")
+    if not isinstance(shards, int) or shards < 0:
+        raise InputError(f"shards={shards!r} is not allowed. Give True, or the number of rounds.")
     wrapper = ServerApp()
 
     @wrapper.main()
     def main(grid: Grid, context: Context) -> None:
         record = Record(keys, LogWatcher(), "app")
-        record.describe_app(context.run_config)
+        record.describe_app(context.run_config, has_shards=bool(shards))
+        limit = Shards(0 if shards is True else shards) if shards else None
         named = split_names(metrics) if isinstance(metrics, str) else tuple(metrics)
-        scorer = Scorer(grid, accuracy, named, timeout, record.tell)
+        scorer = Scorer(grid, accuracy, named, timeout, record.tell, limit)
         measurement = _Measurement(grid, unseen, model, scorer, record)
         with record.recording():
             measurement.grid.draw_unseen()
             with _last_model_shown_to(measurement.grid):
                 app(measurement.grid, context)
+            if limit:
+                limit.require_kept()
             if measurement.grid.scored < measurement.grid.round:
                 record.tell(warning(_LAST_MODEL_MISSED))
 
@@ -80,7 +90,7 @@ class _Measurement:
     def __init__(
         self, grid: Grid, unseen: int | float, model_key: str, scorer: Scorer, record: Record
     ) -> None:
-        self.grid = MeasuringGrid(grid, unseen, model_key, self)
+        self.grid = MeasuringGrid(grid, unseen, model_key, self, scorer.shards)
         self._scorer, self._record, self._has_global_model = scorer, record, True
 
     def on_no_model(self, reason: str) -> None:
@@ -101,6 +111,16 @@ class _Measurement:
             self._record.skip_round(round_, repr(error))
 
 
+def _count_shards(
+    grid: MeasuringGrid, loop: Callable[..., Any], /, *args: Any, **named: Any
+) -> None:
+    """Have as many shards as one of Flower's loops is called with rounds."""
+    if grid.shards and not grid.shards.count:
+        call = inspect.signature(loop).bind(*args, **named)
+        call.apply_defaults()
+        grid.shards.count = call.arguments["num_rounds"]
+
+
 @contextmanager
 def _last_model_shown_to(grid: MeasuringGrid) -> Iterator[None]:
     """Catch the model that Flower's loops end with. Unless it is evaluated, no message has it."""
@@ -108,11 +128,13 @@ def _last_model_shown_to(grid: MeasuringGrid) -> Iterator[None]:
 
     def start_and_score(strategy: Strategy, *arguments: Any, **options: Any) -> Any:
         grid.model_key = grid.model_key or getattr(strategy, "arrayrecord_key", "")
+        _count_shards(grid, start, strategy, *arguments, **options)
         result = start(strategy, *arguments, **options)
         grid.score_model(result.arrays)
         return result
 
     def fit_and_score(server: Server, *arguments: Any, **options: Any) -> Any:
+        _count_shards(grid, fit, server, *arguments, **options)
         history = fit(server, *arguments, **options)
         grid.score_model(parameters_to_arrayrecord(server.parameters, keep_input=True))
         return history

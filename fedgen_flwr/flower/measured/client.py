@@ -1,43 +1,72 @@
 """The client's side of a measured app. Keep its imports light."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
+
+from clients.protocol.arrays import Array
+from clients.protocol.errors import InputError
+from clients.protocol.messages import receipt
+from fedgen_flwr.flower.measured import cutting
 
 T = TypeVar("T")
 HELD_OUT, TRAINING = "fedgen-held-out", "fedgen-training"
 """The group ids of FedGen's own messages, by the rows that they ask to be scored."""
 RECORD = "fedgen"
 
-_asked: ContextVar[dict[str, str] | None] = ContextVar("fedgen", default=None)
+"""The record in which FedGen names shards to a client, and in which the client's mod answers."""
+
+
+@dataclass
+class _Exchange:
+    """What FedGen has asked of the app's handler that is running, and what that has done.
+
+    Attributes:
+        rows: The message's group id, if it is one of FedGen's own.
+        shards, count: Which of how many shards to train on or to score; none for all rows.
+        answer: What the mod adds to the reply.
+    """
+
+    rows: str
+    shards: Sequence[int]
+    count: int
+    state: RecordDict
+    answer: dict[str, Any] = field(default_factory=dict)
+
+
+_exchange: ContextVar[_Exchange | None] = ContextVar("fedgen", default=None)
 
 
 def measuring_mod(
     message: Message, context: Context, call_next: Callable[[Message, Context], Message]
 ) -> Message:
-    """A Flower mod that lets `measured` ask for the risk on the training rows.
+    """A Flower mod that lets `measured` ask for the risk on the training rows, and name shards.
 
-    It leaves the app's own messages alone.
+    Without shards it leaves the app's own messages alone.
     """
-    if (rows := message.metadata.group_id) not in (HELD_OUT, TRAINING):
+    rows = message.metadata.group_id if message.metadata.group_id in (HELD_OUT, TRAINING) else ""
+    asked: Any = message.content.get(RECORD, {})
+    if not (rows or asked):
         return call_next(message, context)
-    exchange = {"asked": rows, "given": ""}
-    token = _asked.set(exchange)
+    exchange = _Exchange(rows, asked.get("shards", ()), asked.get("count", 0), context.state)
+    token = _exchange.set(exchange)
     keeps_arrays = rows == HELD_OUT and bool(context.state.array_records)
     try:
         without = _without_state(message, context, call_next) if keeps_arrays else None
         reply = call_next(message, context)
+    except InputError as error:  # Flower's strategies would go on without this client
+        reply, exchange.answer["refusal"] = Message(RecordDict(), reply_to=message), str(error)
     finally:
-        _asked.reset(token)
+        _exchange.reset(token)
     if reply.has_content():
         name = context.node_config.get("name", context.node_config.get("partition-id", ""))
         personal = "yes" if keeps_arrays and without != _numbers(reply) else ""
         reply.content[RECORD] = ConfigRecord(
-            {"name": str(name), "given": exchange["given"], "personal": personal}
+            {"name": str(name), "personal": personal} | exchange.answer
         )
     return reply
 
@@ -66,8 +95,38 @@ def _numbers(reply: Message) -> object:
 
 
 def rows_to_score(training: T, held_out: T) -> T:
-    """Return `held_out`, or `training` when FedGen asks for those. Call it in your `evaluate`."""
-    if (exchange := _asked.get()) is None:
+    """Return `held_out`, or `training` when FedGen asks for those. Call it in your `evaluate`.
+
+    Under `shards`, give it all training rows. It keeps those that have trained.
+    """
+    if (exchange := _exchange.get()) is None or not exchange.rows:
         return held_out
-    exchange["given"] = exchange["asked"]
-    return training if exchange["asked"] == TRAINING else held_out
+    exchange.answer["given"] = exchange.rows
+    if exchange.rows == HELD_OUT:
+        return held_out
+    if not exchange.shards:
+        return training
+    return cutting.take(training, _positions(training, exchange), for_scoring=True)
+
+
+def rows_to_train(training: T) -> T:
+    """Return this round's shard of your training rows, if `measured` has `shards`; or else all.
+
+    Call it in your `train`, with a DataLoader, a Dataset, an array or a tuple of arrays.
+    """
+    if (exchange := _exchange.get()) is None or exchange.rows:
+        return training
+    positions = _positions(training, exchange)
+    exchange.answer |= {"rows": cutting.count_rows(training), "receipt": list(receipt(positions))}
+    return cutting.take(training, positions)
+
+
+def _positions(training: object, exchange: _Exchange) -> Array:
+    """Return the rows of the shards that were named, if they are the same rows as last time."""
+    mark = ConfigRecord({"order": cutting.mark_of_order(training)})  # it stays on the node
+    if exchange.state.setdefault(RECORD, mark) != mark:
+        raise InputError(
+            "its training rows differ from one call to the next, so its shards would overlap. "
+            "Split them with a fixed seed, and give rows_to_train and rows_to_score the same rows."
+        )
+    return cutting.positions_in(exchange.shards, exchange.count, cutting.count_rows(training))

@@ -13,6 +13,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
 from clients.protocol.errors import InputError, listing
+from fedgen_flwr.flower.measured.shards import Shards
 
 SETTLING_SECONDS = 5.0
 """Nodes register one by one. The unseen are drawn once no new one has come for so long."""
@@ -30,7 +31,7 @@ class Listener(Protocol):
 
 
 class MeasuringGrid(Grid):
-    """Passes an app's messages on unchanged, and tells the listener once of each round's model.
+    """Passes an app's messages on, and tells the listener once of each round's model.
 
     The older API sends from many threads, which wait while the listener runs.
 
@@ -40,11 +41,19 @@ class MeasuringGrid(Grid):
         trained_now: Those that have trained in the latest round.
         bytes_sent: The arrays and raw bytes of the training messages and their replies.
         model_key: Which of a message's ArrayRecords is the model, if that is known.
+        shards: If set, it adds a record to each training message, and audits the reply.
     """
 
-    def __init__(self, grid: Grid, unseen: int | float, model_key: str, listener: Listener) -> None:
+    def __init__(
+        self,
+        grid: Grid,
+        unseen: int | float,
+        model_key: str,
+        listener: Listener,
+        shards: Shards | None,
+    ) -> None:
         self._grid, self._wanted, self._listener = grid, unseen, listener
-        self.model_key = model_key
+        self.model_key, self.shards = model_key, shards
         self.round = self.scored = self.bytes_sent = 0
         self.trained: set[int] = set()
         self.unseen: set[int] = set()
@@ -157,6 +166,8 @@ class MeasuringGrid(Grid):
             self._group, self._server_round = group, server_round
             self._first_digest = self._digest(content)
         self._asked_now |= nodes
+        if self.shards:
+            self.shards.assign(messages, self.round)
 
     def score_model(self, arrays: ArrayRecord) -> None:
         """Have this scored as the latest round's model, unless one has been."""
@@ -166,6 +177,8 @@ class MeasuringGrid(Grid):
             self._score()
 
     def _score(self) -> None:
+        if self.shards:
+            self.shards.require_kept()
         if self._template and self.scored < self.round:
             self.scored = self.round
             self._listener.on_model(*self._template)
@@ -173,6 +186,8 @@ class MeasuringGrid(Grid):
     def _incoming(self, replies: list[Message]) -> list[Message]:
         with self._lock:
             for reply in (r for r in replies if _is(r, "train") and r.has_content()):
+                if self.shards:
+                    self.shards.audit(reply)
                 self.bytes_sent += _bytes_in(reply)
                 # Secure aggregation also trades keys in such messages, before any model is sent.
                 if (node := reply.metadata.src_node_id) in self._asked_now:

@@ -61,9 +61,11 @@ class Record(Recording):
         self._clients: Sequence[ClientAnswer] = ()
         self._lost = 0
 
-    def describe_app(self, run_config: Mapping[str, Any]) -> None:
+    def describe_app(self, run_config: Mapping[str, Any], *, has_shards: bool) -> None:
         """Keep the app's own keys, by which `compare` tells runs apart."""
         self._summary["run_config"] = dict(run_config)
+        if has_shards:
+            self._summary["foreign"]["shards"] = "audited"
 
     def add_round(
         self, round_: int, clients: Sequence[ClientAnswer], bytes_sent: int, lost: int = 0

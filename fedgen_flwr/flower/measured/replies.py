@@ -58,6 +58,8 @@ def read_score(reply: Message | None, accuracy: str, metrics: tuple[str, ...] = 
         raise UnusableError(
             f"failed to evaluate ({error_of(reply)}). Give it an evaluate that works"
         )
+    if refusal := from_mod(reply, "refusal"):
+        raise UnusableError(f"could not be scored, as {refusal.removesuffix('.')}")
     numbers = {k: float(v) for k, v in reported(reply).items() if isinstance(v, int | float)}
     rows = next((numbers[name] for name in _COUNTS if name in numbers), 0)
     if not rows >= 1:
@@ -84,3 +86,9 @@ def read_score(reply: Message | None, accuracy: str, metrics: tuple[str, ...] = 
         )
     is_other = _OTHER_MEASURES.search(names[0])
     return Score(1 - value, int(rows), f"1 − {names[0]}" if is_other else ERROR_RATE, further)
+
+
+def name_in(reply: Message | None) -> str:
+    """Return what a client's mod calls it, or ''."""
+    name = from_mod(reply, "name") or ""
+    return f"client {name}" if name.isdigit() else name

@@ -10,7 +10,8 @@ from flwr.serverapp import Grid
 from clients.protocol.errors import Note, warning
 from fedgen_flwr.flower.measured.client import HELD_OUT, TRAINING
 from fedgen_flwr.flower.measured.figures import ClientAnswer
-from fedgen_flwr.flower.measured.replies import Score, UnusableError, from_mod, read_score
+from fedgen_flwr.flower.measured.replies import Score, UnusableError, from_mod, name_in, read_score
+from fedgen_flwr.flower.measured.shards import Shards
 
 _ADD_THE_HOOK = "Give its ClientApp fedgen_flwr.measuring_mod, and call rows_to_score in evaluate."
 
@@ -24,6 +25,7 @@ class Scorer:
     metrics: tuple[str, ...]
     timeout: float
     tell: Callable[[Note], None]
+    shards: Shards | None
 
     def __post_init__(self) -> None:
         self._names: dict[int, str] = {}
@@ -34,8 +36,8 @@ class Scorer:
         """Send an evaluation's `content`, and return the scores of the clients that gave one."""
         replies = self._ask(content, kind, [*trained, *unseen], HELD_OUT)
         for node, reply in replies.items():
-            if name := from_mod(reply, "name"):
-                self._names[node] = f"client {name}" if name.isdigit() else name
+            if name := name_in(reply):
+                self._names[node] = name
         held = self._usable(replies)
         hooked = [node for node in trained if node in held and from_mod(replies[node], "given")]
         lacking = [node for node in trained if node in held and node not in hooked]
@@ -68,6 +70,11 @@ class Scorer:
         self, content: RecordDict, kind: str, nodes: list[int], rows: str
     ) -> dict[int, Message | None]:
         messages = [Message(copy.deepcopy(content), node, kind, group_id=rows) for node in nodes]
+        if self.shards and rows == TRAINING:
+            for message in messages:
+                message.content = self.shards.to_score(
+                    message.content, message.metadata.dst_node_id
+                )
         replies = self.grid.send_and_receive(messages, timeout=self.timeout) if nodes else ()
         # A dead node's error names another source, so replies go by the message that they answer.
         by_id = {reply.metadata.reply_to_message_id: reply for reply in replies}
