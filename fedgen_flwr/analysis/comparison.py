@@ -35,6 +35,7 @@ def side_by_side(studies: Sequence[StoredStudy]) -> pd.DataFrame:
             "of one kind."
         )
     groups, records = list(_pooled(studies)), []
+    has_shards = any(study.foreign.get("shards") for study in studies)
     first, _, first_keys, first_sweep = groups[0]
     figures = [f for f in COMPARED if all(f in study.sweep.figures for study in studies)]
     on_test_splits = [s.sweep.runs for s in studies if s.config.get("population") == "test"]
@@ -60,6 +61,7 @@ def side_by_side(studies: Sequence[StoredStudy]) -> pd.DataFrame:
                 {
                     "study": name,
                     "setting": label(labels | keys),
+                    **({"R": setting.value_of("R")} if has_shards else {}),
                     "versus": versus,
                     "paired": paired,
                     **as_columns(estimates),
@@ -80,7 +82,9 @@ def _pooled(
     for study in studies:
         config = study.summary.get("run_config", {})
         others = {key: value for key, value in config.items() if not _SEED.search(key)}
-        key = (tuple(sorted(others.items())), study.config.get("unseen"))
+        key: tuple[object, ...] = (tuple(sorted(others.items())), study.config.get("unseen"))
+        if study.foreign.get("shards"):
+            key += (study.sweep.value_of("R"),)
         is_new_seed = all(other.summary["run_config"] != config for other in alike[key])
         alike[key if others != config and is_new_seed else id(study)].append(study)
     groups = sorted(filter(None, alike.values()), key=lambda own: studies.index(own[0]))

@@ -114,6 +114,8 @@ def trained_model(results: StoredStudy, row: "pd.Series[Any]") -> str:
 def _foreign_description(results: StoredStudy, row: "pd.Series[Any]") -> str:
     after = f"after round {row['rounds']} with {row['K']} clients"
     what = f"The model is the app's own, {after}."
+    if results.foreign.get("shards"):
+        what += " Each round trained on another shard of the clients' rows, as their receipts show."
     if results.foreign["source"] == "weights":
         weights, data = (PurePath(results.config[key]).name for key in ("init", "dataset"))
         what = f"The model is {results.config['model']} with {weights}, scored on all of {data}."

@@ -89,7 +89,7 @@ def studies_block(records: Sequence[Record], say: Amounts) -> Block:
     for record in records:
         how = {True: "paired", False: "not paired"}.get(record["paired"], "")
         versus = f"{record['versus']}, {how}".removeprefix(", ") if how else ""
-        names = key_cells(record, ("study", "setting"))
+        names = key_cells(record, (key for key in ("study", "setting", "R") if key in record))
         rows.append(
             names | _estimates(record, say) | {"against": versus, "trials": record["trials"]}
         )

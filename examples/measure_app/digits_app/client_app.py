@@ -20,6 +20,7 @@ def _net_and_data(message: Message, context: Context) -> tuple[task.Net, task.Lo
 def train(message: Message, context: Context) -> Message:
     """Train the global model on this node's rows."""
     net, train_loader, _ = _net_and_data(message, context)
+    train_loader = fedgen_flwr.rows_to_train(train_loader)
     task.train(net, train_loader, float(context.run_config["lr"]))
     metrics = MetricRecord({"num-examples": sum(len(y) for _, y in train_loader)})
     content = RecordDict({"arrays": ArrayRecord(net.state_dict()), "metrics": metrics})
