@@ -29,7 +29,7 @@ def write_datasets(
     """Write the rows of all parts. Return the file's suffix, and the keys that read it."""
     if not all(map(len, parts)):
         raise InputError("dataset has a Dataset without rows. Leave that one out.")
-    names = np.repeat(dealt_names(len(parts)), list(map(len, parts)))
+    names = np.array(dealt_names(len(parts)), object).repeat(list(map(len, parts)))
     # Subsets of one data set come from one split, so they are no independent clients.
     are_subsets = len({id(getattr(part, "dataset", part)) for part in parts}) < len(parts)
     keys = {"client-column": MADE_CLIENTS if are_subsets else "client"} if are_clients else {}
@@ -38,7 +38,7 @@ def write_datasets(
         return "parquet", keys
     arrays: dict[str, Any] = _arrays(parts, label)
     if are_clients:
-        arrays["client"] = names
+        arrays["client"] = names.astype(str)
     np.savez(buffer, **arrays)
     return "npz", keys
 

@@ -97,6 +97,13 @@ TREES = {"model": "trees", "depth": 3}
 MLP = {"model": "mlp", "hidden": "32", "device": "cpu"}
 
 
+FAULTS = ("dropout", "slow", "flip-labels", "opposite")
+PROGRAMMED = (
+    {"strategy": "examples.power_of_choice:PowerOfChoice", "schedule": "epochs", "per_round": 1},
+    {"strategy": "flwr.serverapp.strategy:FedMedian"},
+)
+
+
 def random_keys(rng, *models):
     """Combine keys at random. A new feature adds its own choice here."""
     choices = (
@@ -111,6 +118,8 @@ def random_keys(rng, *models):
         pick(rng, {}, {}, {}, {"class_weight": "balanced"}, {"target_sensitivity": 0.8}),
         pick(rng, {}, {}, {}, {"update_noise": 0.02, "clip": 2.0}),
         pick(rng, {}, {}, {}, {"secure_sums": True}, {"min_count": 5}),
+        pick(rng, {}, {}, {}, {"fault": pick(rng, *FAULTS), "faulty": 0.5}),
+        pick(rng, *[{}] * 6, *PROGRAMMED),
     )
     return {key: value for choice in choices for key, value in choice.items()}
 

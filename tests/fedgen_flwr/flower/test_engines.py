@@ -18,6 +18,7 @@ import torch
 import fedgen_flwr
 from fedgen_flwr.flower.engines.processes import end_process_tree, free_port
 from fedgen_flwr.flower.engines.submit import flower_environment
+from tests.fedgen_flwr.algorithms import toy
 from tests.fedgen_flwr.flower.test_measured import direct_risks
 from tests.support import RISKS, ROOT, SMALL, command, hear_ctrl_c, models, run
 
@@ -61,6 +62,34 @@ def test_ray_agrees_with_local_with_a_users_rule_beside_ours(tmp_path, monkeypat
     figures = [*RISKS, "population_balancederror"]
     np.testing.assert_allclose(ray.runs[figures], local.runs[figures], atol=1e-9)
     assert set(ray.differences("strategy")["strategy"]) == set(keys["strategy"].split(",")[1:])
+
+
+def test_on_ray_each_example_under_each_fault_equals_a_plain_version(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    toy.assert_all_equal_their_plain_versions(run(**toy.STUDY, engine="ray", nodes=2))
+
+
+NOTEBOOK = """
+import numpy, torch, fedgen_flwr
+from flwr.serverapp.strategy import FedAdam
+
+class Half(fedgen_flwr.Algorithm):
+    def finish(self, job, trained):
+        return fedgen_flwr.Update((job.start + trained) / 2)
+
+net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
+keys = dict(model=net, strategy=[Half, Half(), FedAdam()], K=2, R=2, epochs=1, report=False)
+rows = []
+ray = fedgen_flwr.run(**keys, engine="ray", nodes=1, on_round=rows.append)
+assert len(rows) == len(ray.rounds) > 0
+local = fedgen_flwr.run(**keys)
+for run in range(3):
+    numpy.testing.assert_allclose(ray.model(run).parameters, local.model(run).parameters, atol=1e-6)
+"""
+
+
+def test_a_notebooks_objects_work_on_ray():
+    subprocess.run([sys.executable, "-c", NOTEBOOK], check=True)
 
 
 def test_ray_sends_nothing_to_the_users_proxy(monkeypatch):

@@ -146,9 +146,10 @@ def test_a_key_that_a_plugin_once_took_does_not_keep_its_folder_shut(stored):
     name, _ = stored("format-2/svm")
     config = Path(name, "parts/config.toml")
     text = re.sub(r'strategy = ".*"', 'strategy = "mine:Rule"', config.read_text())
-    config.write_text(f'{text}optimizer = "lion"\nepsilon = 0.5\n')
+    config.write_text(f'{text}optimizer = "lion"\nepsilon = 0.5\nfaulty = 0.3\n')
     found = fedgen_flwr.load(name).config
     assert (found["own-optimizer"], found["own-epsilon"]) == ("lion", "0.5")
+    assert found["own-faulty"] == "0.3"
 
 
 def test_a_stored_model_starts_a_study_that_knows_its_rows_and_how_it_was_picked(stored):
