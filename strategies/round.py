@@ -228,6 +228,7 @@ def _gather(
         layout=layout,
         rows=int(request.assignments.rows[clients].sum()),
         task=plan.run.task,
+        rounds=plan.run.rounds,
         names=plan.clients,
         clients=senders - first,
         sent={at - first: reply.sent[at] if reply.sent else {} for at in apart},

@@ -1,6 +1,6 @@
 """Runs that are trained together, and all that the server knows of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,8 +9,8 @@ from clients.protocol.arrays import Array
 from clients.protocol.messages import NO_SHARD, Assignments, Setup
 from clients.protocol.model import Layout
 from clients.protocol.plugins import overrides
+from clients.protocol.run import Plugin
 from strategies import turnout
-from strategies.flower_strategy import algorithm_of
 from strategies.progress import RunProgress, StackProgress
 from strategies.schedule import Plan
 
@@ -24,10 +24,16 @@ class Stack:
 
     progress: StackProgress
 
-    def __init__(self, setup: Setup, plans: Sequence[Plan], layout: Layout) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        plans: Sequence[Plan],
+        layout: Layout,
+        make: Callable[[Plugin], Algorithm],
+    ) -> None:
         self.setup, self.plans, self.layout = setup, plans, layout
         self.rounds = max(plan.run.rounds for plan in plans)
-        built = {plugin: algorithm_of(plugin) for plugin in {plan.algorithm for plan in plans}}
+        built = {plugin: make(plugin) for plugin in {plan.algorithm for plan in plans}}
         self.algorithms = [built[plan.algorithm] for plan in plans]
         self.names = tuple(sorted({name for plan in plans for name in plan.clients + plan.unseen}))
         number = {name: index for index, name in enumerate(self.names)}

@@ -71,6 +71,7 @@ class Round:
         means: The weighted mean of each array that the clients sent.
         share: The part of all clients' weight that took part.
         rows: How many training rows those clients have.
+        rounds: How many rounds the run has.
         names: All K clients, sorted. Elsewhere a client is its position here.
         clients: [clients], the position of each client in `weights`.
         sent: If the algorithm `needs_sent`, each client's `Update.send` under its position.
@@ -87,6 +88,7 @@ class Round:
     layout: Layout = field(default_factory=lambda: Layout(0))
     rows: int = 0
     task: Task = field(default_factory=lambda: Task((), 0))
+    rounds: int = 0
     names: tuple[str, ...] = ()
     clients: Array = field(default_factory=lambda: np.zeros(0, int))
     sent: dict[int, Arrays] = field(default_factory=dict)

@@ -1,8 +1,13 @@
 """The source of every random draw, so that a repeated message gets the same reply."""
 
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from enum import IntEnum
 from functools import lru_cache
 from hashlib import blake2b
+from typing import Any, cast
 
 import numpy as np
 
@@ -75,3 +80,20 @@ def step_batches(run: Run, client: str, rows: int, first: int, stop: int) -> lis
         for step in range(max(first - offset, 0), min(stop - offset, per_epoch)):
             batches.append(order[step * size : (step + 1) * size])
     return batches
+
+
+@contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Seed the global generators that other people's code draws from, and put them back after."""
+    torch, numpy = sys.modules.get("torch"), cast("Any", np.random)
+    python_state, numpy_state = random.getstate(), numpy.get_state()
+    random.seed(seed)
+    numpy.seed(seed)
+    try:
+        with torch.random.fork_rng([]) if torch else nullcontext():
+            if torch:
+                torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        numpy.set_state(numpy_state)

@@ -98,7 +98,7 @@ def keys_of(key: str, name: str) -> dict[str, Key]:
     """Return the keys that a plug-in offers, spelt with hyphens."""
     factory, offered = load_factory(key, reference(key, name)), {}
     if hasattr(factory, "aggregate_train"):  # Flower is slow to import, and only this needs it
-        from strategies.flower_strategy import arguments_of
+        from fedgen_flwr.adapter import arguments_of
 
         defaults = arguments_of(factory)
         return {n.replace("_", "-"): Key(value, type(value)) for n, value in defaults.items()}

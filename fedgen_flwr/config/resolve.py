@@ -8,6 +8,7 @@ from clients.protocol.errors import InputError
 from clients.protocol.model import Training
 from clients.protocol.plugins import load_factory, own_fields
 from clients.protocol.run import Partition, Plugin
+from fedgen_flwr.adapter import algorithm_of
 from fedgen_flwr.config import catalogue, held_out
 from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, UNCHANGED, own_options, plugin
 from fedgen_flwr.config.defaults import Facts, default_of, with_defaults
@@ -20,7 +21,6 @@ from fedgen_flwr.config.specs import data_spec, pick
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.config.traits import check_traits
 from strategies.data_summary import DataSummary
-from strategies.flower_strategy import algorithm_of
 
 
 def resolve(

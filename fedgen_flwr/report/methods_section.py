@@ -80,7 +80,7 @@ def _training(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]:
                 f"Each client's rows were cut into disjoint shards, of which a round used one "
                 f"(R = {row['R']}; Sefidgaran et al. 2024)."
             )
-    if faulty := scope_of(results, row).faulty:
+    if "is_faulty" in results.clients and (faulty := scope_of(results, row).faulty):
         fault = results.value_in(row, "fault")
         yield f"Of the clients, {faulty} had the fault '{fault}'. Their rows were scored unchanged."
     if card.task.left_out and card.schema.columns:

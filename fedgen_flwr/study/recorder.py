@@ -11,6 +11,7 @@ from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.data import AT_SITES, NAMED_DATASETS, split_names
 from clients.protocol.errors import InputError, Note, RunError, listing, warning
 from clients.protocol.statistic import Limits
+from fedgen_flwr.adapter import algorithm_of
 from fedgen_flwr.analysis.meanings import USUAL
 from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.config.evaluation import trained_rows
@@ -187,7 +188,7 @@ class RecordedStudy(Recording):
         self._entries, layout = entries, entries[0].setting.model.layout
         least = max(self._planner.data.min_count, FEWEST_PEOPLE)
         self.observer = StackObserver(entries, least, self._declare)
-        return Stack(self._planner.setup, [entry.plan for entry in entries], layout)
+        return Stack(self._planner.setup, [entry.plan for entry in entries], layout, algorithm_of)
 
     def _declare(self, measure: str, limits: Limits) -> None:
         """Record a measure with its limits, unless every study may have it."""
@@ -315,7 +316,8 @@ class RecordedStudy(Recording):
         results = Results(self.folder.path, self._summary)
         if (runs := results.runs)["status"].eq("diverged").all():
             raise RunError(
-                f"Every run diverged: {runs['remark'].iloc[0]}. Lower lr, or check the data."
+                f"Every run diverged: {runs['remark'].iloc[0]}. Lower lr, or check the data "
+                "and any plug-in."
             )
         self._summary |= {"status": "finished", "headline": results.headline()}
         with reporting(results) if self._config.report else nullcontext():

@@ -129,7 +129,9 @@ class WithHelper(Misspelt):
 
 @pytest.mark.parametrize("key", ["strategy", "personalise"])
 def test_an_algorithm_whose_methods_are_never_called_is_refused(key):
-    with pytest.raises(InputError, match=r"aggregate.*init, broadcast, prepare, finish, update"):
+    with pytest.raises(
+        InputError, match=r"aggregate.*init, select, broadcast, prepare, finish, update"
+    ):
         run(**LINEAR, **{key: Misspelt})
     assert not models(run(**LINEAR, strategy=WithHelper, init="zeros")).any()
 

@@ -1,9 +1,8 @@
-"""Any of Flower's own strategies, or a user's, as the server's side of an algorithm."""
+"""The adapter that makes an algorithm of any Flower Strategy, Flower's own or a user's."""
 
 import copy
 import inspect
 import logging
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -23,6 +22,8 @@ from clients.protocol.errors import InputError, listing
 from clients.protocol.model import Layout
 from clients.protocol.plugins import build, load_factory
 from clients.protocol.run import Plugin
+from clients.protocol.seeds import seeded_globals
+from strategies.stack import DivergedError
 
 _NEEDS_OF_CLIENTS = {
     "FedProx": "its proximal term. Use strategy=fedprox",
@@ -101,21 +102,27 @@ class FlowerStrategy(Algorithm):
 
     def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
         strategy = cast("Strategy", state["strategy"])
-        with _as_part_of(round):
+        with seeded_globals(int(round.rng.integers(1 << 32))), _only_warnings():
             try:
-                messages = self._configure(strategy, round)
-                arrays, metrics = strategy.aggregate_train(
-                    round.number, self._replies(messages, round)
-                )
+                replies = self._replies(self._configure(strategy, round), round)
+                aggregated = strategy.aggregate_train(round.number, replies)
             except (KeyError, AggregationError, InconsistentMessageReplies) as error:
                 raise InputError(
                     f"{self._named} failed in round {round.number} ({error!r}). It gets an empty "
                     "config, and from each client only its model and its weight. If it needs "
                     "more, write an Algorithm."
                 ) from error
+        if not isinstance(aggregated, tuple):
+            raise InputError(f"{self._named}: aggregate_train must return arrays and metrics.")
+        arrays, metrics = aggregated
         numbers = {name: value for name, value in (metrics or {}).items() if np.ndim(value) == 0}
         round.record(**cast("dict[str, float]", numbers))
-        if arrays is None:  # as under Flower, which logs the reason
+        if arrays is not None:
+            state["has_aggregated"] = np.array(True)
+        elif round.number == round.rounds and "has_aggregated" not in state:
+            raise DivergedError("the strategy skipped every round, for the reason that it logged")
+        else:  # as under Flower
+            round.record(skipped=1)
             return round.model, state
         names = _tensors(round.model, round.layout)
         return np.concatenate([arrays[name].numpy().ravel() for name in names]), state
@@ -174,17 +181,12 @@ def _record(model: Array, layout: Layout) -> ArrayRecord:
 
 
 @contextmanager
-def _as_part_of(round: Round) -> Iterator[None]:
-    """Seed the global generators that Flower draws from, and silence its log of each round."""
-    log, legacy = logging.getLogger("flwr"), cast("Any", np.random)
-    level, python_state, numpy_state = log.level, random.getstate(), legacy.get_state()
-    seed = int(round.rng.integers(1 << 32))
+def _only_warnings() -> Iterator[None]:
+    """Silence Flower's log of each round."""
+    log = logging.getLogger("flwr")
+    level = log.level
     log.setLevel(logging.WARNING)
-    random.seed(seed)
-    legacy.seed(seed)
     try:
         yield
     finally:
         log.setLevel(level)
-        random.setstate(python_state)
-        legacy.set_state(numpy_state)
