@@ -25,6 +25,11 @@ def with_fault(plan: Plan, fault: Plugin, count: int) -> Plan:
     order = _stream(plan, Purpose.FAULTY).permutation(len(plan.clients))
     draw = _draw(plan, Purpose.ABSENCE, 0, np.sort(order[:count]))
     marks = _marks(build(fault, Fault).choose(draw), draw, "The fault's `choose`")
+    if marks.sum() != count:
+        raise InputError(
+            f"The fault's `choose` returned {marks.sum()} clients, and the key faulty means {count}. "
+            "Return as many as draw.drawn has, or change faulty."
+        )
     return plan.with_run(fault=fault, faulty=tuple(compress(plan.clients, marks)))
 
 
@@ -40,15 +45,23 @@ def shards_in(
     if round_ <= plan.run.rounds:
         draw = _draw(plan, Purpose.SELECTION, round_, np.flatnonzero(trains))
         trains = _marks(algorithm.select(state, draw), draw, "The strategy's `select`")
-        trains &= ~_absent(plan, round_)
+        trains &= ~_absent(plan, round_, np.flatnonzero(trains))
     return shards, np.where(trains, visits % shards, NO_SHARD), np.minimum(visits, shards)
 
 
-def _absent(plan: Plan, round_: int) -> Array:
+def _absent(plan: Plan, round_: int, picked: Array) -> Array:
     """Mark the clients that miss a round, [K]."""
-    chance = build(plan.run.fault, Fault).chance_of_absence(round_) if plan.run.fault else 0
-    draws = _stream(plan, Purpose.ABSENCE, round_).random(len(plan.clients))
-    return np.isin(plan.clients, plan.run.faulty) & (draws < chance)
+    if not plan.run.fault:
+        return np.zeros(len(plan.clients), bool)
+    draw = _draw(plan, Purpose.ABSENCE, round_, picked)
+    luck = draw.rng.random(len(plan.clients))
+    chance = np.array(build(plan.run.fault, Fault).chance_of_absence(draw), float)
+    if chance.shape not in ((), luck.shape) or not np.all((chance >= 0) & (chance <= 1)):
+        raise InputError(
+            f"The fault's `chance_of_absence` returned {reprlib.repr(chance.tolist())}. Return a "
+            "number from 0 to 1, or one for each client."
+        )
+    return np.isin(plan.clients, plan.run.faulty) & (luck < chance)
 
 
 def _stream(plan: Plan, purpose: Purpose, round_: int = 0) -> np.random.Generator:

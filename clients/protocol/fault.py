@@ -14,11 +14,11 @@ class Fault:
     """
 
     def choose(self, draw: Draw) -> Sequence[int] | Array:
-        """Return the faulty clients of a run. `draw.drawn` has the share `faulty` of them."""
+        """Return the faulty clients of a run, as many as are in `draw.drawn`."""
         return draw.drawn
 
-    def chance_of_absence(self, round: int) -> float:
-        """Return how likely a faulty client is to miss a round, counted from 1."""
+    def chance_of_absence(self, draw: Draw) -> float | Array:
+        """Return how likely a faulty client is to miss this round: one number, or [K]."""
         return 0.0
 
     def prepare(self, job: Job) -> None:

@@ -3,10 +3,10 @@
 import difflib
 import inspect
 
-from clients.protocol.algorithm import HOOKS, Algorithm
+from clients.protocol.algorithm import Algorithm
 from clients.protocol.errors import InputError, listing, suggest
 from clients.protocol.fault import Fault
-from clients.protocol.plugins import build, declared, overrides
+from clients.protocol.plugins import build, declared, overrides, own_fields
 from clients.protocol.run import Plugin
 from fedgen_flwr.config.catalogue import plugin
 from fedgen_flwr.config.requirements import Refusals
@@ -17,10 +17,12 @@ _FAULTS_ACTS = ("chance_of_absence", "prepare", "tamper")
 
 def check_traits(setting: Setting) -> None:
     """Refuse a setting at the first row of the table that applies to it."""
-    _require_a_hook(setting.plugin, setting.algorithm)
-    if name := setting.config.personalise:
-        named = plugin(setting.config, "personalise", name)
-        _require_a_hook(named, build(named, Algorithm))
+    config = setting.config
+    _require_a_hook(setting.plugin, setting.algorithm, Algorithm)
+    for key, kind in (("personalise", Algorithm), ("fault", Fault)):
+        if config[key]:
+            named = plugin(config, key, config[key])
+            _require_a_hook(named, build(named, kind), kind)
     for applies, message in _refusals(setting):
         if applies:
             raise InputError(message)
@@ -83,19 +85,22 @@ def _refusals(setting: Setting) -> Refusals:
     ]
 
 
-def _require_a_hook(named: Plugin, algorithm: Algorithm) -> None:
-    """Refuse an algorithm whose methods would never be called, so that it would be FedAvg."""
-    methods = inspect.getmembers(type(algorithm), inspect.isroutine)
-    others = [name for name, _ in methods if not name.startswith("_") and name not in HOOKS]
-    unused = [hook for hook in HOOKS if not overrides(algorithm, Algorithm, hook)]
-    for name in others:
+def _require_a_hook(named: Plugin, made: object, base: type) -> None:
+    """Refuse a plug-in with a misspelt hook or trait, or whose methods would never be called."""
+    known = [name for name in vars(base) if not name.startswith("_")]
+    hooks = [name for name in known if callable(getattr(base, name))]
+    unused = [name for name in known if not overrides(made, base, name)]
+    others = [name for name in dir(type(made)) if not name.startswith("_") and name not in known]
+    for name in set(others) - own_fields(made).keys():
         if close := difflib.get_close_matches(name, unused, cutoff=0.9):
             raise InputError(
-                f"{named.key}={named.reference!r} defines {name}, which FedGen never calls. Did "
+                f"{named.key}={named.reference!r} defines {name}, which FedGen never uses. Did "
                 f"you mean {close[0]!r}? If it is a helper, begin its name with an underscore."
             )
-    if others and len(unused) == len(HOOKS):
+    methods = [name for name in others if inspect.isroutine(getattr(type(made), name))]
+    if methods and set(hooks) <= set(unused):
         raise InputError(
-            f"{named.key}={named.reference!r} defines {listing(others)}, which FedGen never calls, "
-            f"and overrides no hook.{suggest(others[0], HOOKS)} The hooks are {listing(HOOKS)}."
+            f"{named.key}={named.reference!r} defines {listing(methods)}, which FedGen never "
+            f"calls, and overrides no hook.{suggest(methods[0], hooks)} The hooks are "
+            f"{listing(hooks)}."
         )

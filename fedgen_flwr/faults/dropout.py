@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from clients.protocol.ranges import Share
-from fedgen_flwr import Fault
+from fedgen_flwr import Draw, Fault
 
 
 @dataclass(frozen=True)
@@ -12,5 +12,5 @@ class Dropout(Fault):
 
     absence: Share = field(default=0.8, metadata={"help": "the chance of missing a round"})
 
-    def chance_of_absence(self, round: int) -> float:
+    def chance_of_absence(self, draw: Draw) -> float:
         return self.absence

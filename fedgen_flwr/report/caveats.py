@@ -9,6 +9,7 @@ import pandas as pd
 
 from clients.learners.registry import FAMILIES
 from clients.protocol.data import SYNTHETIC
+from fedgen_flwr.analysis.claims import scope_of
 from fedgen_flwr.analysis.statistics import Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.amounts import Amounts
@@ -151,6 +152,8 @@ def _error_of_a_useless_auc(rare_share: float, rows: float) -> float:
 def _remedies(results: StoredStudy, row: "pd.Series[Any]", guess: float) -> Iterator[str]:
     """Yield what may help, of the keys that this setting would take."""
     card, schedule = results.card(row["run"]), results.value_in(row, "schedule")
+    if scope_of(results, row).faulty:
+        yield "a strategy that withstands the faulty clients (such as median)"
     if card.training.solver != "exact":
         if ":" not in card.training.model:
             yield "other step sizes (a sweep such as lr=0.01,0.1,1)"

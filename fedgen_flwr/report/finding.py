@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fedgen_flwr.analysis.intervals import Estimate
@@ -156,7 +157,11 @@ def _change(sweep: Sweep, key: str, say: Amounts) -> list[str]:
         text.append(
             "These intervals are for this one comparison; the table of methods widens them."
         )
-    if len(changes) > 1:
+    if key in ("fault", "faulty") and len(changes) > 1:  # an attack shows in the error itself
+        where, *_, largest = max(changes, key=lambda change: np.nan_to_num(abs(change[4].mean)))
+        most = f"The {say.noun} changes most{at(where)}, by {say.mean(largest, ' points')}."
+        text.append(f"The study makes this comparison {len(changes)} times. {most}")
+    elif len(changes) > 1:
         signs = [change[3].sign for change in changes]
         text.append(
             f"The study makes this comparison {len(signs)} times, under different values of "

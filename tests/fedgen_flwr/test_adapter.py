@@ -72,6 +72,12 @@ def test_a_strategy_with_a_state_and_noise_resumes_to_the_same_model(monkeypatch
     assert noisy.strategy.current_arrays is None
 
 
+def test_a_strategy_that_never_aggregates_is_not_ranked():
+    results = run(**TINY, strategy=["fedavg", flower.Bulyan(num_malicious_nodes=2)])
+    assert list(results.runs["status"]) == ["finished", "diverged"]
+    assert "skipped every round" in results.headline()["cautions"][0]
+
+
 class WithSettings(flower.FedAvg):
     def configure_train(self, server_round, arrays, config, grid):
         return super().configure_train(server_round, arrays, ConfigRecord({"lr": 1}), grid)

@@ -35,6 +35,7 @@ DATA = {
     "deep images": ("dataset=i.npz", replace(IMAGES, scaling=None, reserves=True)),
     "numbers": ("dataset=t.csv model=linear", NUMBERS),
     "site": ("sites=north,south", replace(TABLE, site="north")),
+    "guarded site": ("sites=north,south", replace(TABLE, site="north", has_policy=True)),
     "three sites": ("dataset=t.csv", replace(TABLE, clients=THREE, secure_sums=("a", "b", "c"))),
 }
 
@@ -95,6 +96,8 @@ DEFAULTS = [
 ]
 
 REFUSALS = [
+    ("declared", "epsilon=1 fault=slow faulty=0.5", "epsilon does not go with fault"),
+    ("guarded site", "fault=slow faulty=0.5", "fault is for simulations"),
     ("table", "epsilon=1 model=trees", "fitted from exact sums"),
     ("table", "epsilon=1 model=logistic solver=exact", "sums have no noise"),
     ("table", "epsilon=1 schedule=steps steps=20", "no fixed number of steps"),

@@ -92,6 +92,35 @@ class Misspelt(Fault):
         return -step
 
 
+class MisspeltTrait(Algorithm):
+    need_sent = True
+
+
+class Percent(Fault):
+    def chance_of_absence(self, draw):
+        return 80
+
+
+class FirstTwo(Fault):
+    def choose(self, draw):
+        return [0, 1]
+
+    def chance_of_absence(self, draw):
+        return np.arange(len(draw.names)) == draw.number % 2
+
+
+def test_a_fault_chooses_its_clients_and_when_each_is_absent():
+    clients = run(**TINY | {"R": 3}, fault=FirstTwo, faulty=0.4).clients
+    assert list(clients["rounds_trained"]) == [2, 1, 3, 3, 3]
+
+
+def test_the_finding_names_the_method_that_suffers_most():
+    results = run(
+        **TINY, fault="opposite", boost=9, faulty=[0, 0.2], strategy="median,fedavg", trials=2
+    )
+    assert "changes most at strategy=fedavg" in results.headline()["finding"]
+
+
 class Truncating(Fault):
     def tamper(self, job, step):
         return step[1:]
@@ -108,7 +137,11 @@ class Truncating(Fault):
         ({"fault": "dropout", "secure_sums": True}, "every site in every total"),
         ({"fault": "slow", "held_out": "checkpoint"}, "Set held-out=plan"),
         ({"fault": "opposite", "boost": [1, 2], "tune": "boost"}, "the mildest boost"),
-        ({"fault": Misspelt}, "would do nothing"),
+        ({"fault": Misspelt}, "Did you mean 'tamper'"),
+        ({"fault": Fault}, "would do nothing"),
+        ({"fault": Percent}, "a number from 0 to 1"),
+        ({"fault": FirstTwo}, "returned 2 clients, and the key faulty means 1"),
+        ({"strategy": MisspeltTrait}, "Did you mean 'needs_sent'"),
         ({"fault": Truncating}, "`tamper` returns has shape"),
     ],
 )
