@@ -112,7 +112,10 @@ def resume(
     progress: bool = True,
     **keys: Any,
 ) -> Results:
-    """Continue a study, by default the latest; `trials=N` and longer sweeps add to it."""
+    """Continue a study, by default the latest; `trials=N` and longer sweeps add to it.
+
+    It takes the arguments of `run`, and needs again any plug-in that was a Python object.
+    """
     if isinstance(results, Results):
         results = results.path
     if engine in ("local", "ray") or not results:

@@ -5,6 +5,7 @@ import inspect
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
 from functools import partial
 from hashlib import sha256
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -17,6 +18,7 @@ from clients.protocol.errors import InputError
 from clients.protocol.plugins import OBJECT, given_objects
 from fedgen_flwr.config.sweeps import Keys
 
+_DIGITS = 5
 _OUR_PACKAGES = ("clients", "strategies", "fedgen_flwr")
 
 
@@ -39,13 +41,37 @@ def reference_to(key: str, thing: Any) -> Any:
         kept = partial(copy.deepcopy, kept)
     if hasattr(maker, "family"):
         kept.family = maker.family
-    title = re.sub(r"\W", "", getattr(maker, "__name__", type(maker).__name__))
-    digest = sha256()
-    for fact in _facts(thing, {}):
-        digest.update(fact)
-    reference = f"{OBJECT}{title}_{digest.hexdigest()[:8]}"
+    reference = f"{OBJECT}{_title(thing, maker)}_{_digest(thing)}"
     given_objects()[reference] = kept
     return reference
+
+
+def have_the_same_code(first: str, second: str) -> bool:
+    """Whether two objects' references differ at most in the values of their arrays."""
+    return first[-2 * _DIGITS : -_DIGITS] == second[-2 * _DIGITS : -_DIGITS]
+
+
+def _title(thing: Any, maker: Any) -> str:
+    """Return the name of an object's class or function, and the first of its plain arguments."""
+    arguments = list(vars(thing).values()) if is_dataclass(type(thing)) else []
+    if isinstance(thing, partial):
+        arguments = [*thing.args, *thing.keywords.values()]
+    plain = [str(value) for value in arguments if isinstance(value, str | int | float)]
+    name = getattr(maker, "__name__", type(maker).__name__).strip("<>")
+    return re.sub(r"\W", "_", "_".join([name, *plain[:2]]))[:40]
+
+
+def _digest(thing: object) -> str:
+    """Hash an object's code and settings, and apart from those the values of its arrays."""
+    code, values = sha256(), sha256()
+    for fact in _facts(thing, {}):
+        if isinstance(fact, str):
+            code.update(fact.encode())
+        else:
+            values.update(fact)
+    return (
+        code.hexdigest()[:_DIGITS] + sha256(code.digest() + values.digest()).hexdigest()[:_DIGITS]
+    )
 
 
 def without_a_file(keys: Keys) -> list[str]:
@@ -53,25 +79,24 @@ def without_a_file(keys: Keys) -> list[str]:
     return [name for name in keys.references() if name.startswith((OBJECT, "__main__:"))]
 
 
-def _facts(thing: Any, seen: dict[int, object]) -> Iterator[bytes]:
+def _facts(thing: Any, seen: dict[int, object]) -> Iterator[str | bytes]:
     """Yield what an object is made of. Unlike a pickle, that is the same in every process."""
     if isinstance(thing, str | bytes | int | float | None):
-        yield repr(thing).encode()
+        yield repr(thing)
     elif hasattr(thing, "__array__") and not isinstance(thing, type | ModuleType):
-        yield _values(thing)
+        yield from _values(thing)
     elif id(thing) not in seen:
         seen[id(thing)] = thing  # which keeps its id from being used again
-        yield type(thing).__name__.encode()
+        yield type(thing).__name__
         for part in _parts(thing):
             yield from _facts(part, seen)
 
 
-def _values(array: Any) -> bytes:
-    if type(array).__name__.startswith("Uninitialized"):  # a lazy layer's
-        return b""
-    values = np.asarray(array.detach().cpu().double() if hasattr(array, "detach") else array)
-    content = repr(values.tolist()).encode() if values.dtype == object else values.tobytes()
-    return repr((values.shape, getattr(array, "requires_grad", ""))).encode() + content
+def _values(array: Any) -> Iterator[str | bytes]:
+    if not type(array).__name__.startswith("Uninitialized"):  # as a lazy layer's are
+        values = np.asarray(array.detach().cpu().double() if hasattr(array, "detach") else array)
+        yield repr((values.shape, getattr(array, "requires_grad", "")))
+        yield repr(values.tolist()).encode() if values.dtype == object else values.tobytes()
 
 
 def _parts(thing: Any) -> list[Any]:
@@ -99,7 +124,7 @@ def _parts(thing: Any) -> list[Any]:
         case set() | frozenset():
             return sorted(thing, key=repr)
     if hasattr(thing, "__dict__"):
-        return [type(thing), vars(thing)]
+        return [type(thing), vars(thing) | {"training": None}]  # a module's mode does not matter
     return [re.sub(r"0x\w+", "", repr(thing))]
 
 

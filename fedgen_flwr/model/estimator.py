@@ -1,7 +1,8 @@
 """A saved model, applied to new rows."""
 
 import logging
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -80,11 +81,23 @@ class Estimator(Predictor, BaseEstimator):  # type: ignore[misc]
         predicted = self.outputs(self._rows(X)).argmax(axis=1)
         return float(np.mean(predicted == [numbers[label] for label in labels]))
 
+    def module(self) -> Any:
+        """Return a network as a `torch.nn.Module` on the CPU, with its trained weights.
+
+        It takes a Dataset's tensors as they are, and any other rows standardised. Its outputs are
+        in the order of `results.summary["classes"]`.
+        """
+        if not self.model.card.layout.tensors:
+            raise InputError(f"model={self.model.card.training.model} is no network.")
+        return cast("Any", self.model.learner("cpu")).module_of(self.model.parameters)[0]
+
     def _as_listed(self, outputs: Array) -> Array:
         return outputs[:, self.model.card.listed_order or [0]]
 
     def _rows(self, X: Any) -> Array:
         card = self.model.card
+        if not (hasattr(X, "__array__") or isinstance(X, Sequence)):
+            raise InputError(f"X is a {type(X).__name__}. Give an array, a tensor or a DataFrame.")
         if not card.schema.columns:
             return new_rows.fit_images(np.asarray(X), card.task, card.data)
         names = [column.name for column in card.schema.columns]

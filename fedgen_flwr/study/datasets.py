@@ -3,18 +3,22 @@
 import io
 import math
 import sys
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from clients.data.read import limits
-from clients.data.read.arrays import AS_THEY_ARE
+from clients.data.read.arrays import AS_THEY_ARE, DRAWN_ONCE
 from clients.data.read.sheets import find_label
 from clients.protocol.arrays import Arrays
 from clients.protocol.data import MADE_CLIENTS
 from clients.protocol.errors import InputError, listing
 from clients.protocol.run import dealt_names
+from clients.protocol.seeds import seeded_globals
+
+_PROBED_ROWS = 16
 
 
 def is_dataset(data: object) -> bool:
@@ -23,24 +27,43 @@ def is_dataset(data: object) -> bool:
     return has_rows and not (isinstance(data, Sequence | Mapping) or hasattr(data, "__array__"))
 
 
-def write_datasets(
-    parts: Sequence[Any], label: str, buffer: io.BytesIO, *, are_clients: bool
-) -> tuple[str, dict[str, str]]:
-    """Write the rows of all parts. Return the file's suffix, and the keys that read it."""
+def datasets_in(data: Any) -> dict[str, Any]:
+    """Return the Datasets in a Dataset, a list or a dict, by their clients' names; or nothing."""
+    if type(data) is dict and "train" not in data:
+        named = {str(name): part for name, part in data.items()}
+    else:
+        parts = data if isinstance(data, list) else [data]
+        named = dict(zip(dealt_names(len(parts)), parts, strict=True))
+    return named if all(map(is_dataset, named.values())) else {}
+
+
+def write_datasets(data: Any, label: str, buffer: io.BytesIO) -> tuple[str, dict[str, str]]:
+    """Write the rows of what `datasets_in` takes. Return the file's suffix, and its keys."""
+    named = datasets_in(data)
+    parts, bases = list(named.values()), [_base(part) for part in named.values()]
     if not all(map(len, parts)):
         raise InputError("dataset has a Dataset without rows. Leave that one out.")
-    names = np.array(dealt_names(len(parts)), object).repeat(list(map(len, parts)))
-    # Subsets of one data set come from one split, so they are no independent clients.
-    are_subsets = len({id(getattr(part, "dataset", part)) for part in parts}) < len(parts)
-    keys = {"client-column": MADE_CLIENTS if are_subsets else "client"} if are_clients else {}
+    if len({repr(base.class_to_idx) for base in bases if hasattr(base, "class_to_idx")}) > 1:
+        raise InputError(
+            "The Datasets number their classes differently, so one label would mean two classes. "
+            "Give all the same class_to_idx."
+        )
+    keys, clients = {}, np.array(list(named), object).repeat(list(map(len, parts)))
+    if not is_dataset(data):
+        # Subsets of one data set come from one split, so they are no independent clients.
+        keys["client-column"] = MADE_CLIENTS if len(set(map(id, bases))) < len(parts) else "client"
     if all(map(_is_a_table, parts)):
-        _write_tables(parts, dict.fromkeys(keys.values(), names), buffer)
+        _write_tables(parts, dict.fromkeys(keys.values(), clients), buffer)
         return "parquet", keys
     arrays: dict[str, Any] = _arrays(parts, label)
-    if are_clients:
-        arrays["client"] = names.astype(str)
+    if keys:
+        arrays["client"] = clients.astype(str)
     np.savez(buffer, **arrays)
     return "npz", keys
+
+
+def _base(part: Any) -> Any:
+    return _base(part.dataset) if hasattr(part, "indices") and hasattr(part, "dataset") else part
 
 
 def _is_a_table(part: Any) -> bool:
@@ -70,14 +93,14 @@ def _write_tables(parts: Sequence[Any], further: Arrays, buffer: io.BytesIO) -> 
 
 def _arrays(parts: Sequence[Any], label: str) -> Arrays:
     """Read every row once. A tensor keeps its values, and a picture its pixels."""
-    first, _ = _input_and_label(parts[0][0], label)
+    first, _ = _read(parts[0], 0, label, seed=0)
     is_picture, shape = hasattr(first, "getbands"), np.shape(first)
     count, kind = sum(map(len, parts)), np.asarray(first).dtype
     limits.check_shape("The Dataset", count)
     limits.check_bytes("The Dataset", count * math.prod(shape) * min(kind.itemsize, 4))
     x, y = np.empty((count, *shape), np.float32 if kind.kind == "f" else kind), []
-    for at, row in enumerate(part[index] for part in parts for index in range(len(part))):
-        inputs, target = _input_and_label(row, label)
+    rows = (row for part in parts for row in _rows(part, label))
+    for at, (inputs, target) in enumerate(rows):
         if np.shape(inputs) != shape or x.dtype.kind not in "biuf":
             raise InputError(
                 f"The Dataset's inputs are not numbers of one shape: the first has {shape}, and "
@@ -85,10 +108,46 @@ def _arrays(parts: Sequence[Any], label: str) -> Arrays:
             )
         x[at] = np.asarray(inputs)
         y.append(np.asarray(target))
-    if is_picture:
-        return {"x": x, "y": np.array(y)}
-    x = np.moveaxis(x, 1, 3) if x.ndim == 4 else x  # images are stored with their channels last
-    return {"x": x, "y": np.array(y), AS_THEY_ARE: np.ones(1)}
+    arrays = {"x": x, "y": np.array(y)}
+    if any(_is_random(part, label) for part in parts):
+        arrays[DRAWN_ONCE] = np.ones(1)
+    if not is_picture:  # images are stored with their channels last
+        arrays |= {"x": np.moveaxis(x, 1, 3) if x.ndim == 4 else x, AS_THEY_ARE: np.ones(1)}
+    return arrays
+
+
+def _rows(part: Any, label: str) -> Iterator[tuple[Any, Any]]:
+    """Yield each input and label. A random transform gets a seed that follows from the row.
+
+    So copies of a row stay copies, which FedGen finds, and the same Dataset gives the same file.
+    """
+    is_random = _is_random(part, label)
+    for at in range(len(part)):
+        row = _read(part, at, label, seed=0)
+        yield _read(part, at, label, seed=_hash(row)) if is_random else row
+
+
+def _is_random(part: Any, label: str) -> bool:
+    probed = np.linspace(0, len(part) - 1, _PROBED_ROWS).astype(int).tolist()
+    first, again, other = (
+        [_hash(_read(part, at, label, seed + number)) for number, at in enumerate(probed)]
+        for seed in (0, 0, _PROBED_ROWS)
+    )
+    if first != again:
+        raise InputError(
+            "The Dataset's rows change from one read to the next, whatever the seed, so FedGen "
+            "could not tell copies of a row. Give it without its random transform."
+        )
+    return first != other
+
+
+def _hash(row: tuple[Any, Any]) -> int:
+    return zlib.crc32(b"".join(np.asarray(part).tobytes() for part in row))
+
+
+def _read(part: Any, at: int, label: str, seed: int) -> tuple[Any, Any]:
+    with seeded_globals(seed):
+        return _input_and_label(part[at], label)
 
 
 def _input_and_label(row: Any, label: str) -> tuple[Any, Any]:

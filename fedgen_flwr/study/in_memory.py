@@ -18,13 +18,12 @@ from clients.protocol.arrays import Array, Arrays
 from clients.protocol.data import MADE_CLIENTS, DataSpec
 from clients.protocol.errors import InputError, listing
 from fedgen_flwr.results.files import write_atomically
-from fedgen_flwr.study.datasets import is_dataset, write_datasets
+from fedgen_flwr.study.datasets import datasets_in, write_datasets
 
 
 def store(data: Any, folder: Path, label: str = "") -> dict[str, str]:
     """Store what the key `dataset` was given, and return the keys that read it."""
     buffer, suffix, keys = io.BytesIO(), "parquet", {}
-    parts = data if isinstance(data, list) else [data]
     if isinstance(data, pd.DataFrame):
         pyarrow.parquet.write_table(frame_sheet(data, "").cells, buffer)
     elif isinstance(data, tuple) and len(data) in (2, 3):
@@ -48,13 +47,13 @@ def store(data: Any, folder: Path, label: str = "") -> dict[str, str]:
         suffix = "npz"
     elif hasattr(data, "load_partition"):
         keys = _write_partitions(data, buffer)
-    elif parts and all(map(is_dataset, parts)):
-        suffix, keys = write_datasets(parts, label, buffer, are_clients=parts is data)
+    elif datasets_in(data):
+        suffix, keys = write_datasets(data, label, buffer)
     else:
         raise InputError(
             f"dataset is a {type(data).__name__}. Give a name, a path, a DataFrame, a tuple (x, y) "
-            "or (x, y, clients), a FederatedDataset, a Dataset that has a length, or a list of "
-            "Datasets. Of a DataLoader give its dataset, and of a DatasetDict one split."
+            "or (x, y, clients), a FederatedDataset, a Dataset that has a length, or a list or a "
+            "dict of Datasets. Of a DataLoader give its dataset, and of a DatasetDict one split."
         )
     return {"dataset": store_file(buffer.getvalue(), suffix, folder), **keys}
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from clients.hardware import gpu_count
 from clients.protection.policy import TWO_SITES
+from clients.protocol.data import Scaling
 from clients.protocol.errors import Note, as_typed, listing, warning
 from clients.protocol.plugins import OBJECT
 from fedgen_flwr.certificates.entry import Entry
-from fedgen_flwr.config.catalogue import BUILT_IN, KEYS
+from fedgen_flwr.config.catalogue import KEYS
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.results.summary import duration
 from fedgen_flwr.study import small_cells
@@ -50,6 +51,7 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
         yield from idle_gpu_warning(configs)
     yield from (note for info in infos for note in info.notes)
     yield from _on_plugins(planner)
+    yield from _on_objects(planner)
 
     largest = max((sum(map(run_bytes, runs)) for runs in inseparable(pending)), default=0) / 1e9
     if largest > max(configs[0].memory, 1):
@@ -97,19 +99,7 @@ def _on_plugins(planner: Planner) -> Iterator[Note]:
                 f"the field {name!r} of {plugin} keeps its default, because {name} is one of "
                 "FedGen's own keys. To set it with a key, rename the field."
             )
-    for key in BUILT_IN:
-        for name in (name for name in planner.keys.references(key) if name.startswith(OBJECT)):
-            yield Note(
-                f"{key}={name} is a Python object, which the results do not hold. To resume in "
-                "another process, give it again."
-            )
     for setting in planner.settings:
-        if setting.history.unknown and setting.config.model.startswith(OBJECT):
-            yield Note(
-                f"model={setting.config.model} brings weights, so it counts as pretrained. For a "
-                "certificate, give a function that builds it, or if those weights never saw "
-                "these rows, set independent-init=true."
-            )
         if setting.algorithm.assumes_plain_steps and not setting.model.takes_plain_steps:
             key = "local" if setting.config.optimizer == "sgd" else "optimizer"
             yield warning(
@@ -117,6 +107,29 @@ def _on_plugins(planner: Planner) -> Iterator[Note]:
                 f"{key}={setting.config[key]} has another optimizer. Its "
                 "corrections are then wrongly scaled, and the model may be far worse than under "
                 "fedavg. Leave one of the two keys out."
+            )
+
+
+def _on_objects(planner: Planner) -> Iterator[Note]:
+    if names := [name for name in planner.keys.references() if name.startswith(OBJECT)]:
+        yield Note(
+            f"The results do not hold the Python objects {listing(names)}. To resume in another "
+            "process, give them again."
+        )
+    for entry in (entry for entry in planner.entries if entry.setting.config.model in names):
+        model, task = entry.setting.config.model, entry.plan.run.task
+        if entry.setting.history.unknown:
+            yield Note(
+                f"model={model} brings weights, so it counts as pretrained. For a certificate, "
+                "give a function that builds it, or if those weights never saw these rows, set "
+                "independent-init=true."
+            )
+        if entry.setting.history.pretrained and task.scaling != Scaling():
+            schema = planner.data.schema
+            order = f", in the order {listing(schema.input_names, 6)}" if schema.columns else ""
+            yield Note(
+                f"model={model} gets its inputs standardised{order}. If its weights were trained "
+                "on other values, give those as a TensorDataset."
             )
 
 

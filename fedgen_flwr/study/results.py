@@ -8,11 +8,12 @@ import pandas as pd
 
 from clients.protocol import __version__
 from clients.protocol.errors import InputError
+from clients.protocol.plugins import OBJECT
 from fedgen_flwr.analysis import comparison
 from fedgen_flwr.analysis.breakdowns import by_class
 from fedgen_flwr.analysis.claims import is_picked_without_noise
 from fedgen_flwr.analysis.stored_study import StoredStudy
-from fedgen_flwr.config.objects import reference_to
+from fedgen_flwr.config.objects import have_the_same_code, reference_to
 from fedgen_flwr.model.coefficients import coefficients, importance
 from fedgen_flwr.model.saved import NOT_TRAINED_HERE, SavedModel
 from fedgen_flwr.report import advice, headline
@@ -97,7 +98,14 @@ class Results(StoredStudy):
 
         saved = self.model(run)
         if model != "":
-            training = replace(saved.card.training, model=reference_to("model", model))
+            own, given = saved.card.training.model, reference_to("model", model)
+            are_objects = own.startswith(OBJECT) and given.startswith(OBJECT)
+            if are_objects and not (accept_edits or have_the_same_code(own, given)):
+                raise InputError(
+                    f"The study trained {own}, and {given} has other code or settings. Give the "
+                    "same, or if it computes the same, add accept_edits=True."
+                )
+            training = replace(saved.card.training, model=given)
             saved = replace(saved, card=replace(saved.card, training=training))
         elif not accept_edits:
             require_same_code(saved.card.code, "accept_edits=True")

@@ -26,6 +26,13 @@ _NAMINGS = (
 
 AS_THEY_ARE = "as_they_are"
 """A file with an array of this name has tensors, which get no scaling and no further axis."""
+DRAWN_ONCE = "drawn_once"
+_NOTES = {
+    "val_images": "The split 'val' is not used.",
+    DRAWN_ONCE: "The Dataset has a random transform, which was drawn once for each row. The errors "
+    "are for rows that are transformed in that way.",
+}
+"""What to tell of a file that has an array of one of these names."""
 
 
 class StoredArrays(NamedTuple):
@@ -71,7 +78,7 @@ def load_arrays(path: Path, *, labelled: bool = True) -> StoredArrays:
             if labelled:
                 y = np.concatenate([file[name] for name in names[1::2]])
             are_tensors = AS_THEY_ARE in file
-            notes = (Note("The split 'val' is not used."),) if "val_images" in file else ()
+            notes = tuple(Note(text) for name, text in _NOTES.items() if name in file)
     except InputError:
         raise
     except (KeyError, ValueError, BadZipFile) as error:

@@ -130,12 +130,14 @@ class NetworkLearner(Learner):
             raise InputError(
                 f"model={self._training.model!r} fails on rows of shape {self._task.shape} "
                 f"({error}). Build it from task.shape; images arrive as [rows, channels, "
-                "height, width]. For token ids, give it family = Family(inputs='integers')."
+                "height, width] in float32. For token ids, give it family = "
+                "Family(inputs='integers')."
             ) from None
         if outputs != wanted:
             raise InputError(
                 f"model={self._training.model!r} has {outputs} outputs, and the task needs "
-                f"{wanted}. Build it from task.classes."
+                f"{wanted}. Give it one output for each class in the data, which task.classes "
+                "counts, or one for a number."
             )
 
     @contextmanager

@@ -67,6 +67,7 @@ def test_a_trained_module_has_its_own_error_on_a_datasets_tensors_and_is_left_al
     row = results.runs.iloc[0]
     assert 0 < 0.8 * row["empirical_risk"] + 0.2 * row["population_risk"] == pytest.approx(error)
     assert results.estimator().score(x, y) == pytest.approx(1 - error)
+    torch.testing.assert_close(results.estimator().module()(x), net(x))
     assert results.certificates.empty
     assert "independent-init=true" in " ".join(results.summary["notes"])
     vouched = run(**QUICK, dataset=TensorDataset(x, y), model=net, independent_init=True)
@@ -89,15 +90,24 @@ def test_another_process_needs_the_object_again_and_the_folder_has_no_pickle():
     results = run(**QUICK, model=network(4))
     for path in filter(lambda path: path.is_file(), results.path.parent.rglob("*")):
         assert not re.search(rb"cloudpickle|torch\.nn", path.read_bytes())
-    given_objects().clear()
     images = PIXELS.reshape(-1, 8, 8).numpy()
+    predicted = results.estimator().predict(images)
+    given_objects().clear()
     with pytest.raises(InputError, match="give it again"):
         fedgen_flwr.resume(trials=2, progress=False)
     with pytest.raises(InputError, match="give it again"):
         results.estimator().predict(images)
     with pytest.raises(InputError, match="the weights that it had then"):
         fedgen_flwr.resume(trials=2, model=network(4))
-    assert results.estimator(model=network(4)).score(images, LABELS) > 0.2
+    np.testing.assert_array_equal(
+        results.estimator(model=network(4).eval()).predict(images), predicted
+    )
+    other = network(4)
+    other[2] = nn.ReLU()
+    with pytest.raises(InputError, match="has other code or settings"):
+        results.estimator(model=other)
+    with pytest.raises(InputError, match="Give the model that was trained"):
+        results.estimator(model=network(5), accept_edits=True).predict(images)
     torch.manual_seed(0)
     assert len(fedgen_flwr.resume(trials=2, model=network(4), progress=False).runs) == 2
 
@@ -152,6 +162,36 @@ def test_a_list_of_datasets_is_a_client_each_and_subsets_are_one_split():
     assert "new-client-mean" not in set(split.certificates["name"])
 
 
+class Noisy(TensorDataset):
+    def __getitem__(self, at):
+        x, y = super().__getitem__(at)
+        return x + 0.01 * torch.randn(64), y
+
+
+def test_a_random_transform_hides_no_copies_and_gives_the_same_rows_each_time():
+    rows, state = Noisy(X, LABELS), torch.get_rng_state()
+    clients = {"north": Subset(rows, range(150)), "south": Subset(rows, range(50, 200))}
+    first, again = (run(dataset=clients, model="logistic", R=2, baselines=False) for _ in range(2))
+    assert list(first.clients["client"]) == ["north", "south"]
+    assert first.runs["train_rows"][0] + first.runs["held_out_rows"][0] == 200
+    assert first.config["dataset"] == again.config["dataset"]
+    assert "drawn once" in " ".join(first.summary["notes"])
+    assert torch.equal(torch.get_rng_state(), state)
+    noise = np.load(first.config["dataset"])["x"][:150] - X[:150].numpy()
+    assert len(np.unique(noise[:, 0].round(6))) > 140
+
+
+class Unseedable(TensorDataset):
+    def __getitem__(self, at):
+        return np.random.default_rng().random(3), 0
+
+
+def numbered(**classes):
+    rows = TensorDataset(X, LABELS)
+    rows.class_to_idx = classes
+    return Subset(rows, range(50))
+
+
 def test_hugging_faces_table_is_the_dataframe_without_its_hidden_columns():
     table = patients().drop(columns="site")
     rows = datasets.Dataset.from_pandas(table.assign(leak=table["ill"]))
@@ -184,6 +224,9 @@ def test_a_transform_is_applied_and_pictures_are_images():
     ("rows", "message"),
     [
         (DataLoader(TensorDataset(X, LABELS)), "Of a DataLoader give its dataset"),
+        ({"train": TensorDataset(X, LABELS)}, "of a DatasetDict one split"),
+        (Unseedable(X), "whatever the seed"),
+        ([numbered(cat=0, dog=1), numbered(dog=0)], "number their classes differently"),
         (TensorDataset(X, X, LABELS), "is no pair"),
         ([TensorDataset(X, LABELS), TensorDataset(X[:, :3], LABELS)], "not numbers of one shape"),
         ([TensorDataset(X, LABELS), TensorDataset(X[:0], LABELS[:0])], "without rows"),
