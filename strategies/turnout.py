@@ -27,8 +27,8 @@ def with_fault(plan: Plan, fault: Plugin, count: int) -> Plan:
     marks = _marks(build(fault, Fault).choose(draw), draw, "The fault's `choose`")
     if marks.sum() != count:
         raise InputError(
-            f"The fault's `choose` returned {marks.sum()} clients, and the key faulty means {count}. "
-            "Return as many as draw.drawn has, or change faulty."
+            f"The fault's `choose` returned {marks.sum()} clients, and the key faulty means "
+            f"{count}. Return as many as draw.drawn has, or change faulty."
         )
     return plan.with_run(fault=fault, faulty=tuple(compress(plan.clients, marks)))
 

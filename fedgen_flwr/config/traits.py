@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+from collections.abc import Callable
 
 from clients.protocol.algorithm import Algorithm
 from clients.protocol.errors import InputError, listing, suggest
@@ -87,20 +88,24 @@ def _refusals(setting: Setting) -> Refusals:
 
 def _require_a_hook(named: Plugin, made: object, base: type) -> None:
     """Refuse a plug-in with a misspelt hook or trait, or whose methods would never be called."""
-    known = [name for name in vars(base) if not name.startswith("_")]
-    hooks = [name for name in known if callable(getattr(base, name))]
-    unused = [name for name in known if not overrides(made, base, name)]
-    others = [name for name in dir(type(made)) if not name.startswith("_") and name not in known]
-    for name in set(others) - own_fields(made).keys():
-        if close := difflib.get_close_matches(name, unused, cutoff=0.9):
-            raise InputError(
-                f"{named.key}={named.reference!r} defines {name}, which FedGen never uses. Did "
-                f"you mean {close[0]!r}? If it is a helper, begin its name with an underscore."
-            )
-    methods = [name for name in others if inspect.isroutine(getattr(type(made), name))]
-    if methods and set(hooks) <= set(unused):
+    hooks, methods = _public(base, inspect.isroutine), _public(type(made), inspect.isroutine)
+    traits, flags = (_public(own, lambda value: type(value) is bool) for own in (base, type(made)))
+    unused = [hook for hook in hooks if not overrides(made, base, hook)]
+    others = [name for name in methods if name not in hooks]
+    strange = [name for name in flags if name not in (*traits, *own_fields(made))]
+    for names, meant in ((others, unused), (strange, traits)):
+        for name in names:
+            if close := difflib.get_close_matches(name, meant, cutoff=0.9):
+                raise InputError(
+                    f"{named.key}={named.reference!r} defines {name}, which FedGen never uses. Did "
+                    f"you mean {close[0]!r}? If it is a helper, begin its name with an underscore."
+                )
+    if others and unused == hooks:
         raise InputError(
-            f"{named.key}={named.reference!r} defines {listing(methods)}, which FedGen never "
-            f"calls, and overrides no hook.{suggest(methods[0], hooks)} The hooks are "
-            f"{listing(hooks)}."
+            f"{named.key}={named.reference!r} defines {listing(others)}, which FedGen never calls, "
+            f"and overrides no hook.{suggest(others[0], hooks)} The hooks are {listing(hooks)}."
         )
+
+
+def _public(kind: type, test: Callable[[object], bool]) -> list[str]:
+    return [name for name, _ in inspect.getmembers(kind, test) if not name.startswith("_")]

@@ -96,8 +96,9 @@ def studies_block(records: Sequence[Record], say: Amounts) -> Block:
     lines = [f"Each ± is a 95% interval, and each difference is from {records[0]['study']}."]
     if any(record["paired"] is False for record in records):
         lines.append(
-            "Studies that are not paired had other data, clients, n, seed or validation rows. "
-            "Their difference includes the effect of that, and has Welch's interval."
+            "Studies that are not paired had other data, clients, n, seed or validation rows, or "
+            "are measured apps, whose rows FedGen does not see. Their difference includes any "
+            "effect of that, and has Welch's interval."
         )
     return table("Studies", rows, *lines, heading=lambda name: _HEADINGS.get(name, say.name(name)))
 

@@ -5,6 +5,8 @@ import math
 import sys
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -99,7 +101,8 @@ def _arrays(parts: Sequence[Any], label: str) -> Arrays:
     limits.check_shape("The Dataset", count)
     limits.check_bytes("The Dataset", count * math.prod(shape) * min(kind.itemsize, 4))
     x, y = np.empty((count, *shape), np.float32 if kind.kind == "f" else kind), []
-    rows = (row for part in parts for row in _rows(part, label))
+    are_random = [_is_random(part, label) for part in parts]
+    rows = chain(*map(partial(_rows, label=label), parts, are_random))
     for at, (inputs, target) in enumerate(rows):
         if np.shape(inputs) != shape or x.dtype.kind not in "biuf":
             raise InputError(
@@ -109,19 +112,18 @@ def _arrays(parts: Sequence[Any], label: str) -> Arrays:
         x[at] = np.asarray(inputs)
         y.append(np.asarray(target))
     arrays = {"x": x, "y": np.array(y)}
-    if any(_is_random(part, label) for part in parts):
+    if any(are_random):
         arrays[DRAWN_ONCE] = np.ones(1)
     if not is_picture:  # images are stored with their channels last
         arrays |= {"x": np.moveaxis(x, 1, 3) if x.ndim == 4 else x, AS_THEY_ARE: np.ones(1)}
     return arrays
 
 
-def _rows(part: Any, label: str) -> Iterator[tuple[Any, Any]]:
+def _rows(part: Any, is_random: bool, label: str) -> Iterator[tuple[Any, Any]]:
     """Yield each input and label. A random transform gets a seed that follows from the row.
 
     So copies of a row stay copies, which FedGen finds, and the same Dataset gives the same file.
     """
-    is_random = _is_random(part, label)
     for at in range(len(part)):
         row = _read(part, at, label, seed=0)
         yield _read(part, at, label, seed=_hash(row)) if is_random else row

@@ -102,6 +102,8 @@ def rows_to_score(training: T, held_out: T) -> T:
     if (exchange := _exchange.get()) is None or not exchange.rows:
         return held_out
     exchange.answer["given"] = exchange.rows
+    if RECORD in exchange.state:  # it has trained on shards, so swapped arguments show
+        _require_same_rows(training, exchange)
     if exchange.rows == HELD_OUT:
         return held_out
     if not exchange.shards:
@@ -116,17 +118,21 @@ def rows_to_train(training: T) -> T:
     """
     if (exchange := _exchange.get()) is None or exchange.rows:
         return training
+    _require_same_rows(training, exchange)
     positions = _positions(training, exchange)
     exchange.answer |= {"rows": cutting.count_rows(training), "receipt": list(receipt(positions))}
     return cutting.take(training, positions)
 
 
 def _positions(training: object, exchange: _Exchange) -> Array:
-    """Return the rows of the shards that were named, if they are the same rows as last time."""
+    return cutting.positions_in(exchange.shards, exchange.count, cutting.count_rows(training))
+
+
+def _require_same_rows(training: object, exchange: _Exchange) -> None:
     mark = ConfigRecord({"order": cutting.mark_of_order(training)})  # it stays on the node
     if exchange.state.setdefault(RECORD, mark) != mark:
         raise InputError(
-            "its training rows differ from one call to the next, so its shards would overlap. "
-            "Split them with a fixed seed, and give rows_to_train and rows_to_score the same rows."
+            "its training rows differ from one call to the next, so its shards may overlap. Split "
+            "them with a fixed seed. Give all of them to rows_to_train once, and as the first "
+            "argument to rows_to_score."
         )
-    return cutting.positions_in(exchange.shards, exchange.count, cutting.count_rows(training))

@@ -33,7 +33,7 @@ def count_rows(data: Any) -> int:
     can_be_cut = all(hasattr(part, "__len__") and hasattr(part, "__getitem__") for part in parts)
     if not can_be_cut or isinstance(rows, Mapping) or len(set(map(len, parts))) != 1:
         raise InputError(
-            f"rows_to_train cannot cut a {type(rows).__name__}. Give it a DataLoader, a Dataset "
+            f"a {type(rows).__name__} cannot be cut. Give rows_to_train a DataLoader, a Dataset "
             "that has a length, an array, or a tuple of arrays of one length."
         )
     return len(parts[0])

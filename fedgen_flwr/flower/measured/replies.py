@@ -61,8 +61,7 @@ def read_score(reply: Message | None, accuracy: str, metrics: tuple[str, ...] = 
     if refusal := from_mod(reply, "refusal"):
         raise UnusableError(f"could not be scored, as {refusal.removesuffix('.')}")
     numbers = {k: float(v) for k, v in reported(reply).items() if isinstance(v, int | float)}
-    rows = next((numbers[name] for name in _COUNTS if name in numbers), 0)
-    if not rows >= 1:
+    if not (rows := examples_in(reply)) >= 1:
         raise UnusableError("scored no rows. Let its evaluate return their count as num-examples")
 
     if absent := [name for name in metrics if name not in numbers]:
@@ -86,6 +85,12 @@ def read_score(reply: Message | None, accuracy: str, metrics: tuple[str, ...] = 
         )
     is_other = _OTHER_MEASURES.search(names[0])
     return Score(1 - value, int(rows), f"1 − {names[0]}" if is_other else ERROR_RATE, further)
+
+
+def examples_in(reply: Message) -> float:
+    """Return the count of examples that a client reports; 0 if it reports none."""
+    counts = (reported(reply).get(name) for name in _COUNTS)
+    return next((count for count in counts if isinstance(count, int | float)), 0)
 
 
 def name_in(reply: Message | None) -> str:

@@ -14,6 +14,10 @@ from fedgen_flwr.flower.measured.replies import Score, UnusableError, from_mod, 
 from fedgen_flwr.flower.measured.shards import Shards
 
 _ADD_THE_HOOK = "Give its ClientApp fedgen_flwr.measuring_mod, and call rows_to_score in evaluate."
+_SAME_ROWS = (
+    "every client gives the same score for its training rows as for its held-out ones, so there is "
+    "no gap. Let evaluate score what rows_to_score returns."
+)
 
 
 @dataclass
@@ -52,6 +56,9 @@ class Scorer:
                 text = f"{self._name(node)} does not score its training rows, so there is no gap."
                 self.tell(warning(f"{text} {_ADD_THE_HOOK}"))
         training = self._usable(self._ask(content, kind, [] if lacking else hooked, TRAINING))
+        if any(s.risk for s in training.values()) and training.items() <= held.items():
+            self.tell(warning(_SAME_ROWS))
+            training = {}
         return [
             ClientAnswer(
                 self._name(node),

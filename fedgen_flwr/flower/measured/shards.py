@@ -9,7 +9,7 @@ from clients.protocol.errors import InputError, RunError
 from clients.protocol.messages import receipt
 from fedgen_flwr.flower.measured.client import RECORD
 from fedgen_flwr.flower.measured.cutting import positions_in
-from fedgen_flwr.flower.measured.replies import name_in
+from fedgen_flwr.flower.measured.replies import examples_in, name_in
 
 
 class Shards:
@@ -52,25 +52,35 @@ class Shards:
         node = reply.metadata.src_node_id
         if (shard := self._due.pop(node, None)) is None:
             return
-        who = name_in(reply) or f"node {node}"
+        try:
+            self._check(reply, shard)
+        except (InputError, RunError) as breach:
+            self._breach = breach
+            raise
+        self._trained[node].append(shard)
+
+    def _check(self, reply: Message, shard: int) -> None:
+        node = reply.metadata.src_node_id
+        who = f"In round {shard + 1}, {name_in(reply) or f'node {node}'}"
         answer: Any = reply.content.pop(RECORD, {})
         if "refusal" in answer:
-            self._breach = InputError(f"At {who}, {answer['refusal']}")
-        elif "receipt" not in answer:
-            self._breach = InputError(
-                f"In round {shard + 1}, {who} sent no receipt, so it may have trained on all its "
-                "rows. Give its ClientApp fedgen_flwr.measuring_mod, and call rows_to_train in "
-                "train."
+            raise InputError(f"{who} stopped, as {answer['refusal']}")
+        if "receipt" not in answer:
+            raise InputError(
+                f"{who} sent no receipt, so it may have trained on all its rows. Give its "
+                "ClientApp fedgen_flwr.measuring_mod, and call rows_to_train in train."
             )
-        else:
-            rows, given = self._rows.setdefault(node, answer["rows"]), tuple(answer["receipt"])
-            if given != (due := receipt(positions_in([shard], self.count, rows))):
-                self._breach = RunError(
-                    f"In round {shard + 1}, {who} broke the shard limit: the {given[0]} rows that "
-                    f"it trained on are not the {due[0]} of its shard. The app was stopped."
-                )
-        self.require_kept()
-        self._trained[node].append(shard)
+        rows, given = self._rows.setdefault(node, answer["rows"]), tuple(answer["receipt"])
+        if given != (due := receipt(positions_in([shard], self.count, rows))):
+            raise RunError(
+                f"{who} broke the shard limit: the {given[0]} rows that it trained on are not the "
+                f"{due[0]} of its shard. The app was stopped."
+            )
+        if examples_in(reply) == rows > due[0]:
+            raise InputError(
+                f"{who} reports all its {rows} examples, and its shard has {due[0]}. Train on what "
+                "rows_to_train returns, and report the length of that."
+            )
 
     def require_kept(self) -> None:
         """Raise any breach again, since Flower's older API takes it for one client's failure."""

@@ -129,9 +129,7 @@ class WithHelper(Misspelt):
 
 @pytest.mark.parametrize("key", ["strategy", "personalise"])
 def test_an_algorithm_whose_methods_are_never_called_is_refused(key):
-    with pytest.raises(
-        InputError, match=r"aggregate.*init, select, broadcast, prepare, finish, update"
-    ):
+    with pytest.raises(InputError, match=r"aggregate.*finish, init, personalise, prepare, select"):
         run(**LINEAR, **{key: Misspelt})
     assert not models(run(**LINEAR, strategy=WithHelper, init="zeros")).any()
 

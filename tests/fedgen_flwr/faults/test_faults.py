@@ -92,6 +92,10 @@ class Misspelt(Fault):
         return -step
 
 
+class Harmless(Fault):
+    pass
+
+
 class MisspeltTrait(Algorithm):
     need_sent = True
 
@@ -138,7 +142,7 @@ class Truncating(Fault):
         ({"fault": "slow", "held_out": "checkpoint"}, "Set held-out=plan"),
         ({"fault": "opposite", "boost": [1, 2], "tune": "boost"}, "the mildest boost"),
         ({"fault": Misspelt}, "Did you mean 'tamper'"),
-        ({"fault": Fault}, "would do nothing"),
+        ({"fault": Harmless}, "would do nothing"),
         ({"fault": Percent}, "a number from 0 to 1"),
         ({"fault": FirstTwo}, "returned 2 clients, and the key faulty means 1"),
         ({"strategy": MisspeltTrait}, "Did you mean 'needs_sent'"),

@@ -72,6 +72,21 @@ def test_a_client_that_trains_on_other_rows_and_says_so_is_caught(monkeypatch):
     assert fedgen_flwr.load().status == "failed"
 
 
+def test_a_client_that_ignores_its_shard_and_reports_all_its_rows_is_caught(monkeypatch):
+    cut = fedgen_flwr.rows_to_train
+    monkeypatch.setattr(fedgen_flwr, "rows_to_train", lambda rows: (cut(rows), rows)[1])
+    with pytest.raises(InputError, match="reports all its 80 examples"):
+        play(2)
+
+
+def test_a_client_that_scores_the_wrong_rows_gives_no_figure_for_them(monkeypatch):
+    choose = fedgen_flwr.rows_to_score
+    monkeypatch.setattr(fedgen_flwr, "rows_to_score", lambda *rows: (choose(*rows), rows[1])[1])
+    assert "empirical_risk" not in play(1).runs
+    monkeypatch.setattr(fedgen_flwr, "rows_to_score", lambda *rows: choose(*rows[::-1]))
+    assert play(1).status == "failed"
+
+
 def test_a_client_without_the_mod_is_refused():
     app = ClientApp()
     app.train()(quickstart.train)
