@@ -64,7 +64,7 @@ class SavedModel:
                 f"The frozen layers that model={training.model} makes are not those that it was "
                 "trained with, and FedGen does not store them. Put the earlier weights back."
             )
-        if learner.layout.size != len(self.parameters):
+        if learner.layout.tensors and learner.layout.size != len(self.parameters):
             raise InputError(
                 f"model={training.model} has {learner.layout.size:,} values, and the saved model "
                 f"{len(self.parameters):,}. Give the model that was trained."
