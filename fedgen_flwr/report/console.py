@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rich.console import Console
 
-_UNWRAPPED_WIDTH = 200
+_UNWRAPPED_WIDTH = 300
 
 
 @dataclass(frozen=True)

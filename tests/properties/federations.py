@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fedgen_flwr import InputError
+from fedgen_flwr import InputError, RunError
 from tests.support import run
 
 COMBINATIONS = range(int(os.environ.get("FEDGEN_COMBINATIONS", "10")))
@@ -125,11 +125,15 @@ def random_keys(rng, *models):
 
 
 def first_that_runs(draw_keys):
-    """Return keys and their results. A combination that FedGen refuses is drawn again."""
+    """Return keys and their results. A combination that is refused, or all absent, is drawn again."""
     for _ in range(50):
         keys = draw_keys()
         try:
             return keys, run(**keys)
         except InputError as error:
+            refusal = error
+        except RunError as error:
+            if "no client took part" not in str(error):
+                raise
             refusal = error
     raise refusal
