@@ -97,10 +97,11 @@ def settle(stack: Stack, request: RoundRequest, reply: Reply, observer: Observer
             if request.scored[number]:
                 figures.append(_record_scores(stack, number, request, reply, observer))
             run.recorded = {}
-            if run.visits is not None:
+            if run.visits is not None and not run.is_stopped:
                 _count_visits(stack.plans[number], run, trained - own.start, request.round)
             if len(trained) and not run.failure:
-                run.local_steps += int(reply.by_client[JOB]["steps"][own.start])
+                if stack.names[given.client[trained[0]]] == stack.plans[number].clients[0]:
+                    run.local_steps += int(reply.by_client[JOB]["steps"][trained[0]])
                 _keep_states(stack, number, trained, request, reply)
                 round_, model = _gather(stack, number, trained, request, reply)
                 _count_traffic(stack, number, trained, round_, request, reply)
@@ -150,7 +151,7 @@ def _record_scores(
 def _count_visits(plan: Plan, run: RunProgress, clients: Array, round_: int) -> None:
     assert run.visits is not None
     run.visits[clients] += 1
-    if round_ == plan.run.rounds and not (run.visits.any() or run.is_stopped):
+    if round_ == plan.run.rounds and not run.visits.any():
         raise DivergedError("no client took part in any round")
 
 
@@ -213,8 +214,12 @@ def _gather(
             model[part] += silent / (total - silent) * (model[part] - request.models[number, part])
             senders = clients[~jobs["silent"][clients]] if request.each_model else clients
     each = jobs["model"][senders, layout.trained] if request.each_model else None
-    shares, first = request.assignments.weight[senders], stack.firsts[number]
-    apart = clients.tolist() if stack.algorithms[number].needs_sent else []
+    shares, sent = request.assignments.weight[senders], {}
+    if stack.algorithms[number].needs_sent:
+        places = stack.places(number, request.assignments.client[clients]).tolist()
+        sent = dict(
+            zip(places, (reply.sent[at] if reply.sent else {} for at in clients), strict=True)
+        )
     server = (plan.run.training.seed, Purpose.SERVER, plan.run.trial, plan.run.repeat)
     round_ = Round(
         number=request.round,
@@ -223,15 +228,15 @@ def _gather(
         weights=shares / shares.sum(),
         models=None if each is None else each.astype(np.float64),
         buffers=model[layout.part("buffers")],
-        means={name: sent / total for name, sent in sums.get(SENT, {}).items()},
-        share=float(total / plan.weights.sum()),
+        means={name: own / total for name, own in sums.get(SENT, {}).items()},
+        share=float(total / plan.total_weight),
         layout=layout,
         rows=int(request.assignments.rows[clients].sum()),
         task=plan.run.task,
         rounds=plan.run.rounds,
         names=plan.clients,
-        clients=senders - first,
-        sent={at - first: reply.sent[at] if reply.sent else {} for at in apart},
+        clients=stack.places(number, request.assignments.client[senders]),
+        sent=sent,
         _new_rng=partial(stream, *server, round=request.round),
     )
     return round_, model
@@ -272,6 +277,6 @@ def ask_before_round(
         scored=np.isin(range(len(request.runs)), list(wanted)),
         states=(),
     )
-    delivery = Delivery(request, federation, skipped=stack.dropped() | clients.is_unseen)
+    delivery = Delivery(request, federation, skipped=stack.dropped(clients) | clients.is_unseen)
     reply = delivery.collect(exchange(delivery.messages()), exchange)
     return {at: reply.sums[at] for at in wanted if not overflowed(reply, clients.of_run(at))}

@@ -55,38 +55,68 @@ class Plan:
         """Whether some row is trained on in more than one round."""
         return self.run.rounds > self.R or self.all_rows or bool(self.run.training.steps)
 
-    @property
+    @cached_property
     def weights(self) -> Array:
         """Each client's weight, not normalised."""
         return np.array(self.rows, float) if self.run.by_size else np.ones(len(self.rows))
 
     @cached_property
-    def _visits(self) -> Array:
-        """[R + 1, clients]: how often each has trained after each round of a pass."""
+    def total_weight(self) -> float:
+        """The sum of all clients' weights."""
+        return float(self.weights.sum())
+
+    @cached_property
+    def _draws(self) -> tuple[Array, Array, Array]:
+        """Return who trains in each round of a pass, and how often each has before, [R, per_round].
+
+        The third array has how often each client trains in the whole pass, [clients].
+        """
         rng = stream(self.run.deal.seed, Purpose.SCHEDULE, self.run.trial)
-        visits = np.zeros((self.R + 1, len(self.clients)), np.int32)
+        drawn, before = np.zeros((2, self.R, self.per_round), np.int32)
+        visits = np.zeros(len(self.clients), np.int32)
         for round_ in range(self.R):
-            priority = rng.random(len(self.clients)) + (visits[round_] if self.balanced else 0)
-            chosen = np.argsort(priority)[: self.per_round]
-            visits[round_ + 1] = visits[round_]
-            visits[round_ + 1, chosen] += 1
-        return visits
+            priority = rng.random(len(visits))
+            if self.balanced:
+                priority += visits
+            drawn[round_] = chosen = _lowest(priority, self.per_round)
+            before[round_] = visits[chosen]
+            visits[chosen] += 1
+        return drawn, before, visits
 
     @property
     def visits(self) -> Array:
         """How often each client trains in a pass. Unless they are `balanced`, some may never."""
-        return self._visits[-1] if self.sampled else np.full(len(self.clients), self.R)
+        return self._draws[2] if self.sampled else np.full(len(self.clients), self.R)
 
-    def shards_in(self, round_: int) -> tuple[Array | int, Array | int, Array | int]:
-        """Return the clients' `shards`, `shard` and `seen` (see `Assignments`) in a round."""
+    def drawn_in(self, round_: int) -> Array:
+        """Return the clients that train in a round of a `sampled` run, in their order."""
+        return self._draws[0][(round_ - 1) % self.R]
+
+    def shards_in(
+        self, round_: int, *, only_drawn: bool = False
+    ) -> tuple[Array | int, Array | int, Array | int]:
+        """Return the clients' `shards`, `shard` and `seen` (see `Assignments`) in a round.
+
+        With `only_drawn`, they are those of the clients of `drawn_in`.
+        """
         at, done = (round_ - 1) % self.R, min(round_ - 1, self.R)
         shards: Array | int = self.R
         shard: Array | int = at
         seen: Array | int = done
         if self.sampled:
-            visits = self._visits
-            shards, seen = visits[-1], visits[done]
-            shard = np.where(visits[at + 1] > visits[at], visits[at], NO_SHARD)
+            drawn, before, visits = self._draws
+            if only_drawn:
+                shards, shard = visits[drawn[at]], before[at]
+                seen = shard if done < self.R else shards
+            else:
+                shards, seen = visits, np.bincount(drawn[:done].ravel(), minlength=len(visits))
+                shard = np.full(len(visits), NO_SHARD)
+                shard[drawn[at]] = before[at]
         if self.all_rows:
             shards, shard, seen = 1, np.minimum(shard, 0), np.minimum(seen, 1)
         return shards, shard if round_ <= self.run.rounds else NO_SHARD, seen
+
+
+def _lowest(values: Array, count: int) -> Array:
+    """Return the positions of the `count` lowest values, in their order."""
+    return np.sort(np.argpartition(values, count - 1)[:count])

@@ -1,6 +1,7 @@
 """Runs that are trained together, and all that the server knows of them."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -36,9 +37,9 @@ class Stack:
         built = {plugin: make(plugin) for plugin in {plan.algorithm for plan in plans}}
         self.algorithms = [built[plan.algorithm] for plan in plans]
         self.names = tuple(sorted({name for plan in plans for name in plan.clients + plan.unseen}))
-        number = {name: index for index, name in enumerate(self.names)}
+        self._numbers = number = {name: index for index, name in enumerate(self.names)}
         sizes = [len(plan.clients) + len(plan.unseen) for plan in plans]
-        self.firsts = np.cumsum([0, *sizes]).tolist()
+        self._firsts = np.cumsum([0, *sizes]).tolist()
         self._run = np.repeat(np.arange(len(plans)), sizes)
         self._client = np.array([number[n] for plan in plans for n in plan.clients + plan.unseen])
         self._rows = np.array([n for plan in plans for n in plan.rows + (0,) * len(plan.unseen)])
@@ -64,25 +65,47 @@ class Stack:
             self.progress.runs[number].kept_models[str(round_)] = model
 
     def assignments(self, round_: int) -> Assignments:
-        """Return what every client is to do in a round. Those with no part have seen nothing."""
-        shards, shard, seen = (np.full(len(self._run), fill) for fill in (1, NO_SHARD, 0))
+        """Return what the clients are to do in a round. Those with no part have seen nothing.
+
+        A run that samples its clients lists only those that train, unless it is to be scored.
+        """
+        scored, listed, schedules = self.scored(round_ - 1), [], []
         for number, (plan, run) in enumerate(zip(self.plans, self.progress.runs, strict=True)):
             if round_ > plan.run.rounds + 1 or run.is_stopped:
                 continue
-            own = slice(self.firsts[number], self.firsts[number] + len(plan.clients))
+            first, count = self._firsts[number], len(plan.clients)
+            if plan.sampled and run.visits is None and not scored[number]:
+                listed.append(first + plan.drawn_in(round_))
+                schedules.append((plan.per_round, plan.shards_in(round_, only_drawn=True)))
+                continue
+            listed.append(np.arange(first, self._firsts[number + 1]))
             if run.visits is None:
-                shards[own], shard[own], seen[own] = plan.shards_in(round_)
+                schedules.append((count, plan.shards_in(round_)))
             else:
-                shards[own], shard[own], seen[own] = turnout.shards_in(
-                    plan, self.algorithms[number], run.server_state, run.visits, round_
-                )
-        gone = self.dropped()
+                turn = self.algorithms[number], run.server_state, run.visits, round_
+                schedules.append((count, turnout.shards_in(plan, *turn)))
+        index = np.concatenate([np.zeros(0, int), *listed])
+        shards, shard, seen = (np.full(len(index), fill) for fill in (1, NO_SHARD, 0))
+        for start, (count, schedule) in zip(
+            accumulate(map(len, listed), initial=0), schedules, strict=False
+        ):
+            own = slice(start, start + count)  # the unseen clients follow
+            shards[own], shard[own], seen[own] = schedule
+        columns = (self._run, self._client, self._rows, self._weight)
+        assignments = Assignments(*(column[index] for column in columns), shards, shard, seen)
+        gone = self.dropped(assignments)
         shard[gone], seen[gone] = NO_SHARD, 0
-        return Assignments(self._run, self._client, self._rows, self._weight, shards, shard, seen)
+        return assignments
 
-    def dropped(self) -> Array:
+    def dropped(self, assignments: Assignments) -> Array:
         """Mark the assignments of the clients that the study goes on without."""
-        return np.isin(self.names, self.progress.dropped)[self._client]
+        gone = [self._numbers[name] for name in self.progress.dropped if name in self._numbers]
+        return np.isin(assignments.client, gone)
+
+    def places(self, number: int, clients: Array) -> Array:
+        """Return where some clients, by their positions in `names`, are in a run's `clients`."""
+        first = self._firsts[number]
+        return self._client[first : first + len(self.plans[number].clients)].searchsorted(clients)
 
     def scored(self, round_: int) -> Array:
         """Mark the runs whose model after this round is to be scored."""

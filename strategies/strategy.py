@@ -74,7 +74,9 @@ class ShardStrategy(Strategy):
     ) -> Iterable[Message]:
         """Name to each node its clients, their shards, and the models to start from."""
         request = make_request(self._stack, server_round, arrays["models"].numpy())
-        self._delivery = Delivery(request, self._federation, skipped=self._stack.dropped())
+        self._delivery = Delivery(
+            request, self._federation, self._stack.dropped(request.assignments)
+        )
         return self._delivery.messages()
 
     def aggregate_train(

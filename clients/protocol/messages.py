@@ -268,11 +268,13 @@ class RoundRequest:
         """Return the request for some of the assignments, and which of the runs it has."""
         assignments = self.assignments.take(index)
         runs, renumbered = np.unique(assignments.run, return_inverse=True)
+        clients, client = np.unique(assignments.client, return_inverse=True)
         part = replace(
             self,
+            names=tuple(self.names[number] for number in clients.tolist()),
             runs=tuple(self.runs[number] for number in runs),
             models=self.models[runs],
-            assignments=replace(assignments, run=renumbered),
+            assignments=replace(assignments, run=renumbered, client=client),
             scored=self.scored[runs],
             received=tuple(self.received[number] for number in runs),
             states=tuple(self.states[at] for at in index) if self.states else (),

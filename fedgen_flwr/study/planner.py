@@ -135,7 +135,7 @@ class Planner:
         if rounds > MOST_ROUNDS_HELD:
             raise InputError(
                 f"This study has {rounds:,} rounds over all its runs, counted for each client "
-                f"under per-round, and the limit is {MOST_ROUNDS_HELD:,}. Lower R or trials."
+                f"that per-round draws, and the limit is {MOST_ROUNDS_HELD:,}. Lower R or trials."
             )
         clients = copies * sum(setting.config.K for setting in self.settings)
         if clients > MOST_ASSIGNMENTS:
@@ -319,4 +319,4 @@ class Planner:
 
 def _rounds_held(config: Config) -> int:
     """Count what a run's schedule keeps in memory: each round, or each client's part in it."""
-    return config.R * max(config.passes, config.K if config.per_round else 1)
+    return config.R * max(config.passes, config.per_round)

@@ -186,6 +186,7 @@ class RecordedStudy(Recording):
 
     def _stack(self, entries: Sequence[Entry]) -> Stack:
         self._entries, layout = entries, entries[0].setting.model.layout
+        self._trained_rows = [trained_rows(e.setting.config, e.plan.rows) for e in entries]
         least = max(self._planner.data.min_count, FEWEST_PEOPLE)
         self.observer = StackObserver(entries, least, self._declare)
         return Stack(self._planner.setup, [entry.plan for entry in entries], layout, algorithm_of)
@@ -266,10 +267,8 @@ class RecordedStudy(Recording):
     def _work(self, first: int, last: int) -> float:
         """Return the rows stepped through in these rounds of the current stack."""
         return sum(
-            trained_rows(entry.setting.config, entry.plan.rows)
-            * max(min(last, entry.plan.run.rounds) - first + 1, 0)
-            / entry.plan.run.rounds
-            for entry in self._entries
+            rows * max(min(last, entry.plan.run.rounds) - first + 1, 0) / entry.plan.run.rounds
+            for entry, rows in zip(self._entries, self._trained_rows, strict=True)
         )
 
     def on_round(self, stack: Stack) -> None:
