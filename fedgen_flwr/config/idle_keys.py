@@ -9,7 +9,7 @@ from clients.protocol.errors import InputError, Note, listing, warning
 from clients.protocol.messages import ModelInfo
 from clients.protocol.run import is_split
 from fedgen_flwr.config.catalogue import KEYS, UNCHANGED
-from fedgen_flwr.config.held_out import n_is_a_budget
+from fedgen_flwr.config.held_out import is_a_count, n_is_a_budget
 from fedgen_flwr.config.keys import NO_FAULT, Config
 from fedgen_flwr.config.sweeps import spell
 
@@ -24,11 +24,15 @@ def _needs(c: Config) -> dict[str, tuple[bool, str]]:
     """Return for the keys of the data and of the schedule whether they act, and what that takes."""
     is_own = c.dataset not in NAMED_DATASETS
     n_becomes_0 = is_split(c.partition) or (is_own and c.partition != "dirichlet")
+    holds_out_with_n = n_is_a_budget(c) or is_a_count(c)
     synthetic = ("dimension", "spread", "drift", "label-noise", "tail")
     return dict.fromkeys(synthetic, (c.dataset == SYNTHETIC, f"dataset={SYNTHETIC}")) | {
         "input-noise": (c.noisy_clients > 0, "noisy-clients above 0"),
         "faulty": (c.fault != NO_FAULT, "a fault, such as fault=dropout"),
-        "held-out": (c.n == 0 or n_is_a_budget(c) or (c["n"] == "auto" and n_becomes_0), "n=0"),
+        "held-out": (
+            holds_out_with_n or c.n == 0 or (c["n"] == "auto" and n_becomes_0),
+            "n=0, or a whole number of rows",
+        ),
         "alpha": (
             c.partition in ("dirichlet", "dirichlet-split", "unequal"),
             "partition=dirichlet, dirichlet-split or unequal",

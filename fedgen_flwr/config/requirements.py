@@ -11,7 +11,7 @@ from clients.protocol.errors import InputError
 from clients.protocol.run import is_split
 from fedgen_flwr.config.defaults import Facts
 from fedgen_flwr.config.dictionary import read_dictionary
-from fedgen_flwr.config.held_out import n_is_a_budget
+from fedgen_flwr.config.held_out import is_a_count, n_is_a_budget
 from fedgen_flwr.config.keys import MOST_ROUNDS, Config
 
 Refusals: TypeAlias = list[tuple[object, str]]
@@ -198,6 +198,16 @@ def refusals(c: Config, facts: Facts) -> Refusals:
         (
             n_is_a_budget(c) and c.population == "test",
             f"held-out={c.held_out} certifies on the clients' own rows. Leave population out.",
+        ),
+        (
+            is_a_count(c) and int(c.held_out) < c.K,
+            f"held-out={c.held_out} is less than a row for each of K={c.K} clients. Raise it, or "
+            "give a share below 1.",
+        ),
+        (
+            is_a_count(c) and (c.population == "test" or (c.follows_time and c.n)),
+            f"held-out={c.held_out} cannot cut the test split, or the latest rows beyond n. Leave "
+            "it out.",
         ),
         (
             c.time_column and c.partition == "dirichlet",

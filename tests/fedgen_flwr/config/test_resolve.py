@@ -96,6 +96,8 @@ DEFAULTS = [
 ]
 
 REFUSALS = [
+    ("images", "held-out=5 K=6", "less than a row for each"),
+    ("split", "held-out=100 population=test", "cannot cut the test split"),
     ("declared", "epsilon=1 fault=slow faulty=0.5", "epsilon does not go with fault"),
     ("guarded site", "fault=slow faulty=0.5", "fault is for simulations"),
     ("table", "epsilon=1 model=trees", "fitted from exact sums"),

@@ -66,3 +66,27 @@ def test_all_training_rows_can_be_used_when_the_test_split_is_the_population(tmp
 def test_a_split_that_leaves_too_few_rows_is_refused():
     with pytest.raises(InputError, match="Lower K"):
         run(**KEYS, partition="dirichlet-split", K=500)
+
+
+@pytest.mark.parametrize(
+    ("keys", "trained", "held"),
+    [
+        ({"n": 30}, 120, 200),
+        ({"n": 0}, 1596, 200),
+        ({"n": 30, "lr": [0.1, 1], "tune": "lr"}, 120, 200),
+        ({"n": 30, "partition": "dirichlet", "held_out": 40}, 120, 40),
+        ({"n": 400, "held_out": 5000}, 1600, 196),
+    ],
+)
+def test_a_whole_number_is_the_most_rows_that_are_held_out(keys, trained, held):
+    row = run(**{"K": 4, "R": 2, "features": 0, "held_out": 203} | keys).runs.iloc[0]
+    assert (row["train_rows"], row["held_out_rows"]) == (trained, held)
+
+
+def test_a_costly_network_holds_out_fewer_rows_and_trains_as_before(monkeypatch):
+    monkeypatch.setattr("fedgen_flwr.config.held_out._MOST_COSTLY_ROWS", 50)
+    keys = {"K": 2, "n": 8, "R": 1, "epochs": 1, "nodes": 1}
+    assert list(run(**keys, model="mlp,cnn").runs["held_out_rows"]) == [1780, 50]
+    capped, whole = run(**keys, model="cnn"), run(**keys, model="cnn", held_out=10**6)
+    assert whole.runs["held_out_rows"][0] == 1780
+    assert (capped.model().parameters == whole.model().parameters).all()
