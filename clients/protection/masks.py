@@ -102,12 +102,10 @@ def _with_masks(reply: MaskedReply, request: RoundRequest, site: Site) -> Masked
     # All that the request has in common for the parties. The setup has the list of sites.
     common = request.setup, request.round, request.runs, request.models, request.received
     context = sha256(pack((identifier, common, request.given, request.scored))).digest()
-    for other, key in keys.items():
-        if other == party:
-            continue
+    for other in _partners(party, list(keys), site):
         if site.name:
-            _require_pinned(other, key, site)
-            theirs = X25519PublicKey.from_public_bytes(bytes.fromhex(key))
+            _require_pinned(other, keys[other], site)
+            theirs = X25519PublicKey.from_public_bytes(bytes.fromhex(keys[other]))
         else:
             theirs = _private_key(site, other).public_key()
         stream = _stream(private.exchange(theirs), context, numbers)
@@ -115,6 +113,18 @@ def _with_masks(reply: MaskedReply, request: RoundRequest, site: Site) -> Masked
             stream = fixed_point.negative(stream)
         numbers = fixed_point.add(numbers, stream)
     return replace(reply, words=numbers)
+
+
+def _partners(party: str, parties: list[str], site: Site) -> list[str]:
+    """Return those with whom a party shares a mask: at a real site, all the others.
+
+    A simulated client's masks hide nothing. With its two neighbours in a ring they cancel as well,
+    and a round's cost then grows with K and not with its square.
+    """
+    if site.name:
+        return [other for other in parties if other != party]
+    at = parties.index(party)
+    return list({parties[at - 1], parties[(at + 1) % len(parties)]})
 
 
 def _require_pinned(other: str, key: str, site: Site) -> None:
