@@ -91,8 +91,15 @@ class Stack:
         ):
             own = slice(start, start + count)  # the unseen clients follow
             shards[own], shard[own], seen[own] = schedule
-        columns = (self._run, self._client, self._rows, self._weight)
-        assignments = Assignments(*(column[index] for column in columns), shards, shard, seen)
+        assignments = Assignments(
+            self._run[index],
+            self._client[index],
+            self._rows[index],
+            self._weight[index],
+            shards,
+            shard,
+            seen,
+        )
         gone = self.dropped(assignments)
         shard[gone], seen[gone] = NO_SHARD, 0
         return assignments

@@ -29,6 +29,7 @@ from fedgen_flwr.analysis.meanings import (
     CONTRASTS,
     FIGURES,
     GAPS,
+    SOUND,
     TO_NEW_CLIENTS,
     USUAL,
     WORST_TENTH,
@@ -184,6 +185,7 @@ class Sweep:
     def share_scored(self, figure: str) -> float:
         """Return the part of the rows that a trial measures a figure on; 1 if always the same."""
         rows = self.meaning(figure).rows
+        rows = RowSet.HELD_OUT if rows == SOUND else rows
         is_fixed = f"{rows}_fixed_rows" in self.runs or rows == WORST_TENTH
         if is_fixed or "train_rows" not in self.runs:
             return 1.0

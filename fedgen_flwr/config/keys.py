@@ -153,8 +153,8 @@ class _Clients(_Group):
         USUAL_HELD_OUT
     )
     """The share of a client's rows held out when n is 0; under `tune`, as many again validate.
-    With n set, all other rows are held out, but at most 10,000 for a model that is costly to score:
-    `cnn`, a ResNet or your own. A whole number is the most rows that the K clients hold out in all.
+    With n set, all other rows are held out, but without `time-column` at most 10,000 for `cnn`,
+    a ResNet or your own model. A whole number is the most rows that the K clients hold out in all.
     `plan` chooses the share that makes the certificate small. `checkpoint` trains on every row, and
     certifies an earlier round's model on the later shards. Both use no more rows than n. With 0,
     one model is fitted on every row, and has no risk on new rows."""

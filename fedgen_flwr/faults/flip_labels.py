@@ -4,9 +4,8 @@ from fedgen_flwr import Fault, Job, Shard
 
 
 class FlipLabels(Fault):
-    """Of C classes, a faulty client trains on C - 1 - y. A number is mirrored at its mean."""
+    """Of C classes, a faulty client trains on C - 1 - y. Numbers are mirrored at their mean."""
 
     def prepare(self, job: Job) -> None:
-        task = job.task
-        total = task.classes - 1 if task.classes else 2 * task.label_scaling.mean[0]
-        job.shard = Shard(job.shard.x, total - job.shard.y)
+        classes, y = job.task.classes, job.shard.y
+        job.shard = Shard(job.shard.x, classes - 1 - y if classes else 2 * y.mean() - y)

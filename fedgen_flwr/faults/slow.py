@@ -20,8 +20,10 @@ class Slow(Fault):
 
     def prepare(self, job: Job) -> None:
         count = max(1, round(self.pace * job.step_count))
-        one_pass = job.batches(1, job.batch_size)
-        if count >= len(one_pass):
+        batches = job.batches(1, job.batch_size)  # one epoch, or all steps if they are set
+        order = np.concatenate(batches)
+        needed = np.unique(order, return_index=True)[1].max() + 1
+        if sum(map(len, batches[:count])) >= needed:
             job.step_count = count
         else:
-            job.steps = np.array_split(np.concatenate(one_pass), count)
+            job.steps = np.array_split(order[:needed], count)

@@ -42,18 +42,18 @@ def datasets_in(data: Any) -> dict[str, Any]:
 def write_datasets(data: Any, label: str, buffer: io.BytesIO) -> tuple[str, dict[str, str]]:
     """Write the rows of what `datasets_in` takes. Return the file's suffix, and its keys."""
     named = datasets_in(data)
-    parts, bases = list(named.values()), [_base(part) for part in named.values()]
+    parts = list(named.values())
     if not all(map(len, parts)):
         raise InputError("dataset has a Dataset without rows. Leave that one out.")
-    if len({repr(base.class_to_idx) for base in bases if hasattr(base, "class_to_idx")}) > 1:
+    if len(set(chain(*map(_numberings, parts)))) > 1:
         raise InputError(
             "The Datasets number their classes differently, so one label would mean two classes. "
             "Give all the same class_to_idx."
         )
     keys, clients = {}, np.array(list(named), object).repeat(list(map(len, parts)))
     if not is_dataset(data):
-        # Subsets of one data set come from one split, so they are no independent clients.
-        keys["client-column"] = MADE_CLIENTS if len(set(map(id, bases))) < len(parts) else "client"
+        # Parts that are only numbered mostly come from one split, and are then not independent.
+        keys["client-column"] = MADE_CLIENTS if isinstance(data, list) else "client"
     if all(map(_is_a_table, parts)):
         _write_tables(parts, dict.fromkeys(keys.values(), clients), buffer)
         return "parquet", keys
@@ -64,8 +64,14 @@ def write_datasets(data: Any, label: str, buffer: io.BytesIO) -> tuple[str, dict
     return "npz", keys
 
 
-def _base(part: Any) -> Any:
-    return _base(part.dataset) if hasattr(part, "indices") and hasattr(part, "dataset") else part
+def _numberings(part: Any) -> Iterator[str]:
+    """Yield how each of torchvision's data sets in a Subset or a ConcatDataset numbers classes."""
+    if hasattr(part, "class_to_idx"):
+        yield repr(part.class_to_idx)
+    if hasattr(part, "dataset"):
+        yield from _numberings(part.dataset)
+    for inner in getattr(part, "datasets", ()):
+        yield from _numberings(inner)
 
 
 def _is_a_table(part: Any) -> bool:

@@ -13,7 +13,8 @@ from fedgen_flwr.analysis import comparison
 from fedgen_flwr.analysis.breakdowns import by_class
 from fedgen_flwr.analysis.claims import is_picked_without_noise
 from fedgen_flwr.analysis.stored_study import StoredStudy
-from fedgen_flwr.config.objects import have_the_same_code, reference_to
+from fedgen_flwr.config.object_digest import have_the_same_code
+from fedgen_flwr.config.objects import reference_to
 from fedgen_flwr.model.coefficients import coefficients, importance
 from fedgen_flwr.model.saved import NOT_TRAINED_HERE, SavedModel
 from fedgen_flwr.report import advice, headline

@@ -125,7 +125,7 @@ def random_keys(rng, *models):
 
 
 def first_that_runs(draw_keys):
-    """Return keys and their results. A combination that is refused, or all absent, is drawn again."""
+    """Return keys and their results. Keys that are refused, or train no one, are drawn again."""
     for _ in range(50):
         keys = draw_keys()
         try:

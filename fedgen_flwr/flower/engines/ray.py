@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from pickle import PicklingError
 from tempfile import TemporaryDirectory
 
 import cloudpickle
@@ -16,7 +17,7 @@ import tomli_w
 
 from clients.data.caches import cache_directory
 from clients.hardware import gpu_count
-from clients.protocol.errors import InputError, RunError
+from clients.protocol.errors import InputError, RunError, listing
 from clients.protocol.plugins import OBJECTS_FILE, load_factory
 from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.flower.engines import cores
@@ -90,7 +91,7 @@ def run_on_ray(
         environment = private_environment(Path(home))
         if objects:
             path = Path(home, "objects.pickle")
-            path.write_bytes(cloudpickle.dumps({name: load_factory("", name) for name in objects}))
+            path.write_bytes(_pickled(objects))
             # They refer to the modules that this process can import.
             search_path = os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)
             environment |= {OBJECTS_FILE: str(path), "PYTHONPATH": search_path}
@@ -98,6 +99,17 @@ def run_on_ray(
             Submission("private", watcher, environment).run(
                 keys, label, ["--federation-config", resources]
             )
+
+
+def _pickled(references: list[str]) -> bytes:
+    factories = {reference: load_factory("plug-in", reference) for reference in references}
+    try:
+        return cloudpickle.dumps(factories)
+    except (TypeError, PicklingError) as error:
+        raise InputError(
+            f"{listing(references)} cannot be sent to Ray's workers ({error}). Move the code into "
+            "a module, or use the local engine."
+        ) from None
 
 
 def short_scratch() -> "TemporaryDirectory[str]":

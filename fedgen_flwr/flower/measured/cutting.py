@@ -75,15 +75,14 @@ def _loader_like(loader: Any, rows: Any, *, for_scoring: bool) -> Any:
             "its DataLoader has a sampler of its own, which knows nothing of shards. Cut the data "
             "set with rows_to_train, and build the sampler from that."
         )
-    drops_last = loader.drop_last and not for_scoring
-    if drops_last and len(rows) < loader.batch_size:
+    if loader.drop_last and not for_scoring and len(rows) % loader.batch_size:
         raise InputError(
-            f"a shard of {len(rows)} rows fills no batch of {loader.batch_size}, so nothing would "
-            "train. Set drop_last=False."
+            f"its DataLoader would drop {len(rows) % loader.batch_size} of a shard's {len(rows)} "
+            "rows, which would then count as trained. Set drop_last=False."
         )
     kept = ("num_workers", "collate_fn", "pin_memory", "worker_init_fn", "generator")
     options = {name: getattr(loader, name) for name in kept}
-    return DataLoader(rows, loader.batch_size, shuffles, drop_last=drops_last, **options)
+    return DataLoader(rows, loader.batch_size, shuffles, **options)
 
 
 def mark_of_order(data: Any) -> str:
@@ -93,7 +92,7 @@ def mark_of_order(data: Any) -> str:
     """
     rows, count = _unloaded(data), count_rows(data)
     probed = np.linspace(0, count - 1, _PROBED_ROWS).astype(int).tolist()
-    labels = [label for at in probed for label in _scalars_in(_row(rows, at))]
+    labels = [label for at in probed for label in _labels_in(_row(rows, at))]
     return blake2b(repr([count, labels]).encode(), digest_size=8).hexdigest()
 
 
@@ -103,7 +102,13 @@ def _row(rows: Any, at: int) -> Any:
     return getattr(rows, "iloc", rows)[at]
 
 
-def _scalars_in(row: Any) -> list[str]:
-    fields = list(row.values()) if isinstance(row, Mapping) else row
-    fields = fields if isinstance(fields, list | tuple) else [fields]
-    return [str(own) for own in fields if np.isscalar(own) or getattr(own, "ndim", 1) == 0]
+def _labels_in(row: Any) -> list[str]:
+    """Return a row's single values, and its label if that is a vector."""
+    if isinstance(row, Mapping):
+        fields, labels = list(row.values()), [row[name] for name in row if "label" in str(name)]
+    else:
+        fields = list(row) if isinstance(row, list | tuple) else [row]
+        labels = fields[-1:]
+    singles = [own for own in fields if np.isscalar(own) or getattr(own, "ndim", 1) == 0]
+    vectors = [own.tolist() for own in labels if getattr(own, "ndim", 0) == 1]
+    return list(map(str, singles + vectors))

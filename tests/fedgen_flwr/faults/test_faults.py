@@ -35,6 +35,28 @@ def test_a_slow_client_takes_fewer_steps_and_still_reaches_every_row(keys):
         assert set(np.concatenate(job.steps)) == set(range(len(job.shard.y)))
 
 
+def test_a_slow_clients_batches_grow_no_more_than_its_rows_need():
+    JOBS.clear()
+    run(
+        **TINY, schedule="steps", steps=400, batch_size=2, strategy=Watching, fault="slow", faulty=1
+    )
+    assert {(job.step_count, max(map(len, job.steps))) for job in JOBS} == {(25, 2)}
+
+
+def test_flipped_numbers_keep_their_mean():
+    x = np.random.default_rng(0).normal(size=(400, 2, 1))
+    keys = {"dataset": (x, 5 + x[:, 0, 0]), "model": "linear", "K": 2, "R": 2, "epochs": 30}
+    risk = run(**keys, fault="flip-labels", faulty=1).runs["population_risk"][0]
+    assert risk == pytest.approx(4, rel=0.35)
+
+
+def test_where_all_are_sound_their_interval_is_the_populations():
+    keys = HOSPITALS | {"dataset": patients().assign(day=range(420)), "time_column": "day"}
+    means = run(**keys, features=0, R=2, fault="slow", faulty=0, trials=4).means().iloc[0]
+    for end in ("", "_low", "_high"):
+        assert means[f"sound_risk{end}"] == pytest.approx(means[f"population_risk{end}"])
+
+
 def test_scored_rows_keep_their_true_labels():
     sound, flipped = run(**TINY, fault="flip-labels", faulty=[0, 1]).runs.to_dict("records")
     for figure in ("empirical_risk", "population_risk"):

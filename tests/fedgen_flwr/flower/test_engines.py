@@ -78,7 +78,7 @@ class Half(fedgen_flwr.Algorithm):
         return fedgen_flwr.Update((job.start + trained) / 2)
 
 net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
-keys = dict(model=net, strategy=[Half, Half(), FedAdam()], K=2, R=2, epochs=1, report=False)
+keys = dict(model=net, strategy=[Half, lambda: Half(), FedAdam()], K=2, R=2, epochs=1, report=False)
 rows = []
 ray = fedgen_flwr.run(**keys, engine="ray", nodes=1, on_round=rows.append)
 assert len(rows) == len(ray.rounds) > 0

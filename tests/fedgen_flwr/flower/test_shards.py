@@ -157,11 +157,16 @@ def test_whatever_holds_the_rows_is_cut_alike(rows, read):
     assert cutting.mark_of_order(rows) == cutting.mark_of_order(rows)
 
 
+def test_another_order_of_one_hot_labels_is_noticed():
+    x, y = np.zeros((30, 2, 2)), np.eye(3)[np.arange(30) % 3]
+    assert cutting.mark_of_order((x, y)) != cutting.mark_of_order((x, np.roll(y, 1, axis=0)))
+
+
 def test_a_loader_whose_batches_would_not_be_the_shard_is_refused():
     rows = TensorDataset(torch.arange(10))
     with pytest.raises(InputError, match="sampler of its own"):
         cutting.take(DataLoader(rows, sampler=WeightedRandomSampler([1] * 10, 10)), np.arange(2))
     dropping = DataLoader(rows, 4, drop_last=True)
-    with pytest.raises(InputError, match="fills no batch"):
-        cutting.take(dropping, np.arange(2))
+    with pytest.raises(InputError, match="would drop 2"):
+        cutting.take(dropping, np.arange(6))
     assert len(cutting.take(dropping, np.arange(2), for_scoring=True)) == 1

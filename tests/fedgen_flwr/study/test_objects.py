@@ -125,6 +125,7 @@ class Rule(fedgen_flwr.Algorithm):
     size: float = 1
 for thing in (Net(), lambda: Net(), Rule(2), FedAdam(), functools.partial(Net)):
     print(reference_to("", thing))
+assert Net.__init__.__globals__ is globals()  # the user's class is left as it was
 """
 
 
@@ -142,6 +143,8 @@ def test_objects_that_differ_have_different_names():
     things = [closure(1), closure(2), lambda: network(1), lambda: wide(), partial(network, 1)]
     things += [partial(network, 2), nn.Tanh(), nn.ReLU(), nn.Dropout(0.1), nn.Dropout(0.2)]
     things += [nn.Linear(1, 1), copy.deepcopy(frozen), frozen.requires_grad_(False)]
+    things += [partial(network, [nn.ReLU, nn.Tanh, last]) for last in (nn.ReLU, nn.Tanh)]
+    things += [eval("lambda: [P for _ in range(1)]", {"P": P}) for P in (0, 1)]
     assert len({reference_to("model", thing) for thing in things}) == len(things)
 
 
@@ -150,16 +153,14 @@ def test_no_object_goes_to_another_machine():
         run(strategy=Scaffold(), engine="consortium")
 
 
-def test_a_list_of_datasets_is_a_client_each_and_subsets_are_one_split():
-    parts = [TensorDataset(X[at::4], LABELS[at::4]) for at in range(4)]
-    keys = {"model": "logistic", "R": 2, "unseen": 1, "baselines": False}
-    results = run(dataset=parts, **keys)
-    assert list(results.clients["train_rows"] + results.clients["held_out_rows"]) == [50] * 4
-    assert "new-client-mean" in set(results.certificates["name"])
+def test_each_dataset_is_a_client_and_only_named_ones_count_as_independent():
     whole = TensorDataset(X, LABELS)
-    split = run(dataset=[Subset(whole, range(at, 200, 4)) for at in range(4)], **keys)
-    np.testing.assert_array_equal(models(split), models(results))
-    assert "new-client-mean" not in set(split.certificates["name"])
+    parts = [Subset(whole, range(at, 200, 4)) for at in range(4)]
+    keys = {"model": "logistic", "R": 2, "unseen": 1, "baselines": False}
+    listed, named = run(dataset=parts, **keys), run(dataset=dict(enumerate(parts)), **keys)
+    for results in (listed, named):
+        assert list(results.clients["train_rows"] + results.clients["held_out_rows"]) == [50] * 4
+    assert set(named.certificates["name"]) - set(listed.certificates["name"]) == {"new-client-mean"}
 
 
 class Noisy(TensorDataset):
