@@ -1,7 +1,6 @@
 """Runs that are trained together, and all that the server knows of them."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 import numpy as np
 
@@ -37,11 +36,13 @@ class Stack:
         built = {plugin: make(plugin) for plugin in {plan.algorithm for plan in plans}}
         self.algorithms = [built[plan.algorithm] for plan in plans]
         self.names = tuple(sorted({name for plan in plans for name in plan.clients + plan.unseen}))
-        self._numbers = number = {name: index for index, name in enumerate(self.names)}
+        self._numbers = {name: index for index, name in enumerate(self.names)}
         sizes = [len(plan.clients) + len(plan.unseen) for plan in plans]
         self._firsts = np.cumsum([0, *sizes]).tolist()
         self._run = np.repeat(np.arange(len(plans)), sizes)
-        self._client = np.array([number[n] for plan in plans for n in plan.clients + plan.unseen])
+        self._client = np.array(
+            [self._numbers[name] for plan in plans for name in plan.clients + plan.unseen]
+        )
         self._rows = np.array([n for plan in plans for n in plan.rows + (0,) * len(plan.unseen)])
         by_size = np.array([plan.run.by_size for plan in plans])[self._run]
         self._weight = np.where(by_size, self._rows, self._rows > 0).astype(float)
@@ -65,32 +66,12 @@ class Stack:
             self.progress.runs[number].kept_models[str(round_)] = model
 
     def assignments(self, round_: int) -> Assignments:
-        """Return what the clients are to do in a round. Those with no part have seen nothing.
-
-        A run that samples its clients lists only those that train, unless it is to be scored.
-        """
-        scored, listed, schedules = self.scored(round_ - 1), [], []
+        """Return what the clients of the unfinished runs are to do in a round."""
+        scored, parts = self.scored(round_ - 1), []
         for number, (plan, run) in enumerate(zip(self.plans, self.progress.runs, strict=True)):
-            if round_ > plan.run.rounds + 1 or run.is_stopped:
-                continue
-            first, count = self._firsts[number], len(plan.clients)
-            if plan.sampled and run.visits is None and not scored[number]:
-                listed.append(first + plan.drawn_in(round_))
-                schedules.append((plan.per_round, plan.shards_in(round_, only_drawn=True)))
-                continue
-            listed.append(np.arange(first, self._firsts[number + 1]))
-            if run.visits is None:
-                schedules.append((count, plan.shards_in(round_)))
-            else:
-                turn = self.algorithms[number], run.server_state, run.visits, round_
-                schedules.append((count, turnout.shards_in(plan, *turn)))
-        index = np.concatenate([np.zeros(0, int), *listed])
-        shards, shard, seen = (np.full(len(index), fill) for fill in (1, NO_SHARD, 0))
-        for start, (count, schedule) in zip(
-            accumulate(map(len, listed), initial=0), schedules, strict=False
-        ):
-            own = slice(start, start + count)  # the unseen clients follow
-            shards[own], shard[own], seen[own] = schedule
+            if round_ <= plan.run.rounds + 1 and not run.is_stopped:
+                parts.append(self._schedule(number, round_, is_scored=scored[number]))
+        index, shards, shard, seen = np.concatenate([np.zeros((4, 0), int), *parts], axis=1)
         assignments = Assignments(
             self._run[index],
             self._client[index],
@@ -103,6 +84,28 @@ class Stack:
         gone = self.dropped(assignments)
         shard[gone], seen[gone] = NO_SHARD, 0
         return assignments
+
+    def _schedule(self, number: int, round_: int, *, is_scored: bool) -> Array:
+        """Return [4, clients]: a run's clients among the stack's, and their `Plan.shards_in`.
+
+        A run that samples its clients lists only those that train, unless it is to be scored.
+        """
+        plan, run, first = self.plans[number], self.progress.runs[number], self._firsts[number]
+        only_drawn = plan.sampled and run.visits is None and not is_scored
+        if only_drawn:
+            listed = first + plan.drawn_in(round_)
+        else:
+            listed = np.arange(first, self._firsts[number + 1])
+        if run.visits is None:
+            shards = plan.shards_in(round_, only_drawn=only_drawn)
+        else:
+            algorithm = self.algorithms[number]
+            shards = turnout.shards_in(plan, algorithm, run.server_state, run.visits, round_)
+        table, training = np.empty((4, len(listed)), int), len(plan.clients)
+        table[0] = listed
+        table[1:, training:] = [[1], [NO_SHARD], [0]]  # the unseen clients follow the others
+        table[1, :training], table[2, :training], table[3, :training] = shards
+        return table
 
     def dropped(self, assignments: Assignments) -> Array:
         """Mark the assignments of the clients that the study goes on without."""
