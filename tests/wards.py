@@ -126,7 +126,7 @@ def totals_by_round(heard):
     rounds = {}
     for request, reply in heard.pairs():
         if hasattr(request, "assignments") and request.assignments.trains.any():
-            rounds.setdefault(request.round, {})[request.assignments.client[0]] = request, reply
+            rounds.setdefault(request.round, {})[request.names] = request, reply
     totals = []
     for _, pairs in sorted(rounds.items()):
         requests, replies = zip(*pairs.values(), strict=True)
