@@ -125,7 +125,8 @@ def assert_as_alone(whole, keys, values):
         assert method[f"{kind}_risk"] == pytest.approx(by_trial.mean())
 
 
-EQUAL_STEPS = {"n": 20, "held_out": 0.2, "class_weight": "none", "per_round": 0}
+EQUAL_STEPS = {"n": 20, "held_out": 0.2, "class_weight": "none", "per_round": 0, "faulty": 0}
+NO_MASKS = {"secure_sums": False}  # for methods that need each client's own model or state
 ONE_ROUND = {"R": 1, "passes": 1}
 NOISE = {"update_noise": 0.05, "clip": 0.5}
 SAME_IN_THEORY = (
@@ -135,10 +136,10 @@ SAME_IN_THEORY = (
     ({"n": 20, "held_out": 0.2}, {"weights": "uniform"}, {"weights": "size"}),
     ({}, {"strategy": "fedavg", "proximal": 0.3}, {"strategy": "fedprox", "mu": 0.3}),
     ({}, {"strategy": "fedavg"}, {"strategy": "fedavgm", "server_momentum": 0}),
-    ({"K": 1, "per_round": 0}, {"strategy": "fedavg"}, {"strategy": "relay"}),
-    ({"K": 2, "weights": "uniform"}, {"strategy": "fedavg"}, {"strategy": "median"}),
-    (ONE_ROUND, {"strategy": "fedavg"}, {"strategy": "scaffold"}),
-    ({"K": 1, "per_round": 0}, {"strategy": "fedavg"}, {"strategy": "scaffold"}),
+    (NO_MASKS | {"K": 1, "per_round": 0}, {"strategy": "fedavg"}, {"strategy": "relay"}),
+    (NO_MASKS | {"K": 2, "weights": "uniform"}, {"strategy": "fedavg"}, {"strategy": "median"}),
+    (NO_MASKS | ONE_ROUND, {"strategy": "fedavg"}, {"strategy": "scaffold"}),
+    (NO_MASKS | {"K": 1, "per_round": 0}, {"strategy": "fedavg"}, {"strategy": "scaffold"}),
     (ONE_ROUND | {"epochs": 2, "per_round": 0}, {"schedule": "shards"}, {"schedule": "epochs"}),
 )
 
