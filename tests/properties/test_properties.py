@@ -1,6 +1,7 @@
 """What must hold whatever the keys. These use the public interface alone, as a reader would."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -147,7 +148,8 @@ SAME_IN_THEORY = (
 @pytest.mark.parametrize("seed", SEEDS)
 def test_methods_that_coincide_in_theory_coincide_here(seed):
     rng = np.random.default_rng([2, seed])
-    data = Federation.random(rng).keys(rng)
+    # `n` counts patients, so copies of their rows would give the clients unequal steps.
+    data = replace(Federation.random(rng), copies=1).keys(rng)
     common, one, other = SAME_IN_THEORY[seed % len(SAME_IN_THEORY)]
     smooth = {"model": "logistic", "solver": "sgd", "lr": 0.05}  # a hinge would magnify rounding
     keys, first = first_that_runs(lambda: data | random_keys(rng, smooth) | common | one)
