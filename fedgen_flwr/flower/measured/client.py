@@ -17,7 +17,6 @@ T = TypeVar("T")
 HELD_OUT, TRAINING = "fedgen-held-out", "fedgen-training"
 """The group ids of FedGen's own messages, by the rows that they ask to be scored."""
 RECORD = "fedgen"
-
 """The record in which FedGen names shards to a client, and in which the client's mod answers."""
 
 
