@@ -3,16 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import groupby
+from itertools import pairwise
 
 import numpy as np
 
-from clients.jobs import Visit, make_job, seed_of
+from clients.jobs import make_job
 from clients.learners.base import Batch, Learner
 from clients.protocol.arrays import Array, read_only
 from clients.protocol.job import Job, Shard
 from clients.protocol.messages import RoundRequest
-from clients.protocol.model import SHARED_GRAM_ROWS
+from clients.protocol.model import SHARED_GRAM_ROWS, Layout
+from clients.visits import Client, Visits
 from clients.workspace import Workspace
 
 
@@ -33,67 +34,83 @@ def alike_jobs(workspace: Workspace, request: RoundRequest) -> list[Array]:
 
 
 def pack(
-    workspace: Workspace, request: RoundRequest, visits: list[Visit], starts: Array
-) -> Iterator[tuple[list[Visit], Batch]]:
+    workspace: Workspace, request: RoundRequest, visits: Visits, starts: Array
+) -> Iterator[tuple[Visits, Batch]]:
     """Yield batches that start from `starts` [runs, parameters], each with its visits."""
-    run = request.runs[visits[0].run]
+    run = request.runs[visits.run[0]]
     learner, inputs = workspace.learner(run), workspace.encoded(run)
-    # A small client's rows are all encoded now, since its Gram matrix may need them all.
-    needed = [visit.rows if _is_small(visit) else visit.shard_rows for visit in visits]
-    inputs.prepare(np.concatenate(list({id(rows): rows for rows in needed}.values())))
     labels, rates = workspace.dealt(run).rows.y, np.zeros((len(request.runs), 2))
-    for number in {visit.run for visit in visits}:
+    for number in set(visits.run.tolist()):
         rates[number] = request.runs[number].lr(request.round), request.runs[number].lr_ratio
     # Where a client's rows are cut in several ways, one Gram matrix of them all costs least.
-    cuts = request.assignments.shards[[visit.assignment for visit in visits]]
-    from_whole = run.training.steps or np.ptp(cuts)
+    from_whole = run.training.steps or np.ptp(request.assignments.shards[visits.assignment])
+    for packed in _split(visits, inputs.row_bytes, learner):
+        opens = _opens_a_shard(packed)
+        firsts = packed.take(opens)
+        pairs = list(zip(firsts.client.tolist(), firsts.cut.tolist(), strict=True))
+        clients = {client: visits.clients[client] for client, _ in pairs}
+        shards = [clients[client].rows[visits.cuts[cut].positions] for client, cut in pairs]
+        index, grams = np.concatenate(shards), None
+        if learner.wants_gram and _is_small(clients[pairs[0][0]]) and not run.noise:
+            inputs.prepare(np.concatenate([client.rows for client in clients.values()]))
+            if from_whole:
+                whole = {at: inputs.gram(client.rows) for at, client in clients.items()}
+                grams = [_block(whole[client], visits.cuts[cut].positions) for client, cut in pairs]
+            else:
+                grams = list(map(inputs.gram, shards))
+        inputs.prepare(index)
+        table, places = inputs.locate(index)
+        seeds = {at: client.seed(request.round) for at, client in clients.items()}
+        batch = Batch(
+            models=read_only(starts),
+            rates=rates,
+            table=table,
+            index=places,
+            y=labels[index],
+            edges=np.cumsum([0, *map(len, shards)]),
+            grams=grams,
+            seeds=np.array([seeds[client] for client, _ in pairs]),
+            pairs=np.column_stack([packed.run, np.cumsum(opens) - 1]),
+            make_jobs=partial(_jobs, request, packed, starts, learner.layout),
+        )
+        yield packed, batch
 
-    def gram(visit: Visit) -> Array:
-        if from_whole:
-            return inputs.gram_block(visit.rows, visit.shard.positions)
-        return inputs.gram(visit.shard_rows)
 
-    def job(packed: list[Visit], at: int, shard: Shard) -> Job:
-        return make_job(request, packed[at], shard, starts[packed[at].run], learner.layout)
+def _jobs(
+    request: RoundRequest, visits: Visits, starts: Array, layout: Layout, shards: Iterable[Shard]
+) -> Iterator[Job]:
+    for visit, shard in zip(visits, shards, strict=True):
+        yield make_job(request, visit, shard, read_only(starts[visit.run]), layout)
 
+
+def _is_small(client: Client) -> bool:
+    return len(client.rows) <= SHARED_GRAM_ROWS
+
+
+def _block(gram: Array, positions: Array) -> Array:
+    """Return the part of a client's Gram matrix that belongs to some ascending positions."""
+    first, last = positions.item(0), positions.item(-1)
+    if last - first + 1 == len(positions):
+        return gram[first : last + 1, first : last + 1]
+    return gram[np.ix_(positions, positions)]
+
+
+def _opens_a_shard(visits: Visits) -> Array:
+    """Mark the jobs that do not share the shard of the job before."""
+    opens = np.ones(len(visits), bool)
+    opens[1:] = (visits.client[1:] != visits.client[:-1]) | (visits.cut[1:] != visits.cut[:-1])
+    return opens
+
+
+def _split(visits: Visits, row_bytes: int, learner: Learner) -> Iterator[Visits]:
+    """Yield the visits of each batch. Jobs that share a shard stay together."""
+    opens = _opens_a_shard(visits)
+    rows = np.array([len(cut.positions) for cut in visits.cuts])[visits.cut]
+    sizes = np.where(opens, rows * row_bytes, 0) + 8 * learner.layout.size
+    firsts = np.flatnonzero(opens)
+    part = (np.cumsum(sizes) - sizes)[firsts] // learner.batch_bytes
     # Small and large clients take different loops, so they never share a batch.
-    for is_small, same_size in groupby(visits, _is_small):
-        has_grams = learner.wants_gram and is_small and not run.noise
-        for by_shard in _fill(same_size, inputs.row_bytes, learner):
-            packed = [visit for sharing in by_shard for visit in sharing]
-            firsts = [sharing[0] for sharing in by_shard]
-            shards = [visit.shard_rows for visit in firsts]
-            index = np.concatenate(shards)
-            table, places = inputs.locate(index)
-            batch = Batch(
-                models=read_only(starts),
-                rates=rates,
-                table=table,
-                index=places,
-                y=labels[index],
-                edges=np.cumsum([0, *map(len, shards)]),
-                grams=list(map(gram, firsts)) if has_grams else None,
-                seeds=np.array([seed_of(request, visit) for visit in firsts]),
-                pairs=np.array([(v.run, at) for at, own in enumerate(by_shard) for v in own]),
-                make_job=partial(job, packed),
-            )
-            yield packed, batch
-
-
-def _is_small(visit: Visit) -> bool:
-    return len(visit.rows) <= SHARED_GRAM_ROWS
-
-
-def _fill(visits: Iterable[Visit], row_bytes: int, learner: Learner) -> Iterator[list[list[Visit]]]:
-    """Yield the visits of each batch, grouped by the shard that they share."""
-    by_shard: list[list[Visit]] = []
-    size, model_bytes = 0, 8 * learner.layout.size
-    for _, group in groupby(visits, lambda v: (v.client, id(v.shard), v.rows.tobytes())):
-        sharing = list(group)
-        by_shard.append(sharing)
-        size += len(sharing[0].shard.positions) * row_bytes + len(sharing) * model_bytes
-        if size >= learner.batch_bytes:
-            yield by_shard
-            by_shard, size = [], 0
-    if by_shard:
-        yield by_shard
+    is_small = np.array(list(map(_is_small, visits.clients)))[visits.client[firsts]]
+    is_new = (part[1:] != part[:-1]) | (is_small[1:] != is_small[:-1])
+    for first, stop in pairwise([0, *firsts[1:][is_new], len(visits)]):
+        yield visits.take(slice(first, stop))

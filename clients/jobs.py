@@ -1,125 +1,45 @@
-"""Which rows each job gets, and the job that a learner is handed."""
-
-from dataclasses import dataclass, replace
-from functools import cache
+"""The job that a learner is handed."""
 
 import numpy as np
 
 from clients.data.near_copies import left_out_alone
-from clients.data.split import row_sets
 from clients.learners.registry import encoder_of
 from clients.protocol.arrays import Array, read_only
 from clients.protocol.errors import InputError
 from clients.protocol.job import Job, Shard
-from clients.protocol.messages import RoundRequest, receipt
+from clients.protocol.messages import RoundRequest
 from clients.protocol.model import Layout, Training
 from clients.protocol.run import Run
-from clients.protocol.seeds import batch_seed
+from clients.visits import Client, Cut, Visit
 from clients.workspace import Workspace
 
 
-@dataclass(slots=True)
-class ShardRows:
-    """A shard as positions among its client's training rows; see `Job` for the steps.
-
-    `groups` has the size of each of its groups, if there are any.
-    """
-
-    positions: Array
-    receipt: tuple[int, int] = (0, 0)
-    steps: list[Array] | None = None
-    first_step: int = 0
-    groups: Array | None = None
-
-
-@dataclass(slots=True)
-class Visit:
-    """A job before any row is read. `rows` are all its client's training rows, in the table.
-
-    `size` is their number, or that of their groups.
-    """
-
-    assignment: int
-    run: int
-    client: str
-    weight: float
-    rows: Array
-    shard: ShardRows
-    size: int
-
-    @property
-    def shard_rows(self) -> Array:
-        """Where the shard's rows are in the table."""
-        return self.rows[self.shard.positions]
-
-
-def cut_shards(workspace: Workspace, request: RoundRequest, index: Array) -> list[Visit]:
-    """Cut these assignments' shards; in the order of the clients, with equal shards together."""
-
-    def limited(positions: Array, steps: list[Array] | None = None, first: int = 0) -> ShardRows:
-        workspace.site.check_shard(len(positions))
-        return ShardRows(positions, receipt(positions), steps, first)
-
-    @cache
-    def disjoint_shard(rows: int, shard: int, count: int) -> ShardRows:
-        return limited(row_sets.shard_positions(rows, shard, count))
-
-    given = request.assignments
-    index = index[np.lexsort((given.shards[index], given.rows[index], given.client[index]))]
-    dealt = {at: workspace.dealt(request.runs[at]) for at in set(given.run[index].tolist())}
-    columns = (given.run, given.client, given.weight, given.rows, given.shard, given.shards)
-    visits = []
-    for at, number, client, weight, rows, shard, count in zip(
-        index.tolist(), *(column[index].tolist() for column in columns), strict=True
-    ):
-        run, name = request.runs[number], request.names[client]
-        if run.training.steps:
-            cut = limited(*row_sets.step_positions(run, name, rows, shard, count))
-        else:
-            cut = disjoint_shard(rows, shard, count)
-        table, train = dealt[number].rows, dealt[number].rows_of(name, rows).train
-        if table.groups:  # the receipt stays that of the groups
-            sizes = table.groups.sizes(train)
-            edges = np.cumsum([0, *sizes])
-            first, last = cut.positions[[0, -1]]
-            positions = np.arange(edges[first], edges[last + 1])
-            cut = replace(cut, positions=positions, groups=sizes[first : last + 1])
-        visits.append(Visit(at, number, name, weight, table.members(train), cut, len(train)))
-    return visits
-
-
-def seed_of(request: RoundRequest, visit: Visit) -> int:
-    """Return a job's seed. Under `steps`, randomness follows the step and not the round."""
-    run = request.runs[visit.run]
-    return batch_seed(run, visit.client, 0 if run.training.steps else request.round)
-
-
-def step_count(training: Training, shard: ShardRows) -> int:
+def step_count(training: Training, cut: Cut) -> int:
     """Return how many local steps the schedule has for a shard."""
-    if shard.steps is not None:
-        return len(shard.steps)
-    return training.epochs * -(-len(shard.positions) // training.batch_size)
+    if cut.steps is not None:
+        return len(cut.steps)
+    return training.epochs * -(-len(cut.positions) // training.batch_size)
 
 
 def make_job(
     request: RoundRequest, visit: Visit, shard: Shard, model: Array, layout: Layout
 ) -> Job:
     """Return the job of a visit that starts from `model`, [parameters]."""
-    run, steps = request.runs[visit.run], visit.shard.steps
+    run, steps = request.runs[visit.run], visit.cut.steps
     if run.task.class_weights:
         steps = _weighted_batches(request, visit, shard.y)
     state = request.states[visit.assignment] if request.states else {}
     return Job(
-        model=model.copy(),
+        model=model,
         shard=shard,
-        seed=seed_of(request, visit),
-        client_rows=visit.size,
+        seed=visit.client.seed(request.round),
+        client_rows=len(visit.client.units),
         steps=steps,
-        first_step=visit.shard.first_step,
+        first_step=visit.cut.first_step,
         lr=run.lr(request.round),
         lr_ratio=run.lr_ratio,
-        step_count=step_count(run.training, visit.shard) if steps is None else len(steps),
-        client=visit.client,
+        step_count=step_count(run.training, visit.cut) if steps is None else len(steps),
+        client=visit.client.name,
         round=request.round,
         layout=layout,
         start=read_only(request.models[visit.run, layout.trained]),
@@ -129,7 +49,7 @@ def make_job(
         momentum=run.training.momentum,
         class_weights=run.task.class_weights,
         task=run.task,
-        groups=visit.shard.groups,
+        groups=visit.cut.groups,
         is_masked=request.masking is not None,
         batch_size=run.training.batch_size,
     )
@@ -140,8 +60,11 @@ def _weighted_batches(request: RoundRequest, visit: Visit, labels: Array) -> lis
 
     That weighs the loss for every learner and trainer, and keeps the size of a step.
     """
-    run, steps = request.runs[visit.run], visit.shard.steps
-    rng, weights = np.random.default_rng(seed_of(request, visit)), np.array(run.task.class_weights)
+    run, steps = request.runs[visit.run], visit.cut.steps
+    rng, weights = (
+        np.random.default_rng(visit.client.seed(request.round)),
+        np.array(run.task.class_weights),
+    )
     epochs = [np.concatenate(steps)] if steps else [np.arange(len(labels))] * run.training.epochs
     orders = []
     for rows in epochs:
@@ -152,16 +75,17 @@ def _weighted_batches(request: RoundRequest, visit: Visit, labels: Array) -> lis
     return np.split(order, range(size, len(order), size))
 
 
-def job_on(workspace: Workspace, request: RoundRequest, at: int, rows: Array) -> Job:
+def job_on(workspace: Workspace, request: RoundRequest, at: int, units: Array) -> Job:
     """Return a job outside the schedule: one assignment's global model, on these dealt rows."""
     number, client = int(request.assignments.run[at]), request.names[request.assignments.client[at]]
     run = request.runs[number]
-    inputs, size = workspace.encoded(run), len(rows)
-    rows = workspace.dealt(run).rows.members(rows)
+    inputs, rows = workspace.encoded(run), workspace.dealt(run).rows.members(units)
     inputs.prepare(rows)
     shard = Shard(read_only(inputs.take(rows)), read_only(workspace.dealt(run).rows.y[rows]))
-    visit = Visit(at, number, client, 0.0, rows, ShardRows(np.arange(len(rows))), size)
-    return make_job(request, visit, shard, request.models[number], workspace.learner(run).layout)
+    visit = Visit(at, number, 0.0, Client(client, run, rows, units), Cut(np.arange(len(rows))))
+    return make_job(
+        request, visit, shard, request.models[number].copy(), workspace.learner(run).layout
+    )
 
 
 def shard_to_sum(workspace: Workspace, request: RoundRequest, run: Run, rows: Array) -> Shard:

@@ -1,42 +1,40 @@
 """A node's side of clients that train in turn or as one."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from clients.jobs import ShardRows, Visit
 from clients.protocol.algorithm import Update
 from clients.protocol.arrays import Array, add_to
 from clients.protocol.messages import MODEL, Reply, RoundRequest
 from clients.protocol.model import Layout
+from clients.visits import Client, Cut, Visits
 
 
-def in_order(request: RoundRequest, visits: list[Visit]) -> Iterable[list[Visit]]:
+def in_order(request: RoundRequest, visits: Visits) -> list[Visits]:
     """Split visits into groups that train side by side, one group after another."""
     if request.order == "side by side":
         return [visits]
-    groups: dict[object, list[Visit]] = defaultdict(list)
-    for visit in visits:
-        groups[visit.client if request.order == "in turn" else visit.run].append(visit)
-    if request.order == "in turn":
-        return groups.values()
-    return [[_as_one(group) for group in groups.values()]]
+    if request.order == "as one":
+        return [_as_one(visits)]
+    clients = request.assignments.client[visits.assignment]
+    edges = [0, *(1 + np.flatnonzero(np.diff(clients))), len(visits)]
+    return [visits.take(slice(first, stop)) for first, stop in pairwise(edges)]
 
 
-def _as_one(visits: list[Visit]) -> Visit:
-    """Join a run's clients into one, whose shard is all their shards."""
-    offsets = np.cumsum([0, *(len(visit.rows) for visit in visits[:-1])])
-    positions = [visit.shard.positions + at for visit, at in zip(visits, offsets, strict=True)]
-    return replace(
-        visits[0],
-        client="",
-        weight=sum(visit.weight for visit in visits),
-        rows=np.concatenate([visit.rows for visit in visits]),
-        shard=ShardRows(np.concatenate(positions)),
-        size=sum(visit.size for visit in visits),
-    )
+def _as_one(visits: Visits) -> Visits:
+    """Join each run's clients into one, whose shard is all their shards."""
+    runs, firsts = np.unique(visits.run, return_index=True)
+    clients, cuts = [], []
+    for run in runs:
+        own = list(visits.take(visits.run == run))
+        rows, units = [visit.client.rows for visit in own], [visit.client.units for visit in own]
+        offsets = np.cumsum([0, *map(len, rows[:-1])])
+        clients.append(Client("", own[0].client.run, np.concatenate(rows), np.concatenate(units)))
+        positions = [visit.cut.positions + at for visit, at in zip(own, offsets, strict=True)]
+        cuts.append(Cut(np.concatenate(positions)))
+    weights, each = np.bincount(visits.run, visits.weight)[runs], np.arange(len(runs))
+    return Visits(visits.assignment[firsts], runs, weights, each, each, clients, cuts)
 
 
 def first_models(request: RoundRequest) -> Array:
@@ -50,7 +48,7 @@ def hand_on(
     request: RoundRequest,
     reply: Reply,
     starts: Array,
-    visits: list[Visit],
+    visits: Visits,
     models: Array,
     updates: list[Update],
     layout: Layout,

@@ -87,13 +87,6 @@ class Encoded:
 
         return _grams.get((self._name, index.tobytes()), multiply, self._room // 2)
 
-    def gram_block(self, index: Array, positions: Array) -> Array:
-        """Return `gram(index[positions])`, cut from the matrix of all of `index`."""
-        first, stop = positions[0], positions[-1] + 1  # positions ascend
-        if stop - first == len(positions):
-            return self.gram(index)[first:stop, first:stop]
-        return self.gram(index)[np.ix_(positions, positions)]
-
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
     """Return an empty array that starts on a cache line, which vector loops read a tenth faster."""

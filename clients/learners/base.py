@@ -85,7 +85,7 @@ class Batch:
         grams: Each shard's Gram matrix, if the learner `wants_gram` and the node has them all.
         seeds: Each shard's `Job.seed`.
         pairs: [jobs, 2]: each job's model and shard, sorted by shard.
-        make_job: Takes a job's position in the batch and its shard.
+        make_jobs: Takes each job's shard. The jobs share their run's read-only model.
         prepared: The jobs, once an algorithm's hooks have seen them. They are then trained in
             place of what the arrays describe.
     """
@@ -99,19 +99,30 @@ class Batch:
     grams: list[Array] | None
     seeds: Array
     pairs: Array
-    make_job: Callable[[int, Shard], Job]
+    make_jobs: Callable[[Iterable[Shard]], Iterator[Job]]
     prepared: list[Job] | None = None
+
+    @property
+    def runs(self) -> Array:
+        """The distinct models that the jobs start from, in ascending order."""
+        return np.unique(self.pairs[:, 0])
 
     def jobs(self) -> Iterator[Job]:
         """Unpack the jobs, each with a copy of its model and of its own shard alone."""
         if self.prepared is not None:
             yield from self.prepared
             return
-        for at, jobs in groupby(range(len(self.pairs)), lambda job: int(self.pairs[job, 1])):
+        for job in self.make_jobs(self.shards()):
+            job.model = job.model.copy()
+            yield job
+
+    def shards(self) -> Iterator[Shard]:
+        """Yield each job's shard."""
+        for at, jobs in groupby(self.pairs[:, 1].tolist()):
             own = slice(self.edges[at], self.edges[at + 1])
             gram = self.grams[at] if self.grams else None
             shard = _ShardInPlace(self.table, self.index[own], self.y[own], gram)
-            yield from (self.make_job(job, shard) for job in jobs)
+            yield from (shard for _ in jobs)
 
 
 class Learner(ABC):
@@ -189,6 +200,13 @@ class Learner(ABC):
                 "for each."
             )
         return np.array(models)
+
+    def sum_trained(self, batch: Batch, weights: Array) -> Array | None:
+        """Return the weighted sum of the trained models of each of `batch.runs`, in float64.
+
+        A learner that has nothing faster than `train_batch` returns None. Not a public interface.
+        """
+        return None
 
     def score(self, models: Array, x: Array, y: Array) -> dict[str, Array]:
         """Return losses by name, each [runs, rows]. One of them is 'risk'."""

@@ -231,7 +231,8 @@ def hinge_sgd(
     gram: Array,
     plan: tuple[Array, Array, float, float],
     rule: Array,
-    trained: Array,
+    weight: float,
+    total: Array,
 ) -> None:
     """Run hinge SGD for one machine (class 1 against class 0), or for one for each class.
 
@@ -246,15 +247,15 @@ def hinge_sgd(
             `Job.lr_ratio`.
         rule: The number of machines; 1 for an intercept and else 0; weight decay, radius, proximal
             and sharpness. The radius and the sharpness apply to each machine by itself.
-        trained: Where the result goes, like `model`.
+        weight, total: The trained model is multiplied by the one, and added to the other.
     """
     rows, features, dual, machines = len(index), x.shape[1], len(gram) > 0, int(rule[0])
     for machine in range(machines):
         signs = np.where(y == (1 if machines == 1 else machine), 1.0, -1.0)
         first, at = machine * features, machines * features + machine
-        w0, w = model[first : first + features], trained[first : first + features]
-        w0_w0 = np.float64(_dot(w0, w0.reshape(1, -1), 0))
-        w0_x = _products(w0, x, index) if w0_w0 != 0 else np.zeros(rows)
+        w0, w = model[first : first + features], total[first : first + features]
+        w0_w0 = np.float64(_dot(w0, w0.reshape(1, -1), 0)) if rule[3] > 0 else 0.0  # the radius
+        w0_x = _products(w0, x, index) if w0.any() else np.zeros(rows)
         o, o_x, w0_o, o_o = offset[first : first + features], np.zeros(rows), 0.0, 0.0
         if len(o):
             o_x = _products(o, x, index)
@@ -269,17 +270,17 @@ def hinge_sgd(
             )
             u = _combination(coefficients, x, index)
             for j in range(features):
-                w[j] = anchor * w0[j] + scale * u[j]
+                w[j] += weight * (anchor * w0[j] + scale * u[j])
         else:
             anchor, scale, drift, b = _descend(
                 x, False, signs, fixed, plan, rule, kept, coefficients
             )
             for j in range(features):
-                w[j] = anchor * w0[j] + scale * kept[j]
+                w[j] += weight * (anchor * w0[j] + scale * kept[j])
         for j in range(len(o)):
-            w[j] += drift * o[j]
+            w[j] += weight * drift * o[j]
         if at < len(model):
-            trained[at] = b
+            total[at] += weight * b
 
 
 @vectorised
@@ -292,16 +293,18 @@ def hinge_sgd_batch(
     edges: Array,
     grams: Array,
     seeds: Array,
-    pairs: Array,
+    jobs: tuple[Array, Array, Array],
     epochs: int,
     batch_size: int,
     rule: Array,
 ) -> Array:
     """Run `hinge_sgd` for every job of a `Batch`, without returning to Python in between.
 
-    The arrays are the batch's, and `grams` has its Gram matrices end to end.
+    The arrays are the batch's, and `grams` has its Gram matrices end to end. `jobs` has its
+    `pairs`, then the row of the result to which each job's model is added, and its weight there.
     """
-    trained, no_offset = np.empty((len(pairs), models.shape[1])), models[0, :0]
+    pairs, sums, weights = jobs
+    totals, no_offset = np.zeros((sums.max() + 1, models.shape[1])), models[0, :0]
     job, at = 0, 0
     for shard in range(len(seeds)):
         own = slice(edges[shard], edges[shard + 1])
@@ -312,6 +315,7 @@ def hinge_sgd_batch(
         while job < len(pairs) and pairs[job, 1] == shard:
             run = pairs[job, 0]
             plan = order, stops, rates[run, 0], rates[run, 1]
-            hinge_sgd(models[run], no_offset, x, index[own], y[own], gram, plan, rule, trained[job])
+            model, weight, total = models[run], weights[job], totals[sums[job]]
+            hinge_sgd(model, no_offset, x, index[own], y[own], gram, plan, rule, weight, total)
             job += 1
-    return trained
+    return totals

@@ -65,6 +65,7 @@ class SVM(AffineLearner):
         input_keys=("features", "gamma", "kernel", "seed"),
         usual_classes={"mnist": "1 vs 6", "digits": "0,1,2,3,4 vs 5,6,7,8,9"},
     )
+    batch_bytes = 32 << 20
     honours = SGD_KEYS | {
         "anneal", "intercept", "radius", "contraction", "features", "gamma", "kernel", "margin",
         "class-weight",
@@ -99,7 +100,7 @@ class SVM(AffineLearner):
             if shard.gram is None and self._gram_pays(len(x), len(order)):
                 shard.gram = read_only(x @ x.T)
             offset = () if job.gradient_offset is None else job.gradient_offset
-            trained = np.empty(self.layout.size)
+            trained = np.zeros(self.layout.size)
             hinge_sgd(
                 read_only(np.asarray(job.model, np.float32)),
                 read_only(np.asarray(offset, np.float32)),
@@ -109,14 +110,24 @@ class SVM(AffineLearner):
                 _NO_GRAM if shard.gram is None else shard.gram,
                 (order, stops, float(job.lr), float(job.lr_ratio)),
                 self._rule(job.proximal, job.sharpness),
+                1.0,
                 trained,
             )
             yield trained
 
     def train_batch(self, batch: Batch) -> Array:
+        jobs = len(batch.pairs)
+        models = self._compiled(batch, np.arange(jobs), np.ones(jobs))
+        return super().train_batch(batch) if models is None else models
+
+    def sum_trained(self, batch: Batch, weights: Array) -> Array | None:
+        return self._compiled(batch, batch.runs.searchsorted(batch.pairs[:, 0]), weights)
+
+    def _compiled(self, batch: Batch, sums: Array, weights: Array) -> Array | None:
+        """Train in one call, if possible. `sums` [jobs] says which sum each model is added to."""
         training = self._training
         if batch.grams is None or batch.prepared or training.steps:
-            return super().train_batch(batch)
+            return None
         from clients.learners.hinge import hinge_sgd_batch
 
         return hinge_sgd_batch(
@@ -128,7 +139,7 @@ class SVM(AffineLearner):
             batch.edges,
             np.concatenate(batch.grams, axis=None),
             batch.seeds,
-            batch.pairs,
+            (batch.pairs, sums, weights),
             training.epochs,
             training.batch_size,
             self._rule(training.proximal, 0),

@@ -3,12 +3,12 @@
 import math
 from hashlib import sha256
 
-from clients.jobs import Visit
 from clients.protocol.accounting import USUAL_DELTA, epsilon_of
 from clients.protocol.codec import digest_of
 from clients.protocol.errors import InputError
 from clients.protocol.messages import RoundRequest
 from clients.protocol.run import Run
+from clients.visits import Visit
 from clients.workspace import Workspace
 
 
@@ -41,7 +41,7 @@ def charge(workspace: Workspace, request: RoundRequest, visit: Visit, job: str) 
     # Shards are disjoint only if they are cut from the same rows, in the same order and number.
     counts = int(given.rows[visit.assignment]), int(given.shards[visit.assignment])
     whole = (workspace.pool.dataset.fingerprint, request.setup.data, counts)
-    cut = sha256(digest_of(whole) + visit.rows.tobytes()).hexdigest()
+    cut = sha256(digest_of(whole) + visit.client.rows.tobytes()).hexdigest()
     cost = run.training.epochs / run.noise.multiplier**2
     shard, study = int(given.shard[visit.assignment]), request.setup.study
     if not site.records.charge((job, study, cut, shard, cost), site.policy.most_mu_squared):

@@ -8,7 +8,6 @@ from typing import NoReturn
 
 import numpy as np
 
-from clients.jobs import Visit
 from clients.privacy import budget, private_sgd
 from clients.privacy.private_sgd import PrivateShard
 from clients.protocol import __version__
@@ -17,6 +16,7 @@ from clients.protocol.codec import digest_of
 from clients.protocol.errors import InputError
 from clients.protocol.job import Job, Shard
 from clients.protocol.messages import RoundRequest
+from clients.visits import Visit
 from clients.workspace import Workspace
 
 
@@ -42,7 +42,7 @@ def hide_rows(
         run = request.runs[visit.run]
         assert run.noise
         budget.check_private(workspace, run, request)
-        sizes = np.ones(len(job.shard.y), int) if visit.shard.groups is None else visit.shard.groups
+        sizes = np.ones(len(job.shard.y), int) if visit.cut.groups is None else visit.cut.groups
         shard = PrivateShard(job.shard, sizes, run.noise, b"")
         shards.append(shard)
         job.shard, job.step_count = _Hidden(), shard.step_count(run.training)
@@ -75,7 +75,7 @@ def _digest(
     That includes the device that really trains it, since dropout draws otherwise on a GPU.
     """
     run = request.runs[visit.run]
-    who = (request.setup.study, run.trial, run.repeat, run.deal, visit.client, request.round)
+    who = (request.setup.study, run.trial, run.repeat, run.deal, visit.client.name, request.round)
     how = (run.task, replace(run.training, device=device), run.noise, run.algorithm, run.rounds)
     steps = (int(job.seed), float(job.lr), float(job.lr_ratio), float(job.proximal))
     digest = sha256(digest_of(__version__, who, how, steps))

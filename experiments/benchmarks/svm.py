@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -19,8 +19,8 @@ from experiments.benchmarks import baselines
 K = 10
 
 
-def _job(model: Array, client: int, shard: Shard) -> Job:
-    return Job(model, shard, client, 100)
+def _jobs(model: Array, shards: Iterable[Shard]) -> Iterator[Job]:
+    return (Job(model, shard, client, 100) for client, shard in enumerate(shards))
 
 
 def _ours(x: Array, y: Array, R: int) -> Array:
@@ -42,7 +42,7 @@ def _ours(x: Array, y: Array, R: int) -> Array:
             edges=np.arange(K + 1) * (own.stop - own.start),
             grams=[gram_matrix(x, shard) for shard in index.reshape(K, -1)],
             seeds=K * part + np.arange(K),
-            make_job=partial(_job, weights),
+            make_jobs=partial(_jobs, weights),
             pairs=pairs,
             rates=np.array([[0.01, 1.0]]),
         )

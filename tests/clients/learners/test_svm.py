@@ -120,15 +120,19 @@ def test_a_compiled_batch_equals_its_jobs_and_reads_no_other_row():
     starts = read_only(rng.normal(size=(2, 601)).astype(np.float32))
     pairs, rates = np.array([[0, 0], [1, 0], [1, 1]]), np.array([[0.3, 1.0], [0.2, 0.5]])
 
-    def job(at, shard):
-        model, number = pairs[at]
-        return Job(starts[model].copy(), shard, 11 + number, 30, None, 0, *rates[model])
+    def jobs(shards):
+        for (model, number), shard in zip(pairs, shards, strict=True):
+            yield Job(starts[model], shard, 11 + number, 30, None, 0, *rates[model])
 
     seeds = np.array([11, 12])
-    batch = Batch(starts, rates, read_only(table), index, y[index], edges, grams, seeds, pairs, job)
+    batch = Batch(
+        starts, rates, read_only(table), index, y[index], edges, grams, seeds, pairs, jobs
+    )
     together = learner.train_batch(batch)
     assert np.isfinite(together).all()
     np.testing.assert_array_equal(together, list(learner.train(batch.jobs())))
+    sums = learner.sum_trained(batch, np.array([2.0, 3.0, 5.0]))
+    np.testing.assert_allclose(sums, [[2, 0, 0], [0, 3, 5]] @ together, rtol=1e-12)
 
     batch.prepared = list(batch.jobs())
     batch.prepared[1].gradient_offset, batch.prepared[2].proximal = rng.normal(size=601) / 50, 0.4

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from clients import jobs, round
+from clients import round
+from clients.visits import cut_shards
 from fedgen_flwr import InputError, bounds
 from tests.fedgen_flwr.certificates.test_certificates import allowed
 from tests.support import command, run
@@ -43,12 +44,12 @@ def shards(monkeypatch):
     """The table's rows in each shard that is cut."""
     found = []
 
-    def cut_shards(*arguments):
-        cut = jobs.cut_shards(*arguments)
-        found.extend(visit.rows[visit.shard.positions] for visit in cut)
+    def watched(*arguments):
+        cut = cut_shards(*arguments)
+        found.extend(visit.shard_rows for visit in cut)
         return cut
 
-    monkeypatch.setattr(round, "cut_shards", cut_shards)
+    monkeypatch.setattr(round, "cut_shards", watched)
     return found
 
 
