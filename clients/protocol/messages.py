@@ -273,7 +273,7 @@ class RoundRequest:
             self,
             names=tuple(self.names[number] for number in clients.tolist()),
             runs=tuple(self.runs[number] for number in runs),
-            models=self.models[runs],
+            models=self.models if len(runs) == len(self.runs) else self.models[runs],
             assignments=replace(assignments, run=renumbered, client=client),
             scored=self.scored[runs],
             received=tuple(self.received[number] for number in runs),

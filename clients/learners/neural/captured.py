@@ -10,13 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from clients.learners.neural.plain import StepRows, Trainer, feed
 from clients.learners.neural.replica import Replica, assign, copies, generator_of
-from clients.protocol.arrays import Array
 from clients.protocol.errors import warning
 from clients.protocol.job import Job
 from clients.protocol.model import Task
@@ -143,39 +141,44 @@ class CapturedTrainer(Trainer):
         self._new_replica, self._precision, self._width = new_replica, precision, MOST_STREAMS
         self._streams: list[_Stream] = []
 
-    def train(self, jobs: list[Job]) -> Array:
-        """Return the trained models. If memory runs out, go on with half as many at a time."""
-        models: list[Array] = []
-        while group := jobs[len(models) : len(models) + self._width]:
+    def trained(self, jobs: list[Job]) -> Iterator[tuple[list[int], Tensor]]:
+        """If memory runs out, go on with half as many jobs at a time."""
+        done = 0
+        while group := jobs[done : done + self._width]:
             try:
-                models += self._train_together(group)
+                models = self._train_together(group)
             except torch.OutOfMemoryError:
                 self._streams.clear()
                 if len(group) == 1:
                     raise
                 self._width = len(group) // 2
-        return np.array(models, np.float64)
+                continue
+            yield list(range(done, done + len(group))), models
+            done += len(group)
 
-    def _train_together(self, jobs: list[Job]) -> list[Array]:
+    def _train_together(self, jobs: list[Job]) -> Tensor:
         while len(self._streams) < len(jobs):
             self._streams.append(_Stream(self._new_replica(), self._precision))
         steps = {
             stream: stream.steps(job) for stream, job in zip(self._streams, jobs, strict=False)
         }
+        self._wait()  # for whatever still reads the replicas
         is_busy = True
         while is_busy:
             is_busy = False
             for stream, remaining in steps.items():
                 with stream.context():
                     is_busy |= next(remaining, False)
-        models = []
+        self._wait()
         for stream in steps:
-            with stream.context():
-                models.append(stream.replica.dump())
             if stream.fault:
                 outcome = "Steps run eagerly, with the same results but slower."
                 self.notes = [warning(f"the captured step {stream.fault}. {outcome}")]
-        return models
+        return torch.stack([stream.replica.flat() for stream in steps])
+
+    def _wait(self) -> None:
+        if self.replica.device.type == "cuda":
+            torch.cuda.synchronize(self.replica.device)
 
 
 @torch.no_grad()

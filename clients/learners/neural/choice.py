@@ -9,6 +9,7 @@ import torch
 
 from clients.learners.neural.captured import CapturedTrainer, lower_precision
 from clients.learners.neural.dense import dense_network
+from clients.learners.neural.fused import FusedTrainer
 from clients.learners.neural.mapped import MappedNetwork
 from clients.learners.neural.plain import Trainer
 from clients.learners.neural.replica import Replica
@@ -80,7 +81,8 @@ def _stack_trainer(name: str, new_replica: Callable[[], Replica], task: Task) ->
     if name == "side-by-side" and training.trainer == "auto" and step_values > _SMALL_STEP:
         raise _UnfitError("it is too large to gain")
 
-    trainer = StackTrainer(replica, network, in_training, not mixes_rows(replica, x), name)
+    kind: Callable[..., StackTrainer] = FusedTrainer if name == "fused" else StackTrainer
+    trainer = kind(replica, network, in_training, not mixes_rows(replica, x), name)
     plain = Trainer(new_replica())  # the probes must leave no trace in a module that trains later
     with exact_convolutions():
         expected = plain.train(jobs)

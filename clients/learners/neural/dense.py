@@ -6,8 +6,9 @@ straight into the weights, and the gradient is never written to memory.
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -36,6 +37,43 @@ Autograd would add 30 microseconds to a step, which is a quarter of a small netw
 """
 
 
+class FactoredWeight:
+    """Each job's weight [outputs, inputs], as `first` plus the products of its steps' factors.
+
+    It takes the first jobs if it is given fewer than all, and has room for `rows` rows of each.
+    """
+
+    def __init__(self, first: Tensor, jobs: int, rows: int) -> None:
+        self._first, self._used = first, 0
+        self._slopes, self._inputs = (first.new_zeros(jobs, rows, width) for width in first.shape)
+
+    def outputs(self, x: Tensor) -> Tensor:
+        """Return each job's x Wᵀ."""
+        return self._with_steps(x @ self._first.T, x, self._inputs, self._slopes)
+
+    def back(self, slope: Tensor) -> Tensor:
+        """Return each job's slope W."""
+        return self._with_steps(slope @ self._first, slope, self._slopes, self._inputs)
+
+    def _with_steps(self, product: Tensor, x: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        if not self._used:
+            return product
+        so_far = np.s_[: len(x), : self._used]
+        return product.baddbmm_(x.bmm(left[so_far].mT), right[so_far])
+
+    def add(self, slope: Tensor, inputs: Tensor) -> None:
+        """Add slopeᵀ inputs to each job's weight."""
+        jobs, rows, _ = slope.shape
+        place = np.s_[:jobs, self._used : self._used + rows]
+        self._slopes[place], self._inputs[place] = slope, inputs
+        self._used += rows
+
+    def average(self, shares: Tensor) -> None:
+        """Make `first` the mean of the jobs' weights, in place. `shares` [jobs] add up to 1."""
+        slopes = self._slopes * shares[:, None, None]
+        self._first.addmm_(slopes.flatten(0, 1).T, self._inputs.flatten(0, 1))
+
+
 class _Linear(NamedTuple):
     """Where a layer's weight [outputs, inputs] and bias lie among the network's tensors."""
 
@@ -59,7 +97,7 @@ class DenseNetwork:
         self._layers = layers
         self._first_linear = [type(layer) for layer in layers].index(_Linear)
 
-    def _forward(self, tensors: list[Tensor], x: Tensor, masks: list[Tensor]) -> list[Tensor]:
+    def _forward(self, tensors: list[Any], x: Tensor, masks: list[Tensor]) -> list[Tensor]:
         """Return each layer's input, and then the last one's output."""
         values, masks = [x.flatten(2)], masks[::-1]
         for layer in self._layers:
@@ -68,10 +106,13 @@ class DenseNetwork:
                 x = layer.forward(x)
             elif isinstance(layer, Call):
                 x = x * masks.pop().flatten(2) if masks else x
+            elif isinstance(weight := tensors[layer.weight], FactoredWeight):
+                x = weight.outputs(x)
+                x = x if layer.bias is None else x.add_(tensors[layer.bias].unsqueeze(1))
             elif layer.bias is None:
-                x = torch.bmm(x, tensors[layer.weight].mT)
+                x = torch.bmm(x, weight.mT)
             else:
-                x = torch.baddbmm(tensors[layer.bias].unsqueeze(1), x, tensors[layer.weight].mT)
+                x = torch.baddbmm(tensors[layer.bias].unsqueeze(1), x, weight.mT)
             values.append(x)
         return values
 
@@ -85,11 +126,11 @@ class DenseNetwork:
         return [slope.sum(1) if inputs is None else (slope.mT, inputs) for slope, inputs in factors]
 
     def factors(
-        self, tensors: list[Tensor], x: Tensor, masks: list[Tensor], slope_at: Slope
+        self, tensors: list[Any], x: Tensor, masks: list[Tensor], slope_at: Slope
     ) -> list[tuple[Tensor, Tensor | None]]:
         """Return for each tensor the slope at its layer's output, and for a weight the input.
 
-        Both are [jobs, rows, width].
+        Both are [jobs, rows, width]. A weight may be a `FactoredWeight`.
         """
         values, masks = self._forward(tensors, x, masks), list(masks)
         slope = slope_at(values[-1])
@@ -104,7 +145,10 @@ class DenseNetwork:
                 found[layer.weight], found[layer.bias] = (slope, values[at]), (slope, None)
                 if at == self._first_linear:  # nothing before it is trained
                     break
-                slope = torch.bmm(slope, tensors[layer.weight])
+                weight = tensors[layer.weight]
+                slope = (
+                    weight.back(slope) if isinstance(weight, FactoredWeight) else slope.bmm(weight)
+                )
         return [found[at] for at in range(len(tensors))]
 
 

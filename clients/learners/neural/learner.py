@@ -170,16 +170,27 @@ class NetworkLearner(Learner):
             return self._new_replica(device=CPU, seed=int(rng.integers(1 << 62))).dump()
 
     def train(self, jobs: Iterable[Job]) -> Iterator[Array]:
-        return iter(self._train(list(jobs)))
+        return iter(self._train(jobs))
 
     def train_batch(self, batch: Batch) -> Array:
-        return self._train(list(batch.jobs()))
+        return self._train(batch.jobs())
 
-    def _train(self, jobs: list[Job]) -> Array:
-        if self._label_scaling != Scaling():
-            jobs = [replace(j, shard=Shard(j.shard.x, self._labels(j.shard.y))) for j in jobs]
+    def sum_trained(self, batch: Batch, weights: Array) -> Array:
+        # Only a user's local rule could write to a job's model.
+        jobs = batch.jobs() if self._training.local else batch.make_jobs(batch.shards())
+        runs = batch.runs.searchsorted(batch.pairs[:, 0])
         with self._guarded():
-            return self._trainer.train(jobs)
+            return self._trainer.sum_trained(self._in_its_units(jobs), runs, weights)
+
+    def _train(self, jobs: Iterable[Job]) -> Array:
+        own = self._in_its_units(jobs)
+        with self._guarded():
+            return self._trainer.train(own)
+
+    def _in_its_units(self, jobs: Iterable[Job]) -> list[Job]:
+        if self._label_scaling == Scaling():
+            return list(jobs)
+        return [replace(job, shard=Shard(job.shard.x, self._labels(job.shard.y))) for job in jobs]
 
     def _labels(self, y: Array) -> Array:
         return y if self._task.classes else standardised(y, self._label_scaling)

@@ -49,13 +49,31 @@ class Trainer:
 
     def train(self, jobs: list[Job]) -> Array:
         """Return the trained models, [jobs, parameters]."""
-        models = []
-        for job in jobs:
+        models = np.empty((len(jobs), self.replica.layout.size))
+        for group, trained in self.trained(jobs):
+            models[group] = trained.numpy(force=True)
+        return models
+
+    def sum_trained(self, jobs: list[Job], runs: Array, weights: Array) -> Array:
+        """Return the weighted sum of each run's trained models, [runs, parameters].
+
+        `runs` [jobs] counts from 0. Only the sums leave the device.
+        """
+        replica = self.replica
+        shape = runs.max() + 1, replica.layout.size
+        sums = torch.zeros(shape, dtype=torch.float64, device=replica.device)
+        for group, trained in self.trained(jobs):
+            weighted = trained.double().mul_(replica.upload(weights[group, None]))
+            sums.index_add_(0, replica.upload(runs[group]), weighted)
+        return sums.numpy(force=True)
+
+    def trained(self, jobs: list[Job]) -> Iterator[tuple[list[int], Tensor]]:
+        """Yield the positions of some jobs, and their trained flat models on the device."""
+        for at, job in enumerate(jobs):
             self.replica.begin(job)
             for rows in feed(job, self.replica):
                 self.replica.step(*rows)
-            models.append(self.replica.dump())
-        return np.array(models, np.float64)
+            yield [at], self.replica.flat()[None]
 
     @torch.no_grad()
     def predict(self, models: Array, x: Array) -> Array:

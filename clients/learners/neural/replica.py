@@ -116,9 +116,13 @@ class Replica:
         """Take on a flat model."""
         assign(self.tensors, self.unflatten(model, self.tensors))
 
+    def flat(self) -> Tensor:
+        """Return the flat model, on the device."""
+        return torch.cat([tensor.detach().reshape(-1).float() for tensor in self.tensors])
+
     def dump(self) -> Array:
         """Return the flat model."""
-        return torch.cat([tensor.reshape(-1).float() for tensor in self.tensors]).numpy(force=True)
+        return self.flat().numpy(force=True)
 
     @torch.no_grad()
     def begin(self, job: Job) -> None:

@@ -116,13 +116,10 @@ class StackTrainer(Trainer):
     name: str
 
     @torch.no_grad()
-    def train(self, jobs: list[Job]) -> Array:
-        models = np.empty((len(jobs), self.replica.layout.size))
+    def trained(self, jobs: list[Job]) -> Iterator[tuple[list[int], Tensor]]:
         for group in self._groups(jobs):
-            trained = self._train([jobs[at] for at in group])
-            flat = torch.cat([tensor.reshape(len(group), -1) for tensor in trained], dim=1)
-            models[group] = flat.cpu().numpy()
-        return models
+            tensors = self._train([jobs[at] for at in group])
+            yield group, torch.cat([tensor.reshape(len(group), -1) for tensor in tensors], dim=1)
 
     def _groups(self, jobs: list[Job]) -> Iterator[list[int]]:
         """Yield the jobs that step together, those with the most steps first."""
