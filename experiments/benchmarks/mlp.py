@@ -9,12 +9,11 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 import fedgen_flwr
 from clients.learners.allocator import claim_process
 from experiments.benchmarks import small_networks
-from experiments.benchmarks.small_networks import LR, Case
+from experiments.benchmarks.small_networks import LR, Case, plain_rounds
 from experiments.benchmarks.timing import median_seconds
 
 _ALIAS = "benchmark_networks"
@@ -29,23 +28,8 @@ CASES = {
 
 
 def _plain_trial(case: Case, x: Tensor, y: Tensor) -> None:
-    """Federated averaging over tensors, with no DataLoader, and then the scores of all rows."""
-    network, rng = case.network(), np.random.default_rng(0)
-    parameters = list(network.parameters())
-    optimizer = torch.optim.SGD(parameters, lr=LR)
-    model = [tensor.detach().clone() for tensor in parameters]
-    for _ in range(case.R):
-        total = [torch.zeros_like(tensor) for tensor in model]
-        for client in rng.choice(case.K, case.per_round, replace=False):
-            for tensor, value in zip(parameters, model, strict=True):
-                tensor.data.copy_(value)
-            for rows in (client * case.n + torch.randperm(case.n)).split(case.batch):
-                optimizer.zero_grad()
-                functional.cross_entropy(network(x[rows]), y[rows]).backward()
-                optimizer.step()
-            for running, trained in zip(total, parameters, strict=True):
-                running.add_(trained.data)
-        model = [running / case.per_round for running in total]
+    """Train, and then score all rows."""
+    network = plain_rounds(case, x, y)
     with torch.no_grad():
         for batch in x.split(1000):
             network(batch)

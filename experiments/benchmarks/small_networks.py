@@ -1,8 +1,10 @@
-"""The networks that the benchmarks train. They need only PyTorch."""
+"""The networks that the benchmarks train, and a plain loop. They need only PyTorch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 LR = 0.05
@@ -46,3 +48,24 @@ def mcmahan() -> nn.Module:
     """Return the network 784-200-200-10 of McMahan et al. (2017)."""
     hidden = [nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU()]
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(200, 10))
+
+
+def plain_rounds(case: Case, x: Tensor, y: Tensor) -> nn.Module:
+    """Federated averaging over tensors, with no DataLoader."""
+    network, rng = case.network(), np.random.default_rng(0)
+    parameters = list(network.parameters())
+    optimizer = torch.optim.SGD(parameters, lr=LR)
+    model = [tensor.detach().clone() for tensor in parameters]
+    for _ in range(case.R):
+        total = [torch.zeros_like(tensor) for tensor in model]
+        for client in rng.choice(case.K, case.per_round, replace=False):
+            for tensor, value in zip(parameters, model, strict=True):
+                tensor.data.copy_(value)
+            for rows in (client * case.n + torch.randperm(case.n)).split(case.batch):
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(network(x[rows]), y[rows]).backward()
+                optimizer.step()
+            for running, trained in zip(total, parameters, strict=True):
+                running.add_(trained.data)
+        model = [running / case.per_round for running in total]
+    return network
