@@ -25,11 +25,13 @@ from clients.protocol.messages import (
     RoundRequest,
     Setup,
 )
+from clients.protocol.run import dealt_names
 from clients.round import play_round
 from clients.workspace import Workspace, pool_at
 
 _MOST_WORKSPACES = 4
 _FEW_CLASSES = 10
+_INSPECTED_CLIENTS = 100
 _workspaces: Cache[Workspace] = Cache(lambda _: 1)
 _lock = threading.Lock()
 
@@ -46,7 +48,9 @@ class Node:
             return self._describe(request)
         workspace = self._workspace(request.setup)
         if isinstance(request, RoundRequest):
-            return self._round(workspace, request)
+            return self._round(workspace.hosting(request.runs, request.names), request)
+        count = min(_INSPECTED_CLIENTS, *(run.deal.K for run in request.runs))
+        workspace = workspace.hosting(request.runs, dealt_names(count))
         if request.asks == "first models":
             return first_models(workspace, request)
         return inspect_runs(workspace, request)

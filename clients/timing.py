@@ -19,11 +19,12 @@ _SAMPLED_ROWS = 256
 
 def speed_of(workspace: Workspace, run: Run) -> Speed:
     """Time a few steps, and the encoding and the scoring of a few rows."""
-    learner, rows = workspace.learner(run), workspace.dealt(run).rows
+    learner, dealt = workspace.learner(run), workspace.dealt(run)
+    rows = dealt.rows
     model = learner.initial(np.random.default_rng(0)).astype(np.float32)
     sample = np.flatnonzero(rows.in_use)[:_SAMPLED_ROWS]
     encode, raw, y = encoder_of(learner, run.task), rows.x[sample], rows.y[sample]
-    x, times_over = encode(raw), rows.usable / len(sample)
+    x, times_over = encode(raw), rows.usable / dealt.share / len(sample)
     scoring = times_over * _seconds(lambda: learner.score(model[None], x, y))
     statistics = [own for own in map(statistic_of, run.measurements) if own.needs_outputs]
     if statistics:
@@ -33,7 +34,7 @@ def speed_of(workspace: Workspace, run: Run) -> Speed:
         scoring = 2 * scoring + calls * _seconds(lambda: [s.sums(few_rows) for s in statistics])
     encoding = times_over * _seconds(lambda: encode(raw))
     if run.training.solver == "exact":  # its sums take about as long as scoring the rows
-        return Speed(rows.usable * run.training.epochs / scoring, encoding, scoring)
+        return Speed(rows.usable / dealt.share * run.training.epochs / scoring, encoding, scoring)
     if run.noise:  # clipping and adding them takes about as long again
         x, y = x[: learner.gradient_rows], y[: learner.gradient_rows]
         seconds = 2 * _seconds(lambda: learner.row_gradients(model, x, y, 0))

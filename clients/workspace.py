@@ -1,7 +1,8 @@
 """What a node holds: its data, dealt and encoded on demand, and its learners."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from copy import copy
 from dataclasses import replace
 from functools import cache, lru_cache
 
@@ -11,7 +12,7 @@ from clients.data.encoded import Encoded, encoded
 from clients.data.split import dealing
 from clients.data.split.dealing import Dealt
 from clients.data.split.pool import Pool
-from clients.data.split.synthetic import deal_regression
+from clients.data.split.synthetic import deal_regression, table_bytes
 from clients.learners.base import Learner
 from clients.learners.registry import encoder_of, make_learner
 from clients.protection.site import Site
@@ -41,6 +42,24 @@ class Workspace:
         self._dealt = Cache[Dealt](self._deal_bytes)
         self._noisy_copies = lru_cache(maxsize=1)(dealing.with_noisy_copies)
         self._noisy_lock = threading.Lock()
+        self._only: frozenset[str] | None = None
+
+    def hosting(self, runs: Iterable[Run], clients: Iterable[str]) -> "Workspace":
+        """Return a view that draws only these clients' synthetic rows, if all would not fit."""
+        if self.pool:
+            return self
+        deals = {(run.deal, run.trial) for run in runs}
+        if sum(table_bytes(deal) for deal, _ in deals) <= self._room_for_deals:
+            return self
+        view = copy(self)
+        view._only = frozenset(clients)
+        # Such rows are seldom needed twice, so they are not to fill the caches.
+        view.setup = replace(self.setup, cache_bytes=self.setup.cache_bytes // 4)
+        return view
+
+    @property
+    def _room_for_deals(self) -> int:
+        return self.setup.cache_bytes // (8 if self.pool else 2)
 
     @property
     def clients(self) -> Collection[str]:
@@ -72,7 +91,8 @@ class Workspace:
         """Return a run's rows, and which are whose."""
         units = run.task.scaling if run.deal.noisy_clients else None
         key = (run.deal, run.trial, units)
-        return self._dealt.get(key, lambda: self._deal(*key), self.setup.cache_bytes // 8)
+        room = self._room_for_deals
+        return self._dealt.get((key, self._only), lambda: self._deal(*key), room)
 
     def _deal_bytes(self, dealt: Dealt) -> int:
         return 24 * dealt.rows.usable + (0 if self.pool else dealt.rows.x.nbytes)
@@ -84,7 +104,7 @@ class Workspace:
 
     def _deal(self, deal: Partition, trial: int, noise_units: Scaling | None) -> Dealt:
         if self.pool is None or self.rows is None:
-            dealt = deal_regression(deal, trial)
+            dealt = deal_regression(deal, trial, self._only)
             return replace(dealt, rows_of=dealing.with_validation(dealt.rows_of, deal))
         rows, deal_to = self.rows, dealing.deal_rows(self.pool, deal, trial, self.known)
         if noise_units:

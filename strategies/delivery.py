@@ -29,16 +29,22 @@ from strategies.federation import Federation
 Exchange: TypeAlias = Callable[[Sequence[Message]], list[Message]]
 
 _MOST_REPEATS = 3
+MOST_CLIENTS = 20_000
+"""A simulation asks so many clients at a time, which bounds the memory of an evaluation."""
 
 
 @dataclass(frozen=True)
 class _Destination:
-    """A node, and the positions of the assignments that it gets, as `party` to any secure sums."""
+    """A node, and the positions of the assignments that it gets, as `party` to any secure sums.
+
+    The destinations of one `turn` are asked at once.
+    """
 
     site: str
     node: int
     assignments: Array
     party: str = ""
+    turn: int = 0
 
 
 def balance(loads: Array, nodes: int) -> Array:
@@ -53,7 +59,7 @@ def balance(loads: Array, nodes: int) -> Array:
 class Delivery:
     """Splits a request among the nodes, audits their replies, and joins them into one.
 
-    All nodes are asked at once, unless real sites train in turn.
+    All nodes are asked at once, unless real sites train in turn, or the clients are very many.
     """
 
     def __init__(self, request: RoundRequest, federation: Federation, skipped: Array) -> None:
@@ -94,11 +100,19 @@ class Delivery:
         piece = np.unique(key, return_inverse=True)[1]
         rows = np.bincount(piece, request.assignments.rows[index] + 1)
         share = balance(rows, len(nodes))[piece]
-        return [_Destination("", nodes[at], index[share == at]) for at in np.unique(share)]
+        turn = np.unique(client, return_inverse=True)[1] // MOST_CLIENTS
+        if request.order != "side by side":  # such clients must train in one message
+            turn[request.assignments.trains[index]] = 0
+        places = turn * len(nodes) + share
+        return [
+            _Destination("", nodes[at % len(nodes)], index[places == at], turn=at // len(nodes))
+            for at in np.unique(places)
+        ]
 
     def messages(self) -> list[Message]:
         """Return the messages that can be sent now."""
-        count = 1 if self._one_by_one else len(self._waiting)
+        count = sum(one.turn == self._waiting[0].turn for one in self._waiting)
+        count = 1 if self._one_by_one else count
         now, self._waiting = self._waiting[:count], self._waiting[count:]
         request, messages = self.request, []
         if self._one_by_one:

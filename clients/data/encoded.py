@@ -47,10 +47,22 @@ class Encoded:
 
     def prepare(self, index: Array) -> None:
         """Encode the rows that are not yet encoded, a block at a time, beside other threads."""
-        while self._kept is not None and len(index := index[self._state[index] != _READY]):
+        if self._kept is not None and len(index := index[self._state[index] != _READY]):
+            index = np.sort(index)
+            index = index[np.append(True, index[1:] != index[:-1])]
+            blocks = np.split(index, range(self.block_rows, len(index), self.block_rows))
+            for waits in (False, True):  # first what no other thread has claimed
+                for block in blocks:
+                    self._encode(block, waits=waits)
+
+    def _encode(self, index: Array, *, waits: bool) -> None:
+        assert self._kept is not None
+        while len(index := index[self._state[index] != _READY]):
             with self._changed:
-                block = np.unique(index[self._state[index] == _ABSENT][: self.block_rows])
+                block = index[self._state[index] == _ABSENT]
                 self._state[block] = _CLAIMED
+                if not (len(block) or waits):
+                    return
                 if not len(block):
                     self._changed.wait(0.05)
                     continue

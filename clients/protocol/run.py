@@ -206,6 +206,11 @@ def dealt_names(count: int, *, unseen: bool = False) -> tuple[str, ...]:
     return tuple(f"{'unseen' if unseen else 'client'}-{index:06d}" for index in range(count))
 
 
+def is_dealt_unseen(name: str) -> bool:
+    """Whether `dealt_names` gives this name to an unseen client."""
+    return name.startswith("unseen")
+
+
 def unseen_rows(pool_rows: int, unseen: int) -> int:
     """The size of a dealt unseen client: independent of K and n, so that sweeps share it."""
     return min(100, pool_rows // (4 * unseen)) if unseen else 0

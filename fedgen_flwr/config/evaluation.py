@@ -8,6 +8,7 @@ from strategies.data_summary import DataSummary
 _TRACED_TRIALS = 3
 _MOST_TRACED_ROUNDS = 50
 _FEWEST_CURVE_POINTS = 10
+_MOST_SCORED_CLIENTS = 500_000
 _MANY_FEATURES = 300_000_000
 """Beyond this they outgrow the default memory, and each evaluation computes them anew."""
 
@@ -36,6 +37,8 @@ def evaluated_rounds(
         count = _MOST_TRACED_ROUNDS if in_sweep else rounds
     if config.schedule == "epochs":  # where methods are compared by their learning curves
         count = max(count, _FEWEST_CURVE_POINTS)
+    if config.per_round:  # an evaluation scores all clients, and a round trains only those few
+        count = min(count, _MOST_SCORED_CLIENTS // len(members.rows))
     count = min(max(count, 1), rounds)
     return frozenset(rounds * point // count for point in range(1, count))
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from clients.data.split.synthetic import HELD_OUT_ROWS
 from clients.protocol.arrays import Array
 from clients.protocol.data import NAMED_DATASETS, SYNTHETIC, split_names
 from clients.protocol.errors import InputError, Note, listing, suggest
@@ -12,6 +13,7 @@ from clients.protocol.seeds import Purpose, stream
 from fedgen_flwr.config.held_out import n_is_a_budget, other_uses, training_rows
 from fedgen_flwr.config.keys import USUAL_HELD_OUT, Config
 from strategies.data_summary import DataSummary
+from strategies.delivery import MOST_CLIENTS
 
 _MORE_ROUNDS = ", and set passes for more rounds on the same rows. Or set schedule=epochs."
 
@@ -177,11 +179,13 @@ class Membership:
         """Return each dealt client's n, if the data have that many rows."""
         K, n, rows = config.K, config.n, self._data.rows
         if self._synthetic:
-            size = (K + unseen) * (n + 50) * config.dimension  # each client holds out 50 rows
-            if not n or config.noisy_clients or size > 2e8:
+            at_once = min(K + unseen, MOST_CLIENTS)
+            size = at_once * (n + HELD_OUT_ROWS) * config.dimension
+            if not n or config.noisy_clients or size > 2e8 or max(K, unseen) > 1_000_000:
                 raise InputError(
-                    f"dataset={SYNTHETIC} needs an n above 0, no noisy-clients, and at most 2e8 "
-                    "values in K × n × dimension. Change those keys."
+                    f"dataset={SYNTHETIC} needs an n above 0, no noisy-clients, at most a million "
+                    f"clients, and at most 2e8 values in the rows of any {at_once:,} of them. "
+                    "Change K, n or dimension."
                 )
             return n
         if unseen and not unseen_rows(rows, unseen):

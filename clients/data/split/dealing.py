@@ -31,11 +31,17 @@ RowsOf = Callable[[str, int], ClientRows]
 
 @dataclass(frozen=True)
 class Dealt:
-    """One trial's rows and whose they are. `optima` has each client's best model, if known."""
+    """One trial's rows and whose they are.
+
+    Attributes:
+        optima: Each client's best model, if known.
+        share: The part of all clients whose rows these are.
+    """
 
     rows: Rows
     rows_of: RowsOf
     optima: dict[str, Array] = field(default_factory=dict)
+    share: float = 1.0
 
 
 _FIRST_TRIALS_DRAWS = 20
