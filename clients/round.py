@@ -186,7 +186,9 @@ def _add_up(
     if updates:
         _enter(request, reply, visits, bytes=np.array([update.size for update in updates], int))
     if request.each_model:
-        _enter(request, reply, visits, model=models.astype(np.float32))
+        each = ({MODEL: model} for model in models.astype(np.float32))
+        entries = zip(visits.assignment.tolist(), each, strict=True)
+        reply.models = with_entries(reply.models, entries, len(request.assignments.run))
 
 
 def _keep_apart(

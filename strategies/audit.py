@@ -47,9 +47,10 @@ def checked_update(updated: object, round_: Round, algorithm: Plugin) -> tuple[A
 
 
 def _malformed(request: RoundRequest, reply: Reply) -> str:
-    clients, size = request.assignments, request.models.shape[1]
+    clients = request.assignments
     count, arrays = len(clients.run), (a for own in reply.by_client.values() for a in own.values())
-    if {len(reply.states) or count, len(reply.sent) or count, *map(len, arrays)} != {count}:
+    lists = (len(own) or count for own in (reply.states, reply.sent, reply.models))
+    if {*lists, *map(len, arrays)} != {count}:
         return "sums of the wrong shape"
     if len(reply.sums) != len(request.runs):
         return "sums of the wrong shape"
@@ -57,10 +58,12 @@ def _malformed(request: RoundRequest, reply: Reply) -> str:
         for one in request.runs[number].due_in(request.round):
             if not all(one.key(rows) in reply.sums[number] for rows in one.rows):
                 return f"no sums for {one.name}"
-    if not clients.trains.any():
-        return ""
+    return _malformed_training(request, reply) if clients.trains.any() else ""
 
-    jobs = reply.by_client.get(JOB, {})
+
+def _malformed_training(request: RoundRequest, reply: Reply) -> str:
+    clients, size = request.assignments, request.models.shape[1]
+    count, jobs = len(clients.run), reply.by_client.get(JOB, {})
     expected: list[tuple[Array | None, tuple[int, ...]]] = [
         (jobs.get("receipt"), (count, 2)),
         (jobs.get("steps"), (count,)),
@@ -69,8 +72,8 @@ def _malformed(request: RoundRequest, reply: Reply) -> str:
     for number in set(clients.run[clients.trains].tolist()):
         expected.append((reply.sums[number].get(MODEL, {}).get("sum"), (size,)))
     if request.each_model:
-        each = jobs.get("model", np.zeros(count))[clients.trains]
-        expected.append((each, (len(each), size)))
+        for at in np.flatnonzero(clients.trains).tolist():
+            expected.append((reply.models[at].get(MODEL) if reply.models else None, (size,)))
     for array, shape in expected:
         if array is None or array.shape != shape:
             return f"an array of shape {getattr(array, 'shape', None)} in place of {shape}"

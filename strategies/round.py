@@ -213,7 +213,9 @@ def _gather(
             part = layout.part("intercept") if request.order == "in turn" else layout.trained
             model[part] += silent / (total - silent) * (model[part] - request.models[number, part])
             senders = clients[~jobs["silent"][clients]] if request.each_model else clients
-    each = jobs["model"][senders, layout.trained] if request.each_model else None
+    each = None
+    if request.each_model:
+        each = np.array([reply.models[at][MODEL][layout.trained] for at in senders], np.float64)
     shares, sent = request.assignments.weight[senders], {}
     if stack.algorithms[number].needs_sent:
         places = stack.places(number, request.assignments.client[clients]).tolist()
@@ -226,7 +228,7 @@ def _gather(
         model=request.models[number, layout.trained].astype(np.float64),
         mean=model[layout.trained].copy(),
         weights=shares / shares.sum(),
-        models=None if each is None else each.astype(np.float64),
+        models=each,
         buffers=model[layout.part("buffers")],
         means={name: own / total for name, own in sums.get(SENT, {}).items()},
         share=float(total / plan.total_weight),

@@ -293,6 +293,7 @@ class Reply:
         by_client: Arrays [assignments, ...]. A client that has no value there has NaN or 0.
         states: For each assignment, its client's next state; or nothing if no client has one.
         sent: Likewise what its client sent, where the algorithm `needs_sent`.
+        models: Likewise its trained model, under `MODEL`, where the request wants `each_model`.
     """
 
     sums: Sequence[Sums]
@@ -300,6 +301,7 @@ class Reply:
     states: Sequence[Arrays] = ()
     notes: tuple[Note, ...] = ()
     sent: Sequence[Arrays] = ()
+    models: Sequence[Arrays] = ()
 
     @classmethod
     def empty(cls, request: RoundRequest) -> "Reply":
@@ -330,8 +332,9 @@ class Reply:
                     self.sums[number][group] = dict(arrays)
         for group, arrays in part.by_client.items():
             self.enter(group, arrays, places, assignments)
-        self.states = with_entries(self.states, zip(places, part.states, strict=False), assignments)
-        self.sent = with_entries(self.sent, zip(places, part.sent, strict=False), assignments)
+        for name in ("states", "sent", "models"):
+            entries = zip(places, getattr(part, name), strict=False)
+            setattr(self, name, with_entries(getattr(self, name), entries, assignments))
 
 
 def with_entries(

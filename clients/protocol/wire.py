@@ -8,7 +8,7 @@ from clients.protocol.codec import pack, unpack
 from clients.protocol.errors import InputError, RunError
 from clients.protocol.messages import Failure, Request, RoundRequest
 
-VERSION = 8
+VERSION = 9
 """Changes whenever a server and a node of different releases would misread each other."""
 
 PING = "query.ping"

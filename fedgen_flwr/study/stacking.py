@@ -103,13 +103,13 @@ def run_bytes(entry: Entry, cuts: int = 1) -> int:
     """Estimate a run's memory, where `cuts` values of R share each client's Gram matrix."""
     plan, info, algorithm = entry.plan, entry.setting.model, entry.setting.algorithm
     size, per_client = info.layout.size, _BYTES_PER_CLIENT
+    share = (plan.per_round or len(plan.clients)) / len(plan.clients)
     if algorithm.needs_models:
-        per_client += _BYTES_PER_RETURNED_PARAMETER * size
+        per_client += int(share * _BYTES_PER_RETURNED_PARAMETER * size)
     if info.wants_gram and plan.rows[0] <= SHARED_GRAM_ROWS:
         per_client += 4 * plan.rows[0] ** 2 // cuts
     if algorithm.trains and overrides(algorithm, Algorithm, "finish", "stays"):
         # A state is taken to be as large as a model.
-        share = (plan.per_round or len(plan.clients)) / len(plan.clients)
         per_value = _BYTES_PER_STORED_STATE_VALUE + share * _BYTES_PER_SENT_STATE_VALUE
         per_client += int(per_value * size)
     per_run = (_BYTES_PER_PARAMETER + 4 * len(plan.kept_rounds)) * size
