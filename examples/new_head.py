@@ -19,7 +19,7 @@ class Classifier(nn.Module):
         "a new head on ResNet-18",
         defaults={"optimizer": "adam", "lr": 0.01, "batch-size": 8},
         inputs="raw",
-        image_size=(128, 128),
+        image_size=(224, 224),
     )
 
     def __init__(self, task: Task) -> None:

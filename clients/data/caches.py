@@ -11,6 +11,7 @@ from filelock import FileLock
 from safetensors import SafetensorError
 
 from clients.data.dataset import Dataset, Labels
+from clients.data.images import ImagesOnDisk
 from clients.protocol import __version__
 from clients.protocol.codec import digest_of, pack, unpack
 from clients.protocol.errors import InputError
@@ -58,7 +59,9 @@ def cached(key: object, decode: Callable[[], Dataset]) -> Dataset:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             try:
-                return unpack(path.read_bytes(), Dataset=Dataset, Labels=Labels)
+                return unpack(
+                    path.read_bytes(), Dataset=Dataset, Labels=Labels, ImagesOnDisk=ImagesOnDisk
+                )
             except (FileNotFoundError, SafetensorError):
                 stored = decode()
                 draft = path.with_suffix(".draft")

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, replace
 from hashlib import sha256
+from itertools import chain
 
 import numpy as np
 
+from clients.data.images import in_blocks, kept_rows, not_enlarged
 from clients.protocol.arrays import Array
 from clients.protocol.codec import digest_of
 from clients.protocol.data import Column, Repeats, Scaling, sorted_labels
@@ -39,7 +41,8 @@ class Dataset:
 
     Attributes:
         x: [rows, ...]. Images are uint8. A table is float32, with NaN for a missing value and a
-            category's position in its column's list.
+            category's position in its column's list. Large images are `ImagesOnDisk`, of which
+            only some rows should be asked for at a time.
         y: Class names, or the numbers [rows] of a regression.
         owners: Each row's client, where the source says so.
         scaling: Fixed constants, or None where scaling comes from a reserved slice.
@@ -98,7 +101,7 @@ class Dataset:
         """Return the rows marked in `kept`."""
         return replace(
             self,
-            x=self.x[kept],
+            x=kept_rows(self.x, kept),
             y=self.y.keeping(kept) if isinstance(self.y, Labels) else self.y[kept],
             owners=self.owners and self.owners.keeping(kept),
             groups=self.groups and self.groups.keeping(kept),
@@ -112,7 +115,8 @@ class Dataset:
         digest = sha256(digest_of(self.x.shape, columns, self.test_rows))
         if declared := [column for column in self.columns if column.is_declared]:
             digest.update(digest_of(declared, self.reserves))
-        for part in (self.x.astype(np.float32) if self.is_widened else self.x, self.y, self.owners):
+        x = self.x.astype(np.float32) if self.is_widened else not_enlarged(self.x)
+        for part in chain(in_blocks(x), (self.y, self.owners)):
             if isinstance(part, Labels):
                 digest.update(digest_of(part.names) + part.codes.tobytes())
             elif part is not None:

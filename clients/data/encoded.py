@@ -33,7 +33,7 @@ class Encoded:
         self._kept: Array | None = None
         self._slots = np.arange(len(rows.x))
         if isinstance(encoder, Raw):
-            self._kept = rows.x
+            self._kept = rows.x if isinstance(rows.x, np.ndarray) else None  # or else on disk
             self._state[:] = _READY
         elif self.bytes_needed <= room:
             self._kept = _aligned((rows.usable, *sample.shape[1:]), sample.dtype)
@@ -42,8 +42,8 @@ class Encoded:
 
     @property
     def is_kept(self) -> bool:
-        """Whether a row is encoded only once."""
-        return self._kept is not None
+        """Whether a row is encoded only once, if at all."""
+        return self._kept is not None or isinstance(self._encoder, Raw)
 
     def prepare(self, index: Array) -> None:
         """Encode the rows that are not yet encoded, a block at a time, beside other threads."""

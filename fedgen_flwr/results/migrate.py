@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ import safetensors.numpy
 from scipy import special
 
 from clients.data.dataset import Dataset, Labels
+from clients.data.images import in_blocks
 from clients.data.read import sources
 from clients.protocol.data import DataSpec, Quirk
 from clients.protocol.errors import InputError
@@ -282,7 +284,7 @@ def _old_fingerprint(dataset: Dataset) -> str:
     listed = f"({columns[0]},)" if len(columns) == 1 else f"({', '.join(columns)})"
     digest = sha256(f"({dataset.x.shape}, {listed}, {dataset.test_rows})".encode())
     x = dataset.x.astype(np.float32) if dataset.is_widened else dataset.x
-    for part in (x, dataset.y, dataset.owners):
+    for part in chain(in_blocks(x), (dataset.y, dataset.owners)):
         if isinstance(part, Labels):
             digest.update(repr(part.names).encode() + part.codes.tobytes())
         elif part is not None:

@@ -1,13 +1,17 @@
 """Rows that are arrays: read from an .npz file, and put in the form that a model asks for."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple
 from zipfile import BadZipFile, ZipFile, is_zipfile
 
 import numpy as np
 import pyarrow as pa
 
+from clients.data import images as on_disk
+from clients.data.caches import cache_directory
 from clients.data.dataset import Dataset, Labels
 from clients.data.read import limits
 from clients.data.read.columns import to_dataset
@@ -67,14 +71,21 @@ def array_names(count: int) -> list[str]:
     return [f"x{index:0{len(str(count))}d}" for index in range(count)]
 
 
-def load_arrays(path: Path, *, labelled: bool = True) -> StoredArrays:
-    """Return an .npz file's rows. Unless `labelled`, zeros stand in for their labels."""
+def load_arrays(path: Path, *, labelled: bool = True, in_memory: bool = True) -> StoredArrays:
+    """Return an .npz file's rows. Unless `labelled`, zeros stand in for their labels.
+
+    Unless they must be `in_memory`, large images go to the cache one by one, and stay there.
+    """
     try:
-        names = _checked_names(path)
+        names, shapes, are_large = _checked_names(path, in_memory=in_memory)
         with np.load(path, allow_pickle=False) as file:
-            inputs, client = [file[name] for name in names[::2]], file.get("client")
-            x = inputs[0] if len(inputs) == 1 else np.concatenate(inputs)
-            y = np.zeros(x.shape[:1])
+            if are_large:
+                x = on_disk.collected(_images(path, names[::2]), (), cache_directory(), path.name)
+            else:
+                inputs = [file[name] for name in names[::2]]
+                x = inputs[0] if len(inputs) == 1 else np.concatenate(inputs)
+            client = file.get("client")
+            y: Array = np.zeros(x.shape[:1])
             if labelled:
                 y = np.concatenate([file[name] for name in names[1::2]])
             are_tensors = AS_THEY_ARE in file
@@ -86,36 +97,65 @@ def load_arrays(path: Path, *, labelled: bool = True) -> StoredArrays:
     if y.shape[1:] == (1,):
         y = y[:, 0]
     has_a_client_each = client is None or client.shape == y.shape
-    if x.ndim < 2 or not x.size or y.shape != (len(x),) or not has_a_client_each:
+    if x.ndim < 2 or 0 in x.shape or y.shape != (len(x),) or not has_a_client_each:
         raise InputError(
             f"The inputs have shape {x.shape} and the labels {y.shape}. Give inputs "
             "[rows, ...], and one label (and one client, if any) for each row."
         )
-    return StoredArrays(x, y, client, sum(map(len, inputs[1:])), notes, are_tensors)
+    return StoredArrays(x, y, client, sum(shape[0] for shape in shapes[1:]), notes, are_tensors)
 
 
-def _checked_names(path: Path) -> tuple[str, ...]:
-    """Return the arrays to read. Their size is checked by their header, without expanding them."""
+def _checked_names(
+    path: Path, *, in_memory: bool
+) -> tuple[tuple[str, ...], list[tuple[int, ...]], bool]:
+    """Return the arrays to read, the inputs' shapes, and whether those are to stay on disk.
+
+    Their size is checked by their headers, without expanding them.
+    """
     with ZipFile(path) as archive:
-        limits.check_bytes(path.name, sum(member.file_size for member in archive.infolist()))
-        stored = [name.removesuffix(".npy") for name in archive.namelist()]
-        if not (names := next((names for names in _NAMINGS if names[0] in stored), ())):
+        sizes = {one.filename.removesuffix(".npy"): one.file_size for one in archive.infolist()}
+        if not (names := next((names for names in _NAMINGS if names[0] in sizes), ())):
             raise InputError(
-                f"{path.name} has the arrays {listing(stored)}. Save the inputs in it as 'x', and "
+                f"{path.name} has the arrays {listing(sizes)}. Save the inputs in it as 'x', and "
                 "the labels as 'y'."
             )
-        with archive.open(f"{names[0]}.npy") as file:
-            if np.lib.format.read_magic(file) == (1, 0):
-                shape = np.lib.format.read_array_header_1_0(file)[0]
-            else:
-                shape = np.lib.format.read_array_header_2_0(file)[0]
-    limits.check_shape(path.name, *shape[: 2 if len(shape) == 2 else 1])
-    return names if set(names[2:]) <= set(stored) else names[:2]
+        names = names if set(names[2:]) <= set(sizes) else names[:2]
+        headers = [_header(archive.open(f"{name}.npy")) for name in names[::2]]
+    shapes, inputs = [shape for shape, _, _ in headers], sum(sizes[name] for name in names[::2])
+    can_stream = all(
+        len(shape) > 2 and not by_column and kind.kind in "biuf"
+        for shape, by_column, kind in headers
+    )
+    if are_large := can_stream and not in_memory and inputs > on_disk.MOST_BYTES_IN_MEMORY:
+        on_disk.require_disk(inputs, cache_directory(), path.name)
+    limits.check_bytes(path.name, sum(sizes.values()) - (inputs if are_large else 0))
+    limits.check_shape(path.name, *shapes[0][: 2 if len(shapes[0]) == 2 else 1])
+    return names, shapes, are_large
+
+
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Read an .npy file's shape, whether it is in Fortran's order, and its type."""
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
+
+
+def _images(path: Path, names: tuple[str, ...]) -> Iterator[Array]:
+    with ZipFile(path) as archive:
+        for name in names:
+            with archive.open(f"{name}.npy") as file:
+                (rows, *shape), _, kind = _header(file)
+                for _ in range(rows):
+                    yield np.frombuffer(file.read(math.prod(shape) * kind.itemsize), kind).reshape(
+                        shape
+                    )
 
 
 def read_arrays(path: Path, spec: DataSpec) -> Dataset:
     """Read an .npz file: as a table if its rows are flat, and otherwise as images."""
-    x, y, client, test_rows, notes, are_tensors = stored = load_arrays(path)
+    x, y, client, test_rows, notes, are_tensors = stored = load_arrays(
+        path, in_memory=spec.inputs == "integers"
+    )
     if spec.inputs == "integers" and (x.dtype.kind not in "iub" or x.min() < 0):
         raise InputError(
             f"The model takes whole numbers from 0, and x holds others ({x.dtype}). Convert it."
@@ -126,7 +166,7 @@ def read_arrays(path: Path, spec: DataSpec) -> Dataset:
         return to_dataset([stored.as_sheet()], spec, test_rows)
     is_scaled = x.dtype in (np.uint8, np.uint16, np.int16) and not are_tensors
     if spec.inputs != "integers":
-        x = x[..., None] if x.ndim == 3 and not are_tensors else x
+        x = x.reshape((*x.shape, 1)) if x.ndim == 3 and not are_tensors else x
         x = x if x.dtype == np.uint8 else x.astype(np.float32)
     return Dataset(
         x,
@@ -155,19 +195,9 @@ def all_resized(images: Array, size: tuple[int, ...]) -> Array:
     """Return images [rows, height, width, ...] at a size, if one is given."""
     if not size or images.ndim < 3 or images.shape[1:3] == size:
         return images
-    limits.check_values(len(images), size[0] * size[1] * images[0, 0, 0].size)
-    return np.array([resized(image, size) for image in images])
-
-
-def resized(image: Array, size: tuple[int, ...]) -> Array:
-    """Stretch an image to a height and a width, with Pillow's bilinear filter."""
-    from PIL import Image
-
-    if not size or image.shape[:2] == size:
-        return image
-    channels = np.moveaxis(np.atleast_3d(image), 2, 0)
-    planes = [
-        np.asarray(Image.fromarray(channel).resize((size[1], size[0]), Image.Resampling.BILINEAR))
-        for channel in channels
-    ]
-    return np.dstack(planes).reshape(*size, *image.shape[2:])
+    shape = len(images), *size, *images.shape[3:]
+    if not isinstance(images, np.ndarray):
+        return images.reshape(shape)
+    if math.prod(shape) * images.itemsize > on_disk.MOST_BYTES_IN_MEMORY:
+        return on_disk.collected(images, size, cache_directory(), "")
+    return np.array([on_disk.resized(image, size) for image in images])

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import special
 
 from clients.data.dataset import Dataset
+from clients.data.images import not_enlarged
 from clients.data.read.column_warnings import is_identifier
 from clients.protocol.arrays import Array
 from clients.protocol.data import DataSpec
@@ -27,7 +28,7 @@ def find_copies(dataset: Dataset, spec: DataSpec, times: Array | None = None) ->
         return np.zeros(len(dataset.x), bool)
     more = (dataset.targets,) if times is None else (dataset.targets, times)
     copied = copied_rows(dataset.x, *more)
-    own = list(map(is_identifier, dataset.columns, dataset.x.T))
+    own = [is_identifier(column, dataset.x[:, at]) for at, column in enumerate(dataset.columns)]
     if any(own) and not all(own):
         copied = copied | copied_rows(dataset.x[:, np.logical_not(own)], *more)
     return copied
@@ -66,8 +67,11 @@ def copied_rows(x: Array, *more: Array) -> Array:
 
     `x` is [rows, ...], and `more` are further columns [rows], such as the label.
     """
+    x = not_enlarged(x)
     if x[0].size > _WIDE and len({hash(row.tobytes()) for row in x}) == len(x):
         return np.zeros(len(x), bool)  # far quicker than going through so many columns
+    if x.ndim > 2:  # an image's lines stand for columns, since single pixels would take too long
+        x = np.array([np.array([hash(line.tobytes()) for line in image]) for image in x])
     keys = reduce(np.add, _hashed_columns(x, more))
     repeated = pd.Series(keys).duplicated().to_numpy()
     if repeated.any() and _is_chance(keys, _hashed_columns(x, more)):
@@ -77,11 +81,8 @@ def copied_rows(x: Array, *more: Array) -> Array:
 
 def _hashed_columns(x: Array, more: tuple[Array, ...]) -> Iterator[Array]:
     """Yield a hash of each cell, column by column. A row's key is the sum of its cells' hashes."""
-    columns = list(x.swapaxes(0, 1))
-    if x.ndim > 2:  # an image's lines stand for columns, since single pixels would take too long
-        columns = [np.array([hash(line.tobytes()) for line in lines]) for lines in columns]
     factors = np.random.default_rng(0)
-    for column in (*columns, *more):
+    for column in (*x.T, *more):
         yield pd.util.hash_array(column) * (factors.integers(1 << 64, dtype=np.uint64) | 1)
 
 

@@ -1,6 +1,7 @@
 """Hub data sets, folders in the hub's layout, and image folders."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -8,17 +9,18 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from clients.data.caches import cache_directory
 from clients.data.dataset import Dataset, Labels
-from clients.data.read import limits
-from clients.data.read.arrays import resized
+from clients.data.images import collected
 from clients.data.read.columns import to_dataset
 from clients.data.read.sheets import Sheet, find_column, find_label
 from clients.protocol.arrays import Array
 from clients.protocol.data import REGRESSION, DataSpec
-from clients.protocol.errors import InputError, Note, listing
+from clients.protocol.errors import InputError, Note
 
 PATIENT_SECONDS = 5
-_BATCH = 1024
+_BATCH = 16
+"""So many images are decoded at a time. A photograph can take 50 MB."""
 
 
 def read_hub(source: Path | str, spec: DataSpec, *, labelled: bool = True) -> Dataset:
@@ -113,37 +115,24 @@ def _decode_images(splits: list[Any], column: str, test_rows: int, spec: DataSpe
 
 def _pixels(splits: list[Any], column: str, spec: DataSpec) -> Array:
     """Return [rows, height, width, channels]: grey if every image is, and otherwise RGB."""
-    pictures: list[Array] = []
-    if spec.image_size:
-        limits.check_values(sum(map(len, splits)), 3 * spec.image_size[0] * spec.image_size[1])
+    return collected(
+        _pictures(splits, column, spec), spec.image_size, cache_directory(), spec.dataset
+    )
+
+
+def _pictures(splits: list[Any], column: str, spec: DataSpec) -> Iterator[Array]:
     for split in splits:
+        batches = split.select_columns([column]).iter(_BATCH)
+        count = -(-len(split) // _BATCH)
         try:
-            batches = split.select_columns([column]).iter(_BATCH)
-            count = -(-len(split) // _BATCH)
             for batch in tqdm(
                 batches, "Decoding images", count, leave=False, delay=PATIENT_SECONDS
             ):
-                pictures += [resized(_picture(one, spec), spec.image_size) for one in batch[column]]
+                yield from (np.atleast_3d(_picture(one, spec)) for one in batch[column])
         except OSError as error:
             raise InputError(
                 f"dataset={spec.dataset!r} has an unreadable image ({error}). Remove it."
             ) from None
-    if len(sizes := {picture.shape[:2] for picture in pictures}) > 1:
-        raise InputError(
-            f"dataset={spec.dataset!r} has images of different sizes "
-            f"({listing((f'{w}x{h}' for h, w in sorted(sizes)), 4)}). Resize them to one size, "
-            "or give your module a Family with an image_size."
-        )
-    if len(kinds := {picture.dtype for picture in pictures}) > 1:
-        raise InputError(
-            f"dataset={spec.dataset!r} has both 8-bit images and deeper ones, whose pixels have "
-            "other ranges. Save all at one depth."
-        )
-    channels = 3 if any(picture.ndim == 3 for picture in pictures) else 1
-    pixels = np.empty((len(pictures), *sizes.pop(), channels), kinds.pop())
-    for index, picture in enumerate(pictures):
-        pixels[index] = np.atleast_3d(picture)
-    return pixels
 
 
 def _picture(image: Any, spec: DataSpec) -> Array:

@@ -65,12 +65,3 @@ def long_cell(name: str) -> InputError:
         f"{name} has a cell of more than {LONGEST_CELL:,} characters, which is the limit. Remove "
         "that cell or its column, or close the quotation mark that was left open."
     )
-
-
-def check_values(images: int, each: int) -> None:
-    """Refuse images that would be too large once they are resized."""
-    if images * each > MOST_VALUES:
-        raise InputError(
-            f"{images:,} images of {each:,} values each are over the limit of {MOST_VALUES:,} "
-            "values. Use a sample of them, or a smaller image_size."
-        )

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from clients.data.dataset import Labels
+from clients.data.images import in_blocks, kept_rows
 from clients.data.read import arrays, files, sources
 from clients.data.read.arrays import all_resized
 from clients.data.read.cells import are_whole_numbers, is_text, word_for
@@ -42,7 +43,7 @@ class NewRows:
         if y is not None:
             y = y.keeping(kept) if isinstance(y, Labels) else y[kept]
         others = None if self.others is None else self.others.filter(kept)
-        return NewRows(self.x[kept], y, self.numbers[kept], (*self.notes, note), others)
+        return NewRows(kept_rows(self.x, kept), y, self.numbers[kept], (*self.notes, note), others)
 
 
 def read_file(path: Path, spec: DataSpec, schema: Schema, *, labelled: bool) -> NewRows:
@@ -83,12 +84,16 @@ def fit_images(x: Array, task: Task, spec: DataSpec) -> Array:
     x = all_resized(x, spec.image_size)
     if x.shape[1:] != task.shape and (*x.shape[1:], 1) != task.shape:
         raise InputError(f"The rows have shape {x.shape[1:]}. The model needs {task.shape}.")
-    if x.dtype.kind == "f" and 0 < x.max(initial=0) <= 1 < min(task.scaling.deviation):
+    if (
+        x.dtype.kind == "f"
+        and min(task.scaling.deviation) > 1
+        and 0 < max((block.max() for block in in_blocks(x)), default=0) <= 1
+    ):
         raise InputError(
             "These pixels run from 0 to 1, and the model was trained on whole numbers, such as 0 "
             "to 255. Give them unscaled."
         )
-    return x.reshape(len(x), *task.shape)
+    return x.reshape((len(x), *task.shape))
 
 
 def read_sheet(

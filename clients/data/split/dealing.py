@@ -234,9 +234,10 @@ def with_validation(deal_to: RowsOf, deal: Partition) -> RowsOf:
 
 def with_noisy_copies(rows: Rows, scaling: Scaling, seed: int, deviation: float) -> Rows:
     """Append a copy of every row with Gaussian noise, in units of the standardised inputs."""
-    noise = stream(seed, Purpose.INPUT_NOISE).standard_normal(rows.x.shape, np.float32)
+    clean = np.asarray(rows.x)
+    noise = stream(seed, Purpose.INPUT_NOISE).standard_normal(clean.shape, np.float32)
     noise *= deviation * np.array(scaling.deviation, np.float32)
-    x = np.concatenate([rows.x, rows.x + noise])
+    x = np.concatenate([clean, clean + noise])
     return Rows((rows.key, scaling, seed, deviation), x, np.tile(rows.y, 2), rows.groups)
 
 
