@@ -64,17 +64,23 @@ class Node:
         return dataset
 
     def _workspace(self, setup: Setup) -> Workspace:
+        """A site looks at its file for every message. A simulation's may be a million images."""
         with _lock:
-            dataset = self._dataset(setup.data)
-            if dataset and dataset.fingerprint not in setup.fingerprints:
-                raise RunError(
-                    "The data have changed since the study began, or a site has lost its records. "
-                    "Put them back, or start a new study."
-                )
-            key = (self.site, dataset and dataset.fingerprint, setup)
+            own = self._unchanged_dataset(setup) if self.site.name else None
             return _workspaces.get(
-                key, lambda: Workspace(self.site, dataset, setup), _MOST_WORKSPACES
+                (self.site, own and own.fingerprint, setup),
+                lambda: Workspace(self.site, own or self._unchanged_dataset(setup), setup),
+                _MOST_WORKSPACES,
             )
+
+    def _unchanged_dataset(self, setup: Setup) -> Dataset | None:
+        dataset = self._dataset(setup.data)
+        if dataset and dataset.fingerprint not in setup.fingerprints:
+            raise RunError(
+                "The data have changed since the study began, or a site has lost its records. "
+                "Put them back, or start a new study."
+            )
+        return dataset
 
     def _describe(self, request: Describe) -> Description:
         data, site, dataset = request.data, self.site, self._dataset(request.data)

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 from scipy import special
 
+from clients.data.images import in_blocks
 from clients.data.read import new_rows
 from clients.data.read.new_rows import NewRows
 from clients.learners.base import Learner
@@ -50,7 +51,7 @@ class Predictor:
         """Return the learner's [rows, outputs] for raw rows."""
         card, learner = self.model.card, self._learner()
         encode, models = encoder_of(learner, card.task), self.model.parameters[None]
-        blocks = np.split(x, range(_BLOCK_ROWS, len(x), _BLOCK_ROWS))
+        blocks = in_blocks(x, _BLOCK_ROWS)
         outputs = np.concatenate([learner.predict(models, encode(block))[0] for block in blocks])
         if (broken := np.isnan(outputs).any(axis=1)).any():
             raise RunError(

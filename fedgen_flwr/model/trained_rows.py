@@ -11,6 +11,7 @@ import pyarrow as pa
 from scipy import special
 
 from clients.data.dataset import Dataset, Labels
+from clients.data.images import kept_rows
 from clients.data.read import sources
 from clients.data.read.cells import as_words, blank, group_names
 from clients.data.read.new_rows import NewRows
@@ -61,8 +62,8 @@ def trained_rows_among(card: ModelCard, x: Array) -> Array | None:
         return None
     dataset, known = study
     rows = Pool(dataset, card.data.classes, partial=True).rows(card.schema)
-    trained = Counter(_content(row) for row in rows.x[known])
-    in_use = zip(rows.x[rows.in_use], known[rows.in_use], strict=True)
+    trained = Counter(_content(row) for row in kept_rows(rows.x, known))
+    in_use = zip(kept_rows(rows.x, rows.in_use), known[rows.in_use], strict=True)
     repeats = [trained[_content(row)] > is_itself for row, is_itself in in_use]
     found = np.array([_content(row) in trained for row in x])
     # Copies among the study's own rows were no chance, and say nothing of it.

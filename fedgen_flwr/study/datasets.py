@@ -1,16 +1,18 @@
 """PyTorch's and Hugging Face's `Dataset`s as files, with a client for each of several."""
 
-import io
 import math
 import sys
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
+from zipfile import ZipFile
 
 import numpy as np
 
+from clients.data.images import require_disk
 from clients.data.read import limits
 from clients.data.read.arrays import AS_THEY_ARE, DRAWN_ONCE
 from clients.data.read.sheets import find_label
@@ -39,7 +41,7 @@ def datasets_in(data: Any) -> dict[str, Any]:
     return named if all(map(is_dataset, named.values())) else {}
 
 
-def write_datasets(data: Any, label: str, buffer: io.BytesIO) -> tuple[str, dict[str, str]]:
+def write_datasets(data: Any, label: str, buffer: IO[bytes]) -> tuple[str, dict[str, str]]:
     """Write the rows of what `datasets_in` takes. Return the file's suffix, and its keys."""
     named = datasets_in(data)
     parts = list(named.values())
@@ -57,10 +59,14 @@ def write_datasets(data: Any, label: str, buffer: io.BytesIO) -> tuple[str, dict
     if all(map(_is_a_table, parts)):
         _write_tables(parts, dict.fromkeys(keys.values(), clients), buffer)
         return "parquet", keys
-    arrays: dict[str, Any] = _arrays(parts, label)
-    if keys:
-        arrays["client"] = clients.astype(str)
-    np.savez(buffer, **arrays)
+    with ZipFile(buffer, "w") as archive:  # as `np.savez` would, but a row at a time
+        with archive.open("x.npy", "w", force_zip64=True) as file:
+            arrays = _write_inputs(parts, label, file, Path(buffer.name).parent)
+        if keys:
+            arrays["client"] = clients.astype(str)
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, array)
     return "npz", keys
 
 
@@ -83,7 +89,7 @@ def _is_a_table(part: Any) -> bool:
     return all(isinstance(part.features[name], plain) for name in part.format["columns"])
 
 
-def _write_tables(parts: Sequence[Any], further: Arrays, buffer: io.BytesIO) -> None:
+def _write_tables(parts: Sequence[Any], further: Arrays, buffer: IO[bytes]) -> None:
     import datasets
 
     shown = [part.with_format(None).select_columns(part.format["columns"]) for part in parts]
@@ -99,29 +105,42 @@ def _write_tables(parts: Sequence[Any], further: Arrays, buffer: io.BytesIO) -> 
     whole.to_parquet(buffer)
 
 
-def _arrays(parts: Sequence[Any], label: str) -> Arrays:
-    """Read every row once. A tensor keeps its values, and a picture its pixels."""
+def _write_inputs(parts: Sequence[Any], label: str, file: IO[bytes], folder: Path) -> Arrays:
+    """Write the inputs as an .npy file in `folder`, and return the other arrays.
+
+    A tensor keeps its values, and a picture its pixels. Images are stored with their channels last.
+    """
     first, _ = _read(parts[0], 0, label, seed=0)
     is_picture, shape = hasattr(first, "getbands"), np.shape(first)
     count, kind = sum(map(len, parts)), np.asarray(first).dtype
+    stored = np.dtype(np.float32) if kind.kind == "f" else kind
+    axes = (1, 2, 0) if len(shape) == 3 and not is_picture else tuple(range(len(shape)))
     limits.check_shape("The Dataset", count)
-    limits.check_bytes("The Dataset", count * math.prod(shape) * min(kind.itemsize, 4))
-    x, y = np.empty((count, *shape), np.float32 if kind.kind == "f" else kind), []
-    are_random = [_is_random(part, label) for part in parts]
+    size = count * math.prod(shape) * stored.itemsize
+    if len(shape) < 2:
+        limits.check_bytes("The Dataset", size)
+    require_disk(size, folder, "The Dataset")
+    header = {
+        "descr": stored.str,
+        "fortran_order": False,
+        "shape": (count, *(shape[at] for at in axes)),
+    }
+    np.lib.format.write_array_header_1_0(file, header)
+    are_random, y = [_is_random(part, label) for part in parts], []
     rows = chain(*map(partial(_rows, label=label), parts, are_random))
     for at, (inputs, target) in enumerate(rows):
-        if np.shape(inputs) != shape or x.dtype.kind not in "biuf":
+        if np.shape(inputs) != shape or stored.kind not in "biuf":
             raise InputError(
                 f"The Dataset's inputs are not numbers of one shape: the first has {shape}, and "
                 f"row {at} has {np.shape(inputs)} of {kind}. Resize, pad or tokenize them."
             )
-        x[at] = np.asarray(inputs)
+        file.write(np.asarray(inputs).astype(stored).transpose(axes).tobytes())
         y.append(np.asarray(target))
-    arrays = {"x": x, "y": np.array(y)}
+    arrays = {"y": np.array(y)}
     if any(are_random):
         arrays[DRAWN_ONCE] = np.ones(1)
-    if not is_picture:  # images are stored with their channels last
-        arrays |= {"x": np.moveaxis(x, 1, 3) if x.ndim == 4 else x, AS_THEY_ARE: np.ones(1)}
+    if not is_picture:
+        arrays[AS_THEY_ARE] = np.ones(1)
     return arrays
 
 

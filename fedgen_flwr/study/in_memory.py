@@ -1,10 +1,15 @@
 """Data given in Python. They are stored as a file, which every engine and a resume can read."""
 
 import copy
+import errno
 import io
-from hashlib import sha256
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import file_digest
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
@@ -17,13 +22,21 @@ from clients.data.split import partitioners
 from clients.protocol.arrays import Array, Arrays
 from clients.protocol.data import MADE_CLIENTS, DataSpec
 from clients.protocol.errors import InputError, listing
-from fedgen_flwr.results.files import write_atomically
 from fedgen_flwr.study.datasets import datasets_in, write_datasets
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def store(data: Any, folder: Path, label: str = "") -> dict[str, str]:
     """Store what the key `dataset` was given, and return the keys that read it."""
-    buffer, suffix, keys = io.BytesIO(), "parquet", {}
+    with _draft_in(folder) as draft:
+        suffix, keys = _write(data, label, draft)
+        return {"dataset": _kept(draft, suffix), **keys}
+
+
+def _write(data: Any, label: str, buffer: IO[bytes]) -> tuple[str, dict[str, str]]:
+    """Return the suffix of what was written, and the keys that read it."""
+    suffix, keys = "parquet", {}
     if isinstance(data, pd.DataFrame):
         pyarrow.parquet.write_table(frame_sheet(data, "").cells, buffer)
     elif isinstance(data, tuple) and len(data) in (2, 3):
@@ -38,7 +51,8 @@ def store(data: Any, folder: Path, label: str = "") -> dict[str, str]:
                 raise InputError(
                     f"The inputs have a column {taken[0]!r}. Rename it, or give one DataFrame."
                 )
-            return store(x.assign(**extra), folder) | {f"{name}-column": name for name in extra}
+            _write(x.assign(**extra), label, buffer)
+            return suffix, {f"{name}-column": name for name in extra}
         arrays = {"x": np.asarray(x), "y": extra.pop("label"), **extra}
         plain: dict[str, Any] = {
             k: v.astype(str) if v.dtype == object else v for k, v in arrays.items()
@@ -55,7 +69,7 @@ def store(data: Any, folder: Path, label: str = "") -> dict[str, str]:
             "or (x, y, clients), a FederatedDataset, a Dataset that has a length, or a list or a "
             "dict of Datasets. Of a DataLoader give its dataset, and of a DatasetDict one split."
         )
-    return {"dataset": store_file(buffer.getvalue(), suffix, folder), **keys}
+    return suffix, keys
 
 
 def store_partition(
@@ -65,7 +79,7 @@ def store_partition(
     import datasets
 
     rows = len(data.x) - data.test_rows
-    columns = {c.name: x for c, x in zip(data.columns, data.x.T, strict=False)}
+    columns = {column.name: data.x[:, at] for at, column in enumerate(data.columns)}
     for column in (column for column in data.columns if column.categories):
         codes = np.nan_to_num(columns[column.name], nan=-1).astype(int)
         columns[column.name] = np.array([*column.categories, ""])[codes]
@@ -109,19 +123,37 @@ def _values(column: Labels | Array) -> Array:
 
 def store_file(content: bytes, suffix: str, folder: Path) -> str:
     """Store bytes under their hash, and return the file's path."""
-    path = folder / f"{sha256(content).hexdigest()[:16]}.{suffix}"
+    with _draft_in(folder) as draft:
+        draft.write(content)
+        return _kept(draft, suffix)
+
+
+@contextmanager
+def _draft_in(folder: Path) -> Iterator[io.BufferedRandom]:
+    """Yield a new file, which is deleted unless `_kept` takes it."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not path.exists():
-            write_atomically(path, content)
+        with TemporaryDirectory(dir=folder) as scratch, Path(scratch, "draft").open("w+b") as draft:
+            yield draft
     except OSError as error:
+        if os.access(folder, os.W_OK) and folder.is_dir() and error.errno not in _NO_ROOM:
+            raise  # a Dataset could not read a file of its own
         raise InputError(
             f"{folder} cannot be written to ({error.strerror}). Choose another output-dir."
         ) from None
+
+
+def _kept(draft: io.BufferedRandom, suffix: str) -> str:
+    draft.seek(0)
+    name = f"{file_digest(draft, 'sha256').hexdigest()[:16]}.{suffix}"
+    os.fsync(draft.fileno())
+    draft.close()
+    if not (path := Path(draft.name).parents[1] / name).exists():
+        Path(draft.name).replace(path)
     return str(path)
 
 
-def _write_partitions(federated: Any, buffer: io.BytesIO) -> dict[str, str]:
+def _write_partitions(federated: Any, buffer: IO[bytes]) -> dict[str, str]:
     """Make each partition a named client."""
     import datasets
 

@@ -247,9 +247,9 @@ def test_the_file_is_the_same_whatever_one_units_cells_hold(seed, monkeypatch):
 
     def without_the_unit(workspace, request, own, jobs):
         for visit, job in zip(own, jobs, strict=True):
-            is_unit = np.isin(visit.rows[visit.shard.positions], unit)[:, None]
+            is_unit = np.isin(visit.shard_rows, unit)[:, None]
             job.shard = Shard(np.where(is_unit, np.inf, job.shard.x), job.shard.y)  # counts as 0
-            trained.update(visit.rows)
+            trained.update(visit.client.rows)
         return hide_rows(workspace, request, own, jobs)
 
     def file_of(rows):

@@ -19,9 +19,9 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="nodes are forked 
 
 
 def test_trials_and_step_sizes_train_in_one_stack_and_equal_the_plain_step(monkeypatch):
-    sizes, train = [], StackTrainer.train
+    sizes, train = [], StackTrainer.trained
     monkeypatch.setattr(
-        StackTrainer, "train", lambda self, jobs: sizes.append(len(jobs)) or train(self, jobs)
+        StackTrainer, "trained", lambda self, jobs: sizes.append(len(jobs)) or train(self, jobs)
     )
     keys = TINY | {"lr": [0.02, 0.1], "proximal": [0, 0.5], "trials": 3, "momentum": 0.5}
     fused, plain = run(**keys, nodes=1), run(**keys, nodes=1, trainer="plain")
