@@ -84,6 +84,29 @@ def train_with_hooks(
     return models, updates, steps
 
 
+def sum_with_hooks(
+    algorithm: Algorithm,
+    learner: Learner,
+    training: Training,
+    jobs: list[Job],
+    faults: list[Fault | None],
+) -> list[Update]:
+    """Return what clients send under an algorithm that neither trains nor sends a model."""
+    updates = []
+    for job, fault in zip(jobs, faults, strict=True):
+        if fault:
+            _prepare(fault.prepare, job, learner, training)
+        _prepare(algorithm.prepare, job, learner, training)
+        job._scorer = learner
+        update = _checked(algorithm.finish(job, job.start), job)
+        if update.model is not None:
+            raise InputError("The strategy has sends_model = False. Return Update(None, send=...).")
+        updates.append(
+            replace(update, size=bytes_of(update.send)) if update.size is None else update
+        )
+    return updates
+
+
 def _prepare(hook: Callable[[Job], None], job: Job, learner: Learner, training: Training) -> None:
     given, job._scorer = replace(job), learner
     hook(job)

@@ -70,7 +70,8 @@ def _malformed_training(request: RoundRequest, reply: Reply) -> str:
         (jobs.get("diverged"), (count,)),
     ]
     for number in set(clients.run[clients.trains].tolist()):
-        expected.append((reply.sums[number].get(MODEL, {}).get("sum"), (size,)))
+        if request.runs[number].sends_model:
+            expected.append((reply.sums[number].get(MODEL, {}).get("sum"), (size,)))
     if request.each_model:
         for at in np.flatnonzero(clients.trains).tolist():
             expected.append((reply.models[at].get(MODEL) if reply.models else None, (size,)))

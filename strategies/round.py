@@ -200,13 +200,17 @@ def _gather(
 
     weights = request.assignments.weight[clients]
     total = weights.sum()
-    model = sums[MODEL]["sum"] / total  # the whole flat model, buffers included
+    summed = sums.get(MODEL, {})
+    if plan.run.sends_model:
+        model = summed["sum"] / total  # the whole flat model, buffers included
+    else:
+        model = request.models[number].astype(np.float64)
     if request.order == "in turn":  # the last client's model, with the mean of the intercepts
         intercept = model[layout.part("intercept")]
-        model = request.models[number].astype(np.float64) + sums[MODEL].get("moved", 0)
+        model = request.models[number].astype(np.float64) + summed.get("moved", 0)
         model[layout.part("intercept")] = intercept
     senders = clients
-    if silent := float(sums[MODEL].get("silent", 0)):
+    if silent := float(summed.get("silent", 0)):
         run.sends_more = True
         if silent < total:
             # The sum has the global model in their place. In turn, only intercepts are a mean.

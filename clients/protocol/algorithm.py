@@ -136,7 +136,9 @@ class Algorithm:
     Attributes:
         needs_models: The server wants each client's model, and not only their mean.
         needs_sent: The server wants to know which client sent what, and not only the means.
-        trains: If False, no learner runs: `finish` reads the rows, and no model is sent back.
+        trains: If False, no learner runs: `finish` reads the rows, and sends sums.
+        sends_model: If this is False too, jobs share one read-only model, `Update.model` must be
+            None, and `Round.mean` is the global model. That saves copying a large one.
         all_rows: A job has all of its client's training rows in every round, in place of a shard.
         in_turn: Clients train one after another, each from the weights of the one before.
             `Round.mean` then has the last one's weights, and the mean of their intercepts.
@@ -155,6 +157,7 @@ class Algorithm:
     needs_models: bool = False
     needs_sent: bool = False
     trains: bool = True
+    sends_model: bool = True
     all_rows: bool = False
     in_turn: bool = False
     assumes_plain_steps: bool = False

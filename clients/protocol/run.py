@@ -140,6 +140,7 @@ class Run:
 
     Attributes:
         algorithm: None if it has no hooks on the clients' side.
+        sends_model: See `Algorithm`.
         personaliser: The algorithm that makes each client's own model before it is scored, if any.
         by_size: Whether clients count by their rows, in the mean model and in the risks.
         checkpoint: If set, the round whose model is the run's result. Later ones are not scored.
@@ -166,6 +167,7 @@ class Run:
     is_masked: bool = False
     fault: Plugin | None = None
     faulty: tuple[str, ...] = ()
+    sends_model: bool = True
 
     @property
     def pools_rows(self) -> bool:

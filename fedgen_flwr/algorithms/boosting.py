@@ -61,6 +61,7 @@ class Boosting(Algorithm):
     rounds: int = 50
     seed: int = 0
     trains = False
+    sends_model = False
     all_rows = True
 
     def finish(self, job: Job, trained: Array) -> Update:
@@ -76,7 +77,7 @@ class Boosting(Algorithm):
             sums = np.zeros((len(terms), 1 << own.level, own.starts[-1], 3))
             sent[f"tree {own.tree + 1 - job.round}"] = sums
             add_rows(trees[own.tree], own.level, own.inputs, own.starts, bins, terms, sums)
-        return Update(trained, send=sent)
+        return Update(None, send=sent)
 
     def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
         from clients.learners.trees.loops import split_level

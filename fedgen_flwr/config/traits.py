@@ -73,6 +73,11 @@ def _refusals(setting: Setting) -> Refusals:
             "held-out=plan.",
         ),
         (
+            not traits.sends_model and (traits.trains or traits.in_turn or traits.needs_models),
+            f"strategy={c.strategy} has sends_model = False, so it needs trains = False, and "
+            "neither in_turn nor needs_models. Change one of them.",
+        ),
+        (
             c.is_private and not (keeps_privacy and traits.trains),
             f"epsilon does not go with strategy={c.strategy}, which may read rows outside the "
             "noisy steps. Choose another strategy. If yours does not, set keeps_privacy = True on "

@@ -223,7 +223,7 @@ class Planner:
         algorithm = setting.algorithm
         config, (run, members) = setting.config, self._run(setting, trial)
         if overrides(algorithm, Algorithm, "prepare", "finish", "stays") or not algorithm.trains:
-            run = replace(run, algorithm=setting.plugin)
+            run = replace(run, algorithm=setting.plugin, sends_model=algorithm.sends_model)
         if config.personalise:
             run = replace(run, personaliser=plugin(config, "personalise", config.personalise))
         elif overrides(algorithm, Algorithm, "personalise", "stays"):

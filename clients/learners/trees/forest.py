@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 from collections import OrderedDict
 from dataclasses import dataclass
 from hashlib import sha256
@@ -41,6 +42,8 @@ class _Known:
 
 
 _known = _Known()
+_shared_digests: dict[object, tuple[bytes, bytes]] = {}
+"""Those of read-only forests, by their place in memory, for as long as they are there."""
 
 
 class Feature(NamedTuple):
@@ -112,19 +115,31 @@ def forest_outputs(forest: Array, bins: Array) -> Array:
     from clients.learners.trees.loops import add_trees  # Numba is slow to import
 
     trees, bins = np.ascontiguousarray(finished(forest), np.float32), np.ascontiguousarray(bins)
-    digest = sha256(np.array([*bins.shape, *forest.shape[1:]]).data)
-    digest.update(bins.data)
-    digest.update(trees[:-1].tobytes())
-    before = digest.digest()
-    digest.update(trees[-1:].tobytes())
-    if (sums := _known.take(digest.digest())) is None:
+    rows = sha256(np.array([*bins.shape, *forest.shape[1:]]).data)
+    rows.update(bins.data)
+    before, now = (rows.digest() + digest for digest in _digests(trees))
+    if (sums := _known.take(now)) is None:
         if (sums := _known.take(before)) is None:
             sums = np.zeros((len(bins), forest.shape[1]))
             add_trees(trees[:-1], bins, sums)
         add_trees(trees[-1:], bins, sums)
     outputs: Array = sums.copy()
-    _known.put(digest.digest(), sums)
+    _known.put(now, sums)
     return outputs
+
+
+def _digests(trees: Array) -> tuple[bytes, bytes]:
+    """Hash trees without the last, and with it. A round's jobs share one read-only forest."""
+    place = trees.ctypes.data, trees.shape
+    if not trees.flags.writeable and (found := _shared_digests.get(place)):
+        return found
+    digest = sha256(trees[:-1].data)
+    before = digest.digest()
+    digest.update(trees[-1:].data)
+    if not trees.flags.writeable and isinstance(trees.base, np.ndarray):
+        _shared_digests[place] = before, digest.digest()
+        weakref.finalize(trees.base, _shared_digests.pop, place, None)
+    return before, digest.digest()
 
 
 def importances(forest: Array, features: int) -> Array:

@@ -37,6 +37,7 @@ class BoostedTrees(Learner):
         needs_secure_sums=True,
     )
     survives_fork = True
+    batch_bytes = 256 << 20
     honours = frozenset(("lr", "weight-decay", "depth", "class-weight", "solver"))
 
     def __init__(self, task: Task, training: Training) -> None:
