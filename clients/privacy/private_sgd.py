@@ -13,15 +13,14 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from scipy import special
 
 from clients.learners.base import Learner, descend
+from clients.learners.clipping import by_group, clipped_sum
 from clients.protocol.arrays import Array
 from clients.protocol.job import Job, Shard
-from clients.protocol.model import RowGradients, Training
+from clients.protocol.model import Training
 from clients.protocol.run import Noise
 
 _MOST_VALUES = 1 << 23
 """How many numbers the gradients of the groups in one call may have."""
-_UNDERFLOW = 1e-30
-"""More than the squares that single precision loses, so that no length is taken for too short."""
 
 
 @dataclass(frozen=True)
@@ -71,38 +70,8 @@ def _noisy_mean(
         seed = hash((step, number, int(some[0]))) % (1 << 62)  # for dropout and crops
         with np.errstate(all="ignore"):
             gradients = learner.row_gradients(model, shard.rows.x[rows], shard.rows.y[rows], seed)
-            total += clipped_sum(_by_group(gradients, sizes) if has_groups else gradients, clip)
+            total += clipped_sum(by_group(gradients, sizes) if has_groups else gradients, clip)
     return total * (clip / len(units))
-
-
-def _by_group(gradients: RowGradients, sizes: Array) -> RowGradients:
-    """Return each group's mean gradient, as if the group were one row."""
-    edges, means = np.cumsum(sizes)[:-1], []
-    for left, right in gradients:
-        pairs = zip(np.split(left, edges), np.split(right, edges), strict=True)
-        means.append((1 / sizes[:, None], np.array([(a.T @ b).ravel() for a, b in pairs])))
-    return means
-
-
-def clipped_sum(gradients: RowGradients, clip: float) -> Array:
-    """Return the sum of gradients that are cut to the length `clip`, in units of that length.
-
-    One that is not finite counts as zero, since a run that diverged would give its row away.
-    """
-    gradients = [
-        (left.astype(np.float64), right.astype(np.float32, copy=False)) for left, right in gradients
-    ]
-    squares = [np.vecdot(a, a) * (np.vecdot(b, b) + _UNDERFLOW) for a, b in gradients]
-    lengths = np.sqrt(np.sum(squares, axis=0))
-    if not (finite := np.isfinite(lengths)).all():
-        gradients, lengths = [(a[finite], b[finite]) for a, b in gradients], lengths[finite]
-    factors = 1 / np.maximum(lengths, clip)[:, None]
-    sums = []
-    for left, right in gradients:
-        shortened = (left * factors).astype(np.float32)
-        shortened[np.abs(shortened) < 1e-20] = 0  # subnormal numbers are slow
-        sums.append((shortened.T @ right).ravel())
-    return np.concatenate(sums)
 
 
 def secret_normals(key: bytes, step: int, size: int) -> Array:

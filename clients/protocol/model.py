@@ -14,7 +14,7 @@ Options: TypeAlias = tuple[tuple[str, bool | int | float | str], ...]
 """Values for plug-ins' own keys, by the names of their fields."""
 RowGradients: TypeAlias = list[tuple[Array, Array]]
 """For each piece of the trained parameters in turn, two factors [rows, a] and [rows, b]. A row's
-gradient by that piece is their outer product."""
+gradient by that piece is their outer product. On a GPU, the factors are tensors."""
 PartKind: TypeAlias = Literal["weights", "intercept", "buffers", "counters"]
 PARTS: tuple[PartKind, ...] = ("weights", "intercept", "buffers", "counters")
 NODES_LEARNER = "nodes:learner"

@@ -1,6 +1,7 @@
 """Each row's own gradient of a module, which private training clips."""
 
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
 from clients.protocol.model import RowGradients
 
-_MOST_VALUES = 1 << 23
+_MOST_VALUES = {"cpu": 1 << 23, "cuda": 1 << 27}
 """How many activations and gradients one call may hold."""
 
 
@@ -40,7 +41,7 @@ class GradientsByRow:
         self._dropouts = in_training.dropouts
         self._dense = dense_network(replica, replica.inputs.blank)
         values = in_training.values_per_row + (0 if self._dense else replica.layout.weights)
-        self.rows = max(1, _MOST_VALUES // values)
+        self.rows = max(1, _MOST_VALUES[replica.device.type] // values)
 
     @torch.no_grad()
     def __call__(self, model: Array, x: Array, y: Array, seed: int) -> RowGradients:
@@ -50,7 +51,7 @@ class GradientsByRow:
         if replica.training.augment:
             moves = replica.upload(draw_moves(np.random.default_rng(seed), len(y)))
         inputs = replica.inputs(replica.upload(x), moves).contiguous()
-        labels, ones = replica.upload_labels(y), torch.ones((len(y), 1))
+        labels, ones = replica.upload_labels(y), torch.ones((len(y), 1), device=replica.device)
         tensors = [tensor.detach() for tensor in replica.trained]
         if self._dense:
             masks = [call.mask(len(y))[None] for call in self._dropouts]
@@ -61,7 +62,9 @@ class GradientsByRow:
             pairs = [
                 (ones, one.reshape(len(y), -1)) for one in self._mapped(tensors, inputs, labels)
             ]
-        return [(left.numpy(force=True), right.numpy(force=True)) for left, right in pairs]
+        if replica.device.type != "cpu":  # they are clipped there, and only their sum comes back
+            return cast("RowGradients", pairs)
+        return [(left.numpy(), right.numpy()) for left, right in pairs]
 
     def _mapped(self, tensors: list[Tensor], inputs: Tensor, labels: Tensor) -> list[Tensor]:
         def loss(tensors: list[Tensor], row: Tensor, label: Tensor) -> Tensor:
