@@ -60,6 +60,7 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
             family_title=learner.family.title,
             feature_bytes=encoded.bytes_needed,
             sums_size=learner.sums_size or learner.layout.size**2,
+            copies_that_fit=learner.copies_that_fit() if request.asks == "speed" else 1,
         )
     return tuple(infos[run.task, run.training] for run in request.runs)
 

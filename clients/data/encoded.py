@@ -23,7 +23,9 @@ class Encoded:
         self._room = room
         self._name = object()  # stands for it in `_grams`, which must not keep its rows alive
         sample = encoder(rows.x[:1])
-        self.block_rows = max(1, _BLOCK_VALUES // max(sample.size, rows.x[0].size))
+        in_memory = isinstance(rows.x, np.ndarray)
+        values = _BLOCK_VALUES if in_memory else 8 * _BLOCK_VALUES  # a GPU needs many large images
+        self.block_rows = max(1, values // max(sample.size, rows.x[0].size))
         self.bytes = rows.x.nbytes
         self.row_bytes = sample.nbytes
         size = rows.usable * sample.nbytes
@@ -33,7 +35,7 @@ class Encoded:
         self._kept: Array | None = None
         self._slots = np.arange(len(rows.x))
         if isinstance(encoder, Raw):
-            self._kept = rows.x if isinstance(rows.x, np.ndarray) else None  # or else on disk
+            self._kept = rows.x if in_memory else None
             self._state[:] = _READY
         elif self.bytes_needed <= room:
             self._kept = _aligned((rows.usable, *sample.shape[1:]), sample.dtype)

@@ -237,6 +237,10 @@ class Learner(ABC):
         """Return the job's model with its buffers estimated anew on the job's rows."""
         return job.model
 
+    def copies_that_fit(self) -> int:
+        """Return how many nodes fit on its GPU, by its work so far. Not a public interface."""
+        return 1
+
     def take_notes(self) -> Sequence[Note | str]:
         """Return what the user should be told since the last call."""
         return []

@@ -173,7 +173,7 @@ class ModelInfo:
         factory: Where the node brings its own learner, the `module:factory` that made it.
         trainer: How a network is trained; see the key `trainer`.
         family_title: That of its learner's class.
-        takes_plain_steps, sums_size: See `Learner`.
+        takes_plain_steps, sums_size, copies_that_fit: See `Learner`.
         feature_bytes: What a node needs to keep all rows encoded for it.
     """
 
@@ -192,6 +192,7 @@ class ModelInfo:
     family_title: str = ""
     feature_bytes: int = 0
     sums_size: int = 0
+    copies_that_fit: int = 1
 
 
 @dataclass(frozen=True)

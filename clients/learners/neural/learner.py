@@ -34,9 +34,14 @@ from clients.protocol.model import RowGradients, Task, Training
 from clients.protocol.plugins import overrides
 
 _BATCH_BYTES = {"cpu": 32 << 20, "cuda": 400 << 20}
+_MEMORY_MARGIN = 3
+"""A study scores larger batches than the timing does, and holds its runs' sums."""
+_CONTEXT_BYTES = 1 << 30
+"""What CUDA and its libraries may take in each process, beside PyTorch's tensors."""
 _TRY_CAPTURED = (
-    "The module takes the plain step. trainer=captured may be faster, but has never run on a GPU, "
-    "so check it first with `python -m experiments.gpu_check`."
+    "The module takes the plain step, which may leave the GPU mostly idle. With --engine ray "
+    "several nodes share it, and trainer=captured replays steps. Neither has been timed on a GPU: "
+    "`python -m experiments.gpu_check` checks and times both."
 )
 
 
@@ -246,6 +251,14 @@ class NetworkLearner(Learner):
             replica = self._new_replica(device=CPU)
         replica.load(model)
         return replica.module.eval(), self._label_scaling
+
+    def copies_that_fit(self) -> int:
+        if not self._gpus or self.trainer != "plain":  # the others fill a card by themselves
+            return 1
+        torch.cuda.empty_cache()
+        peak = torch.cuda.max_memory_reserved(self._device)
+        free, _ = torch.cuda.mem_get_info(self._device)
+        return max(1, free // (_MEMORY_MARGIN * peak + _CONTEXT_BYTES))
 
     def take_notes(self) -> Sequence[Note]:
         could_capture = self._gpus and not self._training.local

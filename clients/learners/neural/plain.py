@@ -15,6 +15,7 @@ from clients.protocol.job import Job
 
 StepRows: TypeAlias = tuple[Tensor, Tensor, Tensor | None]
 """A step's stored rows, their labels, and their crops if there are any."""
+_CACHED_VALUES = 64 * 3 * 32 * 32
 
 
 def feed(job: Job, replica: Replica) -> Iterator[StepRows]:
@@ -81,7 +82,7 @@ class Trainer:
         replica, outputs = self.replica, []
         replica.module.eval()
         # Small batches stay in a CPU's cache; a GPU needs large ones to be busy.
-        size = 64 if replica.device.type == "cpu" else 512
+        size = min(max(4, _CACHED_VALUES // x[0].size), 64) if replica.device.type == "cpu" else 512
         batches = replica.upload(x).split(size)
         for model in models:
             replica.load(model)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from clients.app import build_app, configured_node
+from clients.learners.registry import forget_learners
 from clients.protocol.algorithm import BYTES_PER_VALUE, Algorithm
 from clients.protocol.errors import InputError
 from clients.protocol.plugins import overrides
@@ -23,9 +24,23 @@ def dry_run(keys: Keys) -> dict[str, Any]:
         raise InputError(
             "--dry-run plans a new study on this machine's data. Leave out sites and resume."
         )
+    return _forecast(_timed_plan(keys))
+
+
+def nodes_per_gpu(keys: Keys) -> int:
+    """Try a study's models on this machine's first GPU, and return how many nodes fit on one."""
+    planner = _timed_plan(keys.updated({"resume": ""}))
+    forget_learners()
+    # The last to be tried has seen the peak of all.
+    fitting = min(setting.model.copies_that_fit for setting in planner.settings)
+    jobs = sum(entry.plan.per_round or len(entry.plan.clients) for entry in planner.entries)
+    return min(fitting, jobs)
+
+
+def _timed_plan(keys: Keys) -> Planner:
     timeouts = RecordedStudy(keys, Watcher()).timeouts
     grid = LocalGrid.simulating(build_app(configured_node), 1)
-    return _forecast(Planner(keys, Federation(grid, timeouts, Watcher().note), timed=True))
+    return Planner(keys, Federation(grid, timeouts, Watcher().note), timed=True)
 
 
 def _forecast(planner: Planner) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from clients.protocol.errors import InputError, Note
 from fedgen_flwr.config.objects import without_a_file
 from fedgen_flwr.config.recipes import Recipe
 from fedgen_flwr.config.sweeps import Keys
-from fedgen_flwr.flower.engines import cores
+from fedgen_flwr.flower.engines import cores, nodes_in_memory
 from fedgen_flwr.flower.engines.local import LocalGrid
 from fedgen_flwr.flower.engines.workers import can_fork
 from fedgen_flwr.flower.server import study_app
@@ -22,7 +22,6 @@ from fedgen_flwr.study.recorder import RecordedStudy
 from fedgen_flwr.study.results import Results
 
 _MOST_NODES = 1024
-_BYTES_PER_FORK = 3e9
 
 
 def launch(
@@ -90,9 +89,8 @@ def _local_grid(keys: Keys, nodes: int | None) -> LocalGrid:
         return LocalGrid.simulating(app, nodes or (cores() if threads else 1), threads=threads)
     # A user's local rule may keep a log in a global, which forks would not share.
     if not nodes and can_fork() and not keys.references("local"):
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         on_gpu = any(config.may_use_gpu for config in configs) and gpu_count()
-        nodes = 1 if on_gpu else min(cores(), int(memory // _BYTES_PER_FORK))
+        nodes = 1 if on_gpu else min(cores(), nodes_in_memory())
     return LocalGrid.simulating(app, nodes or 1, forks=True)
 
 

@@ -1,6 +1,7 @@
 """Flower's Ray engine behind a private SuperLink, which lives as long as one study."""
 
 import json
+import math
 import os
 import site
 import subprocess
@@ -20,11 +21,13 @@ from clients.hardware import gpu_count
 from clients.protocol.errors import InputError, RunError, listing
 from clients.protocol.plugins import OBJECTS_FILE, load_factory
 from fedgen_flwr.config.sweeps import Keys, output_directory
-from fedgen_flwr.flower.engines import cores
+from fedgen_flwr.flower.engines import cores, nodes_in_memory
+from fedgen_flwr.flower.engines.dry_run import nodes_per_gpu
 from fedgen_flwr.flower.engines.processes import free_port, owning, wait_for_port
 from fedgen_flwr.flower.engines.submit import Submission, flower_environment
 from fedgen_flwr.report.watcher import Watcher
 
+_MOST_SHARING = 8
 _LIST_MACHINES = """
 import json, ray
 ray.init()
@@ -33,7 +36,7 @@ print(json.dumps([node["Resources"] for node in ray.nodes() if node["Alive"]]))
 
 
 def federation_config(keys: Keys, nodes: int | None) -> str:
-    """Return Flower's resources: a node for each GPU that the model can use, or else each core."""
+    """Return Flower's resources: as many nodes as fit on the GPUs, or else one for each core."""
     if find_spec("ray") is None:
         raise InputError(
             "--engine ray needs Ray. Run: pip install 'flwr[simulation]', or use --engine local."
@@ -48,18 +51,23 @@ def federation_config(keys: Keys, nodes: int | None) -> str:
             "instead."
         )
     all_cpus = sum(count for count, _ in machines)
-    nodes = nodes or gpus or all_cpus
-    # A worker must fit on one machine, and so must one for each of that machine's GPUs.
+    sharing = 1
+    if gpus and not on_cluster:  # a cluster's cards cannot be tried from here
+        most = min(nodes_per_gpu(keys), all_cpus // gpus, nodes_in_memory() // gpus, _MOST_SHARING)
+        sharing = max(1, min(most, math.ceil(nodes / gpus)) if nodes else most)
+    nodes = nodes or gpus * sharing or all_cpus
+    # A worker must fit on one machine, and so must all that share that machine's GPUs.
     if gpus:
-        cpus = min(count // min(nodes, own) for count, own in machines if own)
+        cpus = min(count // min(nodes, own * sharing) for count, own in machines if own)
     else:
         cpus = min(all_cpus // nodes, *(count for count, _ in machines if count))
     # Left alone, Ray counts the cores of a container with a quota differently.
-    own_ray = "" if on_cluster else f"init-args-num-cpus={all_cpus} "
-    # A whole GPU for each worker, so that more nodes than GPUs take turns and do not crowd one.
+    own_ray = "" if on_cluster else f"init-args-num-gpus={gpus} init-args-num-cpus={all_cpus} "
+    # Further nodes take turns. The share is rounded down, or the last worker would not fit.
+    share = 1 if sharing == 1 else (999 // sharing) / 1000
     return (
         f"{own_ray}num-supernodes={nodes} client-resources-num-cpus={max(cpus, 1)} "
-        f"client-resources-num-gpus={min(gpus, 1):.1f}"
+        f"client-resources-num-gpus={share if gpus else 0:.3f}"
     )
 
 

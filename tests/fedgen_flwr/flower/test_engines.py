@@ -16,6 +16,8 @@ import pytest
 import torch
 
 import fedgen_flwr
+from clients.learners.neural.learner import NetworkLearner
+from fedgen_flwr.flower.engines import cores, ray
 from fedgen_flwr.flower.engines.processes import end_process_tree, free_port
 from fedgen_flwr.flower.engines.submit import flower_environment
 from tests.fedgen_flwr.algorithms import toy
@@ -248,3 +250,35 @@ def test_the_built_wheel_runs_a_recipe_on_both_engines_outside_the_checkout(tmp_
             check=True,
         )
     assert [study["status"] for study in command("list", "--json").json] == ["finished"] * 2
+
+
+SHARING = """
+import os, pathlib, torch
+
+class net(torch.nn.Linear):
+    def __init__(self, task):
+        super().__init__(task.inputs, task.classes)
+
+    def forward(self, x):
+        if self.training:
+            card = os.environ["CUDA_VISIBLE_DEVICES"]
+            pathlib.Path({folder!r}, f"gpu{{card}}-{{os.getpid()}}").touch()
+        return super().forward(x.flatten(1))
+"""
+
+
+@pytest.mark.skipif(cores() < 2, reason="each node needs a core")
+def test_two_nodes_share_one_of_rays_logical_gpus(tmp_path, monkeypatch):
+    (tmp_path / "sharing.py").write_text(SHARING.format(folder=str(tmp_path)))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    keys = {"model": "sharing:net", "trainer": "plain", "K": 4, "n": 30, "R": 6, "report": False}
+    wanted = run(**keys, nodes=1)
+    (tmp_path / f"gpu0-{os.getpid()}").unlink()
+    monkeypatch.setattr(ray, "gpu_count", lambda: 1)  # Ray goes by the count, and needs no card
+    monkeypatch.setattr(NetworkLearner, "copies_that_fit", lambda _: 2)
+    found = run(**keys, engine="ray")
+    workers = {path.name for path in tmp_path.glob("gpu*")} - {f"gpu0-{os.getpid()}"}
+    assert [name.partition("-")[0] for name in workers] == ["gpu0", "gpu0"]
+    np.testing.assert_allclose(models(found), models(wanted), atol=1e-5)

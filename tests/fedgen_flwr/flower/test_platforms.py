@@ -77,8 +77,8 @@ def test_a_check_without_a_server_names_the_cause(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("model", "expected"),
     [
-        ("cnn", "num-supernodes=6 client-resources-num-cpus=4 client-resources-num-gpus=1.0"),
-        ("svm", "num-supernodes=42 client-resources-num-cpus=1 client-resources-num-gpus=0.0"),
+        ("cnn", "num-supernodes=6 client-resources-num-cpus=4 client-resources-num-gpus=1.000"),
+        ("svm", "num-supernodes=42 client-resources-num-cpus=1 client-resources-num-gpus=0.000"),
     ],
 )
 def test_a_ray_clusters_own_cores_and_gpus_are_counted(model, expected, monkeypatch):

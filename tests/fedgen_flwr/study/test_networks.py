@@ -110,18 +110,28 @@ for keys in ({"model": "resnet56"}, {"engine": "ray"}):
     assert "pip install 'flwr[simulation]'" in no_ray
 
 
-def test_each_gpu_gets_one_worker_and_an_idle_one_is_warned_of(monkeypatch):
+def test_a_gpu_gets_the_workers_that_fit_and_an_idle_one_is_warned_of(monkeypatch):
     listed = subprocess.CompletedProcess([], 0, "GPU 0: A (UUID: a)\nGPU 1: B (UUID: b)\n")
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: listed)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(ray, "cores", lambda: 8)
     network, svm = Keys.parse({"model": "cnn"}), Keys.parse({})
     assert ray.federation_config(network, None).endswith(
-        "cpus=8 num-supernodes=2 client-resources-num-cpus=4 client-resources-num-gpus=1.0"
+        "cpus=8 num-supernodes=2 client-resources-num-cpus=4 client-resources-num-gpus=1.000"
     )
-    assert ray.federation_config(network, 6).endswith("num-gpus=1.0")
+    assert ray.federation_config(network, 6).endswith("num-gpus=1.000")
+    monkeypatch.setattr(ray, "nodes_in_memory", lambda: 40)
+    for fitting, nodes, wanted in [
+        (3, None, (6, 1, 0.333)),
+        (9, None, (8, 1, 0.249)),
+        (3, 4, (4, 2, 0.499)),
+        (3, 40, (40, 1, 0.333)),
+    ]:
+        monkeypatch.setattr(ray, "nodes_per_gpu", lambda _, fitting=fitting: fitting)
+        resources = ray.federation_config(network, nodes).split()[-3:]
+        assert tuple(float(word.partition("=")[2]) for word in resources) == wanted
     assert ray.federation_config(svm, None).endswith(
-        "num-supernodes=8 client-resources-num-cpus=1 client-resources-num-gpus=0.0"
+        "num-supernodes=8 client-resources-num-cpus=1 client-resources-num-gpus=0.000"
     )
     assert (
         "num-supernodes=2 client-resources-num-gpus=1"
