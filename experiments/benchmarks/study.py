@@ -1,42 +1,19 @@
 """`fedgen bench study`."""
 
-import os
 import re
 import subprocess
 import sys
 import time
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
 from threadpoolctl import threadpool_limits
 
 from clients.protocol.errors import RunError
 from experiments.benchmarks import baselines
+from experiments.benchmarks.commands import cost_of
 from fedgen_flwr.flower.engines.ray import private_environment, short_scratch
 
 CLIENTS, ROUNDS = (10, 20, 50), (1, 2, 3, 4, 5, 10, 15)
-
-
-class _Cost(NamedTuple):
-    wall: float
-    cpu: float
-    gigabytes: float
-
-
-def _fedgen(*words: str) -> _Cost:
-    """Time a whole `fedgen run` process, from its imports to its report."""
-    with TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
-        command = [sys.executable, "-m", "fedgen_flwr", "run", *words, f"output-dir={folder}"]
-        began = time.perf_counter()
-        process = subprocess.Popen(command, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode, wall = status, time.perf_counter() - began
-        if status:
-            log.seek(0)
-            raise RunError(f"The benchmark's study failed: {log.read()[-500:]}")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return _Cost(wall, usage.ru_utime + usage.ru_stime, peak / 1e9)
 
 
 def _papers_method(dataset: str) -> float:
@@ -75,12 +52,12 @@ def benchmark(dataset: str = "mnist", trials: int = 100) -> dict[str, float]:
         f"R={','.join(map(str, ROUNDS))}",
         f"trials={trials}",
     ]
-    _fedgen(data, "R=2")  # decodes the data and compiles the loops, if nothing has yet
-    local, one_core = _fedgen(*study), _fedgen(*study, "--nodes", "1")
+    cost_of(data, "R=2")  # decodes the data and compiles the loops, if nothing has yet
+    local, one_core = cost_of(*study), cost_of(*study, "--nodes", "1")
     paper = trials * _papers_method(dataset)
     stock = trials * _stock_flower(dataset)
-    ray = _fedgen(*study, "--engine", "ray")
-    ray_start = _fedgen("K=1", "R=1", "features=0", "report=false", "--engine", "ray")
+    ray = cost_of(*study, "--engine", "ray")
+    ray_start = cost_of("K=1", "R=1", "features=0", "report=false", "--engine", "ray")
     return {
         "runs": trials * len(CLIENTS) * len(ROUNDS),
         "FedGen wall s": local.wall,

@@ -127,10 +127,10 @@ def _as_nested(text: str, parameter: inspect.Parameter) -> Any:
     return text.split(",") if depth else text
 
 
-def _like_default(text: str, parameter: inspect.Parameter) -> Any:
-    """Read a text as the type of the parameter's default."""
+def _as_annotated(text: str, parameter: inspect.Parameter) -> Any:
+    """Read a text as the parameter's type."""
     try:
-        return type(parameter.default)(text)
+        return parameter.annotation(text)
     except ValueError:
         raise InputError(
             f"{parameter.name}={text!r} is not allowed. Give a whole number."
@@ -155,7 +155,7 @@ def bench(name: Name = "", pairs: Pairs = None, as_json: Json = False) -> None:
         raise InputError(
             f"This benchmark needs {error.name}. In FedGen's folder, run: pip install '.[torch]'"
         ) from None
-    figures = _call(name, function, pairs, _like_default)
+    figures = _call(name, function, pairs, _as_annotated)
     if as_json:
         emit(figures)
     else:

@@ -190,3 +190,39 @@ def test_memory_levels_off_over_50_rounds_of_200_clients(monkeypatch):
     finally:
         tracemalloc.stop()
     assert used[49] - used[9] < 1e6  # one round's models alone are 3.2e6
+
+
+class Counting(fedgen_flwr.Algorithm):
+    """Moves the model by the mean label, and sends no model."""
+
+    trains, sends_model = False, False
+
+    def finish(self, job, trained):
+        return fedgen_flwr.Update(None, send={"mean": job.shard.y.mean() + trained[:1]})
+
+    def update(self, state, round):
+        return round.mean + round.means["mean"], state
+
+
+class CountingWithModels(Counting):
+    sends_model = True
+
+
+@pytest.mark.parametrize("secure_sums", [False, True])
+def test_an_algorithm_that_sends_no_model_equals_one_that_sends_it_back(secure_sums):
+    found, wanted = (
+        small(strategy=one, secure_sums=secure_sums) for one in (Counting, CountingWithModels)
+    )
+    assert np.abs(models(wanted)).min() > 1
+    np.testing.assert_allclose(models(found), models(wanted), rtol=1e-6)
+    assert found.runs["bytes_sent"][0] == wanted.runs["bytes_sent"][0]
+
+
+def test_an_algorithm_that_sends_no_model_may_neither_train_nor_return_one():
+    class Returning(Counting):
+        def finish(self, job, trained):
+            return fedgen_flwr.Update(trained)
+
+    for strategy in (Returning, type("Training", (Counting,), {"trains": True})):
+        with pytest.raises(fedgen_flwr.InputError, match="sends_model"):
+            small(strategy=strategy)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 from torch.nn import functional
 
 from clients.learners.neural import captured
+from clients.learners.neural.fused import FusedTrainer
 from clients.learners.neural.learner import NetworkLearner
 from clients.learners.neural.replica import Replica
 from clients.protocol.data import Scaling
@@ -302,3 +304,41 @@ def test_the_gpu_check_runs_with_only_pytorch_and_numpy():
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert all(trainer in printed for trainer in NETWORKS)
     assert "FAILED" not in printed
+
+
+def wide(outputs=3):
+    """Its layers have more weights than the factors of 24 rows, and fewer than those of 60."""
+    layers = [nn.Linear(36, 90), nn.Tanh(), nn.Dropout(0.2), nn.Linear(90, 90, bias=False)]
+    return nn.Sequential(nn.Flatten(), *layers, nn.ReLU(), nn.Linear(90, outputs))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("task", [TASK, REGRESSION])
+@pytest.mark.parametrize(
+    ("trainer", "keys", "factored"),
+    [
+        ("fused", {}, 4),
+        ("fused", {"augment": True}, 4),
+        ("fused", {"momentum": 0.5}, 0),
+        ("fused", {"weight_decay": 0.1}, 0),
+        ("plain", {}, 0),
+        ("captured", {}, 0),
+    ],
+)
+def test_each_runs_sum_is_that_of_its_plain_models(
+    trainer, keys, factored, task, device, monkeypatch
+):
+    keys = {"weight_decay": 0.0, "device": device} | keys
+    build = partial(wide, task.classes or 1)
+    fast, plain = (learner_for(build, name, task, **keys) for name in (trainer, "plain"))
+    jobs, runs = jobs_for(plain, (3, 30, 12, 1, 9), task), np.array([0, 0, 0, 1, 1])
+    jobs = [replace(job, model=jobs[run].model) for job, run in zip(jobs, runs, strict=True)]
+    weights, counts, mean = np.array([1.0, 2, 3, 4, 5]), [], FusedTrainer._mean
+    monkeypatch.setattr(
+        FusedTrainer, "_mean", lambda *given: counts.append(len(given[1])) or mean(*given)
+    )
+    monkeypatch.setattr(fast._trainer, "_precision", None, raising=False)
+    found = fast._trainer.sum_trained(jobs, runs, weights)
+    wanted = (np.eye(2)[runs].T * weights) @ np.array(list(plain.train(jobs)))
+    np.testing.assert_allclose(found, wanted, atol=2e-5)
+    assert sum(counts) == factored
