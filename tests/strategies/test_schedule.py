@@ -62,6 +62,7 @@ MANY |= {"schedule": "epochs", "per_round": 4, "R": 5, "unseen": 7, "trials": 2}
 def test_clients_that_are_drawn_on_demand_and_scored_in_turns_give_the_same(strategy, monkeypatch):
     keys = MANY | {"strategy": strategy, "K": [40, 60], "seed": len(strategy)}
     wanted, tables, deal = run(**keys, nodes=1), [], workspace.deal_regression
+    monkeypatch.setattr(node, "_INSPECTED_CLIENTS", 5)
     monkeypatch.setattr(delivery, "MOST_CLIENTS", 16)
     monkeypatch.setattr(workspace, "table_bytes", lambda _: 1e12)
     monkeypatch.setattr(
