@@ -98,7 +98,8 @@ def settle(stack: Stack, request: RoundRequest, reply: Reply, observer: Observer
                 figures.append(_record_scores(stack, number, request, reply, observer))
             run.recorded = {}
             if run.visits is not None and not run.is_stopped:
-                _count_visits(stack.plans[number], run, trained - own.start, request.round)
+                places = stack.places(number, given.client[trained])
+                _count_visits(stack.plans[number], run, places, request.round)
             if len(trained) and not run.failure:
                 if stack.names[given.client[trained[0]]] == stack.plans[number].clients[0]:
                     run.local_steps += int(reply.by_client[JOB]["steps"][trained[0]])

@@ -88,7 +88,7 @@ class Stack:
     def _schedule(self, number: int, round_: int, *, is_scored: bool) -> Array:
         """Return [4, clients]: a run's clients among the stack's, and their `Plan.shards_in`.
 
-        A run that samples its clients lists only those that train, unless it is to be scored.
+        Only the clients that train are listed, unless the run is to be scored.
         """
         plan, run, first = self.plans[number], self.progress.runs[number], self._firsts[number]
         only_drawn = plan.sampled and run.visits is None and not is_scored
@@ -105,7 +105,7 @@ class Stack:
         table[0] = listed
         table[1:, training:] = [[1], [NO_SHARD], [0]]  # the unseen clients follow the others
         table[1, :training], table[2, :training], table[3, :training] = shards
-        return table
+        return table[:, table[2] != NO_SHARD] if run.visits is not None and not is_scored else table
 
     def dropped(self, assignments: Assignments) -> Array:
         """Mark the assignments of the clients that the study goes on without."""

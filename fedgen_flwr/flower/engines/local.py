@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from functools import partial
@@ -19,6 +20,7 @@ from fedgen_flwr.flower.engines.workers import Worker, can_fork
 _RUN_ID = _SERVER_ID = 1
 _FIRST_NODE_ID = 100
 _APP_RAISED = 2
+_SHORT_EXCHANGE_SECONDS = 0.02
 
 
 class LocalGrid(Grid):
@@ -47,7 +49,7 @@ class LocalGrid(Grid):
             node: Context(_RUN_ID, node, config, RecordDict(), {})
             for node, config in enumerate(node_configs, _FIRST_NODE_ID)
         }
-        self._ids = itertools.count()
+        self._ids, self._pushed_at = itertools.count(), 0.0
         self._replies: dict[str, Future[Message]] = {}
         try:
             _ = TaskIdentity.run_id
@@ -94,6 +96,9 @@ class LocalGrid(Grid):
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         batch, ids = list(messages), []
         forked = self._fork_for(batch)
+        # Threads with little to compute would only wait for Python's lock.
+        in_threads = self._threads and time.monotonic() - self._pushed_at > _SHORT_EXCHANGE_SECONDS
+        self._pushed_at = time.monotonic()
         for message in batch:
             id_ = str(next(self._ids))
             ids.append(id_)
@@ -103,7 +108,7 @@ class LocalGrid(Grid):
             if forked:
                 worker = self._workers[message.metadata.dst_node_id]
                 answer = partial(worker.answer, message, len(batch))
-            if forked or (self._threads and len(batch) > 1):
+            if forked or (in_threads and len(batch) > 1):
                 # A daemon, so that Ctrl-C need not wait for a long round.
                 threading.Thread(target=_deliver, args=(answer, reply), daemon=True).start()
             else:
