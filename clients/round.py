@@ -45,7 +45,7 @@ def play_round(workspace: Workspace, request: RoundRequest) -> Reply:
         )
         for side_by_side in relay.in_order(request, visits):
             for batch_visits, batch in pack(workspace, request, side_by_side, starts):
-                if algorithm and not run.sends_model:
+                if algorithm and not (algorithm.sends_model or algorithm.trains or run.noise):
                     _sum_rows(workspace, request, reply, algorithm, batch_visits, batch)
                     continue
                 sums = None if needs_models else learner.sum_trained(batch, batch_visits.weight)
@@ -65,7 +65,7 @@ def _sum_rows(
     visits: Visits,
     batch: Batch,
 ) -> None:
-    """Let an algorithm that sends no model read a batch's rows."""
+    """Let an algorithm that sends no model read a batch's rows, which a private run must not."""
     run, jobs = request.runs[visits.run[0]], list(batch.make_jobs(batch.shards()))
     faults = _ready_for_hooks(workspace, request, algorithm, list(visits), jobs)
     updates = hooks.sum_with_hooks(algorithm, workspace.learner(run), run.training, jobs, faults)

@@ -140,7 +140,7 @@ class Run:
 
     Attributes:
         algorithm: None if it has no hooks on the clients' side.
-        sends_model: See `Algorithm`.
+        sends_model: See `Algorithm`. It is for the server's audit; a node goes by the algorithm.
         personaliser: The algorithm that makes each client's own model before it is scored, if any.
         by_size: Whether clients count by their rows, in the mean model and in the risks.
         checkpoint: If set, the round whose model is the run's result. Later ones are not scored.

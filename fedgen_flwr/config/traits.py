@@ -73,9 +73,20 @@ def _refusals(setting: Setting) -> Refusals:
             "held-out=plan.",
         ),
         (
-            not traits.sends_model and (traits.trains or traits.in_turn or traits.needs_models),
+            not traits.sends_model
+            and (
+                traits.trains
+                or traits.in_turn
+                or traits.needs_models
+                or overrides(traits, Algorithm, "stays")
+            ),
             f"strategy={c.strategy} has sends_model = False, so it needs trains = False, and "
-            "neither in_turn nor needs_models. Change one of them.",
+            "none of in_turn, needs_models and stays. Change one of them.",
+        ),
+        (
+            not traits.sends_model and (c.update_noise > 0 or c.clip > 0),
+            f"strategy={c.strategy} sends no model for clip or update-noise to act on. Leave them "
+            "out.",
         ),
         (
             c.is_private and not (keeps_privacy and traits.trains),

@@ -39,7 +39,7 @@ _NUMBERS = {
     "*.model.silent": "whether the site sent a model",
     "*.job.silent": "whether the site sent a model",
     "*.sums.model.*": "the model as trained on this site's rows",
-    "*.job.model": "the model as trained on this site's rows",
+    "*.models.model": "the model as trained on this site's rows",
     "*.sums.sent.*": "the algorithm's sums over the rows, such as gradients",
     "*.sums.noise.*": "the update's noise, and the update's size beside it, for a certificate",
     "*.states.*": "what the algorithm remembers about this site",

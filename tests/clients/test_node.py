@@ -19,7 +19,8 @@ from clients.protocol.data import DataSpec, Scaling, Schema
 from clients.protocol.errors import InputError
 from clients.protocol.messages import Assignments, RoundRequest, Setup
 from clients.protocol.model import Task, Training
-from clients.protocol.run import Partition, Run, dealt_names
+from clients.protocol.run import Noise, Partition, Plugin, Run, dealt_names
+from fedgen_flwr import Algorithm, Update
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(200, 5)).astype(np.float32), Labels.of(RNG.integers(2, size=200))
@@ -56,8 +57,8 @@ def test_nan_in_every_other_shard_changes_no_model(features, monkeypatch):
     poisoned = np.full_like(X, np.nan)
     poisoned[shard] = X[shard]
     np.testing.assert_array_equal(
-        ask(poisoned, features)[1].by_client["job"]["model"],
-        ask(X, features)[1].by_client["job"]["model"],
+        [own["model"] for own in ask(poisoned, features)[1].models],
+        [own["model"] for own in ask(X, features)[1].models],
     )
     poisoned = poisoned.copy()  # the node keeps the array that it was given
     poisoned[shard[0]] = np.nan
@@ -99,3 +100,24 @@ def test_the_client_app_imports_nothing_heavy():
         "numba",
         "matplotlib",
     }
+
+
+class Summing(Algorithm):
+    trains, sends_model = False, False
+
+    def finish(self, job, trained):
+        return Update(None, send={"labels": job.shard.y.sum()})
+
+
+def test_an_algorithm_that_sends_no_model_reads_no_row_of_a_private_run():
+    request, _ = ask(X, 0)
+    dataset = Dataset(X, Y, scaling=Scaling(), fingerprint=request.setup.fingerprints[0])
+    node = Node(Site(), lambda _: dataset)
+    run = replace(
+        request.runs[0], algorithm=Plugin("strategy", f"{__name__}:Summing"), sends_model=False
+    )
+    setup = replace(request.setup, data=DataSpec(is_private=True))
+    request = replace(request, runs=(run,), setup=setup, each_model=False)
+    assert node.answer(request).sums[0]["sent"]["labels"] > 0
+    with pytest.raises(InputError, match="past the noise"):
+        node.answer(replace(request, runs=(replace(run, noise=Noise(1.0, 50.0)),)))
