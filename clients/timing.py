@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from clients.learners.clipping import clipped_sum
 from clients.learners.registry import encoder_of
 from clients.protocol.arrays import Array
 from clients.protocol.job import Job, Shard
@@ -35,9 +36,9 @@ def speed_of(workspace: Workspace, run: Run) -> Speed:
     encoding = times_over * _seconds(lambda: encode(raw))
     if run.training.solver == "exact":  # its sums take about as long as scoring the rows
         return Speed(rows.usable / dealt.share * run.training.epochs / scoring, encoding, scoring)
-    if run.noise:  # clipping and adding them takes about as long again
+    if run.noise:
         x, y = x[: learner.gradient_rows], y[: learner.gradient_rows]
-        seconds = 2 * _seconds(lambda: learner.row_gradients(model, x, y, 0))
+        seconds = _seconds(lambda: clipped_sum(learner.row_gradients(model, x, y, 0), 1.0))
         return Speed(len(y) / seconds, encoding, scoring)
     return Speed(_rows_per_second(workspace, run, model, x, y), encoding, scoring)
 

@@ -21,7 +21,7 @@ import torch
 from torch import nn
 
 from clients.learners.allocator import claim_process
-from clients.learners.clipping import clipped_sum
+from clients.learners.clipping import by_group, clipped_sum
 from clients.learners.neural import networks
 from clients.learners.neural.captured import STEPS_BEFORE_CAPTURE
 from clients.learners.neural.choice import exact_convolutions
@@ -60,6 +60,7 @@ class _Case:
     trainers: tuple[TrainerName, ...]
     augment: bool = False
     optimizer: Literal["sgd", "adam"] = "sgd"
+    momentum: float = 0.9
     is_private: bool = False
     times_sharing: bool = False
 
@@ -68,7 +69,7 @@ class _Case:
             self.name,
             batch_size=self.batch,
             lr=0.01,
-            momentum=0.9 if self.optimizer == "sgd" else 0.0,
+            momentum=self.momentum if self.optimizer == "sgd" else 0.0,
             optimizer=self.optimizer,
             augment=self.augment,
             trainer=trainer,
@@ -98,7 +99,7 @@ _CASES = (
     ),
     _Case("frozen layers", _new_head, _DIGITS, 16, 16, ("captured",), is_private=True),
     _Case("token ids", _on_tokens, _TOKENS, 16, 100, _ANY, is_private=True),
-    _Case("784-200-200-10", small_networks.mcmahan, _DIGITS, 10, 50, ("fused", *_ANY)),
+    _Case("784-200-200-10", small_networks.mcmahan, _DIGITS, 10, 50, ("fused", *_ANY), momentum=0),
     _Case("cnn", partial(networks.cnn, _DIGITS), _DIGITS, 20, 16, _ANY),
     _Case(
         "resnet56",
@@ -130,15 +131,19 @@ def _rows_per_second(learner: NetworkLearner, jobs: list[Job]) -> float:
 def _difference(
     learner: NetworkLearner, plain: NetworkLearner, jobs: list[Job], nudge: float = 0
 ) -> float:
-    """Return how far one float32 step is from the plain one, as a share of that step's length.
+    """Return how far float32 steps and their mean are from the plain ones, as a share of those.
 
     A `nudge` moves the learner's first model by that share, as rounding would move its sums.
     """
     start = jobs[0].model
     nudged = start * (1 + nudge * np.random.default_rng(0).standard_normal(len(start), np.float32))
+    moved = [replace(job, model=nudged) for job in jobs]
     with exact_convolutions():
-        found = np.array(list(learner.train([replace(job, model=nudged) for job in jobs]))) - nudged
+        found = np.array(list(learner.train(moved))) - nudged
         wanted = np.array(list(plain.train(jobs))) - start
+        one_run, equal = np.zeros(len(jobs), int), np.full(len(jobs), 1 / len(jobs))
+        mean = learner.sum_of(moved, one_run, equal) - nudged
+    found, wanted = np.vstack([found, mean]), np.vstack([wanted, wanted.mean(axis=0)])
     trained = plain.layout.trained
     return float(np.linalg.norm((found - wanted)[:, trained]) / np.linalg.norm(wanted[:, trained]))
 
@@ -152,7 +157,9 @@ def _private_difference(learner: NetworkLearner, reference: NetworkLearner, job:
     clip = float(np.median(lengths))
     wanted = (gradients / np.maximum(lengths, clip)).sum(axis=0)
     with exact_convolutions():
-        found = clipped_sum(learner.row_gradients(job.model, x, y, 0), clip)
+        found = clipped_sum(
+            by_group(learner.row_gradients(job.model, x, y, 0), np.ones(len(y), int)), clip
+        )
     return float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
 
 

@@ -183,7 +183,10 @@ class NetworkLearner(Learner):
     def sum_trained(self, batch: Batch, weights: Array) -> Array:
         # Only a user's local rule could write to a job's model.
         jobs = batch.jobs() if self._training.local else batch.make_jobs(batch.shards())
-        runs = batch.runs.searchsorted(batch.pairs[:, 0])
+        return self.sum_of(jobs, batch.runs.searchsorted(batch.pairs[:, 0]), weights)
+
+    def sum_of(self, jobs: Iterable[Job], runs: Array, weights: Array) -> Array:
+        """Train jobs, and return the weighted sum of each run's models. `runs` counts from 0."""
         with self._guarded():
             return self._trainer.sum_trained(self._in_its_units(jobs), runs, weights)
 

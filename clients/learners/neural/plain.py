@@ -64,8 +64,9 @@ class Trainer:
         shape = runs.max() + 1, replica.layout.size
         sums = torch.zeros(shape, dtype=torch.float64, device=replica.device)
         for group, trained in self.trained(jobs):
-            weighted = trained.double().mul_(replica.upload(weights[group, None]))
-            sums.index_add_(0, replica.upload(runs[group]), weighted)
+            own = np.unique(runs[group])
+            shares = np.where(own[:, None] == runs[group], weights[group], 0.0)
+            sums[replica.upload(own)] += replica.upload(shares) @ trained.double()
         return sums.numpy(force=True)
 
     def trained(self, jobs: list[Job]) -> Iterator[tuple[list[int], Tensor]]:
