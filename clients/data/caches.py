@@ -42,7 +42,7 @@ class Cache(Generic[T]):
             return value
 
 
-_VERSION = 11
+_VERSION = 12
 """Raise it when a file would be decoded differently, so that no stale copy is used."""
 
 
@@ -59,9 +59,7 @@ def cached(key: object, decode: Callable[[], Dataset]) -> Dataset:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             try:
-                return unpack(
-                    path.read_bytes(), Dataset=Dataset, Labels=Labels, ImagesOnDisk=ImagesOnDisk
-                )
+                return unpack(path, Dataset=Dataset, Labels=Labels, ImagesOnDisk=ImagesOnDisk)
             except (FileNotFoundError, SafetensorError):
                 stored = decode()
                 draft = path.with_suffix(".draft")

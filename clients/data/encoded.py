@@ -81,6 +81,8 @@ class Encoded:
         """Return a copy of rows that have been prepared."""
         if self._kept is not None:
             return self._kept.take(self._slots[index], axis=0)
+        if isinstance(self._encoder, Raw):  # images on disk, which refuse too many at once
+            return self._raw[index]
         blocks = np.split(index, range(self.block_rows, len(index), self.block_rows))
         return np.concatenate([self._encoder(self._raw[block]) for block in blocks])
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -54,9 +55,10 @@ def digest_of(*values: object) -> bytes:
     return sha256(json.dumps(values, default=vars).encode()).digest()
 
 
-def unpack(blob: bytes, **more_types: Callable[..., Any]) -> Any:
+def unpack(blob: bytes | Path, **more_types: Callable[..., Any]) -> Any:
     """Undo `pack`. Sequences become tuples; only the protocol's types and these are built."""
-    known, arrays = _SHARED_TYPES | more_types, safetensors.numpy.load(blob)
+    load: Any = safetensors.numpy.load_file if isinstance(blob, Path) else safetensors.numpy.load
+    known, arrays = _SHARED_TYPES | more_types, load(blob)
     objects: dict[int, object] = {}
 
     def from_json(entries: dict[str, Any]) -> Any:

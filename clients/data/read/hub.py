@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,8 +20,6 @@ from clients.protocol.data import REGRESSION, DataSpec
 from clients.protocol.errors import InputError, Note
 
 PATIENT_SECONDS = 5
-_BATCH = 16
-"""So many images are decoded at a time. A photograph can take 50 MB."""
 
 
 def read_hub(source: Path | str, spec: DataSpec, *, labelled: bool = True) -> Dataset:
@@ -122,17 +121,19 @@ def _pixels(splits: list[Any], column: str, spec: DataSpec) -> Array:
 
 def _pictures(splits: list[Any], column: str, spec: DataSpec) -> Iterator[Array]:
     for split in splits:
-        batches = split.select_columns([column]).iter(_BATCH)
-        count = -(-len(split) // _BATCH)
-        try:
-            for batch in tqdm(
-                batches, "Decoding images", count, leave=False, delay=PATIENT_SECONDS
-            ):
-                yield from (np.atleast_3d(_picture(one, spec)) for one in batch[column])
-        except OSError as error:
-            raise InputError(
-                f"dataset={spec.dataset!r} has an unreadable image ({error}). Remove it."
-            ) from None
+        feature = split.features[column]
+        files = split.select_columns([column]).cast_column(column, replace(feature, decode=False))
+        rows = tqdm(files, "Decoding images", leave=False, delay=PATIENT_SECONDS)
+        for number, row in enumerate(rows, 1):
+            try:
+                picture = _picture(feature.decode_example(row[column]), spec)
+            except OSError as error:
+                name = row[column]["path"] or f"row {number}"
+                raise InputError(
+                    f"dataset={spec.dataset!r} has an unreadable image, {name} ({error}). "
+                    "Remove it."
+                ) from None
+            yield np.atleast_3d(picture)
 
 
 def _picture(image: Any, spec: DataSpec) -> Array:

@@ -78,7 +78,7 @@ def test_a_study_of_images_on_disk_equals_one_in_memory(source, on_disk, monkeyp
     keys = {"dataset": source(tmp_path), "model": Enlarging, "K": 2, "R": 2, "nodes": 1}
     wanted = fedgen_flwr.run(**keys, report=False)
     on_disk()
-    monkeypatch.setattr(images, "_MOST_VALUES_AT_ONCE", 119 * 120)  # never all of them
+    monkeypatch.setattr(images, "_MOST_VALUES_AT_ONCE", 100 * 360)  # never all of them
     monkeypatch.setattr(images, "_BLOCK_VALUES", 1000)
     monkeypatch.setattr("clients.data.encoded._BLOCK_VALUES", 1000)
     found = fedgen_flwr.run(**keys | {"n": int(wanted.runs["n"][0])}, report=False)
@@ -111,5 +111,14 @@ def test_pixels_that_were_deleted_from_the_cache_are_decoded_again(on_disk, tmp_
 def test_a_shard_that_would_not_fit_is_refused(on_disk, monkeypatch, tmp_path):
     on_disk()
     monkeypatch.setattr(images, "_MOST_VALUES_AT_ONCE", 10 * 360)
+    monkeypatch.setattr(images, "_BLOCK_VALUES", 1000)
+    monkeypatch.setattr("clients.data.encoded._BLOCK_VALUES", 100)
     with pytest.raises(InputError, match="in memory at once"):
         fedgen_flwr.run(dataset=with_copies(tmp_path), model=Enlarging, K=2, R=1, nodes=1)
+
+
+def test_an_unreadable_image_is_named(tmp_path):
+    broken = as_folder(tmp_path) / "1/001.png"
+    broken.write_bytes(broken.read_bytes()[:200])
+    with pytest.raises(InputError, match=r"001\.png"):
+        sources.load(DataSpec(str(tmp_path / "photos"), image_size=SIZE))
