@@ -71,7 +71,7 @@ def pack(
             grams=grams,
             seeds=np.array([seeds[client] for client, _ in pairs]),
             pairs=np.column_stack([packed.run, np.cumsum(opens) - 1]),
-            make_jobs=partial(_jobs, request, packed, starts, learner.layout),
+            make_jobs=partial(_jobs, request, packed, read_only(starts), learner.layout),
         )
         yield packed, batch
 
@@ -80,7 +80,7 @@ def _jobs(
     request: RoundRequest, visits: Visits, starts: Array, layout: Layout, shards: Iterable[Shard]
 ) -> Iterator[Job]:
     for visit, shard in zip(visits, shards, strict=True):
-        yield make_job(request, visit, shard, read_only(starts[visit.run]), layout)
+        yield make_job(request, visit, shard, starts[visit.run], layout)
 
 
 def _is_small(client: Client) -> bool:
@@ -104,13 +104,12 @@ def _opens_a_shard(visits: Visits) -> Array:
 
 def _split(visits: Visits, row_bytes: int, learner: Learner) -> Iterator[Visits]:
     """Yield the visits of each batch. Jobs that share a shard stay together."""
-    opens = _opens_a_shard(visits)
-    rows = np.array([len(cut.positions) for cut in visits.cuts])[visits.cut]
-    sizes = np.where(opens, rows * row_bytes, 0) + 8 * learner.layout.size
-    firsts = np.flatnonzero(opens)
-    part = (np.cumsum(sizes) - sizes)[firsts] // learner.batch_bytes
+    firsts = np.flatnonzero(_opens_a_shard(visits))
+    rows = np.array([len(visits.cuts[cut].positions) for cut in visits.cut[firsts].tolist()])
+    bytes_before = (np.cumsum(rows) - rows) * row_bytes + firsts * 8 * learner.layout.size
+    part = bytes_before // learner.batch_bytes
     # Small and large clients take different loops, so they never share a batch.
-    is_small = np.array(list(map(_is_small, visits.clients)))[visits.client[firsts]]
+    is_small = np.array([_is_small(visits.clients[at]) for at in visits.client[firsts].tolist()])
     is_new = (part[1:] != part[:-1]) | (is_small[1:] != is_small[:-1])
     for first, stop in pairwise([0, *firsts[1:][is_new], len(visits)]):
         yield visits.take(slice(first, stop))

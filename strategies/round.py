@@ -259,7 +259,9 @@ def _update_model(stack: Stack, number: int, round_: Round, model: Array) -> Non
     if training.update_noise and training.radius:  # the clients' noise came after their projection
         for vector in model[layout.part("weights")].reshape(layout.vectors, -1):
             vector /= max(1, float(np.linalg.norm(vector)) / training.radius)
-    if not np.abs(model).max() < np.finfo(np.float32).max:
+    with np.errstate(over="ignore"):
+        model = model.astype(np.float32)
+    if not np.isfinite(model).all():
         raise DivergedError(f"the server's model is not finite in round {round_.number}")
     stack.progress.models[number] = model
     stack.keep_model(number, round_.number)

@@ -37,7 +37,7 @@ def evaluated_rounds(
         count = _MOST_TRACED_ROUNDS if in_sweep else rounds
     if config.schedule == "epochs":  # where methods are compared by their learning curves
         count = max(count, _FEWEST_CURVE_POINTS)
-    if config.per_round:  # an evaluation scores all clients, and a round trains only those few
+    if config.per_round and not config.follows_time:  # an evaluation scores all clients
         count = min(count, _MOST_SCORED_CLIENTS // len(members.rows))
     count = min(max(count, 1), rounds)
     return frozenset(rounds * point // count for point in range(1, count))

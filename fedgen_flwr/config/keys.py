@@ -310,7 +310,8 @@ class _Measurement(_Group):
     """Rounds between evaluations; 0 for the last only. Auto evaluates the SVM and `linear` in every
     round of the first 3 trials (in a sweep, in up to 50 rounds; on a very large table, in the
     last), and a network as often as a fifth of the time allows. Under `schedule=epochs` every
-    trial is evaluated, and at least 10 times."""
+    trial is evaluated, and at least 10 times. Under `per-round`, the evaluations of a run score at
+    most 500,000 clients in all, or else each client once."""
 
 
 class _Running(_Group):

@@ -179,13 +179,15 @@ class Membership:
         """Return each dealt client's n, if the data have that many rows."""
         K, n, rows = config.K, config.n, self._data.rows
         if self._synthetic:
-            at_once = min(K + unseen, MOST_CLIENTS)
+            at_once = K + unseen
+            if config.per_round and not config.baselines:  # the others are only scored, in turns
+                at_once = min(at_once, MOST_CLIENTS + config.per_round)
             size = at_once * (n + HELD_OUT_ROWS) * config.dimension
             if not n or config.noisy_clients or size > 2e8 or max(K, unseen) > 1_000_000:
                 raise InputError(
                     f"dataset={SYNTHETIC} needs an n above 0, no noisy-clients, at most a million "
                     f"clients, and at most 2e8 values in the rows of any {at_once:,} of them. "
-                    "Change K, n or dimension."
+                    "Change K, n or dimension, or set per-round."
                 )
             return n
         if unseen and not unseen_rows(rows, unseen):

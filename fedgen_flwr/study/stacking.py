@@ -12,6 +12,8 @@ from clients.protocol.plugins import overrides
 from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.config.evaluation import trained_rows
 
+_SECONDS_PER_CLIENT = 1.5e-4
+"""About what a job or a client's evaluation costs beside its arithmetic."""
 _BYTES_PER_PARAMETER = 64
 """A run's model is at once in the state, in a message and on a node, and in float64 in a reply."""
 _BYTES_PER_CLIENT = 600
@@ -81,6 +83,9 @@ def expected_seconds(entries: Sequence[Entry]) -> float:
         scorings = share * (len(plan.evaluate_at) + 1)
         seconds += trained_rows(entry.setting.config, plan.rows) / info.speed.rows_per_second
         seconds += scorings * info.speed.scoring
+        if not info.wants_gram:  # such a learner's jobs stay packed
+            jobs = plan.run.rounds * (plan.per_round or len(plan.clients))
+            seconds += _SECONDS_PER_CLIENT * (jobs + scorings * len(plan.clients))
         if info.feature_bytes > _cache_bytes(entry):  # they are computed whenever they are used
             passes = plan.run.rounds if plan.all_rows else entry.setting.config.passes
             seconds += (scorings + share * passes) * info.speed.encoding
