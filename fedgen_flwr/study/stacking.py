@@ -84,7 +84,8 @@ def expected_seconds(entries: Sequence[Entry]) -> float:
         seconds += trained_rows(entry.setting.config, plan.rows) / info.speed.rows_per_second
         seconds += scorings * info.speed.scoring
         if not info.wants_gram:  # such a learner's jobs stay packed
-            jobs = plan.run.rounds * (plan.per_round or len(plan.clients))
+            drawn = plan.per_round or len(plan.clients)
+            jobs = plan.run.rounds * drawn
             seconds += _SECONDS_PER_CLIENT * (jobs + scorings * len(plan.clients))
         if info.feature_bytes > _cache_bytes(entry):  # they are computed whenever they are used
             passes = plan.run.rounds if plan.all_rows else entry.setting.config.passes
