@@ -11,6 +11,7 @@ from clients.data import images
 from clients.data.read import sources
 from clients.protocol.data import DataSpec
 from fedgen_flwr import Family, InputError
+from fedgen_flwr.results import migrate
 
 SIZE = (12, 10)
 
@@ -122,3 +123,11 @@ def test_an_unreadable_image_is_named(tmp_path):
     broken.write_bytes(broken.read_bytes()[:200])
     with pytest.raises(InputError, match=r"001\.png"):
         sources.load(DataSpec(str(tmp_path / "photos"), image_size=SIZE))
+
+
+def test_an_earlier_releases_fingerprint_is_the_same_on_disk(on_disk, tmp_path):
+    spec = DataSpec(str(with_copies(tmp_path)), image_size=SIZE)
+    wanted = migrate._old_fingerprint(sources.load(spec))
+    on_disk()
+    assert isinstance(sources.load(spec).x, images.ImagesOnDisk)
+    assert migrate._old_fingerprint(sources.load(spec)) == wanted
