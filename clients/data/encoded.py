@@ -50,7 +50,7 @@ class Encoded:
     def prepare(self, index: Array) -> None:
         """Encode the rows that are not yet encoded, a block at a time, beside other threads."""
         if self._kept is not None and len(index := index[self._state[index] != _READY]):
-            index = np.sort(index)
+            index = np.sort(index)  # `np.unique` hashes, which is slow for millions of rows
             index = index[np.append(True, index[1:] != index[:-1])]
             blocks = np.split(index, range(self.block_rows, len(index), self.block_rows))
             for waits in (False, True):  # first what no other thread has claimed

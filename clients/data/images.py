@@ -165,12 +165,12 @@ def _require_alike(
 
 
 def require_disk(size: int, folder: Path, name: str) -> None:
-    """Refuse images for which a folder's disk has no room."""
+    """Refuse rows for which a folder's disk has no room."""
     free = shutil.disk_usage(next(one for one in (folder, *folder.parents) if one.exists())).free
     if size > free:
         raise InputError(
-            f"{name} holds {size / 1e9:,.1f} GB of images, and {folder} has {free / 1e9:,.1f} GB "
-            "free. Make room there, or use a sample of them."
+            f"{name} holds {size / 1e9:,.1f} GB, and {folder} has {free / 1e9:,.1f} GB "
+            "free. Make room there, or use a sample of its rows."
         )
 
 

@@ -83,7 +83,7 @@ def expected_seconds(entries: Sequence[Entry]) -> float:
         scorings = share * (len(plan.evaluate_at) + 1)
         seconds += trained_rows(entry.setting.config, plan.rows) / info.speed.rows_per_second
         seconds += scorings * info.speed.scoring
-        if not info.wants_gram:  # such a learner's jobs stay packed
+        if not info.wants_gram:  # with Gram matrices, jobs stay packed and cost next to nothing
             drawn = plan.per_round or len(plan.clients)
             jobs = plan.run.rounds * drawn
             seconds += _SECONDS_PER_CLIENT * (jobs + scorings * len(plan.clients))
