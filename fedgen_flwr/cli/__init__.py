@@ -65,8 +65,10 @@ def root(
 def main() -> None:
     """Exit 2 on bad input, 1 when a study fails, and 130 when it is interrupted."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
-    # The imports alone make half a million objects. A study makes many more, but few cycles.
-    gc.set_threshold(100_000)
+    # The imports make half a million objects and no garbage, so the first collection waits for
+    # them. A study makes many more, but few cycles.
+    gc.set_threshold(1_000_000)
+    gc.callbacks.append(lambda *_: gc.set_threshold(100_000))
     atexit.register(gc.freeze)  # or Python would go through them all once more as it exits
     claim_process()
     escape_unprintable()
