@@ -18,6 +18,7 @@ from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
 from clients.protocol.job import Job
 from clients.protocol.messages import RoundRequest
+from clients.protocol.model import Layout
 from clients.protocol.run import RowSet, is_split
 from clients.protocol.statistic import Sample
 from clients.workspace import Workspace
@@ -135,10 +136,18 @@ class RunAtNode:
         self.has_small_counts |= not np.array_equal(found, errors, equal_nan=True)
         return found
 
+    @property
+    def model(self) -> Array:
+        return np.asarray(self.request.models[self.number])
+
+    @property
+    def layout(self) -> Layout:
+        return self.workspace.learner(self.run).layout
+
     def predict(self, inputs: Array) -> Array:
         learner = self.workspace.learner(self.run)
         x = encoder_of(learner, self.run.task)(inputs)
-        return learner.predict(self.request.models[self.number][None], x)[0]
+        return learner.predict(self.model[None], x)[0]
 
     def calibrated(self, client: int) -> Array:
         most = _MOST_BATCHES_FOR_BUFFERS * self.run.training.batch_size

@@ -134,4 +134,4 @@ def _personal_model(host: RunAtNode, client: int, rows: Array, reply: Reply) -> 
         model = hooks.personal_model(algorithm, learner, run.training, job)
         if any(state.get(name) is not value for name, value in job.state.items()):
             reply.notes += (warning(_STATE_IS_LOST),)
-    return host.request.models[host.number] if model is None else model
+    return host.model if model is None else model

@@ -20,6 +20,7 @@ class RowSet(StrEnum):
         UNSEEN: All rows of a client that never trains.
         VALIDATION: The rows on which candidates are picked and a threshold is set.
         NEXT, LATEST: The next shard and the held-out rows, at the clients that train next.
+        DEALT: The trained rows of a client that trains, followed by its held-out rows.
         RESERVED: The slice on which the scaling and the bins are fitted.
         ALL: All rows of the client.
     """
@@ -30,6 +31,7 @@ class RowSet(StrEnum):
     VALIDATION = "validation"
     NEXT = "next"
     LATEST = "latest"
+    DEALT = "dealt"
     RESERVED = "reserved"
     ALL = "all"
 

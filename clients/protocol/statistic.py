@@ -15,7 +15,7 @@ from clients.protocol.data import Column, Schema
 from clients.protocol.errors import InputError, listing
 from clients.protocol.labels import fold
 from clients.protocol.messages import Assignments, Sums
-from clients.protocol.model import Task
+from clients.protocol.model import Layout, Task
 from clients.protocol.run import Measurement, RowSet, Run
 
 WEIGHT, SQUARED_WEIGHTS = "(weight)", "(squared weights)"
@@ -75,6 +75,14 @@ class Host(Protocol):
 
     def with_small_count_raised(self, errors: Array, groups: Array | None) -> Array:
         """Return errors of 0 and 1 [rows] in which a lone site's small count is raised."""
+
+    @property
+    def model(self) -> Array:
+        """The global model, [parameters]."""
+
+    @property
+    def layout(self) -> Layout:
+        """How the model's parameters lie."""
 
     def predict(self, inputs: Array) -> Array:
         """Return the global model's outputs for raw inputs, [rows, outputs]."""
@@ -352,6 +360,14 @@ class Statistic:
     def of_client(self, rows: Sample) -> Mapping[str, Any]:
         """Client: return the figures of one client's rows. Not a public interface."""
         return self.result(self.add_up(rows), float(rows.sizes[0]))
+
+    def needs(self) -> Measurement | None:
+        """Server: return what to measure first, of the last model. Not a public interface."""
+        return None
+
+    def given(self, needed: Arrays, schema: Schema) -> Arrays:
+        """Server: turn the total that it `needs` into `Host.given`. Not a public interface."""
+        return needed
 
     def compare(self, totals: Totals, run: Run, figures: Figures) -> Figures:
         """Server: return further figures, by their whole column names. Not a public interface.

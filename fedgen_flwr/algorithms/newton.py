@@ -46,10 +46,7 @@ class Newton(Algorithm):
     def _curvature(self, job: Job, x: Array, p: Array, shares: Array, places: Array) -> Arrays:
         """Return a client's second derivatives, from its probabilities `p` [rows, outputs]."""
         hessian = np.zeros((places.size, places.size))
-        for output, own in enumerate(places):
-            curvature = p[:, [output]] * ((np.arange(len(places)) == output) - p)
-            weighted = (curvature[:, :, None] * x[:, None, :]).reshape(len(x), -1)
-            hessian[np.ix_(own, places.ravel())] = x.T * shares @ weighted
+        hessian[np.ix_(places.ravel(), places.ravel())] = hessian_of(x, p, shares)
         return {"hessian": hessian}
 
     def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:
@@ -66,6 +63,15 @@ class Newton(Algorithm):
         decay = self.weight_decay * (np.arange(len(round.model)) < round.layout.weights)
         loss = np.array(round.means["loss"] + decay @ round.model**2 / 2)
         return decay, loss, round.means["gradient"] + decay * round.model
+
+
+def hessian_of(x: Array, p: Array, shares: Array) -> Array:
+    """Return the Hessian of the rows' weighted cross-entropy, in the order of `places_of`."""
+    blocks = []
+    for output in range(p.shape[1]):
+        curvature = p[:, [output]] * ((np.arange(p.shape[1]) == output) - p)
+        blocks.append(x.T * shares @ (curvature[:, :, None] * x[:, None, :]).reshape(len(x), -1))
+    return np.concatenate(blocks)
 
 
 def places_of(layout: Layout, task: Task) -> Array:

@@ -62,6 +62,23 @@ class StackObserver:
         self._estimate_buffers(stack, due, ask)
         if stack.setup.mask_keys:
             self._count_people(stack, due, ask)
+        self._meet_needs(stack, due, ask)
+
+    def _meet_needs(self, stack: Stack, due: list[int], ask: Ask) -> None:
+        """Before a run's last model is scored, measure what its statistics need first."""
+        needs: dict[int, dict[Measurement, Measurement]] = {}
+        for at in due:
+            run, given = stack.plans[at].run, stack.progress.runs[at].given
+            if run.last_scored != stack.progress.exchanges:
+                continue
+            for one in run.measurements:
+                if one.name not in given and (needed := self._statistic(one).needs()):
+                    needs.setdefault(at, {})[one] = needed
+        for at, sums in ask({at: tuple(own.values()) for at, own in needs.items()}).items():
+            for one, needed in needs[at].items():
+                (total,) = totals_of(needed, sums).values()
+                found = self._statistic(one).given(total.sums, stack.setup.schema)
+                stack.progress.runs[at].given[one.name] = found
 
     def _estimate_buffers(self, stack: Stack, due: list[int], ask: Ask) -> None:
         buffers = measuring(Buffers, RowSet.TRAINED, model="none")
