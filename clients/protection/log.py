@@ -26,6 +26,8 @@ from clients.protocol.messages import (
 from clients.protocol.metric import statistic_of
 from clients.protocol.run import RowSet
 
+_OWN_ROWS = {RowSet.TRAINED: "training ", RowSet.HELD_OUT: "held-out ", RowSet.DEALT: ""}
+
 
 def entry(reply: object, request: Request | None) -> dict[str, Any]:
     """Return a line of the log. `request` is None if it could not be read."""
@@ -53,8 +55,8 @@ def own_figures(reply: Reply, request: RoundRequest) -> dict[str, Any]:
     for at, number in enumerate(request.assignments.run.tolist()):
         run = request.runs[number]
         figures = {
-            f"{word} {name}": float(own[at])
-            for rows, word in ((RowSet.TRAINED, "training"), (RowSet.HELD_OUT, "held-out"))
+            word + name: float(own[at])
+            for rows, word in _OWN_ROWS.items()
             for one in run.measurements
             if rows == RowSet.HELD_OUT or one.statistic.key != "metrics"
             for name, own in reply.by_client.get(one.key(rows), {}).items()

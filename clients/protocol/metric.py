@@ -132,6 +132,20 @@ class OfMetric(Statistic):
         return histograms.moved(sums, targets)
 
 
+def means_of(metric: Metric, rows: Sample) -> Arrays:
+    """Return a metric's sums over one client's rows, which weigh 1 in all."""
+    return Statistic.add_up(OfMetric(metric, "", has_curves=False), rows)
+
+
+def figures_of(metrics: Mapping[str, Metric], rows: Sample) -> Figures:
+    """Return named metrics of one client's rows, each with its `_se`."""
+    figures: Figures = {}
+    for name, metric in metrics.items():
+        statistic = OfMetric(metric, name, has_curves=False)
+        figures |= statistic.result(means_of(metric, rows), float(rows.sizes[0]))
+    return figures
+
+
 def statistic_of(measurement: Measurement) -> Statistic:
     """Make a measurement's statistic or metric. One that declares no trait is refused."""
     made = build(measurement.statistic, Statistic, Metric)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from clients.protocol.data import SYNTHETIC
+from clients.protocol.data import MADE_CLIENTS, SYNTHETIC
 from clients.protocol.run import REPORTED, Measurement, RowSet
 from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.statistics import measuring
@@ -15,11 +15,26 @@ from fedgen_flwr.statistics.drift_risks import DriftRisks
 from fedgen_flwr.statistics.errors_by_class import ErrorsByClass
 from fedgen_flwr.statistics.excess_risk import ExcessRisk
 from fedgen_flwr.statistics.further_losses import FurtherLosses
+from fedgen_flwr.statistics.left_out import FEWEST_SITES, LeftOut
 from fedgen_flwr.statistics.risk import Risk
 from fedgen_flwr.statistics.validation_risk import ValidationRisk
+from strategies.data_summary import DataSummary
 from strategies.schedule import Plan
 
 _HELD = (RowSet.HELD_OUT, RowSet.UNSEEN)
+
+
+def leaving_out(plan: Plan, setting: Setting, data: DataSummary) -> tuple[Measurement, ...]:
+    """Return the measurement by which each site leaves itself out of a run, if it can."""
+    config = setting.config
+    has_sites = config.partition == "natural" and config.client_column != MADE_CLIENTS
+    is_one_fit = config.solver == "exact" and config.family.has_coefficients
+    is_whole = not (config.has_fault or plan.sampled or plan.run.checkpoint or setting.left_out)
+    may_send = config.secure_sums or not any(site.has_policy for site in data.descriptions)
+    if has_sites and is_one_fit and is_whole and may_send and len(plan.clients) >= FEWEST_SITES:
+        sets = (RowSet.DEALT,)
+        return (measuring(LeftOut, *sets, by_client=sets, last_only=True, least=data.min_count),)
+    return ()
 
 
 def measurements_of(

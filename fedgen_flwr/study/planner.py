@@ -38,7 +38,7 @@ from fedgen_flwr.statistics.class_sizes import ClassSizes
 from fedgen_flwr.study import baselines, growth, parties, privacy, tuning
 from fedgen_flwr.study.first_model import FirstModel
 from fedgen_flwr.study.fitted_task import Tasks
-from fedgen_flwr.study.measurements import measurements_of
+from fedgen_flwr.study.measurements import leaving_out, measurements_of
 from fedgen_flwr.study.small_cells import without_small_cells
 from strategies.delivery import ask_before_training
 from strategies.federation import Federation
@@ -267,14 +267,17 @@ class Planner:
         lists_clients = len(self.data.clients) <= MOST_LISTED_CLIENTS
         for_any_model = [one for one in self.metrics if not statistic_of(one).needs_probabilities]
 
-        def measured(plan: Plan, setting: Setting, metrics: Sequence[Measurement]) -> Plan:
+        def measured(
+            plan: Plan, setting: Setting, metrics: Sequence[Measurement], *further: Measurement
+        ) -> Plan:
             found = measurements_of(plan, setting, metrics, lists_clients=lists_clients)
-            return plan.with_run(measurements=found)
+            return plan.with_run(measurements=found + further)
 
         for (_, index), plan in zip(order, self._plans(order), strict=True):
             setting = self.settings[index]
             metrics = self.metrics if setting.model.gives_log_odds else for_any_model
-            own = with_evidence(setting, measured(plan, setting, metrics))
+            own = measured(plan, setting, metrics, *leaving_out(plan, setting, self.data))
+            own = with_evidence(setting, own)
             if plan.run.checkpoint:
                 require_later_shards(plan, setting)
                 own = replace(own, kept_rounds=(plan.run.checkpoint,))
