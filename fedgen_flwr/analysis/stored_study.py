@@ -122,7 +122,7 @@ class StoredStudy:
 
     @property
     def holds_nothing_out(self) -> bool:
-        """Whether the one model was fitted on every row. Not part of the public interface."""
+        """Whether its models fit all their clients' rows. Not part of the public interface."""
         return bool(self.config.get("held-out") == 0)
 
     @property

@@ -87,7 +87,8 @@ def refusals(c: Config, facts: Facts) -> Refusals:
     classes, test_rows = len(data.schema.classes), data.descriptions[0].test_rows
     is_named = c.partition == "natural"
     leaves_out_some = is_named and len(data.clients) - len(clients.fixed_unseen) != c.K
-    has_other_rows = c.unseen or clients.fixed_unseen or c.population == "test"
+    is_in_turn = c.unseen == "each" and c.family.makes_predictions
+    has_other_rows = (c.unseen and not is_in_turn) or clients.fixed_unseen or c.population == "test"
     needs_new_rows = c.baselines or c.time_column or c.personalise or c.target_sensitivity
     measures_new_rows = c.trials * c.repeats > 1 or has_other_rows or needs_new_rows
     of_privacy = _under_epsilon(c, facts) if c.is_private else []
@@ -223,10 +224,10 @@ def refusals(c: Config, facts: Facts) -> Refusals:
         ),
         (
             c.holds_nothing_out and measures_new_rows,
-            f"With model={c.model} and held-out=0, one model is fitted on every row, and nothing "
-            "is measured on new rows. Leave out trials, repeats, unseen clients, baselines, "
-            "population, time-column, personalise, target-sensitivity, and sites that only "
-            "evaluate.",
+            f"With model={c.model} and held-out=0, a model is fitted on every row of its clients. "
+            "Leave out trials, repeats, baselines, population, time-column, personalise, "
+            "target-sensitivity, sites that only evaluate, and unseen clients. A model that "
+            "predicts can have unseen=each.",
         ),
         (
             (is_named and not c.family.makes_predictions and clients.usual_K(c) > c.K),

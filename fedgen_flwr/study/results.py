@@ -12,6 +12,7 @@ from clients.protocol.plugins import OBJECT
 from fedgen_flwr.analysis import comparison
 from fedgen_flwr.analysis.breakdowns import by_class
 from fedgen_flwr.analysis.claims import is_picked_without_noise
+from fedgen_flwr.analysis.new_site import new_site
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.config.object_digest import have_the_same_code
 from fedgen_flwr.config.objects import reference_to
@@ -128,6 +129,14 @@ class Results(StoredStudy):
     def by_class(self) -> pd.DataFrame:
         """Of more than two classes, return each one's sensitivity, AUC and confusions."""
         return by_class(self)
+
+    def new_site(self) -> pd.DataFrame:
+        """Return each setting's 95% range for one new site: a row for each measure.
+
+        It is an estimate that assumes a site like those of the study. Where there is none, the row
+        of the risk says why under `withheld`. Without named sites the table is empty.
+        """
+        return new_site(self)
 
     def report(self, target: float | None = None) -> Path:
         """Write report.html and figures/, and return the page's path. `methods` has `target`."""
