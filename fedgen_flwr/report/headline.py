@@ -22,6 +22,7 @@ from fedgen_flwr.report import advice, caveats, claims, finding, paper
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.description import description, next_step, question, source_of
 from fedgen_flwr.report.effects import on_effects
+from fedgen_flwr.report.new_site import on_a_new_site
 from fedgen_flwr.results.summary import Headline, Records
 
 _CERTIFICATE_FIELDS = ["name", "value", "confidence", "certifies", "vacuous", "if_picked", "mean"]
@@ -87,6 +88,7 @@ def headline(results: StoredStudy) -> Headline:
         worst_served=worst,
         cautions=caveats.cautions(results),
     )
+    conclusions |= on_a_new_site(results, setting.runs, say)
     return means | _on_the_model(results, row) | conclusions
 
 
@@ -127,13 +129,31 @@ def _of_a_fit(results: StoredStudy) -> Headline:
         f"On its own training rows its {say.noun} is {say.plain(row['empirical_risk'])}, which is "
         "too hopeful for new rows."
     )
-    common |= _on_the_model(results, row)
+    common |= _on_the_model(results, row) | on_a_new_site(results, results.runs, say)
+    if "left_out" in row:
+        return common | _of_sites_in_turn(results, say)
     return common | Headline(
         guarantee=["This model has no certificate and no error on new rows, as none was held out."],
         answer=answer,
         finding=f"{answer} To estimate that, run the study without held-out.",
         coefficients=coefficients(parameters, card).to_dict("records"),
         coefficients_legend=paper.weights_legend(card),
+    )
+
+
+def _of_sites_in_turn(results: StoredStudy, say: Amounts) -> Headline:
+    """Return the answer of a study that has fitted all rows of all sites but one, in turn."""
+    risks = results.clients.query("role == 'unseen'")["risk"]
+    answer = (
+        f"Left out in turn, the {len(risks)} sites have {say.noun}s from {say.plain(risks.min())} "
+        f"to {say.plain(risks.max())}."
+    )
+    without = results.runs["left_out"].iloc[0]
+    return Headline(
+        answer=answer,
+        finding=answer,
+        guarantee=[f"The saved model was trained without {without}, and has no certificate."],
+        next="For the model of all sites, run the study without unseen.",
     )
 
 

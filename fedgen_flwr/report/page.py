@@ -20,6 +20,7 @@ from fedgen_flwr.report import by_name, figures, paper, template
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.picture import STYLE, Picture
 from fedgen_flwr.report.sections import sections
+from fedgen_flwr.report.sites_plot import sites_plot
 from fedgen_flwr.results.files import to_csv, write_atomically
 from fedgen_flwr.results.summary import Headline
 
@@ -97,6 +98,7 @@ def _content(
 
 
 def _drawn(results: StoredStudy, headline: Headline) -> Iterator[Picture]:
+    yield from sites_plot(headline)
     if "effects" in headline:
         yield from by_name.forest_plot(results.card(headline["model"]["run"]))
     elif not results.holds_nothing_out:
@@ -117,6 +119,7 @@ def _points(results: StoredStudy, headline: Headline) -> list[tuple[str, list[st
         )
     saved = filter(None, (headline.get("description"), headline.get("saved_setting")))
     return [
+        ("At a new site", headline.get("new_site_finding", [])[:2]),
         ("The fit" if "effects" in headline else "The saved model", [*saved]),
         ("Its guarantee", [*headline.get("guarantee", ()), *headline.get("privacy", ())]),
         ("Needs attention", [text[0].upper() + text[1:] for text in warnings]),

@@ -50,7 +50,7 @@ class Shown(Block):
 
 
 class Picture:
-    """A figure, three panels to a row. Its `caption` is the title and the `rest`, and can grow.
+    """A figure of panels. Its `caption` is the title and the `rest`, and can grow.
 
     Make and show it under `STYLE`. `name` is that of its files.
     """
@@ -62,9 +62,10 @@ class Picture:
         rest: str = ".",
         panels: int = 1,
         size: tuple[float, float] | None = None,
+        columns: int = 3,
     ) -> None:
         self.name, self.title, self.caption = name, title, title + rest
-        rows, columns = math.ceil(panels / 3), min(panels, 3)
+        rows, columns = math.ceil(panels / columns), min(panels, columns)
         self.figure = Figure(size or (3.1 * max(columns, 1.4), 2.6 * rows), layout="constrained")
         self.panels = [self.figure.add_subplot(rows, columns, at + 1) for at in range(panels)]
 

@@ -15,6 +15,7 @@ from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.console import Block, table, words
 from fedgen_flwr.report.effects import effects_block
 from fedgen_flwr.report.methods_section import methods_section
+from fedgen_flwr.report.new_site import new_site_block, sites_left_out_block
 from fedgen_flwr.results.summary import Headline
 
 _MOST_ROWS = 2000
@@ -41,7 +42,9 @@ def sections(
 ) -> Iterator[Section]:
     """Yield every section, empty or not."""
     summary, run, picture = results.summary, headline["model"]["run"], pictures.get
-    if not results.holds_nothing_out:
+    if results.holds_nothing_out:
+        yield _on_a_new_site(results, headline, pictures)
+    else:
         yield from _on_errors(results, headline, pictures, tables)
     effects = headline.get("effects", ())
     yield Section("What are the effects?", [effects_block(effects)])
@@ -85,9 +88,7 @@ def _on_errors(
     )
     clients = blocks.clients_block(headline, results.summary, say)
     by_client = blocks.measures_by_client_block(headline.get("measures_by_client", ()), say)
-    if "unseen_risk" in results.sweep.figures:
-        new = [picture("left-out") or picture("clients")]
-        yield Section("What about a new site?", new, [_percentiles(results)])
+    yield _on_a_new_site(results, headline, pictures)
     question, parts = "How does each site fare?", [picture("sites")]
     if gains := headline.get("gains"):
         question, parts = "Which sites gain?", [Block(lines=[gains]), *parts]
@@ -98,6 +99,22 @@ def _on_errors(
     yield Section("Which method is best?", [methods, picture("methods")])
     yield Section("Which values did tuning pick?", [picks])
     yield from _on_advice(results, Block(lines=headline["advice"]), pictures, tables["rounds_to"])
+
+
+def _on_a_new_site(
+    results: StoredStudy, headline: Headline, pictures: Mapping[str, Block]
+) -> Section:
+    say, sentences = Amounts(results.risk_kind), headline.get("new_site_finding", ())
+    answer = Block(lines=[" ".join(sentences)] if sentences else [])
+    parts = [answer, new_site_block(headline, say), pictures.get("new-site")]
+    details: list[Block | None] = [sites_left_out_block(headline, say)]
+    if results.holds_nothing_out:  # those figures are the study's result
+        parts.append(details.pop())
+    elif "unseen_risk" in results.sweep.figures:
+        of_clients = pictures.get("left-out") or pictures.get("clients")
+        (details if "new-site" in pictures else parts).append(of_clients)
+        details.append(_percentiles(results))
+    return Section("What about a new site?", parts, details)
 
 
 def _on_advice(

@@ -12,6 +12,7 @@ from fedgen_flwr.report import blocks, paper
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.console import Block, echo, print_blocks, say, table
 from fedgen_flwr.report.effects import effects_block
+from fedgen_flwr.report.new_site import new_site_block, sites_left_out_block
 from fedgen_flwr.report.watcher import Watcher
 from fedgen_flwr.results.summary import Headline, Summary, duration
 
@@ -64,7 +65,8 @@ def _tables(headline: Headline, summary: Summary) -> list[Block]:
         blocks.measures_block(headline["settings"], summary, amounts),
         paper.methods_block(headline.get("methods", ()), swept, amounts),
         paper.picks_block(headline.get("picked", ())),
-        blocks.clients_block(headline, summary, amounts),
+        blocks.clients_block(headline, summary, amounts) or sites_left_out_block(headline, amounts),
+        new_site_block(headline, amounts),
         effects_block(headline.get("effects", ())),
         paper.weights_block(fit, legend),
         Block("Advice", headline["advice"][:_MOST_ROWS]),
@@ -78,6 +80,8 @@ def _print_answer(console: Console, headline: Headline) -> None:
     if "question" in headline:
         say(console, f"{headline['question']}.")
     say(console, headline["finding"], "bold")
+    if on_a_site := headline.get("new_site_finding"):
+        say(console, " ".join(on_a_site))
     sentences = (headline.get("description"), *headline.get("guarantee", ()))
     for sentence in filter(None, (*sentences, *headline.get("privacy", ()))):
         say(console, sentence)

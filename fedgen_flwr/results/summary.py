@@ -57,6 +57,9 @@ class Headline(TypedDict, total=False):
     clients: Records
     measures_by_client: Records
     worst_served: Records
+    new_site: Records
+    sites_left_out: Records
+    new_site_finding: list[str]
 
 
 class Summary(TypedDict, total=False):
