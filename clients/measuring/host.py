@@ -69,7 +69,7 @@ class RunAtNode:
 
     def rows(self, name: RowSet) -> list[Array]:
         """Return each client's rows in a set. A group's first row stands for the group."""
-        if not self.has_model:
+        if not self.has_model or name == RowSet.ALL:
             return self._unplanned_rows(name)
         found = [sets.get(name, _NO_ROWS) for sets in self._sets]
         if self.policy:
@@ -148,6 +148,9 @@ class RunAtNode:
         learner = self.workspace.learner(self.run)
         x = encoder_of(learner, self.run.task)(inputs)
         return learner.predict(self.model[None], x)[0]
+
+    def are_in(self, rows: Sample, name: RowSet) -> Array:
+        return np.isin(rows.values["index"], self.table.members(np.concatenate(self.rows(name))))
 
     def calibrated(self, client: int) -> Array:
         most = _MOST_BATCHES_FOR_BUFFERS * self.run.training.batch_size

@@ -87,6 +87,9 @@ class Host(Protocol):
     def predict(self, inputs: Array) -> Array:
         """Return the global model's outputs for raw inputs, [rows, outputs]."""
 
+    def are_in(self, rows: "Sample", name: RowSet) -> Array:
+        """Mark the rows of a sample that are in another set too."""
+
     def calibrated(self, client: int) -> Array:
         """Return the global model's buffers as estimated on one client's trained rows."""
 

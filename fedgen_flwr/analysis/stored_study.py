@@ -136,6 +136,11 @@ class StoredStudy:
         return pd.DataFrame(self.summary.get("sites", ()))
 
     @property
+    def patients(self) -> pd.DataFrame:
+        """Under secure sums: all sites' people, their means and shares, and those by outcome."""
+        return pd.DataFrame(self.summary.get("patients", ()))
+
+    @property
     def tuned(self) -> list[str]:
         """The columns whose values `tune` picked."""
         return list(self.summary.get("tuned", ()))

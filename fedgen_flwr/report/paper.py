@@ -22,6 +22,9 @@ _OF_EFFECTS = [
     "coefficient_high", "p_value",
 ]  # fmt: skip
 
+_MEANS = "A number has its mean and, in brackets, its standard deviation."
+_DASHES = "A dash stands for a cell with too few people, or one that would give it away"
+
 
 def _estimates(record: Record, say: Amounts) -> dict[str, str]:
     """Write a record's figures, each followed by its difference."""
@@ -151,17 +154,26 @@ def classes_block(classes: pd.DataFrame) -> Block:
 
 def sites_block(sites: pd.DataFrame) -> Block:
     """A row for each variable, and a column for each client."""
+    legend = f"{_MEANS} Shares are of all of a client's rows. {_DASHES}."
+    return table("The clients' rows", _by_variable(sites, "client"), legend, heading=str)
+
+
+def patients_block(patients: pd.DataFrame) -> Block:
+    """A row for each variable, and a column for all sites' people and for each outcome."""
+    legend = (
+        f"These are all the people of the sites that trained, each with their first row. {_MEANS} "
+        f"{_DASHES}, or would tell one site's outcomes."
+    )
+    return table("The people of all sites", _by_variable(patients, "group"), legend, heading=str)
+
+
+def _by_variable(entries: pd.DataFrame, heading: str) -> list[dict[str, str]]:
     rows: dict[tuple[str, str], dict[str, str]] = {}
-    for entry in sites.to_dict("records"):
+    for entry in entries.to_dict("records"):
         name = entry["variable"]  # a column may be called 'rows', as their count is
         row = rows.setdefault((name, entry["kind"]), {"": name})
-        row[entry["client"]] = _described(entry)
-    legend = (
-        "A number has its mean and, in brackets, its standard deviation. Shares are of all of a "
-        "client's rows. A dash stands for a cell with too few people, or one that would give it "
-        "away."
-    )
-    return table("The clients' rows", list(rows.values()), legend, heading=str)
+        row[entry[heading]] = _described(entry)
+    return list(rows.values())
 
 
 def _described(entry: Record) -> str:
@@ -170,4 +182,6 @@ def _described(entry: Record) -> str:
     if entry["kind"] == "mean":
         digits = int(np.clip(2 - np.floor(np.log10(entry["deviation"] or 1)), 0, 12))
         return f"{value:,.{digits}f} ({entry['deviation']:,.{digits}f})"
-    return f"{value:,.0f}" if entry["kind"] == "count" else f"{value:.1%}"
+    if entry["kind"] == "count":
+        return f"{value:,.0f}"
+    return f"{entry['count']:,.0f} ({value:.1%})" if "count" in entry else f"{value:.1%}"

@@ -90,6 +90,7 @@ class Summary(TypedDict, total=False):
     metrics: list[str]
     limits: dict[str, list[str]]
     sites: Records
+    patients: Records
     repeats: dict[str, Any]
     resolved_by_setting: Records
     intervals: str

@@ -14,6 +14,9 @@ from clients.protocol.cells import FEWEST_PEOPLE, Counts, is_small
 from clients.protocol.data import DATE, Schema
 from clients.protocol.statistic import Reveals, Sample, Statistic
 
+MOST_DESCRIBED = 200
+"""Tables with more inputs are not described."""
+
 
 def headings(schema: Schema, *, has_groups: bool) -> Iterator[tuple[str, str]]:
     """Yield the variable and the kind of each of the table's entries."""
@@ -59,14 +62,24 @@ class SiteTable(Statistic):
         return {"entries": np.array(entries)}
 
 
+def hidden_cells(sizes: Array, least: int) -> Array:
+    """Mark a column's small cells, and if it has any, its largest and its empty ones.
+
+    Otherwise the few would be known by subtraction, or by the cells that they are not in.
+    """
+    is_hidden = is_small(sizes, least)
+    if is_hidden.any():
+        is_hidden |= sizes == 0
+        is_hidden[sizes.argmax()] = True
+    return is_hidden
+
+
 def _shares(
     cells: Array, count: int, people: Array | None, least: int
 ) -> list[tuple[float, float]]:
     sizes = cell_sizes(cells, people, np.arange(len(cells)))
     shares = np.bincount(cells, minlength=count) / len(cells)
-    if len(small := np.flatnonzero(is_small(sizes, least))):
-        shares[[*small, sizes.argmax()]] = np.nan
-        shares[shares == 0] = np.nan  # or the few would be known by the cells that they are not in
+    shares[hidden_cells(np.pad(sizes, (0, count - len(sizes))), least)] = np.nan
     return [(share, np.nan) for share in shares]
 
 

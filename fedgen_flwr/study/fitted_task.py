@@ -21,12 +21,11 @@ from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.statistics import measuring, without_model
 from fedgen_flwr.statistics.column_sums import ColumnSums
 from fedgen_flwr.statistics.grid_counts import GridCounts
-from fedgen_flwr.statistics.site_table import SiteTable, headings
+from fedgen_flwr.statistics.site_table import MOST_DESCRIBED, SiteTable, headings
 from fedgen_flwr.study import scaling
 from strategies.delivery import ask_before_training
 from strategies.federation import Federation
 
-_MOST_DESCRIBED = 200
 _ROUNDING = 1e-14
 """A scatter below this share of the sum of squares is the rounding of their difference."""
 
@@ -64,7 +63,7 @@ class Tasks:
     def described(self) -> list[dict[str, Any]]:
         """Return the table that describes the named clients, if they are few and may show it."""
         data, schema = self._federation.data_summary, self._setup.schema
-        is_small = 0 < sum(column.width for column in schema.columns) <= _MOST_DESCRIBED
+        is_small = 0 < sum(column.width for column in schema.columns) <= MOST_DESCRIBED
         is_hidden = self._setup.mask_keys or any(site.budget for site in data.descriptions)
         if is_hidden or not (is_small and 0 < len(data.clients) <= MOST_LISTED_CLIENTS):
             return []

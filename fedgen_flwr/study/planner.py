@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import count
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,7 @@ from fedgen_flwr.config.specs import data_spec
 from fedgen_flwr.config.sweeps import Keys, refuse_if_large
 from fedgen_flwr.statistics import measuring, without_model
 from fedgen_flwr.statistics.class_sizes import ClassSizes
-from fedgen_flwr.study import baselines, growth, parties, privacy, tuning
+from fedgen_flwr.study import baselines, growth, parties, patients, privacy, tuning
 from fedgen_flwr.study.first_model import FirstModel
 from fedgen_flwr.study.fitted_task import Tasks
 from fedgen_flwr.study.measurements import leaving_out, measurements_of
@@ -292,6 +293,10 @@ class Planner:
         """Return the runs in the order that they would have, had the study never been extended."""
         index = {id(setting): at for at, setting in enumerate(self.settings)}
         return sorted(self.entries, key=lambda e: (e.plan.run.trial, index[id(e.setting)]))
+
+    def patients(self) -> list[dict[str, Any]]:
+        """Return the table of all sites' people together, if the study has one."""
+        return patients.described(self.entries[0].plan, self.setup, self._federation)
 
     def first_clients_classes(self) -> list[list[int]]:
         """Count each class in the first run's clients, if a partition made them differ."""

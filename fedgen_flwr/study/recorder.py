@@ -241,6 +241,7 @@ class RecordedStudy(Recording):
             "limits": self._summary.get("limits", {}),
             "repeats": vars(planner.data.repeats),
             "sites": planner.tasks.described(),
+            "patients": planner.patients(),
             "tuned": list(planner.tuned),
             "class_counts": planner.first_clients_classes(),
             "resolved_by_setting": by_setting if varying else [],
