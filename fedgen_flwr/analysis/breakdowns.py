@@ -1,4 +1,4 @@
-"""One setting's figures by named client, and with more than two classes, by class."""
+"""One setting's figures by named client, by class, and by the threshold for acting."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +16,7 @@ from fedgen_flwr.analysis.intervals import (
     paired_floor,
     typical_error,
 )
+from fedgen_flwr.analysis.net_benefit import NET_BENEFIT, beside_treating_all
 from fedgen_flwr.analysis.stored_study import StoredStudy
 
 MOST_LISTED_CLIENTS = 30
@@ -118,3 +119,11 @@ def by_class(results: StoredStudy) -> pd.DataFrame:
         table.insert(2, "sensitivity", confusion.diagonal())
         table = table.join(pd.DataFrame(confusion, columns=[f"taken for {c}" for c in classes]))
     return table if table.shape[1] > 1 else pd.DataFrame()
+
+
+def decision_curve(results: StoredStudy) -> pd.DataFrame:
+    """Return the net benefit at each threshold on held-out rows, over the chosen setting's runs."""
+    if results.holds_nothing_out or results.curves.empty:
+        return pd.DataFrame()
+    points = chosen_setting(results).rows_in(results.curves).query(f"metric == '{NET_BENEFIT}'")
+    return beside_treating_all(points) if len(points) else pd.DataFrame()

@@ -11,19 +11,12 @@ from clients.protocol.arrays import Array
 from fedgen_flwr.analysis.breakdowns import MOST_LISTED_CLIENTS, over_trials
 from fedgen_flwr.analysis.claims import ChosenSetting
 from fedgen_flwr.report.amounts import Amounts, at
+from fedgen_flwr.report.curves import curves
 from fedgen_flwr.report.drawing import COLOURS, MARKERS, label_errors
 from fedgen_flwr.report.effects import per_step
 from fedgen_flwr.report.picture import Picture
 from fedgen_flwr.results.cards import ModelCard
 
-_CALIBRATION = ("calibration", "Calibration", "predicted probability", "observed share")
-_CURVES = {
-    "auc": ("roc", "ROC curves", "1 − specificity", "sensitivity"),
-    "calibration": _CALIBRATION,
-    "calibration_slope": _CALIBRATION,
-}
-"""For each metric that has a curve: its file's name, its title, and the labels of x and y."""
-_MOST_CURVES = 6
 _MOST_BARS = 8
 _MOST_CLASSES = 13
 _MOST_ROWS = 60
@@ -38,43 +31,12 @@ def pictures(chosen: ChosenSetting) -> Iterator[Picture]:
     if counts := results.summary.get("class_counts"):
         yield _classes(np.array(counts), classes)
     if len(results.curves):
-        for metric, points in chosen.rows_in(results.curves).groupby("metric"):
-            if metric == "calibration" or (metric in _CURVES and len(classes) == 2):
-                yield _curves(points, at(chosen.labels), *_CURVES[metric])
+        yield from curves(chosen.rows_in(results.curves), at(chosen.labels), classes=len(classes))
     clients, are_named = chosen.clients.dropna(subset="risk"), "guess_risk" in chosen.clients
     if len(clients) and (are_named or "unseen_risk" in results.sweep.figures):
         yield _over_clients(clients, at(chosen.labels), say)
     if are_named and not results.foreign and 1 < clients["client"].nunique() <= MOST_LISTED_CLIENTS:
         yield _by_site(chosen, clients, say)
-
-
-def _curves(points: pd.DataFrame, where: str, name: str, title: str, x: str, y: str) -> Picture:
-    """Each client's curve and that of all, which has the name '', as means over the runs."""
-    rest = ", on rows that did not train, as means over the runs."
-    picture = Picture(name, title + where, rest, size=(4.2, 4.8))
-    # A client that trains in some runs is drawn from those alone.
-    points = points[points["unseen"] == points.groupby("client")["unseen"].transform("min")]
-    points = points.assign(x=points["x"] * points["weight"], y=points["y"] * points["weight"])
-    sums = points.groupby(["client", "point"])[["x", "y", "weight"]].sum().query("weight > 0")
-    means = sums.div(sums["weight"], axis=0)
-    overall, *clients = means.index.unique("client")
-    shown = picture.first(_MOST_CURVES, clients, "clients")
-    (axes,) = picture.panels
-    axes.plot([0, 1], [0, 1], ":", color="grey", linewidth=1)
-    for client, colour in [*zip(shown, COLOURS, strict=False), (overall, "black")]:
-        own = means.loc[client]
-        size, width = 3 if len(own) < 20 else 0, 1.2 if client else 2
-        axes.plot(own["x"], own["y"], "o-", color=colour, markersize=size, linewidth=width)
-    axes.set(xlabel=x, ylabel=y, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), aspect="equal")
-    names, fonts = picture.drawable([*shown, "all clients"])
-    picture.figure.legend(
-        axes.lines[1:],
-        names,
-        loc="outside lower center",
-        ncols=2,
-        prop={"family": fonts, "size": 8},
-    )
-    return picture
 
 
 def _by_site(chosen: ChosenSetting, clients: pd.DataFrame, say: Amounts) -> Picture:

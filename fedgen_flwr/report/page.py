@@ -12,7 +12,7 @@ import matplotlib
 import pandas as pd
 import tomli_w
 
-from fedgen_flwr.analysis.breakdowns import by_class
+from fedgen_flwr.analysis.breakdowns import by_class, decision_curve
 from fedgen_flwr.analysis.claims import chosen_setting
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients, importance
@@ -70,6 +70,7 @@ def _tables(
         model = results.stored_model(headline["model"]["run"])
         tables["coefficients"], tables["importance"] = coefficients(*model), importance(*model)
         tables["classes"], tables["sites"] = by_class(results), results.sites
+        tables["patients"], tables["decision_curve"] = results.patients, decision_curve(results)
     if not results.holds_nothing_out and len(methods := results.methods(target)) > 1:
         tables["methods"] = methods
     return tables

@@ -61,7 +61,9 @@ def sections(
     yield Section("What else is guaranteed?", [], [bounds, blocks.model_block(headline)])
     notes = Block(lines=[note for note in summary["notes"] if note not in summary["warnings"]])
     described = [paper.sites_block(tables["sites"]), picture("classes")]
-    yield Section("What data were read?", [notes], described)
+    yield Section(
+        "What data were read?", [paper.patients_block(tables["patients"]), notes], described
+    )
     paragraph = Block(lines=methods_section(results, headline))
     yield Section(
         "How do I describe and cite it in a paper?", [paragraph], [_how_to_repeat(results)]
@@ -86,6 +88,7 @@ def _on_errors(
             paper.classes_block(tables["classes"]),
         ],
     )
+    yield Section("Is it worth acting on?", [picture("decision-curve")])
     clients = blocks.clients_block(headline, results.summary, say)
     by_client = blocks.measures_by_client_block(headline.get("measures_by_client", ()), say)
     yield _on_a_new_site(results, headline, pictures)

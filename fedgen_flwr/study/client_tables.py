@@ -15,6 +15,7 @@ from clients.protocol.metric import CURVE, OfMetric, statistic_of
 from clients.protocol.run import RowSet
 from clients.protocol.statistic import Figures, totals_named, totals_of
 from fedgen_flwr.analysis.meanings import SOUND
+from fedgen_flwr.analysis.net_benefit import NET_BENEFIT, net_benefit
 from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.config.keys import NO_FAULT
 from fedgen_flwr.statistics.risk import standard_error_of_risk
@@ -105,14 +106,20 @@ def curve_rows(entries: Sequence[Entry]) -> pd.DataFrame:
 
 def _curves(entries: Sequence[Entry]) -> Iterator[tuple[dict[str, Any], Array]]:
     statistic = cache(statistic_of)
-    for entry in (entry for entry in entries if not entry.progress.is_stopped):
+    for entry in (
+        entry for entry in entries if not entry.progress.is_stopped and entry.progress.sums
+    ):
         run, names = entry.progress, entry.plan.clients + entry.plan.unseen
+        has_enough = run.by_client[ROWS][RowSet.HELD_OUT].sum() >= FEWEST_PEOPLE
+        scores = totals_named("auc", entry.plan.run, run.sums).get(RowSet.HELD_OUT)
+        if scores and has_enough and "counts" in scores.sums and entry.setting.model.gives_log_odds:
+            labels = {"run": entry.number, "metric": NET_BENEFIT, "client": "", "unseen": False}
+            yield labels, net_benefit(scores.means["counts"])
         for one in entry.plan.run.measurements:
             if not isinstance(made := statistic(one), OfMetric):
                 continue
             labels = {"run": entry.number, "metric": one.name}
             total = totals_of(one, run.sums).get(RowSet.HELD_OUT)
-            has_enough = run.by_client[ROWS][RowSet.HELD_OUT].sum() >= FEWEST_PEOPLE
             if total and has_enough and (curve := made.metric.curve(total.means)) is not None:
                 yield labels | {"client": "", "unseen": False}, curve
             for rows in one.by_client:

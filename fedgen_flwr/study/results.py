@@ -10,7 +10,7 @@ from clients.protocol import __version__
 from clients.protocol.errors import InputError
 from clients.protocol.plugins import OBJECT
 from fedgen_flwr.analysis import comparison
-from fedgen_flwr.analysis.breakdowns import by_class
+from fedgen_flwr.analysis.breakdowns import by_class, decision_curve
 from fedgen_flwr.analysis.claims import is_picked_without_noise
 from fedgen_flwr.analysis.new_site import new_site
 from fedgen_flwr.analysis.stored_study import StoredStudy
@@ -137,6 +137,10 @@ class Results(StoredStudy):
         of the risk says why under `withheld`. Without named sites the table is empty.
         """
         return new_site(self)
+
+    def decision_curve(self) -> pd.DataFrame:
+        """Return the net benefit of the `model` and of `treat_all` at each `threshold`."""
+        return decision_curve(self)
 
     def report(self, target: float | None = None) -> Path:
         """Write report.html and figures/, and return the page's path. `methods` has `target`."""
