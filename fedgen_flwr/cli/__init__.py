@@ -12,7 +12,7 @@ import typer
 from clients.learners.allocator import claim_process
 from clients.protocol import __version__
 from clients.protocol.errors import InputError, RunError
-from fedgen_flwr.cli import catalogue, deploy, models, reading, studies
+from fedgen_flwr.cli import catalogue, deploy, evaluate, models, reading, studies
 from fedgen_flwr.cli.options import Command, emit
 from fedgen_flwr.report.console import escape_unprintable, printable
 
@@ -31,7 +31,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "report": reading.report,
     "advise": reading.advise,
     "predict": models.predict,
-    "evaluate": models.evaluate,
+    "evaluate": evaluate.evaluate,
     "export": models.export,
     "example": models.example,
     "dictionary": models.dictionary,

@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
 
-import fedgen_flwr
 from clients.protocol.errors import InputError, RunError
 from fedgen_flwr.cli.options import Json, OutputDir, Pairs, emit
-from fedgen_flwr.cli.studies import print_results
-from fedgen_flwr.report.console import echo, make_console, printable
+from fedgen_flwr.report.console import echo, printable
 
 if TYPE_CHECKING:
     from fedgen_flwr.model.saved import SavedModel
@@ -30,7 +28,8 @@ AcceptEdits: TypeAlias = Annotated[
 ]
 
 
-def _open(results: str, output_dir: str, accept_edits: bool) -> "SavedModel":
+def opened(results: str, output_dir: str, accept_edits: bool) -> "SavedModel":
+    """Open the model that a command names."""
     from fedgen_flwr.model.saved import open_model
     from fedgen_flwr.results.fingerprints import require_same_code
 
@@ -40,7 +39,8 @@ def _open(results: str, output_dir: str, accept_edits: bool) -> "SavedModel":
     return model
 
 
-def _require_new(path: Path) -> None:
+def require_new(path: Path) -> None:
+    """Refuse a file that a command cannot write without loss."""
     if path.exists():
         raise InputError(f"{path} exists, and is not overwritten. Choose another name.")
     if not path.parent.is_dir():
@@ -56,8 +56,8 @@ def export(
     """Write the study's model as ONNX with its preprocessing, or a network's state_dict."""
     from fedgen_flwr.results.files import write_atomically
 
-    _require_new(file)
-    model = _open(results, output_dir, accept_edits)
+    require_new(file)
+    model = opened(results, output_dir, accept_edits)
     as_weights = file.suffix.lower() in (".pt", ".pth", ".safetensors")
     try:
         if as_weights:
@@ -85,7 +85,7 @@ def example(folder: Annotated[Path, typer.Argument(help="Where to write them.")]
 
     tables, declared = example_tables(), folder / "dictionary.toml"
     for name in (*tables, declared.name):
-        _require_new(folder / name)
+        require_new(folder / name)
     for name, rows in tables.items():
         write_atomically(folder / name, to_csv(rows).encode())
         echo(f"Wrote {folder / name}, with {len(rows)} synthetic patients. None of them is real.")
@@ -129,8 +129,8 @@ def predict(
     from fedgen_flwr.results.files import to_csv, write_atomically
 
     if output:
-        _require_new(output)
-    table, notes = predict_file(_open(results, output_dir, accept_edits), file)
+        require_new(output)
+    table, notes = predict_file(opened(results, output_dir, accept_edits), file)
     for note in notes:
         print(printable(note), file=sys.stderr)
     if output:
@@ -147,81 +147,3 @@ def predict(
         if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
             sys.stdout.reconfigure(encoding="utf-8")  # a file or a pipe gets what --output writes
         print(printable(to_csv(table)), end="")
-
-
-def _evaluate_weights(
-    weights: Path, file: Path, pairs: list[str], output_dir: str, as_json: bool
-) -> None:
-    from fedgen_flwr.config.recipes import split_pairs
-    from fedgen_flwr.config.sweeps import Keys
-    from fedgen_flwr.flower.measured.weights import evaluate_weights
-    from fedgen_flwr.model.saved import has_card
-    from fedgen_flwr.report.terminal import TerminalWatcher
-
-    if not weights.is_file() or has_card(weights):
-        raise InputError(
-            f"Keys are for a file of plain weights, which {weights} is not. Check the path; a "
-            "model that FedGen saved needs no keys."
-        )
-    keys = Keys.parse({"output-dir": output_dir}).updated(split_pairs(pairs))
-    watcher = TerminalWatcher(make_console(stderr=True))
-    evaluate_weights(weights, file, keys, watcher)
-    print_results(fedgen_flwr.Results(*watcher.outcome), as_json)
-
-
-def evaluate(
-    results: Model,
-    file: File,
-    pairs: Pairs = None,
-    width: Annotated[
-        float | None,
-        typer.Option(
-            help="Ask how many rows an interval this wide needs; by default half this one."
-        ),
-    ] = None,
-    accept_edits: AcceptEdits = False,
-    output_dir: OutputDir = "",
-    as_json: Json = False,
-) -> None:
-    """Score the study's model on a new site's rows, with an exact interval.
-
-    Plain weights that were trained elsewhere are scored by client. They need model=module:factory
-    and the keys that read the data: fedgen evaluate weights.pt rows.csv model=net:Net
-    client-column=site
-    """
-    if pairs:
-        _evaluate_weights(Path(results), file, pairs, output_dir, as_json)
-        return
-    from fedgen_flwr.analysis.intervals import number
-    from fedgen_flwr.model.evaluating import evaluate_file
-    from fedgen_flwr.report.amounts import Amounts
-
-    found = evaluate_file(_open(results, output_dir, accept_edits), file, width)
-    if as_json:
-        emit(found)
-        return
-    echo(*found["notes"])
-    kind = "exact" if found["exact"] else "approximate"
-    unit, counted = found.get("unit", "rows"), f"{found['rows']:,} rows"
-    if "groups" in found:
-        counted = f"{found['groups']:,} {unit} with {counted}, as a mean over the {unit}"
-        kind = "conservative" if "commonest_class_risk" in found else kind
-    say = Amounts("error rate" if "commonest_class_risk" in found else "squared error")
-    reach = (found["high"] - found["low"]) / 2
-    risk, low, high = (say.plain(found[name], reach) for name in ("risk", "low", "high"))
-    print(
-        f"The {say.noun} on {counted} is {risk} ({kind} 95% interval: {low} to {high}, if they are "
-        "new to the model)."
-    )
-    if "commonest_class_risk" in found:
-        print(
-            "Always guessing their commonest class is wrong for "
-            f"{say.plain(found['commonest_class_risk'])}."
-        )
-    if "sensitivity" in found:
-        print(
-            f"Sensitivity {number(found['sensitivity'], 0.1)}, specificity "
-            f"{number(found['specificity'], 0.1)}. The positive class is "
-            f"{found['positive_class']!r}."
-        )
-    print(f"An interval {found['width']:.3g} wide needs about {found['rows_needed']:,} {unit}.")

@@ -28,7 +28,7 @@ def named_metrics(configs: Sequence[Config], schema: Schema) -> tuple[Measuremen
     config, named = configs[0], dict[str, Measurement]()
     names = split_names(config.metrics)
     if config.metrics == "auto":
-        names = _usual_metrics(schema) if config.family.makes_predictions else ()
+        names = usual_metrics(schema) if config.family.makes_predictions else ()
     elif names and not config.family.makes_predictions:
         raise InputError(
             f"model={config.model} makes no predictions to measure. Leave metrics out."
@@ -90,7 +90,8 @@ def _figure_names(statistic: Statistic, rows: Sample) -> list[str]:
     return [name for name in figures if not name.endswith("_se")]
 
 
-def _usual_metrics(schema: Schema) -> tuple[str, ...]:
+def usual_metrics(schema: Schema) -> tuple[str, ...]:
+    """Return what `metrics=auto` means, for a model that gives probabilities."""
     if not schema.columns or not 2 <= len(schema.classes) <= _MOST_CLASSES:
         return ()
     return _FOR_TWO_CLASS_TABLES if len(schema.classes) == 2 else ("auc", "balanced-error")

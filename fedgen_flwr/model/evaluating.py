@@ -1,36 +1,30 @@
-"""`fedgen evaluate`: a saved model's error on a file's rows."""
+"""`fedgen evaluate`: a saved model's error and metrics on a file's rows."""
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
-from clients.data.dataset import Labels
-from clients.data.read.cells import as_words
-from clients.data.read.copies import copied_rows
-from clients.data.read.identifiers import repeated_identifiers
-from clients.data.read.new_rows import NewRows
 from clients.protocol.arrays import Array, group_means
-from clients.protocol.errors import InputError, listing
-from clients.protocol.labels import as_spelt, fold
+from clients.protocol.cells import FEWEST_PEOPLE
+from clients.protocol.histograms import moved, targets_for
+from clients.protocol.metric import Metric, figures_of, means_of
+from clients.protocol.plugins import build
+from clients.protocol.run import Plugin
 from clients.protocol.standard_errors import LARGE_ERROR, error_of_a_mean
-from clients.protocol.statistic import Limits
-from fedgen_flwr.analysis.intervals import of_trained_models
+from clients.protocol.statistic import Limits, Sample
+from fedgen_flwr.analysis.intervals import as_columns, of_trained_models
+from fedgen_flwr.analysis.net_benefit import NET_BENEFIT, net_benefit
 from fedgen_flwr.bounds.risk import invert_kl
-from fedgen_flwr.model.predicting import Predictor, read_rows, unusual_inputs, unusual_notes
+from fedgen_flwr.config.catalogue import reference
+from fedgen_flwr.config.named_metrics import usual_metrics
+from fedgen_flwr.model.predicting import Predictor
 from fedgen_flwr.model.saved import SavedModel
-from fedgen_flwr.model.trained_rows import (
-    groups_of,
-    in_order_of_groups,
-    in_trained_groups,
-    trained_rows_among,
-)
-from fedgen_flwr.results.cards import ModelCard
+from fedgen_flwr.model.scored_rows import ScoredRows
 from fedgen_flwr.statistics.constant_guess import risk_of_guessing
 from fedgen_flwr.statistics.detection_rates import marks, rates
 
@@ -59,113 +53,55 @@ def rows_for_width(risk: float, width: float, interval: Callable[[float, int], L
     return bisect_left(range(1 << 40), True, lo=1, key=is_enough)
 
 
-def _new_rows(model: SavedModel, path: Path) -> NewRows:
-    """Read a file's labelled rows, without copies and those that the model was trained on."""
-    card, rows = model.card, read_rows(model, path, labelled=True)
-    has_groups = bool(card.data.group_column)
-    rows = rows if card.data.independent_rows or has_groups else _independent(rows, card)
-    if card.schema.columns:
-        unusual = unusual_notes(unusual_inputs(card, rows.x), rows.numbers)
-        rows = replace(rows, notes=rows.notes + unusual)
-    trained = in_trained_groups(rows, card) if has_groups else trained_rows_among(card, rows.x)
-    if trained is None:
-        why = "The study's data are not here as they were"
-        note = (
-            f"{'A private model has no record of its data' if card.privacy else why}, so FedGen "
-            "cannot check that these rows are new to the model. If they are not, the interval does "
-            "not hold."
-        )
-        return replace(rows, notes=(*rows.notes, note))
-    if len({record.fingerprints for record in card.trained_on}) > 1 or card.pretrained:
-        note = (
-            "The model goes on from weights that may have been trained on other data, and FedGen "
-            "cannot check that these rows were not among those."
-        )
-        rows = replace(rows, notes=(*rows.notes, note))
-    if not trained.any():
-        return rows
-    if (~trained).sum() < 2:
-        raise InputError(
-            f"The model was trained on the rows of {path.name}, so they say nothing of its risk. "
-            "Give rows that are new to it"
-            + (", under group names that the study did not have." if has_groups else ".")
-        )
-    whose = "the groups of " if has_groups else ""
-    note = (
-        f"Warning: the model was trained on {whose}{trained.sum():,} of these {len(trained):,} "
-        f"rows (first: row {rows.numbers[trained.argmax()]}). They are left out."
-    )
-    if has_groups:
-        note += " That goes by their names alone. If they are others, give them other names."
-    return rows.keeping(~trained, note)
+def evaluate(model: SavedModel, scored: ScoredRows, width: float | None = None) -> dict[str, Any]:
+    """Return a model's figures on new rows, and how many rows an interval of `width` needs.
 
-
-def _independent(rows: NewRows, card: ModelCard) -> NewRows:
-    """Count copies once, and warn of a repeated identifier: the interval needs separate cases."""
-    assert rows.y is not None
-    labels = rows.y.codes if isinstance(rows.y, Labels) else rows.y
-    if (copied := copied_rows(rows.x, labels)).any():
-        note = (
-            f"Warning: {copied.sum():,} of the {len(copied):,} rows are copies of earlier ones, "
-            "which is more than chance explains. Each counts once."
-        )
-        rows, labels = rows.keeping(~copied, note), labels[~copied]
-    if rows.others is None:
-        return rows
-    others = dict(zip(map(fold, rows.others.column_names), rows.others.columns, strict=True))
-    owners = np.zeros(len(labels), int)
-    if (client := others.pop(fold(card.data.client_column), None)) is not None:
-        owners = as_words(client)[0] + 1
-    others.pop(fold(card.data.label_column), None)
-    values = {str(at): column for at, column in enumerate([labels, *rows.x.T])}
-    if not (names := repeated_identifiers(others, values, owners)):
-        return rows
-    name = names[0]
-    note = (
-        f"Warning: column {name!r} looks like an identifier that several rows share. Such rows are "
-        f"not independent, so the interval is too narrow. If the model was trained on other rows "
-        f"of the same {name!r}, the risk is too low as well."
-    )
-    return replace(rows, notes=(*rows.notes, note))
-
-
-def evaluate_file(model: SavedModel, path: Path, width: float | None = None) -> dict[str, Any]:
-    """Score a model on a file's rows, and say how many rows an interval of `width` needs.
-
-    With groups, the risk is a mean over them, and `rows_needed` counts them.
+    With groups, the figures are means over them, and `rows_needed` counts them.
     """
-    if width is not None and not 1e-5 <= width < np.inf:
-        raise InputError(f"A width of {width} is not allowed. Give a number from 0.00001.")
-    card = model.card
-    rows, y = _with_labels(_new_rows(model, path), card, path)
-    outputs, sizes, found = Predictor(model).outputs(rows.x), None, dict[str, Any](rows=len(y))
-    if card.data.group_column:
-        order, sizes = in_order_of_groups(groups_of(rows, card))
-        outputs, y = outputs[order], y[order]
+    rows, classes = scored.rows, model.card.schema.classes
+    outputs, y, sizes = rows.outputs, rows.labels, rows.groups
+    found: dict[str, Any] = {"rows": len(y)}
+    if sizes is not None:
         found |= {"groups": len(sizes), "unit": "groups"}
-    if card.schema.classes:
-        found |= _error_rate(outputs.argmax(axis=1) != y, y, sizes, card.schema.classes, width)
+    if classes:
+        found |= _error_rate(outputs.argmax(axis=1) != y, y, sizes, classes, width)
     else:
         found |= _squared_error(group_means((outputs[:, 0] - y) ** 2, sizes), width)
-    return found | {"notes": list(rows.notes)}
+    metrics, intervals = _metrics(model), {}
+    figures = figures_of(metrics, rows)
+    for name, metric in metrics.items():
+        value, error = np.array([figures[name]]), figures[f"{name}_se"]
+        intervals[name] = of_trained_models(value, error, 1, metric.limits).within(*metric.limits)
+    return found | {"metrics": as_columns(intervals), "notes": list(scored.notes)}
 
 
-def _with_labels(rows: NewRows, card: ModelCard, path: Path) -> tuple[NewRows, Array]:
-    """Return the rows that the model knows a label for, with their class numbers or values."""
-    if not isinstance(rows.y, Labels):
-        return rows, np.asarray(rows.y)
-    numbers = card.label_numbers
-    names = [as_spelt(name, numbers) if card.schema.columns else name for name in rows.y.names]
-    y = np.array([numbers.get(name, -1) for name in names])[rows.y.codes]
-    if not (strange := [name for name in names if name not in numbers]):
-        return rows, y
-    if card.data.classes == "all" or (y < 0).all():
-        raise InputError(
-            f"{path.name} has the labels {listing(strange)}. Code them as the model's: "
-            f"{listing(card.schema.classes)}."
-        )
-    note = f"{(y < 0).sum():,} rows of other classes ({listing(strange)}) were left out."
-    return rows.keeping(y >= 0, note), y[y >= 0]
+def _metrics(model: SavedModel) -> dict[str, Metric]:
+    """Return the metrics that a study of this model has by default, by their columns' names."""
+    metrics = {
+        name.replace("-", "_"): build(Plugin("metrics", reference("metrics", name)), Metric)
+        for name in usual_metrics(model.card.schema)
+    }
+    if Predictor(model).gives_probabilities():
+        return metrics
+    return {name: metric for name, metric in metrics.items() if not metric.needs_probabilities}
+
+
+def curve_points(model: SavedModel, rows: Sample) -> pd.DataFrame:
+    """Return rows like those of curves.csv. As there, no bin is about a few people."""
+    metrics, units, curves = _metrics(model), float(rows.sizes[0]), {}
+    if len(rows.schema.classes) == 2 and metrics and units >= FEWEST_PEOPLE:
+        means = means_of(metrics["auc"], rows)
+        merged = moved(means, targets_for([units * means["counts"].sum(axis=0)], FEWEST_PEOPLE))
+        curves = {name: metric.curve(merged) for name, metric in metrics.items()}
+        if "calibration_slope" in metrics:
+            curves[NET_BENEFIT] = net_benefit(merged["counts"])
+    labels = {"run": 0, "client": "", "unseen": True}
+    return pd.DataFrame(
+        labels | {"metric": name, "point": at, "x": x, "y": y, "weight": weight}
+        for name, curve in curves.items()
+        if curve is not None
+        for at, (x, y, weight) in enumerate(curve.T)
+    )
 
 
 def _squared_error(squares: Array, width: float | None) -> dict[str, Any]:

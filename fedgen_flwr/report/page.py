@@ -16,10 +16,12 @@ from fedgen_flwr.analysis.breakdowns import by_class, decision_curve
 from fedgen_flwr.analysis.claims import chosen_setting
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients, importance
-from fedgen_flwr.report import by_name, figures, paper, template
+from fedgen_flwr.report import by_name, evaluation, figures, paper, template
 from fedgen_flwr.report.amounts import Amounts
+from fedgen_flwr.report.console import Block
+from fedgen_flwr.report.curves import curves
 from fedgen_flwr.report.picture import STYLE, Picture
-from fedgen_flwr.report.sections import sections
+from fedgen_flwr.report.sections import Section, sections
 from fedgen_flwr.report.sites_plot import sites_plot
 from fedgen_flwr.results.files import to_csv, write_atomically
 from fedgen_flwr.results.summary import Headline
@@ -46,6 +48,31 @@ def write_report(results: StoredStudy, headline: Headline, target: float | None)
     page = _templates.get_template("page").render(content, name=folder.name)
     write_atomically(folder / "report.html", page.encode())
     return folder / "report.html"
+
+
+def write_evaluation(path: Path, title: str, found: dict[str, Any], points: pd.DataFrame) -> None:
+    """Write the page of `fedgen evaluate`, with the curves of these `points`."""
+    with matplotlib.rc_context(STYLE):
+        drawn = curves(points, "", classes=2) if len(points) else ()
+        pictures = {picture.name: picture.show(None) for picture in drawn}
+    answer, *context = evaluation.sentences(found)
+    questions = [
+        Section("How good is the model here?", [evaluation.metrics_block(found)]),
+        Section("Can its probabilities be believed?", [pictures.get("calibration")]),
+        Section("Is it worth acting on?", [pictures.get("decision-curve")]),
+        Section("What data were read?", [Block(lines=found["notes"])]),
+    ]
+    page = _templates.get_template("page").render(
+        name=path.stem,
+        question=title,
+        answer=answer,
+        context=" ".join(context),
+        lead=pictures.get("roc"),
+        points=[],
+        sections=[section for section in questions if section.parts],
+        configuration="",
+    )
+    write_atomically(path, page.encode())
 
 
 def warm_up() -> None:

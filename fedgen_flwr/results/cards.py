@@ -50,6 +50,7 @@ class ModelCard:
         findings: The entries of the server's last state that the algorithm `stores`, flattened.
         lacks_own_layers: Whether clients kept some layers, which it has untrained.
         privacy: None unless it has an ε.
+        recalibrated_on: A hash of each table to which its intercept was refitted after its study.
     """
 
     data: DataSpec
@@ -66,6 +67,7 @@ class ModelCard:
     findings: dict[str, list[float]] = field(default_factory=dict)
     privacy: Privacy | None = None
     lacks_own_layers: bool = False
+    recalibrated_on: tuple[str, ...] = ()
 
     def picked_among(self, candidates: int) -> "ModelCard":
         """Return the card of a model that was chosen among so many runs of its own study."""

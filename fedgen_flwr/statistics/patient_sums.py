@@ -20,8 +20,8 @@ class PatientSums(Statistic):
     """Sums over all rows, each times the array of its name that the server has `given`.
 
     - 'spread': the rows of a `cells.Spread`.
-    - 'counts' [3, groups, fields, entries]: the `cells.Counts` of the table's rows, of those by which
-      they differ from the trained rows, and of those that are held out.
+    - 'counts' [3, groups, fields, entries]: the `cells.Counts` of the table's rows, of those by
+      which they differ from the trained rows, and of those that are held out.
     - 'moments' [groups, 2, inputs and the label]: the sums of the values and of their squares, each
       less its centre.
     """
