@@ -11,6 +11,7 @@ from clients.protocol import wire
 from strategies import secure_sums
 
 SITES = ("north", "south", "west")
+FOUR = ("east", *SITES)
 AT_SITES = {"sites": ",".join(SITES), "label_column": "ill", "report": False}
 SAFE = {
     "columns": "all",

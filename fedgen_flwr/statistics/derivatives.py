@@ -100,7 +100,7 @@ def outputs_of(x: Array, coefficients: Array) -> Array:
 class Derivatives(Statistic):
     """The total of `SiteRows.derivatives`, and how many 'sites' have enough of both classes.
 
-    Under the cell rule, 'counts' has the people in each cell, of whom a site counts up to `least`.
+    Under the cell rule, 'cells' has the people in each cell, of whom a site counts up to `least`.
     """
 
     least: int = 0
@@ -116,6 +116,6 @@ class Derivatives(Statistic):
         for _, site in sites_in(rows):
             own = site.derivatives() | {"sites": np.array(float(site.has_both_classes))}
             if self.least > 1:
-                own["counts"] = np.minimum(site.cell_counts(), self.least)
+                own["cells"] = np.minimum(site.cell_counts(), self.least)
             add_to(sums, own)
         return sums

@@ -97,9 +97,9 @@ class LeftOut(Statistic):
         given = {name: needed[name] for name in ("gradient", "hessian", "curvature", "sites")}
         if needed["sites"] < FEWEST_SITES:  # the total of the figures would be about too few
             return {"sites": needed["sites"]}
-        if "counts" not in needed:
+        if "cells" not in needed:
             return given
-        counts = Counts(*needed["counts"])
+        counts = Counts(*needed["cells"])
         # A site may fill several cells of one column, so these counts cannot be added.
         apart = counts._replace(first_non_zero=np.zeros_like(counts.known))
         held = np.array(inputs_to_leave_out(apart, schema, 2 * self.least), int)
@@ -109,7 +109,7 @@ class LeftOut(Statistic):
             "gradient": given["gradient"] * is_free,
             "hessian": given["hessian"] * np.outer(is_free, is_free),
             "is_free": is_free,
-            "is_scarce": is_small(needed["counts"], 2 * self.least),
+            "is_scarce": is_small(needed["cells"], 2 * self.least),
         }
 
     def by_client(self, rows: Sample) -> Arrays:
@@ -190,9 +190,10 @@ def _without(site: SiteRows, given: Arrays) -> tuple[Array, float]:
     gradient = (given["gradient"] - own["gradient"])[free]
     hessian = (given["hessian"] - own["hessian"])[np.ix_(free, free)]
     curvature = float(given["curvature"] - own["curvature"])
-    # A weight that only this site determines goes to 0, as in the fit of least norm.
-    is_weight = free % coefficients.shape[1] < host.run.task.inputs
-    ridge = _RIDGE * curvature * np.where(is_weight, 1, 1e-3)
+    # A weight that only this site determines goes to 0, as in the fit of least norm. So does the
+    # sum of several classes' intercepts, which no row determines.
+    is_shrunk = (free % coefficients.shape[1] < host.run.task.inputs) | (len(coefficients) > 1)
+    ridge = _RIDGE * curvature * is_shrunk
     start = coefficients.ravel()[free]
     step = np.linalg.solve(hessian + np.diag(ridge), gradient + ridge * start)
     np.put(coefficients, free, start - step)

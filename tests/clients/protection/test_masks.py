@@ -132,9 +132,9 @@ def test_one_reply_and_two_look_random_and_no_stream_is_used_twice(sites, monkey
     assert looks_random(north.words)
     assert looks_random(two := fixed_point.add(north.words, south.words))
     assert not looks_random(fixed_point.add(two, west.words))
-    # Two studies of seven exchanges among three pairs; each stream is known to its own pair alone.
+    # Two studies of ten exchanges among three pairs; each stream is known to its own pair alone.
     uses = pd.Series([stream[:2].tobytes() for stream in streams]).value_counts()
-    assert (len(uses), set(uses)) == (2 * 7 * 3, {2})
+    assert (len(uses), set(uses)) == (2 * 10 * 3, {2})
     assert north.plain.by_client.keys() == {"job", "rows"}
 
 
@@ -154,7 +154,7 @@ def differently_rounded(monkeypatch, times):
 
 def test_a_site_masks_no_second_plaintext_under_an_identifier(sites, monkeypatch):
     sites.hold(patients()).study(R=2, features=20)
-    request, reply = masked_replies(sites)[6]
+    request, reply = masked_replies(sites)[15]
     np.testing.assert_array_equal(sites.hold(patients()).ask_north(request).words, reply.words)
     differently_rounded(monkeypatch, 2)
     assert sites.ask_north(request) == MaskIsUsed()
@@ -163,8 +163,8 @@ def test_a_site_masks_no_second_plaintext_under_an_identifier(sites, monkeypatch
 
 def test_the_server_then_repeats_the_exchange_everywhere(sites, monkeypatch):
     expected = sites.hold(patients()).study(R=2, features=20)
-    used = masked_replies(sites)[6][0].masking.identifier
-    identifiers = iter(["counts", "scaling", used, *"abcd"])
+    used = masked_replies(sites)[15][0].masking.identifier
+    identifiers = iter(["counts", "scaling", "the", "table's", "three", used, *"abcd"])
     monkeypatch.setattr(secure_sums, "new_identifier", lambda: next(identifiers))
     differently_rounded(monkeypatch, 1)
     np.testing.assert_allclose(models(sites.study(R=2, features=20)), models(expected), atol=1e-6)
@@ -173,7 +173,7 @@ def test_the_server_then_repeats_the_exchange_everywhere(sites, monkeypatch):
 
 def test_masks_that_do_not_cancel_are_noticed(sites):
     sites.hold(patients()).study(R=2, features=20)
-    (request, north), (_, south), (_, west) = masked_replies(sites)[6:9]
+    (request, north), (_, south), (_, west) = masked_replies(sites)[15:18]
     assert secure_sums.total([north, south, west])
     other = sites.ask_north(replace(request, masking=Masking("another", "north")))
     with pytest.raises(RunError, match="did not cancel"):

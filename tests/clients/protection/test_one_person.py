@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from fedgen_flwr import InputError
 from tests.support import HOSPITALS, patients, run
-from tests.wards import totals_heard
+from tests.wards import FOUR, totals_heard
 
 COMBINATIONS = int(os.environ.get("FEDGEN_COMBINATIONS", 12))
 SEEDS = [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, COMBINATIONS))]
@@ -23,7 +23,7 @@ LOAD, MARKER = 987.654321, 41.234567
 
 def planted(rng):
     """Return a table, the person's number of rows, and the column that the policy groups by."""
-    table = patients((230, 200, 170), seed=rng.integers(1000)).assign(load=np.nan, implant=0)
+    table = patients((190, 170, 140, 120), seed=rng.integers(1000)).assign(load=np.nan, implant=0)
     table = table.assign(patient_id=table.index, name="name " + table.index.astype(str))
     secrets = {"name": "Zebedee", "pain": "bombay", "load": LOAD, "marker": MARKER, "implant": 1}
     table.loc[at := rng.integers(len(table)), [*secrets, "ill"]] = [*secrets.values(), "no"]
@@ -111,11 +111,14 @@ def test_nothing_that_the_server_gets_holds_the_person(sites, seed):
     keys = random_keys(rng, seed) | {"drop_columns": "patient_id"}
     if keys.get("model") == "trees":  # whose cells are no secret to a server that may train them
         keys["model"] = "logistic"
+    keys["sites"], policy = ",".join(FOUR), {"secure_sums": FOUR}
     try:
-        results = sites.hold(table, {"group_column": group}).study(**keys, group_column=group)
+        results = sites.hold(table, policy | {"group_column": group}).study(
+            **keys, group_column=group
+        )
     except InputError as refusal:  # six rows can be enough for a site to notice the identifier
         assert "several rows for one person" in str(refusal)  # noqa: PT017
-        sites.hold(table, {"group_column": "patient_id"})
+        sites.hold(table, policy | {"group_column": "patient_id"})
         results = sites.study(**keys, group_column="patient_id")
     assert_the_folder_is_clean(results, rows)
     assert [text for text in TEXTS if text in sites.heard.bytes.lower()] == []

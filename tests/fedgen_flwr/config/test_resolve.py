@@ -143,7 +143,7 @@ REFUSALS = [
     ("table", "time-column=t partition=dirichlet n=20", "does not go with partition"),
     ("table", "time-column=t held-out=checkpoint", "rows that follow time"),
     ("table", "group-column=a schedule=steps steps=20", "draws single rows"),
-    ("table", "held-out=0 trials=2", "nothing is measured on new rows"),
+    ("table", "held-out=0 trials=2", "fitted on every row of its clients"),
     ("three sites", "model=effects K=2", "fits the rows of every site"),
     ("table", "held-out=0 partition=iid K=3", "equal clients"),
     ("images", "secure-sums=true unseen=2", "Leave out unseen and"),

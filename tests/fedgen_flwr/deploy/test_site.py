@@ -133,7 +133,7 @@ def test_a_damaged_line_of_the_log_hides_no_other(folders):
     on_grid(grid, **AT_SITES, model="logistic")
     log = command("deploy", "log", "--folder", folders[0].folder).out
     assert "1 lines of the log are damaged" in log
-    assert "Requests from the server: 60," in log
+    assert "Requests from the server: 63," in log
 
 
 def test_a_folder_without_a_policy_is_refused_with_the_command_that_writes_one(folders):

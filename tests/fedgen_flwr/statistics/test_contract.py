@@ -34,6 +34,8 @@ STUDIES = {
 UNMASKED = {
     "groups": {"dataset": TABLE, **HOSPITALS, "group_column": "visit", "model": "logistic"}
     | {"unseen": 1, "min_count": 5, "metrics": f"auc,brier,{EXAMPLE}"},
+    "sites": {"dataset": TABLE.drop(columns="visit"), **HOSPITALS, "model": "logistic"}
+    | {"R": 2, "baselines": False},
     "split": SMALL | {"classes": "all", "partition": "dirichlet-split", "n": "auto", "R": 1},
 }
 
@@ -72,7 +74,8 @@ def test_split_equals_pooled(compared, tmp_path):
         rows = pd.DataFrame({"x": rng.normal(size=90), "label": rng.integers(2, size=90)})
         rows.to_csv(tmp_path / f"{split}.csv", index=False)
     with_test_split = {"dataset": tmp_path, "population": "test", "K": 2, "R": 2, "features": 0}
-    for keys in (*STUDIES.values(), *UNMASKED.values(), with_test_split):
+    masked_sites = UNMASKED["sites"] | {"secure_sums": True, "R": 1, "metrics": ""}
+    for keys in (*STUDIES.values(), *UNMASKED.values(), with_test_split, masked_sites):
         run(**keys, nodes=1)
     built_in = {file.name.replace("_", " ") for file in pkgutil.iter_modules(statistics.__path__)}
     metrics = {name.replace("-", "_") for name in BUILT_IN["metrics"]}

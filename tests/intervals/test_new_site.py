@@ -1,0 +1,58 @@
+"""How often the range for one new site covers its true figures, through the real pipeline.
+
+`make test-coverage` prints the table of docs/new-sites.md. By default a few studies run.
+"""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from tests.intervals.test_coverage import COUNT
+from tests.intervals.worlds import FRESH_ROWS, World, outputs_of, true_figures
+from tests.support import run
+
+LEAST, NEW_SITES = 0.93, 10
+METHODS = {
+    "refit": {"unseen": "each", "held_out": 0},
+    "one step": {},
+    "one step, default policy": {"min_count": 5, "secure_sums": True},
+}
+
+
+def differing_sites(rng, count):
+    """Return each site's level, and the factor of its signal, which moves its AUC."""
+    return np.column_stack([rng.normal(-0.5, 0.6, count), rng.lognormal(0, 0.3, count)])
+
+
+def covered(rng, K, method):
+    """Yield, for each measure and each of several new sites, whether one study's range holds."""
+    world = World(tuple(rng.lognormal(5.4, 0.6, K).clip(80, 1000).astype(int)))
+    keys = {"dataset": world.table(rng, differing_sites(rng, K)), "model": "logistic"}
+    keys |= {"label_column": "y", "client_column": "site", "baselines": False}
+    results = run(**keys, **METHODS[method])
+    model = (run(**keys, held_out=0) if method == "refit" else results).model()
+    ranges = results.new_site().dropna(subset="low")
+    for site in differing_sites(rng, NEW_SITES):
+        x, _, expected = world.rows(rng, np.tile(site, (FRESH_ROWS, 1)))
+        truth = true_figures(outputs_of(model, x), expected, np.ones(FRESH_ROWS))
+        for one in ranges.itertuples():
+            yield one.measure, one.low <= truth[one.measure] <= one.high
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("K", [4, 6, 10, 20] if COUNT >= 300 else [5])
+def test_the_range_covers_a_new_sites_true_figures(K, method, out):
+    found, studies = [], COUNT if COUNT >= 300 else 4
+    for seed in range(studies):
+        found += [(seed, *pair) for pair in covered(np.random.default_rng([K, seed]), K, method)]
+        shutil.rmtree(out)
+    table = pd.DataFrame(found, columns=["seed", "measure", "covers"])
+    coverage, given = table.groupby("measure")["covers"].mean(), table["seed"].nunique() / studies
+    print(f"{method}, {K} sites: a range in {given:.0%}; {coverage.round(3).to_dict()}")
+    assert given >= 0.5
+    least = LEAST if COUNT >= 300 else stats.binom.ppf(1e-3, studies, LEAST) / studies
+    assert coverage[["risk", "auc"]].min() >= least
