@@ -58,6 +58,7 @@ def no_waiting_for_the_disk():
         connection = connect(*arguments, **options)
         with contextlib.suppress(sqlite3.DatabaseError):  # a damaged file is for the site to report
             connection.execute("PRAGMA synchronous = OFF")
+            connection.execute("PRAGMA journal_mode = MEMORY")
         return connection
 
     with pytest.MonkeyPatch.context() as patch:

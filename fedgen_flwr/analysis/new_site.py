@@ -42,7 +42,7 @@ def new_site(results: StoredStudy) -> pd.DataFrame:
 
 def ranges(results: StoredStudy, runs: pd.DataFrame) -> list[dict[str, Any]]:
     """Return a record for each measure over one setting's runs; none if no sites are named."""
-    clients, method = _clients_and_method(results, runs)
+    clients, method = _sites_and_method(results, runs)
     if not method:
         return []
     runs, has_classes, found = runs[runs["status"] != "diverged"], results.summary["classes"], []
@@ -63,7 +63,7 @@ def ranges(results: StoredStudy, runs: pd.DataFrame) -> list[dict[str, Any]]:
         if is_too_far:
             record["withheld"] = TOO_FAR
         elif not sites >= FEWEST_SITES:
-            is_possible = method == REFIT and clients["client"].nunique() >= FEWEST_SITES
+            is_possible = method == REFIT and results.clients["client"].nunique() >= FEWEST_SITES
             record["withheld"] = NOT_LEFT_OUT if is_possible else FEW_SITES
         else:
             half = t_quantile(int(sites), 0.025) * math.sqrt(variance * (1 + 1 / sites))
@@ -74,32 +74,31 @@ def ranges(results: StoredStudy, runs: pd.DataFrame) -> list[dict[str, Any]]:
     return found
 
 
-def _clients_and_method(results: StoredStudy, runs: pd.DataFrame) -> tuple[pd.DataFrame, str]:
-    """Return these runs' rows of clients.csv, and the method; no method if they are no sites."""
+def _sites_and_method(results: StoredStudy, runs: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+    """Return the rows of clients.csv of the sites that were left out, and the method or ''."""
     clients, is_made = results.clients, results.config.get("client-column") == MADE_CLIENTS
     if results.foreign or is_made or "guess_risk" not in clients:
         return clients, ""
     clients = clients[clients["run"].isin(runs["run"])]
-    are_enough = clients.query("role == 'unseen'")["client"].nunique() >= FEWEST_SITES
-    has_steps = runs.filter(["left_out_too_far"]).count().any()
-    return clients, ONE_STEP if has_steps and not are_enough else REFIT
+    unseen = clients[clients["role"] == "unseen"]
+    has_steps = "left_out_too_far" in runs and runs["left_out_too_far"].count()
+    if has_steps and unseen["client"].nunique() < FEWEST_SITES:
+        return clients, ONE_STEP
+    return unseen, REFIT
 
 
-def _on_scale(clients: pd.DataFrame, measure: str, scale: Scale) -> "pd.Series[float]":
+def _on_scale(unseen: pd.DataFrame, measure: str, scale: Scale) -> "pd.Series[float]":
     """Return each unseen client's figure on a scale, as its mean over the trials."""
-    unseen = clients.query("role == 'unseen'")
     values, units = unseen.reindex(columns=[measure, "held_out_rows"]).to_numpy(float).T
     return pd.Series(scale.onto(values, units), unseen["client"]).dropna().groupby(level=0).mean()
 
 
 def sites_left_out(results: StoredStudy, runs: pd.DataFrame) -> list[dict[str, Any]]:
     """Return a record for each site that a range rests on, unless they are many or masked."""
-    clients, method = _clients_and_method(results, runs)
+    clients, method = _sites_and_method(results, runs)
     prefix = "left_out_" if method == ONE_STEP else ""
     if not method or f"{prefix}risk" not in clients:
         return []
-    if method == REFIT:
-        clients = clients.query("role == 'unseen'")
     sites = clients.dropna(subset=f"{prefix}risk").groupby("client")
     limits = {name: metric.limits for name, metric in METRICS.items() if prefix + name in clients}
     limits = {"risk": (0, results.target.highest_risk)} | limits

@@ -21,6 +21,7 @@ import safetensors.numpy
 import tomli_w
 from filelock import FileLock, Timeout
 from pyarrow import ArrowException
+from pyarrow.parquet import ParquetFile
 from pydantic_core import to_json
 from safetensors import SafetensorError, safe_open
 
@@ -231,7 +232,7 @@ class Folder:
                 part = Part(
                     runs=tuple(tensors["runs"].tolist()),
                     tables={
-                        name.removeprefix("table/"): pd.read_parquet(io.BytesIO(blob.tobytes()))
+                        name.removeprefix("table/"): _table_in(blob)
                         for name, blob in tensors.items()
                         if name.startswith("table/")
                     },
@@ -267,7 +268,7 @@ class Folder:
         for path in self._parts():
             with _opened(path) as file:
                 if f"table/{name}" in set(file.keys()):
-                    piece = pd.read_parquet(io.BytesIO(file.get_tensor(f"table/{name}").tobytes()))
+                    piece = _table_in(file.get_tensor(f"table/{name}"))
                     pieces.append(migrate.table(name, piece, self.path))
         if not pieces:
             return pd.DataFrame(columns=_NO_CERTIFICATES if name == "certificates" else [])
@@ -304,6 +305,12 @@ class Folder:
 def labelled(labels: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
     """Put each run's keys before its rows. A key that is named like a column gets a suffix."""
     return labels.merge(table, on="run", suffixes=("_key", ""))
+
+
+def _table_in(blob: Array) -> pd.DataFrame:
+    """Read a stored table. On a small one, `pd.read_parquet` takes twice as long."""
+    table: pd.DataFrame = ParquetFile(io.BytesIO(blob.tobytes())).read().to_pandas()
+    return table
 
 
 def _to_store(keys: Keys) -> dict[str, Any]:

@@ -186,16 +186,21 @@ def test_four_hospitals_as_supernodes_equal_the_simulation(tools, real_data, tmp
         "missing": "chol=0",
         "model": "logistic",
         "baselines": False,
-        "report": False,
     }
     with Federation(tmp_path, files) as hospitals:
+        for policy in hospitals.folder.glob("sites/*/policy.toml"):  # as `deploy init` wrote it
+            policy.write_text(re.sub(r"(models|splits) = true", r"\1 = false", policy.read_text()))
         hospitals.finish(hospitals.study("heart", **keys))
         real = fedgen_flwr.load(hospitals.results("heart"))
-    np.testing.assert_allclose(
-        models(real),
-        models(run(dataset=table, client_column="site", min_count=5, secure_sums=True, **keys)),
-        atol=1e-5,
-    )
+    simulated = run(dataset=table, client_column="site", min_count=5, secure_sums=True, **keys)
+    np.testing.assert_allclose(models(real), models(simulated), atol=1e-5)
+    assert real.new_site()["low"].count() == 4
+    assert real.patients["value"].count() > 60
+    pd.testing.assert_frame_equal(real.new_site(), simulated.new_site(), atol=0.1)
+    pd.testing.assert_frame_equal(real.patients, simulated.patients)
+    pd.testing.assert_frame_equal(real.decision_curve(), simulated.decision_curve(), atol=1e-6)
+    page = (real.path / "report.html").read_text()
+    assert all(part in page for part in ("At one new site", "Decision curve", "<td>people</td>"))
 
 
 PROBE = """

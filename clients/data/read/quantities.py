@@ -81,6 +81,8 @@ class Texts:
         def mostly(pattern: str) -> bool:
             return 2 * matches(sample, pattern).sum() > len(sample)
 
+        if not mostly(r"\d"):  # plain words, and the patterns below are slow to compile
+            return None
         try:
             if mostly(_LIKE_DATE):
                 return self.as_days()
