@@ -12,6 +12,7 @@ from clients.learners.base import are_true, with_first_class
 from clients.learners.encoders import Standardise
 from clients.protocol.arrays import Array, Arrays, add_to
 from clients.protocol.cells import FEWEST_PEOPLE
+from clients.protocol.codec import digest_of
 from clients.protocol.statistic import Host, Reveals, Sample, Statistic
 from fedgen_flwr.algorithms.newton import hessian_of, places_of
 
@@ -61,7 +62,8 @@ class SiteRows:
         gradient = ((p - are_true(labels, len(coefficients))).T * shares @ x).ravel()
         if host.min_count > 1:
             # Two cells can share one patient, whose p (1 - p) would be their entry of the Hessian.
-            shares *= secret_generator(np.append(x, coefficients)).uniform(0.5, 1.5, len(x))
+            setting = np.frombuffer(digest_of(host.run.training, host.run.rounds), np.uint8)
+            shares *= secret_generator(np.append(x, setting)).uniform(0.5, 1.5, len(x))
         return {
             "gradient": gradient + decay * coefficients.ravel(),
             "hessian": hessian_of(x, p, shares) + np.diag(decay),

@@ -196,7 +196,7 @@ def test_four_hospitals_as_supernodes_equal_the_simulation(tools, real_data, tmp
     np.testing.assert_allclose(models(real), models(simulated), atol=1e-5)
     assert real.new_site()["low"].count() == 4
     assert real.patients["value"].count() > 60
-    pd.testing.assert_frame_equal(real.new_site(), simulated.new_site(), atol=0.1)
+    pd.testing.assert_frame_equal(real.new_site(), simulated.new_site(), atol=1e-6)
     pd.testing.assert_frame_equal(real.patients, simulated.patients)
     pd.testing.assert_frame_equal(real.decision_curve(), simulated.decision_curve(), atol=1e-6)
     page = (real.path / "report.html").read_text()

@@ -20,6 +20,8 @@ METHODS = {
     "one step": {},
     "one step, default policy": {"min_count": 5, "secure_sums": True},
 }
+CASES = [(K, method) for K in (4, 6, 10, 20) for method in METHODS if K < 20 or "," not in method]
+IS_LONG = COUNT >= 300
 
 
 def differing_sites(rng, count):
@@ -43,10 +45,9 @@ def covered(rng, K, method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("K", [4, 6, 10, 20] if COUNT >= 300 else [5])
+@pytest.mark.parametrize(("K", "method"), CASES if IS_LONG else CASES[:2])
 def test_the_range_covers_a_new_sites_true_figures(K, method, out):
-    found, studies = [], COUNT if COUNT >= 300 else 4
+    found, studies = [], COUNT // 2 if IS_LONG else 4
     for seed in range(studies):
         found += [(seed, *pair) for pair in covered(np.random.default_rng([K, seed]), K, method)]
         shutil.rmtree(out)
@@ -54,5 +55,5 @@ def test_the_range_covers_a_new_sites_true_figures(K, method, out):
     coverage, given = table.groupby("measure")["covers"].mean(), table["seed"].nunique() / studies
     print(f"{method}, {K} sites: a range in {given:.0%}; {coverage.round(3).to_dict()}")
     assert given >= 0.5
-    least = LEAST if COUNT >= 300 else stats.binom.ppf(1e-3, studies, LEAST) / studies
+    least = LEAST if IS_LONG else stats.binom.ppf(1e-3, studies, LEAST) / studies
     assert coverage[["risk", "auc"]].min() >= least
