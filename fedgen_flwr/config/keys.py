@@ -157,7 +157,7 @@ class _Clients(_Group):
     a ResNet or your own model. A whole number is the most rows that the K clients hold out in all.
     `plan` chooses the share that makes the certificate small. `checkpoint` trains on every row, and
     certifies an earlier round's model on the later shards. Both use no more rows than n. With 0,
-    one model is fitted on every row, and has no risk on new rows."""
+    a model is fitted on every row, and has no risk on new rows but those of `unseen=each`."""
     unseen: Whole | Inside | Literal["each"] = Partition.unseen
     """Clients kept out of training, beside the K: a count, a share of all clients, or `each` to
     leave out every named client in turn."""

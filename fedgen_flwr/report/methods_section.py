@@ -8,6 +8,7 @@ import pandas as pd
 
 from clients.protocol.errors import listing
 from fedgen_flwr.analysis.claims import is_picked_without_noise, scope_of
+from fedgen_flwr.analysis.new_site import ONE_STEP
 from fedgen_flwr.analysis.statistics import label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.claims import guarantees, not_covered, rounded_up
@@ -51,7 +52,7 @@ def methods_section(results: StoredStudy, headline: Headline) -> list[str]:
         sentences += headline["warnings"]
     else:
         sentences += [f"The model is {trained_model(results, row)}.", *_training(results, row)]
-        sentences += _measuring(results, row)
+        sentences += [*_measuring(results, row), *_leaving_out(results, headline)]
     text = " ".join(sentences + guarantees(results, row))
     cited = [reference for key, reference in _REFERENCES.items() if key in text]
     return [text, f"The FedGen developers, FedGen, version {version}. Software.", *cited]
@@ -106,7 +107,7 @@ def _training(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]:
 
 def _measuring(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]:
     if results.holds_nothing_out:
-        yield "No row was held out."
+        yield "No row of a client that trained was held out."
         return
     unit = "groups" if results.config.get("group-column") else "rows"
     trials = results.runs["trial"].nunique()
@@ -130,3 +131,19 @@ def _measuring(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]:
         )
     elif trials > 1:
         yield "They have 95% Student intervals."
+
+
+def _leaving_out(results: StoredStudy, headline: Headline) -> Iterator[str]:
+    ranges = headline.get("new_site", ())
+    if not ranges or ranges[0]["withheld"]:
+        return
+    sites, is_approximate = ranges[0]["sites"], ranges[0]["method"] == ONE_STEP
+    how = (
+        ", approximated by one Newton step" if is_approximate and results.summary["classes"] else ""
+    )
+    yield f"Each of {sites} sites was scored by the model that is trained without it{how}."
+    yield (
+        "The range for one new site is a 95% prediction interval from those sites' mean and "
+        "deviation, by Student's t, on the logit scale for shares and the AUC, and on the "
+        "logarithmic one for ratios and squared errors."
+    )

@@ -15,8 +15,8 @@ from fedgen_flwr.statistics.left_out import MEASURES
 _APPROXIMATE = "Each site found that model by one Newton step, so it is an approximation."
 _REFIT_INSTEAD = "To train a model without each site in turn, set unseen=each."
 _NOT_UNDER_MASKS = (
-    "Secure sums allow no model without a site, and only an exact logistic or linear regression "
-    "can do without one."
+    "Secure sums need every site in every total, so with them only an exact logistic or linear "
+    "regression has such a range."
 )
 
 

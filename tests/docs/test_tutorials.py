@@ -68,7 +68,7 @@ def test_the_check_notices_a_word_more_or_less():
 
 @pytest.mark.parametrize("name", ["rounds", "tutorial", "methods", "effects"])
 @pytest.mark.slow
-def test_a_tutorial_runs_in_an_empty_folder(name, tmp_path, monkeypatch, request):
+def test_a_tutorial_runs_in_an_empty_folder(name, tmp_path, monkeypatch, request, out):
     if name == "methods":
         monkeypatch.setenv("FEDGEN_DATA_DIR", str(request.getfixturevalue("real_data")))
     page, printed = (ROOT / f"docs/{name}.md").read_text("utf-8"), ""
@@ -82,6 +82,9 @@ def test_a_tutorial_runs_in_an_empty_folder(name, tmp_path, monkeypatch, request
     assert shown.count("\n") > 5
     assert not_printed(shown, printed.splitlines()) == []
     if name == "tutorial":
+        report = (out / "hospitals/report.html").read_text("utf-8")
+        for row in re.findall(r"(?m)^\| (\w.*) \|$", page):
+            assert f"<td>{row.replace(' | ', '</td><td>')}</td>" in report
         both = page + (ROOT / "docs/models.md").read_text("utf-8")
         for code in re.findall(r"```python\n(.*?)```", both, re.DOTALL):
             exec(code, {})

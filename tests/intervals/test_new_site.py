@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from fedgen_flwr.statistics.left_out import LONGEST_STEP
 from tests.intervals.test_coverage import COUNT
 from tests.intervals.worlds import FRESH_ROWS, World, outputs_of, true_figures
 from tests.support import run
@@ -57,3 +58,25 @@ def test_the_range_covers_a_new_sites_true_figures(K, method, out):
     assert given >= 0.5
     least = LEAST if IS_LONG else stats.binom.ppf(1e-3, studies, LEAST) / studies
     assert coverage[["risk", "auc"]].min() >= least
+
+
+def beside_the_refit(rng):
+    """Return four sites' steps, and how far their figures then are from those of a refit."""
+    world = World(tuple(rng.lognormal(5.4, 0.9, 4).clip(80, 2000).astype(int)))
+    sites = np.column_stack([rng.normal(-0.5, 1.5, 4), rng.lognormal(0, 0.5, 4)])
+    keys = {"dataset": world.table(rng, sites), "model": "logistic", "held_out": 0}
+    keys |= {"label_column": "y", "client_column": "site"}
+    stepped = run(**keys).clients.set_index("client")
+    refit = run(**keys, unseen="each").clients.query("role == 'unseen'").set_index("client")
+    gaps = {name: (stepped[f"left_out_{name}"] - refit[name]).abs() for name in ("risk", "auc")}
+    ratio = stepped["left_out_observed_over_expected"] / refit["observed_over_expected"]
+    return pd.DataFrame(gaps).assign(ratio=(ratio - 1).abs(), step=stepped["left_out_step"])
+
+
+@pytest.mark.slow
+def test_a_trusted_step_is_near_the_refit():
+    studies = range(COUNT // 2 if IS_LONG else 3)
+    table = pd.concat(beside_the_refit(np.random.default_rng(seed)) for seed in studies).dropna()
+    by_trust = table.groupby(table["step"] <= LONGEST_STEP)
+    print(by_trust.size(), by_trust.quantile(0.95), by_trust.max(), sep="\n")
+    assert (by_trust.quantile(0.95).loc[True, ["risk", "auc", "ratio"]] < [0.02, 0.005, 0.1]).all()
