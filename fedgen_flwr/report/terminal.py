@@ -95,8 +95,9 @@ def print_forecast(forecast: dict[str, Any]) -> None:
     echo(*forecast["notes"])
     count = forecast["extra_runs"]
     extra = f" and {count:,} more for comparison" if count else ""
+    runs = "1 run" if forecast["runs"] == 1 else f"{forecast['runs']:,} runs"
     lines = [
-        f"The study has {forecast['runs']:,} runs{extra}, in {forecast['exchanges']:,} exchanges "
+        f"The study has {runs}{extra}, in {forecast['exchanges']:,} exchanges "
         "of messages. The megabytes are one run's traffic.",
         f"Training and scoring would take about {duration(forecast['training_seconds'])} on one "
         "node, going by a timed sample. Starting, reading the rows and the report come on top.",
