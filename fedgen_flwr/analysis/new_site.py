@@ -53,7 +53,6 @@ def ranges(results: StoredStudy, runs: pd.DataFrame) -> list[dict[str, Any]]:
         if method == ONE_STEP:
             names = [f"left_out_{measure}_{part}" for part in ("sites", "mean", "variance")]
             by_run = runs.reindex(columns=names)
-            by_run = by_run[by_run[names[0]] >= FEWEST_SITES]
             sites, (mean, variance) = by_run[names[0]].min(), by_run[names[1:]].mean()
         else:
             values = _on_scale(clients, measure, scale)

@@ -48,8 +48,8 @@ def resolve(
         raise InputError(f"{sgd_keys[0]} has no meaning for {way}. {remedy}.")
     if len(configs) > 1 and any(config.holds_nothing_out for config in configs):
         raise InputError(
-            "held-out=0 and model=effects fit every row, and have no risk to compare settings by. "
-            "Give each key one value."
+            "held-out=0 and model=effects fit every row, and settings are compared on held-out "
+            "rows. Give each key one value."
         )
     needs_masks = any(config.family.needs_secure_sums for config in configs)
     clients = Membership(configs, data)

@@ -27,8 +27,8 @@ from fedgen_flwr.model.trained_rows import (
 from fedgen_flwr.results.cards import ModelCard
 
 _RECALIBRATED = (
-    "The model's intercept was refitted to other rows, and FedGen cannot check that none of these "
-    "were among them. It has no certificate."
+    "The model's intercept was refitted to a site's rows, and FedGen cannot check that none of "
+    "these were among them. It has no certificate."
 )
 
 

@@ -46,22 +46,25 @@ def _why_none(record: Record, *, is_masked: bool) -> list[str]:
     if record["withheld"] == new_site.TOO_FAR:
         reason = (
             f"{none}. Without one of the sites, the model would change so much that the site "
-            "cannot work that model out by itself. So expect a new site to differ much, too."
+            "cannot work that model out by itself. That happens where sites differ much, or where "
+            "they have few rows for their inputs."
         )
         return [reason] if is_masked else [reason, _REFIT_INSTEAD]
     if record["method"] == new_site.ONE_STEP:
-        return [f"{none}, because fewer than four sites have enough people of both classes."]
+        return [f"{none}, because fewer than four sites have enough people of each class."]
     return [f"{none}, because that takes at least four sites."]
 
 
 def _range(records: list[Record], say: Amounts) -> list[str]:
+    records = [record for record in records if record["measure"] in ("risk", "auc")]
     ranges = {record["measure"]: _figures(record, say)[1] for record in records}
     auc = f" and an AUC of {ranges['auc']}" if "auc" in ranges else ""
+    sites = " to ".join(map(str, sorted({one["sites"] for one in records})))
     return [
         f"At one new site, expect {'an' if say.is_rate() else 'a'} {say.noun} of {ranges['risk']}"
         f"{auc}.",
-        f"That is a 95% range, estimated from {records[0]['sites']} sites that were each scored by "
-        "a model trained without them. It assumes a site like these, and is no guarantee.",
+        f"That is a 95% range, estimated from {sites} sites that were each scored by a model "
+        "trained without them. It assumes a site like these, and is no guarantee.",
     ]
 
 

@@ -27,13 +27,13 @@ class SiteRows:
     units_trained: int
 
     @property
-    def has_both_classes(self) -> bool:
-        """False if the site has too few people of one of two classes to give any figure."""
-        rows = self.rows
-        if len(rows.schema.classes) != 2:
+    def has_each_class(self) -> bool:
+        """False if the site has too few people of some class to give any figure."""
+        rows, classes = self.rows, len(self.rows.schema.classes)
+        if not classes or (classes > 2 and rows.host.min_count <= 1):  # it then has only an error
             return True
         people = cell_sizes(rows.labels, rows.people, np.arange(len(rows.labels)))
-        return len(people) == 2 and people.min() >= max(rows.host.min_count, FEWEST_PEOPLE)
+        return len(people) == classes and people.min() >= max(rows.host.min_count, FEWEST_PEOPLE)
 
     def cell_counts(self) -> Array:
         """Return the `cells.Counts` of the trained rows, in which the label has no say."""
@@ -100,7 +100,7 @@ def outputs_of(x: Array, coefficients: Array) -> Array:
 
 @dataclass(frozen=True)
 class Derivatives(Statistic):
-    """The total of `SiteRows.derivatives`, and how many 'sites' have enough of both classes.
+    """The total of `SiteRows.derivatives`, and how many 'sites' have enough of each class.
 
     Under the cell rule, 'cells' has the people in each cell, of whom a site counts up to `least`.
     """
@@ -108,15 +108,16 @@ class Derivatives(Statistic):
     least: int = 0
     reveals = Reveals.INPUTS
     title = (
-        "the last model's gradient and Hessian, and each cell's people up to min-count. Of the "
-        "total, the sites get the part that is about enough people without any one site"
+        "the last model's gradient and Hessian, each cell's people up to min-count, and whether "
+        "each class has so many. The sites get the part of the total that is about enough people "
+        "without any one site"
     )
     needs_outputs = False
 
     def add_up(self, rows: Sample) -> Arrays:
         sums: Arrays = {}
         for _, site in sites_in(rows):
-            own = site.derivatives() | {"sites": np.array(float(site.has_both_classes))}
+            own = site.derivatives() | {"sites": np.array(float(site.has_each_class))}
             if self.least > 1:
                 own["cells"] = np.minimum(site.cell_counts(), self.least)
             add_to(sums, own)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
+from clients.data.cell_rule import secret_generator
 from clients.protocol.arrays import Array, Arrays, group_means
 from clients.protocol.cells import Counts, inputs_to_leave_out, is_small
 from clients.protocol.data import Schema
@@ -41,8 +42,6 @@ LONGEST_STEP = 0.5
 """One step is trusted if it moves the other sites' log odds by this at most, as a root mean square.
 
 docs/new-sites.md has how far off it is on either side."""
-_ROUNDING = 0.05
-"""Under masks a site rounds its figures, or their total would tell each site's count of errors."""
 _RIDGE = 1e-10
 
 
@@ -62,7 +61,7 @@ class Scale:
     def onto(self, values: Array, units: Array) -> Array:
         """Put figures of so many rows on the scale. A share gets half a row more of either kind."""
         if self.kind == "logit":
-            return np.asarray(special.logit((values * units + 0.5) / (units + 1)))
+            return np.asarray(special.logit((np.clip(values, 0, 1) * units + 0.5) / (units + 1)))
         return np.log(np.where(values > 0, values, np.nan)) if self.kind == "log" else values
 
     def back(self, values: Array) -> Array:
@@ -82,7 +81,7 @@ class LeftOut(Statistic):
     least: int = 0
     reveals = Reveals.INPUTS
     title = (
-        "the error, AUC and calibration here of the model without this site, rounded, and whether "
+        "the error, AUC and calibration here of the model without this site, blurred, and whether "
         "one step was enough to find that model"
     )
     needs_outputs = False
@@ -125,12 +124,11 @@ class LeftOut(Statistic):
         for _, site in sites_in(rows):
             figures = self._figures(site)
             too_far += figures.get("step", 0) > LONGEST_STEP
+            values = _blurred(figures, site.rows) if rows.host.is_masked else figures
             for at, name in enumerate(MEASURES):
-                scale, value = Scale.of(name, has_classes=has_classes), figures.get(name, np.nan)
-                value = float(scale.onto(np.array(value), site.rows.sizes[0]))
+                scale = Scale.of(name, has_classes=has_classes)
+                value = float(scale.onto(np.array(values.get(name, np.nan)), site.rows.sizes[0]))
                 if np.isfinite(value):
-                    if rows.host.is_masked:
-                        value = _ROUNDING * round(value / _ROUNDING)
                     powers[at] += 1, value, value**2
         return {"powers": powers, "too_far": np.array(too_far, float)}
 
@@ -138,9 +136,8 @@ class LeftOut(Statistic):
         sums = totals[RowSet.DEALT].sums
         found = {"left_out_too_far": float(sums["too_far"])}
         for name, (sites, total, squares) in zip(MEASURES, sums["powers"].tolist(), strict=True):
-            if sites > 1:
+            if sites >= FEWEST_SITES:
                 variance = max(squares - total**2 / sites, 0) / (sites - 1)
-                variance += _ROUNDING**2 / 12 if run.is_masked else 0
                 parts = {"sites": sites, "mean": total / sites, "variance": variance}
                 found |= {f"left_out_{name}_{part}": value for part, value in parts.items()}
         return found
@@ -148,10 +145,12 @@ class LeftOut(Statistic):
     def _figures(self, site: SiteRows) -> Figures:
         """Return the figures of the model without a site, and the length of the 'step' to it."""
         rows, given = site.rows, site.rows.host.given.get("left out", {})
-        if "hessian" not in given or not site.has_both_classes:
+        if "hessian" not in given or not site.has_each_class:
             return {}
+        if (inputs := self._as_others_have_it(site, given)) is None:
+            return {"step": np.inf}
         coefficients, step = _without(site, given)
-        x, units = design(self._as_others_have_it(site, given), rows.host), float(rows.sizes[0])
+        x, units = design(inputs, rows.host), float(rows.sizes[0])
         if not rows.schema.classes:
             squares = group_means((x @ coefficients[0] - rows.labels) ** 2, rows.groups)
             risk = float(squares.mean())
@@ -164,22 +163,43 @@ class LeftOut(Statistic):
             figures |= figures_of(METRICS, replace(rows, values=rows.values | {"outputs": outputs}))
         return figures
 
-    def _as_others_have_it(self, site: SiteRows, given: Arrays) -> Array:
-        """Return a site's inputs without those that hardly anyone has elsewhere.
+    def _as_others_have_it(self, site: SiteRows, given: Arrays) -> Array | None:
+        """Return a site's inputs, where those that hardly vary elsewhere have their value there.
 
-        The cell rule would leave those out of a model of the other sites.
+        The cell rule would leave such an input out of a model of the other sites. None means that
+        the site cannot know that value.
         """
-        inputs, schema = np.array(site.rows.inputs), site.rows.schema
+        inputs = np.array(site.rows.inputs)
         if "is_scarce" not in given:
             return inputs
         is_own = given["is_scarce"] & (site.cell_counts() >= self.least)
         only_here = Counts(*is_own[:, : inputs.shape[1]])
-        inputs[:, only_here.non_zero] = 0
+        is_one_elsewhere = only_here.unusual & ~only_here.non_zero & ~only_here.known
+        is_one_elsewhere[list(site.rows.host.run.task.left_out)] = False
+        if not np.isin(np.nan_to_num(inputs[:, is_one_elsewhere]), (0, 1)).all():
+            return None
+        inputs[:, only_here.non_zero] *= 0  # a gap stays one
+        inputs[:, is_one_elsewhere] = inputs[:, is_one_elsewhere] * 0 + 1
+        schema = site.rows.schema
         for column, start in zip(schema.columns, schema.starts, strict=True):
             if only_here.known[start]:
                 inputs[:, start : start + column.value_width] = np.nan
                 inputs[:, start + column.value_width : start + column.width] = 1
         return inputs
+
+
+def _blurred(figures: Figures, rows: Sample) -> Figures:
+    """Move each figure by a secret amount of up to half its standard error.
+
+    With few events, the totals of exact figures fit only one count for each site. So do those of
+    figures that are rounded finely enough to be of use.
+    """
+    shifts = secret_generator(rows.inputs).uniform(-0.5, 0.5, len(MEASURES))
+    return {
+        name: figures[name] + shift * figures[f"{name}_se"]
+        for name, shift in zip(MEASURES, shifts, strict=True)
+        if name in figures
+    }
 
 
 def _without(site: SiteRows, given: Arrays) -> tuple[Array, float]:

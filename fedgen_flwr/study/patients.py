@@ -80,7 +80,10 @@ def _summable(counts: Array, may_count: Array, schema: Schema, least: int) -> Ar
     So must their differences be from the sums that trained and scaled the model.
     """
     parts = Counts(*np.moveaxis(counts, 2, 0))
-    is_safe: Array = np.all(may_count, axis=1) & ~np.any(parts.single_out(least), axis=0)
+    # Each site has its own usual value, so a few people can be all that their site has.
+    has_few_zeros = (parts.unusual == 0) & is_small(parts.known - parts.non_zero, least)
+    is_about_few = np.any(parts.single_out(least) | has_few_zeros, axis=0)
+    is_safe: Array = np.all(may_count, axis=1) & ~is_about_few
     is_safe[1:] &= is_safe.all(axis=0)  # one class's sums are everyone's less the others'
     inputs = schema.shape[0]
     is_number = np.append(np.isin(range(inputs), schema.number_inputs), not schema.classes)
@@ -101,7 +104,7 @@ def _records(
         known, (total, squares) = np.maximum(counts.known[:, at], 2), moments[:, :, at].T
         total = np.where(counts.known[:, at] > 0, total, np.nan)
         variance = np.maximum(squares - total**2 / known, 0) / (known - 1)
-        return [centres[at] + total / known, np.sqrt(variance), nothing]
+        return [*_as_printed(centres[at] + total / known, np.sqrt(variance)), nothing]
 
     def shares(sizes: Array) -> Iterator[list[Array]]:
         for shown in _publishable(sizes, people, least).T:
@@ -124,6 +127,13 @@ def _records(
         for (variable, kind), (value, deviation, count) in zip(named, own, strict=True):
             figures = {"value": value, "deviation": deviation, "count": count}
             yield {"group": group, "variable": variable, "kind": kind} | figures
+
+
+def _as_printed(means: Array, deviations: Array) -> Array:
+    """Keep three digits of a deviation, as further ones of a mean would tell its count of gaps."""
+    decimals = 2 - np.floor(np.log10(np.where(deviations > 0, deviations, 1))).astype(int)
+    rows = zip(means.tolist(), deviations.tolist(), decimals.clip(0, 12).tolist(), strict=True)
+    return np.array([(round(mean, at), round(deviation, at)) for mean, deviation, at in rows]).T
 
 
 def _publishable(sizes: Array, people: Array, least: int) -> Array:

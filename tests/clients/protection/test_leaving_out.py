@@ -42,11 +42,13 @@ def test_no_site_can_subtract_its_way_to_a_patient_elsewhere_nor_the_server_to_a
     assert results.new_site()["low"].notna().all()
 
 
-def test_a_site_does_without_an_input_that_hardly_anyone_has_elsewhere(sites):
+@pytest.mark.parametrize("usual", [0, 1])
+def test_a_site_does_without_an_input_that_hardly_anyone_has_elsewhere(sites, usual):
     """With it, north's model would know what only north's own rows can teach."""
     table = patients(SIZES).assign(implant=0)
     table.loc[:59, "implant"], table.loc[:56, "ill"] = 1, "yes"
     table.loc[[200, 400], "implant"] = 1
+    table["implant"] ^= usual
     sites.hold(table, POLICY).study(**KEYS)
     (own,) = (one for line in sites.log("north") for one in line.get("own", {}).values())
     others = table[table["site"] != "north"].drop(columns="implant")
@@ -57,16 +59,26 @@ def test_a_site_does_without_an_input_that_hardly_anyone_has_elsewhere(sites):
     assert own["left_out_observed_over_expected"] == pytest.approx(ratio, abs=0.03)
 
 
-def test_the_totals_tell_no_sites_count_of_errors(sites):
-    sites.hold(patients(SIZES), POLICY).study(**KEYS)
-    count, total, squares = last_exchanges(sites)[2]["powers"][0]
+def test_with_a_rare_outcome_the_totals_tell_no_sites_count_of_events(sites):
+    """The model always says no, so the errors are the events, whose total the server knows."""
+    table, events = patients(sizes := (400, 350, 300, 250)).assign(ill="no"), [14, 11, 5, 18]
+    for first, count in zip(np.cumsum([0, *sizes]), events, strict=False):
+        table.loc[first : first + count - 1, "ill"] = "yes"
+    sites.hold(table, POLICY).study(**KEYS, weight_decay=1)
+    count, *totals = last_exchanges(sites)[2]["powers"][0]
+    each = np.array([own for own in product(range(5, 34), repeat=4) if sum(own) == sum(events)])
+    y = special.logit((each + 0.5) / np.add(sizes, 1))
+    distances = np.hypot(y.sum(axis=1) - totals[0], (y**2).sum(axis=1) - totals[1])
+    as_likely = each[distances <= distances[(each == events).all(axis=1)]]
     assert count == 4
-    errors = np.arange(5, 35)
-    grids = [np.rint(special.logit((errors + 0.5) / (n + 1)) / 0.05) for n in SIZES]
-    each = np.array(list(product(range(len(errors)), repeat=4)))
-    y = np.column_stack([grid[own] for grid, own in zip(grids, each.T, strict=True)])
-    fits = (y.sum(axis=1) == round(total / 0.05)) & ((y**2).sum(axis=1) == round(squares / 0.05**2))
-    assert all(len(set(own)) > 2 for own in each[fits].T)
+    assert all(len(set(own)) > 4 for own in as_likely.T)
+
+
+def test_a_class_that_is_rare_without_one_site_keeps_the_derivatives_from_the_sites(sites):
+    table = patients(SIZES)
+    table.loc[[*range(12), 200], "ill"] = "rare"
+    sites.hold(table, POLICY).study(**KEYS, classes="no,yes,rare")
+    assert last_exchanges(sites)[1].keys() == {"sites"}
 
 
 def test_with_three_sites_that_have_both_classes_no_figure_is_added_up(sites):

@@ -109,13 +109,15 @@ def test_one_step_is_near_the_refit_with_more_classes_weights_or_groups(keys):
     np.testing.assert_allclose(stepped["risk"], refit["risk"], atol=0.02)
 
 
-def test_the_reserved_rows_are_not_scored_and_masks_only_round_the_range():
-    plain, masked = (run(dataset=TABLE, **LOGISTIC, secure_sums=one) for one in (False, True))
+def test_the_reserved_rows_are_not_scored_and_masks_only_blur_the_range():
+    keys = LOGISTIC | {"dataset": patients((250, 220, 200, 180)), "baselines": False}
+    plain, masked = (run(**keys, secure_sums=one) for one in (False, True))
     dealt = plain.clients[["train_rows", "held_out_rows"]].sum(axis=1)
     errors = plain.clients["left_out_risk"] * dealt
     np.testing.assert_allclose(errors, errors.round(), atol=1e-9)
-    ends = ["typical", "low", "high"]
-    np.testing.assert_allclose(masked.new_site()[ends], plain.new_site()[ends], atol=0.06)
+    exact, blurred = plain.new_site(), masked.new_site()
+    moved = (blurred["typical"] - exact["typical"]).abs() / (exact["high"] - exact["low"])
+    assert moved.between(1e-6, 0.1).all()
     assert masked.headline()["sites_left_out"] == []
     assert masked.clients.filter(like="left_out").empty
 
@@ -140,7 +142,12 @@ def test_a_step_that_is_too_long_gives_no_range():
         (patients(), {}, "few sites", "takes at least four sites"),
         (patients(), {"unseen": "each"}, "few sites", "takes at least four sites"),
         (TABLE, {"solver": "sgd", "R": 1}, "not left out", "set unseen=each"),
-        (TABLE.assign(ill=TABLE["ill"].mask(TABLE.index >= 373, "no")), {}, "few sites", "both"),
+        (
+            TABLE.assign(ill=TABLE["ill"].mask(TABLE.index >= 373, "no")),
+            {},
+            "few sites",
+            "each class",
+        ),
     ],
 )
 def test_without_a_range_the_study_says_why(table, keys, reason, words):
