@@ -5,7 +5,7 @@ figures have a mean m and a deviation s, and the range is m ± t(K - 1) s √(1 
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -26,6 +26,21 @@ REFIT, ONE_STEP = "refit", "one step"
 """The methods: a model was trained without the site, or the site left itself out."""
 FEW_SITES, NOT_LEFT_OUT, TOO_FAR = "few sites", "not left out", "step too long"
 """Why a range is withheld."""
+_SHARE_WITH_RATIO = 0.9
+
+
+class _Spread(NamedTuple):
+    """How many sites have a figure, and its mean and variance on its scale."""
+
+    sites: int
+    mean: float
+    variance: float
+
+    def range(self, scale: Scale) -> dict[str, float]:
+        """Return the typical site's figure, and the ends of the range."""
+        half = t_quantile(self.sites, 0.025) * math.sqrt(self.variance * (1 + 1 / self.sites))
+        typical, low, high = scale.back(self.mean + np.array([0, -half, half])).tolist()
+        return {"typical": typical, "low": low, "high": high, "sites": self.sites}
 
 
 def new_site(results: StoredStudy) -> pd.DataFrame:
@@ -41,36 +56,45 @@ def new_site(results: StoredStudy) -> pd.DataFrame:
 
 
 def ranges(results: StoredStudy, runs: pd.DataFrame) -> list[dict[str, Any]]:
-    """Return a record for each measure over one setting's runs; none if no sites are named."""
+    """Return a record for each measure that has a range over one setting's runs.
+
+    If the risk has none, its record says why. Without named sites there is no record.
+    """
     clients, method = _sites_and_method(results, runs)
     if not method:
         return []
-    runs, has_classes, found = runs[runs["status"] != "diverged"], results.summary["classes"], []
+    scales = {
+        name: Scale.of(name, has_classes=bool(results.summary["classes"])) for name in MEASURES
+    }
+    spreads = {
+        name: _from_totals(runs, name) if method == ONE_STEP else _by_site(clients, name, scale)
+        for name, scale in scales.items()
+    }
+    sites = spreads["risk"].sites
+    if withheld := _why_none(results, runs, method, sites):
+        nothing = dict.fromkeys(("typical", "low", "high"), np.nan)
+        return [
+            {"measure": "risk", **nothing, "sites": sites, "method": method, "withheld": withheld}
+        ]
+
+    # A site lacks this ratio for having few events, so the others' ratios would be too high.
+    if spreads["observed_over_expected"].sites < _SHARE_WITH_RATIO * sites:
+        del spreads["observed_over_expected"]
+    return [
+        {"measure": name, **spread.range(scales[name]), "method": method, "withheld": ""}
+        for name, spread in spreads.items()
+        if spread.sites >= FEWEST_SITES
+    ]
+
+
+def _why_none(results: StoredStudy, runs: pd.DataFrame, method: str, sites: int) -> str:
     # A step near the limit passes it in some trials, and the others are then hardly shorter.
-    is_too_far = method == ONE_STEP and (runs["left_out_too_far"] > 0).mean() > 0.5
-    for measure in MEASURES:
-        scale = Scale.of(measure, has_classes=bool(has_classes))
-        if method == ONE_STEP:
-            names = [f"left_out_{measure}_{part}" for part in ("sites", "mean", "variance")]
-            by_run = runs.reindex(columns=names)
-            sites, (mean, variance) = by_run[names[0]].min(), by_run[names[1:]].mean()
-        else:
-            values = _on_scale(clients, measure, scale)
-            sites, mean, variance = len(values), values.mean(), values.var()
-        record = {"measure": measure, "typical": np.nan, "low": np.nan, "high": np.nan}
-        record |= {"sites": int(np.nan_to_num(sites)), "method": method, "withheld": ""}
-        if is_too_far:
-            record["withheld"] = TOO_FAR
-        elif not sites >= FEWEST_SITES:
-            is_possible = method == REFIT and results.clients["client"].nunique() >= FEWEST_SITES
-            record["withheld"] = NOT_LEFT_OUT if is_possible else FEW_SITES
-        else:
-            half = t_quantile(int(sites), 0.025) * math.sqrt(variance * (1 + 1 / sites))
-            typical, low, high = scale.back(mean + np.array([0, -half, half])).tolist()
-            record |= {"typical": typical, "low": low, "high": high}
-        if measure == "risk" or not record["withheld"]:
-            found.append(record)
-    return found
+    if method == ONE_STEP and runs["left_out_too_far"].dropna().gt(0).mean() > 0.5:
+        return TOO_FAR
+    if sites >= FEWEST_SITES:
+        return ""
+    is_possible = method == REFIT and results.clients["client"].nunique() >= FEWEST_SITES
+    return NOT_LEFT_OUT if is_possible else FEW_SITES
 
 
 def _sites_and_method(results: StoredStudy, runs: pd.DataFrame) -> tuple[pd.DataFrame, str]:
@@ -86,10 +110,21 @@ def _sites_and_method(results: StoredStudy, runs: pd.DataFrame) -> tuple[pd.Data
     return unseen, REFIT
 
 
-def _on_scale(unseen: pd.DataFrame, measure: str, scale: Scale) -> "pd.Series[float]":
-    """Return each unseen client's figure on a scale, as its mean over the trials."""
-    values, units = unseen.reindex(columns=[measure, "held_out_rows"]).to_numpy(float).T
-    return pd.Series(scale.onto(values, units), unseen["client"]).dropna().groupby(level=0).mean()
+def _by_site(unseen: pd.DataFrame, measure: str, scale: Scale) -> _Spread:
+    """Return the spread of the unseen clients' figures, each as its mean over the trials."""
+    figures, units = unseen.reindex(columns=[measure, "held_out_rows"]).to_numpy(float).T
+    values = (
+        pd.Series(scale.onto(figures, units), unseen["client"]).dropna().groupby(level=0).mean()
+    )
+    return _Spread(len(values), values.mean(), values.var())
+
+
+def _from_totals(runs: pd.DataFrame, measure: str) -> _Spread:
+    """Return the spread that the sites have added up, as a mean over the trials."""
+    names = [f"left_out_{measure}_{part}" for part in _Spread._fields]
+    if not len(by_run := runs.reindex(columns=names).dropna().to_numpy(float)):
+        return _Spread(0, np.nan, np.nan)
+    return _Spread(int(by_run[:, 0].min()), *by_run[:, 1:].mean(axis=0))
 
 
 def sites_left_out(results: StoredStudy, runs: pd.DataFrame) -> list[dict[str, Any]]:

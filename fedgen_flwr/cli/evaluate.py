@@ -16,8 +16,9 @@ from fedgen_flwr.cli.studies import print_results
 from fedgen_flwr.report.console import echo, make_console, print_blocks
 
 _RECALIBRATED = (
-    "Wrote {}, whose intercept is {:.3g} {}. The figures above are from before that. The copy has "
-    "no certificate and no ε, and only further rows can show how good it is."
+    "Wrote {}, whose intercept is {:.3g} {}. That changes its predictions, and the figures here "
+    "are from before. The copy has no certificate and no ε, and only further rows can show how "
+    "good it is."
 )
 
 
@@ -62,14 +63,22 @@ def evaluate(
         raise InputError(f"A width of {width} is not allowed. Give a number from 0.00001.")
     for path in filter(None, (recalibrate, report)):
         require_new(path)
-    if recalibrate and report and recalibrate.resolve() == report.resolve():
-        raise InputError(f"--recalibrate and --report both name {report}. Give each its own file.")
+    if recalibrate and (recalibrate.suffix != ".safetensors" or recalibrate == report):
+        raise InputError(
+            f"--recalibrate {recalibrate}: give the copy a name of its own that ends in "
+            ".safetensors. `fedgen export` can then convert it."
+        )
     model = opened(results, output_dir, accept_edits)
     scored = score_file(model, file)
     found, written = evaluating.evaluate(model, scored, width), []
     if recalibrate:
         from fedgen_flwr.model.recalibrating import recalibrated
 
+        if found["metrics"].get("auc_high", 1) < 0.5:
+            raise InputError(
+                f"The model ranks the rows of {file.name} worse than chance, which no intercept "
+                "mends. Check how the labels and the columns are coded."
+            )
         copy, shift = recalibrated(model, scored)
         copy.save(recalibrate)
         found["intercept_shift"] = shift
@@ -87,6 +96,7 @@ def evaluate(
 
         report = report or _new_report(file, output_dir)
         title = f"The model {Path(results).name} on {file.name}"
+        found["notes"] += written
         write_evaluation(report, title, found, evaluating.curve_points(model, scored.rows))
         if not as_json:
             echo(f"Report: {report}")

@@ -49,7 +49,7 @@ def resolve(
     if len(configs) > 1 and any(config.holds_nothing_out for config in configs):
         raise InputError(
             "held-out=0 and model=effects fit every row, and settings are compared on held-out "
-            "rows. Give each key one value."
+            "rows. Give each key one value, or leave held-out out."
         )
     needs_masks = any(config.family.needs_secure_sums for config in configs)
     clients = Membership(configs, data)

@@ -47,7 +47,7 @@ class ScoredRows:
 def score_file(model: SavedModel, path: Path) -> ScoredRows:
     """Read a file, leave out what is not new to the model, and apply the model to the rest."""
     card = model.card
-    rows, y = _with_labels(_new_rows(model, path), card, path)
+    rows, y = _new_rows(model, path)
     outputs, groups, fingerprint = Predictor(model).outputs(rows.x), None, ""
     if card.schema.columns:
         contents = sorted(map(np.ndarray.tobytes, np.column_stack([rows.x, y])))
@@ -67,15 +67,16 @@ def score_file(model: SavedModel, path: Path) -> ScoredRows:
     return ScoredRows(sample, notes, fingerprint)
 
 
-def _new_rows(model: SavedModel, path: Path) -> NewRows:
-    """Read a file's labelled rows, without copies and those that the model was trained on."""
+def _new_rows(model: SavedModel, path: Path) -> tuple[NewRows, Array]:
+    """Read a file's rows and labels, without copies and those that the model was trained on."""
     card, rows = model.card, read_rows(model, path, labelled=True)
     has_groups = bool(card.data.group_column)
     rows = rows if card.data.independent_rows or has_groups else _independent(rows, card)
     if card.schema.columns:
         unusual = unusual_notes(unusual_inputs(card, rows.x), rows.numbers)
         rows = replace(rows, notes=rows.notes + unusual)
-    trained = in_trained_groups(rows, card) if has_groups else trained_rows_among(card, rows.x)
+    rows, y = _with_labels(rows, card, path)
+    trained = in_trained_groups(rows, card) if has_groups else trained_rows_among(card, rows.x, y)
     if trained is None:
         why = "The study's data are not here as they were"
         note = (
@@ -83,7 +84,7 @@ def _new_rows(model: SavedModel, path: Path) -> NewRows:
             "cannot check that these rows are new to the model. If they are not, the interval does "
             "not hold."
         )
-        return replace(rows, notes=(*rows.notes, note))
+        return replace(rows, notes=(*rows.notes, note)), y
     is_pretrained = card.pretrained and not card.recalibrated_on  # which has a note of its own
     if len({record.fingerprints for record in card.trained_on}) > 1 or is_pretrained:
         note = (
@@ -92,7 +93,7 @@ def _new_rows(model: SavedModel, path: Path) -> NewRows:
         )
         rows = replace(rows, notes=(*rows.notes, note))
     if not trained.any():
-        return rows
+        return rows, y
     if (~trained).sum() < 2:
         raise InputError(
             f"The model was trained on the rows of {path.name}, so they say nothing of its risk. "
@@ -106,7 +107,7 @@ def _new_rows(model: SavedModel, path: Path) -> NewRows:
     )
     if has_groups:
         note += " That goes by their names alone. If they are others, give them other names."
-    return rows.keeping(~trained, note)
+    return rows.keeping(~trained, note), y[~trained]
 
 
 def _independent(rows: NewRows, card: ModelCard) -> NewRows:

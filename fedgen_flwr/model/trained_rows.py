@@ -50,11 +50,12 @@ def trained_groups(card: ModelCard) -> set[tuple[str, str]] | None:
     return set(zip(np.array(owners.names)[owners.codes[known]].tolist(), names, strict=True))
 
 
-def trained_rows_among(card: ModelCard, x: Array) -> Array | None:
+def trained_rows_among(card: ModelCard, x: Array, y: Array) -> Array | None:
     """Mark the rows of `x` that the model was trained on; None if that cannot be told here.
 
     Where rows take few values, new ones equal old ones by chance. So none is marked unless they
-    do so clearly more often than the study's own rows equal each other.
+    do so clearly more often than the study's own rows equal each other. In a table, the label `y`
+    must be equal too.
     """
     if card.data.dataset == SYNTHETIC:
         return np.zeros(len(x), bool)
@@ -62,8 +63,11 @@ def trained_rows_among(card: ModelCard, x: Array) -> Array | None:
         return None
     dataset, known = study
     rows = Pool(dataset, card.data.classes, partial=True).rows(card.schema)
-    trained = Counter(_content(row) for row in kept_rows(rows.x, known))
-    in_use = zip(kept_rows(rows.x, rows.in_use), known[rows.in_use], strict=True)
+    own = rows.x
+    if card.schema.columns:
+        own, x = np.column_stack([own, rows.y]), np.column_stack([x, y])
+    trained = Counter(_content(row) for row in kept_rows(own, known))
+    in_use = zip(kept_rows(own, rows.in_use), known[rows.in_use], strict=True)
     repeats = [trained[_content(row)] > is_itself for row, is_itself in in_use]
     found = np.array([_content(row) in trained for row in x])
     # Copies among the study's own rows were no chance, and say nothing of it.

@@ -88,7 +88,7 @@ def headline(results: StoredStudy) -> Headline:
         worst_served=worst,
         cautions=caveats.cautions(results),
     )
-    conclusions |= on_a_new_site(results, setting.runs, say)
+    conclusions |= on_a_new_site(results, setting.runs, say, labels)
     return means | _on_the_model(results, row) | conclusions
 
 
@@ -129,7 +129,7 @@ def _of_a_fit(results: StoredStudy) -> Headline:
         f"On its own training rows its {say.noun} is {say.plain(row['empirical_risk'])}, which is "
         "too hopeful for new rows."
     )
-    common |= _on_the_model(results, row) | on_a_new_site(results, results.runs, say)
+    common |= _on_the_model(results, row) | on_a_new_site(results, results.runs, say, {})
     if "left_out" in row:
         return common | _of_sites_in_turn(results, say)
     return common | Headline(

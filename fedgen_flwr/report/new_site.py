@@ -5,6 +5,7 @@ import pandas as pd
 from clients.protocol.data import NAMED_DATASETS
 from fedgen_flwr.analysis import new_site
 from fedgen_flwr.analysis.intervals import Estimate, number
+from fedgen_flwr.analysis.statistics import label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.blocks import Record, estimate_in
@@ -20,13 +21,15 @@ _NOT_UNDER_MASKS = (
 )
 
 
-def on_a_new_site(results: StoredStudy, runs: pd.DataFrame, say: Amounts) -> Headline:
-    """Return the headline's part on one new site, for one setting's runs."""
+def on_a_new_site(
+    results: StoredStudy, runs: pd.DataFrame, say: Amounts, labels: Record
+) -> Headline:
+    """Return the headline's part on one new site, for the runs of the setting with `labels`."""
     if not (records := new_site.ranges(results, runs)):
         return {}
     first, sites = records[0], new_site.sites_left_out(results, runs)
     if not first["withheld"]:
-        sentences = _range(records, say)
+        sentences = _range(records, say, f" ({label(labels)})" if labels else "")
         if first["method"] == new_site.ONE_STEP and results.summary["classes"]:
             sentences.append(_APPROXIMATE)
     elif results.config["dataset"] in NAMED_DATASETS:  # their studies are seldom about that
@@ -55,15 +58,21 @@ def _why_none(record: Record, *, is_masked: bool) -> list[str]:
     return [f"{none}, because that takes at least four sites."]
 
 
-def _range(records: list[Record], say: Amounts) -> list[str]:
-    records = [record for record in records if record["measure"] in ("risk", "auc")]
-    ranges = {record["measure"]: _figures(record, say)[1] for record in records}
-    auc = f" and an AUC of {ranges['auc']}" if "auc" in ranges else ""
-    sites = " to ".join(map(str, sorted({one["sites"] for one in records})))
+def _range(records: list[Record], say: Amounts, where: str) -> list[str]:
+    phrases = {
+        "risk": f"{'an' if say.is_rate() else 'a'} {say.noun} of {{}}",
+        "auc": "an AUC of {}",
+        "observed_over_expected": "{} times as many events as are predicted",
+    }
+    said = [record for record in records if record["measure"] in phrases]
+    *first, last = (phrases[one["measure"]].format(_figures(one, say)[1]) for one in said)
+    expected = f"{', '.join(first)} and {last}" if first else last
+    counts = [record["sites"] for record in said]
+    sites = f"{min(counts)} to {max(counts)}" if min(counts) < max(counts) else counts[0]
+    subject = "Each is" if first else "That is"
     return [
-        f"At one new site, expect {'an' if say.is_rate() else 'a'} {say.noun} of {ranges['risk']}"
-        f"{auc}.",
-        f"That is a 95% range, estimated from {sites} sites that were each scored by a model "
+        f"At one new site, expect {expected}{where}.",
+        f"{subject} a 95% range, estimated from {sites} sites that were each scored by a model "
         "trained without them. It assumes a site like these, and is no guarantee.",
     ]
 
@@ -89,11 +98,15 @@ def new_site_block(headline: Headline, say: Amounts) -> Block:
             typical, ends = _figures(record, say)
             figures = {"a typical site": typical, "95% range": ends, "sites": record["sites"]}
             rows.append({"measure": say.name(record["measure"])} | figures)
-    legend = (
-        "The calibration slope and observed over expected are ideally 1. A site with few people "
-        "of a class may count in no figure, or in the error alone."
-    )
-    return table("One new site", rows, legend if len(rows) > 1 else "")
+    lines = []
+    if any(record["measure"] == "calibration_slope" for record in headline.get("new_site", ())):
+        lines.append("The calibration slope and observed over expected are ideally 1.")
+    if len({row["sites"] for row in rows}) > 1:
+        lines.append(
+            "A site with few people of a class counts in the error alone. If many do, observed "
+            "over expected has no range, since that of the others would be too high."
+        )
+    return table("One new site", rows, *lines)
 
 
 def sites_left_out_block(headline: Headline, say: Amounts) -> Block:
@@ -103,5 +116,8 @@ def sites_left_out_block(headline: Headline, say: Amounts) -> Block:
         | {name: say.cell(estimate_in(record, name), name) for name in MEASURES if name in record}
         for record in headline.get("sites_left_out", ())
     ]
-    legend = "Each ± or range is a 95% interval for that site."
+    legend = (
+        "Each ± or range is a 95% interval for that site. A site with few people of a class lacks "
+        "some figures, or its row."
+    )
     return table("Each site, left out", rows, legend, heading=say.name)

@@ -28,7 +28,7 @@ class SiteRows:
 
     @property
     def has_each_class(self) -> bool:
-        """False if the site has too few people of some class to give any figure."""
+        """False if the site has too few people of some class for a figure that goes by class."""
         rows, classes = self.rows, len(self.rows.schema.classes)
         if not classes or (classes > 2 and rows.host.min_count <= 1):  # it then has only an error
             return True

@@ -12,7 +12,7 @@ from scipy import special
 
 from clients.data.cell_rule import secret_generator
 from clients.protocol.arrays import Array, Arrays, group_means
-from clients.protocol.cells import Counts, inputs_to_leave_out, is_small
+from clients.protocol.cells import FEWEST_PEOPLE, Counts, inputs_to_leave_out, is_small
 from clients.protocol.data import Schema
 from clients.protocol.metric import Metric, figures_of
 from clients.protocol.run import Measurement, RowSet, Run
@@ -75,7 +75,7 @@ class Scale:
 class LeftOut(Statistic):
     """The sites' figures by client, and in total their count, sum and sum of squares on a `Scale`.
 
-    A site with too few people of a class adds zeros. `least` is the study's `min-count`.
+    A site with too few people of a class gives only its error. `least` is the study's `min-count`.
     """
 
     least: int = 0
@@ -145,7 +145,7 @@ class LeftOut(Statistic):
     def _figures(self, site: SiteRows) -> Figures:
         """Return the figures of the model without a site, and the length of the 'step' to it."""
         rows, given = site.rows, site.rows.host.given.get("left out", {})
-        if "hessian" not in given or not site.has_each_class:
+        if "hessian" not in given:
             return {}
         if (inputs := self._as_others_have_it(site, given)) is None:
             return {"step": np.inf}
@@ -158,8 +158,10 @@ class LeftOut(Statistic):
             return {"risk": risk, "risk_se": error}
         outputs = outputs_of(x, coefficients)
         risk = float(rows.weighted_sum(outputs.argmax(axis=1) != rows.labels))
+        if rows.host.is_masked and not site.has_each_class:  # its errors may be its few events
+            risk = min(max(risk, max(self.least, FEWEST_PEOPLE) / units), 1)
         figures = {"risk": risk, "risk_se": error_of_a_share(risk, units), "step": step}
-        if len(rows.schema.classes) == 2:
+        if len(rows.schema.classes) == 2 and site.has_each_class:
             figures |= figures_of(METRICS, replace(rows, values=rows.values | {"outputs": outputs}))
         return figures
 

@@ -1,6 +1,7 @@
 """`fedgen evaluate`, its refitted intercept and the decision curve, against other libraries."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from scipy import special
@@ -56,8 +57,8 @@ def test_a_model_without_probabilities_has_no_calibration_and_no_refit(new, tmp_
     results = study(model="svm", features=20, R=1)
     found = command("evaluate", results.path, new, "--json").json["metrics"]
     assert {name for name in found if "_" not in name} == {"auc", "sensitivity", "specificity"}
-    refused = command("evaluate", results.path, new, "--recalibrate", tmp_path / "copy")
-    assert (refused.code, (tmp_path / "copy").exists()) == (2, False)
+    refused = command("evaluate", results.path, new, "--recalibrate", tmp_path / "copy.safetensors")
+    assert (refused.code, (tmp_path / "copy.safetensors").exists()) == (2, False)
 
 
 def test_the_refitted_intercept_is_statsmodels_and_has_no_certificate(new, tmp_path):
@@ -79,7 +80,14 @@ def test_the_refitted_intercept_is_statsmodels_and_has_no_certificate(new, tmp_p
 @pytest.mark.parametrize("solver", ["exact", "sgd"])
 def test_a_linear_regression_then_has_the_new_sites_mean(solver, new, tmp_path):
     results = study(model="linear", label_column="age", solver=solver)
-    command("evaluate", results.path, new, "--recalibrate", copy := tmp_path / "copy", "--json")
+    command(
+        "evaluate",
+        results.path,
+        new,
+        "--recalibrate",
+        copy := tmp_path / "copy.safetensors",
+        "--json",
+    )
     assert Estimator(open_model(copy)).predict(NEW).mean() == pytest.approx(NEW["age"].mean(), 1e-5)
 
 
@@ -94,3 +102,20 @@ def test_the_decision_curve_is_that_of_the_held_out_rows(masked):
     expected = ((p >= t) * np.where(y, 1, -t / (1 - t))).mean(axis=1)
     np.testing.assert_allclose(curve["model"], expected, atol=0.02)
     np.testing.assert_allclose(curve["treat_all"], np.where(y, 1, -t / (1 - t)).mean(1), atol=1e-5)
+
+
+def test_labels_that_are_the_wrong_way_round_are_not_recalibrated(new, tmp_path):
+    NEW.assign(ill=np.where(IS_ILL, "no", "yes")).to_csv(new, index=False)
+    outcome = command("evaluate", study().path, new, "--recalibrate", tmp_path / "a.safetensors")
+    assert "worse than chance" in outcome.err
+    assert not (tmp_path / "a.safetensors").exists()
+
+
+def test_among_inputs_of_few_values_trained_rows_are_known_by_their_label_too(new):
+    columns = ["site", "pain", "ill", "marker"]
+    old = patients()[columns].dropna()
+    keys = {"label_column": "marker", "model": "linear", "held_out": 0, "independent_rows": True}
+    results = run(dataset=old, **HOSPITALS | keys)
+    fresh = NEW[columns].dropna().assign(marker=lambda rows: rows["marker"] + 0.005)
+    pd.concat([fresh, old[:120]]).to_csv(new, index=False)
+    assert command("evaluate", results.path, new, "--json").json["rows"] == len(fresh)

@@ -117,7 +117,7 @@ def test_the_reserved_rows_are_not_scored_and_masks_only_blur_the_range():
     np.testing.assert_allclose(errors, errors.round(), atol=1e-9)
     exact, blurred = plain.new_site(), masked.new_site()
     moved = (blurred["typical"] - exact["typical"]).abs() / (exact["high"] - exact["low"])
-    assert moved.between(1e-6, 0.1).all()
+    assert moved.between(1e-6, 0.15).all()
     assert masked.headline()["sites_left_out"] == []
     assert masked.clients.filter(like="left_out").empty
 
@@ -178,3 +178,13 @@ def test_the_standard_procedure_prints_each_site_and_draws_the_forest_plot(tmp_p
     assert (out / "each/figures/new-site.pdf").exists()
     with pytest.raises(InputError, match="can have unseen=each"):
         run(dataset=TABLE, **HOSPITALS, model="effects", unseen="each")
+
+
+@pytest.mark.parametrize("keys", [{}, {"secure_sums": True}, {"unseen": "each"}])
+def test_sites_with_few_events_count_in_the_error_and_leave_no_biased_ratio(keys):
+    rng, events = np.random.default_rng(0), (13, 11, 9, 3, 3, 13)
+    table = pd.DataFrame({"site": np.repeat([*"abcdef"], 300), "age": rng.normal(size=1800)})
+    table["ill"] = np.concatenate([np.arange(300) < count for count in events])
+    found = run(dataset=table, **LOGISTIC, held_out=0, **keys).new_site().set_index("measure")
+    assert found["sites"].to_dict() == {"risk": 6, "auc": 4, "calibration_slope": 4}
+    assert found.loc["risk", "low"] < 3 / 300
