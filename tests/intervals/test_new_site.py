@@ -34,7 +34,7 @@ def covered(rng, K, method):
     """Yield, for each measure and each of several new sites, whether one study's range holds."""
     world = World(tuple(rng.lognormal(5.4, 0.6, K).clip(80, 1000).astype(int)))
     keys = {"dataset": world.table(rng, differing_sites(rng, K)), "model": "logistic"}
-    keys |= {"label_column": "y", "client_column": "site", "baselines": False}
+    keys |= {"label_column": "y", "client_column": "site", "baselines": False, "evaluate_every": 0}
     results = run(**keys, **METHODS[method])
     model = (run(**keys, held_out=0) if method == "refit" else results).model()
     ranges = results.new_site().dropna(subset="low")
@@ -65,7 +65,7 @@ def beside_the_refit(rng):
     world = World(tuple(rng.lognormal(5.4, 0.9, 4).clip(80, 2000).astype(int)))
     sites = np.column_stack([rng.normal(-0.5, 1.5, 4), rng.lognormal(0, 0.5, 4)])
     keys = {"dataset": world.table(rng, sites), "model": "logistic", "held_out": 0}
-    keys |= {"label_column": "y", "client_column": "site"}
+    keys |= {"label_column": "y", "client_column": "site", "evaluate_every": 0}
     stepped = run(**keys).clients.set_index("client")
     refit = run(**keys, unseen="each").clients.query("role == 'unseen'").set_index("client")
     gaps = {name: (stepped[f"left_out_{name}"] - refit[name]).abs() for name in ("risk", "auc")}
