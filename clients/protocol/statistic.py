@@ -368,9 +368,9 @@ class Statistic:
         """Server: return what to measure first, of the last model. Not a public interface."""
         return None
 
-    def given(self, needed: Arrays, schema: Schema) -> Arrays:
-        """Server: turn the total that it `needs` into `Host.given`. Not a public interface."""
-        return needed
+    def given(self, total: Arrays, schema: Schema) -> Arrays:
+        """Server: return what sites get of a total that is needed. Not a public interface."""
+        return total
 
     def compare(self, totals: Totals, run: Run, figures: Figures) -> Figures:
         """Server: return further figures, by their whole column names. Not a public interface.

@@ -20,7 +20,8 @@ from fedgen_flwr.analysis.intervals import (
     typical_error,
 )
 from fedgen_flwr.analysis.stored_study import StoredStudy
-from fedgen_flwr.statistics.left_out import FEWEST_SITES, MEASURES, METRICS, Scale
+from fedgen_flwr.statistics.derivatives import FEWEST_SITES
+from fedgen_flwr.statistics.left_out import MEASURES, METRICS, Scale
 
 REFIT, ONE_STEP = "refit", "one step"
 """The methods: a model was trained without the site, or the site left itself out."""

@@ -1,4 +1,9 @@
-"""The gradient and the Hessian of a fitted regression, from which each site leaves itself out."""
+"""The gradient and the Hessian of a fitted regression, from which each site leaves itself out.
+
+With the total gradient g and Hessian H, and the site's own gₖ and Hₖ, the fit without site k is
+β - (H - Hₖ)⁻¹ (g - gₖ): exactly for a linear regression, and to one Newton step for a logistic one.
+So there is no second total, whose difference from the first would be the site's own sums.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,10 +16,14 @@ from clients.learners.affine import design_matrix
 from clients.learners.base import are_true, with_first_class
 from clients.learners.encoders import Standardise
 from clients.protocol.arrays import Array, Arrays, add_to
-from clients.protocol.cells import FEWEST_PEOPLE
+from clients.protocol.cells import FEWEST_PEOPLE, Counts, inputs_to_leave_out, is_small
 from clients.protocol.codec import digest_of
+from clients.protocol.data import Schema
 from clients.protocol.statistic import Host, Reveals, Sample, Statistic
 from fedgen_flwr.algorithms.newton import hessian_of, places_of
+
+FEWEST_SITES = 4
+_RIDGE = 1e-10
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,49 @@ class SiteRows:
             "curvature": shares @ (p * (1 - p)).sum(axis=1),
         }
 
+    def model_without(self, given: Arrays) -> tuple[Array, float]:
+        """Return the coefficients without this site, and how far they move the others' outputs."""
+        host, own = self.rows.host, self.derivatives()
+        coefficients = matrix_of(host)
+        free = np.flatnonzero(given.get("is_free", np.ones(coefficients.size)))
+        gradient = (given["gradient"] - own["gradient"])[free]
+        hessian = (given["hessian"] - own["hessian"])[np.ix_(free, free)]
+        curvature = float(given["curvature"] - own["curvature"])
+        if not curvature > _RIDGE:  # the other sites' classes are separated
+            return coefficients, np.inf
+        # A weight that only this site determines goes to 0, as in the fit of least norm. So does
+        # the sum of several classes' intercepts, which no row determines.
+        is_shrunk = (free % coefficients.shape[1] < host.run.task.inputs) | (len(coefficients) > 1)
+        ridge = _RIDGE * curvature * is_shrunk
+        start = coefficients.ravel()[free]
+        step = np.linalg.solve(hessian + np.diag(ridge), gradient + ridge * start)
+        np.put(coefficients, free, start - step)
+        return coefficients, float(np.sqrt(abs(step @ hessian @ step) / curvature))
+
+    def inputs_as_elsewhere(self, given: Arrays) -> Array | None:
+        """Return the rows' inputs, where those that hardly vary elsewhere have their value there.
+
+        The cell rule would leave such an input out of a model of the other sites. None means that
+        the site cannot know that value.
+        """
+        inputs = np.array(self.rows.inputs)
+        if "is_scarce" not in given:
+            return inputs
+        is_own = given["is_scarce"] & (self.cell_counts() >= given["least"])
+        only_here = Counts(*is_own[:, : inputs.shape[1]])
+        is_one_elsewhere = only_here.unusual & ~only_here.non_zero & ~only_here.known
+        is_one_elsewhere[list(self.rows.host.run.task.left_out)] = False
+        if not np.isin(np.nan_to_num(inputs[:, is_one_elsewhere]), (0, 1)).all():
+            return None
+        inputs[:, only_here.non_zero] *= 0  # a gap stays one
+        inputs[:, is_one_elsewhere] = inputs[:, is_one_elsewhere] * 0 + 1
+        schema = self.rows.schema
+        for column, start in zip(schema.columns, schema.starts, strict=True):
+            if only_here.known[start]:
+                inputs[:, start : start + column.value_width] = np.nan
+                inputs[:, start + column.value_width : start + column.width] = 1
+        return inputs
+
 
 def sites_in(rows: Sample) -> Iterator[tuple[int, SiteRows]]:
     """Yield each client that trains, with its place among a sample of `RowSet.DEALT`."""
@@ -122,3 +174,28 @@ class Derivatives(Statistic):
                 own["cells"] = np.minimum(site.cell_counts(), self.least)
             add_to(sums, own)
         return sums
+
+    def given(self, total: Arrays, schema: Schema) -> Arrays:
+        """Return what the sites may know of the total.
+
+        Each can subtract its own sums, so the cell rule must hold without any one site. It does
+        where twice `least` people were counted.
+        """
+        given = {name: total[name] for name in ("gradient", "hessian", "curvature", "sites")}
+        if total["sites"] < FEWEST_SITES:  # the total of the figures would be about too few
+            return {"sites": total["sites"]}
+        if "cells" not in total:
+            return given
+        counts = Counts(*total["cells"])
+        # A site may fill several cells of one column, so these counts cannot be added.
+        apart = counts._replace(first_non_zero=np.zeros_like(counts.known))
+        held = np.array(inputs_to_leave_out(apart, schema, 2 * self.least), int)
+        outputs = len(schema.classes) if len(schema.classes) > 2 else 1
+        is_free = np.tile(~np.isin(range(len(given["gradient"]) // outputs), held), outputs)
+        return given | {
+            "gradient": given["gradient"] * is_free,
+            "hessian": given["hessian"] * np.outer(is_free, is_free),
+            "least": np.array(self.least),
+            "is_free": is_free,
+            "is_scarce": is_small(total["cells"], 2 * self.least),
+        }

@@ -10,12 +10,13 @@ from clients.protocol.run import REPORTED, Measurement, RowSet
 from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.statistics import measuring
 from fedgen_flwr.statistics.constant_guess import ConstantGuess
+from fedgen_flwr.statistics.derivatives import FEWEST_SITES
 from fedgen_flwr.statistics.detection_rates import DetectionRates
 from fedgen_flwr.statistics.drift_risks import DriftRisks
 from fedgen_flwr.statistics.errors_by_class import ErrorsByClass
 from fedgen_flwr.statistics.excess_risk import ExcessRisk
 from fedgen_flwr.statistics.further_losses import FurtherLosses
-from fedgen_flwr.statistics.left_out import FEWEST_SITES, LeftOut
+from fedgen_flwr.statistics.left_out import LeftOut
 from fedgen_flwr.statistics.risk import Risk
 from fedgen_flwr.statistics.validation_risk import ValidationRisk
 from strategies.data_summary import DataSummary

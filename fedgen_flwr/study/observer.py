@@ -77,7 +77,7 @@ class StackObserver:
         for at, sums in ask({at: tuple(own.values()) for at, own in needs.items()}).items():
             for one, needed in needs[at].items():
                 (total,) = totals_of(needed, sums).values()
-                found = self._statistic(one).given(total.sums, stack.setup.schema)
+                found = self._statistic(needed).given(total.sums, stack.setup.schema)
                 stack.progress.runs[at].given[one.name] = found
 
     def _estimate_buffers(self, stack: Stack, due: list[int], ask: Ask) -> None:

@@ -3,6 +3,7 @@
 from itertools import product
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import special
 
@@ -95,3 +96,12 @@ def test_sites_without_masks_are_not_asked(sites):
     results = sites.hold(patients(SIZES), {"secure_sums": []}).study(**KEYS)
     assert results.new_site()["withheld"].tolist() == ["not left out"]
     assert results.patients.empty
+
+
+def test_a_site_that_only_evaluates_is_in_neither_the_range_nor_the_table(sites):
+    table = patients(SIZES)
+    table = pd.concat([table, patients((90,), seed=3).assign(site="zone")])
+    keys = KEYS | {"sites": ",".join([*FOUR, "zone"]), "held_out": 0.2}
+    results = sites.hold(table, POLICY, zone={"role": "unseen"}).study(**keys)
+    assert results.new_site()["sites"].tolist() == [4] * 4
+    assert results.patients["value"][0] == sum(SIZES)

@@ -188,3 +188,10 @@ def test_sites_with_few_events_count_in_the_error_and_leave_no_biased_ratio(keys
     found = run(dataset=table, **LOGISTIC, held_out=0, **keys).new_site().set_index("measure")
     assert found["sites"].to_dict() == {"risk": 6, "auc": 4, "calibration_slope": 4}
     assert found.loc["risk", "low"] < 3 / 300
+
+
+def test_classes_that_are_separated_end_no_study():
+    table = TABLE.assign(ill=TABLE["age"] > 55)
+    results = run(dataset=table, **LOGISTIC, weight_decay=0, R=200, held_out=0, evaluate_every=0)
+    (risk,) = results.new_site().query("measure == 'risk'").to_dict("records")
+    assert risk["withheld"] or risk["typical"] < 0.02
