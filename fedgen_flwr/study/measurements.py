@@ -29,7 +29,8 @@ def leaving_out(plan: Plan, setting: Setting, data: DataSummary) -> tuple[Measur
     """Return the measurement by which each site leaves itself out of a run, if it can."""
     config = setting.config
     has_sites = config.partition == "natural" and config.client_column != MADE_CLIENTS
-    is_one_fit = config.solver == "exact" and config.family.has_coefficients
+    is_table = len(data.schema.shape) == 1
+    is_one_fit = config.solver == "exact" and config.family.has_coefficients and is_table
     is_whole = not (config.has_fault or plan.sampled or plan.run.checkpoint or setting.left_out)
     may_send = config.secure_sums or not any(site.has_policy for site in data.descriptions)
     if has_sites and is_one_fit and is_whole and may_send and len(plan.clients) >= FEWEST_SITES:
