@@ -104,22 +104,25 @@ class SiteRows:
         The cell rule would leave such an input out of a model of the other sites. None means that
         the site cannot know that value.
         """
-        inputs = np.array(self.rows.inputs)
+        inputs, schema = np.array(self.rows.inputs), self.rows.schema
         if "is_scarce" not in given:
             return inputs
         is_own = given["is_scarce"] & (self.cell_counts() >= given["least"])
-        only_here = Counts(*is_own[:, : inputs.shape[1]])
-        is_one_elsewhere = only_here.unusual & ~only_here.non_zero & ~only_here.known
-        is_one_elsewhere[list(self.rows.host.run.task.left_out)] = False
-        if not np.isin(np.nan_to_num(inputs[:, is_one_elsewhere]), (0, 1)).all():
-            return None
-        inputs[:, only_here.non_zero] *= 0  # a gap stays one
-        inputs[:, is_one_elsewhere] = inputs[:, is_one_elsewhere] * 0 + 1
-        schema = self.rows.schema
+        is_own[:, list(self.rows.host.run.task.left_out)] = False
+        only_here = Counts(*is_own)
         for column, start in zip(schema.columns, schema.starts, strict=True):
-            if only_here.known[start]:
-                inputs[:, start : start + column.value_width] = np.nan
-                inputs[:, start + column.value_width : start + column.width] = 1
+            for at in range(start, start + column.width):
+                values, is_known = inputs[:, at], ~np.isnan(inputs[:, at])
+                if only_here.known[at]:
+                    values[:] = np.nan
+                elif only_here.non_zero[at]:
+                    values[is_known] = 0
+                elif only_here.unusual[at] and np.isin(values[is_known], (0, 1)).all():
+                    values[is_known] = 1
+                elif only_here.unusual[at] and column.marks_gaps:  # the others seldom record it
+                    values[:] = np.nan
+                elif only_here.unusual[at]:
+                    return None
         return inputs
 
 

@@ -67,6 +67,8 @@ def beside_the_refit(rng):
     keys = {"dataset": world.table(rng, sites), "model": "logistic", "held_out": 0}
     keys |= {"label_column": "y", "client_column": "site", "evaluate_every": 0}
     stepped = run(**keys).clients.set_index("client")
+    if "left_out_risk" not in stepped:  # a site has too few of a class
+        return pd.DataFrame()
     refit = run(**keys, unseen="each").clients.query("role == 'unseen'").set_index("client")
     gaps = {name: (stepped[f"left_out_{name}"] - refit[name]).abs() for name in ("risk", "auc")}
     ratio = stepped["left_out_observed_over_expected"] / refit["observed_over_expected"]
