@@ -22,6 +22,7 @@ from tests.wards import (
 )
 
 pytestmark = [pytest.mark.deployment, pytest.mark.xdist_group("deployment")]
+LINEAR = {"model": "linear", "label_column": "age"}  # one round, where `logistic` takes 50
 EXACT = {"model": "logistic", "R": 2, "baselines": False}
 SHIFTED_CLOCK = """
 import datetime
@@ -113,7 +114,7 @@ def test_the_server_receives_no_name_and_no_note(federation):
     table, secrets = with_names_and_notes(3)
     tries = ({}, {"independent_rows": True}, {"label_column": "name"}, {"time_column": "note"})
     with federation.sites_with(table, group_column="code"):
-        grouped = AT_SITES | EXACT | {"group_column": "code"}
+        grouped = AT_SITES | LINEAR | {"group_column": "code"}
         outcomes = federation.overhear(*(grouped | keys for keys in tries))
     assert [bool(heard.error) for heard in outcomes] == [False, False, True, True]
     everything = b"".join(heard.bytes for heard in outcomes).lower()
@@ -142,15 +143,13 @@ def test_exact_fits_under_the_default_policy_are_those_without_protection(federa
     table.loc[::25, "blood"], table.loc[::31, "smoker"] = "rare", None  # now all sites have these
     table["lone"] = (table.index == 3).astype(int)
     with federation.sites_with(table):
-        for keys in ({"model": "logistic"}, {"model": "linear", "label_column": "age"}):
-            keys = {"label_column": "ill"} | keys
-            output = federation.finish(federation.study(keys["model"], **keys))
-            assert "would give such sums away: lone." in " ".join(output.split())
-            real = fedgen_flwr.load(federation.results(keys["model"]))
-            plain = run(dataset=table, **HOSPITALS | keys, drop_columns="lone")
-            pd.testing.assert_frame_equal(
-                real.coefficients(), plain.coefficients(), atol=1e-6, rtol=1e-6
-            )
+        output = federation.finish(federation.study("linear", **LINEAR))
+        assert "would give such sums away: lone." in " ".join(output.split())
+        real = fedgen_flwr.load(federation.results("linear"))
+        plain = run(dataset=table, **HOSPITALS | LINEAR, drop_columns="lone")
+        pd.testing.assert_frame_equal(
+            real.coefficients(), plain.coefficients(), atol=1e-6, rtol=1e-6
+        )
         keys = {"model": "effects", "label_column": "ill"}
         assert "own sums: lone" in federation.finish(federation.study("refused", **keys), code=2)
         federation.finish(federation.study("effects", **keys, drop_columns="lone"))

@@ -93,11 +93,11 @@ def test_a_site_that_is_working_outlives_a_stopped_study(flaky):
     assert (site.process, before.poll()) == (before, None)
 
 
-@pytest.mark.parametrize(("rounds", "growth"), [pytest.param(6, 1.3, marks=in_ci), (40, 1.1)])
-def test_a_sites_memory_does_not_grow(tools, tmp_path, rounds, growth):
+def test_a_sites_memory_does_not_grow(tools, tmp_path):
     """Five studies of a model of 10 MB, of which two are stopped half-way."""
     keys = QUIET | {"model": "mlp", "hidden": "1600-1600", "schedule": "epochs", "batch_size": 64}
     keys |= {"evaluate_every": 0, "certificates": False}
+    rounds = 40
     with Federation(tmp_path, files_of(patients((160,)), tmp_path)) as alone:
         site, at_once, resident = alone.services["north"], [], []
         first_process = site.process
@@ -116,7 +116,7 @@ def test_a_sites_memory_does_not_grow(tools, tmp_path, rounds, growth):
             f"\nThe site's MB as each study ends: {np.round(at_once)}; idle: {np.round(resident)}"
         )
         assert site.process is first_process
-    assert max(resident) < growth * resident[0]
+    assert max(resident) < 1.1 * resident[0]
 
 
 def answered(site):

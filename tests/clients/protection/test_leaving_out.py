@@ -10,6 +10,8 @@ from scipy import special
 from tests.support import HOSPITALS, patients, run
 from tests.wards import DEFAULT, FOUR, totals_heard
 
+pytestmark = pytest.mark.slow
+
 POLICY = DEFAULT | {"secure_sums": FOUR}
 KEYS = {"sites": ",".join(FOUR), "model": "logistic", "held_out": 0}
 SIZES = (190, 170, 140, 120)

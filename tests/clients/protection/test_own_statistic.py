@@ -13,6 +13,8 @@ from fedgen_flwr.report import site_log
 from tests.support import DECLARED, HOSPITALS, ROOT, command, patients, run
 from tests.wards import DEFAULT, totals_heard
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = "examples.error_by_age:ErrorByAge"
 ADMITTED = DEFAULT | {"plug_ins": [EXAMPLE]}
 KEYS = {"model": "logistic", "metrics": EXAMPLE}

@@ -10,6 +10,8 @@ from fedgen_flwr import InputError
 from tests.support import HOSPITALS, models, run
 from tests.wards import DEFAULT, SITES, totals_heard
 
+pytestmark = pytest.mark.slow
+
 SIZES = (137, 263, 611)
 NAMED = {"classes": "no vs yes"}
 
@@ -118,7 +120,6 @@ def marking_north(kind):
     return table.assign(extra=columns[kind])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "left_out"),
     [

@@ -7,6 +7,8 @@ import pytest
 from fedgen_flwr import InputError
 from tests.support import patients
 
+pytestmark = pytest.mark.slow
+
 ONE_SPLIT = {"several_splits": False}
 UNMASKED = {"secure_sums": []}
 REFUSED = "Site north: .*several-splits = true"

@@ -15,6 +15,8 @@ from fedgen_flwr.flower.engines.processes import free_port
 from tests.support import command, on_grid, patients, site_configs
 from tests.wards import AT_SITES, SITES
 
+pytestmark = pytest.mark.slow
+
 SGD = ("model=logistic", "solver=sgd")
 
 
