@@ -29,6 +29,8 @@ from tests.wards import (
     write_policy,
 )
 
+pytestmark = pytest.mark.slow
+
 LISTED = {"columns": ["Age", "marker", "ill"]}
 UNMASKED = {"secure_sums": []}
 EXACT = {"model": "logistic", "R": 2, "baselines": False}
@@ -85,7 +87,6 @@ def test_a_listed_plug_in_is_loaded_and_an_unlisted_column_is_not_named(sites):
     ],
     ids=str,
 )
-@pytest.mark.slow
 def test_no_name_or_note_leaves_whatever_the_keys(sites, keys):
     table, secrets = with_names_and_notes(3)
     try:
@@ -210,7 +211,6 @@ def test_the_second_releases_first_message_gave_a_patient_away(cell):
 
 
 @pytest.mark.parametrize("cell", CELLS)
-@pytest.mark.slow
 def test_a_patient_who_is_alone_in_a_cell_is_recovered_only_without_the_cell_rule(sites, cell):
     sites.hold(with_one_alone(cell), OPEN).study(**EXACT)
     assert recover(*first_sums_of_north(sites.heard), CELLS[cell][2]) == ALONE

@@ -13,6 +13,8 @@ from fedgen_flwr import statistics
 from fedgen_flwr.config.catalogue import BUILT_IN
 from tests.support import HOSPITALS, SMALL, patients, run
 
+pytestmark = pytest.mark.slow
+
 TABLE = patients((200, 180, 160, 140)).assign(visit=lambda rows: rows.index // 2)
 OF_NUMBERS, OF_HISTOGRAMS = (
     ["mae", "r2", "rmse"],

@@ -9,6 +9,8 @@ import pytest
 from fedgen_flwr import InputError
 from tests.support import HOSPITALS, command, on_grid, patients, run, site_grid
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"model": "logistic", "baselines": False, "metrics": ""}
 TABLE = patients()
 
