@@ -71,6 +71,9 @@ class RunAtNode:
         """Return each client's rows in a set. A group's first row stands for the group."""
         if not self.has_model or name == RowSet.ALL:
             return self._unplanned_rows(name)
+        if name == RowSet.DEALT:
+            parts = zip(self.rows(RowSet.TRAINED), self.rows(RowSet.HELD_OUT), strict=True)
+            return [np.concatenate(own) for own in parts]
         found = [sets.get(name, _NO_ROWS) for sets in self._sets]
         if self.policy:
             for rows in found:

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 from scipy import optimize, special
 
-from clients.protocol.arrays import Array
 from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.errors import InputError
 from clients.protocol.statistic import Sample
 from fedgen_flwr.model.saved import SavedModel
 from fedgen_flwr.model.scored_rows import ScoredRows
+from fedgen_flwr.statistics.class_sizes import ClassSizes
 
 
 def recalibrated(model: SavedModel, scored: ScoredRows) -> tuple[SavedModel, float]:
@@ -48,8 +48,7 @@ def recalibrated(model: SavedModel, scored: ScoredRows) -> tuple[SavedModel, flo
 def _fewest_people(rows: Sample) -> int:
     if not rows.schema.classes:
         return int(rows.sizes[0])
-    is_class: Array = rows.labels[:, None] == np.arange(2)
-    return int(np.logical_or.reduceat(is_class, rows.first_rows).sum(axis=0).min())
+    return int(ClassSizes().add_up(rows)["people"].min())
 
 
 def _shift(rows: Sample) -> float:

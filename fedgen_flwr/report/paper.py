@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import pandas as pd
 
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.blocks import Record, estimate_in, key_cell, key_cells, records_block
 from fedgen_flwr.report.console import Block, printable, table
 from fedgen_flwr.results.cards import ModelCard
+from fedgen_flwr.statistics.site_table import decimals_for
 
 _FIGURES = (
     "population_risk", "generalization_error", "unseen_risk", "sound_risk", "worst_tenth_risk",
@@ -180,7 +180,7 @@ def _described(entry: Record) -> str:
     if pd.isna(value := entry["value"]):
         return "–"
     if entry["kind"] == "mean":
-        digits = int(np.clip(2 - np.floor(np.log10(entry["deviation"] or 1)), 0, 12))
+        digits = decimals_for(entry["deviation"])
         return f"{value:,.{digits}f} ({entry['deviation']:,.{digits}f})"
     if entry["kind"] == "count":
         return f"{value:,.0f}"

@@ -62,6 +62,11 @@ class SiteTable(Statistic):
         return {"entries": np.array(entries)}
 
 
+def decimals_for(deviation: float) -> int:
+    """Return the decimals that show three digits of a deviation. Its mean has as many."""
+    return int(np.clip(2 - np.floor(np.log10(deviation if deviation > 0 else 1)), 0, 12))
+
+
 def hidden_cells(sizes: Array, least: int) -> Array:
     """Mark a column's small cells, and if it has any, its largest and its empty ones.
 

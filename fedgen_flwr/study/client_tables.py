@@ -106,10 +106,10 @@ def curve_rows(entries: Sequence[Entry]) -> pd.DataFrame:
 
 def _curves(entries: Sequence[Entry]) -> Iterator[tuple[dict[str, Any], Array]]:
     statistic = cache(statistic_of)
-    for entry in (
-        entry for entry in entries if not entry.progress.is_stopped and entry.progress.sums
-    ):
+    for entry in entries:
         run, names = entry.progress, entry.plan.clients + entry.plan.unseen
+        if run.is_stopped or not run.sums:
+            continue
         has_enough = run.by_client[ROWS][RowSet.HELD_OUT].sum() >= FEWEST_PEOPLE
         scores = totals_named("auc", entry.plan.run, run.sums).get(RowSet.HELD_OUT)
         if scores and has_enough and "counts" in scores.sums and entry.setting.model.gives_log_odds:

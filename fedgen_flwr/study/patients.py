@@ -17,7 +17,7 @@ from clients.protocol.model import Task
 from clients.protocol.run import RowSet
 from fedgen_flwr.statistics import measuring
 from fedgen_flwr.statistics.patient_sums import PatientSums
-from fedgen_flwr.statistics.site_table import MOST_DESCRIBED, headings, hidden_cells
+from fedgen_flwr.statistics.site_table import MOST_DESCRIBED, decimals_for, headings, hidden_cells
 from strategies.delivery import ask_before_training
 from strategies.federation import Federation
 from strategies.schedule import Plan
@@ -131,8 +131,7 @@ def _records(
 
 def _as_printed(means: Array, deviations: Array) -> Array:
     """Keep three digits of a deviation, as further ones of a mean would tell its count of gaps."""
-    decimals = 2 - np.floor(np.log10(np.where(deviations > 0, deviations, 1))).astype(int)
-    rows = zip(means.tolist(), deviations.tolist(), decimals.clip(0, 12).tolist(), strict=True)
+    rows = zip(means.tolist(), deviations.tolist(), map(decimals_for, deviations), strict=True)
     return np.array([(round(mean, at), round(deviation, at)) for mean, deviation, at in rows]).T
 
 

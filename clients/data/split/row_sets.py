@@ -30,8 +30,6 @@ def row_sets(
     # A checkpoint is scored on the shards that come after it.
     held = dealt.train[len(trained) :] if run.checkpoint else dealt.held
     sets = {RowSet.TRAINED: trained, RowSet.HELD_OUT: held, RowSet.VALIDATION: dealt.validation}
-    if any(RowSet.DEALT in one.rows for one in run.measurements):
-        sets[RowSet.DEALT] = np.concatenate([trained, held])
     if run.deal.in_time and shard != NO_SHARD:
         sets |= {RowSet.NEXT: dealt.train[shard_positions(n, shard, shards)], RowSet.LATEST: held}
     return sets
