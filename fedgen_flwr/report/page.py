@@ -147,7 +147,7 @@ def _points(results: StoredStudy, headline: Headline) -> list[tuple[str, list[st
         )
     saved = filter(None, (headline.get("description"), headline.get("saved_setting")))
     return [
-        ("At a new site", headline.get("new_site_finding", [])[:2]),
+        ("At a new site", headline.get("new_site_finding", [])),
         ("The fit" if "effects" in headline else "The saved model", [*saved]),
         ("Its guarantee", [*headline.get("guarantee", ()), *headline.get("privacy", ())]),
         ("Needs attention", [text[0].upper() + text[1:] for text in warnings]),
