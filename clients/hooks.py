@@ -27,11 +27,12 @@ _FOR_READING = (
 """The fields of a job that a hook may not set."""
 
 
-def algorithm_of(run: Run) -> Algorithm | None:
+def algorithm_of(run: Run, *, has_groups: bool) -> Algorithm | None:
     """Return a run's algorithm, or None if its jobs can stay packed as they are."""
     if run.algorithm:
         return build(run.algorithm, Algorithm)
-    return Algorithm() if run.task.class_weights or run.noise or run.fault else None
+    needs_jobs = has_groups or run.task.class_weights or run.noise or run.fault
+    return Algorithm() if needs_jobs else None
 
 
 def train_with_hooks(

@@ -6,7 +6,7 @@ from clients.data.near_copies import left_out_alone
 from clients.learners.registry import encoder_of
 from clients.protocol.arrays import Array, read_only
 from clients.protocol.errors import InputError
-from clients.protocol.job import Job, Shard
+from clients.protocol.job import Job, Shard, weights_of_rows
 from clients.protocol.messages import RoundRequest
 from clients.protocol.model import Layout, Training
 from clients.protocol.run import Run
@@ -21,12 +21,18 @@ def step_count(training: Training, cut: Cut) -> int:
     return training.epochs * -(-len(cut.positions) // training.batch_size)
 
 
+def _weighs_rows(run: Run, cut: Cut) -> bool:
+    """Return whether a shard's rows differ in weight. Private steps weigh groups themselves."""
+    has_uneven_groups = cut.groups is not None and np.ptp(cut.groups) > 0
+    return bool(run.task.class_weights or (has_uneven_groups and not run.noise))
+
+
 def make_job(
     request: RoundRequest, visit: Visit, shard: Shard, model: Array, layout: Layout
 ) -> Job:
     """Return the job of a visit that starts from `model`, [parameters]."""
     run, steps = request.runs[visit.run], visit.cut.steps
-    if run.task.class_weights:
+    if _weighs_rows(run, visit.cut):
         steps = _weighted_batches(request, visit, shard.y)
     state = request.states[visit.assignment] if request.states else {}
     return Job(
@@ -56,19 +62,19 @@ def make_job(
 
 
 def _weighted_batches(request: RoundRequest, visit: Visit, labels: Array) -> list[Array]:
-    """Return batches in which a row comes up as often as its class's weight says, on average.
+    """Return batches in which a row comes up as often as its weight says, on average.
 
     That weighs the loss for every learner and trainer, and keeps the size of a step.
     """
     run, steps = request.runs[visit.run], visit.cut.steps
-    rng, weights = (
-        np.random.default_rng(visit.client.seed(request.round)),
-        np.array(run.task.class_weights),
-    )
+    rng, groups = np.random.default_rng(visit.client.seed(request.round)), visit.cut.groups
+    weights = weights_of_rows(labels, groups, run.task.class_weights)
+    if groups is not None:  # an epoch keeps its length
+        weights *= groups.mean()
     epochs = [np.concatenate(steps)] if steps else [np.arange(len(labels))] * run.training.epochs
     orders = []
     for rows in epochs:
-        repeats = (weights[labels[rows]] + rng.random(len(rows))).astype(int)
+        repeats = (weights[rows] + rng.random(len(rows))).astype(int)
         orders.append(rng.permutation(np.repeat(rows, repeats)))
     order = np.concatenate(orders) if any(map(len, orders)) else epochs[0][:1]
     size = run.training.batch_size

@@ -36,7 +36,8 @@ def play_round(workspace: Workspace, request: RoundRequest) -> Reply:
         steps = np.array([step_count(run.training, cut) for cut in visits.cuts])
         enter_jobs(request, reply, visits, receipt=receipts[visits.cut], steps=steps[visits.cut])
         enter_jobs(request, reply, visits, diverged=np.zeros(len(visits), bool))
-        learner, algorithm = workspace.learner(run), hooks.algorithm_of(run)
+        learner = workspace.learner(run)
+        algorithm = hooks.algorithm_of(run, has_groups=visits.cuts[0].groups is not None)
         needs_models = (
             algorithm
             or steps_in_force(run.training)

@@ -22,7 +22,7 @@ class SumMoments(Algorithm):
         x = job.shard.x.reshape(len(job.shard.y), -1).astype(np.float64)
         moments = np.zeros((3, job.layout.vectors, x.shape[1]))
         for power in range(3):
-            np.add.at(moments[power], job.shard.y, x**power)
+            np.add.at(moments[power], job.shard.y, x**power * job.row_weights[:, None])
         return Update(trained, send={"moments": moments.ravel() / job.client_rows})
 
     def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:

@@ -57,7 +57,7 @@ class Job:
         proximal: The weight μ of the pull μ/2 |w - w₀|² towards the job's first model.
         sharpness: The radius ρ within which a step takes its gradient at the worst point.
         momentum: That of the local steps; read-only.
-        class_weights: Under the key `class-weight`. `batches` already repeats rows by them.
+        class_weights: Under the key `class-weight`. `batches` repeats rows by `row_weights`.
         groups: Under `group-column`, the size of each of the shard's groups, in their order.
         is_masked: Whether the server reads only the total of what the clients send.
         batch_size: The key of that name; read-only.
@@ -90,6 +90,11 @@ class Job:
     batch_size: int = 1
     train: Callable[["Job"], Array] = field(default=_not_now, repr=False)
     _scorer: Scorer | None = field(default=None, repr=False)
+
+    @property
+    def row_weights(self) -> Array:
+        """How much each of the shard's rows counts in the loss, [rows]. See `weights_of_rows`."""
+        return weights_of_rows(self.shard.y, self.groups, self.class_weights)
 
     def predict(self, model: Array) -> Array:
         """Return a model's outputs on the shard, [rows, outputs].
@@ -151,6 +156,15 @@ class Job:
         """Return the order of the shard's rows in each epoch."""
         rng = np.random.default_rng(self.seed)
         return [rng.permutation(len(self.shard.y)) for _ in range(epochs)]
+
+
+def weights_of_rows(labels: Array, groups: Array | None, class_weights: tuple[float, ...]) -> Array:
+    """Return each row's class weight, divided by the size of its group.
+
+    A patient then counts once in the training however many visits there are, as in every figure.
+    """
+    weights = np.array(class_weights)[labels] if class_weights else np.ones(len(labels))
+    return weights if groups is None else weights / np.repeat(groups, groups)
 
 
 @lru_cache(maxsize=1024)

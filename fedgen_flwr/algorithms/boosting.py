@@ -68,7 +68,7 @@ class Boosting(Algorithm):
         from clients.learners.trees.loops import add_rows  # Numba is slow to import
 
         trees, bins = forest.as_forest(job.model, job.task, self.depth), job.shard.x
-        terms = _terms(forest.forest_outputs(trees, bins), job.shard.y, job.task)
+        terms = _terms(forest.forest_outputs(trees, bins), job)
         if job.groups is not None:  # a person counts as at most two rows, so a leaf has five people
             terms[..., 2] = _on_steps(np.repeat(np.minimum(2 / job.groups, 1), job.groups))
         terms /= job.client_rows
@@ -130,17 +130,19 @@ def _levels(boosting: Boosting, round_: int, task: Task) -> list[_Level]:
     return levels
 
 
-def _terms(outputs: Array, labels: Array, task: Task) -> Array:
+def _terms(outputs: Array, job: Job) -> Array:
     """Return [outputs, rows, 3]: the loss's first and second derivative by each output, and 1."""
+    task, labels = job.task, job.shard.y
     if not task.classes:
         gradients = outputs - standardised(labels[:, None], task.label_scaling)
         curvatures = np.ones_like(outputs)
     else:
         chances = special.expit(outputs) if task.classes == 2 else special.softmax(outputs, axis=1)
         is_true = are_true(labels, outputs.shape[1])
-        weights = np.array(task.class_weights)[labels, None] if task.class_weights else 1
-        gradients, curvatures = weights * (chances - is_true), weights * chances * (1 - chances)
-    return _on_steps(np.stack([gradients.T, curvatures.T, np.ones(outputs.T.shape)], axis=2))
+        gradients, curvatures = chances - is_true, chances * (1 - chances)
+    weights = job.row_weights
+    terms = [gradients.T * weights, curvatures.T * weights, np.ones(outputs.T.shape)]
+    return _on_steps(np.stack(terms, axis=2))
 
 
 def _on_steps(values: Array, times: int = 1) -> Array:

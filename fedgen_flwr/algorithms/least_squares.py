@@ -20,7 +20,7 @@ class LeastSquares(Algorithm):
 
     def finish(self, job: Job, trained: Array) -> Update:
         x = design_matrix(job.shard.x, job.layout)
-        moments = x.T @ np.column_stack([x, job.shard.y]) / job.client_rows
+        moments = x.T * job.row_weights @ np.column_stack([x, job.shard.y]) / job.client_rows
         return Update(trained, send={"moments": moments})
 
     def update(self, state: Arrays, round: Round) -> tuple[Array, Arrays]:

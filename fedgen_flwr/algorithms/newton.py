@@ -36,8 +36,7 @@ class Newton(Algorithm):
         log_p = special.log_softmax(scores, axis=1)
         p = np.exp(log_p[:, -outputs:])
 
-        shares = np.array(job.class_weights)[y] if job.class_weights else np.ones(len(y))
-        shares /= job.client_rows
+        shares = job.row_weights / job.client_rows
         gradient = np.zeros(len(trained))
         gradient[places] = (p - are_true(y, outputs)).T * shares @ x
         sums = {"loss": -log_p[np.arange(len(y)), y] @ shares, "gradient": gradient}

@@ -19,6 +19,7 @@ from clients.protocol.arrays import Array, Arrays, add_to
 from clients.protocol.cells import FEWEST_PEOPLE, Counts, inputs_to_leave_out, is_small
 from clients.protocol.codec import digest_of
 from clients.protocol.data import Schema
+from clients.protocol.job import weights_of_rows
 from clients.protocol.statistic import Host, Reveals, Sample, Statistic
 from fedgen_flwr.algorithms.newton import hessian_of, places_of
 
@@ -58,13 +59,12 @@ class SiteRows:
         """
         host, labels = self.rows.host, self.trained.labels
         task, x, coefficients = host.run.task, design(self.trained.inputs, host), matrix_of(host)
-        shares = np.full(len(x), self.weight / self.units_trained)
+        shares = weights_of_rows(labels, self.trained.groups, task.class_weights)
+        shares *= self.weight / self.units_trained
         if not task.classes:
             gradient = (x @ coefficients[0] - labels) * shares @ x
             return {"gradient": gradient, "hessian": x.T * shares @ x, "curvature": shares.sum()}
 
-        if task.class_weights:
-            shares *= np.array(task.class_weights)[labels]
         p = special.softmax(outputs_of(x, coefficients), axis=1)[:, -len(coefficients) :]
         is_weight = np.arange(x.shape[1]) < task.inputs
         decay = self.weight * host.run.training.weight_decay * np.tile(is_weight, len(coefficients))
@@ -132,8 +132,9 @@ def sites_in(rows: Sample) -> Iterator[tuple[int, SiteRows]]:
     for at, own in enumerate(rows.clients()):
         if len(own.labels):
             units = int(clients.rows[at])
-            count = units if own.groups is None else own.groups[:units].sum()
-            yield at, SiteRows(own, own.take(slice(count)), float(clients.weight[at]), units)
+            groups = None if own.groups is None else own.groups[:units]
+            trained = own.take(slice(units if groups is None else groups.sum()), groups)
+            yield at, SiteRows(own, trained, float(clients.weight[at]), units)
 
 
 def design(inputs: Array, host: Host) -> Array:

@@ -157,3 +157,34 @@ def test_families_among_the_patients_still_withhold_the_guarantee():
 def test_only_tables_have_groups(dataset):
     with pytest.raises(InputError, match="group-column is for tables"):
         run(dataset=dataset, model="mlp", group_column="writer")
+
+
+def frequent_when_ill(patients=1500):
+    """Three patients in ten are ill, and those come eight times."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=patients)
+    table = pd.DataFrame({"Patient ID": [f"p{at}" for at in range(patients)], "x": x})
+    table["ill"] = (rng.random(patients) < 1 / (1 + np.exp(1 - x))).astype(int)
+    table = table.loc[table.index.repeat(1 + 7 * table["ill"])]
+    return table.assign(x=table["x"] + rng.normal(0, 0.1, len(table))).reset_index(drop=True)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"solver": "sgd", "schedule": "epochs", "R": 10},
+        {"model": "trees", "R": 10},
+        {"model": "linear"},
+    ],
+)
+def test_many_visits_of_the_ill_do_not_raise_everyones_predicted_risk(keys):
+    table = frequent_when_ill()
+    estimator = run(dataset=table, K=3, baselines=False, **KEYS | keys).estimator()
+    patients = table.drop_duplicates("Patient ID")
+
+    if keys.get("model") == "linear":
+        expected = estimator.predict(patients).mean()
+    else:
+        expected = estimator.predict_proba(patients)[:, 1].mean()
+    assert expected == pytest.approx(patients["ill"].mean(), abs=0.04)  # by rows it is 0.7
