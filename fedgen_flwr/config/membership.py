@@ -103,10 +103,9 @@ class Membership:
         rarest = data.descriptions[0].rarest_class_rows * self._rows_to_deal(config) // data.rows
         # Of a class's share of all K clients' rows, whose mean is 1 / classes.
         deviation = math.sqrt((classes - 1) / classes**2 / (classes * config.alpha + 1) / K)
-        if asked and K * asked * min(1 / classes + deviation, 1) <= rarest:
-            return asked
         demand = K * min(1 / classes + 3 * deviation, 1)
-        return max(1, int(0.7 * rarest / demand))
+        most = max(1, int(0.7 * rarest / demand))  # the other rows are there to be held out
+        return min(asked or most, most)
 
     def _rows_to_deal(self, config: Config) -> int:
         """Return how many rows are left once the unseen clients have theirs."""
