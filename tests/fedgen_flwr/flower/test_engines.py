@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from flwr.cli.app_cmd.publish import _collect_file_paths, _validate_files
 
 import fedgen_flwr
 from clients.learners.neural.learner import NetworkLearner
@@ -190,8 +191,20 @@ def flwr(tmp_path):
             end_process_tree(process)
 
 
-def test_flwr_run_trains_refuses_bad_input_and_runs_another_app(flwr):
-    log = flwr("run", str(ROOT), "--run-config", "R=5 features=0", "--stream")
+def as_on_flower_hub(folder):
+    """Copy the files that `flwr app publish` would upload, if it would accept them."""
+    files = _collect_file_paths(ROOT.resolve())
+    _validate_files(files)
+    for file in files:
+        target = folder / file.relative_to(ROOT.resolve())
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, target)
+    return folder
+
+
+def test_flwr_run_trains_refuses_bad_input_and_runs_another_app(flwr, tmp_path):
+    copy = as_on_flower_hub(tmp_path / "from-the-hub")
+    log = flwr("run", str(copy), "--run-config", "R=5 features=0", "--stream")
     assert len(re.findall(r"round +\d: error", log)) == 5
     results = fedgen_flwr.load()
     assert f"Results: {results.path}" in log
