@@ -1,6 +1,7 @@
 """Commands that list what FedGen offers, and compute bounds and benchmarks."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from importlib.metadata import entry_points
@@ -67,14 +68,21 @@ def keys(as_json: Json = False) -> None:
 
 
 def recipes(as_json: Json = False) -> None:
-    """List the recipes for the papers' figures."""
+    """List the recipes, which `fedgen run NAME` runs, by paper and figure."""
     from fedgen_flwr.config.recipes import built_in_recipes, read_recipe
 
     records = [
         {"name": name, "title": read_recipe(path).title}
         for name, path in built_in_recipes().items()
     ]
-    _list("Recipes, for `fedgen run NAME`", records, as_json)
+    if as_json:
+        emit(records)
+        return
+    by_source: dict[str, list[dict[str, str]]] = defaultdict(list)
+    for record in records:  # a title is 'source: what it runs'
+        source, _, title = record["title"].partition(": ")
+        by_source[source].append(record | {"title": title})
+    print_blocks(*(table(source, own) for source, own in sorted(by_source.items())))
 
 
 def bound(name: Name = "", pairs: Pairs = None, as_json: Json = False) -> None:
