@@ -70,7 +70,7 @@ def chosen_setting(results: StoredStudy) -> ChosenSetting:
     sweep = results.sweep
     settings = [ChosenSetting(results, *pair) for pair in sweep.split(sweep.keys)]
     settings = [one for one in settings if one.sweep.runs["population_risk"].count()]
-    fixed = _first_valued(results)
+    fixed = problem_keys(results)
     problem = {key: value for key, value in settings[0].labels.items() if key in fixed}
     settings = [one for one in settings if problem.items() <= one.labels.items()]
     advised = [found.setting | found.choice for found in fewest_rounds(sweep)]
@@ -83,8 +83,8 @@ def chosen_setting(results: StoredStudy) -> ChosenSetting:
     return min(settings, key=demerit)
 
 
-def _first_valued(results: StoredStudy) -> list[str]:
-    """Return the swept keys of which the saved model has the first value, whatever the results."""
+def problem_keys(results: StoredStudy) -> list[str]:
+    """Return the swept keys that have no best value. The saved model has the first of each."""
     keys = [*_PROBLEM_KEYS, *results.summary.get("problem_keys", ())]
     if results.is_private:
         keys.append("epsilon")
@@ -101,7 +101,7 @@ def is_picked_without_noise(results: StoredStudy, run: int) -> bool:
     if results.holds_nothing_out:
         return False
     is_first = run == results.runs["run"].iloc[0]  # or else an earlier one has diverged
-    return len(_first_valued(results)) < len(results.sweep.keys) or not is_first
+    return len(problem_keys(results)) < len(results.sweep.keys) or not is_first
 
 
 def scope_of(results: StoredStudy, row: "pd.Series[Any]") -> Scope:

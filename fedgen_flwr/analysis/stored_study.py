@@ -1,5 +1,6 @@
 """The tables of a results folder, and the statistics over them."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from fedgen_flwr.analysis import methods, rates
 from fedgen_flwr.analysis.meanings import UNLIMITED, Meaning, meanings_of
 from fedgen_flwr.analysis.new_clients import NewClients
 from fedgen_flwr.analysis.statistics import Sweep
+from fedgen_flwr.config.catalogue import DEFAULTS, shapes
 from fedgen_flwr.results import migrate
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.results.folder import Folder
@@ -43,6 +45,12 @@ class StoredStudy:
     def config(self) -> dict[str, Any]:
         """The resolved configuration. Of a model that was trained elsewhere, it has few keys."""
         return self._folder.read_original_config().flat()
+
+    def given_keys(self) -> dict[str, Any]:
+        """Return the keys that shape the study and are no default. Not public."""
+        stages = self._folder.read_stages()
+        keys = stages[-1].flat() if stages else self.config
+        return {k: value for k, value in keys.items() if shapes(k) and value != DEFAULTS.get(k)}
 
     def value_in(self, row: "pd.Series[Any]", key: str) -> Any:
         """Return what a key was for a row of a table. Not part of the public interface."""
@@ -170,6 +178,20 @@ class StoredStudy:
             meanings=self._meanings(),
             unseen=self._new_clients() if corrected else None,
         )
+
+    def learning_curves(self) -> Sweep | None:
+        """Return the rounds of the trials that were evaluated throughout. Not public."""
+        finished = self.sweep.runs.dropna(subset="population_risk")
+        rounds = self.rounds.merge(finished.filter(regex="^run$|_rows$"))
+        counts = rounds.groupby("run")["round"].transform("size")
+        # Where tuning picked R, the trials' rounds are not the same stages of a training.
+        if counts.max() < 2 or {"R", "passes"} & set(self.tuned):
+            return None
+        by_setting = [rounds[key] for key in self.sweep.keys or ("K",)]
+        traced = rounds[counts > 1]
+        runs_at = traced.groupby([*by_setting, "round"], dropna=False)["run"].transform("size")
+        most = runs_at.groupby(by_setting, dropna=False).transform("max")
+        return replace(self.sweep, runs=traced[runs_at == most])
 
     def _new_clients(self) -> NewClients | None:
         if "unseen_risk" not in self.runs:

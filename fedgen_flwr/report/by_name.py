@@ -12,9 +12,10 @@ from fedgen_flwr.analysis.breakdowns import MOST_LISTED_CLIENTS, over_trials
 from fedgen_flwr.analysis.claims import ChosenSetting
 from fedgen_flwr.report.amounts import Amounts, at
 from fedgen_flwr.report.curves import curves
-from fedgen_flwr.report.drawing import COLOURS, MARKERS, label_errors
+from fedgen_flwr.report.drawing import COLOURS, MARKERS, label_axis
 from fedgen_flwr.report.effects import per_step
 from fedgen_flwr.report.picture import Picture
+from fedgen_flwr.report.selection import quantity
 from fedgen_flwr.results.cards import ModelCard
 
 _MOST_BARS = 8
@@ -49,7 +50,7 @@ def _by_site(chosen: ChosenSetting, clients: pd.DataFrame, say: Amounts) -> Pict
     picture = Picture(
         "left-out" if "left_out" in clients else "sites",
         f"Each site's {say.noun}{at(chosen.labels)}, on its rows that did not train",
-        size=(4.2, 1.2 + 0.2 * (len(kinds) + 0.5) * len(sites)),
+        height=1 + 0.15 * (len(kinds) + 0.5) * len(sites),
     )
     (axes,) = picture.panels
     for index, (heading, rows) in enumerate(kinds):
@@ -66,7 +67,7 @@ def _by_site(chosen: ChosenSetting, clients: pd.DataFrame, say: Amounts) -> Pict
         picture.caption += " Bars are 95% intervals."
     picture.name_rows(sites)
     axes.set_ylim(len(sites) - 0.4, -0.6)
-    label_errors(axes.xaxis, "risk", say)
+    label_axis(axes.xaxis, quantity("risk", say))
     return picture
 
 
@@ -76,7 +77,7 @@ def _over_clients(clients: pd.DataFrame, where: str, say: Amounts) -> Picture:
         f"The {say.noun} over clients{where}: participants on their held-out rows, unseen clients "
         "on all of theirs"
     )
-    picture = Picture("clients", title, panels=2, size=(7, 2.8))
+    picture = Picture("clients", title, further=["worst"])
     spread, worst = picture.panels
     colours = {"participant": COLOURS[0], "unseen": COLOURS[1]}
     for role, rows in clients.groupby("role"):
@@ -90,19 +91,19 @@ def _over_clients(clients: pd.DataFrame, where: str, say: Amounts) -> Picture:
     worst.barh(range(len(top)), top, color=[colours[role] for _, role in top.index])
     picture.name_rows([name for name, _ in top.index])
     for axes in picture.panels:
-        label_errors(axes.xaxis, "risk", say)
+        label_axis(axes.xaxis, quantity("risk", say))
     spread.set(xlabel=f"a client's {say.noun}", ylabel="share of clients at or below")
-    worst.set(xlabel=f"{say.noun} of the worst-served clients")
+    worst.set(xlabel=f"{say.noun} of the worst served")
     return picture
 
 
 def _classes(counts: Array, classes: Sequence[str]) -> Picture:
     """How many rows of each class the clients have, from `counts` [clients, classes]."""
     title = f"The classes of {len(counts)} clients of the first run"
-    picture = Picture("classes", title, size=(4.5, 2.8))
+    picture = Picture("classes", title)
     (axes,) = picture.panels
     image = axes.imshow(counts.T, aspect="auto", cmap="Blues", interpolation="none", vmin=0)
-    picture.figure.colorbar(image, label="rows")
+    axes.figure.colorbar(image, label="rows")
     picture.name_rows(classes, 16, step=math.ceil(len(classes) / _MOST_CLASSES))
     axes.set(xlabel="client", ylabel="class")
     axes.locator_params("x", nbins=10, integer=True)
@@ -121,7 +122,7 @@ def forest_plot(card: ModelCard) -> Iterator[Picture]:
     title, rest = f"Each {name} with its 95% interval", ". The dotted line is no effect."
     if count < len(estimated):
         rest += f" It shows {count} of the {len(estimated)} estimates; the table has all."
-    picture = Picture("coefficients", title, rest, size=(4.6, 0.9 + 0.34 * count))
+    picture = Picture("coefficients", title, rest, height=0.7 + 0.32 * count)
     (axes,) = picture.panels
     value, low, high = shown[["effect", "low", "high"]].to_numpy().T
     bars = [value - low, high - value]
@@ -140,5 +141,5 @@ def forest_plot(card: ModelCard) -> Iterator[Picture]:
 
 def _label(name: str, reference: str) -> str:
     """Shorten a long name in its middle, since the step or the category is at its end."""
-    name = name if len(name) <= 36 else f"{name[:18]}…{name[-17:]}"
-    return f"{name}\n(against {reference[:26]})" if reference else name
+    name = name if len(name) <= 30 else f"{name[:15]}…{name[-14:]}"
+    return f"{name}\n(against {reference[:20]})" if reference else name

@@ -35,7 +35,7 @@ def _decisions(curve: pd.DataFrame, where: str) -> Picture:
         "using if its line lies above the other two. A net benefit of 0.1 is worth 10 events found "
         "in 100 people, without any false alarm."
     )
-    picture = Picture("decision-curve", f"Decision curve{where}", rest, size=(4.2, 3))
+    picture = Picture("decision-curve", f"Decision curve{where}", rest, height=2.8)
     (axes,), events = picture.panels, curve["model"].iloc[0]
     axes.plot(curve["threshold"], curve["model"], color=COLOURS[0], label="the model")
     axes.plot(curve["threshold"], curve["treat_all"], "--", color=COLOURS[1], label="treat all")
@@ -51,7 +51,7 @@ def _curves(points: pd.DataFrame, where: str, name: str, title: str, x: str, y: 
     """Each client's curve and that of all, which has the name '', as means over the runs."""
     rest = ", on rows that did not train"
     rest += ", as means over the runs." if points["run"].nunique() > 1 else "."
-    picture = Picture(name, title + where, rest, size=(4.2, 4.8))
+    picture = Picture(name, title + where, rest, height=4)
     # A client that trains in some runs is drawn from those alone.
     points = points[points["unseen"] == points.groupby("client")["unseen"].transform("min")]
     points = points.assign(x=points["x"] * points["weight"], y=points["y"] * points["weight"])
@@ -67,7 +67,7 @@ def _curves(points: pd.DataFrame, where: str, name: str, title: str, x: str, y: 
         axes.plot(own["x"], own["y"], "o-", color=colour, markersize=size, linewidth=width)
     axes.set(xlabel=x, ylabel=y, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), aspect="equal")
     names, fonts = picture.drawable([*shown, "all clients"])
-    picture.figure.legend(
+    axes.figure.legend(
         axes.lines[1:],
         names,
         loc="outside lower center",

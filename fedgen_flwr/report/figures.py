@@ -1,6 +1,6 @@
 """A study's figures against its swept keys, and round by round, drawn for a paper."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,19 +17,24 @@ from fedgen_flwr.analysis.statistics import Sweep, megabytes
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.console import words
-from fedgen_flwr.report.drawing import draw_lines, draw_series, label_errors, lines_along, scale_x
+from fedgen_flwr.report.drawing import (
+    COLOURS,
+    Line,
+    draw_lines,
+    draw_series,
+    label_axis,
+    lines_along,
+    scale_x,
+)
 from fedgen_flwr.report.finding import compared, main_key
 from fedgen_flwr.report.picture import Picture
+from fedgen_flwr.report.selection import Quantity, quantity, select
 
-_MOST_PANELS = 6
-"""The tables have the measures that do not fit."""
-
-_NUMBERS = Amounts("squared error")
 _USUAL_MARGIN = 0.2
 """The rate needs a margin above 0."""
 AUTHORS_Q = 0.7
 _MOST_COURSES = 4
-_COURSE = ("empirical_risk", "population_risk", "generalization_error")
+_COURSE = ("population_risk", "empirical_risk", "generalization_error")
 _PERIODS = {
     "empirical_risk": "training rows",
     "next_risk": "next period",
@@ -42,7 +47,7 @@ def against_keys(results: StoredStudy) -> Iterator[Picture]:
     sweep = results.sweep
     if not (key := main_key(sweep)):
         return
-    yield _risks(compared(sweep), key, Amounts(results.risk_kind))
+    yield _risks(results, key)
     if "R" in sweep.keys and _within_theorem_4_1(results):
         yield _rate_shapes(results)
     if len(results.contraction):
@@ -65,24 +70,34 @@ def _within_theorem_4_1(results: StoredStudy) -> bool:
     )
 
 
-def _draw(
-    picture: Picture, sweep: Sweep, key: str, figures: Sequence[str], say: Amounts = _NUMBERS
-) -> None:
-    """Draw a figure in each panel, with a line for each combination of the other keys."""
+def _lines(
+    picture: Picture, groups: Iterable[tuple[dict[str, Any], Sweep]], key: str
+) -> list[Line]:
+    return lines_along(picture.first(len(COLOURS), list(groups), "lines"), key)
+
+
+def _draw(picture: Picture, sweep: Sweep, key: str, panels: Sequence[Sequence[Quantity]]) -> None:
+    """Draw some quantities in each panel, with a line for each combination of the other keys."""
     if sweep.has_intervals:
         picture.caption += " Bands or bars are 95% intervals."
-    lines = lines_along(picture, sweep.holding_all_but(key), key)
-    for axes, figure in zip(picture.panels, figures, strict=False):
-        draw_lines(axes, lines, figure, say)
+    lines = _lines(picture, sweep.holding_all_but(key), key)
+    for axes, shown in zip(picture.panels, panels, strict=True):
+        draw_lines(axes, lines, *shown)
         scale_x(axes, key, lines)
 
 
-def _risks(sweep: Sweep, key: str, say: Amounts) -> Picture:
-    """Each risk and gap against a swept key. The second panel has the population risk."""
-    shown = [f for f in sweep.main_figures if f in (*FIGURES, "population_auc", "membership")]
-    title = f"The {say.noun} against {words(key)}"
-    picture = Picture("risks", title, panels=min(len(shown), _MOST_PANELS))
-    _draw(picture, sweep, key, shown, say)
+def _risks(results: StoredStudy, key: str) -> Picture:
+    """Each risk and gap against a swept key, and the leading bound beside the gap."""
+    sweep, say = compared(results.sweep), Amounts(results.risk_kind)
+    names = [f for f in sweep.main_figures if f in (*FIGURES, "population_auc", "membership")]
+    names.sort(key=lambda name: name != "population_risk")
+    panels = [[quantity(name, say)] for name in names]
+    has_bound = "holdout" in list(results.certificates.get("name", ()))
+    if has_bound and say.is_rate() and "generalization_error" in names:
+        sweep, beside = select(results, ["generalization_error", "holdout"], {})
+        names, panels = [*names, "bound"], [*panels, beside]
+    picture = Picture("risks", f"The {say.noun} against {words(key)}", further=names[1:])
+    _draw(picture, sweep, key, panels)
     return picture
 
 
@@ -96,7 +111,7 @@ def _rate_shapes(results: StoredStudy) -> Picture:
         "The first panel has the gap that Theorem 4.1 of the first paper bounds",
         ". The other panels show how that bound grows with R. Its constants are unknown, so "
         "compare only the shapes.",
-        panels=3,
+        further=["authors-q", "own-q"],
     )
     sweep, (gap, authors, own) = results.sweep, picture.panels
     runs, title = sweep.runs.assign(q=1.0), "q = 1, no contraction"
@@ -104,21 +119,22 @@ def _rate_shapes(results: StoredStudy) -> Picture:
         measured = results.contraction.groupby(list(sweep.keys))["q_mean"].mean().rename("q")
         runs = sweep.runs.join(measured, on=list(sweep.keys), how="inner")
         title = f"measured q, {measured.min():.2f} to {measured.max():.2f}"
-    lines = lines_along(picture, replace(sweep, runs=runs).holding_all_but("R"), "R")
-    draw_lines(gap, lines, "margin_generalization_error", _NUMBERS)
-    gap.set_ylabel("population risk − margin loss")
-    authors.set_title(f"the authors' q = {AUTHORS_Q}")
-    own.set_title(title)
+    lines = _lines(picture, replace(sweep, runs=runs).holding_all_but("R"), "R")
+    measured_gap = Quantity("margin_generalization_error", "population risk − margin loss", False)
+    draw_lines(gap, lines, measured_gap)
 
     def rate(row: "pd.Series[Any]", q: float | None) -> Estimate:
         margin = results.value_in(row, "margin") or _USUAL_MARGIN
         bound = bounds.svm_rate(row["n"], row["K"], row["R"], q or row["q"], margin)
         return Estimate(bound.value, np.nan, np.nan, 1)
 
-    for axes, q in ((authors, AUTHORS_Q), (own, None)):
+    for axes, q, name in (
+        (authors, AUTHORS_Q, f"the authors' q = {AUTHORS_Q}"),
+        (own, None, title),
+    ):
         for index, (_, x, points) in enumerate(lines):
             draw_series(axes, x, [rate(point.runs.iloc[0], q) for point in points], index)
-        axes.set(ylabel="rate (shape only)", yticks=[], ylim=(0, None))
+        axes.set(ylabel=f"rate (shape only)\n{name}", yticks=[], ylim=(0, None))
     for axes in picture.panels:
         scale_x(axes, "R", lines)
     return picture
@@ -127,10 +143,11 @@ def _rate_shapes(results: StoredStudy) -> Picture:
 def _contraction(sweep: Sweep, key: str) -> Picture:
     """The estimates of q."""
     title = "By how much a round shrinks the distance between two runs"
-    picture = Picture("contraction", title, panels=2)
-    _draw(picture, sweep, key, ["q_mean", "q_max"])
-    for axes, name in zip(picture.panels, ("mean", "largest"), strict=True):
-        axes.set_ylabel(f"q, {name} over rounds")
+    picture = Picture("contraction", title, further=["largest"])
+    mean = Quantity("q_mean", "q, mean over rounds", is_rate=False)
+    largest = Quantity("q_max", "q, largest over rounds", is_rate=False)
+    _draw(picture, sweep, key, [[mean], [largest]])
+    for axes in picture.panels:
         axes.ticklabel_format(axis="y", useOffset=False)
     return picture
 
@@ -138,7 +155,7 @@ def _contraction(sweep: Sweep, key: str) -> Picture:
 def _power_laws(sweep: Sweep, key: str) -> Picture:
     """The excess risks on log-log axes, beside the predicted slopes."""
     title, rest = f"Excess risks against {key}", ". The dotted line has the predicted slope."
-    picture = Picture(f"slopes-{key}", title, rest, panels=2)
+    picture = Picture(f"slopes-{key}", title, rest, further=["semi"])
     for axes in picture.panels:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
@@ -146,7 +163,7 @@ def _power_laws(sweep: Sweep, key: str) -> Picture:
             lambda value, _: f"{value:g}" if f"{value:e}"[0] in "25" else ""
         )
     figures = ("excess_risk", "semi_excess_risk")
-    _draw(picture, sweep, key, figures)
+    _draw(picture, sweep, key, [[Quantity(name, words(name), False)] for name in figures])
     for axes, figure in zip(picture.panels, figures, strict=True):
         x, y = np.array(axes.lines[0].get_data())
         axes.plot(x, y[-1] * (x / x[-1]) ** PREDICTED_SLOPES[figure][key], "k:", linewidth=1)
@@ -157,18 +174,10 @@ def learning_curves(chosen: ChosenSetting) -> Iterator[Picture]:
     """Yield the curves of the trials that were evaluated throughout, if there are any."""
     results = chosen.study
     finished = results.sweep.runs.dropna(subset="population_risk")
-    rounds = results.rounds.merge(finished.filter(regex="^run$|_rows$"))
-    counts = rounds.groupby("run")["round"].transform("size")
-    # Where tuning picked R, the trials' rounds are not the same stages of a training.
-    if counts.max() < 2 or {"R", "passes"} & set(results.tuned):
+    if not (sweep := results.learning_curves()):
         return
-    by_setting = [rounds[key] for key in results.sweep.keys or ("K",)]
-    traced = rounds[counts > 1]
-    runs_at = traced.groupby([*by_setting, "round"], dropna=False)["run"].transform("size")
-    traced = traced[runs_at == runs_at.groupby(by_setting, dropna=False).transform("max")]
-    sweep = replace(results.sweep, runs=traced)
     say = Amounts(results.risk_kind)
-    count, finished_count = traced["trial"].nunique(), finished["trial"].nunique()
+    count, finished_count = sweep.runs["trial"].nunique(), finished["trial"].nunique()
     trials = f"{count} trial{'s' * (count > 1)}"
     if count < finished_count:
         trials = (
@@ -188,32 +197,30 @@ def _course(sweep: Sweep, say: Amounts, trials: str) -> Picture:
         "rounds",
         f"The {say.noun} after each round",
         f", over {trials}. The training rows are those that were trained on so far.",
-        panels=len(figures),
+        further=figures[1:],
     )
     settings = sorted(sweep.split(sweep.keys), key=lambda pair: -pair[1].runs["round"].max())
     longest = picture.first(_MOST_COURSES, settings, "settings, those with the most rounds,")
-    lines = lines_along(picture, longest, "round")
+    lines = lines_along(longest, "round")
     for axes, figure in zip(picture.panels, figures, strict=True):
-        draw_lines(axes, lines, figure, say)
+        draw_lines(axes, lines, quantity(figure, say))
         axes.set_xlabel("round")
     return picture
 
 
 def _methods(sweep: Sweep, say: Amounts, trials: str) -> Picture:
     title = f"Each method's {say.noun} on new rows against rounds and traffic, over {trials}"
-    picture = Picture("methods", title, panels=2)
+    picture = Picture("methods", title, further=["traffic"])
     if sweep.has_intervals:
         picture.caption += " Bands are 95% intervals."
     by_round, by_traffic = picture.panels
-    for index, (name, x, points) in enumerate(
-        lines_along(picture, sweep.split(sweep.keys), "round")
-    ):
+    for index, (name, x, points) in enumerate(_lines(picture, sweep.split(sweep.keys), "round")):
         risks = [runs.estimate("population_risk") for runs in points]
         draw_series(by_round, x, risks, index, name.removeprefix(f"{method_key(sweep)}="))
         draw_series(by_traffic, list(map(megabytes, points)), risks, index)
     for axes, name in ((by_round, "round"), (by_traffic, "traffic (MB)")):
         axes.set(xlabel=name, ylim=(max(0, axes.get_ylim()[0]), None))
-        label_errors(axes.yaxis, "population_risk", say)
+        label_axis(axes.yaxis, quantity("population_risk", say))
     return picture
 
 
@@ -235,5 +242,5 @@ def _periods(chosen: ChosenSetting, say: Amounts) -> Picture:
         ]
         draw_series(axes, list(rounds["round"]), points, index, heading)
     axes.set_xlabel("round")
-    label_errors(axes.yaxis, "risk", say)
+    label_axis(axes.yaxis, quantity("risk", say))
     return picture

@@ -10,14 +10,13 @@ from typing import Any
 import jinja2
 import matplotlib
 import pandas as pd
-import tomli_w
+from matplotlib.figure import Figure
 
 from fedgen_flwr.analysis.breakdowns import by_class, decision_curve
 from fedgen_flwr.analysis.claims import chosen_setting
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.model.coefficients import coefficients, importance
-from fedgen_flwr.report import by_name, evaluation, figures, paper, template
-from fedgen_flwr.report.amounts import Amounts
+from fedgen_flwr.report import by_name, evaluation, figures, template
 from fedgen_flwr.report.console import Block
 from fedgen_flwr.report.curves import curves
 from fedgen_flwr.report.picture import STYLE, Picture
@@ -39,10 +38,7 @@ def write_report(results: StoredStudy, headline: Headline, target: float | None)
     for name, frame in tables.items():
         if len(frame):
             write_atomically(folder / f"{name}.csv", to_csv(frame).encode())
-    methods = tables["methods"].to_dict("records")
-    if block := paper.methods_block(methods, results.summary["swept"], Amounts(results.risk_kind)):
-        write_atomically(folder / "methods.tex", paper.to_latex(block).encode())
-    elif target is not None:
+    if target is not None and tables["methods"].empty:
         tables["rounds_to"] = results.rounds_to(target)
     content = _content(results, headline, tables, folder / "figures")
     page = _templates.get_template("page").render(content, name=folder.name)
@@ -70,7 +66,6 @@ def write_evaluation(path: Path, title: str, found: dict[str, Any], points: pd.D
         lead=pictures.get("roc"),
         points=[],
         sections=[section for section in questions if section.parts],
-        configuration="",
     )
     write_atomically(path, page.encode())
 
@@ -79,7 +74,7 @@ def warm_up() -> None:
     """Load what a first report would: the template, the fonts, and the code that writes PDF."""
     _templates.get_template("page")
     with matplotlib.rc_context(STYLE):
-        Picture("", "").figure.savefig(io.BytesIO(), format="pdf")
+        Figure().savefig(io.BytesIO(), format="pdf")
 
 
 def notebook_html(results: StoredStudy, headline: Headline) -> str:
@@ -111,7 +106,7 @@ def _content(
     answer = headline.get("answer", headline["finding"])
     lead = pictures.get("coefficients")
     if risks := pictures.get("risks"):
-        lead = replace(risks, panels=risks.panels[1:2])
+        lead = replace(risks, panels=risks.panels[:1])
     return {
         "question": headline.get("question", results.path.name),
         "answer": answer,
@@ -121,7 +116,6 @@ def _content(
         "sections": [
             s for s in sections(results, headline, pictures, tables) if s.parts or s.details
         ],
-        "configuration": "" if results.foreign else tomli_w.dumps(results.config),
     }
 
 

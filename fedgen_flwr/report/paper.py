@@ -7,7 +7,7 @@ import pandas as pd
 
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.blocks import Record, estimate_in, key_cell, key_cells, records_block
-from fedgen_flwr.report.console import Block, printable, table
+from fedgen_flwr.report.console import Block, table
 from fedgen_flwr.results.cards import ModelCard
 from fedgen_flwr.statistics.site_table import decimals_for
 
@@ -45,7 +45,7 @@ def methods_block(records: Sequence[Record], swept: Sequence[str], say: Amounts)
         rounds = None if record["rounds_to_target"] == math.inf else record["rounds_to_target"]
         costs = {
             f"rounds to {say.plain(record['target'])}": key_cell(rounds),
-            "MB sent": f"{record['megabytes']:.4g}",
+            "MB sent": f"{record['megabytes']:.3g}",
         }
         rows.append(key_cells(record, swept) | _estimates(record, say) | costs)
     lines = [
@@ -104,13 +104,6 @@ def studies_block(records: Sequence[Record], say: Amounts) -> Block:
             "effect of that, and has Welch's interval."
         )
     return table("Studies", rows, *lines, heading=lambda name: _HEADINGS.get(name, say.name(name)))
-
-
-def to_latex(block: Block) -> str:
-    """Return a table for the package booktabs, with its sentences as comments."""
-    cells = pd.DataFrame(block.rows, columns=block.header).map(printable)
-    text = cells.to_latex(index=False, escape=True).replace("±", r"$\pm$").replace("–", "--")
-    return "".join(f"% {line}\n" for line in block.lines) + text
 
 
 def weights_legend(card: ModelCard) -> str:

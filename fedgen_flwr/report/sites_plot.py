@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import pandas as pd
 
 from fedgen_flwr.report.amounts import Amounts
-from fedgen_flwr.report.drawing import COLOURS, label_errors
+from fedgen_flwr.report.drawing import COLOURS, label_axis
 from fedgen_flwr.report.picture import Picture
+from fedgen_flwr.report.selection import quantity
 from fedgen_flwr.results.summary import Headline
 
 _IDEALLY_ONE = ("calibration_slope", "observed_over_expected")
@@ -18,14 +19,13 @@ def sites_plot(headline: Headline) -> Iterator[Picture]:
     sites = pd.DataFrame(headline.get("sites_left_out", ()))
     if not (new and len(sites)):
         return
-    say, columns = Amounts(headline["risk_kind"]), min(len(new), 2)
+    say = Amounts(headline["risk_kind"])
     picture = Picture(
         "new-site",
         "Each site under the model that was trained without it, and the range for a new site",
         ". A site's bar is its own 95% interval.",
-        panels=len(new),
-        columns=columns,
-        size=(3.6 * columns, (0.9 + 0.2 * len(sites)) * -(-len(new) // columns)),
+        further=[record["measure"] for record in new[1:]],
+        height=0.8 + 0.18 * len(sites),
     )
     names, fonts = picture.drawable([*sites["site"], "a new site"])
     for axes, record in zip(picture.panels, new, strict=True):
@@ -36,9 +36,8 @@ def sites_plot(headline: Headline) -> Iterator[Picture]:
         axes.hlines(len(sites), record["low"], record["high"], color=COLOURS[1], linewidth=3)
         axes.plot(record["typical"], len(sites), "D", color=COLOURS[1])
         axes.set_yticks(range(len(names)), names, fontfamily=fonts)
-        axes.set(xlabel=say.name(measure), ylim=(len(sites) + 0.6, -0.6))
-        if measure == "risk":
-            label_errors(axes.xaxis, measure, say)
+        axes.set_ylim(len(sites) + 0.6, -0.6)
+        label_axis(axes.xaxis, quantity(measure, say))
         if measure in _IDEALLY_ONE:
             axes.axvline(1, linestyle=":", color="grey", linewidth=1)
     yield picture

@@ -29,9 +29,7 @@ BODY = """\
 {% if part.panels is defined %}{{ picture(part) }}{% else %}{{ content(part) }}{% endif %}
 {% endfor %}{% for part in section.details %}<details><summary>{{ part.title }}</summary>
 {% if part.panels is defined %}{{ picture(part) }}{% else %}{{ content(part) }}{% endif %}
-</details>{% endfor %}
-{% if loop.last and configuration %}<details><summary>The whole configuration</summary>
-<pre>{{ configuration }}</pre></details>{% endif %}</section>
+</details>{% endfor %}</section>
 {% endfor %}"""
 
 PAGE = (
@@ -60,7 +58,7 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size
         overflow-wrap: normal; }
 th, td { padding: .2rem 1.1rem .2rem 0; text-align: left; border-bottom: 1px solid #e4e7eb; }
 td { white-space: nowrap; } th { position: sticky; top: 0; background: white; }
-code, pre { background: #f4f6f8; font-size: .9em; } pre { padding: .8rem; overflow: auto; }
+code { background: #f4f6f8; font-size: .9em; }
 </style></head><body>
 """
     + BODY

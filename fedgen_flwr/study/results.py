@@ -1,8 +1,9 @@
 """A study's results, as users get them."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -11,7 +12,8 @@ from clients.protocol.errors import InputError
 from clients.protocol.plugins import OBJECT
 from fedgen_flwr.analysis import comparison
 from fedgen_flwr.analysis.breakdowns import by_class, decision_curve
-from fedgen_flwr.analysis.claims import is_picked_without_noise
+from fedgen_flwr.analysis.claims import is_picked_without_noise, problem_keys
+from fedgen_flwr.analysis.methods import method_key
 from fedgen_flwr.analysis.new_site import new_site
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.config.object_digest import have_the_same_code
@@ -20,11 +22,16 @@ from fedgen_flwr.model.coefficients import coefficients, importance
 from fedgen_flwr.model.saved import NOT_TRAINED_HERE, SavedModel
 from fedgen_flwr.report import advice, headline
 from fedgen_flwr.report.advice import Advice
+from fedgen_flwr.report.latex import USUAL_FIGURES, latex_table
+from fedgen_flwr.report.selection import fixed_at, select
+from fedgen_flwr.results.files import write_atomically
 from fedgen_flwr.results.fingerprints import require_same_code
 from fedgen_flwr.results.folder import find_folder
 from fedgen_flwr.results.summary import Headline, candidates_of
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from fedgen_flwr.model.estimator import Estimator
 
 
@@ -142,10 +149,80 @@ class Results(StoredStudy):
         """Return the net benefit of the `model` and of `treat_all` at each `threshold`."""
         return decision_curve(self)
 
+    def plot(
+        self,
+        y: str | Sequence[str] = "population_risk",
+        x: str | None = None,
+        by: str | Sequence[str] | None = None,
+        *,
+        ax: "Axes | None" = None,
+        labels: Mapping[Any, str] | None = None,
+        accuracy: bool = False,
+        **fixed: Any,
+    ) -> "Axes":
+        """Draw one panel with 95% intervals, and return its Matplotlib axes.
+
+        Args:
+            y: One or more columns of `runs` and names in `certificates`. A bound that follows a gap
+                is drawn less what that gap subtracts, so that the two can be compared.
+            x: A swept key, by default the main one, or 'round' for learning curves.
+            by: The swept keys that get a line for each value; by default all others.
+            ax: The axes to draw on; by default those of a new figure of one column's width.
+            labels: Your own words for figures, bounds, keys and values.
+            accuracy: Whether to show one minus each error rate.
+            fixed: Values of swept keys to keep to, as in `alpha=0.1`.
+        """
+        from fedgen_flwr.report.plot import plot
+
+        names, labels = [y] if isinstance(y, str) else y, labels or {}
+        sweep, shown = select(self, names, labels, accuracy=accuracy, by_round=x == "round")
+        by = [by] if isinstance(by, str) else by
+        return plot(fixed_at(sweep, fixed), shown, x, by, labels, ax)
+
+    def latex(
+        self,
+        *figures: str,
+        labels: Mapping[Any, str] | None = None,
+        accuracy: bool = False,
+        spread: str | None = "interval",
+        differences: bool = False,
+        caption: str | None = None,
+        **fixed: Any,
+    ) -> str:
+        """Return a booktabs table with a row for each setting.
+
+        Bold marks an error, AUC, average precision or R² that is clearly the best among the values
+        of the last key, by paired differences. All text is escaped.
+
+        Args:
+            figures: As `y` of `plot`; by default the error on new rows and the gap.
+            labels, accuracy, fixed: As for `plot`.
+            spread: The 95% 'interval', the standard 'deviation' over trials, or None.
+            differences: Whether to add the first figure's paired difference from the last key's
+                first value. All those intervals hold together.
+            caption: If given, the table is a float, whose caption also says how to read it.
+        """
+        sweep, shown = select(self, figures or USUAL_FIGURES, labels or {}, accuracy=accuracy)
+        return latex_table(
+            fixed_at(sweep, fixed),
+            shown,
+            labels or {},
+            spread,
+            caption,
+            differences=differences,
+            problem_keys=problem_keys(self),
+        )
+
     def report(self, target: float | None = None) -> Path:
-        """Write report.html and figures/, and return the page's path. `methods` has `target`."""
+        """Write the report and its files, and return its path. `methods` explains `target`."""
         from fedgen_flwr.report.page import write_report
 
+        if self.summary["swept"] and not self.holds_nothing_out:
+            if method_key(self.sweep):
+                name, table = "methods.tex", self.latex("population_risk", differences=True)
+            else:
+                name, table = "table.tex", self.latex()
+            write_atomically(self.path / name, table.encode())
         return write_report(self, self.headline_to_print(), target)
 
     def _repr_html_(self) -> str | None:
