@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any
 
 import pandas as pd
 
-from clients.protocol.errors import listing
-from fedgen_flwr.analysis.claims import is_picked_without_noise, scope_of
+from clients.protocol.errors import as_typed, listing
+from fedgen_flwr.analysis.claims import is_picked_without_noise
 from fedgen_flwr.analysis.new_site import ONE_STEP
 from fedgen_flwr.analysis.statistics import label
 from fedgen_flwr.analysis.stored_study import StoredStudy
+from fedgen_flwr.config.sweeps import spell
 from fedgen_flwr.report.claims import guarantees, not_covered, rounded_up
-from fedgen_flwr.report.description import description, trained_model
+from fedgen_flwr.report.description import description
+from fedgen_flwr.report.setup_in_words import setup_in_words
 from fedgen_flwr.results.summary import Headline
 
-_OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
+_PATHS = ("dataset", "dictionary", "init", "partition")
 _REFERENCES = {
     "Beutel et al. 2020": "D. J. Beutel et al., Flower: A Friendly Federated Learning Research "
     "Framework, arXiv:2007.14390, 2020.",
@@ -40,55 +43,48 @@ def methods_section(results: StoredStudy, headline: Headline) -> list[str]:
     row = results.runs.set_index("run", drop=False).loc[headline["model"]["run"]]
     if results.foreign:
         scored = "Each client scored it on its own rows, and all clients count the same."
-        sentences += [description(results, row), scored]
+        sentences += [description(results, row), scored, *guarantees(results, row)]
     elif "effects" in headline:
         card = results.card(row["run"])
         columns = listing((column.name for column in card.schema.columns), 100)
-        variables = (
+        sentences += [
+            headline["description"],
             f"The outcome is {card.data.label_column or 'the label'}, and the inputs are "
-            f"{columns}. The 95% intervals are Wald's."
-        )
-        sentences += [headline["description"], *_training(results, row), variables]
-        sentences += headline["warnings"]
+            f"{columns}. The 95% intervals are Wald's.",
+            *_protection(results, row),
+            *headline["warnings"],
+            _command(results),
+        ]
     else:
-        sentences += [f"The model is {trained_model(results, row)}.", *_training(results, row)]
-        sentences += [*_measuring(results, row), *_leaving_out(results, headline)]
-    text = " ".join(sentences + guarantees(results, row))
+        sentences += [
+            *setup_in_words(results, row),
+            *_protection(results, row),
+            *_measuring(results, row),
+            *_leaving_out(results, headline),
+            *guarantees(results, row),
+            _command(results),
+        ]
+    text = " ".join(sentences)
     cited = [reference for key, reference in _REFERENCES.items() if key in text]
     return [text, f"The FedGen developers, FedGen, version {version}. Software.", *cited]
 
 
-def _training(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]:
+def _command(results: StoredStudy) -> str:
+    """Give every key that shaped the study, so that one without a sentence is not lost."""
+    pairs = (
+        as_typed(key, PurePath(str(value)).name if key in _PATHS else spell(value))
+        for key, value in results.given_keys().items()
+    )
+    return f"The command was `{' '.join(['fedgen run', *pairs])}`."
+
+
+def _protection(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]:
     card = results.card(row["run"])
-    training, partition = card.training, card.trained_on[-1].deal.partition
-    if not results.config["sites"]:
-        how = f"were made by the partition '{partition}'"
-        if partition == "natural":
-            how = "are those that the data name"
-        yield f"The federation ran on one machine, and its clients {how}."
-    if training.solver == "sgd":
-        length = (
-            f"{training.steps} steps in all"
-            if training.steps
-            else f"{training.epochs} local epoch(s) a round"
-        )
-        yield (
-            f"Clients trained by {_OPTIMIZERS[training.optimizer]} for {length}, "
-            f"with batches of up to {training.batch_size} and a step size of {training.lr:g}."
-        )
-        if results.value_in(row, "schedule") == "shards" and row["R"] > 1:
-            yield (
-                f"Each client's rows were cut into disjoint shards, of which a round used one "
-                f"(R = {row['R']}; Sefidgaran et al. 2024)."
-            )
-    if "is_faulty" in results.clients and (faulty := scope_of(results, row).faulty):
-        fault = results.value_in(row, "fault")
-        yield f"Of the clients, {faulty} had the fault '{fault}'. Their rows were scored unchanged."
     if card.task.left_out and card.schema.columns:
         names = listing((card.schema.input_names[at] for at in card.task.left_out), 100)
         yield f"These inputs were left out to protect small cells: {names}."
     if results.value_in(row, "secure-sums") is True:
-        yield "The clients' sums were masked (Bonawitz et al. 2017)."
+        yield "The clients' sums were masked (Bonawitz et al. 2017), and only totals were read."
     if results.is_private and float(results.value_in(row, "epsilon")) < math.inf:
         unit = "group" if card.data.group_column else "row"
         yield (
@@ -116,12 +112,14 @@ def _measuring(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]:
         "train."
     )
     if "unseen_risk" in results.sweep.figures:
-        yield "It was also measured at clients that never trained (Hu et al. 2023)."
+        unseen = results.clients[results.clients["run"] == row["run"]].query("role == 'unseen'")
+        yield (
+            f"It was also measured on {unseen['held_out_rows'].sum():,.0f} {unit} of {len(unseen)} "
+            f"further client{'s' * (len(unseen) > 1)} that never trained (Hu et al. 2023)."
+        )
+    yield from _sweep(results, row)
     if results.tuned:
-        yield (f"We picked {', '.join(results.tuned)} in each trial on separate validation {unit}.")
-    if keys := results.sweep.keys:
-        setting = label({key: row[key] for key in keys})
-        yield f"We varied {', '.join(keys)}, and this model has {setting}."
+        yield f"We picked {', '.join(results.tuned)} in each trial on separate validation {unit}."
     if trials > 1:
         yield f"Figures are means over {trials} trials, each with a new split."
     if results.sweep.corrected:
@@ -133,6 +131,19 @@ def _measuring(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]:
         yield "They have 95% Student intervals."
 
 
+def _sweep(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]:
+    varied = [key.replace("_", "-") for key in (*results.sweep.keys, *results.tuned)]
+    if not varied:
+        return
+    grids = [f"{key} over {{{str(results.config[key]).replace(',', ', ')}}}" for key in varied]
+    setting = label({key: row[key] for key in (*results.sweep.keys, *results.tuned)})
+    yield f"That model has {setting}. We varied {' and '.join(grids)}."
+    by_setting = pd.DataFrame(results.summary.get("resolved_by_setting", ()))
+    for key, values in by_setting.items():
+        if key.replace("_", "-") not in (*varied, "left-out") and values.nunique() > 1:
+            yield f"The default of {key} followed, and was {listing(values.dropna().unique())}."
+
+
 def _leaving_out(results: StoredStudy, headline: Headline) -> Iterator[str]:
     ranges = headline.get("new_site", ())
     if not ranges or ranges[0]["withheld"]:
@@ -142,6 +153,8 @@ def _leaving_out(results: StoredStudy, headline: Headline) -> Iterator[str]:
         ", approximated by one Newton step" if is_approximate and results.summary["classes"] else ""
     )
     yield f"Each of {sites} sites was scored by the model that is trained without it{how}."
+    if results.value_in(results.runs.iloc[0], "secure-sums") is True:
+        yield "Before they were summed, the sites blurred their figures with a little noise."
     yield (
         "The range for one new site is a 95% prediction interval from those sites' mean and "
         "deviation, by Student's t, on the logit scale for shares and the AUC, and on the "
