@@ -82,17 +82,15 @@ class Estimate:
 
 
 def number(value: float, precision: float | None = None) -> str:
-    """Write a figure to four decimals or two to five digits; or to two digits of `precision`."""
+    """Write a figure to three digits, or to two digits of `precision`."""
     if np.isnan(value):
         return "–"
     size = abs(precision or value)
     if abs(value) >= 1e9 or 1e-12 < max(size, abs(value)) < 1e-6:
         return f"{value:.3g}"
     power = math.floor(math.log10(size)) if size > 1e-12 else 0
-    if precision and precision > 1e-12:
-        decimals = min(1 - power, 7)
-    else:
-        decimals = max(4 - power, 0) if power > 0 else min(max(4, 1 - power), 7)
+    has_precision = precision is not None and precision > 1e-12
+    decimals = min(1 - power if has_precision else max(2 - power, 0), 7)
     return f"{round(float(value), decimals) + 0.0:.{max(decimals, 0)}f}"
 
 

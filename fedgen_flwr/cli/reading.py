@@ -59,7 +59,7 @@ def show(
         found.summary["headline"] = found.headline()
     if not as_json:
         echo(*found.summary["notes"])
-    print_results(found, as_json, certificates=certificates)
+    print_results(found, as_json, certificates=certificates, with_model=True)
 
 
 def compare(

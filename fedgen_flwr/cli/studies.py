@@ -74,9 +74,7 @@ def _conduct(
         print("That folder is on the SuperLink's machine.", file=sys.stderr)
 
 
-def print_results(
-    results: "fedgen_flwr.Results", as_json: bool, *, certificates: bool = False
-) -> None:
+def print_results(results: "fedgen_flwr.Results", as_json: bool, **options: bool) -> None:
     """Print a study's closing tables, or its summary as JSON."""
     from fedgen_flwr.report.terminal import print_summary
 
@@ -86,7 +84,7 @@ def print_results(
     summary = results.summary
     if summary.get("headline"):
         summary = summary | {"headline": results.headline_to_print()}
-    print_summary(make_console(), results.path, summary, certificates=certificates)
+    print_summary(make_console(), results.path, summary, **options)
 
 
 def _forecast(recipe: str, keys: dict[str, Any], as_json: bool) -> None:

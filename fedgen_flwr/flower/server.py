@@ -19,7 +19,9 @@ from strategies.strategy import ShardStrategy
 
 
 class LogWatcher(TerminalWatcher):
-    """Prints to Flower's log, closing tables included."""
+    """Prints to Flower's log: a round for each tenth of a run, and the closing tables."""
+
+    seconds_between_rounds = 0
 
     def __init__(self) -> None:
         super().__init__(make_console())

@@ -74,7 +74,8 @@ class Amounts:
 
     def interval(self, found: Estimate, sign: str = "%") -> str:
         """Write what follows a mean, as in ' (95% interval: 19% to 25%)'; '' if there is none."""
-        return "" if math.isnan(found.high) else f" (95% interval: {self._ends(found, sign)})"
+        low, high = (self.plain(end, found.reach, sign) for end in (found.low, found.high))
+        return "" if math.isnan(found.high) else f" (95% interval: {low} to {high})"
 
     def level(self, found: Estimate) -> str:
         """Write a mean with its interval."""
@@ -84,18 +85,18 @@ class Amounts:
         """Write a difference, as in '1.2 points (95% interval: 0.4 to 2.0)'."""
         return self.mean(found, " points") + self.interval(found, "")
 
-    def _ends(self, found: Estimate, sign: str = "%") -> str:
-        return " to ".join(self.plain(end, found.reach, sign) for end in (found.low, found.high))
-
     def cell(self, found: Estimate, figure: str) -> str:
         """Write a figure for a table."""
         if not self.is_rate(figure):
             return str(found)
+        # With at least one decimal, the cells of a column differ where their figures do.
+        reach = min(found.reach, 0.02) if found.reach > 0 else 0.02
+        mean, low, high = (self.plain(end, reach) for end in (found.mean, found.low, found.high))
         if math.isnan(found.high):
-            return self.mean(found)
+            return mean
         if found.is_symmetric:
-            return f"{self.mean(found)} ± {self.plain(found.reach, found.reach, '')}"
-        return f"{self.mean(found)} ({self._ends(found)})"
+            return f"{mean} ± {self.plain(found.reach, reach, '')}"
+        return f"{mean} ({low} to {high})"
 
 
 def at(labels: dict[str, Any]) -> str:

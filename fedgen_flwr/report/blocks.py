@@ -53,7 +53,7 @@ def key_cell(value: object) -> str:
 
 def _limit(value: Any) -> str:
     """Write an upper bound, which must not be rounded down."""
-    return "–" if pd.isna(value) else f"{math.ceil(value * 1e4 - 1e-6) / 1e4:.4f}"
+    return "–" if pd.isna(value) else f"{math.ceil(value * 1e3 - 1e-6) / 1e3:.3f}"
 
 
 def key_cells(record: Record, keys: Iterable[str]) -> dict[str, str]:
@@ -72,30 +72,37 @@ def _with_intervals(record: Record) -> list[str]:
 
 
 def settings_block(headline: Headline, swept: Sequence[str], say: Amounts) -> Block:
-    """Risks and traffic for each setting."""
+    """Each setting's risks, beside the keys in which the settings differ."""
     if not (records := headline["settings"]):
         return Block()
-    keys = ["K", "n", "R", *swept]
-    if any(record.get("rounds", record["R"]) != record["R"] for record in records):
-        keys.append("rounds")
-    trials = max(record["trials"] for record in records)
-    uneven = any(record["trials"] < trials or record["diverged"] for record in records)
-    rows = []
+    keys = [*swept, *(key for key in ("K", "n", "R") if len({r[key] for r in records}) > 1)]
+    rows, uneven = [], are_uneven(records)
     for record in records:
         row = key_cells(record, keys)
-        if record["n"] == 0:
+        if row.get("n") == "0":
             row["n"] = "all"
         for figure in (*FIGURES, "guess_risk"):
             if figure in record:
                 row[figure] = say.cell(estimate_in(record, figure), figure)
-        row["MB sent"] = f"{record['megabytes']:.4g}" if record["trials"] else "–"
         rows.append(row | key_cells(record, ("trials", "diverged")) if uneven else row)
-    lines = [headline["intervals"]]
-    if trials > 1:
-        lines[0] = f"These are means of {'up to ' if uneven else ''}{trials} trials. {lines[0]}"
+    lines = on_trials(headline)
     if "population_personal_risk" in records[0]:
-        lines.append("These are the errors of the global model, and not of the clients' own.")
-    return table("Errors", rows, *lines, *headline["cautions"], heading=say.name)
+        lines.insert(1, "These are the errors of the global model, and not of the clients' own.")
+    return table("Errors", rows, *lines, heading=say.name)
+
+
+def are_uneven(records: Sequence[Record]) -> bool:
+    """Return whether some settings have fewer trials than others, or runs that diverged."""
+    return len({r["trials"] for r in records}) > 1 or any(r["diverged"] for r in records)
+
+
+def on_trials(headline: Headline) -> list[str]:
+    """Say what a table's means and intervals are, and then what to mind in them."""
+    records, text = headline["settings"], headline["intervals"]
+    if (trials := max(record["trials"] for record in records)) > 1:
+        count = f"up to {trials}" if are_uneven(records) else trials
+        text = f"These are means of {count} trials. {text}"
+    return [text, *headline["cautions"]]
 
 
 def measures_block(records: Sequence[Record], summary: Summary, say: Amounts) -> Block:

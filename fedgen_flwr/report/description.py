@@ -87,7 +87,7 @@ def description(results: StoredStudy, row: "pd.Series[Any]") -> str:
     if len(card.schema.classes) == 2 and has_positive:
         other, positive = card.schema.classes
         turned = as_typed("classes", f"{positive} vs {other}")
-        text += f" The positive class is {positive!r}; {turned} turns that round."
+        text += f" The positive class is {positive!r}; to make it {other!r}, set {turned}."
     return text
 
 

@@ -1,6 +1,8 @@
 """Results and progress in a terminal."""
 
 import shlex
+import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
 from clients.protocol.errors import Note
+from fedgen_flwr.analysis.statistics import label
 from fedgen_flwr.report import blocks, paper
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.console import Block, echo, print_blocks, say, table
@@ -25,19 +28,21 @@ _ROWS = {
 
 
 def print_summary(
-    console: Console, folder: Path, summary: Summary, *, certificates: bool = False
+    console: Console,
+    folder: Path,
+    summary: Summary,
+    *,
+    certificates: bool = False,
+    with_model: bool = False,
 ) -> None:
     """Print the closing tables of a study, finished or not."""
+    # A comparison of algorithms is not made for its model, which the report describes.
+    with_model = with_model or not {"strategy", "local"} & set(summary.get("swept", ()))
     if headline := summary.get("headline"):
         print_blocks(*(one.cut(_MOST_ROWS, "the report") for one in _tables(headline, summary)))
         if certificates:
             print_blocks(blocks.certificates_block(headline, with_vacuous=True))
-        elif len(headline["certificates"]) + len(headline["withheld"]) > 1:
-            say(
-                console,
-                "\n`fedgen show --certificates` lists the other bounds, and those withheld.",
-            )
-        _print_answer(console, headline)
+        _print_answer(console, headline, with_model=with_model)
     if (status := summary["status"]) != "finished":
         counts = f"{summary['runs_finished']} of {summary['runs_planned']} runs are stored"
         share = f", about {summary['progress']:.0%} done" if "progress" in summary else ""
@@ -53,28 +58,32 @@ def print_summary(
     say(console, f"Results: {folder}")
     if (report := folder / "report.html").exists():
         say(console, f"Report: {report}")
-    if headline and status == "finished" and "next" in headline:
+    if headline and status == "finished" and "next" in headline and with_model:
         say(console, f"Next: {headline['next']}")
 
 
 def _tables(headline: Headline, summary: Summary) -> list[Block]:
     swept, amounts = summary["swept"], Amounts(headline["risk_kind"])
     fit, legend = headline.get("coefficients", ()), headline.get("coefficients_legend", "")
+    methods = paper.methods_block(headline.get("methods", ()), swept, amounts)
+    errors = blocks.settings_block(headline, swept, amounts)
+    if methods and not blocks.are_uneven(headline["settings"]):  # one table then says it all
+        lines = [*filter(None, blocks.on_trials(headline)), *methods.lines]
+        errors, methods = Block(), replace(methods, lines=lines)
     return [
-        blocks.settings_block(headline, swept, amounts),
+        errors,
+        methods,
         blocks.measures_block(headline["settings"], summary, amounts),
-        paper.methods_block(headline.get("methods", ()), swept, amounts),
         paper.picks_block(headline.get("picked", ())),
         blocks.clients_block(headline, summary, amounts) or sites_left_out_block(headline, amounts),
         new_site_block(headline, amounts),
         effects_block(headline.get("effects", ())),
         paper.weights_block(fit, legend),
         Block("Advice", headline["advice"][:_MOST_ROWS]),
-        blocks.model_block(headline),
     ]
 
 
-def _print_answer(console: Console, headline: Headline) -> None:
+def _print_answer(console: Console, headline: Headline, *, with_model: bool) -> None:
     """The answer comes last, where a terminal's reader is."""
     console.print()
     if "question" in headline:
@@ -82,8 +91,12 @@ def _print_answer(console: Console, headline: Headline) -> None:
     say(console, headline["finding"], "bold")
     if on_a_site := headline.get("new_site_finding"):
         say(console, " ".join(on_a_site))
-    sentences = (headline.get("description"), *headline.get("guarantee", ()))
-    for sentence in filter(None, (*sentences, *headline.get("privacy", ()))):
+    on_the_model = [headline.get("description"), *headline.get("guarantee", ())]
+    if (setting := headline["model"]["setting"]) and on_the_model[0]:
+        on_the_model[0] += f" It has {label(setting)}."
+    if not with_model:
+        on_the_model = []
+    for sentence in filter(None, (*on_the_model, *headline.get("privacy", ()))):
         say(console, sentence)
     for warning in headline.get("warnings", ()):
         say(console, warning, "yellow")
@@ -109,20 +122,24 @@ def print_forecast(forecast: dict[str, Any]) -> None:
 
 
 class TerminalWatcher(Watcher):
-    """Shows notes and rounds, and a progress bar with the time left."""
+    """Shows notes, a progress bar with the time left, and now and then a round of a long run."""
+
+    seconds_between_rounds: float = 10
 
     def __init__(self, console: Console) -> None:
         self._console = console
         columns = (BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), "left")
         self._bar = Progress(*columns, console=console, transient=True, speed_estimate_period=3600)
         self._task = self._bar.add_task("", total=1)
-        self._tenths = 0
+        self._tenths, self._last_round = 0, time.monotonic()
 
     def note(self, note: Note) -> None:
         say(self._console, str(note), "yellow" if note.level == "warning" else "")
 
     def round(self, figures: dict[str, float], risk_kind: str) -> None:
-        self._tenths = 10  # the rounds show the progress
+        if time.monotonic() - self._last_round < self.seconds_between_rounds:
+            return
+        self._tenths, self._last_round = 10, time.monotonic()  # the rounds show the progress
         amounts = Amounts(risk_kind)
         shown = (f"{amounts.plain(figures[f])} on {_ROWS[f]}" for f in _ROWS if f in figures)
         say(self._console, f"round {figures['round']:>3}: {amounts.noun} {', '.join(shown)}")

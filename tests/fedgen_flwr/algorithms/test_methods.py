@@ -218,13 +218,16 @@ def test_the_report_has_the_table_and_the_figures_for_a_paper(compared):
     assert list(pd.read_csv(compared.path / "methods.csv")["target"]) == [0.2] * 4
     latex = (compared.path / "methods.tex").read_text()
     assert latex.isascii()
-    assert latex.count(r"\\") == 5
+    assert latex.count(" \\\\\n") == 5
     assert {"methods.pdf", "classes.pdf"} <= {p.name for p in (compared.path / "figures").iterdir()}
 
 
-def test_tables_show_the_true_number_of_rounds():
-    shown = command("run", "R=4", "passes=5", "features=0", "report=false").out
-    header, _, row = shown[shown.index("Errors\n") :].splitlines()[1:4]
-    assert dict(zip(header.split()[:4], row.split(), strict=False)) == {
-        "K": "10", "n": "100", "R": "4", "rounds": "20",
-    }  # fmt: skip
+def test_the_screen_has_the_true_number_of_rounds():
+    assert "in 20 rounds" in command("run", "R=4", "passes=5", "features=0", "report=false").out
+
+
+def test_a_sweep_of_algorithms_ends_with_their_ranking_and_not_with_a_model():
+    shown = command("run", "strategy=fedavg,fedprox", "features=0", "report=false").out
+    assert "Of 2 methods" in shown
+    assert [text for text in ("saved model", "Next:", "Errors") if text in shown] == []
+    assert "saved model" in command("show").out

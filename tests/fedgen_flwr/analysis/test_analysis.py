@@ -51,7 +51,7 @@ def test_intervals_cover_and_one_trial_has_none():
     rng = np.random.default_rng(1)
     covered = [estimate(rng.binomial(200, 0.1, 10) / 200 - 0.1).sign == 0 for _ in range(3000)]
     assert np.mean(covered) == pytest.approx(0.95, abs=0.012)
-    assert str(estimate(np.array([0.25]))) == "0.2500"
+    assert str(estimate(np.array([0.25]))) == "0.250"
 
 
 def test_corrected_intervals_stop_narrowing():

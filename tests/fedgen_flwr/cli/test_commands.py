@@ -10,6 +10,7 @@ import typer.main
 import fedgen_flwr
 from clients.protocol import __version__
 from fedgen_flwr import cli
+from fedgen_flwr.report.terminal import TerminalWatcher
 from tests.support import ROOT, command, small
 
 QUICK = ["K=3", "n=20", "features=100"]
@@ -21,7 +22,9 @@ def test_every_command_has_help(name):
     assert (outcome.code, "Usage:" in outcome.out, "\\[" in outcome.out) == (0, True, False)
 
 
-def test_a_run_logs_every_round_and_show_and_list_find_it():
+def test_a_long_run_logs_its_rounds_and_show_and_list_find_it(monkeypatch):
+    assert "round " not in command("run", *QUICK, "R=4", "report=false").err
+    monkeypatch.setattr(TerminalWatcher, "seconds_between_rounds", 0)
     outcome = command("run", *QUICK, "R=4", "name=first")
     rounds = re.findall(r"round +\d: error [\d.]+% on training rows, (.*) on new rows", outcome.err)
     assert len(rounds) == 4
@@ -54,7 +57,7 @@ def test_the_report_is_self_contained_and_a_notebook_shows_the_same():
     page, cell = results.report().read_text("utf-8"), results._repr_html_()
     for text in (page, cell):
         assert all(sentence in text for sentence in results.headline()["finding"].split(". "))
-        assert text.count('src="data:image/png') == text.count("<img") == 10
+        assert text.count('src="data:image/png') == text.count("<img") == 11
         assert "Paired differences from R=1" in text
     assert not re.search(r"https?://|<script|<link", page)
     assert "fedgen run" in page

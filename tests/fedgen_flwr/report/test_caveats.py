@@ -122,7 +122,7 @@ def test_a_bound_is_rounded_up_and_its_confidence_is_never_100_percent():
     headline = {"model": {"among": 1, "is_picked": False}, "settings": [{}], "withheld": []}
     headline["certificates"] = [record | {"confidence": 1 - 1e-7}]
     (row,) = certificates_block(headline, with_vacuous=False).rows
-    assert row[1:3] == ["0.0124", "99.99999%"]
+    assert row[1:3] == ["0.013", "99.99999%"]
 
 
 def test_baselines_keep_their_numbers_when_a_trial_can_have_none():

@@ -182,7 +182,7 @@ def test_the_positive_class_is_the_affirmative_or_the_rarer_and_can_be_turned(
     assert get_scorer("roc_auc")(model, table, table["ill"]) > 0.8
     assert roc_auc_score(table["ill"], model.predict_proba(table)[:, 1]) > 0.8
 
-    (advice,) = shlex.split(re.search(r"classes=.*(?= turns)", description)[0])
+    (advice,) = shlex.split(re.search(r"classes=.*(?=\.$)", description)[0])
     turned = run(**keys, classes=advice.partition("=")[2])
     assert turned.summary["classes"] == results.summary["classes"][::-1]
     assert turned.estimator().score(table, table["ill"]) == model.score(table, table["ill"])
