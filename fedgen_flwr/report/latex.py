@@ -34,7 +34,7 @@ _ESCAPES = {
     **{sign: f"${sign}$" for sign in "<>|"},
     **{sign: f"{{{sign}}}" for sign in "[*"},  # or the end of the line before would read it
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
-    "−": "$-$", "≤": r"$\leq$", "≥": r"$\geq$", "\n": " ",
+    "–": "--", "−": "$-$", "≤": r"$\leq$", "≥": r"$\geq$", "\n": " ",
     **{
         letter: f"$\\{unicodedata.name(letter).split()[-1].lower().replace('lamda', 'lambda')}$"
         for letter in "αβγδεζηθικλμνξπρστυφχψω"
