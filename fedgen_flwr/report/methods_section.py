@@ -129,6 +129,7 @@ def _measuring(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]:
         )
     elif trials > 1:
         yield "They have 95% Student intervals."
+    yield f"The seed was {results.value_in(row, 'seed')}."
 
 
 def _sweep(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]:
@@ -137,7 +138,7 @@ def _sweep(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]:
         return
     grids = [f"{key} over {{{str(results.config[key]).replace(',', ', ')}}}" for key in varied]
     setting = label({key: row[key] for key in (*results.sweep.keys, *results.tuned)})
-    yield f"That model has {setting}. We varied {' and '.join(grids)}."
+    yield f"We varied {' and '.join(grids)}. The sentences above describe {setting}."
     by_setting = pd.DataFrame(results.summary.get("resolved_by_setting", ()))
     for key, values in by_setting.items():
         if key.replace("_", "-") not in (*varied, "left-out") and values.nunique() > 1:

@@ -35,6 +35,8 @@ def setup_in_words(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]
     if not results.config["sites"]:
         yield "The federation was simulated on one machine."
     yield _PARTITIONS.get(deal.partition, "A partitioner made the clients.").format(**vars(deal))
+    if deal.n:
+        yield f"Each client trained on {deal.n:,} rows."
     if scope_of(results, row).weighting == "size":
         yield "Each client counts by its number of training rows."
     yield f"The model is {trained_model(results, row)}."
