@@ -24,7 +24,7 @@ test-coverage: .venv/dev
 test-engines: .venv/dev
 	$(BIN)/pytest -m engines -n 2 --dist worksteal
 
-# These three need nginx and Docker Compose, but no Docker engine; see docs/architecture.md.
+# These three need nginx and Docker Compose, but no Docker engine; see CONTRIBUTING.md.
 test-deployment: .venv/dev
 	$(BIN)/pytest -m deployment -n 2 --dist loadgroup
 
@@ -49,8 +49,8 @@ format: .venv/dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-reference: .venv/base
-	$(BIN)/python -m fedgen_flwr.config.reference
+reference: .venv/dev
+	$(BIN)/python -m docs.generate
 
 constraints: .venv/dev
 	$(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|cuda|triton)' > docker/constraints.txt

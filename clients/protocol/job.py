@@ -93,7 +93,7 @@ class Job:
 
     @property
     def row_weights(self) -> Array:
-        """How much each of the shard's rows counts in the loss, [rows]. See `weights_of_rows`."""
+        """Each row's weight in the loss, [rows]: its class's, over the size of its group."""
         return weights_of_rows(self.shard.y, self.groups, self.class_weights)
 
     def predict(self, model: Array) -> Array:

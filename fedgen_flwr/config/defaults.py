@@ -119,7 +119,7 @@ def _baselines(config: Config, facts: Facts) -> bool:
     return facts.clients.is_own and are_few and config.family.gets_baselines and are_possible
 
 
-_ON_A_TABLE = ". Your own table has [its own](data-reference.md#defaults-for-your-table)"
+_ON_A_TABLE = ". Your own table has [its own](models.md#defaults-for-your-table)"
 _PRIVATE = ", and so has [`epsilon`](privacy.md#defaults)"
 
 

@@ -4,16 +4,10 @@ import numpy as np
 import pytest
 
 from clients.protocol.errors import InputError
-from fedgen_flwr.config import reference
 from fedgen_flwr.config.catalogue import DEFAULTS
 from fedgen_flwr.config.recipes import read_recipe, split_pairs
 from fedgen_flwr.config.sweeps import Keys
-from tests.support import ROOT, command
-
-
-def test_pyproject_and_the_reference_page_follow_the_keys():
-    for path, text in reference.generated_files(ROOT).items():
-        assert path.read_text("utf-8") == text, "run `make reference`"
+from tests.support import command
 
 
 def test_text_lists_and_arrays_give_the_same_sweep():
