@@ -134,9 +134,9 @@ def rounds_claims(load: Load) -> Iterator[Claim]:
     yield directed("The population risk falls with R", change(sweep, "R", "population_risk"), -1)
 
 
-def cifar_claims(load: Load, size: str) -> Iterator[Claim]:
-    """Figure 3 of SCZW24, with the network of the recipe that ends in `size`."""
-    sweep = load(f"sczw24-fig3-{size}").sweep
+def cifar_claims(load: Load) -> Iterator[Claim]:
+    """Figure 3 of SCZW24, with a small network."""
+    sweep = load("sczw24-fig3-mlp").sweep
     yield directed(
         "The generalization error rises with R (1 → 64)",
         change(sweep, "R", "generalization_error"),
@@ -158,10 +158,10 @@ def cifar_claims(load: Load, size: str) -> Iterator[Claim]:
     )
 
 
-def writers_claims(load: Load, size: str, *, corrected: bool) -> Iterator[Claim]:
+def writers_claims(load: Load) -> Iterator[Claim]:
     """Figures 2 and 3 of HLL23, on MNIST's writers."""
     for number, key, span in ((2, "K", "5 → 40"), (3, "n", "20 → 80")):
-        sweep = replace(load(f"hll23-fig{number}-{size}").sweep, corrected=corrected)
+        sweep = replace(load(f"hll23-fig{number}-mlp").sweep, corrected=False)
         for figure in ("population_risk", "unseen_risk"):
             yield directed(
                 f"Fig. {number}: the {figure.replace('_', ' ')} falls with {key} ({span})",

@@ -1,4 +1,4 @@
-"""What the first paper's public code computes; docs/reproduction.md tells how it came about."""
+"""What the first paper's public code computes; docs/reproduction.md has the details."""
 
 from fedgen_flwr import Algorithm
 
