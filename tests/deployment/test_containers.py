@@ -1,4 +1,4 @@
-"""The images and the manual's steps, in real containers. docs/architecture.md has the setup."""
+"""The images and the manual's steps, in real containers. CONTRIBUTING.md has the setup."""
 
 import json
 import os
