@@ -1,4 +1,4 @@
-"""How few rounds are enough? docs/results-reference.md explains the rule."""
+"""How few rounds are enough? docs/results.md explains the rule."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

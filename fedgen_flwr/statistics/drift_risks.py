@@ -1,4 +1,4 @@
-"""Do the data change over time? docs/data-reference.md explains the test.
+"""Do the data change over time? docs/data.md explains the test.
 
 The risk on the next period alone cannot tell, since it also falls as the model learns. So each
 round's model is scored twice on rows that are new to it: the next shards, and the latest rows.

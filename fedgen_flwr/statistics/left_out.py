@@ -34,7 +34,7 @@ MEASURES = ("risk", *METRICS)
 LONGEST_STEP = 0.5
 """One step is trusted if it moves the other sites' log odds by this at most, as a root mean square.
 
-docs/new-sites.md has how far off it is on either side."""
+docs/new-sites.md has how far off it is."""
 
 
 @dataclass(frozen=True)
