@@ -45,13 +45,13 @@ def direct_risks(state, nodes=NODES):
     return np.array([[1 - task.test(net, rows)["eval_acc"] for rows in pair] for pair in loaders])
 
 
-def test_at_most_six_lines_of_the_example_are_about_fedgen_and_the_readme_has_them():
+def test_at_most_six_lines_of_the_example_are_about_fedgen_and_the_manual_has_them():
     files = (ROOT / "examples/measure_app").rglob("*.py")
     lines = [
         line.strip() for f in files for line in f.read_text().splitlines() if "fedgen_flwr" in line
     ]
     assert len(lines) <= 6
-    assert all(line in (ROOT / "README.md").read_text("utf-8") for line in lines)
+    assert all(line in (ROOT / "docs/measuring.md").read_text("utf-8") for line in lines)
 
 
 @pytest.mark.parametrize("strategy", ["FedAvg", "FedAdam"])
