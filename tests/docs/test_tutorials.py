@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from itertools import combinations
 
 import pytest
@@ -88,3 +90,29 @@ def test_a_tutorial_runs_in_an_empty_folder(name, tmp_path, monkeypatch, request
         both = page + (ROOT / "docs/models.md").read_text("utf-8")
         for code in re.findall(r"```python\n(.*?)```", both, re.DOTALL):
             exec(code, {})
+
+
+@pytest.mark.parametrize(
+    ("name", "file"), [("README.md", "gap.pdf"), ("docs/paper.md", "table.tex")]
+)
+@pytest.mark.slow
+def test_a_pages_commands_and_code_run_as_printed(name, file, tmp_path, monkeypatch):
+    page = (ROOT / name).read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    for line in re.findall(r"^    fedgen (.*)", page, re.MULTILINE):
+        outcome = command(*shlex.split(line))
+        assert outcome.code == 0, outcome.err
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code, {})
+    assert (tmp_path / file).stat().st_size
+
+
+@pytest.mark.slow
+def test_the_example_of_a_test_passes_under_pytest(tmp_path):
+    pages = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("extending", "uses"))
+    for code, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", pages, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "1 passed" in done.stdout, done.stdout
