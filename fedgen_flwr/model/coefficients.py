@@ -11,18 +11,22 @@ from clients.learners.registry import encoder_of, make_learner
 from clients.learners.trees.forest import features_of, importances
 from clients.learners.trees.learner import BoostedTrees
 from clients.protocol.arrays import Array
-from clients.protocol.data import Column, Schema
+from clients.protocol.data import Column
 from fedgen_flwr.model.effects import effects_of
 from fedgen_flwr.results.cards import ModelCard
 
 
 class _Contrast(NamedTuple):
-    """A row of the table: a column's inputs [width] that differ from its base by `units`."""
+    """A row of the table: a column's `inputs` [width], which differ from its base by `units`.
+
+    A number has its base at its `mean`.
+    """
 
     name: str
     reference: str
     inputs: Array
     units: float = 1.0
+    mean: float = 0.0
 
 
 def coefficients(parameters: Array, card: ModelCard) -> pd.DataFrame:
@@ -35,10 +39,7 @@ def coefficients(parameters: Array, card: ModelCard) -> pd.DataFrame:
         return effects_table(card).drop(columns=["verdict", "step", "unit"])
     if not card.family.has_coefficients or not card.schema.columns:
         return pd.DataFrame()
-    learner = make_learner(card.task, card.training)
-    contrasts, rows, combinations = _design(card)
-    outputs = learner.predict(parameters[None], encoder_of(learner, card.task)(rows))[0]
-    values = _combined(combinations, outputs)
+    contrasts, values = _weights(parameters, card)
 
     table = pd.DataFrame({"input": [*(contrast.name for contrast in contrasts), "(intercept)"]})
     if len(classes := card.schema.classes) > 2:
@@ -62,7 +63,7 @@ def effects_table(card: ModelCard) -> pd.DataFrame:
     table = effects[["input", "coefficient", "reference"]]
     if card.schema.classes:
         table.insert(2, "odds_ratio", _odds(table["coefficient"]))
-    table = _with_intervals(table, list(effects["standard_error"]), *card.findings["degrees"])
+    table = _with_intervals(table, effects["standard_error"], *card.findings["degrees"])
     return table.join(effects[["verdict", "step", "unit"]])
 
 
@@ -87,50 +88,40 @@ def _odds(log_odds: "pd.Series[float]") -> Array:
     return np.exp(log_odds.to_numpy())
 
 
-def _design(card: ModelCard) -> tuple[list[_Contrast], Array, Array]:
-    """Return the contrasts, some raw rows, and how each coefficient combines their outputs."""
-    columns, places = card.schema.columns, _places(card.schema)
-    mean, deviation = np.array([card.task.scaling.mean, card.task.scaling.deviation])
-    base = np.concatenate([_base(c, mean[own]) for c, own in zip(columns, places, strict=True)])
-    contrasts, rows, distances = [], [base], []
-    for column, own in zip(columns, places, strict=True):
-        for contrast in _contrasts(column, base[own], deviation[own]):
+def _weights(parameters: Array, card: ModelCard) -> tuple[list[_Contrast], Array]:
+    """Return the contrasts, and what each adds to the outputs for a unit. The intercept is last."""
+    scaling = card.task.scaling
+    placed = list(zip(card.schema.columns, card.schema.starts, strict=True))
+    base = np.concatenate([_base(column, scaling.mean[start]) for column, start in placed])
+    contrasts, rows = [], [base]
+    for column, start in placed:
+        for contrast in _contrasts(column, scaling.mean[start], scaling.deviation[start]):
+            row = base.copy()
+            row[start : start + column.width] = contrast.inputs
             contrasts.append(contrast)
-            rows.append(np.concatenate([base[: own.start], contrast.inputs, base[own.stop :]]))
-            distances.append(0.0 if contrast.reference else base[own.start])
-    each = np.eye(len(rows))
-    slopes = (each[1:] - each[0]) / np.array([[contrast.units] for contrast in contrasts])
-    return contrasts, np.array(rows), np.vstack([slopes, each[0] - np.array(distances) @ slopes])
+            rows.append(row)
+    learner = make_learner(card.task, card.training)
+    outputs = learner.predict(parameters[None], encoder_of(learner, card.task)(np.array(rows)))[0]
+    slopes = (outputs[1:] - outputs[0]) / [[contrast.units] for contrast in contrasts]
+    intercept = outputs[0] - [contrast.mean for contrast in contrasts] @ slopes
+    return contrasts, np.vstack([slopes, intercept])
 
 
-def _combined(combinations: Array, by_row: Array) -> Array:
-    """Take each row from the first, so that a reference category comes to exactly 0."""
-    combined: Array = combinations @ (by_row - by_row[0])
-    combined[-1] += by_row[0]
-    return combined
-
-
-def _places(schema: Schema) -> list[slice]:
-    edges = np.cumsum([0, *(column.width for column in schema.columns)]).tolist()
-    return list(map(slice, edges, edges[1:]))
-
-
-def _base(column: Column, mean: Array) -> Array:
-    """Return a column's inputs at its reference category or its mean, and not missing."""
+def _base(column: Column, number: float) -> Array:
+    """Return a column's inputs at its reference category or at a `number`, and not missing."""
     if column.kind == "category":
         return np.eye(column.width)[column.categories.index(column.reference)]
-    return np.array([mean[0], 0.0][: column.width])
+    return np.array([number, 0.0][: column.width])
 
 
-def _contrasts(column: Column, base: Array, deviation: Array) -> Iterator[_Contrast]:
-    unit_vectors = np.eye(column.width)
+def _contrasts(column: Column, mean: float, deviation: float) -> Iterator[_Contrast]:
     if column.kind == "category":
         reference = column.reference
-        for category, inputs in zip(column.categories, unit_vectors, strict=False):
+        for category, inputs in zip(column.categories, np.eye(column.width), strict=False):
             yield _Contrast(f"{column.name} = {category}", reference, inputs)
     else:
         reference = "the mean"
-        yield _Contrast(column.name, "", base + deviation[0] * unit_vectors[0], deviation[0])
+        yield _Contrast(column.name, "", _base(column, mean + deviation), deviation, mean)
     if column.marks_gaps:
         gap = np.append(np.full(column.value_width, np.nan), 1)
         yield _Contrast(f"{column.name} is missing", reference, gap)

@@ -18,7 +18,7 @@ from clients.data.read.cells import word_for
 from clients.data.read.sheets import frame_sheet
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError, listing
-from fedgen_flwr.model.predicting import Predictor, unusual_inputs, unusual_notes
+from fedgen_flwr.model.predicting import Predictor, unusual_notes
 
 
 class Estimator(Predictor, BaseEstimator):  # type: ignore[misc]
@@ -45,7 +45,7 @@ class Estimator(Predictor, BaseEstimator):  # type: ignore[misc]
 
     def decision_function(self, X: Any) -> Array:
         """Return a score for each class; for two, how far the second of `classes_` is ahead."""
-        outputs = self._as_listed(self.outputs(self._rows(X)))
+        outputs = self._listed_outputs(X)
         return outputs[:, 1] - outputs[:, 0] if outputs.shape[1] == 2 else outputs
 
     def predict(self, X: Any) -> Array:
@@ -55,9 +55,7 @@ class Estimator(Predictor, BaseEstimator):  # type: ignore[misc]
     @available_if(Predictor.gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Array:
         """Return each row's probability of each class, in the order of `classes_`."""
-        outputs = self._as_listed(self.outputs(self._rows(X)))
-        probabilities: Array = special.softmax(outputs.astype(float), axis=1)
-        return probabilities
+        return special.softmax(self._listed_outputs(X).astype(float), axis=1)
 
     def flag(self, X: Any) -> Array:
         """Mark the rows that reach `target-sensitivity`'s threshold for the positive class."""
@@ -91,8 +89,8 @@ class Estimator(Predictor, BaseEstimator):  # type: ignore[misc]
             raise InputError(f"model={self.model.card.training.model} is no network.")
         return cast("Any", self.model.learner("cpu")).module_of(self.model.parameters)[0]
 
-    def _as_listed(self, outputs: Array) -> Array:
-        return outputs[:, self.model.card.listed_order or [0]]
+    def _listed_outputs(self, X: Any) -> Array:
+        return self.outputs(self._rows(X))[:, self.model.card.listed_order or [0]]
 
     def _rows(self, X: Any) -> Array:
         card = self.model.card
@@ -107,6 +105,6 @@ class Estimator(Predictor, BaseEstimator):  # type: ignore[misc]
             X = pd.DataFrame(X, columns=names)
         sheet = frame_sheet(X, "the DataFrame")
         rows = new_rows.read_sheet(sheet, card.data, card.schema, labelled=False, keep_empty=True)
-        for note in (*rows.notes, *unusual_notes(unusual_inputs(card, rows.x), rows.numbers)):
+        for note in (*rows.notes, *unusual_notes(card, rows)):
             logging.getLogger("fedgen").warning(note)
         return rows.x

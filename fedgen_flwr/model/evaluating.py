@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from clients.protocol.arrays import Array, group_means
+from clients.protocol.arrays import group_means
 from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.histograms import moved, targets_for
 from clients.protocol.metric import Metric, figures_of, means_of
@@ -58,15 +58,11 @@ def evaluate(model: SavedModel, scored: ScoredRows, width: float | None = None) 
 
     With groups, the figures are means over them, and `rows_needed` counts them.
     """
-    rows, classes = scored.rows, model.card.schema.classes
-    outputs, y, sizes = rows.outputs, rows.labels, rows.groups
-    found: dict[str, Any] = {"rows": len(y)}
-    if sizes is not None:
-        found |= {"groups": len(sizes), "unit": "groups"}
-    if classes:
-        found |= _error_rate(outputs.argmax(axis=1) != y, y, sizes, classes, width)
-    else:
-        found |= _squared_error(group_means((outputs[:, 0] - y) ** 2, sizes), width)
+    rows = scored.rows
+    found: dict[str, Any] = {"rows": len(rows.labels)}
+    if rows.groups is not None:
+        found |= {"groups": len(rows.groups), "unit": "groups"}
+    found |= _error_rate(rows, width) if rows.schema.classes else _squared_error(rows, width)
     metrics, intervals = _metrics(model), {}
     figures = figures_of(metrics, rows)
     for name, metric in metrics.items():
@@ -104,8 +100,9 @@ def curve_points(model: SavedModel, rows: Sample) -> pd.DataFrame:
     )
 
 
-def _squared_error(squares: Array, width: float | None) -> dict[str, Any]:
+def _squared_error(rows: Sample, width: float | None) -> dict[str, Any]:
     """Return the mean of the rows' or groups' squared errors, with a study's interval."""
+    squares = group_means((rows.outputs[:, 0] - rows.labels) ** 2, rows.groups)
     risk, count = float(squares.mean()), len(squares)
     error = error_of_a_mean(float(squares.var()), float(count), LARGE_ERROR * risk)
     found = of_trained_models(np.array([risk]), error, 1, (0, np.inf))
@@ -115,10 +112,10 @@ def _squared_error(squares: Array, width: float | None) -> dict[str, Any]:
     return figures | {"width": width, "rows_needed": needed}
 
 
-def _error_rate(
-    wrong: Array, y: Array, sizes: Array | None, classes: tuple[str, ...], width: float | None
-) -> dict[str, Any]:
-    """Return the share of rows that are `wrong`, as a mean over any groups of these `sizes`."""
+def _error_rate(rows: Sample, width: float | None) -> dict[str, Any]:
+    """Return the share of wrong predictions, as a mean over the rows or their groups."""
+    y, sizes, classes = rows.labels, rows.groups, rows.schema.classes
+    wrong = rows.outputs.argmax(axis=1) != y
     count, interval = (len(y), exact_interval) if sizes is None else (len(sizes), kl_interval)
     errors = float(group_means(wrong, sizes).sum())
     low, high = interval(errors, count)

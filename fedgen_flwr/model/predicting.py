@@ -5,13 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from scipy import special
 
 from clients.data.images import in_blocks
 from clients.data.read import new_rows
 from clients.data.read.new_rows import NewRows
-from clients.learners.base import Learner
 from clients.learners.registry import encoder_of
 from clients.protocol.arrays import Array
 from clients.protocol.errors import RunError, listing
@@ -40,16 +38,13 @@ class Predictor:
         numbers = pd.to_numeric(names, errors="coerce")
         return (names if numbers.isna().any() else numbers).to_numpy()
 
-    def _learner(self) -> Learner:
-        return self.model.learner("auto")
-
     def gives_probabilities(self) -> bool:
         """Whether the model was trained to give them, as `logistic` and networks are."""
-        return self._learner().gives_log_odds
+        return self.model.learner("auto").gives_log_odds
 
     def outputs(self, x: Array) -> Array:
         """Return the learner's [rows, outputs] for raw rows."""
-        card, learner = self.model.card, self._learner()
+        card, learner = self.model.card, self.model.learner("auto")
         encode, models = encoder_of(learner, card.task), self.model.parameters[None]
         blocks = in_blocks(x, _BLOCK_ROWS)
         outputs = np.concatenate([learner.predict(models, encode(block))[0] for block in blocks])
@@ -94,25 +89,20 @@ def predict_file(model: SavedModel, path: Path) -> tuple[pd.DataFrame, tuple[str
         names = {at: f"probability_{card.schema.classes[at]}" for at in card.listed_order}
         table = table.join(pd.DataFrame(probabilities[:, [*names]], columns=[*names.values()]))
     if card.schema.columns:
-        table["unusual_inputs"] = unusual = unusual_inputs(card, rows.x)
-        notes += unusual_notes(unusual, rows.numbers)
-    if rows.others is not None:
-        clashes = {name: f"{name}_given" for name in table}
-        table = table.join(_as_text(rows.others).rename(columns=clashes))
-    return table, notes
-
-
-def _as_text(cells: pa.Table) -> pd.DataFrame:
-    """Keep an identifier as it was written, with its leading zeros and all its digits."""
-    columns = (column.cast(pa.string()).fill_null("").to_pylist() for column in cells.columns)
-    return pd.DataFrame(dict(zip(cells.column_names, columns, strict=True)))
+        table["unusual_inputs"] = _unusual_inputs(card, rows.x)
+    # As text, an identifier keeps its leading zeros and all its digits.
+    given = {
+        header: cells.cast("string").fill_null("").to_pylist()
+        for header, cells in rows.others.items()
+    }
+    return table.join(pd.DataFrame(given), rsuffix="_given"), notes + unusual_notes(card, rows)
 
 
 DEVIATIONS = 8
 """A model stores each column's mean and deviation, and not its range, which would be two rows'."""
 
 
-def unusual_inputs(card: ModelCard, x: Array) -> list[str]:
+def _unusual_inputs(card: ModelCard, x: Array) -> list[str]:
     """Name, for each row of a table's inputs `x`, its numbers that are far from their mean."""
     columns, scaling = card.schema.columns, card.task.scaling
     found = [""] * len(x)
@@ -127,13 +117,14 @@ def unusual_inputs(card: ModelCard, x: Array) -> list[str]:
     return found
 
 
-def unusual_notes(inputs: list[str], numbers: Array) -> tuple[str, ...]:
-    """Warn of unusual rows, given what `unusual_inputs` returned and each row's number."""
-    rows = [f"row {n} ({names})" for n, names in zip(numbers, inputs, strict=True) if names]
-    if not rows:
+def unusual_notes(card: ModelCard, rows: NewRows) -> tuple[str, ...]:
+    """Warn of a table's rows that have a number far from its mean."""
+    inputs = zip(rows.numbers, _unusual_inputs(card, rows.x), strict=True)
+    unusual = [f"row {number} ({names})" for number, names in inputs if names]
+    if not unusual:
         return ()
     return (
-        f"Warning: {len(rows):,} of {len(inputs):,} rows have a value more than {DEVIATIONS} "
-        f"standard deviations from the mean of the rows that scaled the model: {listing(rows, 5)}. "
-        "Check them for a typo, another unit or a total.",
+        f"Warning: {len(unusual):,} of {len(rows.x):,} rows have a value more than {DEVIATIONS} "
+        f"standard deviations from the mean of the rows that scaled the model: "
+        f"{listing(unusual, 5)}. Check them for a typo, another unit or a total.",
     )

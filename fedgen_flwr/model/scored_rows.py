@@ -11,12 +11,11 @@ from clients.data.read.cells import as_words
 from clients.data.read.copies import copied_rows
 from clients.data.read.identifiers import repeated_identifiers
 from clients.data.read.new_rows import NewRows
-from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError, listing
 from clients.protocol.labels import as_spelt, fold
 from clients.protocol.run import RowSet
 from clients.protocol.statistic import Sample
-from fedgen_flwr.model.predicting import Predictor, read_rows, unusual_inputs, unusual_notes
+from fedgen_flwr.model.predicting import Predictor, read_rows, unusual_notes
 from fedgen_flwr.model.saved import SavedModel
 from fedgen_flwr.model.trained_rows import (
     groups_of,
@@ -47,7 +46,8 @@ class ScoredRows:
 def score_file(model: SavedModel, path: Path) -> ScoredRows:
     """Read a file, leave out what is not new to the model, and apply the model to the rest."""
     card = model.card
-    rows, y = _new_rows(model, path)
+    rows = _new_rows(model, path)
+    y = np.asarray(rows.y)
     outputs, groups, fingerprint = Predictor(model).outputs(rows.x), None, ""
     if card.schema.columns:
         contents = sorted(map(np.ndarray.tobytes, np.column_stack([rows.x, y])))
@@ -67,33 +67,28 @@ def score_file(model: SavedModel, path: Path) -> ScoredRows:
     return ScoredRows(sample, notes, fingerprint)
 
 
-def _new_rows(model: SavedModel, path: Path) -> tuple[NewRows, Array]:
+def _new_rows(model: SavedModel, path: Path) -> NewRows:
     """Read a file's rows and labels, without copies and those that the model was trained on."""
     card, rows = model.card, read_rows(model, path, labelled=True)
     has_groups = bool(card.data.group_column)
     rows = rows if card.data.independent_rows or has_groups else _independent(rows, card)
-    if card.schema.columns:
-        unusual = unusual_notes(unusual_inputs(card, rows.x), rows.numbers)
-        rows = replace(rows, notes=rows.notes + unusual)
-    rows, y = _with_labels(rows, card, path)
-    trained = in_trained_groups(rows, card) if has_groups else trained_rows_among(card, rows.x, y)
+    rows = _with_class_numbers(rows.noting(*unusual_notes(card, rows)), card, path)
+    trained = in_trained_groups(rows, card) if has_groups else trained_rows_among(rows, card)
     if trained is None:
         why = "The study's data are not here as they were"
-        note = (
+        return rows.noting(
             f"{'A private model has no record of its data' if card.privacy else why}, so FedGen "
             "cannot check that these rows are new to the model. If they are not, the interval does "
             "not hold."
         )
-        return replace(rows, notes=(*rows.notes, note)), y
     is_pretrained = card.pretrained and not card.recalibrated_on  # which has a note of its own
     if len({record.fingerprints for record in card.trained_on}) > 1 or is_pretrained:
-        note = (
+        rows = rows.noting(
             "The model goes on from weights that may have been trained on other data, and FedGen "
             "cannot check that these rows were not among those."
         )
-        rows = replace(rows, notes=(*rows.notes, note))
     if not trained.any():
-        return rows, y
+        return rows
     if (~trained).sum() < 2:
         raise InputError(
             f"The model was trained on the rows of {path.name}, so they say nothing of its risk. "
@@ -107,23 +102,21 @@ def _new_rows(model: SavedModel, path: Path) -> tuple[NewRows, Array]:
     )
     if has_groups:
         note += " That goes by their names alone. If they are others, give them other names."
-    return rows.keeping(~trained, note), y[~trained]
+    return rows.keeping(~trained).noting(note)
 
 
 def _independent(rows: NewRows, card: ModelCard) -> NewRows:
     """Count copies once, and warn of a repeated identifier: the interval needs separate cases."""
-    assert rows.y is not None
     labels = rows.y.codes if isinstance(rows.y, Labels) else rows.y
     if (copied := copied_rows(rows.x, labels)).any():
         note = (
             f"Warning: {copied.sum():,} of the {len(copied):,} rows are copies of earlier ones, "
             "which is more than chance explains. Each counts once."
         )
-        rows, labels = rows.keeping(~copied, note), labels[~copied]
-    if rows.others is None:
+        rows, labels = rows.keeping(~copied).noting(note), labels[~copied]
+    if not rows.others:
         return rows
-    others = dict(zip(map(fold, rows.others.column_names), rows.others.columns, strict=True))
-    owners = np.zeros(len(labels), int)
+    others, owners = rows.others_by_name(), np.zeros(len(labels), int)
     if (client := others.pop(fold(card.data.client_column), None)) is not None:
         owners = as_words(client)[0] + 1
     others.pop(fold(card.data.label_column), None)
@@ -131,27 +124,27 @@ def _independent(rows: NewRows, card: ModelCard) -> NewRows:
     if not (names := repeated_identifiers(others, values, owners)):
         return rows
     name = names[0]
-    note = (
+    return rows.noting(
         f"Warning: column {name!r} looks like an identifier that several rows share. Such rows are "
         f"not independent, so the interval is too narrow. If the model was trained on other rows "
         f"of the same {name!r}, the risk is too low as well."
     )
-    return replace(rows, notes=(*rows.notes, note))
 
 
-def _with_labels(rows: NewRows, card: ModelCard, path: Path) -> tuple[NewRows, Array]:
-    """Return the rows that the model knows a label for, with their class numbers or values."""
+def _with_class_numbers(rows: NewRows, card: ModelCard, path: Path) -> NewRows:
+    """Return the rows that the model knows a label for, with its numbers for their classes."""
     if not isinstance(rows.y, Labels):
-        return rows, np.asarray(rows.y)
+        return rows
     numbers = card.label_numbers
     names = [as_spelt(name, numbers) if card.schema.columns else name for name in rows.y.names]
     y = np.array([numbers.get(name, -1) for name in names])[rows.y.codes]
+    rows = replace(rows, y=y)
     if not (strange := [name for name in names if name not in numbers]):
-        return rows, y
+        return rows
     if card.data.classes == "all" or (y < 0).all():
         raise InputError(
             f"{path.name} has the labels {listing(strange)}. Code them as the model's: "
             f"{listing(card.schema.classes)}."
         )
     note = f"{(y < 0).sum():,} rows of other classes ({listing(strange)}) were left out."
-    return rows.keeping(y >= 0, note), y[y >= 0]
+    return rows.keeping(y >= 0).noting(note)

@@ -7,10 +7,9 @@ from collections import Counter
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from scipy import special
 
-from clients.data.dataset import Dataset, Labels
+from clients.data.dataset import Dataset
 from clients.data.images import kept_rows
 from clients.data.read import sources
 from clients.data.read.cells import as_words, blank, group_names
@@ -39,42 +38,30 @@ def _study_rows(card: ModelCard) -> tuple[Dataset, Array] | None:
     return None if known is None else (dataset, known)
 
 
-def trained_groups(card: ModelCard) -> set[tuple[str, str]] | None:
-    """Return the client and the name of each group that trained; None if that cannot be told."""
-    if not (found := _study_rows(card)):
-        return None
-    dataset, known = found
-    assert dataset.groups
-    names = np.array(dataset.groups.names)[dataset.groups.codes[known]].tolist()
-    owners = dataset.owners or Labels(np.zeros(len(known), int), ("",))
-    return set(zip(np.array(owners.names)[owners.codes[known]].tolist(), names, strict=True))
-
-
-def trained_rows_among(card: ModelCard, x: Array, y: Array) -> Array | None:
-    """Mark the rows of `x` that the model was trained on; None if that cannot be told here.
+def trained_rows_among(rows: NewRows, card: ModelCard) -> Array | None:
+    """Mark the rows that the model was trained on; None if that cannot be told here.
 
     Where rows take few values, new ones equal old ones by chance. So none is marked unless they
-    do so clearly more often than the study's own rows equal each other. In a table, the label `y`
+    do so clearly more often than the study's own rows equal each other. In a table, the label
     must be equal too.
     """
     if card.data.dataset == SYNTHETIC:
-        return np.zeros(len(x), bool)
+        return np.zeros(len(rows.x), bool)
     if not (study := _study_rows(card)):
         return None
     dataset, known = study
-    rows = Pool(dataset, card.data.classes, partial=True).rows(card.schema)
-    own = rows.x
+    old = Pool(dataset, card.data.classes, partial=True).rows(card.schema)
+    own, x = old.x, rows.x
     if card.schema.columns:
-        own, x = np.column_stack([own, rows.y]), np.column_stack([x, y])
+        own, x = np.column_stack([own, old.y]), np.column_stack([x, np.asarray(rows.y)])
     trained = Counter(_content(row) for row in kept_rows(own, known))
-    in_use = zip(kept_rows(own, rows.in_use), known[rows.in_use], strict=True)
+    in_use = zip(kept_rows(own, old.in_use), known[old.in_use], strict=True)
     repeats = [trained[_content(row)] > is_itself for row, is_itself in in_use]
     found = np.array([_content(row) in trained for row in x])
     # Copies among the study's own rows were no chance, and say nothing of it.
     has_copies = dataset.repeats.copies and not card.data.leaves_out_copies
     by_chance = special.bdtrc(found.sum() - 1, len(x), 0 if has_copies else np.mean(repeats))
-    marked: Array = found & (by_chance < _CHANCE)
-    return marked
+    return found & (by_chance < _CHANCE)
 
 
 def _content(row: Array) -> int:
@@ -83,15 +70,13 @@ def _content(row: Array) -> int:
 
 def groups_of(rows: NewRows, card: ModelCard) -> pd.DataFrame:
     """Return each row's 'client' and 'group'. The client is '' if the file names none."""
-    others = (
-        {} if rows.others is None else {fold(n): rows.others[n] for n in rows.others.column_names}
-    )
+    others = rows.others_by_name()
     if (column := fold(card.data.group_column)) not in others:
         raise InputError(
             f"The file has no column {card.data.group_column!r}, by which this model's risk is "
             "averaged. Add it; if each row is a case of its own, give each a new name there."
         )
-    codes, names = group_names(blank(others[column].cast(pa.string())))
+    codes, names = group_names(blank(others[column].cast("string")))
     if (codes < 0).any():
         row = rows.numbers[np.argmax(codes < 0)]
         raise InputError(f"Row {row} has no {column!r}. Fill it in, or remove the row.")
@@ -104,9 +89,14 @@ def groups_of(rows: NewRows, card: ModelCard) -> pd.DataFrame:
 
 def in_trained_groups(rows: NewRows, card: ModelCard) -> Array | None:
     """Mark the rows of groups that trained. A row that names no client may be any client's."""
-    if (trained := trained_groups(card)) is None:
+    if not (study := _study_rows(card)):
         return None
-    trained |= {("", name) for _, name in trained}
+    dataset, known = study
+    assert dataset.groups
+    names = np.array(dataset.groups.names)[dataset.groups.codes[known]]
+    trained = {("", name) for name in names}
+    if owners := dataset.owners:
+        trained.update(zip(np.array(owners.names)[owners.codes[known]], names, strict=True))
     return np.array([pair in trained for pair in groups_of(rows, card).itertuples(index=False)])
 
 

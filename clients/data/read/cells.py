@@ -122,10 +122,8 @@ def as_words(cells: Cells, *, as_written: bool = False) -> tuple[Array, list[str
     words = [
         unicodedata.normalize("NFKC", text) if as_written else word_for(text) for text in texts
     ]
-    kept = sorted(set(words))
-    position = {word: index for index, word in enumerate(kept)}
-    codes = np.array([*(position[word] for word in words), -1], np.int64)
-    return codes[coded.indices.fill_null(-1)], kept
+    kept, codes = np.unique(np.array(words, object), return_inverse=True)
+    return np.append(codes, -1)[coded.indices.fill_null(-1)], kept.tolist()
 
 
 def group_names(cells: Cells) -> tuple[Array, list[str]]:

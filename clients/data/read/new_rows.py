@@ -4,13 +4,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
-from clients.data.dataset import Labels
+from clients.data.dataset import Dataset, Labels
 from clients.data.images import in_blocks, kept_rows
 from clients.data.read import arrays, files, sources
 from clients.data.read.arrays import all_resized
-from clients.data.read.cells import are_whole_numbers, is_text, word_for
+from clients.data.read.cells import Cells, are_whole_numbers, is_text, word_for
 from clients.data.read.declared import read_declared
 from clients.data.read.hub import read_hub
 from clients.data.read.missing_codes import named_values
@@ -26,24 +25,31 @@ from clients.protocol.model import Task
 
 @dataclass(frozen=True)
 class NewRows:
-    """Raw inputs [rows, ...], their labels if asked for, and each row's number in its source.
+    """Raw inputs [rows, ...], their labels, and each row's number in its source.
 
-    `others` has a table's columns that are no inputs, as the file has them.
+    Zeros stand in for labels that were not asked for. `others` has a table's columns that are no
+    inputs, as the file has them, by their headers.
     """
 
     x: Array
-    y: Labels | Array | None
+    y: Labels | Array
     numbers: Array
+    others: dict[str, Cells]
     notes: tuple[str, ...] = ()
-    others: pa.Table | None = None
 
-    def keeping(self, kept: Array, note: str) -> "NewRows":
-        """Return the rows marked in `kept`, with a note on why."""
-        y = self.y
-        if y is not None:
-            y = y.keeping(kept) if isinstance(y, Labels) else y[kept]
-        others = None if self.others is None else self.others.filter(kept)
-        return NewRows(kept_rows(self.x, kept), y, self.numbers[kept], (*self.notes, note), others)
+    def noting(self, *notes: str) -> "NewRows":
+        """Return the rows with further notes."""
+        return replace(self, notes=self.notes + notes)
+
+    def keeping(self, kept: Array) -> "NewRows":
+        """Return the rows marked in `kept`."""
+        y = self.y.keeping(kept) if isinstance(self.y, Labels) else self.y[kept]
+        others = {header: cells.filter(kept) for header, cells in self.others.items()}
+        return NewRows(kept_rows(self.x, kept), y, self.numbers[kept], others, self.notes)
+
+    def others_by_name(self) -> dict[str, Cells]:
+        """Return the `others` under their folded headers."""
+        return {fold(header): cells for header, cells in self.others.items()}
 
 
 def read_file(path: Path, spec: DataSpec, schema: Schema, *, labelled: bool) -> NewRows:
@@ -67,14 +73,14 @@ def read_file(path: Path, spec: DataSpec, schema: Schema, *, labelled: bool) -> 
         )
     # The caller looks for copies itself.
     spec = replace(spec, dataset=str(path.absolute()), client_column="", independent_rows=True)
+    rows: Dataset | arrays.StoredArrays
     if labelled:
-        dataset = sources.load(spec)
-        return NewRows(dataset.x, dataset.y, 1 + np.arange(len(dataset.x)))
-    if is_npz:
-        x = arrays.load_arrays(path, labelled=False).x
+        rows = sources.load(spec)
+    elif is_npz:
+        rows = arrays.load_arrays(path, labelled=False)
     else:
-        x = read_hub(path.absolute(), spec, labelled=False).x
-    return NewRows(x, None, 1 + np.arange(len(x)))
+        rows = read_hub(path.absolute(), spec, labelled=False)
+    return NewRows(rows.x, rows.y, 1 + np.arange(len(rows.x)), {})
 
 
 def fit_images(x: Array, task: Task, spec: DataSpec) -> Array:
@@ -115,7 +121,7 @@ def read_sheet(
     table.blank_missing()
     table.settle_numbers(numeric, schema.columns)
     table.keep_rows_with("label", label)
-    y = table.targets(label) if labelled else None
+    y = table.targets(label) if labelled else np.zeros(len(table.rows))
 
     precision = "float32" if "single precision" in spec.quirks else "float64"
     x, own = np.empty((len(table.rows), len(inputs)), precision), []
@@ -125,9 +131,12 @@ def read_sheet(
             own.append(found)
     table.refuse_faults("Keys are for a new study. For this model, correct the rows themselves.")
     numbers, notes = table.rows + (sheet.first_line or 1), tuple(map(str, table.notes))
-    others = [at for at, n in enumerate(sheet.names) if n in table.columns and n not in inputs]
-    carried = sheet.cells.select(others).take(table.rows) if others else None
-    return NewRows(expand(x, tuple(own), schema.columns), y, numbers, notes, carried)
+    others = {
+        sheet.cells.column_names[at]: sheet.cells[at].take(table.rows)
+        for at, name in enumerate(sheet.names)
+        if name in table.columns and name not in inputs
+    }
+    return NewRows(expand(x, tuple(own), schema.columns), y, numbers, others, notes)
 
 
 def _read_column(table: Table, column: Column) -> tuple[Array | float | None, Column]:

@@ -5,6 +5,7 @@ calamine is faster than openpyxl, but rounds long identifiers and loses dates be
 
 import io
 import re
+from itertools import zip_longest
 from typing import Any
 from zipfile import ZipFile
 
@@ -53,8 +54,7 @@ def read_workbook(raw: bytes, name: str, spec: DataSpec) -> Sheet:
     _check_cells(name, len(rows) * width)
     top = [row + [""] * (width - len(row)) for row in tops[titles[0]]]
     names, start = find_header(top, spec, name)
-    body = [(*row, *[None] * (width - len(row))) for row in rows[start:]]
-    columns = [_typed([row[index] for row in body]) for index in range(width)]
+    columns = [_typed(column[start:]) for column in zip_longest(*rows)]
     table = pa.table(columns, names=names)
     refuse_long_cells(table, name)
     header = "no header" if spec.header is False else f"header in row {start}"
@@ -106,12 +106,12 @@ def _check_cells(name: str, cells: int) -> None:
         )
 
 
-def _typed(cells: list[object]) -> pa.Array:
+def _typed(cells: tuple[object, ...]) -> pa.Array:
     """Keep a workbook's numbers as numbers, so that no decimal mark is ever applied to them."""
     given = [None if isinstance(c, str) and c.strip().lower() in MISSING else c for c in cells]
     kinds = set(map(type, given)) - {type(None)}
     if kinds and kinds <= {int, float}:
-        return pa.array(given, pa.float64() if float in kinds else pa.int64())
+        return pa.array(given)
     return pa.array([None if cell is None else _text(cell) for cell in cells], pa.string())
 
 

@@ -17,6 +17,7 @@ class Graph:
 
     def __init__(self) -> None:
         self._graph, self._numbers = onnx.GraphProto(name="fedgen"), count()
+        self.outputs: list[str] = []
 
     def input(self, name: str, kind: int, *shape: int) -> str:
         """Declare an input of this shape for each row."""
@@ -25,6 +26,7 @@ class Graph:
 
     def output(self, name: str, value: str, kind: int, *shape: int) -> None:
         """Declare a value to be an output."""
+        self.outputs.append(name)
         self._graph.node.append(helper.make_node("Identity", [value], [name]))
         self._graph.output.append(helper.make_tensor_value_info(name, kind, ["rows", *shape]))
 

@@ -3,7 +3,6 @@
 import logging
 import math
 import warnings
-from typing import Any
 
 import numpy as np
 import onnx
@@ -32,25 +31,22 @@ def to_onnx(model: SavedModel) -> onnx.ModelProto:
     else:
         convert = _affine if card.family.is_affine else _network
         scores = convert(graph, standardised(graph, x, card), model, learner)
-    if not (classes := card.schema.classes):
+    if classes := card.schema.classes:
+        label = graph(
+            "Gather", np.array(classes, object), graph("ArgMax", scores, axis=1, keepdims=0)
+        )
+        graph.output("output_label", label, TensorProto.STRING)
+        listed = graph("Gather", scores, card.listed_order, axis=1)
+        graph.output("output_scores", listed, TensorProto.DOUBLE, len(classes))
+        if learner.gives_log_odds:
+            probabilities = graph("Softmax", listed, axis=1)
+            graph.output("output_probability", probabilities, TensorProto.DOUBLE, len(classes))
+    else:
         graph.output("output_value", graph("Squeeze", scores, [1]), TensorProto.DOUBLE)
-        return graph.model(_description(card, ["output_value"]))
-
-    best = graph("ArgMax", scores, axis=1, keepdims=0)
-    listed = graph("Gather", scores, np.array(card.listed_order), axis=1)
-    outputs: dict[str, tuple[Any, ...]] = {
-        "output_label": (graph("Gather", np.array(classes, object), best), TensorProto.STRING),
-        "output_scores": (listed, TensorProto.DOUBLE, len(classes)),
-    }
-    if learner.gives_log_odds:
-        probabilities = graph("Softmax", listed, axis=1)
-        outputs["output_probability"] = (probabilities, TensorProto.DOUBLE, len(classes))
     if card.threshold is not None:
         flagged = graph("GreaterOrEqual", graph("MatMul", scores, [-1.0, 1.0]), card.threshold)
-        outputs["output_flagged"] = (flagged, TensorProto.BOOL)
-    for name, declaration in outputs.items():
-        graph.output(name, *declaration)
-    return graph.model(_description(card, list(outputs)))
+        graph.output("output_flagged", flagged, TensorProto.BOOL)
+    return graph.model(_description(card, graph.outputs))
 
 
 def _affine(graph: Graph, x: str, model: SavedModel, learner: Learner) -> str:
