@@ -1,14 +1,13 @@
 """A site's policy: one small file that its owner edits, and that no request can loosen."""
 
 import math
-import tomllib
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from clients.data.read.decoding import decode
+from clients.data.read.decoding import read_toml
 from clients.protocol.accounting import USUAL_DELTA, mu_for
 from clients.protocol.data import DataSpec
 from clients.protocol.errors import InputError
@@ -99,18 +98,13 @@ class Policy(BaseModel):
 
 def read_policy(path: Path) -> Policy:
     """Read a policy. A site answers nothing while that fails."""
+    remedy = "Write one entry a line, with text in straight quotes."
     try:
-        return Policy.model_validate(tomllib.loads(decode(path.read_bytes(), path.name)[0]))
+        return Policy.model_validate(read_toml(path, remedy))
     except FileNotFoundError:
         raise InputError(f"{path.name} is missing. {NO_POLICY}") from None
     except OSError as error:
         raise InputError(f"{path.name} cannot be read ({error.strerror}). Put it back.") from None
-    except RecursionError:
-        raise InputError(f"{path.name} is nested too deeply. Write one entry a line.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f"{path.name} is not valid TOML: {error}. Correct it; text needs straight quotes."
-        ) from None
     except ValidationError as error:
         entries = [str(fault["loc"][0]) for fault in error.errors()]
         if unknown := [entry for entry in entries if entry not in _ENTRIES]:

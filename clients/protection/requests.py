@@ -29,7 +29,8 @@ def check_request(request: Request, site: Site) -> None:
         return
     if isinstance(request, Describe) and request.sites and site.name not in request.sites:
         raise InputError("The study does not name this site, so it takes no part.")
-    _check_data(request.data if isinstance(request, Describe) else request.setup.data, policy)
+    data = request.data if isinstance(request, Describe) else request.setup.data
+    _check_data(data, policy)
     for reference in _references(request):
         _check_plugin(reference, policy)
     if not site.unseen:
@@ -39,7 +40,7 @@ def check_request(request: Request, site: Site) -> None:
         _refuse_weak_noise(request)
     _require_guarded_solvers(request, policy)
     if policy.has_budget and not site.unseen:
-        _check_noise(request, policy)
+        _check_noise(data, _runs(request), policy)
     if isinstance(request, Describe):
         return
     stored_deals = any(record.deal.partition.endswith(".npy") for record in request.setup.known)
@@ -89,10 +90,9 @@ def _check_data(data: DataSpec, policy: Policy) -> None:
         )
 
 
-def _check_noise(request: Request, policy: Policy) -> None:
-    data = request.data if isinstance(request, Describe) else request.setup.data
-    has_other_uses = any(run.personaliser for run in _runs(request))
-    is_noisy = data.is_private and all(run.noise for run in _runs(request))
+def _check_noise(data: DataSpec, runs: list[Run], policy: Policy) -> None:
+    has_other_uses = any(run.personaliser for run in runs)
+    is_noisy = data.is_private and all(run.noise for run in runs)
     if not is_noisy or has_other_uses:
         raise InputError(
             f"The policy allows only private training, up to epsilon={policy.epsilon:g} over all "
