@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
-from flwr.app import Context, RecordDict
+from flwr.app import Context
 from flwr.compat.common.recorddict_compat import parameters_to_arrayrecord
 from flwr.server import Server
 from flwr.serverapp import Grid, ServerApp
@@ -65,14 +65,14 @@ def measured(
         limit = Shards(0 if shards is True else shards) if shards else None
         named = split_names(metrics) if isinstance(metrics, str) else tuple(metrics)
         scorer = Scorer(grid, accuracy, named, timeout, record.tell, limit)
-        measurement = _Measurement(grid, unseen, model, scorer, record)
+        measuring = MeasuringGrid(scorer, record, model)
         with record.recording():
-            measurement.grid.draw_unseen()
-            with _last_model_shown_to(measurement.grid):
-                app(measurement.grid, context)
+            measuring.draw_unseen(unseen)
+            with _last_model_shown_to(measuring):
+                app(measuring, context)
             if limit:
                 limit.require_kept()
-            if measurement.grid.scored < measurement.grid.round:
+            if measuring.scored < measuring.round:
                 record.tell(warning(_LAST_MODEL_MISSED))
 
     return wrapper
@@ -82,33 +82,6 @@ _LAST_MODEL_MISSED = (
     "the app never sent its last model to a client, so the figures are for the one before. Let it "
     "evaluate that model on one client."
 )
-
-
-class _Measurement:
-    """Scores each model that the grid notices. Whatever goes wrong in that, the app goes on."""
-
-    def __init__(
-        self, grid: Grid, unseen: int | float, model_key: str, scorer: Scorer, record: Record
-    ) -> None:
-        self.grid = MeasuringGrid(grid, unseen, model_key, self, scorer.shards)
-        self._scorer, self._record, self._has_global_model = scorer, record, True
-
-    def on_no_model(self, reason: str) -> None:
-        self._has_global_model = False
-        self._record.tell(warning(reason))
-
-    def on_model(self, evaluation: RecordDict, kind: str) -> None:
-        if not self._has_global_model:
-            return
-        grid, round_ = self.grid, self.grid.round
-        if not grid.trained_now:
-            self._record.tell(warning(f"every client's training failed in round {round_}."))
-        try:
-            scores = self._scorer.score(evaluation, kind, sorted(grid.trained), sorted(grid.unseen))
-            asked = len(grid.trained) + len(grid.unseen)
-            self._record.add_round(round_, scores, grid.bytes_sent, lost=asked - len(scores))
-        except Exception as error:
-            self._record.skip_round(round_, repr(error))
 
 
 def _count_shards(

@@ -1,7 +1,7 @@
-"""Risks and certificates from the clients' scores of one model."""
+"""Risks from the clients' scores of one model."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +11,6 @@ from clients.protocol.run import RowSet
 from clients.protocol.standard_errors import error_of_a_share
 from clients.protocol.statistic import Figures
 from fedgen_flwr.analysis.risks import spread_over_clients, with_gaps
-from fedgen_flwr.certificates.about import About
-from fedgen_flwr.certificates.base import Granted, Verdicts, Withheld
-from fedgen_flwr.certificates.holdout import held_out_evidence
-from fedgen_flwr.certificates.new_client import new_client_bounds
 from fedgen_flwr.flower.measured.replies import Score
 
 
@@ -69,27 +65,14 @@ def spread(clients: Sequence[ClientAnswer]) -> dict[str, float]:
     return spread_over_clients({rows: (own[0], own[1]) for rows, own in sets.items()})
 
 
-def certificates(
-    own: Sequence[Score], new: Sequence[Score], delta: float, new_if: About
-) -> Verdicts:
-    """Yield the bounds for these clients, and for a new one on the conditions of `new_if`."""
-    if reason := next(_obstacles([*own, *new]), ""):
-        yield Withheld("all", reason)
-        return
-    risk = float(np.mean([score.risk for score in own]))
-    rows = np.array([score.rows for score in own])
-    evidence = held_out_evidence(risk, rows, np.ones(len(own)), delta)
-    yield Granted("holdout", evidence, About(assumes="new rows"))
-    if new:
-        yield from new_client_bounds(np.array([score.risk for score in new]), delta, new_if)
-
-
-def _obstacles(scores: Sequence[Score]) -> Iterator[str]:
+def obstacle_to_bounds(scores: Sequence[Score]) -> str:
+    """Return why these scores are no counts of errors that a bound could rest on, or ''."""
     for score in scores:
         if not score.is_error_rate:
-            yield f"the app reports no accuracy, and its risk ({score.kind}) is no share of rows"
+            return f"the app reports no accuracy, and its risk ({score.kind}) is no share of rows"
         if abs((errors := score.risk * score.rows) - round(errors)) > 1e-6 * score.rows:
-            yield (
+            return (
                 "a client's accuracy is no whole number of its num-examples. Count rows, and not "
                 "batches, and divide the right ones by all"
             )
+    return ""

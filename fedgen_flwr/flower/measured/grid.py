@@ -6,34 +6,25 @@ import threading
 import time
 from collections.abc import Iterable
 from hashlib import blake2b
-from typing import Any, Protocol
+from typing import Any
 
 from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-from clients.protocol.errors import InputError, listing
-from fedgen_flwr.flower.measured.shards import Shards
+from clients.protocol.errors import InputError, listing, warning
+from fedgen_flwr.flower.measured.record import Record
+from fedgen_flwr.flower.measured.scoring import Scorer
 
 SETTLING_SECONDS = 5.0
 """Nodes register one by one. The unseen are drawn once no new one has come for so long."""
 _USUAL_MODEL_KEYS = ("arrays", "model", "parameters", "weights")
 
 
-class Listener(Protocol):
-    """What the grid tells of an app's rounds."""
-
-    def on_model(self, evaluation: RecordDict, kind: str) -> None:
-        """A round's model is in the content of this evaluation, a message of this type."""
-
-    def on_no_model(self, reason: str) -> None:
-        """From here on there is no global model to measure."""
-
-
 class MeasuringGrid(Grid):
-    """Passes an app's messages on, and tells the listener once of each round's model.
+    """Passes an app's messages on, and has each round's model scored and recorded once.
 
-    The older API sends from many threads, which wait while the listener runs.
+    The older API sends from many threads, which wait while a model is scored.
 
     Attributes:
         round: How many rounds of training have been sent.
@@ -44,16 +35,9 @@ class MeasuringGrid(Grid):
         shards: If set, it adds a record to each training message, and audits the reply.
     """
 
-    def __init__(
-        self,
-        grid: Grid,
-        unseen: int | float,
-        model_key: str,
-        listener: Listener,
-        shards: Shards | None,
-    ) -> None:
-        self._grid, self._wanted, self._listener = grid, unseen, listener
-        self.model_key, self.shards = model_key, shards
+    def __init__(self, scorer: Scorer, record: Record, model_key: str) -> None:
+        self._grid, self._scorer, self._record = scorer.grid, scorer, record
+        self.model_key, self.shards = model_key, scorer.shards
         self.round = self.scored = self.bytes_sent = 0
         self.trained: set[int] = set()
         self.unseen: set[int] = set()
@@ -62,7 +46,7 @@ class MeasuringGrid(Grid):
         self._lock = threading.RLock()
         self._group, self._server_round, self._first_digest = "", "", b""
         self._template: tuple[RecordDict, str] | None = None
-        self._has_own_template = False
+        self._has_own_template, self._has_global_model = False, True
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._grid, name)
@@ -77,19 +61,19 @@ class MeasuringGrid(Grid):
     def create_message(self, *arguments: Any, **options: Any) -> Message:
         return self._grid.create_message(*arguments, **options)
 
-    def draw_unseen(self) -> None:
-        """Wait for the nodes, and keep some out of the app's sight."""
+    def draw_unseen(self, wanted: int | float) -> None:
+        """Wait for the nodes, and keep a count or a share of them out of the app's sight."""
         nodes: set[int] = set()
         changed = time.monotonic()
-        while self._wanted and (not nodes or time.monotonic() - changed < SETTLING_SECONDS):
+        while wanted and (not nodes or time.monotonic() - changed < SETTLING_SECONDS):
             if (now := set(self._grid.get_node_ids())) != nodes:
                 nodes, changed = now, time.monotonic()
             time.sleep(SETTLING_SECONDS / 20)
-        count = int(self._wanted)
-        if 0 < self._wanted < 1:
-            count = max(1, round(self._wanted * len(nodes)))
+        count = int(wanted)
+        if 0 < wanted < 1:
+            count = max(1, round(wanted * len(nodes)))
         if count and count >= len(nodes):
-            raise InputError(f"unseen={self._wanted} leaves none of {len(nodes)} nodes. Lower it.")
+            raise InputError(f"unseen={wanted} leaves none of {len(nodes)} nodes. Lower it.")
         # Flower's strategies sample with the global generator, which must stay as it is.
         self.unseen = set(random.SystemRandom().sample(sorted(nodes), count))
 
@@ -127,15 +111,22 @@ class MeasuringGrid(Grid):
     def _model_in(self, content: RecordDict) -> str:
         """Return the key of the model. An app may send other arrays beside it, or before it."""
         keys = list(content.array_records)
-        if self.model_key in keys or len(keys) < 2:
-            return self.model_key if self.model_key in keys else "".join(keys)
+        if self.model_key in keys:
+            return self.model_key
+        if len(keys) < 2:
+            return "".join(keys)
         usual = [key for key in keys if key.rpartition(".")[2] in _USUAL_MODEL_KEYS]
-        if len(usual) != 1:
-            self._listener.on_no_model(
-                f"the app sends the ArrayRecords {listing(keys)}, so nothing is measured. Name "
-                "the one that is the model with measured(model=...)."
-            )
-        return usual[0] if len(usual) == 1 else ""
+        if len(usual) == 1:
+            return usual[0]
+        self._stop_measuring(
+            f"the app sends the ArrayRecords {listing(keys)}, so nothing is measured. Name the one "
+            "that is the model with measured(model=...)."
+        )
+        return ""
+
+    def _stop_measuring(self, reason: str) -> None:
+        self._has_global_model = False
+        self._record.tell(warning(reason))
 
     def _digest(self, content: RecordDict) -> bytes:
         digest = blake2b()
@@ -154,7 +145,7 @@ class MeasuringGrid(Grid):
         goes_on = self._first_digest in digests and server_round == self._server_round
         same_round = group == self._group if group else goes_on and not nodes & self._asked_now
         if len(digests | {self._first_digest} if same_round else digests) > 1:
-            self._listener.on_no_model(
+            self._stop_measuring(
                 "the app sends its clients different models, so from here on none is measured."
             )
         if not same_round:
@@ -177,11 +168,22 @@ class MeasuringGrid(Grid):
             self._score()
 
     def _score(self) -> None:
+        """Record the latest round's scores. Whatever goes wrong in that, the app goes on."""
         if self.shards:
             self.shards.require_kept()
-        if self._template and self.scored < self.round:
-            self.scored = self.round
-            self._listener.on_model(*self._template)
+        if not self._template or self.scored == self.round:
+            return
+        self.scored = self.round
+        if not self._has_global_model:
+            return
+        if not self.trained_now:
+            self._record.tell(warning(f"every client's training failed in round {self.round}."))
+        try:
+            scores = self._scorer.score(*self._template, sorted(self.trained), sorted(self.unseen))
+            lost = len(self.trained) + len(self.unseen) - len(scores)
+            self._record.add_round(self.round, scores, self.bytes_sent, lost)
+        except Exception as error:
+            self._record.skip_round(self.round, repr(error))
 
     def _incoming(self, replies: list[Message]) -> list[Message]:
         with self._lock:

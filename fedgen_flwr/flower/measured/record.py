@@ -11,8 +11,10 @@ from clients.protocol.data import Repeats
 from clients.protocol.errors import warning
 from fedgen_flwr.analysis.meanings import UNLIMITED, USUAL
 from fedgen_flwr.certificates.about import About
-from fedgen_flwr.certificates.base import Verdicts, Withheld
+from fedgen_flwr.certificates.base import Granted, Verdicts, Withheld
+from fedgen_flwr.certificates.holdout import held_out_evidence
 from fedgen_flwr.certificates.judging import as_tables, shared_identifier, with_repeats
+from fedgen_flwr.certificates.new_client import new_client_bounds
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.measured import figures
 from fedgen_flwr.flower.measured.figures import ClientAnswer
@@ -134,8 +136,9 @@ class Record(Recording):
         }
         state |= {} if np.isnan(self._guess_risk) else {"guess_risk": self._guess_risk}
         guessing = {0: {"guess_risk": np.nan_to_num(self._guess_risk, nan=1.0)}}
+        verdicts = (with_repeats(verdict, self._repeats) for verdict in self._verdicts())
         certificates, withheld = as_tables(
-            {0: self._verdicts()}, self._keys.first.delta, guessing, what_it_bounds
+            {0: verdicts}, self._keys.first.delta, guessing, what_it_bounds
         )
         tables = {
             "runs": pd.DataFrame([last | figures.spread(clients) | state]).assign(run=0),
@@ -148,18 +151,24 @@ class Record(Recording):
         return {name: labelled(keys, table) for name, table in tables.items() if len(table)}
 
     def _verdicts(self) -> Verdicts:
-        reason = shared_identifier(self._repeats)
+        """Yield the bounds for these clients, and for a new one."""
+        own = [client.held for client in self._clients if not client.unseen]
+        new = [client.held for client in self._clients if client.unseen]
+        reason = shared_identifier(self._repeats) or figures.obstacle_to_bounds(own + new)
         if self._lost:
             reason = "some clients gave no score of the last model"
         if reason:
             yield Withheld("all", reason)
             return
-        own = [client.held for client in self._clients if not client.unseen]
-        new = [client.held for client in self._clients if client.unseen]
+        delta, risk = self._keys.first.delta, float(np.mean([score.risk for score in own]))
+        rows = np.array([score.rows for score in own])
+        evidence = held_out_evidence(risk, rows, np.ones(len(own)), delta)
+        yield Granted("holdout", evidence, About(assumes="new rows"))
         if self._source == "weights" and len(own) > 1:
             new = own
-        for found in figures.certificates(own, new, self._keys.first.delta, _NEW_IF[self._source]):
-            yield with_repeats(found, self._repeats)
+        if new:
+            risks = np.array([score.risk for score in new])
+            yield from new_client_bounds(risks, delta, _NEW_IF[self._source])
 
 
 def _client_row(client: ClientAnswer) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def from_mod(reply: Message | None, name: str) -> str | None:
     return str(reply.content.config_records[RECORD].get(name, ""))
 
 
-def read_score(reply: Message | None, accuracy: str, metrics: tuple[str, ...] = ()) -> Score:
+def read_score(reply: Message | None, accuracy: str, metrics: tuple[str, ...]) -> Score:
     """Return the score in a reply. `accuracy` names that metric, if the user has said which."""
     if reply is None:
         raise UnusableError("did not answer in time. Check the node, or raise timeout")

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
@@ -30,9 +30,7 @@ class Scorer:
     timeout: float
     tell: Callable[[Note], None]
     shards: Shards | None
-
-    def __post_init__(self) -> None:
-        self._names: dict[int, str] = {}
+    _names: dict[int, str] = field(default_factory=dict)
 
     def score(
         self, content: RecordDict, kind: str, trained: Collection[int], unseen: Collection[int]
