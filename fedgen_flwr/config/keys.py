@@ -427,7 +427,7 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
     def __getitem__(self, key: str) -> Any:
         """Return the value of a key that is spelt with hyphens; None if the setting lacks it."""
         extra = self.model_extra or {}
-        return getattr(self, key.replace("-", "_"), extra.get(key))
+        return vars(self).get(key.replace("-", "_"), extra.get(key))
 
 
 FIELD_NAMES = {str(field.alias): name for name, field in Config.model_fields.items()}

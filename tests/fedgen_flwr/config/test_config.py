@@ -5,6 +5,7 @@ import pytest
 
 from clients.protocol.errors import InputError
 from fedgen_flwr.config.catalogue import DEFAULTS
+from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.recipes import read_recipe, split_pairs
 from fedgen_flwr.config.sweeps import Keys
 from tests.support import command
@@ -118,3 +119,8 @@ def test_a_broken_recipe_is_refused_with_its_line(tmp_path):
 def test_a_list_of_columns_may_be_longer_than_a_sweep():
     genes = [f"gene{at}" for at in range(20_000)]
     assert Keys.parse({"drop_columns": genes}).first.drop_columns.split(",") == genes
+
+
+def test_a_plugins_key_may_be_named_like_an_attribute_of_a_setting():
+    config = Config.of({"family": "poisson", "batch-size": 3})
+    assert (config["family"], config["batch-size"], config["copy"]) == ("poisson", 3, None)
