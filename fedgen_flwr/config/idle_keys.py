@@ -11,6 +11,7 @@ from clients.protocol.run import is_split
 from fedgen_flwr.config.catalogue import KEYS, UNCHANGED
 from fedgen_flwr.config.held_out import is_a_count, n_is_a_budget
 from fedgen_flwr.config.keys import NO_FAULT, Config
+from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.config.sweeps import spell
 
 SGD_ONLY = tuple(name for name, key in KEYS.items() if key.is_for_sgd)
@@ -65,21 +66,22 @@ def refuse_idle_keys(configs: Sequence[Config]) -> None:
             )
 
 
-def check_learner_keys(
-    configs: Sequence[Config], chosen: Sequence[frozenset[str]], infos: Mapping[str, ModelInfo]
-) -> list[Note]:
+def check_learner_keys(settings: Sequence[Setting], infos: Mapping[str, ModelInfo]) -> list[Note]:
     """Refuse a `chosen` key that no model honours, and warn where a user's model does not say."""
     doubtful: dict[str, set[str]] = defaultdict(set)
-    for config, keys in zip(configs, chosen, strict=True):
-        info = infos[config.model]
+    for setting in settings:
+        config, info = setting.config, infos[setting.config.model]
         # A user's module declares nothing either, and its factory may read any key.
         if info.honours is None or (info.layout.tensors and ":" in config.model):
-            doubtful[config.model] |= (keys & _LEARNER_KEYS).difference(info.honours or ())
+            doubtful[config.model] |= (setting.chosen & _LEARNER_KEYS).difference(
+                info.honours or ()
+            )
     unused = _LEARNER_KEYS.difference(
         *doubtful.values(), *(i.honours or () for i in infos.values())
     )
-    for config, keys in zip(configs, chosen, strict=True):
-        for key in sorted(keys & unused):
+    for setting in settings:
+        config = setting.config
+        for key in sorted(setting.chosen & unused):
             raise InputError(
                 f"{key}={spell(config[key])} would have no effect: model={config.model} does not "
                 f"use it. Leave the key out, or choose a model that does. {KEYS[key].meaning}"

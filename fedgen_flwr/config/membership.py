@@ -182,10 +182,10 @@ class Membership:
             if config.per_round and not config.baselines:  # the others are only scored, in turns
                 at_once = min(at_once, MOST_CLIENTS + config.per_round)
             size = at_once * (n + HELD_OUT_ROWS) * config.dimension
-            if not n or config.noisy_clients or size > 2e8 or max(K, unseen) > 1_000_000:
+            if not n or config.noisy_clients or size > 2e8:
                 raise InputError(
-                    f"dataset={SYNTHETIC} needs an n above 0, no noisy-clients, at most a million "
-                    f"clients, and at most 2e8 values in the rows of any {at_once:,} of them. "
+                    f"dataset={SYNTHETIC} needs an n above 0, no noisy-clients, and at most 2e8 "
+                    f"values in the rows of any {at_once:,} clients. "
                     "Change K, n or dimension, or set per-round."
                 )
             return n
@@ -302,10 +302,12 @@ def split_members(config: Config, sizes: Array) -> Members:
     K, n = config.K, config.n
     rows = training_rows(sizes[:K].tolist(), config)
     needed = n if n and n_is_a_budget(config) else max(n, 1) + other_uses(config)
-    smallest = f"partition={config.partition!r} gives one client only {sizes.min()} rows"
     if sizes.min() < 1 or sizes[:K].min() < needed:
         remedy = "Set n=0 to train on a share of each client's rows" if n else "Make fewer clients"
-        raise InputError(f"{smallest}, too few to train on and to hold out. {remedy}.")
+        raise InputError(
+            f"partition={config.partition!r} gives one client only {sizes.min()} rows, too few to "
+            f"train on and to hold out. {remedy}."
+        )
     return Members(dealt_names(K), rows, dealt_names(len(sizes) - K, unseen=True))
 
 

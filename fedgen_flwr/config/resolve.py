@@ -84,13 +84,11 @@ def _setting(given: Config, keys: Keys, facts: Facts) -> Setting:
             values[name] = key.default if given[name] in ("auto", None) else given[name]
     config = filled.updated(values)
 
-    steps = config.steps if config.schedule == "steps" else 0
-    options = own_options(config) if ":" in config.model + config.local else ()
     training = pick(
         Training,
         config,
-        steps=steps,
-        options=options,
+        steps=config.steps if config.schedule == "steps" else 0,
+        options=own_options(config) if ":" in config.model + config.local else (),
         rounds=config.R if config.family.grows else 0,
         omits_frozen_layers=not facts.has_frozen_layers,
     )

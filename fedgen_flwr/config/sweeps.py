@@ -169,7 +169,6 @@ def _names(value: Value) -> tuple[str, ...]:
 
 def _values(name: str, value: object) -> tuple[Value, ...]:
     parts = split_sweep(name, KEYS.get(name, Key("", Any)), value)
-    refuse_if_large(len(parts), len(parts))
     values = tuple(
         checked(name, KEYS[name], part) if name in KEYS else spell(part) for part in parts
     )

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,14 +19,17 @@ from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.config.keys import NO_FAULT
 from fedgen_flwr.statistics.risk import standard_error_of_risk
 from strategies.data_summary import DataSummary
-from strategies.progress import RunProgress
-from strategies.schedule import Plan
 
 
-def client_columns(plan: Plan, run: RunProgress) -> Arrays:
+def client_columns(entry: Entry) -> Arrays:
     """Return a run's columns of clients.csv, each [clients]. Masked clients have no figures."""
-    sizes, unknown = run.by_client[ROWS], np.full(len(plan.clients + plan.unseen), np.nan)
+    plan, run = entry.plan, entry.progress
+    names, sizes = plan.clients + plan.unseen, run.by_client[ROWS]
+    unknown = np.full(len(names), np.nan)
     columns = {
+        "run": np.full(len(names), entry.number),
+        "client": np.array(names, object),
+        "role": np.repeat(["participant", "unseen"], [len(plan.clients), len(plan.unseen)]),
         "train_rows": sizes[RowSet.TRAINED],
         "held_out_rows": sizes[RowSet.HELD_OUT] + sizes.get(RowSet.UNSEEN, 0),
         "empirical_risk": unknown,
@@ -36,7 +38,7 @@ def client_columns(plan: Plan, run: RunProgress) -> Arrays:
     if run.visits is not None:
         columns["rounds_trained"] = np.pad(run.visits, (0, len(plan.unseen)))
     if plan.run.fault:
-        columns["is_faulty"] = np.isin(plan.clients + plan.unseen, plan.run.faulty).astype(int)
+        columns["is_faulty"] = np.isin(names, plan.run.faulty).astype(int)
     for one in plan.run.measurements:
         for rows in one.by_client:
             prefix = "empirical_" if rows == RowSet.TRAINED else ""
@@ -56,7 +58,7 @@ def among_sound_clients(entry: Entry) -> Figures:
     if entry.setting.config.fault == NO_FAULT:
         return {}
     sound = np.flatnonzero(entry.clients(RowSet.HELD_OUT) & ~np.isin(plan.clients, plan.run.faulty))
-    columns, figures = client_columns(plan, run), Figures()
+    columns, figures = client_columns(entry), Figures()
     if len(sound) and columns["held_out_rows"][sound].all():
         shares = plan.weights[sound] / plan.weights[sound].sum()
         units = 1 / (shares**2 / columns["held_out_rows"][sound]).sum()
@@ -73,38 +75,31 @@ def client_rows(entries: Sequence[Entry], data_summary: DataSummary) -> pd.DataF
     entries = [e for e in entries if e.progress.by_client and not e.progress.is_stopped]
     if not entries:
         return pd.DataFrame()
-    plans = [entry.plan for entry in entries]
-    by_run = [client_columns(entry.plan, entry.progress) for entry in entries]
-    sizes = np.array([(len(plan.clients), len(plan.unseen)) for plan in plans])
-    columns = {
-        "run": np.repeat([entry.number for entry in entries], sizes.sum(axis=1)),
-        "client": np.array([name for plan in plans for name in plan.clients + plan.unseen], object),
-        "role": np.repeat(np.tile(["participant", "unseen"], len(plans)), sizes.ravel()),
-    }
+    by_run, columns = list(map(client_columns, entries)), {}
     for name in dict.fromkeys(chain(*by_run)):
         parts = [own.get(name, own["risk"] * np.nan) for own in by_run]
         columns[name] = np.concatenate(parts)
     table = pd.DataFrame(columns)
-    if any(plan.run.deal.partition == "natural" for plan in plans):
+    if any(entry.plan.run.deal.partition == "natural" for entry in entries):
         guesses = {name: 1 - info.commonest_share for name, info in data_summary.clients.items()}
-        is_shown = (table["role"] == "unseen") | (not plans[0].run.is_masked)
+        is_shown = (table["role"] == "unseen") | (not entries[0].plan.run.is_masked)
         table["guess_risk"] = table["client"].map(guesses).where(is_shown)
     return table
 
 
 def curve_rows(entries: Sequence[Entry]) -> pd.DataFrame:
     """Return the metrics' curves on held-out rows: each client's, and under the name '' all's."""
-    found = list(_curves(entries))
-    if not found:
+    labels = pd.DataFrame(_curves(entries), columns=["run", "metric", "client", "unseen", "curve"])
+    if not (curves := list(labels.pop("curve"))):
         return pd.DataFrame()
-    labels = pd.DataFrame([labels for labels, _ in found])
-    table = labels.loc[labels.index.repeat([curve.shape[1] for _, curve in found])]
-    x, y, weight = np.concatenate([curve for _, curve in found], axis=1, dtype=np.float32)
-    point = np.concatenate([np.arange(curve.shape[1]) for _, curve in found])
+    table = labels.loc[labels.index.repeat([curve.shape[1] for curve in curves])]
+    x, y, weight = np.concatenate(curves, axis=1, dtype=np.float32)
+    point = table.groupby(level=0).cumcount().to_numpy()
     return table.assign(point=point, x=x, y=y, weight=weight).dropna()
 
 
-def _curves(entries: Sequence[Entry]) -> Iterator[tuple[dict[str, Any], Array]]:
+def _curves(entries: Sequence[Entry]) -> Iterator[tuple[int, str, str, bool, Array]]:
+    """Yield each curve after its run, its metric, its client and whether that is unseen."""
     statistic = cache(statistic_of)
     for entry in entries:
         run, names = entry.progress, entry.plan.clients + entry.plan.unseen
@@ -113,16 +108,14 @@ def _curves(entries: Sequence[Entry]) -> Iterator[tuple[dict[str, Any], Array]]:
         has_enough = run.by_client[ROWS][RowSet.HELD_OUT].sum() >= FEWEST_PEOPLE
         scores = totals_named("auc", entry.plan.run, run.sums).get(RowSet.HELD_OUT)
         if scores and has_enough and "counts" in scores.sums and entry.setting.model.gives_log_odds:
-            labels = {"run": entry.number, "metric": NET_BENEFIT, "client": "", "unseen": False}
-            yield labels, net_benefit(scores.means["counts"])
+            yield entry.number, NET_BENEFIT, "", False, net_benefit(scores.means["counts"])
         for one in entry.plan.run.measurements:
             if not isinstance(made := statistic(one), OfMetric):
                 continue
-            labels = {"run": entry.number, "metric": one.name}
             total = totals_of(one, run.sums).get(RowSet.HELD_OUT)
             if total and has_enough and (curve := made.metric.curve(total.means)) is not None:
-                yield labels | {"client": "", "unseen": False}, curve
+                yield entry.number, one.name, "", False, curve
             for rows in one.by_client:
                 curves = run.by_client.get(one.key(rows), {}).get(CURVE, ())
                 for client, own in zip(names, curves, strict=False):
-                    yield labels | {"client": client, "unseen": rows == RowSet.UNSEEN}, own
+                    yield entry.number, one.name, client, rows == RowSet.UNSEEN, own

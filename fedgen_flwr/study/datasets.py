@@ -173,11 +173,9 @@ def _hash(row: tuple[Any, Any]) -> int:
 
 
 def _read(part: Any, at: int, label: str, seed: int) -> tuple[Any, Any]:
+    """Return a row's input and its label."""
     with seeded_globals(seed):
-        return _input_and_label(part[at], label)
-
-
-def _input_and_label(row: Any, label: str) -> tuple[Any, Any]:
+        row = part[at]
     if isinstance(row, Mapping):
         label = find_label(list(row), label)
         inputs = [name for name in row if name != label and np.ndim(row[name])]

@@ -62,7 +62,7 @@ def draft(spec: DataSpec) -> str:
             v.text for v in named_values(reading.missing, names) if v[::2] == (column.name, True)
         ]
         if lines and (codes or column.marks_gaps):
-            lines.append(f"missing = {_list([_plain(code) for code in codes] or [''])}")
+            lines.append(f"missing = {_text([_plain(code) for code in codes] or [''])}")
         if lines:
             parts.append("\n".join([f"[{_header(column.name)}]", *lines, ""]))
         else:
@@ -85,7 +85,7 @@ def _entries(dataset: Dataset, at: int, role: _Role) -> Iterator[str]:
         names = column.categories or [f"{value:.0f}" for value in distinct]
         common = {n: size for n, size in zip(names, people, strict=True) if size >= FEWEST_PEOPLE}
         if common:
-            yield f"categories = {_list(_in_order(common, is_label=is_label))}"
+            yield f"categories = {_text(_in_order(common, is_label=is_label))}"
             if len(common) < len(names):
                 yield f"# Categories of fewer than {FEWEST_PEOPLE} people are not listed."
         return
@@ -141,11 +141,7 @@ def _plain(code: str) -> str | int:
     return int(code) if re.fullmatch(r"-?(0|[1-9]\d{0,14})", code) else code
 
 
-def _list(values: list[str] | list[str | int]) -> str:
-    return f"[{', '.join(map(_text, values))}]"
-
-
-def _text(value: str | int) -> str:
-    """Write a value for TOML, with escapes for what a terminal would act on."""
+def _text(value: object) -> str:
+    """Write a text or a list for TOML, with escapes for what a terminal would act on."""
     text = json.dumps(value, ensure_ascii=False)
     return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)

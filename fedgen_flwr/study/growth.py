@@ -1,57 +1,50 @@
 """A study that was extended by more values, in stages. Its stored runs keep their numbers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import product
+from typing import TypeAlias
 
 from clients.protocol.errors import InputError
-from fedgen_flwr.config.catalogue import WITH_OWN_KEYS, keys_of, shapes
+from fedgen_flwr.config.catalogue import KEYS, WITH_OWN_KEYS, keys_of, shapes
 from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.config.sweeps import spell
 
-
-def in_order_of_numbers(
-    stages: Sequence[Sequence[Setting]],
-) -> Iterator[tuple[int, int]]:
-    """Yield each trial with the index of each of the last stage's settings, stage after stage."""
-    settings, done = stages[-1], set[tuple[int, int]]()
-    if len(stages) == 1:
-        yield from product(range(settings[0].config.trials), range(len(settings)))
-        return
-    index = {_identity(setting): at for at, setting in enumerate(settings)}
-    for stage in stages:
-        if lost := next((old for old in stage if _identity(old) not in index), None):
-            raise _refusal(lost, settings)
-        places = [index[_identity(setting)] for setting in stage]
-        for trial in range(stage[0].config.trials):
-            yield from ((trial, at) for at in places if (trial, at) not in done)
-            done.update((trial, at) for at in places)
+Identity: TypeAlias = frozenset[tuple[str, object]]
 
 
-def with_stages(stages: Sequence[Sequence[Setting]]) -> list[Setting]:
-    """Return the last stage's settings, each with the first stage that had it."""
-    earlier = [set(map(_identity, stage)) for stage in stages[:-1]]
-    return [
-        replace(setting, stage=sum(_identity(setting) not in known for known in earlier))
-        for setting in stages[-1]
-    ]
+def in_stages(stages: Sequence[Sequence[Setting]]) -> tuple[list[Setting], list[tuple[int, int]]]:
+    """Return the last stage's settings, each with the first stage that had it, and the runs.
+
+    A run is a trial and the index of a setting. The runs are in the order of their numbers.
+    """
+    index = {_identity(setting): at for at, setting in enumerate(stages[-1])}
+    joined_in: dict[int, int] = {}
+    runs: list[tuple[int, int]] = []
+    for number, stage in enumerate(stages):
+        identities = list(map(_identity, stage))
+        if lost := [identity for identity in identities if identity not in index]:
+            raise _refusal(lost[0], index)
+        places = [index[identity] for identity in identities]
+        joined_in = dict.fromkeys(places, number) | joined_in
+        runs += product(range(stage[0].config.trials), places)
+    settings = [replace(setting, stage=joined_in[at]) for at, setting in enumerate(stages[-1])]
+    return settings, list(dict.fromkeys(runs))
 
 
-def _identity(setting: Setting) -> frozenset[tuple[str, object]]:
+def _identity(setting: Setting) -> Identity:
     """Return all that decides a setting's runs."""
-    own = (keys_of(owner, setting.config[owner]) for owner in WITH_OWN_KEYS)
+    config = setting.config
+    own = (keys_of(owner, config[owner]) for owner in WITH_OWN_KEYS)
     values = {name: key.default for keys in own for name, key in keys.items()}
-    values |= setting.config.model_dump(by_alias=True)
-    shaping = {key: value for key, value in values.items() if shapes(key) and key != "trials"}
-    pairs = shaping | {"the client left out": setting.left_out, "the smallest size": setting.floor}
-    return frozenset(pairs.items())
+    values |= config.model_extra or {}
+    values |= {key: config[key] for key in KEYS if shapes(key) and key != "trials"}
+    values |= {"the client left out": setting.left_out, "the smallest size": setting.floor}
+    return frozenset(values.items())
 
 
-def _refusal(old: Setting, settings: Sequence[Setting]) -> InputError:
-    before = _identity(old)
-    identities = [_identity(setting) for setting in settings]
-    identities.sort(key=lambda now: len(before ^ now))
-    nearest = dict(identities[0])
+def _refusal(before: Identity, identities: Iterable[Identity]) -> InputError:
+    nearest = dict(min(identities, key=lambda now: len(before ^ now)))
     changes = [
         f"{key} from {spell(value)} to {spell(nearest.get(key))}"
         for key, value in sorted(before, key=str)

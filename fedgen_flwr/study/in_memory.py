@@ -36,10 +36,10 @@ def store(data: Any, folder: Path, label: str = "") -> dict[str, str]:
 
 def _write(data: Any, label: str, buffer: IO[bytes]) -> tuple[str, dict[str, str]]:
     """Return the suffix of what was written, and the keys that read it."""
-    suffix, keys = "parquet", {}
     if isinstance(data, pd.DataFrame):
         pyarrow.parquet.write_table(frame_sheet(data, "").cells, buffer)
-    elif isinstance(data, tuple) and len(data) in (2, 3):
+        return "parquet", {}
+    if isinstance(data, tuple) and len(data) in (2, 3):
         if len({len(part) for part in data}) > 1:
             raise InputError(
                 f"dataset has parts of {[len(part) for part in data]} rows. Make them equal."
@@ -52,24 +52,22 @@ def _write(data: Any, label: str, buffer: IO[bytes]) -> tuple[str, dict[str, str
                     f"The inputs have a column {taken[0]!r}. Rename it, or give one DataFrame."
                 )
             _write(x.assign(**extra), label, buffer)
-            return suffix, {f"{name}-column": name for name in extra}
+            return "parquet", {f"{name}-column": name for name in extra}
         arrays = {"x": np.asarray(x), "y": extra.pop("label"), **extra}
         plain: dict[str, Any] = {
             k: v.astype(str) if v.dtype == object else v for k, v in arrays.items()
         }
         np.savez(buffer, **plain)
-        suffix = "npz"
-    elif hasattr(data, "load_partition"):
-        keys = _write_partitions(data, buffer)
-    elif datasets_in(data):
-        suffix, keys = write_datasets(data, label, buffer)
-    else:
-        raise InputError(
-            f"dataset is a {type(data).__name__}. Give a name, a path, a DataFrame, a tuple (x, y) "
-            "or (x, y, clients), a FederatedDataset, a Dataset that has a length, or a list or a "
-            "dict of Datasets. Of a DataLoader give its dataset, and of a DatasetDict one split."
-        )
-    return suffix, keys
+        return "npz", {}
+    if hasattr(data, "load_partition"):
+        return "parquet", _write_partitions(data, buffer)
+    if datasets_in(data):
+        return write_datasets(data, label, buffer)
+    raise InputError(
+        f"dataset is a {type(data).__name__}. Give a name, a path, a DataFrame, a tuple (x, y) "
+        "or (x, y, clients), a FederatedDataset, a Dataset that has a length, or a list or a "
+        "dict of Datasets. Of a DataLoader give its dataset, and of a DatasetDict one split."
+    )
 
 
 def store_partition(

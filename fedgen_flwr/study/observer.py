@@ -58,20 +58,20 @@ class StackObserver:
         self._statistic = cache(statistic_of)
 
     def before_round(self, stack: Stack, ask: Ask) -> None:
-        due = np.flatnonzero(stack.scored(stack.progress.exchanges)).tolist()
+        round_ = stack.progress.exchanges
+        due = np.flatnonzero(stack.scored(round_)).tolist()
+        last = [at for at in due if stack.plans[at].run.last_scored == round_]
         self._estimate_buffers(stack, due, ask)
         if stack.setup.mask_keys:
-            self._count_people(stack, due, ask)
-        self._meet_needs(stack, due, ask)
+            self._count_people(stack, last, ask)
+        self._meet_needs(stack, last, ask)
 
     def _meet_needs(self, stack: Stack, due: list[int], ask: Ask) -> None:
         """Before a run's last model is scored, measure what its statistics need first."""
         needs: dict[int, dict[Measurement, Measurement]] = {}
         for at in due:
-            run, given = stack.plans[at].run, stack.progress.runs[at].given
-            if run.last_scored != stack.progress.exchanges:
-                continue
-            for one in run.measurements:
+            given = stack.progress.runs[at].given
+            for one in stack.plans[at].run.measurements:
                 if one.name not in given and (needed := self._statistic(one).needs()):
                     needs.setdefault(at, {})[one] = needed
         for at, sums in ask({at: tuple(own.values()) for at, own in needs.items()}).items():
@@ -99,7 +99,7 @@ class StackObserver:
         classes, wanted = measuring(ClassSizes, RowSet.TRAINED, RowSet.HELD_OUT), {}
         for at in due:
             run, is_counted = stack.plans[at].run, LARGE_CLASSES in stack.progress.runs[at].given
-            if run.last_scored == stack.progress.exchanges and not is_counted and sums_scores(run):
+            if sums_scores(run) and not is_counted:
                 histograms = (replace(one, by_client=()) for one in self._histograms(run))
                 wanted[at] = (classes, *histograms)
         for at, sums in ask(wanted).items():
@@ -111,8 +111,9 @@ class StackObserver:
             given[LARGE_CLASSES] = {str(rows): np.array(1) for rows in classes.rows if are_large}
 
     def _histograms(self, run: Run) -> list[Measurement]:
-        made = ((one, self._statistic(one)) for one in run.measurements)
-        return [one for one, statistic in made if statistic.reveals == Reveals.HISTOGRAM]
+        return [
+            one for one in run.measurements if self._statistic(one).reveals == Reveals.HISTOGRAM
+        ]
 
     def on_update(self, plan: Plan, run: RunProgress, round_: Round, sums: Sums) -> None:
         for certificate in CERTIFICATES:

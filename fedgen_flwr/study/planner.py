@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import count
-from typing import Any
 
 import numpy as np
 
@@ -36,7 +35,7 @@ from fedgen_flwr.config.specs import data_spec
 from fedgen_flwr.config.sweeps import Keys, refuse_if_large
 from fedgen_flwr.statistics import measuring, without_model
 from fedgen_flwr.statistics.class_sizes import ClassSizes
-from fedgen_flwr.study import baselines, growth, parties, patients, privacy, tuning
+from fedgen_flwr.study import baselines, growth, parties, privacy, tuning
 from fedgen_flwr.study.first_model import FirstModel
 from fedgen_flwr.study.fitted_task import Tasks
 from fedgen_flwr.study.measurements import leaving_out, measurements_of
@@ -82,6 +81,7 @@ class Planner:
         configs = keys.settings()
         self.keys, self.config, data = keys, configs[0], data_spec(configs)
         self.data = replace(found, schema=first.in_its_terms(found.schema, data))
+        self.fingerprints = found.fingerprints | first.fingerprints()
         self.metrics = named_metrics(configs, self.data.schema)
         self.setup = Setup(
             data,
@@ -104,8 +104,7 @@ class Planner:
         self._met = first.clients_met(self.setup, self.data.clients)
         self.tasks = Tasks(federation, self.setup, first.card, configs)
         self._refuse_many_runs()
-        stages = [*map(settings_of, earlier), self.settings]
-        order, self.settings = list(growth.in_order_of_numbers(stages)), growth.with_stages(stages)
+        self.settings, order = growth.in_stages([*map(settings_of, earlier), self.settings])
         self.settings = self._inspected(timed=timed)
         self.entries = list(self._entries(order))
         privacy.require_budgets(self.entries, self.data)
@@ -147,8 +146,6 @@ class Planner:
 
     def _count_rows(self, deal: Partition, trials: int) -> Array:
         """Count the rows that a partition gives each client, [trials, clients, classes]."""
-        if not self.data.simulated:
-            raise InputError("Only a simulation can divide its rows. Leave partition out.")
         sizes = measuring(ClassSizes, by_client=(RowSet.ALL,), model="none")
         names = dealt_names(deal.K)
         if is_split(deal.partition):
@@ -293,10 +290,6 @@ class Planner:
         """Return the runs in the order that they would have, had the study never been extended."""
         index = {id(setting): at for at, setting in enumerate(self.settings)}
         return sorted(self.entries, key=lambda e: (e.plan.run.trial, index[id(e.setting)]))
-
-    def patients(self) -> list[dict[str, Any]]:
-        """Return the table of all sites' people together, if the study has one."""
-        return patients.described(self.entries[0].plan, self.setup, self._federation)
 
     def first_clients_classes(self) -> list[list[int]]:
         """Count each class in the first run's clients, if a partition made them differ."""

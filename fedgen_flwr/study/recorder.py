@@ -19,14 +19,14 @@ from fedgen_flwr.config.idle_keys import check_learner_keys, idle_keys, refuse_i
 from fedgen_flwr.config.resolve import resolved_keys
 from fedgen_flwr.config.specs import data_spec
 from fedgen_flwr.config.sweeps import Keys, output_directory
-from fedgen_flwr.model.saved import LAST_MODEL_FILE, MODEL_FILE
+from fedgen_flwr.model.saved import LAST_MODEL_FILE, MODEL_FILE, NOT_TRAINED_HERE
 from fedgen_flwr.report.description import opening
 from fedgen_flwr.report.watcher import Watcher
 from fedgen_flwr.results import migrate
 from fedgen_flwr.results import summary as summaries
 from fedgen_flwr.results.fingerprints import code_fingerprints, edited, require_same_code
 from fedgen_flwr.results.folder import Folder, find_folder
-from fedgen_flwr.study import in_memory, parties, tuning
+from fedgen_flwr.study import in_memory, parties, patients, tuning
 from fedgen_flwr.study.notes import opening_notes
 from fedgen_flwr.study.observer import StackObserver
 from fedgen_flwr.study.planner import Planner
@@ -78,6 +78,8 @@ class RecordedStudy(Recording):
         self._resumed: Folder | None = None
         if keys.first.resume:
             self._resumed = find_folder(keys.first.resume, keys.first.output_dir)
+            if "foreign" in self._resumed.summary_to_resume():
+                raise InputError(NOT_TRAINED_HERE.format(self._resumed.path))
         if self._resumed and migrate.is_from_an_earlier_release(self._resumed.path):
             keys = keys_to_run_anew(self._resumed, keys)
             label = self._replaces = self._resumed.path.name
@@ -98,8 +100,6 @@ class RecordedStudy(Recording):
             split_names(self._config.sites), self._config.wait, self._config.timeout
         )
         self.may_drop_sites = self._config.on_missing == "continue"
-        self._entries: Sequence[Entry] = ()
-        self._reported: Sequence[Entry] = ()
         self._begun = False
         self._work_done = self._work_total = 0.0
         self._saved_at = self._published_at = time.monotonic()
@@ -159,14 +159,12 @@ class RecordedStudy(Recording):
     def stacks(self, federation: Federation) -> Iterator[Stack]:
         study = f"{self.folder.path.name}, begun {self._summary['started'][:19]}"
         planner = self._planner = Planner(self._keys, federation, self._stages[:-1], study=study)
-        fingerprint = planner.data.fingerprints
-        fingerprint |= planner.first_model.fingerprints()
-        require_same_data(self._summary.get("fingerprint"), fingerprint)
+        require_same_data(self._summary.get("fingerprint"), planner.fingerprints)
         self._check_code()
         self._check_secrets(planner.data)
         finished = self.folder.finished_runs()
         pending = {entry.number: entry for entry in planner.entries if entry.number not in finished}
-        self._begin(planner, fingerprint, list(pending.values()))
+        self._begin(planner, federation, list(pending.values()))
 
         dropped: tuple[str, ...] = ()
         saved = self.folder.read_checkpoint()
@@ -215,11 +213,11 @@ class RecordedStudy(Recording):
         if marks:
             self._summary["noise_marks"] = marks
 
-    def _begin(self, planner: Planner, fingerprint: dict[str, str], pending: list[Entry]) -> None:
+    def _begin(self, planner: Planner, federation: Federation, pending: list[Entry]) -> None:
         """Make the last check. After it the folder is kept, whatever happens."""
         settings, configs = planner.settings, [setting.config for setting in planner.settings]
-        infos = {setting.config.model: setting.model for setting in planner.settings}
-        doubts = check_learner_keys(configs, [setting.chosen for setting in settings], infos)
+        infos = {setting.config.model: setting.model for setting in settings}
+        doubts = check_learner_keys(settings, infos)
         keys = resolved_keys(self._keys, settings, idle_keys(configs, infos))
         varying = [
             k for k in keys.given if k not in keys.swept and len({c[k] for c in configs}) > 1
@@ -232,8 +230,8 @@ class RecordedStudy(Recording):
             "error": "",
             "headline": None,
             "device": ", ".join(sorted({info.device for info in infos.values()})),
-            "trainer": ", ".join(sorted({c.model.trainer for c in planner.settings} - {""})),
-            "fingerprint": fingerprint,
+            "trainer": ", ".join(sorted({s.model.trainer for s in settings} - {""})),
+            "fingerprint": planner.fingerprints,
             "classes": list(planner.data.schema.classes),
             "swept": [key for key in columns if key not in planner.tuned],
             "problem_keys": [key.replace("-", "_") for key in keys.swept if key in keys.of_faults],
@@ -241,12 +239,12 @@ class RecordedStudy(Recording):
             "limits": self._summary.get("limits", {}),
             "repeats": vars(planner.data.repeats),
             "sites": planner.tasks.described(),
-            "patients": planner.patients(),
+            "patients": patients.described(planner.entries[0].plan, planner.setup, federation),
             "tuned": list(planner.tuned),
             "class_counts": planner.first_clients_classes(),
             "resolved_by_setting": by_setting if varying else [],
             "intervals": configs[0].intervals,
-            "unknown_history": any(c.history.unknown for c in planner.settings),
+            "unknown_history": any(setting.history.unknown for setting in settings),
             "is_private": planner.setup.data.is_private,
             "may_lack_figures": parties.may_keep_figures_back(planner.setup, planner.data),
             "runs_planned": len(self._reported),

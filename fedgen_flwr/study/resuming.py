@@ -4,7 +4,6 @@ from clients.protocol.errors import InputError, listing
 from clients.protocol.plugins import OBJECT
 from fedgen_flwr.config.catalogue import DEFAULTS, KEYS, shapes
 from fedgen_flwr.config.sweeps import Keys, spell
-from fedgen_flwr.model.saved import NOT_TRAINED_HERE
 from fedgen_flwr.results.folder import Folder
 
 
@@ -14,7 +13,6 @@ def keys_to_resume(folder: Folder, changes: Keys) -> tuple[Keys, list[Keys]]:
     A study grows from the keys as they were asked, with `auto` still in them, so that it becomes
     the study that asking for everything at once would have given.
     """
-    _require_trained_here(folder)
     stored = folder.read_config()
     added = {key: values for key, values in changes.given.items() if _adds(key, values, stored)}
     folder.require_unedited_config(stored)
@@ -25,23 +23,20 @@ def keys_to_resume(folder: Folder, changes: Keys) -> tuple[Keys, list[Keys]]:
     stages[-1] = stages[-1].updated({"trials": max(kept.first.trials, stages[-1].first.trials)})
     if len(stages) == 1:
         return kept, stages
-    practical = {key: values for key, values in kept.given.items() if not shapes(key)}
-    return stages[-1].updated(practical), stages
+    return _as_asked(stages[-1], kept), stages
 
 
 def keys_to_run_anew(folder: Folder, changes: Keys) -> Keys:
     """Return the keys of a new study, beside this one, that asks for the same with `changes`."""
-    _require_trained_here(folder)
     stored = folder.read_config()
-    as_asked = (folder.read_stages() or [stored])[-1]
-    practical = {key: values for key, values in stored.given.items() if not shapes(key)}
-    keys = as_asked.updated(practical).updated(changes.given).updated({"resume": ""})
+    last_stage = (folder.read_stages() or [stored])[-1]
+    keys = _as_asked(last_stage, stored).updated(changes.given).updated({"resume": ""})
     return keys.updated({"output-dir": changes.first.output_dir or folder.path.parent})
 
 
-def _require_trained_here(folder: Folder) -> None:
-    if "foreign" in folder.summary_to_resume():
-        raise InputError(NOT_TRAINED_HERE.format(folder.path))
+def _as_asked(stage: Keys, stored: Keys) -> Keys:
+    """Return a stage's keys, with the stored values of those that change no result."""
+    return stage.updated({key: values for key, values in stored.given.items() if not shapes(key)})
 
 
 def _adds(key: str, values: tuple[object, ...], stored: Keys) -> bool:

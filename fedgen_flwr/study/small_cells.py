@@ -41,9 +41,10 @@ def without_small_cells(plans: Sequence[Plan], setup: Setup, federation: Federat
     spreads: list[Spread | None] = [None] * len(plans)
     hides_sites = data.simulated or any(site.secure_sums for site in data.descriptions)
     if hides_sites and plans[0].run.pools_rows:
-        spreads = [
-            _checked(plan, own, schema) for plan, own in zip(plans, ask("spread"), strict=True)
-        ]
+        for at, total in enumerate(ask("spread")):
+            spreads[at] = spread = Spread.from_rows(total["spread"])
+            if plans[at].run.task.has_sites:
+                refuse_singling_out(spread, schema)
     totals = ask("counts")
     left_outs = [_left_out(*own, schema, least) for own in zip(plans, totals, spreads, strict=True)]
 
@@ -58,13 +59,6 @@ def without_small_cells(plans: Sequence[Plan], setup: Setup, federation: Federat
         plan.with_run(task=replace(plan.run.task, left_out=tuple(sorted(left_out))))
         for plan, left_out in zip(plans, left_outs, strict=True)
     ]
-
-
-def _checked(plan: Plan, total: Arrays, schema: Schema) -> Spread:
-    spread = Spread.from_rows(total["spread"])
-    if plan.run.task.has_sites:
-        refuse_singling_out(spread, schema)
-    return spread
 
 
 def _left_out(

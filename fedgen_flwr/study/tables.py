@@ -43,21 +43,19 @@ def to_part(
     entries: Sequence[Entry], stack: Stack, data_summary: DataSummary, observer: StackObserver
 ) -> Part:
     """Return the tables, models and model cards of a finished stack."""
-    runs, repeats = stack.progress.runs, entries[0].setting.config.repeats
+    runs, config = stack.progress.runs, entries[0].setting.config
     entries = [
         replace(
             entry,
             progress=runs[at],
             model=stack.progress.models[at],
-            repeats=() if entry.plan.run.repeat else runs[at : at + repeats],
+            repeats=() if entry.plan.run.repeat else runs[at : at + config.repeats],
         )
         for at, entry in enumerate(entries)
     ]
     main = [entry for entry in entries if not (entry.extra or entry.progress.given_up)]
-    kept = [entry for entry in main if not entry.progress.failure]
-    keys = labels_of(entries)
-    config = entries[0].setting.config
-    finished = {entry.number: entry for entry in kept}
+    finished = {entry.number: entry for entry in main if not entry.progress.failure}
+    kept, keys = finished.values(), labels_of(entries)
     certified = finished if config.certificates and config.family.makes_predictions else {}
     certificates, withheld = certify(certified, config.delta, what_it_bounds)
     tables = {
@@ -197,7 +195,7 @@ def _over_clients(entry: Entry) -> Figures:
     if not (own_rows_differ or has_spread):
         return {}
     row: Figures = {}
-    columns = client_columns(plan, run)
+    columns = client_columns(entry)
     sizes = run.by_client[ROWS] | {RowSet.HELD_OUT: _population(plan, run)}
     if has_spread:
         own = dict.fromkeys(sizes, columns["risk"]) | {RowSet.TRAINED: columns["empirical_risk"]}
