@@ -50,9 +50,7 @@ def _malformed(request: RoundRequest, reply: Reply) -> str:
     clients = request.assignments
     count, arrays = len(clients.run), (a for own in reply.by_client.values() for a in own.values())
     lists = (len(own) or count for own in (reply.states, reply.sent, reply.models))
-    if {*lists, *map(len, arrays)} != {count}:
-        return "sums of the wrong shape"
-    if len(reply.sums) != len(request.runs):
+    if {*lists, *map(len, arrays)} != {count} or len(reply.sums) != len(request.runs):
         return "sums of the wrong shape"
     for number in np.flatnonzero(request.scored).tolist():
         for one in request.runs[number].due_in(request.round):

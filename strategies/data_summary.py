@@ -159,15 +159,10 @@ def _merge_classes(sites: Sequence[Description]) -> tuple[str, ...]:
     strange = {s.site: [name for name in s.schema.classes if counts[name] == 1] for s in sites}
     if len(sites) > 1 and any(strange.values()):
         found = "; ".join(f"site {site} has {listing(own)}" for site, own in strange.items() if own)
-        if any(site.has_policy for site in sites):
-            raise InputError(
-                f"Some classes are named by one site only: {found}. The other sites may have them "
-                "too, since a site keeps back the name of a class that is rare there. If all sites "
-                "code the labels alike, list the classes in the key classes or in a dictionary."
-            )
         raise InputError(
-            f"Some classes occur at one site only: {found}. Code the labels alike, or if that is "
-            "as it should be, name all classes with the key classes."
+            f"Some classes are named by one site only: {found}. Code the labels alike. If they "
+            "are, list all classes in the key classes or in a dictionary: a site may lack a class, "
+            "or keep back the name of one that is rare there."
         )
     refuse_mixed_spellings({site.site: site.schema.classes for site in sites})
     return sorted_labels(set(counts))

@@ -86,7 +86,7 @@ def settle(stack: Stack, request: RoundRequest, reply: Reply, observer: Observer
     given, figures = request.assignments, []
     trains = given.trains
     for number, run in enumerate(stack.progress.runs):
-        own = given.of_run(number)
+        plan, own = stack.plans[number], given.of_run(number)
         trained = own.start + np.flatnonzero(trains[own])
         try:
             if overflowed(reply, own):
@@ -98,15 +98,16 @@ def settle(stack: Stack, request: RoundRequest, reply: Reply, observer: Observer
                 figures.append(_record_scores(stack, number, request, reply, observer))
             run.recorded = {}
             if run.visits is not None and not run.is_stopped:
-                places = stack.places(number, given.client[trained])
-                _count_visits(stack.plans[number], run, places, request.round)
+                run.visits[stack.places(number, given.client[trained])] += 1
+                if request.round == plan.run.rounds and not run.visits.any():
+                    raise DivergedError("no client took part in any round")
             if len(trained) and not run.failure:
-                if stack.names[given.client[trained[0]]] == stack.plans[number].clients[0]:
+                if stack.names[given.client[trained[0]]] == plan.clients[0]:
                     run.local_steps += int(reply.by_client[JOB]["steps"][trained[0]])
                 _keep_states(stack, number, trained, request, reply)
                 round_, model = _gather(stack, number, trained, request, reply)
                 _count_traffic(stack, number, trained, round_, request, reply)
-                observer.on_update(stack.plans[number], run, round_, reply.sums[number])
+                observer.on_update(plan, run, round_, reply.sums[number])
                 _update_model(stack, number, round_, model)
         except DivergedError as error:
             run.failure = str(error)
@@ -147,13 +148,6 @@ def _record_scores(
     }
     run.history += (figures,)
     return figures
-
-
-def _count_visits(plan: Plan, run: RunProgress, clients: Array, round_: int) -> None:
-    assert run.visits is not None
-    run.visits[clients] += 1
-    if round_ == plan.run.rounds and not run.visits.any():
-        raise DivergedError("no client took part in any round")
 
 
 def _keep_states(

@@ -28,13 +28,8 @@ def _first_line(function: Callable[..., Any]) -> str:
     return (inspect.getdoc(function) or "").partition("\n")[0]
 
 
-def _call(
-    name: str, function: Callable[..., Any], pairs: list[str] | None, read: Callable[..., Any]
-) -> Any:
-    """Call with the user's arguments, refusing unknown and missing ones by name.
-
-    `read` makes an argument from its text and its parameter.
-    """
+def _call(name: str, function: Callable[..., Any], pairs: list[str] | None) -> Any:
+    """Call with the user's arguments, refusing unknown and missing ones by name."""
     from fedgen_flwr.config.recipes import split_pairs
 
     parameters = inspect.signature(function).parameters
@@ -47,7 +42,7 @@ def _call(
         key for key, p in parameters.items() if p.default is p.empty and key not in given
     ]:
         raise InputError(f"{name} needs {listing(missing)}, as KEY=VALUE. {takes}")
-    return function(**{key: read(text, parameters[key]) for key, text in given.items()})
+    return function(**{key: _argument(text, parameters[key]) for key, text in given.items()})
 
 
 def keys(as_json: Json = False) -> None:
@@ -118,7 +113,7 @@ def bound(name: Name = "", pairs: Pairs = None, as_json: Json = False) -> None:
             f"In Python it is fedgen_flwr.bounds.{function.__name__}."
         )
         return
-    result = _call(name, function, pairs, _as_nested)
+    result = _call(name, function, pairs)
     if as_json:
         emit({"name": name, **asdict(result)})
         return
@@ -127,22 +122,18 @@ def bound(name: Name = "", pairs: Pairs = None, as_json: Json = False) -> None:
     print("Terms:", ", ".join(f"{term} {value:.6g}" for term, value in result.terms.items()))
 
 
-def _as_nested(text: str, parameter: inspect.Parameter) -> Any:
-    """Read a list as '1,2', and a list of lists as '1,2;3,4'."""
+def _argument(text: str, parameter: inspect.Parameter) -> Any:
+    """Read a number, a list as '1,2', or a list of lists as '1,2;3,4'. A bound reads the rest."""
+    if parameter.annotation in (int, float):
+        try:
+            return parameter.annotation(text)
+        except ValueError:
+            kind = "a whole number" if parameter.annotation is int else "a number"
+            raise InputError(f"{parameter.name}={text!r} is not allowed. Give {kind}.") from None
     depth = str(parameter.annotation).count("Sequence[")
     if depth == 2:
         return [row.split(",") for row in text.split(";")]
     return text.split(",") if depth else text
-
-
-def _as_annotated(text: str, parameter: inspect.Parameter) -> Any:
-    """Read a text as the parameter's type."""
-    try:
-        return parameter.annotation(text)
-    except ValueError:
-        raise InputError(
-            f"{parameter.name}={text!r} is not allowed. Give a whole number."
-        ) from None
 
 
 def bench(name: Name = "", pairs: Pairs = None, as_json: Json = False) -> None:
@@ -163,7 +154,7 @@ def bench(name: Name = "", pairs: Pairs = None, as_json: Json = False) -> None:
         raise InputError(
             f"This benchmark needs {error.name}. In FedGen's folder, run: pip install '.[torch]'"
         ) from None
-    figures = _call(name, function, pairs, _as_annotated)
+    figures = _call(name, function, pairs)
     if as_json:
         emit(figures)
     else:
