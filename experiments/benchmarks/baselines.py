@@ -1,6 +1,7 @@
 """Federated SVMs as they are usually written, with scikit-learn."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 from sklearn.linear_model import SGDClassifier
@@ -15,6 +16,7 @@ EPOCHS = 40
 CLASSES = {"mnist": "1 vs 6", "digits": "0,1,2,3,4 vs 5,6,7,8,9"}
 
 
+@cache  # or each of a baseline's local trainings would pay for them
 def features(dataset: str, rows: int) -> tuple[Array, Array]:
     """Return FedGen's default features of some random rows, in float64, and their labels."""
     pool = Pool(data := sources.load(DataSpec(dataset)), CLASSES.get(dataset, "all"))

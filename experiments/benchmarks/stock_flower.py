@@ -5,7 +5,6 @@ Run as a module with DATASET, K and R, it prints the seconds that the rounds too
 
 import sys
 import time
-from functools import cache
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
@@ -15,10 +14,8 @@ from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
 
 from experiments.benchmarks import baselines
-from experiments.benchmarks.baselines import features
 
 client = ClientApp()
-_features = cache(baselines.features)
 
 
 @client.train()
@@ -26,9 +23,7 @@ def train(message: Message, context: Context) -> Message:
     """Train one client on the round's shard."""
     config, k = message.content.config_records["config"], int(context.node_config["partition-id"])
     K, R, round_ = (int(str(config[key])) for key in ("K", "R", "server-round"))
-    # By its module's name, so that the cache lives on in Ray's worker.
-
-    x, y = baselines.shard(*features(str(config["dataset"]), 100 * K), k, round_ - 1, R)
+    x, y = baselines.shard(*baselines.features(str(config["dataset"]), 100 * K), k, round_ - 1, R)
     (weights,) = message.content.array_records["arrays"].to_numpy_ndarrays()
     arrays = ArrayRecord([baselines.fit_by_epoch(weights, x, y)])
     metrics = MetricRecord({"num-examples": len(y)})
