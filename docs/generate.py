@@ -143,7 +143,8 @@ def built_ins() -> Iterator[str]:
     yield (
         "Each is `fedgen bound NAME`, and a function of `fedgen_flwr.bounds`. It returns its "
         "`value`, `terms`, `kind` and what it `bounds`. The kind *rate* has unknown constants, so "
-        "only its shape means anything."
+        "only its shape means anything. Theorems with a dot in their number are from Sefidgaran et "
+        "al. (2024), and the other results from Hu et al. (2023)."
     )
     for name, function in FORMULAS.items():
         yield from (f"### {name}", _call(function.__name__, function), _prose(function))

@@ -36,7 +36,7 @@ class DataFacts:
 
     @property
     def gets_table_defaults(self) -> bool:
-        """Whether step sizes are to follow `squared_length`. The data reference says why."""
+        """Whether step sizes are to follow `squared_length`. docs/models.md says why."""
         return bool(self.is_own and self.squared_length)
 
 

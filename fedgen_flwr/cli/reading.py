@@ -103,7 +103,10 @@ def advise(
     results: Which = "",
     tolerance: Annotated[
         float | None,
-        typer.Option(help="How far above the best risk is good enough; by default 0.005."),
+        typer.Option(
+            help="How far above the best risk is good enough; by default 0.005, or for a "
+            "regression 5% of the best."
+        ),
     ] = None,
     price_per_round: Annotated[
         float, typer.Option(help="What a round costs, in units of risk.")

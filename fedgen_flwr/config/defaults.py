@@ -165,7 +165,7 @@ TABLE = {
     "epochs": Default("{}. It is 1 under `schedule=epochs`" + _ON_A_TABLE + _PRIVATE, _epochs),
     "optimizer": Default(),
     "depth": Default(),
-    "batch-size": Default("{}. Under `epsilon` a batch is the whole shard"),
+    "batch-size": Default("{}. Under `epsilon` it [follows the noise](privacy.md#defaults)"),
     "anneal": Default("{}" + _ON_A_TABLE),
     "weight-decay": Default("{}. For `trees` it is 3, and 10 if they predict a number"),
     "intercept": Default("{}. On your own data it is true"),

@@ -20,7 +20,8 @@ def by_chance(chances: Array, rows: Array, events: Array) -> Arrays:
 class Calibration(Metric):
     """The mean gap between a probability and how often it comes true, in ten equal bins.
 
-    That is the positive class's probability; of more classes, the likeliest one's.
+    That is the positive class's probability; of more classes, the likeliest one's. What chance
+    adds to the gaps is taken out, so the figure is below the usual expected calibration error.
     """
 
     limits = (0, 1)

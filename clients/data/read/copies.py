@@ -1,4 +1,4 @@
-"""Rows that repeat each other more often than chance explains. The data reference has the test."""
+"""Rows that repeat each other more often than chance explains."""
 
 from collections.abc import Iterator
 from dataclasses import replace

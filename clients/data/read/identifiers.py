@@ -1,7 +1,7 @@
 """Columns that name something with several rows, such as a patient with many visits.
 
-The data reference states how one is found. Rows of one patient resemble each other in many
-columns, and rows of one ward or one diagnosis do not.
+Rows of one patient resemble each other in many columns, and rows of one ward or one diagnosis do
+not. The more that a column's name suggests an identifier, the less its rows need to.
 """
 
 import re
