@@ -32,7 +32,10 @@ def _as_one(visits: Visits) -> Visits:
         offsets = np.cumsum([0, *map(len, rows[:-1])])
         clients.append(Client("", own[0].client.run, np.concatenate(rows), np.concatenate(units)))
         positions = [visit.cut.positions + at for visit, at in zip(own, offsets, strict=True)]
-        cuts.append(Cut(np.concatenate(positions)))
+        groups = [visit.cut.groups for visit in own if visit.cut.groups is not None]
+        cuts.append(
+            Cut(np.concatenate(positions), groups=np.concatenate(groups) if groups else None)
+        )
     weights, each = np.bincount(visits.run, visits.weight)[runs], np.arange(len(runs))
     return Visits(visits.assignment[firsts], runs, weights, each, each, clients, cuts)
 

@@ -188,3 +188,13 @@ def test_many_visits_of_the_ill_do_not_raise_everyones_predicted_risk(keys):
     else:
         expected = estimator.predict_proba(patients)[:, 1].mean()
     assert expected == pytest.approx(patients["ill"].mean(), abs=0.04)  # by rows it is 0.7
+
+
+@pytest.mark.parametrize("model", ["logistic", "linear"])
+def test_the_pooled_baseline_counts_each_patient_once_too(model):
+    table = frequent_when_ill().assign(site=lambda rows: rows["Patient ID"].str[-1] < "5")
+    results = run(dataset=table, client_column="site", **KEYS | {"model": model})
+
+    pooled = results.baselines.query("baseline == 'pooled'").sort_values("client")
+    federated = results.clients.sort_values("client")
+    assert list(pooled["risk"]) == pytest.approx(list(federated["risk"]), abs=1e-4)
