@@ -57,6 +57,7 @@ def latex_table(
     *,
     differences: bool,
     problem_keys: Sequence[str],
+    delta: float,
 ) -> str:
     """Return a row for each setting. `Results.latex` describes the arguments.
 
@@ -90,16 +91,28 @@ def latex_table(
     style = frame.style.hide().relabel_index([_stacked(name) for name, _ in columns], axis=1)
     alignment = "@{}" + "l" * len(keys) + "r" * (len(columns) - len(keys)) + "@{}"
     table = style.to_latex(hrules=True, column_format=alignment)
+    if len(rivals) < len(settings):
+        table = _with_rules(table, [len(group) for group in rivals])
     if caption is None:
         return table
     width = sum(max(map(_printed_length, [*_lines(name), *cells])) for name, cells in columns)
     place = "table" if width <= _CHARACTERS_IN_A_COLUMN else "table*"
+    title = escaped(caption) + ("." if caption[-1:].isalnum() else "")
     return (
         f"\\begin{{{place}}}[t]\n\\centering\\footnotesize\\setlength{{\\tabcolsep}}{{4pt}}\n"
         "\\setlength{\\belowcaptionskip}{6pt}\n"
-        f"\\caption{{{escaped(caption)} {_legend(sweep, shown, spread, table)}}}\n"
+        f"\\caption{{{title} {_legend(sweep, shown, spread, table, delta)}}}\n"
         f"{table}\\end{{{place}}}\n"
     )
+
+
+def _with_rules(table: str, sizes: Sequence[int]) -> str:
+    """Rule off groups of rows that have these sizes."""
+    head, rule, body = table.partition("\\midrule\n")
+    rows = body.splitlines(keepends=True)
+    for start in np.cumsum(sizes[:-1], dtype=int):
+        rows[start] = rule + rows[start]
+    return head + rule + "".join(rows)
 
 
 def _groups_and_rivals(sweep: Sweep, problem_keys: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -153,14 +166,14 @@ def _cells(estimates: Sequence[Estimate], one: Quantity) -> list[str]:
     means = abs(values[:, 0])
     sizes = reaches or means[means > 0] / (4 if one.is_rate else 20)  # two digits, or three
     decimals = -math.floor(math.log10(np.median(sizes) / 2.5)) if len(sizes) else 0
-    decimals = min(max(decimals, int(one.is_rate)), 6)
+    decimals = min(max(decimals, 1) if one.is_rate else decimals, 6)
     if one.is_bound:  # a guarantee is never rounded in its favour
         outwards = np.floor if one.is_accuracy else np.ceil
         values = outwards((values * 10**decimals).round(6)) / 10**decimals
     is_symmetric, cells = all(found.is_symmetric for found in estimates), []
     for mean, low, high in values:
         numbers = (round(value, decimals) + 0.0 for value in (mean, low, high, high - mean))
-        text, start, end, reach = (f"{value:.{decimals}f}" for value in numbers)
+        text, start, end, reach = (f"{value:.{max(decimals, 0)}f}" for value in numbers)
         if not np.isnan(high):
             text += rf" \pm {reach}" if is_symmetric else rf"\ [{start}, {end}]"
         cells.append("--" if np.isnan(mean) else f"${text}$")
@@ -182,13 +195,18 @@ def _printed_length(cell: str) -> int:
     return len(re.sub(r"\\[a-z]+|[${}\\]", "", cell))
 
 
-def _legend(sweep: Sweep, shown: Sequence[Quantity], spread: str | None, table: str) -> str:
-    trials = sweep.runs["trial"].nunique()
+def _legend(
+    sweep: Sweep, shown: Sequence[Quantity], spread: str | None, table: str, delta: float
+) -> str:
+    trials, confidence = sweep.runs["trial"].nunique(), f"{100 * (1 - delta):g}\\%"
     sentences = (
         (trials > 1, f"Means of {trials} trials."),
         (sweep.has_intervals, _SPREADS[spread]),
-        (any(one.is_bound for one in shown), "A bound holds for each run by itself."),
-        (r"\boldmath" in table, "Bold is clearly best in its group, by paired differences."),
+        (
+            any(one.is_bound for one in shown),
+            f"A bound is a mean over the runs, and holds for each with {confidence}.",
+        ),
+        (r"\boldmath" in table, "Bold is clearly best between two rules, by paired differences."),
         ("global_risk" in sweep.runs, "Personalised methods count with their clients' own models."),
     )
     return " ".join(sentence for applies, sentence in sentences if applies).strip()

@@ -10,7 +10,7 @@ import pandas as pd
 from clients.protocol.errors import as_typed, listing
 from fedgen_flwr.analysis.claims import is_picked_without_noise
 from fedgen_flwr.analysis.new_site import ONE_STEP
-from fedgen_flwr.analysis.statistics import label
+from fedgen_flwr.analysis.statistics import in_setting, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.config.sweeps import spell
 from fedgen_flwr.report.claims import guarantees, not_covered, rounded_up
@@ -107,10 +107,10 @@ def _measuring(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]:
         return
     unit = "groups" if results.config.get("group-column") else "rows"
     trials = results.runs["trial"].nunique()
-    yield (
-        f"Its {results.risk_kind} was measured on {row['held_out_rows']:,.0f} {unit} that did not "
-        "train."
-    )
+    setting = in_setting(results.runs, row[list(results.sweep.keys)].dropna().to_dict())
+    fewest, most = setting["held_out_rows"].agg(["min", "max"])
+    count = f"{most:,.0f}" if fewest == most else f"{fewest:,.0f} to {most:,.0f}"
+    yield f"Its {results.risk_kind} was measured on {count} {unit} that did not train."
     if "unseen_risk" in results.sweep.figures:
         unseen = results.clients[results.clients["run"] == row["run"]].query("role == 'unseen'")
         yield (

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 
 from clients.protocol.errors import InputError, listing
 from fedgen_flwr.analysis.statistics import Sweep, label
+from fedgen_flwr.report.blocks import key_cell
 from fedgen_flwr.report.drawing import COLOURS, add_legend, draw_lines, lines_along, scale_x
 from fedgen_flwr.report.finding import main_key
 from fedgen_flwr.report.picture import PANEL_SIZE, STYLE
@@ -60,7 +61,9 @@ def plot(
 
 
 def _named(key: str, value: Any, labels: Mapping[Any, str]) -> str:
-    """Name a line by a value that is a word, or else by its key and its number."""
-    if isinstance(value, str):
-        return labels.get(value, value)
-    return f"{labels[key]} = {value:g}" if key in labels else label({key: value})
+    """Name a line by the user's label, by a value that is a word, or by its key and its number."""
+    if value in labels:
+        return labels[value]
+    if isinstance(value, str) and not value[:1].isdigit():
+        return value
+    return f"{labels[key]} = {key_cell(value)}" if key in labels else label({key: value})

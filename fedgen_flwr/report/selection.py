@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from pandas.api.types import is_scalar
+
 from clients.protocol.errors import InputError, listing, suggest
 from fedgen_flwr.analysis.intervals import Estimate
 from fedgen_flwr.analysis.meanings import GAPS
-from fedgen_flwr.analysis.statistics import Sweep, label
+from fedgen_flwr.analysis.statistics import Sweep
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.amounts import Amounts
+from fedgen_flwr.report.blocks import key_cell
 from fedgen_flwr.report.finding import compared
 
 
@@ -52,6 +55,10 @@ def select(
     by_round: bool = False,
 ) -> tuple[Sweep, list[Quantity]]:
     """Return the runs with a column for each of these figures and bounds, and how each is shown."""
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InputError(f"{names!r} names no figures. Give names such as 'population_risk'.")
+    if not isinstance(labels, Mapping):
+        raise InputError(f"labels={labels!r} is not allowed. Give a dict like {{'R': 'rounds'}}.")
     if not (sweep := results.learning_curves() if by_round else results.sweep):
         raise InputError("This study has no learning curve. Run it with evaluate-every=1.")
     sweep, say = compared(sweep), Amounts(results.risk_kind)
@@ -72,7 +79,8 @@ def select(
                 f"{listing(bounds, 20) or 'are none here'}."
             )
         if accuracy and one.is_rate and not gap and sweep.meaning(name).limits[0] != -1:
-            one = one._replace(heading=one.heading.replace("error", "accuracy"), is_accuracy=True)
+            heading = one.heading.replace("error", "accuracy").replace("bound", "lower bound")
+            one = one._replace(heading=heading, is_accuracy=True)
         shown.append(one._replace(heading=labels.get(name, one.heading)))
     return sweep, shown
 
@@ -84,6 +92,8 @@ def _with_bound(sweep: Sweep, results: StoredStudy, name: str, gap: str) -> tupl
     if "global_risk" in runs:  # a personalised method's figures are not of the certified model
         values = values.where(runs["global_risk"].isna())
     heading = f"{name} bound"
+    if not say.is_rate():  # so the bound is about another loss than the figures
+        heading += f" on the {rows['certifies'].iloc[0].removeprefix('population ')}"
     if gap and rows["confidence"].notna().all():  # or it is a bound on the gap already
         if not say.is_rate():
             raise InputError(
@@ -110,11 +120,10 @@ def fixed_at(sweep: Sweep, values: Mapping[str, Any]) -> Sweep:
     """Return the runs that have these values of swept keys."""
     for name, value in values.items():
         key = swept_key(sweep, name)
-        if not (has_it := sweep.runs[key] == value).any():
-            raise InputError(
-                f"No setting has {label({key: value})}. Choose among "
-                f"{listing(sweep.runs[key].dropna().unique())}."
-            )
+        spelt = sweep.runs[key].map(key_cell)
+        if not (is_scalar(value) and (has_it := spelt == key_cell(value)).any()):
+            choices = listing(spelt[sweep.runs[key].notna()].unique())
+            raise InputError(f"No setting has {name}={value!r}. Choose one of {choices}.")
         runs = sweep.runs[has_it | sweep.runs[key].isna()]  # other plug-ins lack a plug-in's key
         sweep = replace(sweep, runs=runs, keys=tuple(k for k in sweep.keys if k != key))
     return sweep

@@ -30,15 +30,17 @@ def setup_in_words(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]
     """Yield the sentences for the run in this row of runs.csv."""
     card = results.card(row["run"])
     yield f"The task was p{question(results, row)[1:]}."
+    if card.schema.columns and len(card.schema.classes) == 2:
+        yield f"The positive class is {card.schema.classes[1]!r}."
     yield from _columns(card)
-    deal = card.trained_on[-1].deal
+    deal, unit = card.trained_on[-1].deal, "groups" if card.data.group_column else "rows"
     if not results.config["sites"]:
         yield "The federation was simulated on one machine."
     yield _PARTITIONS.get(deal.partition, "A partitioner made the clients.").format(**vars(deal))
     if deal.n:
-        yield f"Each client trained on {deal.n:,} rows."
+        yield f"Each client trained on {deal.n:,} {unit}."
     if scope_of(results, row).weighting == "size":
-        yield "Each client counts by its number of training rows."
+        yield f"Each client counts by its number of training {unit}."
     yield f"The model is {trained_model(results, row)}."
     yield from _model(card)
     if card.training.solver == "sgd":
@@ -54,13 +56,15 @@ def _columns(card: ModelCard) -> Iterator[str]:
     """Say how a table's columns became inputs."""
     if not card.schema.columns:
         return
-    source = "the ranges of a data dictionary"
-    if not card.data.dictionary:
-        source = "a tenth of each client's rows, which counts in no figure"
-    if card.trained_on[-1].deal.trains_on_slice and not card.data.dictionary:
-        source = "a tenth of each client's rows"
+    reserved = "a tenth of each client's rows"
+    if not card.trained_on[-1].deal.trains_on_slice:
+        reserved += ", which counts in no figure"
+    source = "the ranges of a data dictionary" if card.data.dictionary else reserved
     if card.family.needs_bins:
-        yield "Numbers were binned at quantiles, and each split sent missing values its better way."
+        yield (
+            f"Numbers were binned at the quantiles of {reserved}. Each split sent missing values "
+            "its better way."
+        )
     else:
         yield (
             f"Numbers were standardised by {source}. Categories were one-hot encoded, and a "
@@ -78,7 +82,9 @@ def _columns(card: ModelCard) -> Iterator[str]:
 def _model(card: ModelCard) -> Iterator[str]:
     training, family = card.training, card.family
     if "hidden" in family.input_keys:
-        yield f"Its hidden layers have {training.hidden.replace('-', ', ')} units, with ReLU."
+        widths = training.hidden.split("-")
+        layers = "one hidden layer" if len(widths) == 1 else "hidden layers"
+        yield f"It has {layers} of {' and '.join(widths)} units, with ReLU."
     if "features" in family.input_keys and training.features:
         yield (
             f"It has {training.features:,} random Fourier features of an RBF kernel with γ = "
@@ -86,9 +92,9 @@ def _model(card: ModelCard) -> Iterator[str]:
         )
     if family.grows:
         yield (
-            f"Each round adds a tree of up to {training.depth} levels, with a step size of "
-            f"{training.lr:g} halfway through, and an L2 penalty of {training.weight_decay:g} on "
-            "its leaves."
+            f"Each round adds a tree of up to {training.depth} levels, with an L2 penalty (weight "
+            f"decay) of {training.weight_decay:g} on its leaves. The step size rises threefold "
+            f"over the rounds, and is {training.lr:g} in the middle."
         )
     elif training.weight_decay:
         yield f"The weights have an L2 penalty (weight decay) of {training.weight_decay:g}."

@@ -195,7 +195,7 @@ class Results(StoredStudy):
         of the last key, by paired differences. All text is escaped.
 
         Args:
-            figures: As `y` of `plot`; by default the error on new rows and the gap.
+            figures: Each a name as in `y` of `plot`; by default the error on new rows and the gap.
             labels, accuracy, fixed: As for `plot`.
             spread: The 95% 'interval', the standard 'deviation' over trials, or None.
             differences: Whether to add the first figure's paired difference from the last key's
@@ -211,6 +211,7 @@ class Results(StoredStudy):
             caption,
             differences=differences,
             problem_keys=problem_keys(self),
+            delta=self.config["delta"],
         )
 
     def report(self, target: float | None = None) -> Path:

@@ -33,8 +33,8 @@ def new_axes():
 
 
 def rows_of(table):
-    body = table.split(r"\midrule")[1].split(r"\bottomrule")[0]
-    return [line.removesuffix(r" \\").split(" & ") for line in body.strip().splitlines()]
+    body = table.partition(r"\midrule")[2].splitlines()
+    return [line.removesuffix(r" \\").split(" & ") for line in body if line.endswith(r"\\")]
 
 
 def numbers(cell):
@@ -74,7 +74,10 @@ def test_beside_a_gap_a_bound_loses_the_training_error(swept, figure, share):
         ({"y": "holdot"}, "Did you mean 'holdout'"),
         ({"x": "K"}, "not among the swept keys"),
         ({"by": []}, "also sweeps alpha"),
-        ({"alpha": 7}, "Choose among 0.3, 3"),
+        ({"alpha": 7}, "Choose one of 0.3, 3"),
+        ({"alpha": [0.3, 3]}, "Choose one of 0.3, 3"),
+        ({"y": []}, "names no figures"),
+        ({"labels": ["rounds"]}, "Give a dict"),
         ({"y": ["population_risk", "bytes_sent"]}, "percentages"),
     ],
 )
@@ -100,6 +103,24 @@ def test_only_a_clear_winner_is_bold(tmp_path):
     assert bold(n=[4, 100]) == [False, True]
     assert bold(n=30, lr=[0.1, 0.1001]) == [False, False]
     assert bold(n=30, partition="dirichlet", alpha=[0.05, 100]) == [False, False]  # no rivals
+
+
+def test_a_key_is_fixed_by_its_value_or_its_spelling_and_groups_are_ruled_off(swept):
+    assert swept.latex(alpha="0.3") == swept.latex(alpha=0.3)
+    assert swept.latex(alpha=3).count(r"\midrule") == 1
+    assert swept.latex().count(r"\midrule") == 2
+
+
+def test_a_regressions_table_rounds_large_errors_and_says_what_its_bound_is_about():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"x": rng.normal(size=400), "label": rng.normal(0, 500, 400)})
+    results = run(dataset=rows, model="linear", K=2, error_tolerance=300)
+
+    table = results.latex("population_risk", "holdout")
+    assert "300" in table.partition(r"\midrule")[0]
+    risk = numbers(rows_of(table)[0][0])[0]
+    assert risk % 1000 == 0
+    assert risk == pytest.approx(results.runs["population_risk"].item(), abs=5000)
 
 
 def test_users_text_stays_text(swept):
@@ -137,6 +158,9 @@ def test_the_command_in_the_methods_paragraph_repeats_the_study(swept):
     for fact in ("α = 0.3", "R over {1, 4}", "2 further clients", "step size of 0.01", "6 trials"):
         assert fact in paragraph
 
+    counts = swept.runs.query("alpha == 0.3")["held_out_rows"]
+    assert f"measured on {counts.min():,} to {counts.max():,} rows" in paragraph
+
     words = shlex.split(re.search(r"`fedgen run (.*)`", paragraph)[1])
     keys = {word.split("=")[0].replace("-", "_"): word.split("=")[1] for word in words}
     again = fedgen_flwr.run(**keys, progress=False, report=False)
@@ -146,7 +170,10 @@ def test_the_command_in_the_methods_paragraph_repeats_the_study(swept):
 @pytest.mark.parametrize(
     ("keys", "facts"),
     [
-        ({"model": "trees", "R": 3, "depth": 2}, ["up to 2 levels", "penalty of 3", "missing"]),
+        (
+            {"model": "trees", "R": 3, "depth": 2},
+            ["up to 2 levels", "of 3 on its leaves", "missing"],
+        ),
         ({"model": "logistic", "weight_decay": 0.01, "solver": "sgd"}, ["of 0.01", "values of x"]),
     ],
 )
