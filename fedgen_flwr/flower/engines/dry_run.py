@@ -6,6 +6,7 @@ from clients.app import build_app, configured_node
 from clients.learners.registry import forget_learners
 from clients.protocol.algorithm import BYTES_PER_VALUE, Algorithm
 from clients.protocol.errors import InputError
+from clients.protocol.fixed_point import ROUND_WORDS
 from clients.protocol.plugins import overrides
 from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.config.sweeps import Keys
@@ -52,7 +53,7 @@ def _forecast(planner: Planner) -> dict[str, Any]:
     for setting in planner.settings:
         entry = first_runs[id(setting)]
         resolved = {key: setting.config[key] for key in ("model", "lr", "epochs", "batch_size")}
-        costs = {"rounds": entry.plan.run.rounds, "megabytes": _traffic(entry) / 1e6}
+        costs = {"rounds": entry.plan.run.rounds, "megabytes": _megabytes(entry)}
         settings.append(setting.labels | resolved | costs)
     return {
         "settings": settings,
@@ -70,11 +71,16 @@ def _forecast(planner: Planner) -> dict[str, Any]:
     }
 
 
-def _traffic(entry: Entry) -> int:
-    """Estimate a run's bytes. What an algorithm sends beside the model is taken to be as large."""
+def _megabytes(entry: Entry) -> float | None:
+    """Estimate a run's traffic. What an algorithm sends beside the model is taken to be as large.
+
+    There is no estimate for one that sends sums of its own, whose size only a round would show.
+    """
     plan, layout, algorithm = entry.plan, entry.setting.model.layout, entry.setting.algorithm
+    if not algorithm.trains:
+        return None
     size = layout.size - layout.frozen - int(algorithm.stays(layout).sum())
-    down = size * (1 + overrides(algorithm, Algorithm, "broadcast"))
-    up = down if algorithm.trains else size * (size + 1)
+    size *= 1 + overrides(algorithm, Algorithm, "broadcast")
+    bytes_up = 8 * ROUND_WORDS if plan.run.is_masked else BYTES_PER_VALUE
     drawn = plan.per_round or len(plan.clients)
-    return drawn * plan.run.rounds * (down + up) * BYTES_PER_VALUE
+    return drawn * plan.run.rounds * size * (BYTES_PER_VALUE + bytes_up) / 1e6

@@ -126,3 +126,15 @@ def test_a_dry_run_foretells_the_study_and_writes_nothing(out):
     assert [s["megabytes"] for s in forecast["settings"]] == list(results.means()["megabytes"])
     assert 0 <= results.summary["exchanges"] - forecast["exchanges"] <= 3  # those that plan it
     assert command("run", "R=500", "--dry-run").code == 2
+
+
+@pytest.mark.slow
+def test_a_dry_run_counts_masks_and_does_not_guess_the_traffic_of_trees(out):
+    words = ["K=3", "R=2", "features=0", "secure-sums=true", "report=false"]
+    (masked,) = command("run", *words, "--dry-run", "--json").json["settings"]
+    command("run", *words)
+    assert masked["megabytes"] == fedgen_flwr.load().means()["megabytes"].item()
+
+    patients().to_csv(table := out / "patients.csv", index=False)
+    words = [f"dataset={table}", "label-column=ill", "model=trees"]
+    assert command("run", *words, "--dry-run", "--json").json["settings"][0]["megabytes"] is None
