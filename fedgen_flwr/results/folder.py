@@ -2,7 +2,6 @@
 
 import io
 import json
-import operator
 import shlex
 import shutil
 import time
@@ -11,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import accumulate, count
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +32,8 @@ from fedgen_flwr.config.catalogue import shapes
 from fedgen_flwr.config.sweeps import Keys, output_directory
 from fedgen_flwr.results import migrate
 from fedgen_flwr.results import summary as summaries
-from fedgen_flwr.results.cards import Fields, ModelCard, as_changes, card_from
+from fedgen_flwr.results.cards import ModelCard, as_changes, card_from
 from fedgen_flwr.results.files import to_csv, write_atomically
-from fedgen_flwr.results.picks import with_picks
 from fedgen_flwr.results.summary import Summary
 from strategies.progress import RunProgress, StackProgress
 
@@ -228,7 +226,6 @@ class Folder:
         for path in self._parts():
             with _opened(path) as file:
                 tensors = {name: file.get_tensor(name) for name in set(file.keys())}
-                cards = accumulate(migrate.cards_in_part(file), operator.or_)
                 part = Part(
                     runs=tuple(tensors["runs"].tolist()),
                     tables={
@@ -238,7 +235,7 @@ class Folder:
                     },
                     modelled=tuple(tensors["modelled"].tolist()),
                     models=tensors["models"],
-                    cards=tuple(map(card_from, cards)),
+                    cards=tuple(map(card_from, migrate.cards_in_part(file))),
                     last_models=tensors.get("last_models"),
                 )
             yield path, part
@@ -258,7 +255,7 @@ class Folder:
         """Return a table over the stored runs, in their order; under `tune`, over those picked."""
         table = self._all_rows(name)
         if name == "candidates":
-            return with_picks(table)
+            return _with_picks(table)
         if len(table) and len(candidates := self.read_table("candidates")):
             table = table[table["run"].isin(candidates["run"][candidates["picked"]])]
         return table.reset_index(drop=True)
@@ -285,11 +282,9 @@ class Folder:
             with _opened(path) as file:
                 if run in (modelled := file.get_tensor("modelled").tolist()):
                     at = modelled.index(run)
-                    fields: Fields = {}
-                    for changes in migrate.cards_in_part(file)[: at + 1]:
-                        fields |= changes
                     name = "last_models" if last and "last_models" in set(file.keys()) else "models"
-                    return file.get_slice(name)[at : at + 1][0], card_from(fields)
+                    card = card_from(migrate.cards_in_part(file)[at])
+                    return file.get_slice(name)[at : at + 1][0], card
         raise InputError(
             f"{self.path} has no model of run {run}. runs.csv lists the finished runs."
         )
@@ -305,6 +300,21 @@ class Folder:
 def labelled(labels: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
     """Put each run's keys before its rows. A key that is named like a column gets a suffix."""
     return labels.merge(table, on="run", suffixes=("_key", ""))
+
+
+def _with_picks(candidates: pd.DataFrame) -> pd.DataFrame:
+    """Mark the lowest validation risk of each group whose candidates under `tune` have all ended.
+
+    A tie goes to the first in the sweep. If none reached its last round, one that diverged is
+    picked, so that the results say so.
+    """
+    if candidates.empty:
+        return candidates
+    ended = candidates.groupby("group")["run"].transform("size") == candidates["candidates"]
+    rank = candidates["status"].map({"finished": 0, "diverged": 1, "given up": 2})
+    ranked = candidates.assign(rank=rank)[ended].sort_values(["rank", "validation_risk"])
+    picked = ranked.drop_duplicates("group")["run"]
+    return candidates.assign(picked=candidates["run"].isin(picked))
 
 
 def _table_in(blob: Array) -> pd.DataFrame:

@@ -7,13 +7,14 @@ A later release could add runs to a folder, so each part of a folder is judged b
 
 import json
 import logging
+import operator
 import re
 import tomllib
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -189,9 +190,9 @@ def _with_standard_errors(stored: pd.DataFrame, folder: Path) -> pd.DataFrame:
 
 
 def cards_in_part(part: Any) -> list[Fields]:
-    """Return the cards of an open part, each with at least the fields that differ from the last."""
+    """Return the cards of an open part. It stores only the fields that differ from the last."""
     if "cards.json" in set(part.keys()):
-        return list(json.loads(part.get_tensor("cards.json").tobytes()))
+        return list(accumulate(json.loads(part.get_tensor("cards.json").tobytes()), operator.or_))
     header = safetensors.numpy.load(part.get_tensor("cards").tobytes())["header"]
     packed = json.loads(header.tobytes())
 
