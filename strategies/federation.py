@@ -12,7 +12,6 @@ from flwr.serverapp import Grid
 from flwr.supercore.inflatable.inflatable_utils import ObjectPushError
 
 from clients.protocol import wire
-from clients.protocol.data import DataSpec
 from clients.protocol.errors import InputError, Note, RunError, listing
 from clients.protocol.messages import Describe, Description, Inspect, Request
 from strategies.data_summary import DataSummary, summarise_data
@@ -68,12 +67,12 @@ class Federation:
     """Sends requests over a Flower grid. Clients keep no state, so a retry is exact."""
 
     data_summary: DataSummary
+    _describe: Describe
 
     def __init__(self, grid: Grid, timeouts: Timeouts, tell: Callable[[Note], None]) -> None:
         self._grid, self._timeouts, self._tell = grid, timeouts, tell
         self._described: dict[int, Description] = {}
         self._bystanders: set[int] = set()
-        self._describe = Describe(DataSpec())
         self.exchanges = 0
 
     def discover(self, request: Describe) -> DataSummary:

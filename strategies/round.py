@@ -188,12 +188,12 @@ def _gather(
 ) -> tuple[Round, Array]:
     """Return what the assignments `clients` have brought, and the mean of their whole models."""
     plan, run, layout = stack.plans[number], stack.progress.runs[number], stack.layout
-    sums, jobs = reply.sums[number], reply.by_client[JOB]
+    given, sums, jobs = request.assignments, reply.sums[number], reply.by_client[JOB]
     if (diverged := jobs["diverged"][clients]).any():
-        name = stack.names[request.assignments.client[clients[diverged.argmax()]]]
+        name = stack.names[given.client[clients[diverged.argmax()]]]
         raise DivergedError(f"the model of client {name} is not finite in round {request.round}")
 
-    weights = request.assignments.weight[clients]
+    weights = given.weight[clients]
     total = weights.sum()
     summed = sums.get(MODEL, {})
     if plan.run.sends_model:
@@ -215,9 +215,9 @@ def _gather(
     each = None
     if request.each_model:
         each = np.array([reply.models[at][MODEL][layout.trained] for at in senders], np.float64)
-    shares, sent = request.assignments.weight[senders], {}
+    shares, sent = given.weight[senders], {}
     if stack.algorithms[number].needs_sent:
-        places = stack.places(number, request.assignments.client[clients]).tolist()
+        places = stack.places(number, given.client[clients]).tolist()
         sent = dict(
             zip(places, (reply.sent[at] if reply.sent else {} for at in clients), strict=True)
         )
@@ -232,11 +232,11 @@ def _gather(
         means={name: own / total for name, own in sums.get(SENT, {}).items()},
         share=float(total / plan.total_weight),
         layout=layout,
-        rows=int(request.assignments.rows[clients].sum()),
+        rows=int(given.rows[clients].sum()),
         task=plan.run.task,
         rounds=plan.run.rounds,
         names=plan.clients,
-        clients=stack.places(number, request.assignments.client[senders]),
+        clients=stack.places(number, given.client[senders]),
         sent=sent,
         _new_rng=partial(stream, *server, round=request.round),
     )

@@ -44,8 +44,7 @@ class Stack:
             [self._numbers[name] for plan in plans for name in plan.clients + plan.unseen]
         )
         self._rows = np.array([n for plan in plans for n in plan.rows + (0,) * len(plan.unseen)])
-        by_size = np.array([plan.run.by_size for plan in plans])[self._run]
-        self._weight = np.where(by_size, self._rows, self._rows > 0).astype(float)
+        self._weight = np.concatenate([np.pad(p.weights, (0, len(p.unseen))) for p in plans])
 
     def begin(self, models: Array, dropped: tuple[str, ...]) -> None:
         """Start from first models, [runs, parameters], without the clients that were dropped."""
