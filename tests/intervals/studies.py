@@ -172,9 +172,8 @@ def unpaired(rng):
 
 def measured_app(rng, world):
     """The figures of another app's one run, from its clients' answers."""
-    from fedgen_flwr.flower.measured.figures import ClientAnswer
     from fedgen_flwr.flower.measured.record import Record
-    from fedgen_flwr.flower.measured.replies import Score
+    from fedgen_flwr.flower.measured.replies import ClientAnswer, Score
 
     def true_errors(count):
         return special.expit(-1.5 + world.spread * rng.normal(size=count))

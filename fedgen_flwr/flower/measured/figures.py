@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -11,21 +10,7 @@ from clients.protocol.run import RowSet
 from clients.protocol.standard_errors import error_of_a_share
 from clients.protocol.statistic import Figures
 from fedgen_flwr.analysis.risks import spread_over_clients, with_gaps
-from fedgen_flwr.flower.measured.replies import Score
-
-
-@dataclass(frozen=True)
-class ClientAnswer:
-    """One client's score on rows that did not train, and if it gave one, on those that did.
-
-    It is `personal` if the model that it scores has parts that the client keeps.
-    """
-
-    name: str
-    unseen: bool
-    held: Score
-    training: Score | None = None
-    personal: bool = False
+from fedgen_flwr.flower.measured.replies import ClientAnswer, Score
 
 
 def _by_set(clients: Sequence[ClientAnswer]) -> dict[str, list[tuple[Score, int]]]:

@@ -17,7 +17,7 @@ from fedgen_flwr.certificates.judging import as_tables, shared_identifier, with_
 from fedgen_flwr.certificates.new_client import new_client_bounds
 from fedgen_flwr.config.sweeps import Keys
 from fedgen_flwr.flower.measured import figures
-from fedgen_flwr.flower.measured.figures import ClientAnswer
+from fedgen_flwr.flower.measured.replies import ClientAnswer
 from fedgen_flwr.report.claims import what_it_bounds
 from fedgen_flwr.report.watcher import Watcher
 from fedgen_flwr.results.folder import Folder, Part, labelled

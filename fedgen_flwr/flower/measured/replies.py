@@ -43,6 +43,20 @@ class Score:
         return self.kind == ERROR_RATE
 
 
+@dataclass(frozen=True)
+class ClientAnswer:
+    """One client's score on rows that did not train, and if it gave one, on those that did.
+
+    It is `personal` if the model that it scores has parts that the client keeps.
+    """
+
+    name: str
+    unseen: bool
+    held: Score
+    training: Score | None = None
+    personal: bool = False
+
+
 def from_mod(reply: Message | None, name: str) -> str | None:
     """Return what the client's mod added; None if it has none, or the client failed."""
     if reply is None or reply.has_error() or RECORD not in reply.content:

@@ -9,8 +9,14 @@ from flwr.serverapp import Grid
 
 from clients.protocol.errors import Note, warning
 from fedgen_flwr.flower.measured.client import HELD_OUT, TRAINING
-from fedgen_flwr.flower.measured.figures import ClientAnswer
-from fedgen_flwr.flower.measured.replies import Score, UnusableError, from_mod, name_in, read_score
+from fedgen_flwr.flower.measured.replies import (
+    ClientAnswer,
+    Score,
+    UnusableError,
+    from_mod,
+    name_in,
+    read_score,
+)
 from fedgen_flwr.flower.measured.shards import Shards
 
 _ADD_THE_HOOK = "Give its ClientApp fedgen_flwr.measuring_mod, and call rows_to_score in evaluate."
@@ -41,8 +47,8 @@ class Scorer:
             if name := name_in(reply):
                 self._names[node] = name
         held = self._usable(replies)
-        hooked = [node for node in trained if node in held and from_mod(replies[node], "given")]
-        lacking = [node for node in trained if node in held and node not in hooked]
+        scored = [node for node in trained if node in held]
+        lacking = [node for node in scored if not from_mod(replies[node], "given")]
         if lacking and not any(from_mod(reply, "given") is not None for reply in replies.values()):
             text = (
                 "No client scores its training rows, so there is no gap. Nor can FedGen tell "
@@ -53,7 +59,7 @@ class Scorer:
             for node in lacking:
                 text = f"{self._name(node)} does not score its training rows, so there is no gap."
                 self.tell(warning(f"{text} {_ADD_THE_HOOK}"))
-        training = self._usable(self._ask(content, kind, [] if lacking else hooked, TRAINING))
+        training = self._usable(self._ask(content, kind, [] if lacking else scored, TRAINING))
         if any(s.risk for s in training.values()) and training.items() <= held.items():
             self.tell(warning(_SAME_ROWS))
             training = {}

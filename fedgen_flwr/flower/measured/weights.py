@@ -16,9 +16,8 @@ from clients.protocol.model import Task, Training
 from fedgen_flwr.config.catalogue import KEYS, own_options
 from fedgen_flwr.config.specs import data_spec
 from fedgen_flwr.config.sweeps import Keys
-from fedgen_flwr.flower.measured.figures import ClientAnswer
 from fedgen_flwr.flower.measured.record import Record
-from fedgen_flwr.flower.measured.replies import ERROR_RATE, Score
+from fedgen_flwr.flower.measured.replies import ERROR_RATE, ClientAnswer, Score
 from fedgen_flwr.model.plain_weights import flat, read_tensors
 from fedgen_flwr.report.watcher import Watcher
 from fedgen_flwr.statistics.constant_guess import risk_of_guessing
