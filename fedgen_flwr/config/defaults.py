@@ -10,7 +10,7 @@ from clients.learners.family import DataFacts
 from clients.protocol.arrays import Array
 from clients.protocol.data import DataSpec
 from clients.protocol.model import Training
-from clients.protocol.run import Partition, is_split
+from clients.protocol.run import Partition
 from fedgen_flwr.config.catalogue import Value
 from fedgen_flwr.config.keys import USUAL_ROUNDS, Config
 from fedgen_flwr.config.membership import Membership
@@ -96,8 +96,8 @@ def _epochs(config: Config, facts: Facts) -> Value:
 
 
 def _weights(config: Config, facts: Facts) -> str:
-    is_unequal = is_split(config.partition) and config.partition != "classes"
-    by_size = facts.clients.is_own if config.partition == "natural" else is_unequal
+    is_unequal = config.is_split and config.partition != "classes"
+    by_size = facts.clients.is_own if config.has_named_clients else is_unequal
     return "size" if by_size and not config.n else "uniform"
 
 
@@ -113,7 +113,7 @@ def _secure_sums(config: Config, facts: Facts) -> bool:
 
 
 def _baselines(config: Config, facts: Facts) -> bool:
-    are_few = config.partition == "natural" and 1 < config.K <= _MOST_BASELINE_CLIENTS
+    are_few = config.has_named_clients and 1 < config.K <= _MOST_BASELINE_CLIENTS
     are_possible = config.unseen != "each" and not (config.secure_sums or config.holds_nothing_out)
     are_possible &= not facts.spec.is_private
     return facts.clients.is_own and are_few and config.family.gets_baselines and are_possible

@@ -1,6 +1,5 @@
 """After which rounds a run is scored, beside its last."""
 
-from clients.protocol.data import NAMED_DATASETS
 from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.membership import Members
 from strategies.data_summary import DataSummary
@@ -17,11 +16,10 @@ def evaluated_rounds(
     config: Config, members: Members, data: DataSummary, trial: int, *, in_sweep: bool
 ) -> frozenset[int]:
     """Resolve the key `evaluate-every` for one run."""
-    rounds = config.R * config.passes
+    rounds = config.total_rounds
     if config.evaluate_every != "auto":
         return frozenset(range(0, rounds, config.evaluate_every or rounds)[1:])
-    own_data = config.dataset not in NAMED_DATASETS
-    has_features = own_data and "features" in config.family.input_keys
+    has_features = config.has_own_data and "features" in config.family.input_keys
     untraced = trial >= _TRACED_TRIALS and config.schedule != "epochs"
     if config.follows_time:  # the test for drift uses every round
         count = rounds
@@ -57,6 +55,6 @@ def _held_out_rows(config: Config, members: Members, data: DataSummary) -> int:
     if config.population == "test":
         return data.descriptions[0].test_rows
     total = data.rows
-    if config.partition == "natural":
+    if config.has_named_clients:
         total = sum(data.clients[name].rows for name in members.clients + members.unseen)
     return max(total - sum(members.rows), 0)

@@ -10,44 +10,28 @@ _VALIDATION_SHARE = 0.2
 _MOST_COSTLY_ROWS = 10_000
 
 
-def n_is_a_budget(config: Config) -> bool:
-    """Whether n counts all the rows that a client may use, and not only those that train."""
-    return isinstance(config.held_out, str)
-
-
-def is_a_count(config: Config) -> bool:
-    """Whether the key is a number of rows, and no share."""
-    return not isinstance(config.held_out, str) and config.held_out >= 1
-
-
 def most_spare_rows(config: Config, rows: int) -> int | None:
     """Return how many of the data's `rows` a client may use beside its n; None for any number."""
-    if not (config.n and other_uses(config)):
+    if not (config.n and config.other_uses):
         return None
-    if is_a_count(config):
-        return other_uses(config) * (int(config.held_out) // config.K)
+    if config.holds_out_a_count:
+        return config.other_uses * (int(config.held_out) // config.K)
     is_costly = not (config.family.is_light or config.family.gets_baselines)
-    most = other_uses(config) * max(_MOST_COSTLY_ROWS // config.K, 1)
+    most = config.other_uses * max(_MOST_COSTLY_ROWS // config.K, 1)
     are_more = rows > config.K * (config.n + most)
     return most if is_costly and are_more and not config.follows_time else None
 
 
-def other_uses(config: Config) -> int:
-    """Return for how many purposes a client keeps rows out of training: to report, to validate."""
-    reports = config.population != "test" and config.held_out not in ("checkpoint", 0)
-    return reports + config.validates
-
-
 def training_rows(sizes: Sequence[int], config: Config) -> tuple[int, ...]:
     """Return how many rows each of a run's clients trains on, given how many it has."""
-    n, uses = config.n, other_uses(config)
-    if n and not n_is_a_budget(config):
+    n, uses = config.n, config.other_uses
+    if n and not config.n_is_a_budget:
         return (n,) * len(sizes)
     sizes = [n or size for size in sizes]
     if config.held_out == "plan":
         held = _planned(sizes, uses, by_size=config.weights == "size")
         return tuple(size - uses * count for size, count in zip(sizes, held, strict=True))
-    if is_a_count(config):
+    if config.holds_out_a_count:
         each = int(config.held_out) // config.K
         return tuple(size - uses * max(min(each, size // (uses + 1)), 1) for size in sizes)
     share = _VALIDATION_SHARE if config.held_out == "checkpoint" else config.held_out

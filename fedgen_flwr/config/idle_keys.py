@@ -4,12 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from clients.learners.base import SGD_KEYS
-from clients.protocol.data import NAMED_DATASETS, SYNTHETIC
+from clients.protocol.data import SYNTHETIC
 from clients.protocol.errors import InputError, Note, listing, warning
 from clients.protocol.messages import ModelInfo
-from clients.protocol.run import is_split
 from fedgen_flwr.config.catalogue import KEYS, UNCHANGED
-from fedgen_flwr.config.held_out import is_a_count, n_is_a_budget
 from fedgen_flwr.config.keys import NO_FAULT, Config
 from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.config.sweeps import spell
@@ -23,9 +21,8 @@ _LEARNER_KEYS = _OF_THE_MODEL - {"model", "hidden", "init", "independent-init"} 
 
 def _needs(c: Config) -> dict[str, tuple[bool, str]]:
     """Return for the keys of the data and of the schedule whether they act, and what that takes."""
-    is_own = c.dataset not in NAMED_DATASETS
-    n_becomes_0 = is_split(c.partition) or (is_own and c.partition != "dirichlet")
-    holds_out_with_n = n_is_a_budget(c) or is_a_count(c)
+    n_becomes_0 = c.is_split or (c.has_own_data and c.partition != "dirichlet")
+    holds_out_with_n = c.n_is_a_budget or c.holds_out_a_count
     synthetic = ("dimension", "spread", "drift", "label-noise", "tail")
     return dict.fromkeys(synthetic, (c.dataset == SYNTHETIC, f"dataset={SYNTHETIC}")) | {
         "input-noise": (c.noisy_clients > 0, "noisy-clients above 0"),

@@ -12,10 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from clients.learners.family import Family
 from clients.learners.registry import family_of
-from clients.protocol.data import DataSpec, DecimalMark
+from clients.protocol.data import NAMED_DATASETS, DataSpec, DecimalMark
 from clients.protocol.model import TrainerName, Training
 from clients.protocol.ranges import Amount, Epsilon, Inside, Momentum, Positive, Share
-from clients.protocol.run import Partition, Population, Tail
+from clients.protocol.run import Partition, Population, Tail, is_split
 
 MOST_ROUNDS = 1_000_000
 USUAL_ROUNDS = 10
@@ -373,6 +373,42 @@ class Config(_Running, _Measurement, _Schedule, _Model, _Clients, _Data, _Study)
         if not family.makes_predictions and values.get("held-out") in (None, USUAL_HELD_OUT):
             filled["held-out"] = 0.0
         return cls.model_construct(**values | filled)
+
+    @property
+    def has_own_data(self) -> bool:
+        """Whether `dataset` is none of the named data sets."""
+        return self.dataset not in NAMED_DATASETS
+
+    @property
+    def has_named_clients(self) -> bool:
+        """Whether its clients are those that the data name."""
+        return self.partition == "natural"
+
+    @property
+    def is_split(self) -> bool:
+        """Whether its partition divides all rows at once."""
+        return is_split(self.partition)
+
+    @property
+    def total_rounds(self) -> int:
+        """The rounds of all passes."""
+        return self.R * self.passes
+
+    @property
+    def n_is_a_budget(self) -> bool:
+        """Whether n counts all the rows that a client may use, and not only those that train."""
+        return isinstance(self.held_out, str)
+
+    @property
+    def holds_out_a_count(self) -> bool:
+        """Whether `held-out` is a number of rows, and no share."""
+        return not isinstance(self.held_out, str) and self.held_out >= 1
+
+    @property
+    def other_uses(self) -> int:
+        """For how many purposes a client keeps rows out of training: to report, to validate."""
+        reports = self.population != "test" and self.held_out not in ("checkpoint", 0)
+        return reports + self.validates
 
     @property
     def holds_nothing_out(self) -> bool:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from clients.data.split.synthetic import HELD_OUT_ROWS
 from clients.protocol.arrays import Array
-from clients.protocol.data import NAMED_DATASETS, SYNTHETIC, split_names
+from clients.protocol.data import SYNTHETIC, split_names
 from clients.protocol.errors import InputError, Note, listing, suggest
-from clients.protocol.run import dealt_names, is_split, unseen_rows
+from clients.protocol.run import dealt_names, unseen_rows
 from clients.protocol.seeds import Purpose, stream
-from fedgen_flwr.config.held_out import n_is_a_budget, other_uses, training_rows
+from fedgen_flwr.config.held_out import training_rows
 from fedgen_flwr.config.keys import USUAL_HELD_OUT, Config
 from strategies.data_summary import DataSummary
 from strategies.delivery import MOST_CLIENTS
@@ -41,7 +41,7 @@ class Membership:
 
     def __init__(self, configs: Sequence[Config], data: DataSummary) -> None:
         self._data = data
-        self.is_own = configs[0].dataset not in NAMED_DATASETS or not data.simulated
+        self.is_own = configs[0].has_own_data or not data.simulated
         self._synthetic = not self.is_own and configs[0].dataset == SYNTHETIC
         self._largest_K = max(map(_asked_K, configs))
         self._largest_n = max(self._asked_n(c) if c["n"] == "auto" else c.n for c in configs)
@@ -76,13 +76,13 @@ class Membership:
 
     def floor(self, config: Config) -> int:
         """Return the size up to which named clients are left out, or 0 if none is."""
-        return self._floor if config.partition == "natural" and self._too_small else 0
+        return self._floor if config.has_named_clients and self._too_small else 0
 
     def _asked_n(self, config: Config) -> int:
         """Return what `n=auto` means where the data are large enough."""
         if config.shard_size:
             return config.R * config.shard_size
-        return 0 if self.is_own or is_split(config.partition) else _USUAL_N
+        return 0 if self.is_own or config.is_split else _USUAL_N
 
     def usual_n(self, config: Config) -> int:
         """Return what `n=auto` means."""
@@ -93,7 +93,7 @@ class Membership:
         if config.partition == "dirichlet" and self._data.schema.classes:
             return self._dirichlet_n(config, K, n)
         each = self._rows_to_deal(config) // K
-        set_aside = 0 if n_is_a_budget(config) else other_uses(config)
+        set_aside = 0 if config.n_is_a_budget else config.other_uses
         return n if n <= each - set_aside else 0  # 0 is all but the held-out share
 
     def _dirichlet_n(self, config: Config, K: int, asked: int) -> int:
@@ -116,20 +116,20 @@ class Membership:
         """Return what `K=auto` means."""
         if config.holds_nothing_out and config.partition == "iid":
             return 1
-        if config.partition == "natural":
+        if config.has_named_clients:
             return self._available(config) if self.is_own else _USUAL_K
         if self._synthetic:
             return _USUAL_K
         each = _FEWEST_ROWS_EACH.get(config.partition, 5)
         if config.n:
-            each = config.n + other_uses(config)
+            each = config.n + config.other_uses
         return min(max(self._rows_to_deal(config) // each, 1), _USUAL_K)
 
     def _unseen(self, config: Config) -> int:
         """Return how many clients are drawn to be unseen, where the key may give a share."""
         if not isinstance(share := config.unseen, float):
             return 0 if share == "each" else share
-        if config.partition == "natural":
+        if config.has_named_clients:
             return max(1, round(share * len(self._eligible)))
         # Of the largest K, so that a sweep shares its unseen clients.
         return max(1, round(share / (1 - share) * self._largest_K))
@@ -143,13 +143,13 @@ class Membership:
         A setting `takes_all` of the named clients unless it was given K.
         """
         K, n, unseen = config.K, config.n, self._unseen(config)
-        if config.partition == "natural":
+        if config.has_named_clients:
             self._require_named_clients(config, takes_all=takes_all and self.is_own)
         elif max(K, unseen) > _MOST_CLIENTS:
             raise InputError(
                 f"K={K}, unseen={unseen}: the limit is {_MOST_CLIENTS:,} clients. Lower it."
             )
-        elif not is_split(config.partition):
+        elif not config.is_split:
             n = self._dealt_rows(config, unseen)
         return {"n": n, "unseen": "each" if config.unseen == "each" else unseen}
 
@@ -192,10 +192,10 @@ class Membership:
         if unseen and not unseen_rows(rows, unseen):
             raise InputError(f"unseen={unseen} is too many for {rows:,} rows. Lower it.")
         each = self._rows_to_deal(config) // K
-        if n_is_a_budget(config):
+        if config.n_is_a_budget:
             n, most = n or each, each
         else:
-            n, most = training_rows([each], config)[0], each - other_uses(config)
+            n, most = training_rows([each], config)[0], each - config.other_uses
         if not 1 <= n <= most:
             units = "groups" if config.group_column else "rows"
             raise InputError(
@@ -210,11 +210,11 @@ class Membership:
 
         `split_sizes` gives [trials, clients]: the rows that a split gives each.
         """
-        if config.partition == "natural":
+        if config.has_named_clients:
             limits = [max(self._data.site_of[name].min_rows, 1) for name in self._eligible]
             pairs = zip(self._rows(config, self._eligible), limits, strict=True)
             shards = min(rows // least for rows, least in pairs)
-        elif is_split(config.partition):
+        elif config.is_split:
             shards = min(min(split_members(config, sizes).rows) for sizes in split_sizes())
         else:
             shards = training_rows([0] * config.K, config)[0]
@@ -223,9 +223,9 @@ class Membership:
     def check_shards(self, config: Config, *, all_rows: bool) -> None:
         """Refuse a schedule whose shards would be too small."""
         shards = _shards(config, all_rows=all_rows)
-        if n_is_a_budget(config) or (is_split(config.partition) and not config.n):
+        if config.n_is_a_budget or (config.is_split and not config.n):
             return  # `check_rows` sees each trial's clients
-        if config.partition == "natural":
+        if config.has_named_clients:
             names = tuple(self._eligible)
             self.check_rows(
                 config, Members(names, self._rows(config, names), ()), all_rows=all_rows
@@ -238,7 +238,7 @@ class Membership:
 
     def check_rows(self, config: Config, members: Members, *, all_rows: bool) -> None:
         """Refuse clients whose training rows are too few for their shards."""
-        shards, named = _shards(config, all_rows=all_rows), config.partition == "natural"
+        shards, named = _shards(config, all_rows=all_rows), config.has_named_clients
         units = "groups" if config.group_column else "rows"
         for rows, name in sorted(zip(members.rows, members.clients, strict=True)):
             least = self._data.site_of[name].min_rows if named else 0
@@ -254,8 +254,8 @@ class Membership:
                     f"R={config.R} would cut the {rows} training {units} of client {name!r} into "
                     f"shards below {limit}. Lower R{_MORE_ROUNDS}"
                 )
-            if named and self._data.site_of[name].has_policy and other_uses(config):
-                aside = (self._data.clients[name].rows - rows) // other_uses(config)
+            if named and self._data.site_of[name].has_policy and config.other_uses:
+                aside = (self._data.clients[name].rows - rows) // config.other_uses
                 if aside < least:
                     raise InputError(
                         f"Client {name!r} would hold out {aside} rows, which is below its site's "
@@ -269,7 +269,7 @@ class Membership:
             return rows
         # By default a small site holds out as many rows as its policy needs for a score.
         limits = (self._data.site_of[name] for name in names)
-        aside = (other_uses(config) * site.min_rows if site.has_policy else 0 for site in limits)
+        aside = (config.other_uses * site.min_rows if site.has_policy else 0 for site in limits)
         return tuple(
             max(min(n, size - a), 1) for n, size, a in zip(rows, sizes, aside, strict=True)
         )
@@ -284,7 +284,7 @@ class Membership:
         Those that the first model has `met` are drawn as unseen only if there are no others.
         """
         K, unseen = config.K, self._unseen(config)
-        if config.partition != "natural":
+        if not config.has_named_clients:
             if (key := (K, config.n, unseen, config.held_out)) not in self._dealt:
                 rows = training_rows([0] * K, config)
                 self._dealt[key] = Members(dealt_names(K), rows, dealt_names(unseen, unseen=True))
@@ -301,7 +301,7 @@ def split_members(config: Config, sizes: Array) -> Members:
     """Return the members of a trial in which a split gave its clients so many rows."""
     K, n = config.K, config.n
     rows = training_rows(sizes[:K].tolist(), config)
-    needed = n if n and n_is_a_budget(config) else max(n, 1) + other_uses(config)
+    needed = n if n and config.n_is_a_budget else max(n, 1) + config.other_uses
     if sizes.min() < 1 or sizes[:K].min() < needed:
         remedy = "Set n=0 to train on a share of each client's rows" if n else "Make fewer clients"
         raise InputError(

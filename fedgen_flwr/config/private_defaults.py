@@ -18,7 +18,7 @@ def private_default(
     """
     K = max(config.K, 1)  # a setting that has no client is refused later
     drawn = config.per_round or K
-    owners = len(data.clients) if config.partition == "natural" else 0
+    owners = len(data.clients) if config.has_named_clients else 0
     n = max(config.n or (1 - USUAL_HELD_OUT) * data.rows / (owners or K), 1)
     # The rows of a client's round, and in how many rounds a row trains.
     shard, visits = n * K / drawn / config.R, config.passes
@@ -28,7 +28,7 @@ def private_default(
     def noise_per_step_size(batch_size: int, clip: float, anneal: float) -> float:
         """Return the deviation that the noise adds to each final parameter, at lr=1."""
         batches = math.ceil(shard / batch_size)
-        count = config.R * config.passes * config.epochs * batches
+        count = config.total_rounds * config.epochs * batches
         mu = mu_for(config.epsilon, delta_for(round(K * n)))
         multiplier = math.sqrt(config.epochs * visits) / mu
         in_a_step = clip * multiplier / (shard / batches) / math.sqrt(drawn)

@@ -8,10 +8,8 @@ from typing import TypeAlias
 from clients.protection.policy import FEWEST_PARTIES
 from clients.protocol.data import SYNTHETIC
 from clients.protocol.errors import InputError
-from clients.protocol.run import is_split
 from fedgen_flwr.config.defaults import Facts
 from fedgen_flwr.config.dictionary import read_dictionary
-from fedgen_flwr.config.held_out import is_a_count, n_is_a_budget
 from fedgen_flwr.config.keys import MOST_ROUNDS, Config
 
 Refusals: TypeAlias = list[tuple[object, str]]
@@ -85,8 +83,7 @@ def refusals(c: Config, facts: Facts) -> Refusals:
     """Return the table for one setting."""
     data, clients = facts.data, facts.clients
     classes, test_rows = len(data.schema.classes), data.descriptions[0].test_rows
-    is_named = c.partition == "natural"
-    leaves_out_some = is_named and len(data.clients) - len(clients.fixed_unseen) != c.K
+    leaves_out_some = c.has_named_clients and len(data.clients) - len(clients.fixed_unseen) != c.K
     is_in_turn = c.unseen == "each" and c.family.makes_predictions
     has_other_rows = (c.unseen and not is_in_turn) or clients.fixed_unseen or c.population == "test"
     needs_new_rows = c.baselines or c.time_column or c.personalise or c.target_sensitivity
@@ -99,20 +96,20 @@ def refusals(c: Config, facts: Facts) -> Refusals:
             f"n={c.n} and shard-size={c.shard_size} both set n. Give one.",
         ),
         (
-            is_named and not data.clients,
+            c.has_named_clients and not data.clients,
             "partition='natural' needs data that name clients. Set client-column.",
         ),
         (
-            is_named and c.population == "test",
+            c.has_named_clients and c.population == "test",
             "population='test' would measure named clients on rows that are not theirs. Leave it "
             "out, or set partition=iid.",
         ),
         (
-            not is_named and not data.simulated,
+            not c.has_named_clients and not data.simulated,
             f"partition={c.partition!r} would move rows between sites. Leave it out.",
         ),
         (
-            not is_named and (c.unseen == "each" or clients.fixed_unseen),
+            not c.has_named_clients and (c.unseen == "each" or clients.fixed_unseen),
             "Leaving out named clients needs partition=natural. Set client-column.",
         ),
         (
@@ -122,12 +119,12 @@ def refusals(c: Config, facts: Facts) -> Refusals:
         (
             (
                 (c.partition in ("dirichlet-split", "classes") and not classes)
-                or (is_split(c.partition) and c.dataset == SYNTHETIC)
+                or (c.is_split and c.dataset == SYNTHETIC)
             ),
             f"partition={c.partition!r} needs data with classes. Leave it out.",
         ),
         (
-            not is_named and c.noisy_clients and c.K * (c.noisy_clients + 1e-12) < 1,
+            not c.has_named_clients and c.noisy_clients and c.K * (c.noisy_clients + 1e-12) < 1,
             f"noisy-clients={c.noisy_clients:g} of K={c.K} clients is less than one client. Raise "
             "one of them.",
         ),
@@ -146,7 +143,7 @@ def refusals(c: Config, facts: Facts) -> Refusals:
             f"has {test_rows}. Leave population out.",
         ),
         (
-            c.R * c.passes > MOST_ROUNDS,
+            c.total_rounds > MOST_ROUNDS,
             f"R={c.R} and passes={c.passes} make too many rounds; the limit is {MOST_ROUNDS:,}. "
             "Lower one of them.",
         ),
@@ -197,16 +194,16 @@ def refusals(c: Config, facts: Facts) -> Refusals:
             f"model={c.model!r} is fitted by its own algorithm alone. Leave solver out.",
         ),
         (
-            n_is_a_budget(c) and c.population == "test",
+            c.n_is_a_budget and c.population == "test",
             f"held-out={c.held_out} certifies on the clients' own rows. Leave population out.",
         ),
         (
-            is_a_count(c) and int(c.held_out) < c.K,
+            c.holds_out_a_count and int(c.held_out) < c.K,
             f"held-out={c.held_out} is less than a row for each of K={c.K} clients. Raise it, or "
             "give a share below 1.",
         ),
         (
-            is_a_count(c) and (c.population == "test" or (c.follows_time and c.n)),
+            c.holds_out_a_count and (c.population == "test" or (c.follows_time and c.n)),
             f"held-out={c.held_out} cannot cut the test split, or the latest rows beyond n. Leave "
             "it out.",
         ),
@@ -230,7 +227,7 @@ def refusals(c: Config, facts: Facts) -> Refusals:
             "predicts can have unseen=each.",
         ),
         (
-            (is_named and not c.family.makes_predictions and clients.usual_K(c) > c.K),
+            (c.has_named_clients and not c.family.makes_predictions and clients.usual_K(c) > c.K),
             f"model={c.model} fits the rows of every site, and K={c.K} would leave some out. "
             "Leave K out.",
         ),
@@ -254,7 +251,7 @@ def refusals(c: Config, facts: Facts) -> Refusals:
             f"{_EVERY_TOTAL} Leave out per-round and K.",
         ),
         (
-            c.secure_sums and is_named and c.weights == "uniform" and not c.n,
+            c.secure_sums and c.has_named_clients and c.weights == "uniform" and not c.n,
             "With weights=uniform, each site's rows have a weight of their own, and a total of "
             "counts can then be decoded into each site's count. Leave weights out, or to let all "
             "sites count the same, set n.",

@@ -142,10 +142,10 @@ def _algorithm(config: Config, training: Training, *, has_cell_rule: bool) -> Pl
 def _deal(config: Config, facts: Facts) -> Partition:
     """Return the keys by which nodes divide their rows, with `held-out` as counts of rows."""
     n, spare = config.n, held_out.most_spare_rows(config, facts.data.rows)
-    if n and held_out.n_is_a_budget(config):
+    if n and config.n_is_a_budget:
         n = held_out.training_rows([n] * config.K, config)[0]
         spare = config.n - n
-    elif n and config.secure_sums and config.partition == "natural":
+    elif n and config.secure_sums and config.has_named_clients:
         equal = facts.clients.fewest_rows - n  # so that the pooled rows weigh all sites the same
         spare = min(equal, spare or equal)
     return pick(

@@ -7,7 +7,7 @@ from clients.protocol.data import MADE_CLIENTS, Repeats
 from clients.protocol.messages import ModelInfo
 from clients.protocol.model import Layout, Training
 from clients.protocol.plugins import overrides
-from clients.protocol.run import Partition, Plugin, is_split
+from clients.protocol.run import Partition, Plugin
 from fedgen_flwr.config.catalogue import Value
 from fedgen_flwr.config.keys import Config
 
@@ -116,4 +116,4 @@ class Setting:
     @property
     def has_independent_clients(self) -> bool:
         """False where one division of all rows made the clients."""
-        return not (is_split(self.config.partition) or self.config.client_column == MADE_CLIENTS)
+        return not (self.config.is_split or self.config.client_column == MADE_CLIENTS)

@@ -80,7 +80,7 @@ def client_rows(entries: Sequence[Entry], data_summary: DataSummary) -> pd.DataF
         parts = [own.get(name, own["risk"] * np.nan) for own in by_run]
         columns[name] = np.concatenate(parts)
     table = pd.DataFrame(columns)
-    if any(entry.plan.run.deal.partition == "natural" for entry in entries):
+    if any(entry.setting.config.has_named_clients for entry in entries):
         guesses = {name: 1 - info.commonest_share for name, info in data_summary.clients.items()}
         is_shown = (table["role"] == "unseen") | (not entries[0].plan.run.is_masked)
         table["guess_risk"] = table["client"].map(guesses).where(is_shown)

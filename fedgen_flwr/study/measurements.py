@@ -28,7 +28,7 @@ _HELD = (RowSet.HELD_OUT, RowSet.UNSEEN)
 def leaving_out(plan: Plan, setting: Setting, data: DataSummary) -> tuple[Measurement, ...]:
     """Return the measurement by which each site leaves itself out of a run, if it can."""
     config = setting.config
-    has_sites = config.partition == "natural" and config.client_column != MADE_CLIENTS
+    has_sites = config.has_named_clients and config.client_column != MADE_CLIENTS
     is_table = len(data.schema.shape) == 1
     is_one_fit = config.solver == "exact" and config.family.has_coefficients and is_table
     is_whole = not (config.has_fault or plan.sampled or plan.run.checkpoint or setting.left_out)
@@ -51,7 +51,7 @@ def measurements_of(
         return ()
     sets, held = (REPORTED, _HELD) if plan.unseen else (REPORTED[:2], _HELD[:1])
     guessed = RowSet.TRAINED if run.deal.trains_on_slice else RowSet.HELD_OUT
-    new_clients, is_named = held[1:], run.deal.partition == "natural"
+    new_clients, is_named = held[1:], config.has_named_clients
 
     found = [measuring(Risk, *sets, by_client=sets, tolerance=config.error_tolerance)]
     found.append(measuring(FurtherLosses, *sets))

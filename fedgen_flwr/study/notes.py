@@ -28,7 +28,7 @@ def opening_notes(planner: Planner, pending: Sequence[Entry]) -> Iterator[Note]:
     yield from _on_protection(planner)
     yield from _inputs_that_init_lacks(planner)
     yield from _shared_by_the_sweep(planner)
-    if any(config.partition == "natural" for config in configs):
+    if any(config.has_named_clients for config in configs):
         yield from planner.membership.notes()
     fitted = [setting for setting in planner.settings if setting.has_fitted_rounds]
     for R in sorted({setting.config.R for setting in fitted if setting.has_cell_rule}):

@@ -17,7 +17,7 @@ def mask_keys(settings: Sequence[Setting], data: DataSummary) -> tuple[tuple[str
     if not config.secure_sums:
         return ()
     if data.simulated:
-        names = data.clients if config.partition == "natural" else dealt_names(config.K)
+        names = data.clients if config.has_named_clients else dealt_names(config.K)
         return tuple((name, "") for name in names)
     sites = [site for site in data.descriptions if not site.unseen]
     if lacking := [site.site for site in sites if not site.mask_key]:

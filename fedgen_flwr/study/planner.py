@@ -156,20 +156,20 @@ class Planner:
 
     def _run(self, setting: Setting, trial: int) -> tuple[Run, Members]:
         """Draw a trial's clients, and return the run as a node sees it."""
-        config, named = setting.config, setting.deal.partition == "natural"
-        if is_split(config.partition):
+        config = setting.config
+        if config.is_split:
             sizes = self.class_counts(setting.deal, config.trials)[trial].sum(axis=1)
             members = split_members(config, sizes)
         else:
             members = self.membership.members(config, setting.left_out, trial, self._met)
-        if is_split(config.partition) or held_out.n_is_a_budget(config):
+        if config.is_split or config.n_is_a_budget:
             self.membership.check_rows(config, members, all_rows=setting.all_rows)
-        if named and (met := sorted(self._met.intersection(members.unseen))):
+        if config.has_named_clients and (met := sorted(self._met.intersection(members.unseen))):
             raise InputError(
                 f"init={config.init!r} was trained on rows of {listing(met, 4)}, so they cannot be "
                 "unseen. Lower unseen, or name clients that it never met with unseen-clients."
             )
-        task = self.tasks.of(config, members.clients if named else ())
+        task = self.tasks.of(config, members.clients if config.has_named_clients else ())
         # Every client's share of the test split is alike, so there the drawn ones speak for all.
         is_sampled = config.schedule == "epochs" and (config.per_round > 0 or setting.selects)
         may_go_undrawn = (is_sampled or config.has_fault) and config.population != "test"
@@ -178,7 +178,7 @@ class Planner:
             setting.training,
             setting.deal,
             trial,
-            rounds=config.R * config.passes,
+            rounds=config.total_rounds,
             by_size=config.weights == "size",
             counts_undrawn=may_go_undrawn,
             is_masked=config.secure_sums,

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from clients.protocol.algorithm import Algorithm
-from clients.protocol.data import NAMED_DATASETS
 from clients.protocol.messages import CACHE_SHARE
 from clients.protocol.model import SHARED_GRAM_ROWS
 from clients.protocol.plugins import overrides
@@ -122,7 +121,7 @@ def run_bytes(entry: Entry, cuts: int = 1) -> int:
     if not algorithm.trains:
         per_run += _BYTES_PER_PARAMETER * info.sums_size
     has_metrics = any(one.statistic.key == "metrics" for one in plan.run.measurements)
-    classes, is_own = plan.run.task.classes, entry.setting.config.dataset not in NAMED_DATASETS
-    if has_metrics and classes and is_own:
+    classes = plan.run.task.classes
+    if has_metrics and classes and entry.setting.config.has_own_data:
         per_run += _HISTOGRAM_BYTES * max(1, classes // 8)
     return per_run + per_client * (len(plan.clients) + len(plan.unseen))

@@ -191,7 +191,7 @@ def _over_clients(entry: Entry) -> Figures:
     """Return the figures that need each client's own risks."""
     plan, run, config = entry.plan, entry.progress, entry.setting.config
     own_rows_differ = config.partition != "iid" and config.population != "test"
-    has_spread = plan.unseen or config.partition == "natural"
+    has_spread = plan.unseen or config.has_named_clients
     if not (own_rows_differ or has_spread):
         return {}
     row: Figures = {}
