@@ -1,14 +1,19 @@
 """A run in its study: as it is planned, and once it has finished, with what it came to."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
 from clients.protocol.arrays import Array
 from clients.protocol.messages import ROWS
 from clients.protocol.run import RowSet
+from clients.protocol.statistic import Figures, Totals, totals_named
 from fedgen_flwr.certificates.about import About
+from fedgen_flwr.config.evaluation import trained_rows
+from fedgen_flwr.config.keys import Config
 from fedgen_flwr.config.setting import Setting
 from strategies.progress import RunProgress
 from strategies.schedule import Plan
@@ -37,6 +42,16 @@ class Entry:
     repeats: Sequence[RunProgress] = ()
 
     @property
+    def config(self) -> Config:
+        """The keys of its setting."""
+        return self.setting.config
+
+    @cached_property
+    def trained_rows(self) -> int:
+        """How many rows its clients step through in all."""
+        return trained_rows(self.config, self.plan.rows)
+
+    @property
     def stands_for_a_row(self) -> bool:
         """Whether runs.csv will have a row for it, or for the candidate picked in its place."""
         return not self.extra and (not self.candidates or self.candidates[0] == self.number)
@@ -49,6 +64,15 @@ class Entry:
         features = (training.gamma, training.seed) if by_features else ()
         layout = tuple(vars(self.setting.model.layout).values())
         return layout, self.plan.order, server, features
+
+    @property
+    def figures(self) -> Figures:
+        """The figures of the last model that was scored."""
+        return self.progress.history[-1]
+
+    def totals(self, name: str) -> Totals:
+        """Return that model's totals of the measurement with this name, if it has one."""
+        return totals_named(name, self.plan.run, self.progress.sums)
 
     def clients(self, rows: RowSet) -> Array:
         """Mark the clients that the risk on a set of rows is about."""
@@ -73,7 +97,7 @@ class Entry:
 
         A split by class leaves rows independent only given their labels, so it is for those labels.
         """
-        config, is_held_out = self.setting.config, rows == RowSet.HELD_OUT
+        config, is_held_out = self.config, rows == RowSet.HELD_OUT
         about = About(tolerance=config.error_tolerance)
         if config.population == "test":
             about = replace(about, rows="test split" if is_held_out else "training split")
@@ -81,3 +105,11 @@ class Entry:
         if by_class and about.rows != "test split":
             about = replace(about, class_mix="held-out" if is_held_out else "training")
         return about
+
+
+def grouped(entries: Iterable[Entry], key: Callable[[Entry], object]) -> list[list[Entry]]:
+    """Group the runs that have the same key, in the order in which they come."""
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[key(entry)].append(entry)
+    return list(groups.values())

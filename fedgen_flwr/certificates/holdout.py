@@ -34,11 +34,11 @@ class Holdout(Certificate):
         return not plan.run.checkpoint
 
     def judge(self, run: Entry) -> Verdicts:
-        config, history = run.setting.config, run.setting.history
+        config, history = run.config, run.setting.history
         if reason := history.spoils_held_out_rows():
             yield Withheld(self.name, reason)
             return
-        risk = run.progress.history[-1][f"population_{run.loss}"]
+        risk = run.figures[f"population_{run.loss}"]
         rows, weights = run.sizes(RowSet.HELD_OUT), run.weights(RowSet.HELD_OUT)
         if run.plan.run.pools_rows:
             # No client weighs more in the certified risk than in the pooled one, over this divisor.

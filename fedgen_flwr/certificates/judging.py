@@ -36,7 +36,7 @@ def certify(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the certificates of these numbered runs, and those withheld."""
     verdicts = {number: _verdicts(run) for number, run in runs.items()}
-    figures = {number: run.progress.history[-1] for number, run in runs.items()}
+    figures = {number: run.figures for number, run in runs.items()}
     return as_tables(verdicts, delta, figures, describe)
 
 
@@ -122,7 +122,7 @@ def shared_identifier(repeats: Repeats) -> str:
 
 
 def _obstacle_to_all(run: Entry) -> str:
-    config, history, repeats = run.setting.config, run.setting.history, run.setting.repeats
+    config, history, repeats = run.config, run.setting.history, run.setting.repeats
     if config.holds_nothing_out:
         return "held-out=0 leaves no rows that are new to the model"
     if config.follows_time:

@@ -49,7 +49,7 @@ class LinearPacBayes(Certificate):
             return
         # The noisy copy's empirical risks and rough bounds to choose by, [cuts, scales, shifts].
         empirical = total.sums["tails"] / run.weights(RowSet.TRAINED).sum()
-        budget = (complexity - math.log(run.setting.config.delta)) / samples[:, None]
+        budget = (complexity - math.log(run.config.delta)) / samples[:, None]
         bounds = invert_kl(empirical, budget[..., None], halvings=14)
         risk = run.about(RowSet.TRAINED)
         for name, divisors, about in (

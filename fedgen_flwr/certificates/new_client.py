@@ -25,7 +25,7 @@ class NewClient(Certificate):
         return bool(plan.unseen)
 
     def judge(self, run: Entry) -> Verdicts:
-        config, history = run.setting.config, run.setting.history
+        config, history = run.config, run.setting.history
         count, reason = len(run.plan.unseen), history.spoils_held_out_rows()
         if config.unseen in (0, "each"):
             reason = "the unseen clients were named, not drawn at random"

@@ -43,7 +43,7 @@ class NoisyUpdates(Certificate):
         return {"kl": noise["kl"], "log_ratio": noise["log_ratio"], "of_the_mean": of_the_mean}
 
     def judge(self, run: Entry) -> Verdicts:
-        if not run.setting.config.update_noise:
+        if not run.config.update_noise:
             return
         reason = _obstacle(run.setting)
         if run.progress.sends_more:
@@ -93,14 +93,14 @@ def _trajectory(run: Entry) -> Verdict:
     sees_more = run.setting.algorithm.needs_models or run.setting.algorithm.in_turn
     ratio = run.progress.tallies["log_ratio" if sees_more else "of_the_mean"]
     complexity = float(ratio) + math.log(2 * math.sqrt(samples))
-    evidence = Evidence("kl", run.progress.history[-1]["empirical_risk"], samples, complexity)
+    evidence = Evidence("kl", run.figures["empirical_risk"], samples, complexity)
     return Granted("pac-bayes-trajectory", evidence, run.about(RowSet.TRAINED))
 
 
 def _theorems(run: Entry) -> Verdicts:
-    config, n, K, R = run.setting.config, run.plan.rows[0], len(run.plan.clients), run.plan.R
+    config, n, K, R = run.config, run.plan.rows[0], len(run.plan.clients), run.plan.R
     complexity = float(run.progress.tallies["log_ratio"]) / (K * R) + math.log(2 * n / R) / 2
-    empirical = run.progress.history[-1]["empirical_risk"]
+    empirical = run.figures["empirical_risk"]
     evidence = Evidence("root", empirical, 2 * n / R - 1, complexity)
     yield Granted("pac-bayes-rounds", evidence, run.about(RowSet.TRAINED))
     if not config.clip:
@@ -117,7 +117,7 @@ def _theorems(run: Entry) -> Verdicts:
 
 def _mean_over_repeats(run: Entry) -> Verdict:
     """Theorem 3.1(i), with half of delta for it and a quarter for each of two estimates."""
-    config, plan, name = run.setting.config, run.plan, "pac-bayes-rounds-mean"
+    config, plan, name = run.config, run.plan, "pac-bayes-rounds-mean"
     if any(repeat.failure for repeat in run.repeats):
         return Withheld(name, "some repeats diverged")
     slack = math.log(4 / config.delta) / len(run.repeats)

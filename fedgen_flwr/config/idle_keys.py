@@ -1,12 +1,11 @@
 """Refusing a key that nothing would act on, since the user expects that something does."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from clients.learners.base import SGD_KEYS
 from clients.protocol.data import SYNTHETIC
 from clients.protocol.errors import InputError, Note, listing, warning
-from clients.protocol.messages import ModelInfo
 from fedgen_flwr.config.catalogue import KEYS, UNCHANGED
 from fedgen_flwr.config.keys import NO_FAULT, Config
 from fedgen_flwr.config.setting import Setting
@@ -63,18 +62,18 @@ def refuse_idle_keys(configs: Sequence[Config]) -> None:
             )
 
 
-def check_learner_keys(settings: Sequence[Setting], infos: Mapping[str, ModelInfo]) -> list[Note]:
+def check_learner_keys(settings: Sequence[Setting]) -> list[Note]:
     """Refuse a `chosen` key that no model honours, and warn where a user's model does not say."""
     doubtful: dict[str, set[str]] = defaultdict(set)
     for setting in settings:
-        config, info = setting.config, infos[setting.config.model]
+        config, info = setting.config, setting.model
         # A user's module declares nothing either, and its factory may read any key.
         if info.honours is None or (info.layout.tensors and ":" in config.model):
             doubtful[config.model] |= (setting.chosen & _LEARNER_KEYS).difference(
                 info.honours or ()
             )
     unused = _LEARNER_KEYS.difference(
-        *doubtful.values(), *(i.honours or () for i in infos.values())
+        *doubtful.values(), *(s.model.honours or () for s in settings)
     )
     for setting in settings:
         config = setting.config
@@ -93,8 +92,9 @@ def check_learner_keys(settings: Sequence[Setting], infos: Mapping[str, ModelInf
     ]
 
 
-def idle_keys(configs: Sequence[Config], infos: Mapping[str, ModelInfo]) -> frozenset[str]:
+def idle_keys(settings: Sequence[Setting]) -> frozenset[str]:
     """Return the keys that nothing is known to act on."""
-    idle = _LEARNER_KEYS.difference(*(info.honours or SGD_KEYS for info in infos.values()))
+    configs = [setting.config for setting in settings]
+    idle = _LEARNER_KEYS.difference(*(s.model.honours or SGD_KEYS for s in settings))
     exact = any(config.solver == "exact" for config in configs)
     return idle.union(_lacking(configs), SGD_ONLY if exact else ()) - {"passes"}

@@ -12,7 +12,7 @@ from clients.protocol.cells import FEWEST_PEOPLE
 from clients.protocol.messages import ROWS
 from clients.protocol.metric import CURVE, OfMetric, statistic_of
 from clients.protocol.run import RowSet
-from clients.protocol.statistic import Figures, totals_named, totals_of
+from clients.protocol.statistic import Figures, totals_of
 from fedgen_flwr.analysis.meanings import SOUND
 from fedgen_flwr.analysis.net_benefit import NET_BENEFIT, net_benefit
 from fedgen_flwr.certificates.entry import Entry
@@ -45,7 +45,7 @@ def client_columns(entry: Entry) -> Arrays:
             for name, values in run.by_client.get(one.key(rows), {}).items():
                 if name != CURVE:  # a client is in one of the held-out and the unseen set
                     columns[prefix + name] = np.fmax(columns.get(prefix + name, unknown), values)
-    totals = totals_named("risk", plan.run, run.sums)
+    totals = entry.totals("risk")
     for name, size in (("empirical_risk", "train_rows"), ("risk", "held_out_rows")):
         units = np.maximum(columns[size], 1)
         columns[f"{name}_se"] = standard_error_of_risk(columns[name], units, plan.run.task, totals)
@@ -54,15 +54,15 @@ def client_columns(entry: Entry) -> Arrays:
 
 def among_sound_clients(entry: Entry) -> Figures:
     """Return the population risk of the clients that are not faulty, if the key `fault` is set."""
-    plan, run = entry.plan, entry.progress
-    if entry.setting.config.fault == NO_FAULT:
+    plan = entry.plan
+    if entry.config.fault == NO_FAULT:
         return {}
     sound = np.flatnonzero(entry.clients(RowSet.HELD_OUT) & ~np.isin(plan.clients, plan.run.faulty))
     columns, figures = client_columns(entry), Figures()
     if len(sound) and columns["held_out_rows"][sound].all():
         shares = plan.weights[sound] / plan.weights[sound].sum()
         units = 1 / (shares**2 / columns["held_out_rows"][sound]).sum()
-        totals = totals_named("risk", plan.run, run.sums)
+        totals = entry.totals("risk")
         for name in (name for name in ("risk", "personal_risk") if name in columns):
             risk = float(shares @ columns[name][sound])
             error = standard_error_of_risk(risk, units, plan.run.task, totals)
@@ -80,7 +80,7 @@ def client_rows(entries: Sequence[Entry], data_summary: DataSummary) -> pd.DataF
         parts = [own.get(name, own["risk"] * np.nan) for own in by_run]
         columns[name] = np.concatenate(parts)
     table = pd.DataFrame(columns)
-    if any(entry.setting.config.has_named_clients for entry in entries):
+    if any(entry.config.has_named_clients for entry in entries):
         guesses = {name: 1 - info.commonest_share for name, info in data_summary.clients.items()}
         is_shown = (table["role"] == "unseen") | (not entries[0].plan.run.is_masked)
         table["guess_risk"] = table["client"].map(guesses).where(is_shown)
@@ -106,7 +106,7 @@ def _curves(entries: Sequence[Entry]) -> Iterator[tuple[int, str, str, bool, Arr
         if run.is_stopped or not run.sums:
             continue
         has_enough = run.by_client[ROWS][RowSet.HELD_OUT].sum() >= FEWEST_PEOPLE
-        scores = totals_named("auc", entry.plan.run, run.sums).get(RowSet.HELD_OUT)
+        scores = entry.totals("auc").get(RowSet.HELD_OUT)
         if scores and has_enough and "counts" in scores.sums and entry.setting.model.gives_log_odds:
             yield entry.number, NET_BENEFIT, "", False, net_benefit(scores.means["counts"])
         for one in entry.plan.run.measurements:

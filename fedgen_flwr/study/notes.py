@@ -116,8 +116,8 @@ def _on_objects(planner: Planner) -> Iterator[Note]:
             f"The results do not hold the Python objects {listing(names)}. To resume in another "
             "process, give them again."
         )
-    for entry in (entry for entry in planner.entries if entry.setting.config.model in names):
-        model, task = entry.setting.config.model, entry.plan.run.task
+    for entry in (entry for entry in planner.entries if entry.config.model in names):
+        model, task = entry.config.model, entry.plan.run.task
         if entry.setting.history.unknown:
             yield Note(
                 f"model={model} brings weights, so it counts as pretrained. For a certificate, "

@@ -82,7 +82,7 @@ class StackObserver:
 
     def _estimate_buffers(self, stack: Stack, due: list[int], ask: Ask) -> None:
         buffers = measuring(Buffers, RowSet.TRAINED, model="none")
-        configs = {at: self._entries[at].setting.config for at in due}
+        configs = {at: self._entries[at].config for at in due}
         wanted = {
             at: (buffers,)
             for at, config in configs.items()

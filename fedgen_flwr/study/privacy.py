@@ -32,7 +32,7 @@ def _steps_of_a_row(plan: Plan) -> Array:
 
 def privacy_of(entry: Entry) -> Privacy | None:
     """Return the ε of a run's model. It counts all runs on the same rows that have shaped it."""
-    config, history = entry.setting.config, entry.setting.history
+    config, history = entry.config, entry.setting.history
     is_tuned = entry.setting.candidates > 1  # by validation rows, which have no noise
     if not config.is_private or history.mu == math.inf or is_tuned:
         return None

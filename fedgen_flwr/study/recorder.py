@@ -14,7 +14,6 @@ from clients.protocol.statistic import Limits
 from fedgen_flwr.adapter import algorithm_of
 from fedgen_flwr.analysis.meanings import USUAL
 from fedgen_flwr.certificates.entry import Entry
-from fedgen_flwr.config.evaluation import trained_rows
 from fedgen_flwr.config.idle_keys import check_learner_keys, idle_keys, refuse_idle_keys
 from fedgen_flwr.config.resolve import resolved_keys
 from fedgen_flwr.config.specs import data_spec
@@ -184,7 +183,6 @@ class RecordedStudy(Recording):
 
     def _stack(self, entries: Sequence[Entry]) -> Stack:
         self._entries, layout = entries, entries[0].setting.model.layout
-        self._trained_rows = [trained_rows(e.setting.config, e.plan.rows) for e in entries]
         least = max(self._planner.data.min_count, FEWEST_PEOPLE)
         self.observer = StackObserver(entries, least, self._declare)
         return Stack(self._planner.setup, [entry.plan for entry in entries], layout, algorithm_of)
@@ -216,9 +214,8 @@ class RecordedStudy(Recording):
     def _begin(self, planner: Planner, federation: Federation, pending: list[Entry]) -> None:
         """Make the last check. After it the folder is kept, whatever happens."""
         settings, configs = planner.settings, [setting.config for setting in planner.settings]
-        infos = {setting.config.model: setting.model for setting in settings}
-        doubts = check_learner_keys(settings, infos)
-        keys = resolved_keys(self._keys, settings, idle_keys(configs, infos))
+        doubts = check_learner_keys(settings)
+        keys = resolved_keys(self._keys, settings, idle_keys(settings))
         varying = [
             k for k in keys.given if k not in keys.swept and len({c[k] for c in configs}) > 1
         ]
@@ -229,7 +226,7 @@ class RecordedStudy(Recording):
             "status": "running",
             "error": "",
             "headline": None,
-            "device": ", ".join(sorted({info.device for info in infos.values()})),
+            "device": ", ".join(sorted({s.model.device for s in settings})),
             "trainer": ", ".join(sorted({s.model.trainer for s in settings} - {""})),
             "fingerprint": planner.fingerprints,
             "classes": list(planner.data.schema.classes),
@@ -260,14 +257,14 @@ class RecordedStudy(Recording):
         self._begun = True
         for note in [*opening_notes(planner, pending), *doubts]:
             self.tell(note)
-        self._work_total = sum(trained_rows(e.setting.config, e.plan.rows) for e in pending)
+        self._work_total = sum(e.trained_rows for e in pending)
         self.folder.write_summary(self._summary, with_copy=True)
 
     def _work(self, first: int, last: int) -> float:
         """Return the rows stepped through in these rounds of the current stack."""
         return sum(
-            rows * max(min(last, entry.plan.run.rounds) - first + 1, 0) / entry.plan.run.rounds
-            for entry, rows in zip(self._entries, self._trained_rows, strict=True)
+            e.trained_rows * max(min(last, e.plan.run.rounds) - first + 1, 0) / e.plan.run.rounds
+            for e in self._entries
         )
 
     def on_round(self, stack: Stack) -> None:

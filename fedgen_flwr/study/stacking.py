@@ -1,6 +1,5 @@
 """Grouping a study's runs into stacks that fit in memory, and what they will take."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -8,8 +7,7 @@ from clients.protocol.algorithm import Algorithm
 from clients.protocol.messages import CACHE_SHARE
 from clients.protocol.model import SHARED_GRAM_ROWS
 from clients.protocol.plugins import overrides
-from fedgen_flwr.certificates.entry import Entry
-from fedgen_flwr.config.evaluation import trained_rows
+from fedgen_flwr.certificates.entry import Entry, grouped
 
 _SECONDS_PER_CLIENT = 1.5e-4
 """About what a job or a client's evaluation costs beside its arithmetic."""
@@ -29,13 +27,11 @@ _BYTES_PER_SENT_STATE_VALUE = 24
 
 def cut_into_stacks(entries: Sequence[Entry], *, simulated: bool) -> Iterator[list[Entry]]:
     """Group runs that can be trained together, within the budget."""
-    kinds: dict[object, list[Entry]] = defaultdict(list)
-    for entry in entries:
-        # A simulation keeps runs with different features apart, so that its cache holds.
-        kinds[entry.kind(by_features=simulated)].append(entry)
+    # A simulation keeps runs with different features apart, so that its cache holds.
+    kinds = grouped(entries, lambda entry: entry.kind(by_features=simulated))
     cuts = len({entry.plan.R for entry in entries})
-    for alike in (part for kind in kinds.values() for part in _by_scaling(kind, simulated)):
-        budget = alike[0].setting.config.memory * 1e9 * (1 - CACHE_SHARE)
+    for alike in (part for kind in kinds for part in _by_scaling(kind, simulated)):
+        budget = alike[0].config.memory * 1e9 * (1 - CACHE_SHARE)
         stack: list[Entry] = []
         used = 0
         for together in inseparable(alike):
@@ -54,21 +50,19 @@ def _by_scaling(entries: list[Entry], simulated: bool) -> list[list[Entry]]:
     Each choice of training clients, as under `unseen=each`, has its own scaling. In one stack,
     their features would be computed anew in every round.
     """
-    by_task: dict[object, list[Entry]] = defaultdict(list)
-    for entry in entries:
-        by_task[entry.plan.run.task].append(entry)
+    by_task = grouped(entries, lambda entry: entry.plan.run.task)
     room, each = _cache_bytes(entries[0]), entries[0].setting.model.feature_bytes
     # Candidates that are compared must stay in one stack, even if they differ in class-weight.
     splits_candidates = any(
         len({e.plan.run.task for e in runs}) > 1 for runs in inseparable(entries)
     )
     if simulated and each <= room < each * len(by_task) and not splits_candidates:
-        return list(by_task.values())
+        return by_task
     return [entries]
 
 
 def _cache_bytes(entry: Entry) -> float:
-    return entry.setting.config.memory * 1e9 * CACHE_SHARE
+    return entry.config.memory * 1e9 * CACHE_SHARE
 
 
 def expected_seconds(entries: Sequence[Entry]) -> float:
@@ -78,16 +72,16 @@ def expected_seconds(entries: Sequence[Entry]) -> float:
         plan, info = entry.plan, entry.setting.model
         if not info.speed:
             continue
-        share = len(plan.clients) / entry.setting.config.K
+        share = len(plan.clients) / entry.config.K
         scorings = share * (len(plan.evaluate_at) + 1)
-        seconds += trained_rows(entry.setting.config, plan.rows) / info.speed.rows_per_second
+        seconds += entry.trained_rows / info.speed.rows_per_second
         seconds += scorings * info.speed.scoring
         if not info.wants_gram:  # with Gram matrices, jobs stay packed and cost next to nothing
             drawn = plan.per_round or len(plan.clients)
             jobs = plan.run.rounds * drawn
             seconds += _SECONDS_PER_CLIENT * (jobs + scorings * len(plan.clients))
         if info.feature_bytes > _cache_bytes(entry):  # they are computed whenever they are used
-            passes = plan.run.rounds if plan.all_rows else entry.setting.config.passes
+            passes = plan.run.rounds if plan.all_rows else entry.config.passes
             seconds += (scorings + share * passes) * info.speed.encoding
         else:
             encodings[plan.run.task, entry.kind(by_features=True)] = info.speed.encoding
@@ -122,6 +116,6 @@ def run_bytes(entry: Entry, cuts: int = 1) -> int:
         per_run += _BYTES_PER_PARAMETER * info.sums_size
     has_metrics = any(one.statistic.key == "metrics" for one in plan.run.measurements)
     classes = plan.run.task.classes
-    if has_metrics and classes and entry.setting.config.has_own_data:
+    if has_metrics and classes and entry.config.has_own_data:
         per_run += _HISTOGRAM_BYTES * max(1, classes // 8)
     return per_run + per_client * (len(plan.clients) + len(plan.unseen))

@@ -14,7 +14,7 @@ from clients.protocol.data import SYNTHETIC
 from clients.protocol.messages import ROWS, Setup
 from clients.protocol.run import RowSet, TrainedRows
 from clients.protocol.standard_errors import error_of_a_share
-from clients.protocol.statistic import Figures, Totals, totals_named
+from clients.protocol.statistic import Figures
 from fedgen_flwr.analysis import risks
 from fedgen_flwr.certificates.entry import Entry
 from fedgen_flwr.certificates.judging import certify
@@ -33,7 +33,6 @@ from fedgen_flwr.study.observer import StackObserver
 from fedgen_flwr.study.privacy import privacy_of
 from strategies.data_summary import DataSummary
 from strategies.progress import RunProgress
-from strategies.schedule import Plan
 from strategies.stack import Stack
 
 RISKS = ("empirical_risk", "population_risk", "generalization_error")
@@ -43,7 +42,7 @@ def to_part(
     entries: Sequence[Entry], stack: Stack, data_summary: DataSummary, observer: StackObserver
 ) -> Part:
     """Return the tables, models and model cards of a finished stack."""
-    runs, config = stack.progress.runs, entries[0].setting.config
+    runs, config = stack.progress.runs, entries[0].config
     entries = [
         replace(
             entry,
@@ -124,7 +123,7 @@ def latest_rounds(
 
 def _candidate_row(entry: Entry) -> dict[str, Any]:
     run = entry.progress
-    last = {} if run.failure else run.history[-1]
+    last = {} if run.failure else entry.figures
     return {
         "run": entry.number,
         "baseline": entry.extra,
@@ -143,7 +142,7 @@ def _status(run: RunProgress, otherwise: str) -> str:
 def keys_of_run(entry: Entry) -> dict[str, Any]:
     """Return what tells a run from the others: its swept keys, its trial and its number."""
     run = entry.plan.run
-    repeat = {"repeat": run.repeat} if entry.setting.config.repeats > 1 else {}
+    repeat = {"repeat": run.repeat} if entry.config.repeats > 1 else {}
     return {**entry.setting.labels, "trial": run.trial, **repeat, "run": entry.number}
 
 
@@ -151,13 +150,13 @@ def _run_row(entry: Entry, observer: StackObserver) -> dict[str, Any]:
     plan, run = entry.plan, entry.progress
     row: dict[str, Any] = {"run": entry.number, **dict.fromkeys(RISKS, np.nan)}
     if run.history and not run.failure:
-        sizes, totals = run.by_client[ROWS], totals_named("risk", plan.run, run.sums)
-        row |= {name: value for name, value in run.history[-1].items() if name != "round"}
+        sizes = run.by_client[ROWS]
+        row |= {name: value for name, value in entry.figures.items() if name != "round"}
         row["train_rows"] = int(sizes[RowSet.TRAINED].sum())
-        row["held_out_rows"] = int(sizes[RowSet.HELD_OUT][_population(plan, run) > 0].sum())
-        row |= _fixed_rows(entry, totals) | drift_risks.of_run(run.history)
+        row["held_out_rows"] = int(sizes[RowSet.HELD_OUT][_population(entry) > 0].sum())
+        row |= _fixed_rows(entry) | drift_risks.of_run(run.history)
         if (threshold := _threshold(entry)) is not None:
-            row |= risks.at_threshold(totals_named("auc", plan.run, run.sums), threshold)
+            row |= risks.at_threshold(entry.totals("auc"), threshold)
         if plan.run.checkpoint:
             row |= {"checkpoint_round": plan.run.checkpoint, "bytes_sent": run.bytes_sent}
         if not plan.run.is_masked:
@@ -173,15 +172,13 @@ def _run_row(entry: Entry, observer: StackObserver) -> dict[str, Any]:
 
 
 def _threshold(entry: Entry) -> float | None:
-    totals = totals_named("auc", entry.plan.run, entry.progress.sums)
-    return risks.threshold_for(
-        totals, entry.progress.given, entry.setting.config.target_sensitivity
-    )
+    totals = entry.totals("auc")
+    return risks.threshold_for(totals, entry.progress.given, entry.config.target_sensitivity)
 
 
-def _population(plan: Plan, run: RunProgress) -> Array:
+def _population(entry: Entry) -> Array:
     """Return each client's size in the population risk; 0 if it has no part in it."""
-    sizes = run.by_client[ROWS]
+    plan, sizes = entry.plan, entry.progress.by_client[ROWS]
     planned = np.array(plan.rows + (0,) * len(plan.unseen))
     counted = planned if plan.run.counts_undrawn else sizes[RowSet.TRAINED]
     return np.where(sizes[RowSet.HELD_OUT], counted, 0)
@@ -189,14 +186,14 @@ def _population(plan: Plan, run: RunProgress) -> Array:
 
 def _over_clients(entry: Entry) -> Figures:
     """Return the figures that need each client's own risks."""
-    plan, run, config = entry.plan, entry.progress, entry.setting.config
+    plan, run, config = entry.plan, entry.progress, entry.config
     own_rows_differ = config.partition != "iid" and config.population != "test"
     has_spread = plan.unseen or config.has_named_clients
     if not (own_rows_differ or has_spread):
         return {}
     row: Figures = {}
     columns = client_columns(entry)
-    sizes = run.by_client[ROWS] | {RowSet.HELD_OUT: _population(plan, run)}
+    sizes = run.by_client[ROWS] | {RowSet.HELD_OUT: _population(entry)}
     if has_spread:
         own = dict.fromkeys(sizes, columns["risk"]) | {RowSet.TRAINED: columns["empirical_risk"]}
         row |= risks.spread_over_clients({rows: (own[rows], sizes[rows]) for rows in sizes})
@@ -211,9 +208,9 @@ def _over_clients(entry: Entry) -> Figures:
     return row
 
 
-def _fixed_rows(entry: Entry, totals: Totals) -> dict[str, float]:
+def _fixed_rows(entry: Entry) -> dict[str, float]:
     """Where every trial scores the same rows, return how many they are worth."""
-    config = entry.setting.config
+    config, totals = entry.config, entry.totals("risk")
     is_fixed = {
         "population": config.population == "test"
         or (config.time_column and config.dataset != SYNTHETIC),

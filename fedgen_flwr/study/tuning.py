@@ -5,13 +5,12 @@ results are read, in `results/picks.py`.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from clients.protocol.data import split_names
 from clients.protocol.errors import InputError, listing
-from fedgen_flwr.certificates.entry import Entry
+from fedgen_flwr.certificates.entry import Entry, grouped
 from fedgen_flwr.config.catalogue import KEYS
 from fedgen_flwr.config.setting import Setting
 from fedgen_flwr.config.sweeps import Keys, canonical
@@ -58,11 +57,11 @@ def untuned(setting: Setting, tuned: Sequence[str]) -> tuple[object, ...]:
 
 def as_candidates(entries: Sequence[Entry], tuned: Sequence[str]) -> Iterator[Entry]:
     """Tell each run its rivals. A baseline is tuned like any other run, among its own kind."""
-    places: dict[object, list[Entry]] = defaultdict(list)
-    for entry in entries:
-        who = entry.plan.run.trial, entry.extra, entry.plan.clients
-        places[untuned(entry.setting, tuned), who].append(entry)
-    for rivals in places.values():
+
+    def place(entry: Entry) -> object:
+        return untuned(entry.setting, tuned), entry.plan.run.trial, entry.extra, entry.plan.clients
+
+    for rivals in grouped(entries, place):
         numbers = tuple(entry.number for entry in rivals)
         for group in _comparable(rivals):
             own = tuple(entry.number for entry in group)
@@ -77,11 +76,12 @@ def _comparable(rivals: Sequence[Entry]) -> Iterator[list[Entry]]:
 
     Those that widen a grid come after the others have ended, so they race among themselves.
     """
-    alike: dict[object, list[Entry]] = defaultdict(list)
-    for entry in rivals:
-        rounds = entry.plan.R, entry.plan.run.rounds
-        alike[entry.kind(by_features=True), rounds, entry.setting.stage].append(entry)
-    for entries in alike.values():
+
+    def pace(entry: Entry) -> object:
+        plan = entry.plan
+        return entry.kind(by_features=True), plan.R, plan.run.rounds, entry.setting.stage
+
+    for entries in grouped(rivals, pace):
         count = math.ceil(len(entries) / _LARGEST_GROUP)
         yield from (entries[first::count] for first in range(count))
 

@@ -29,7 +29,7 @@ def allow_for_new_rivals(folder: Folder, entries: Sequence[Entry]) -> None:
             continue
         tables = part.tables | {"candidates": stored.assign(candidates=counts)}
         if "certificates" in tables:
-            delta = entries[0].setting.config.delta
+            delta = entries[0].config.delta
             tables["certificates"] = _widened(tables["certificates"], growth, tables["runs"], delta)
         cards = (
             replace(card, picked_from=round(card.picked_from * growth[number]))
