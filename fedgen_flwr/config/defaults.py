@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from clients.learners.family import DataFacts
+from clients.learners.family import DataFacts, PrivateSteps, rounded
+from clients.protocol.accounting import delta_for, mu_for
 from clients.protocol.arrays import Array
 from clients.protocol.data import DataSpec
 from clients.protocol.model import Training
 from clients.protocol.run import Partition
 from fedgen_flwr.config.catalogue import Value
-from fedgen_flwr.config.keys import USUAL_ROUNDS, Config
+from fedgen_flwr.config.keys import USUAL_HELD_OUT, USUAL_ROUNDS, Config
 from fedgen_flwr.config.membership import Membership
-from fedgen_flwr.config.private_defaults import private_default
 from strategies.data_summary import DataSummary
 
 _MOST_BASELINE_CLIENTS = 20
@@ -76,10 +76,55 @@ def _of_family(key: str, config: Config, facts: Facts) -> Value:
     family, form = config.family, facts.form(config)
     if config.is_private:
         steps = family.private_steps(config, form)
-        if (value := private_default(key, config, steps, facts.data)) is not None:
+        if (value := _private_default(key, config, steps, facts.data)) is not None:
             return value
     usual = {**FALLBACKS, "gamma": 1 / math.prod(form.shape), **family.defaults}
     return family.defaults_for(config, form).get(key, usual[key])
+
+
+def _private_default(
+    key: str, config: Config, steps: PrivateSteps, data: DataSummary
+) -> Value | None:
+    """Return a key's default, or None if `epsilon` does not change it.
+
+    It follows from public facts: the counts of rows, and the keys above it in the table.
+    """
+    K = max(config.K, 1)  # a setting that has no client is refused later
+    drawn = config.per_round or K
+    owners = len(data.clients) if config.has_named_clients else 0
+    n = max(config.n or (1 - USUAL_HELD_OUT) * data.rows / (owners or K), 1)
+    # The rows of a client's round, and in how many rounds a row trains.
+    shard, visits = n * K / drawn / config.R, config.passes
+    if config.schedule == "epochs":
+        shard, visits = n, math.ceil(config.R * drawn / K)
+
+    def noise_per_step_size(batch_size: int, clip: float, anneal: float) -> float:
+        """Return the deviation that the noise adds to each final parameter, at lr=1."""
+        batches = math.ceil(shard / batch_size)
+        count = config.total_rounds * config.epochs * batches
+        mu = mu_for(config.epsilon, delta_for(round(K * n)))
+        multiplier = math.sqrt(config.epochs * visits) / mu
+        in_a_step = clip * multiplier / (shard / batches) / math.sqrt(drawn)
+        mean_square = 1 if anneal == 1 else (anneal**2 - 1) / (2 * math.log(anneal))
+        return in_a_step * math.sqrt(count * mean_square) / (1 - config.momentum)
+
+    if key == "batch-size":
+        # The whole shard, since sampling earns no credit; or less, to take more steps. That costs
+        # no privacy, but in B batches the final model has B^1.5 times the noise.
+        whole = config.n or data.rows
+        noise = steps.most_lr * noise_per_step_size(whole, steps.clip, steps.anneal)
+        batches = min(math.floor((steps.noise / noise) ** (2 / 3)), steps.most_batches)
+        return math.ceil(shard / batches) if batches > 1 else whole
+    if key == "lr":
+        noise = noise_per_step_size(config.batch_size, config.row_clip, config.anneal)
+        return rounded(min(steps.noise / noise, steps.most_lr))
+    others: dict[str, Value] = {
+        "solver": "sgd",
+        "epochs": math.ceil(steps.steps / visits),
+        "anneal": steps.anneal,
+        "row-clip": rounded(steps.clip),
+    }
+    return others.get(key)
 
 
 def _lr(config: Config, facts: Facts) -> Value:

@@ -35,7 +35,7 @@ from fedgen_flwr.config.specs import data_spec
 from fedgen_flwr.config.sweeps import Keys, refuse_if_large
 from fedgen_flwr.statistics import measuring, without_model
 from fedgen_flwr.statistics.class_sizes import ClassSizes
-from fedgen_flwr.study import baselines, growth, parties, privacy, tuning
+from fedgen_flwr.study import baselines, parties, privacy, resuming, tuning
 from fedgen_flwr.study.first_model import FirstModel
 from fedgen_flwr.study.fitted_task import Tasks
 from fedgen_flwr.study.measurements import leaving_out, measurements_of
@@ -104,7 +104,7 @@ class Planner:
         self._met = first.clients_met(self.setup, self.data.clients)
         self.tasks = Tasks(federation, self.setup, first.card, configs)
         self._refuse_many_runs()
-        self.settings, order = growth.in_stages([*map(settings_of, earlier), self.settings])
+        self.settings, order = resuming.in_stages([*map(settings_of, earlier), self.settings])
         self.settings = self._inspected(timed=timed)
         self.entries = list(self._entries(order))
         privacy.require_budgets(self.entries, self.data)

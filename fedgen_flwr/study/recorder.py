@@ -29,14 +29,12 @@ from fedgen_flwr.study import in_memory, parties, patients, tuning
 from fedgen_flwr.study.notes import opening_notes
 from fedgen_flwr.study.observer import StackObserver
 from fedgen_flwr.study.planner import Planner
-from fedgen_flwr.study.recording import Recording
+from fedgen_flwr.study.recording import Recording, TensorBoardLog
 from fedgen_flwr.study.reporter import reporting
 from fedgen_flwr.study.results import Results
 from fedgen_flwr.study.resuming import keys_to_resume, keys_to_run_anew, require_same_data
 from fedgen_flwr.study.stacking import cut_into_stacks
 from fedgen_flwr.study.tables import keys_of_run, labels_of, latest_rounds, to_part
-from fedgen_flwr.study.tensorboard import TensorBoardLog
-from fedgen_flwr.study.widening import allow_for_new_rivals
 from strategies.data_summary import DataSummary
 from strategies.federation import Federation, Timeouts
 from strategies.stack import Stack
@@ -252,7 +250,7 @@ class RecordedStudy(Recording):
         if len(self._stages) > 1:
             self.folder.write_labels(labels_of(planner.in_sweep_order()))
             if planner.tuned:
-                allow_for_new_rivals(self.folder, planner.entries)
+                tuning.allow_for_new_rivals(self.folder, planner.entries)
         self.folder.write_config(keys)
         self._begun = True
         for note in [*opening_notes(planner, pending), *doubts]:
