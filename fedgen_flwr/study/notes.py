@@ -111,12 +111,7 @@ def _on_plugins(planner: Planner) -> Iterator[Note]:
 
 
 def _on_objects(planner: Planner) -> Iterator[Note]:
-    if names := [name for name in planner.keys.references() if name.startswith(OBJECT)]:
-        yield Note(
-            f"The results do not hold the Python objects {listing(names)}. To resume in another "
-            "process, give them again."
-        )
-    for entry in (entry for entry in planner.entries if entry.config.model in names):
+    for entry in (entry for entry in planner.entries if entry.config.model.startswith(OBJECT)):
         model, task = entry.config.model, entry.plan.run.task
         if entry.setting.history.unknown:
             yield Note(

@@ -24,7 +24,6 @@ from strategies.stack import Stack
 
 _FROM_OTHER_ROWS = ("holdout", "new-client-mean", "new-client-quantile")
 """The bounds whose rows play no part in the pick."""
-
 _FINALISTS = 2
 _EARLIEST_ROUND = 3
 _LARGEST_GROUP = 16
