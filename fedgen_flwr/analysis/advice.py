@@ -11,7 +11,7 @@ from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError
 from clients.protocol.model import CLASSES
 from fedgen_flwr.analysis.intervals import paired_floor, t_quantile
-from fedgen_flwr.analysis.statistics import Sweep, label, megabytes
+from fedgen_flwr.analysis.statistics import Labels, Sweep, label, megabytes
 from fedgen_flwr.analysis.stored_study import StoredStudy
 
 ROUND_KEYS = ("R", "passes")
@@ -36,8 +36,8 @@ class FewestRounds:
         unstable: How many values were not considered, because some of their runs diverged.
     """
 
-    setting: dict[str, Any]
-    choice: dict[str, int]
+    setting: Labels
+    choice: Labels
     decided: bool
     tolerance: float
     population_risk: float
@@ -45,7 +45,7 @@ class FewestRounds:
     megabytes_saved: float
     trials: int
     trials_needed: int | None
-    most_rounds: dict[str, int]
+    most_rounds: Labels
     is_priced: bool
     unstable: int
 
@@ -122,7 +122,7 @@ def _first_good_enough(
     """Choose among the values of `keys`. `prices` are those of a round and of a megabyte."""
     for setting, group in sweep.holding_all_but(*keys):
         tried = sorted(group.split(keys), key=lambda pair: pair[1].runs[ordered_by].iloc[0])
-        stable = [pair for pair in tried if pair[1].runs["population_risk"].notna().all()]
+        stable = [pair for pair in tried if not pair[1].diverged]
         if not stable or len(tried) < 2:
             continue
         choices, candidates = zip(*stable, strict=True)
@@ -157,7 +157,7 @@ def picked_values(results: StoredStudy) -> Iterator[dict[str, Any]]:
 
     `edge` is 'lowest' or 'highest' if most picks lie at that end, and a value beyond it exists.
     """
-    for labels, setting in results.sweep.split(results.sweep.keys):
+    for labels, setting in results.sweep.settings:
         for key in results.tuned:
             counts = setting.runs[key].value_counts().sort_index()
             if len(counts):  # or else it is another plug-in's key

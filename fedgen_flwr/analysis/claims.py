@@ -12,7 +12,7 @@ import pandas as pd
 
 from fedgen_flwr.analysis.advice import fewest_rounds
 from fedgen_flwr.analysis.methods import baselines_by_kind
-from fedgen_flwr.analysis.statistics import Sweep
+from fedgen_flwr.analysis.statistics import Labelled, Labels, Sweep
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.certificates.evidence import values
 from fedgen_flwr.results.summary import Records
@@ -47,7 +47,7 @@ class ChosenSetting:
     """The saved model's setting: its swept keys' values, and its runs as a `sweep`."""
 
     study: StoredStudy
-    labels: dict[str, Any]
+    labels: Labels
     sweep: Sweep
 
     def rows_in(self, table: pd.DataFrame) -> pd.DataFrame:
@@ -67,20 +67,18 @@ class ChosenSetting:
 
 def chosen_setting(results: StoredStudy) -> ChosenSetting:
     """Return the advised rounds, under the other keys' values with the lowest population risk."""
-    sweep = results.sweep
-    settings = [ChosenSetting(results, *pair) for pair in sweep.split(sweep.keys)]
-    settings = [one for one in settings if one.sweep.runs["population_risk"].count()]
+    settings = [(labels, runs) for labels, runs in results.sweep.settings if len(runs.finished)]
     fixed = problem_keys(results)
-    problem = {key: value for key, value in settings[0].labels.items() if key in fixed}
-    settings = [one for one in settings if problem.items() <= one.labels.items()]
-    advised = [found.setting | found.choice for found in fewest_rounds(sweep)]
+    problem = {key: value for key, value in settings[0][0].items() if key in fixed}
+    rivals = [(labels, runs) for labels, runs in settings if problem.items() <= labels.items()]
+    advised = [found.setting | found.choice for found in fewest_rounds(results.sweep)]
 
-    def demerit(setting: ChosenSetting) -> tuple[bool, int, float]:
-        risks = setting.sweep.runs["population_risk"]
+    def demerit(setting: Labelled) -> tuple[bool, int, float]:
+        labels, sweep = setting
         # The runs that survive a divergence look too good.
-        return setting.labels not in advised, risks.isna().sum(), risks.mean()
+        return labels not in advised, sweep.diverged, sweep.runs["population_risk"].mean()
 
-    return min(settings, key=demerit)
+    return ChosenSetting(results, *min(rivals, key=demerit))
 
 
 def problem_keys(results: StoredStudy) -> list[str]:

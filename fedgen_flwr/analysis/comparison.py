@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +13,7 @@ from scipy import special
 from clients.protocol.errors import InputError, listing
 from fedgen_flwr.analysis.intervals import Estimate, as_columns
 from fedgen_flwr.analysis.methods import COMPARED
-from fedgen_flwr.analysis.statistics import Sweep, label
+from fedgen_flwr.analysis.statistics import Labelled, Labels, Sweep, label
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.results.migrate import recognising
 
@@ -43,7 +42,7 @@ def side_by_side(studies: Sequence[StoredStudy]) -> pd.DataFrame:
         # Their gaps are taken at different mixes of classes.
         figures = [f for f in figures if f != "generalization_error"]
     for study, name, keys, sweep in groups:
-        for labels, setting in sweep.split(sweep.keys):
+        for labels, setting in sweep.settings:
             estimates = {figure: setting.estimate(figure) for figure in figures}
             versus = paired = None
             if study is not first:
@@ -73,7 +72,7 @@ def side_by_side(studies: Sequence[StoredStudy]) -> pd.DataFrame:
 
 def _pooled(
     studies: Sequence[StoredStudy],
-) -> Iterator[tuple[StoredStudy, str, dict[str, Any], Sweep]]:
+) -> Iterator[tuple[StoredStudy, str, Labels, Sweep]]:
     """Yield each study with its name, the keys of an app's run config that vary, and its runs.
 
     The runs of an app that differ only in their seed are the trials of one study, their first.
@@ -103,15 +102,14 @@ def _pooled(
         yield first, listing(s.path.name for s in (first, *more)), keys, sweep
 
 
-def _counterpart(sweep: Sweep, labels: dict[str, Any]) -> tuple[dict[str, Any], Sweep]:
+def _counterpart(sweep: Sweep, labels: Labels) -> Labelled:
     """Return the first setting among those that share the most of these swept values."""
-    return max(sweep.split(sweep.keys), key=lambda pair: len(pair[0].items() & labels.items()))
+    return max(sweep.settings, key=lambda pair: len(pair[0].items() & labels.items()))
 
 
 def _have_same_rows(study: StoredStudy, runs: Sweep, other: StoredStudy, its_runs: Sweep) -> bool:
     """Compare how one trial's rows were dealt. The same keys deal every other trial's."""
-    ours, theirs = (s.runs.dropna(subset="population_risk") for s in (runs, its_runs))
-    shared = ours.merge(theirs, on="trial")
+    shared = runs.finished.merge(its_runs.finished, on="trial")
     if shared.empty or study.foreign or other.foreign:
         return False
     cards = study.card(shared["run_x"].iloc[0]), other.card(shared["run_y"].iloc[0])

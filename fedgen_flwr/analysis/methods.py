@@ -1,7 +1,7 @@
 """Which method is best, and is the difference real? One table, as a paper would print it."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ from clients.protocol.errors import InputError
 from clients.protocol.run import REPORTED, RowSet
 from fedgen_flwr.analysis.intervals import Estimate, as_columns, typical_error
 from fedgen_flwr.analysis.meanings import SOME_CLIENTS, TO_NEW_CLIENTS
-from fedgen_flwr.analysis.statistics import Sweep, in_setting, megabytes
+from fedgen_flwr.analysis.statistics import Labels, Sweep, in_setting, megabytes
 
 METHOD_KEYS = ("strategy", "model", "local")
 COMPARED = ("population_risk", "generalization_error", "unseen_risk")
@@ -19,7 +19,7 @@ COMPARED = ("population_risk", "generalization_error", "unseen_risk")
 class Method(NamedTuple):
     """A setting, and its paired differences from the first method under the same other keys."""
 
-    labels: dict[str, Any]
+    labels: Labels
     runs: Sweep
     differences: dict[str, Estimate]
 
@@ -55,7 +55,7 @@ def method_key(sweep: Sweep) -> str | None:
     return next((key for key in METHOD_KEYS if key in sweep.keys), None)
 
 
-def baselines_by_kind(table: pd.DataFrame, labels: dict[str, Any]) -> dict[str, pd.DataFrame]:
+def baselines_by_kind(table: pd.DataFrame, labels: Labels) -> dict[str, pd.DataFrame]:
     """Return one setting's rows of a table of baselines, for 'alone' and for 'pooled'."""
     return dict(list(in_setting(table, labels).groupby("baseline"))) if len(table) else {}
 
@@ -65,10 +65,11 @@ def compare_methods(sweep: Sweep) -> list[Method]:
     if not (key := method_key(sweep)):
         return []
     sweep = as_served(sweep)
-    pairs: dict[object, tuple[dict[str, Any], Sweep, Sweep | None]] = {}
+    pairs: dict[object, tuple[Labels, Sweep, Sweep | None]] = {}
     for _, group in sweep.holding_all_but(key):
-        first, *others = (runs for _, runs in group.split([key]))
-        for runs, versus in [(first, None), *((other, first) for other in others)]:
+        methods = list(group.by(key).values())
+        for runs in methods:
+            versus = None if runs is methods[0] else methods[0]
             labels = {name: runs.value_of(name) for name in sweep.keys}
             pairs.setdefault(tuple(labels.values()), (labels, runs, versus))
     figures = [figure for figure in COMPARED if figure in sweep.figures]
@@ -89,7 +90,7 @@ def rounds_to(sweep: Sweep, rounds: pd.DataFrame, target: float) -> pd.DataFrame
     rounds = as_served(replace(sweep, runs=rounds)).runs
     first = rounds[rounds["population_risk"] <= target].drop_duplicates("run").set_index("run")
     records = []
-    for labels, setting in sweep.split(sweep.keys):
+    for labels, setting in sweep.settings:
         reached = first.reindex(setting.runs["run"])[["round", "bytes_sent"]].astype(float)
         round_, sent = np.median(reached.fillna(np.inf), axis=0)
         figures = {

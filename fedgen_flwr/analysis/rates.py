@@ -47,7 +47,7 @@ class PowerLaw:
 
 def fit(group: Sweep, key: str, figure: str) -> PowerLaw | None:
     """Fit runs that differ in `key` alone; None unless every mean is above zero."""
-    columns = {labels[key]: runs.by_trial(figure) for labels, runs in group.split([key])}
+    columns = {size: runs.by_trial(figure) for size, runs in group.by(key).items()}
     table = pd.DataFrame(columns).dropna()
     sizes, means = np.array(list(columns), float), table.mean().to_numpy()
     if len(sizes) < 2 or not ((means > 0).all() and (sizes > 0).all()):

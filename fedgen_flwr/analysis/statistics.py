@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -37,6 +37,11 @@ from fedgen_flwr.analysis.meanings import (
 )
 from fedgen_flwr.analysis.new_clients import NewClients
 
+Labels: TypeAlias = dict[str, Any]
+"""The values of some swept keys."""
+Labelled: TypeAlias = tuple[Labels, "Sweep"]
+"""Such values, and the runs that have them."""
+
 
 @dataclass(frozen=True)
 class Sweep:
@@ -64,6 +69,16 @@ class Sweep:
     def has_intervals(self) -> bool:
         """Whether the rows or the trials give its risks an interval."""
         return self.corrected or self.runs["trial"].nunique() > 1
+
+    @property
+    def finished(self) -> pd.DataFrame:
+        """The runs that did not diverge."""
+        return self.runs.dropna(subset="population_risk")
+
+    @property
+    def diverged(self) -> int:
+        """How many runs diverged."""
+        return int(self.runs["population_risk"].isna().sum())
 
     def meaning(self, figure: str) -> Meaning:
         """Return what a column of the tables means; nothing, if it holds no figure."""
@@ -96,7 +111,7 @@ class Sweep:
             return 0.0
         return float(np.nan_to_num((self.runs["held_out_rows"] / self.runs["train_rows"]).mean()))
 
-    def split(self, keys: Sequence[str]) -> Iterator[tuple[dict[str, Any], "Sweep"]]:
+    def split(self, keys: Sequence[str]) -> Iterator[Labelled]:
         """Yield each combination of these keys' values, in the study's order, with its runs."""
         rest = tuple(key for key in self.keys if key not in keys)
         if not keys:
@@ -107,7 +122,16 @@ class Sweep:
             if labels:
                 yield labels, replace(self, runs=runs, keys=rest)
 
-    def holding_all_but(self, *keys: str) -> Iterator[tuple[dict[str, Any], "Sweep"]]:
+    @property
+    def settings(self) -> list[Labelled]:
+        """Each combination of all the swept keys' values, with its runs."""
+        return list(self.split(self.keys))
+
+    def by(self, key: str) -> dict[Any, "Sweep"]:
+        """Return the runs at each value of one key, in the study's order."""
+        return {labels[key]: runs for labels, runs in self.split([key])}
+
+    def holding_all_but(self, *keys: str) -> Iterator[Labelled]:
         """Split by the other swept keys, where these keys have values.
 
         Runs that lack a plug-in's own key join each of its values, so that FedAvg is compared
@@ -237,18 +261,17 @@ class Sweep:
     def means(self, figures: Sequence[str] = ()) -> pd.DataFrame:
         """Return a row for each setting: each figure, and `_low` and `_high` for its interval."""
         rows = []
-        for labels, setting in self.split(self.keys):
+        for labels, setting in self.settings:
             row = {key: setting.value_of(key) for key in ("K", "n", "R")}
             row |= dict.fromkeys(key for key in self.keys if key not in row) | labels
             row |= as_columns({name: setting.estimate(name) for name in figures or self.figures})
             if "guess_risk" in setting.runs and not figures:
                 row["guess_risk"] = float(setting.runs["guess_risk"].mean())
-            diverged = int(setting.runs["population_risk"].isna().sum())
-            trials = int(setting.by_trial("population_risk").count())
             row["rounds"] = setting.value_of("rounds")
-            rows.append(
-                row | {"megabytes": megabytes(setting), "trials": trials, "diverged": diverged}
-            )
+            row["megabytes"] = megabytes(setting)
+            row["trials"] = int(setting.by_trial("population_risk").count())
+            row["diverged"] = setting.diverged
+            rows.append(row)
         return pd.DataFrame(rows)
 
     def differences(
@@ -262,7 +285,7 @@ class Sweep:
             )
         rows, unset = [], dict.fromkeys(other for other in self.keys if other != key)
         for others, group in self.on_one_measure(key).holding_all_but(key):
-            settings = {labels[key]: setting for labels, setting in group.split([key])}
+            settings = group.by(key)
             base = next(iter(settings)) if versus is None else versus
             if base not in settings:
                 raise InputError(
@@ -285,14 +308,14 @@ def _basis(figure: str) -> str:
     return GAPS[figure][0] if figure in GAPS else figure
 
 
-def in_setting(table: pd.DataFrame, labels: dict[str, Any]) -> pd.DataFrame:
+def in_setting(table: pd.DataFrame, labels: Labels) -> pd.DataFrame:
     """Return the rows of a table that have these values of the swept keys."""
     for key, value in labels.items():
         table = table if value is None else table[table[key] == value]
     return table
 
 
-def label(values: dict[str, Any]) -> str:
+def label(values: Labels) -> str:
     """Write keys and values as they are typed."""
     return ", ".join(
         f"{key.replace('_', '-')}={f'{value:g}' if isinstance(value, float) else value}"

@@ -181,8 +181,7 @@ class StoredStudy:
 
     def learning_curves(self) -> Sweep | None:
         """Return the rounds of the trials that were evaluated throughout. Not public."""
-        finished = self.sweep.runs.dropna(subset="population_risk")
-        rounds = self.rounds.merge(finished.filter(regex="^run$|_rows$"))
+        rounds = self.rounds.merge(self.sweep.finished.filter(regex="^run$|_rows$"))
         counts = rounds.groupby("run")["round"].transform("size")
         # Where tuning picked R, the trials' rounds are not the same stages of a training.
         if counts.max() < 2 or {"R", "passes"} & set(self.tuned):

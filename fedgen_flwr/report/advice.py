@@ -133,7 +133,8 @@ def advise_growth(sweep: Sweep, gap: float | None = None) -> list[str]:
 def _at_largest(group: Sweep, key: str) -> Sweep:
     if key not in group.keys:
         return group
-    return max(group.split([key]), key=lambda pair: pair[0][key])[1]
+    by_size = group.by(key)
+    return by_size[max(by_size)]
 
 
 def _compare(edges: dict[str, Sweep], figure: str) -> str:

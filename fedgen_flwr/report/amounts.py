@@ -2,11 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from fedgen_flwr.analysis.intervals import Estimate, number
 from fedgen_flwr.analysis.meanings import USUAL
-from fedgen_flwr.analysis.statistics import label
+from fedgen_flwr.analysis.statistics import Labels, label
 from fedgen_flwr.report.console import words
 
 ERROR_RATE = "error rate"
@@ -99,6 +98,6 @@ class Amounts:
         return f"{mean} ({low} to {high})"
 
 
-def at(labels: dict[str, Any]) -> str:
+def at(labels: Labels) -> str:
     """Write a setting for the end of a phrase, as in ' at R=5'; '' if nothing was swept."""
     return f" at {label(labels)}" if labels else ""

@@ -88,7 +88,7 @@ def warnings(results: StoredStudy, setting: Sweep, row: "pd.Series[Any]") -> lis
             "yet those of the pooled fit. If an input separates the classes, raise weight-decay. "
             f"Otherwise set R={2 * row['rounds']}."
         )
-    for labels, runs in results.sweep.split(results.sweep.keys):
+    for labels, runs in results.sweep.settings:
         if verdict := _beside_guessing(runs, "population_personal_risk", "their", say):
             where = f"at {label(labels)}, " if labels else ""
             found.append(f"Warning: {where}the clients' own models are {verdict}")

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 
 from clients.protocol.arrays import Array
 from fedgen_flwr.analysis.intervals import Estimate
-from fedgen_flwr.analysis.statistics import Sweep, label
+from fedgen_flwr.analysis.statistics import Labelled, Sweep, label
 from fedgen_flwr.report.console import words
 from fedgen_flwr.report.selection import Quantity
 
@@ -35,12 +35,12 @@ class Line(NamedTuple):
     points: Sequence[Sweep]
 
 
-def lines_along(groups: Iterable[tuple[dict[str, Any], Sweep]], key: str) -> list[Line]:
+def lines_along(groups: Iterable[Labelled], key: str) -> list[Line]:
     """Return a line for each labelled group of runs."""
     lines = []
     for labels, group in groups:
-        places, points = zip(*group.split([key]), strict=True)
-        lines.append(Line(label(labels), [place[key] for place in places], points))
+        points = group.by(key)
+        lines.append(Line(label(labels), list(points), list(points.values())))
     return lines
 
 

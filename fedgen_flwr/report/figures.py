@@ -13,7 +13,7 @@ from fedgen_flwr.analysis.intervals import Estimate, of_trained_models
 from fedgen_flwr.analysis.meanings import FIGURES
 from fedgen_flwr.analysis.methods import as_served, method_key
 from fedgen_flwr.analysis.rates import PREDICTED_SLOPES
-from fedgen_flwr.analysis.statistics import Sweep, megabytes
+from fedgen_flwr.analysis.statistics import Labelled, Sweep, megabytes
 from fedgen_flwr.analysis.stored_study import StoredStudy
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.console import words
@@ -70,9 +70,7 @@ def _within_theorem_4_1(results: StoredStudy) -> bool:
     )
 
 
-def _lines(
-    picture: Picture, groups: Iterable[tuple[dict[str, Any], Sweep]], key: str
-) -> list[Line]:
+def _lines(picture: Picture, groups: Iterable[Labelled], key: str) -> list[Line]:
     return lines_along(picture.first(len(COLOURS), list(groups), "lines"), key)
 
 
@@ -173,7 +171,7 @@ def _power_laws(sweep: Sweep, key: str) -> Picture:
 def learning_curves(chosen: ChosenSetting) -> Iterator[Picture]:
     """Yield the curves of the trials that were evaluated throughout, if there are any."""
     results = chosen.study
-    finished = results.sweep.runs.dropna(subset="population_risk")
+    finished = results.sweep.finished
     if not (sweep := results.learning_curves()):
         return
     say = Amounts(results.risk_kind)
@@ -199,7 +197,7 @@ def _course(sweep: Sweep, say: Amounts, trials: str) -> Picture:
         f", over {trials}. The training rows are those that were trained on so far.",
         further=figures[1:],
     )
-    settings = sorted(sweep.split(sweep.keys), key=lambda pair: -pair[1].runs["round"].max())
+    settings = sorted(sweep.settings, key=lambda pair: -pair[1].runs["round"].max())
     longest = picture.first(_MOST_COURSES, settings, "settings, those with the most rounds,")
     lines = lines_along(longest, "round")
     for axes, figure in zip(picture.panels, figures, strict=True):
@@ -214,7 +212,7 @@ def _methods(sweep: Sweep, say: Amounts, trials: str) -> Picture:
     if sweep.has_intervals:
         picture.caption += " Bands are 95% intervals."
     by_round, by_traffic = picture.panels
-    for index, (name, x, points) in enumerate(_lines(picture, sweep.split(sweep.keys), "round")):
+    for index, (name, x, points) in enumerate(_lines(picture, sweep.settings, "round")):
         risks = [runs.estimate("population_risk") for runs in points]
         draw_series(by_round, x, risks, index, name.removeprefix(f"{method_key(sweep)}="))
         draw_series(by_traffic, list(map(megabytes, points)), risks, index)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedgen_flwr.analysis.intervals import Estimate
 from fedgen_flwr.analysis.methods import as_served, compare_methods, method_key
-from fedgen_flwr.analysis.statistics import Sweep, in_setting, label
+from fedgen_flwr.analysis.statistics import Labels, Sweep, in_setting, label
 from fedgen_flwr.report.amounts import Amounts, at
 from fedgen_flwr.statistics.drift_risks import LEVEL
 
@@ -29,22 +29,21 @@ def compared(sweep: Sweep) -> Sweep:
     return as_served(sweep) if is_about_methods else sweep
 
 
-def finding(sweep: Sweep, saved: dict[str, Any], say: Amounts) -> list[str]:
+def finding(sweep: Sweep, saved: Labels, say: Amounts) -> list[str]:
     """Say what was found. The first sentence is the answer. `saved` is the model's setting."""
     key, sweep = main_key(sweep), compared(sweep)
-    scored = sweep.runs.dropna(subset="population_risk")
     if key is None:
         text = level(sweep, say)
     elif sweep.keys == ("epsilon",) and sweep.runs["epsilon"].eq(math.inf).any():
         text = _cost_of_privacy(sweep, saved, say)
-    elif sweep.keys == (method_key(sweep),) and scored[key].nunique() > 1:
+    elif sweep.keys == (method_key(sweep),) and sweep.finished[key].nunique() > 1:
         text = _ranking(sweep, key, say)
     else:
         text = _change(sweep, key, say)
     if "global_risk" in sweep.runs:
         text.append("A personalised method counts with its clients' own models.")
-    if diverged := sweep.runs["population_risk"].isna().sum():
-        text.append(f"That leaves out {diverged} of {len(sweep.runs)} runs, which diverged.")
+    if sweep.diverged:
+        text.append(f"That leaves out {sweep.diverged} of {len(sweep.runs)} runs, which diverged.")
     return text
 
 
@@ -73,7 +72,7 @@ def _on_new_rows(new: Estimate, setting: Sweep, say: Amounts, *, is_global: bool
     """Say whom the risk is about: on the user's own data, the very models that were trained."""
     model = "global model" if is_global else "model"
     subject, is_, has, ending = f"The {model}", "is", "has", "."
-    count = setting.runs["population_risk"].count()
+    count = len(setting.finished)
     if setting.corrected and count > 1:
         subject = f"The {count} {model}s that were trained"
         is_, has = "are on average", "have on average"
@@ -116,16 +115,18 @@ def _ranking(sweep: Sweep, key: str, say: Amounts) -> list[str]:
     return [text, f"Against {methods[0].labels[key]}, the {say.noun} is {'; '.join(verdicts)}."]
 
 
-def _cost_of_privacy(sweep: Sweep, saved: dict[str, Any], say: Amounts) -> list[str]:
-    *private, (_, plain) = sorted(sweep.split(["epsilon"]), key=lambda pair: pair[0]["epsilon"])
+def _cost_of_privacy(sweep: Sweep, saved: Labels, say: Amounts) -> list[str]:
+    private = sweep.by("epsilon")
+    plain, least = private.pop(math.inf), min(private)
     levels = []
-    for labels, runs in reversed(private):
-        remark = " (the saved model's setting)" if labels == saved else ""
-        levels.append(f"{say.mean(runs.estimate('population_risk'))} at {label(labels)}{remark}")
-    risk, cost = plain.estimate("population_risk"), private[0][1].minus(plain, "population_risk")
+    for epsilon in sorted(private, reverse=True):
+        risk = private[epsilon].estimate("population_risk")
+        remark = " (the saved model's setting)" if epsilon == saved["epsilon"] else ""
+        levels.append(f"{say.mean(risk)} at epsilon={epsilon:g}{remark}")
+    risk, cost = plain.estimate("population_risk"), private[least].minus(plain, "population_risk")
     text = [
         f"The {say.noun} on new {say.unit} is {say.mean(risk)} without noise, {', '.join(levels)}.",
-        f"Privacy adds {say.change(cost)} at {label(private[0][0])}.",
+        f"Privacy adds {say.change(cost)} at epsilon={least:g}.",
     ]
     return [*text, _ONE_TRIAL] if risk.trials < 2 else text
 
@@ -133,7 +134,7 @@ def _cost_of_privacy(sweep: Sweep, saved: dict[str, Any], say: Amounts) -> list[
 def _change(sweep: Sweep, key: str, say: Amounts) -> list[str]:
     changes = []
     for others, group in sweep.on_one_measure(key).holding_all_but(key):
-        settings = [pair for pair in group.split([key]) if pair[1].runs["population_risk"].count()]
+        settings = [(labels, runs) for labels, runs in group.split([key]) if len(runs.finished)]
         if len(settings) > 1:
             (first, start), (last, end) = settings[0], settings[-1]
             gap, risk = (end.minus(start, f) for f in ("generalization_error", "population_risk"))

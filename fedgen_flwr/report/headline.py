@@ -35,7 +35,7 @@ def headline(results: StoredStudy) -> Headline:
     sweep, chosen = results.sweep, chosen_setting(results)
     labels, setting = chosen.labels, chosen.sweep
     # The first finished run and not the luckiest, whose risk would flatter it.
-    row = setting.runs.dropna(subset="population_risk").iloc[0]
+    row = setting.finished.iloc[0]
     run = int(row["run"])
     say = Amounts(results.risk_kind, "groups" if results.config.get("group-column") else "rows")
 

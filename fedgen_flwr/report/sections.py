@@ -168,7 +168,7 @@ def _percentiles(results: StoredStudy) -> Block:
     sweep, rows = results.sweep, []
     levels = [f"p{level:02d}" for level in PERCENTILES]
     figures = [figure for figure in sweep.figures if f"{figure}_weighted" in sweep.runs]
-    for labels, setting in sweep.split(sweep.keys):
+    for labels, setting in sweep.settings:
         for figure in figures:
             means = setting.runs.filter(like=figure).mean().to_dict()
             row = {key: blocks.key_cell(labels.get(key)) for key in sweep.keys}
