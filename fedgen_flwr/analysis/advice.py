@@ -102,24 +102,21 @@ def fewest_rounds(
             )
     keys = [key for key in ROUND_KEYS if key in sweep.keys]
     prices = price_per_round, price_per_megabyte
-    return list(_first_good_enough(sweep, keys, "rounds", tolerance, prices)) if keys else []
+    return list(first_good_enough(sweep, keys, "rounds", tolerance, prices)) if keys else []
 
 
-def smallest_epsilon(sweep: Sweep, tolerance: float | None = None) -> list[FewestRounds]:
-    """Find the smallest ε whose risk is near the best. `most_rounds` then has the largest ε."""
-    if "epsilon" not in sweep.keys:
-        return []
-    return list(_first_good_enough(sweep, ["epsilon"], "epsilon", tolerance, (0, 0)))
-
-
-def _first_good_enough(
+def first_good_enough(
     sweep: Sweep,
     keys: list[str],
     ordered_by: str,
     tolerance: float | None,
-    prices: tuple[float, float],
+    prices: tuple[float, float] = (0, 0),
 ) -> Iterator[FewestRounds]:
-    """Choose among the values of `keys`. `prices` are those of a round and of a megabyte."""
+    """Choose the values of `keys` that are lowest in the column `ordered_by`, and near the best.
+
+    `prices` are those of a round and of a megabyte. If the key is `epsilon`, `most_rounds` has the
+    largest ε.
+    """
     for setting, group in sweep.holding_all_but(*keys):
         tried = sorted(group.split(keys), key=lambda pair: pair[1].runs[ordered_by].iloc[0])
         stable = [pair for pair in tried if not pair[1].diverged]

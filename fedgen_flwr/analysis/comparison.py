@@ -124,7 +124,7 @@ def _welch(runs: Sweep, other: Sweep, figure: str, *, is_an_app: bool) -> Estima
     mean, counts = ours.mean - theirs.mean, np.array([len(values) for values in samples])
     if counts.min() < 2:
         # Another app's single run has an interval all the same.
-        return ours.less(theirs) if is_an_app else Estimate(mean, np.nan, np.nan, int(counts.min()))
+        return ours.less(theirs) if is_an_app else Estimate(mean)
     variances = 1e-300 + np.array(
         [
             np.fmax(values.var(), s.least_variance(figure)) * (1 / len(values) + s.overlap)
@@ -133,4 +133,4 @@ def _welch(runs: Sweep, other: Sweep, figure: str, *, is_an_app: bool) -> Estima
     )
     freedom = 1 / ((variances / variances.sum()) ** 2 / (counts - 1)).sum()
     half = float(special.stdtrit(freedom, 0.975)) * math.sqrt(variances.sum())
-    return Estimate(mean, mean - half, mean + half, int(counts.min()))
+    return Estimate(mean, mean - half, mean + half)

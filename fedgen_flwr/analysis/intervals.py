@@ -27,9 +27,14 @@ class Estimate:
     """A mean over trials and its 95% interval, whose ends are NaN if there is none."""
 
     mean: float
-    low: float
-    high: float
-    trials: int
+    low: float = math.nan
+    high: float = math.nan
+    trials: int = 0
+
+    @property
+    def figures(self) -> tuple[float, float, float]:
+        """The mean, the low end and the high end."""
+        return self.mean, self.low, self.high
 
     @property
     def sign(self) -> int:
@@ -51,10 +56,11 @@ class Estimate:
         low, high = np.clip([self.low, self.high], min(lowest, self.mean), max(highest, self.mean))
         return replace(self, low=float(low), high=float(high))
 
-    def covering(self, other: "Estimate") -> "Estimate":
-        """Widen the interval so that it contains another, if there is another."""
-        low, high = np.fmin(self.low, other.low), np.fmax(self.high, other.high)
-        return replace(self, low=float(low), high=float(high))
+    def covering(self, low: float, high: float) -> "Estimate":
+        """Widen the interval so that it contains these ends, unless they are NaN."""
+        return replace(
+            self, low=float(np.fmin(self.low, low)), high=float(np.fmax(self.high, high))
+        )
 
     def moved_to(self, mean: float) -> "Estimate":
         """Return the estimate of a figure that differs from this one by a known amount."""
@@ -77,7 +83,7 @@ class Estimate:
             return number(self.mean)
         if self.is_symmetric:
             return f"{number(self.mean, self.reach)} ± {number(self.reach, self.reach)}"
-        mean, low, high = (number(value, self.reach) for value in (self.mean, self.low, self.high))
+        mean, low, high = (number(value, self.reach) for value in self.figures)
         return f"{mean} ({low} to {high})"
 
 
@@ -121,7 +127,7 @@ def estimate(values: Array, overlap: float = 0.0, among: int = 1, floor: float =
     values = values[~np.isnan(values)]
     mean, trials = float(values.mean()) if len(values) else np.nan, len(values)
     if trials < 2 or not (np.ptp(values) > 1e-12 * abs(mean) or floor > 0):
-        return Estimate(mean, np.nan, np.nan, trials)
+        return Estimate(mean, trials=trials)
     variance = np.fmax(values.var(ddof=1), floor) * (1 / trials + overlap)
     half = t_quantile(trials, 0.025 / among) * math.sqrt(variance)
     return Estimate(mean, mean - half, mean + half, trials)
@@ -187,11 +193,11 @@ def over_clients(
     if not (error := max(error, floor)) > 0:
         return found
     half = t_quantile(clients, 0.025 / among) * error
-    found = found.covering(replace(found, low=found.mean - half, high=found.mean + half))
+    found = found.covering(found.mean - half, found.mean + half)
     if not math.isfinite(limits[0]):
         return found
     low, high = _ends(found.mean, error, half * (1 + _FOR_SKEW / math.sqrt(clients)), limits)
-    return found.covering(replace(found, low=low, high=high))
+    return found.covering(low, high)
 
 
 def _least_share(share: float, units: float) -> float:

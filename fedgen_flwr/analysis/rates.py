@@ -62,9 +62,9 @@ def splits_same_rows(group: Sweep, key: str) -> bool:
     """Whether n falls as K grows, as it does when n=0 deals out all the rows."""
     if key != "K" or "n" not in group.runs:
         return False
-    totals = group.runs.groupby("K")["train_rows"].mean() if "train_rows" in group.runs else []
+    totals = group.runs.groupby("K")["train_rows"].mean()
     all_rows = len(totals) > 1 and not group.runs["n"].any() and max(totals) < 1.02 * min(totals)
-    return bool(all_rows or group.runs["n"].nunique() > 1)
+    return all_rows or group.runs["n"].nunique() > 1
 
 
 def slopes(sweep: Sweep) -> pd.DataFrame:

@@ -24,8 +24,38 @@ from fedgen_flwr.results.folder import Folder
 from fedgen_flwr.results.summary import Summary
 
 
+def _table(name: str, meaning: str) -> cached_property[pd.DataFrame]:
+    """Return a property that reads a table of the study's folder on first use."""
+
+    def read(study: "StoredStudy") -> pd.DataFrame:
+        if not study.path.is_dir():
+            raise InputError(f"{study.path} is not on this machine. Copy it here and `load` it.")
+        return study._folder.read_table(name)
+
+    read.__doc__ = meaning
+    return cached_property(read)
+
+
 class StoredStudy:
     """What the headline and the report read. Users get it as `Results`, which adds those two."""
+
+    runs = _table("runs", "A row for each finished run.")
+    rounds = _table("rounds", "A row for each run and evaluated round.")
+    certificates = _table("certificates", "A row for each run and bound.")
+    withheld = _table(
+        "withheld", "A row for each run and bound whose conditions fail, with the reason."
+    )
+    clients = _table("clients", "A row for each run and client.")
+    baselines = _table(
+        "baselines", "Each client's risk when it trains alone, and when all rows are pooled."
+    )
+    curves = _table(
+        "curves", "The points of the ROC and calibration curves. Not part of the public interface."
+    )
+    contraction = _table("contraction", "The estimates of q, under the key `contraction`.")
+    candidates = _table(
+        "candidates", "A row for each candidate of `tune`, with its validation risk and the picks."
+    )
 
     def __init__(self, path: Path, summary: Summary | None = None) -> None:
         self.path, self._folder = path, Folder(path)
@@ -62,56 +92,6 @@ class StoredStudy:
             if is_the_rows and key in setting:
                 return setting[key]
         return self.config.get(key)
-
-    def _table(self, name: str) -> pd.DataFrame:
-        if not self.path.is_dir():
-            raise InputError(f"{self.path} is not on this machine. Copy it here and `load` it.")
-        return self._folder.read_table(name)
-
-    @cached_property
-    def runs(self) -> pd.DataFrame:
-        """A row for each finished run."""
-        return self._table("runs")
-
-    @cached_property
-    def rounds(self) -> pd.DataFrame:
-        """A row for each run and evaluated round."""
-        return self._table("rounds")
-
-    @cached_property
-    def certificates(self) -> pd.DataFrame:
-        """A row for each run and bound."""
-        return self._table("certificates")
-
-    @cached_property
-    def withheld(self) -> pd.DataFrame:
-        """A row for each run and bound whose conditions fail, with the reason."""
-        return self._table("withheld")
-
-    @cached_property
-    def clients(self) -> pd.DataFrame:
-        """A row for each run and client."""
-        return self._table("clients")
-
-    @cached_property
-    def baselines(self) -> pd.DataFrame:
-        """Each client's risk when it trains alone, and when all rows are pooled."""
-        return self._table("baselines")
-
-    @cached_property
-    def curves(self) -> pd.DataFrame:
-        """The points of the ROC and calibration curves. Not part of the public interface."""
-        return self._table("curves")
-
-    @cached_property
-    def contraction(self) -> pd.DataFrame:
-        """The estimates of q, under the key `contraction`."""
-        return self._table("contraction")
-
-    @cached_property
-    def candidates(self) -> pd.DataFrame:
-        """A row for each candidate of `tune`, with its validation risk and the picks."""
-        return self._table("candidates")
 
     @property
     def foreign(self) -> dict[str, str]:

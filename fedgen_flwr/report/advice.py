@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clients.protocol.errors import InputError
-from fedgen_flwr.analysis.advice import FewestRounds, fewest_rounds, smallest_epsilon
+from fedgen_flwr.analysis.advice import FewestRounds, fewest_rounds, first_good_enough
 from fedgen_flwr.analysis.intervals import estimate
 from fedgen_flwr.analysis.rates import fit, splits_same_rows
 from fedgen_flwr.analysis.statistics import Sweep, label
@@ -34,66 +34,41 @@ class Advice(FewestRounds):
 
 def advise(results: StoredStudy, tolerance: float | None = None, *prices: float) -> list[Advice]:
     """Word the fewest rounds, and then the smallest ε. `fewest_rounds` has the arguments."""
-    sweep, say = results.sweep, Amounts(results.risk_kind)
-    rounds = fewest_rounds(sweep, tolerance, *prices)
-    epsilons = smallest_epsilon(sweep, tolerance) if results.is_private else []
-    advised = [on_rounds(found, results.path, say) for found in rounds]
-    return advised + [on_epsilon(found, results.path, say) for found in epsilons]
+    sweep = results.sweep
+    advised = fewest_rounds(sweep, tolerance, *prices)
+    if results.is_private and "epsilon" in sweep.keys:
+        advised += first_good_enough(sweep, ["epsilon"], "epsilon", tolerance)
+    return [Advice(**vars(found), text=_in_words(found, results)) for found in advised]
 
 
-def on_rounds(found: FewestRounds, folder: Path, say: Amounts) -> Advice:
+def _in_words(found: FewestRounds, results: StoredStudy) -> str:
     """Word what was found for one combination of the other swept keys."""
-    choice, within = label(found.choice), _within(found, say)
+    say, choice = Amounts(results.risk_kind), label(found.choice)
+    tolerance = f"{100 * found.tolerance:.3g} points" if say.is_rate() else f"{found.tolerance:.3g}"
+    within = f"within {tolerance} of the lowest {say.noun}"
     if found.is_priced:
         within += " plus price"
-    text = (
-        f"Use {choice}, the fewest rounds that come {within} ({say.plain(found.population_risk)})."
-    )
+    answer, question = "the fewest rounds that come", "how few rounds come"
+    if "epsilon" in found.choice:
+        answer, question = "the smallest that comes", "which epsilon comes"
+
+    text = f"Use {choice}, {answer} {within} ({say.plain(found.population_risk)})."
+    if found.choice.get("epsilon") == math.inf:
+        text = f"No epsilon that was tried comes {within}. Try larger ones, or a wider tolerance."
+        choice = "that none of those tried does"
     if not found.decided:
-        text = (
-            f"{_trials(found)} cannot show how few rounds come {within}. "
-            f"The means suggest {choice}."
-        )
-    if (saved := found.megabytes_saved) > 0:
+        trials = "1 trial" if found.trials == 1 else f"{found.trials} trials"
+        text = f"{trials} cannot show {question} {within}. The means suggest {choice}."
+    if "epsilon" not in found.choice and (saved := found.megabytes_saved) > 0:
         text += (
             f" It sends {found.megabytes:.3g} MB a run, and saves "
             f"{saved / (saved + found.megabytes):.0%} of the traffic of {label(found.most_rounds)}."
         )
-    return _advice(found, text, folder)
-
-
-def on_epsilon(found: FewestRounds, folder: Path, say: Amounts) -> Advice:
-    """Word the smallest ε that is good enough."""
-    choice, within = label(found.choice), _within(found, say)
-    text = f"Use {choice}, the smallest that comes {within} ({say.plain(found.population_risk)})."
-    if found.choice["epsilon"] == math.inf:
-        text = f"No epsilon that was tried comes {within}. Try larger ones, or a wider tolerance."
-        choice = "that none of those tried does"
     if not found.decided:
-        text = (
-            f"{_trials(found)} cannot show which epsilon comes {within}. "
-            f"The means suggest {choice}."
-        )
-    return _advice(found, text, folder)
-
-
-def _within(found: FewestRounds, say: Amounts) -> str:
-    tolerance = f"{100 * found.tolerance:.3g} points" if say.is_rate() else f"{found.tolerance:.3g}"
-    return f"within {tolerance} of the lowest {say.noun}"
-
-
-def _trials(found: FewestRounds) -> str:
-    return f"{found.trials} trial{'s' * (found.trials > 1)}"
-
-
-def _advice(found: FewestRounds, text: str, folder: Path) -> Advice:
-    if not found.decided:
-        text += " " + _remedy(found.trials, found.trials_needed, folder)
+        text += " " + _remedy(found.trials, found.trials_needed, results.path)
     if found.unstable:
         text += f" {found.unstable} value(s) with diverged runs were not considered."
-    return Advice(
-        **vars(found), text=f"At {label(found.setting)}: {text}" if found.setting else text
-    )
+    return f"At {label(found.setting)}: {text}" if found.setting else text
 
 
 def _remedy(trials: int, needed: int | None, folder: Path) -> str:

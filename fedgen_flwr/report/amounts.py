@@ -90,7 +90,7 @@ class Amounts:
             return str(found)
         # With at least one decimal, the cells of a column differ where their figures do.
         reach = min(found.reach, 0.02) if found.reach > 0 else 0.02
-        mean, low, high = (self.plain(end, reach) for end in (found.mean, found.low, found.high))
+        mean, low, high = (self.plain(end, reach) for end in found.figures)
         if math.isnan(found.high):
             return mean
         if found.is_symmetric:

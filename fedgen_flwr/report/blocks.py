@@ -63,8 +63,7 @@ def key_cells(record: Record, keys: Iterable[str]) -> dict[str, str]:
 
 def estimate_in(record: Record, column: str) -> Estimate:
     """Read a column of a record with its interval. What the record lacks is NaN."""
-    mean, low, high = np.array([record.get(column + end) for end in ("", "_low", "_high")], float)
-    return Estimate(mean, low, high, 0)
+    return Estimate(*np.array([record.get(column + end) for end in ("", "_low", "_high")], float))
 
 
 def _with_intervals(record: Record) -> list[str]:
@@ -150,8 +149,8 @@ def differences_block(records: Sequence[Record], sweep: Sweep, say: Amounts) -> 
         labels, figure = key_cells(record, keys), record["figure"]
         row = rows.setdefault(tuple(labels.values()), labels)
         if figure in figures:
-            mean, low, high = np.array([record[part] for part in ("mean", "low", "high")], float)
-            row[figure] = say.cell(Estimate(mean, low, high, 0), figure)
+            found = Estimate(*np.array([record["mean"], record["low"], record["high"]], float))
+            row[figure] = say.cell(found, figure)
     title = f"Paired differences from {label({key: records[0]['versus']})}"
     return table(title, list(rows.values()), heading=say.name)
 

@@ -87,7 +87,7 @@ def draw_series(
     dashes: str = "-",
 ) -> None:
     """Draw a line with its band, or for values that are words, points with their bars."""
-    mean, low, high = np.array([(p.mean, p.low, p.high) for p in points]).T
+    mean, low, high = np.array([point.figures for point in points]).T
     style: Any = {"color": COLOURS[index], "marker": MARKERS[index], "label": name}
     if dashes != "-":
         style["markerfacecolor"] = "white"

@@ -124,7 +124,7 @@ def _rate_shapes(results: StoredStudy) -> Picture:
     def rate(row: "pd.Series[Any]", q: float | None) -> Estimate:
         margin = results.value_in(row, "margin") or _USUAL_MARGIN
         bound = bounds.svm_rate(row["n"], row["K"], row["R"], q or row["q"], margin)
-        return Estimate(bound.value, np.nan, np.nan, 1)
+        return Estimate(bound.value)
 
     for axes, q, name in (
         (authors, AUTHORS_Q, f"the authors' q = {AUTHORS_Q}"),

@@ -32,11 +32,12 @@ def compared(sweep: Sweep) -> Sweep:
 def finding(sweep: Sweep, saved: Labels, say: Amounts) -> list[str]:
     """Say what was found. The first sentence is the answer. `saved` is the model's setting."""
     key, sweep = main_key(sweep), compared(sweep)
+    is_contest = key and len(sweep.keys) == 1 and sweep.finished[key].nunique() > 1
     if key is None:
         text = level(sweep, say)
-    elif sweep.keys == ("epsilon",) and sweep.runs["epsilon"].eq(math.inf).any():
+    elif is_contest and key == "epsilon" and math.inf in sweep.by(key):
         text = _cost_of_privacy(sweep, saved, say)
-    elif sweep.keys == (method_key(sweep),) and sweep.finished[key].nunique() > 1:
+    elif is_contest and key == method_key(sweep):
         text = _ranking(sweep, key, say)
     else:
         text = _change(sweep, key, say)

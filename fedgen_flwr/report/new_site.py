@@ -79,14 +79,13 @@ def _range(records: list[Record], say: Amounts, where: str) -> list[str]:
 
 def _figures(record: Record, say: Amounts) -> tuple[str, str]:
     """Write a typical site's figure, and the range."""
-    found = Estimate(record["typical"], record["low"], record["high"], 0)
-    values = (found.mean, found.low, found.high)
+    found = Estimate(record["typical"], record["low"], record["high"])
     if record["measure"] == "risk":
         reach = min(found.mean - found.low, found.high - found.mean)
-        typical, low, high = (say.plain(value, reach) for value in values)
+        typical, low, high = (say.plain(value, reach) for value in found.figures)
     else:
         precision = 0.01 if found.high - found.low < 0.05 or 0.995 < found.high < 1 else 0.1
-        typical, low, high = (number(value, precision) for value in values)
+        typical, low, high = (number(value, precision) for value in found.figures)
     return typical, f"{low} to {high}"
 
 
