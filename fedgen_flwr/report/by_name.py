@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator
 
 from clients.protocol.arrays import Array
@@ -12,13 +13,14 @@ from fedgen_flwr.analysis.breakdowns import MOST_LISTED_CLIENTS, over_trials
 from fedgen_flwr.analysis.claims import ChosenSetting
 from fedgen_flwr.report.amounts import Amounts, at
 from fedgen_flwr.report.curves import curves
-from fedgen_flwr.report.drawing import COLOURS, MARKERS, label_axis
+from fedgen_flwr.report.drawing import COLOURS, label_axis
 from fedgen_flwr.report.effects import per_step
 from fedgen_flwr.report.picture import Picture
 from fedgen_flwr.report.selection import quantity
 from fedgen_flwr.results.cards import ModelCard
+from fedgen_flwr.results.summary import Headline
 
-_MOST_BARS = 8
+_IDEALLY_ONE = ("calibration_slope", "observed_over_expected")
 _MOST_CLASSES = 13
 _MOST_ROWS = 60
 _WIDEST_ODDS = 1e100  # a logarithmic axis overflows towards 1e300
@@ -40,6 +42,15 @@ def pictures(chosen: ChosenSetting) -> Iterator[Picture]:
         yield _by_site(chosen, clients, say)
 
 
+def _draw_intervals(
+    axes: Axes, places: Sequence[float], figures: Array, kind: int = 0, name: str = ""
+) -> None:
+    """Draw `figures` [places, 3], each a value and its two ends. Up to three kinds can differ."""
+    values, low, high = figures.T
+    axes.hlines(places, low, high, color=COLOURS[kind])
+    axes.plot(values, places, "sDo"[kind], color=COLOURS[kind], markersize=4, label=name)
+
+
 def _by_site(chosen: ChosenSetting, clients: pd.DataFrame, say: Amounts) -> Picture:
     """Each site's error with its interval: in the federation, left out, and alone."""
     sites = sorted(clients["client"].unique())
@@ -54,46 +65,59 @@ def _by_site(chosen: ChosenSetting, clients: pd.DataFrame, say: Amounts) -> Pict
     )
     (axes,) = picture.panels
     for index, (heading, rows) in enumerate(kinds):
-        found = {
-            name: over_trials(chosen.study, own, "risk") for name, own in rows.groupby("client")
-        }
-        mean, low, high = np.array([(one.mean, one.low, one.high) for one in found.values()]).T
-        places = [sites.index(name) + 0.22 * (index - (len(kinds) - 1) / 2) for name in found]
-        axes.errorbar(
-            mean, places, xerr=[mean - low, high - mean], fmt=MARKERS[index], color=COLOURS[index],
-            markersize=4, label=heading,
-        )  # fmt: skip
+        by_site = rows.groupby("client")
+        figures = [over_trials(chosen.study, own, "risk").figures for _, own in by_site]
+        places = [sites.index(name) + 0.22 * (index - (len(kinds) - 1) / 2) for name, _ in by_site]
+        _draw_intervals(axes, places, np.array(figures), index, heading)
     if chosen.study.sweep.has_intervals:
         picture.caption += " Bars are 95% intervals."
     picture.name_rows(sites)
-    axes.set_ylim(len(sites) - 0.4, -0.6)
     label_axis(axes.xaxis, quantity("risk", say))
     return picture
 
 
+def sites_plot(headline: Headline) -> Iterator[Picture]:
+    """Yield the plot of the sites that were left out, if there is a range for a new one."""
+    new = [record for record in headline.get("new_site", ()) if not record["withheld"]]
+    sites = pd.DataFrame(headline.get("sites_left_out", ()))
+    if not (new and len(sites)):
+        return
+    say = Amounts(headline["risk_kind"])
+    picture = Picture(
+        "new-site",
+        "Each site under the model that was trained without it, and the range for a new site",
+        ". A site's bar is its own 95% interval.",
+        further=[record["measure"] for record in new[1:]],
+        height=0.8 + 0.18 * len(sites),
+    )
+    for axes, record in zip(picture.panels, new, strict=True):
+        measure = record["measure"]
+        figures = sites[[measure, f"{measure}_low", f"{measure}_high"]].to_numpy(float)
+        _draw_intervals(axes, sites.index, figures)
+        of_a_new_site = np.array([[record["typical"], record["low"], record["high"]]])
+        _draw_intervals(axes, [len(sites)], of_a_new_site, kind=1)
+        label_axis(axes.xaxis, quantity(measure, say))
+        if measure in _IDEALLY_ONE:
+            axes.axvline(1, linestyle=":", color="grey", linewidth=1)
+    picture.name_rows([*sites["site"], "a new site"])
+    yield picture
+
+
 def _over_clients(clients: pd.DataFrame, where: str, say: Amounts) -> Picture:
-    """The distribution of the risk over clients, and the worst served."""
+    """The distribution of the risk over clients."""
     title = (
         f"The {say.noun} over clients{where}: participants on their held-out rows, unseen clients "
         "on all of theirs"
     )
-    picture = Picture("clients", title, further=["worst"])
-    spread, worst = picture.panels
+    picture = Picture("clients", title)
+    (axes,) = picture.panels
     colours = {"participant": COLOURS[0], "unseen": COLOURS[1]}
     for role, rows in clients.groupby("role"):
-        spread.ecdf(rows["risk"], label=role, color=colours[role])
+        axes.ecdf(rows["risk"], label=role, color=colours[role])
     if clients["run"].nunique() > 1:
         picture.caption += " The curves count each client once in every run."
-    # A dealt client is another one in each trial, so only named clients are averaged.
-    if "guess_risk" not in clients:
-        clients = clients[clients["run"] == clients["run"].iloc[0]]
-    top = clients.groupby(["client", "role"])["risk"].mean().nlargest(_MOST_BARS)[::-1]
-    worst.barh(range(len(top)), top, color=[colours[role] for _, role in top.index])
-    picture.name_rows([name for name, _ in top.index])
-    for axes in picture.panels:
-        label_axis(axes.xaxis, quantity("risk", say))
-    spread.set(xlabel=f"a client's {say.noun}", ylabel="share of clients at or below")
-    worst.set(xlabel=f"{say.noun} of the worst served")
+    label_axis(axes.xaxis, quantity("risk", say))
+    axes.set(xlabel=f"a client's {say.noun}", ylabel="share of clients at or below")
     return picture
 
 
@@ -124,18 +148,16 @@ def forest_plot(card: ModelCard) -> Iterator[Picture]:
         rest += f" It shows {count} of the {len(estimated)} estimates; the table has all."
     picture = Picture("coefficients", title, rest, height=0.7 + 0.32 * count)
     (axes,) = picture.panels
-    value, low, high = shown[["effect", "low", "high"]].to_numpy().T
-    bars = [value - low, high - value]
-    axes.errorbar(value, range(count), xerr=bars, fmt="s", color=COLOURS[0], markersize=4)
+    _draw_intervals(axes, range(count), shown[["effect", "low", "high"]].to_numpy())
     axes.axvline(int(has_odds), linestyle=":", color="grey", linewidth=1)
     if has_odds:
         axes.set_xscale("log")
-        multiples = (1, 2, 5) if high.max() < 1000 * low.min() else (1,)
+        multiples = (1, 2, 5) if shown["high"].max() < 1000 * shown["low"].min() else (1,)
         axes.xaxis.set_major_locator(LogLocator(subs=multiples))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
     picture.name_rows(list(map(_label, shown["input"], shown["reference"])), _LONGEST_LABEL)
-    axes.set(xlabel=name, ylim=(count - 0.4, -0.6))
+    axes.set_xlabel(name)
     yield picture
 
 

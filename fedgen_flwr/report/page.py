@@ -21,7 +21,6 @@ from fedgen_flwr.report.console import Block
 from fedgen_flwr.report.curves import curves
 from fedgen_flwr.report.picture import STYLE, Picture
 from fedgen_flwr.report.sections import Section, sections
-from fedgen_flwr.report.sites_plot import sites_plot
 from fedgen_flwr.results.files import to_csv, write_atomically
 from fedgen_flwr.results.summary import Headline
 
@@ -120,7 +119,7 @@ def _content(
 
 
 def _drawn(results: StoredStudy, headline: Headline) -> Iterator[Picture]:
-    yield from sites_plot(headline)
+    yield from by_name.sites_plot(headline)
     if "effects" in headline:
         yield from by_name.forest_plot(results.card(headline["model"]["run"]))
     elif not results.holds_nothing_out:

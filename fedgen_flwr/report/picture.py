@@ -92,9 +92,11 @@ class Picture:
         return labels, list(fonts)
 
     def name_rows(self, names: Sequence[str], length: int = 24, step: int = 1) -> None:
-        """Write every `step`-th name at its position on the last panel's y axis."""
+        """Write every `step`-th name at its position on the y axes, from the top down."""
         labels, fonts = self.drawable(names[::step], length)
-        self.panels[-1].set_yticks(range(0, len(names), step), labels, fontfamily=fonts)
+        for axes in self.panels:
+            axes.set_yticks(range(0, len(names), step), labels, fontfamily=fonts)
+            axes.set_ylim(len(names) - 0.5, -0.5)
 
     def show(self, folder: Path | None) -> Shown:
         """Draw each panel for the page, and write its PNG and PDF to a folder."""
