@@ -8,9 +8,10 @@ from scipy import stats
 import fedgen_flwr
 from fedgen_flwr import InputError
 from fedgen_flwr.analysis.intervals import Estimate
+from fedgen_flwr.analysis.statistics import Sweep
 from fedgen_flwr.report.amounts import Amounts
 from fedgen_flwr.report.blocks import certificates_block
-from fedgen_flwr.report.finding import on_gains
+from fedgen_flwr.report.finding import finding, on_gains
 from tests.support import HOSPITALS, command, patients, run, small
 
 TABLE = {**HOSPITALS, "features": 0, "baselines": False}
@@ -177,3 +178,9 @@ def test_under_population_test_another_mix_of_classes_is_no_generalization_error
     assert row["population_risk"] == pytest.approx(0.5, abs=0.03)
     assert row["generalization_error"] == pytest.approx(0, abs=1e-9)
     assert "mix of classes" in results.headline()["cautions"][0]
+
+
+def test_privacy_has_no_cost_while_only_the_runs_without_noise_are_in():
+    runs = pd.DataFrame({"epsilon": [np.inf], "trial": [0], "population_risk": [0.1]})
+    (answer,) = finding(Sweep(runs, ("epsilon",)), {"epsilon": np.inf}, Amounts("error rate"))
+    assert answer.startswith("Too few values of epsilon")
