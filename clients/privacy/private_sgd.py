@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from scipy import special
 
 from clients.learners.base import Learner, descend
 from clients.learners.clipping import by_group, clipped_sum
+from clients.protection.masks import keystream
 from clients.protocol.arrays import Array
 from clients.protocol.job import Job, Shard
 from clients.protocol.model import Training
@@ -76,6 +76,4 @@ def _noisy_mean(
 
 def secret_normals(key: bytes, step: int, size: int) -> Array:
     """Return standard normal numbers that nobody can foresee without the key."""
-    nonce = bytes(8) + step.to_bytes(8, "little")  # the first bytes count the cipher's blocks
-    stream = Cipher(algorithms.ChaCha20(key, nonce), None).encryptor().update(bytes(8 * size))
-    return special.ndtri(((np.frombuffer(stream, "<u8") >> 12) + 0.5) / 2**52)
+    return special.ndtri(((keystream(key, size, step) >> 12) + 0.5) / 2**52)

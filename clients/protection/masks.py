@@ -145,5 +145,11 @@ def _require_pinned(other: str, key: str, site: Site) -> None:
 
 def _stream(secret: bytes, context: bytes, like: Array) -> Array:
     key = HKDF(SHA256(), 32, salt=None, info=b"fedgen secure sums" + context).derive(secret)
-    cipher = Cipher(algorithms.ChaCha20(key, nonce=bytes(16)), mode=None)  # each key is used once
-    return np.frombuffer(cipher.encryptor().update(bytes(like.nbytes)), "<u8").reshape(like.shape)
+    return keystream(key, like.size).reshape(like.shape)
+
+
+def keystream(key: bytes, words: int, step: int = 0) -> Array:
+    """Return 64-bit words of ChaCha20. A key must serve only once for each `step`."""
+    nonce = bytes(8) + step.to_bytes(8, "little")  # the first bytes count the cipher's blocks
+    cipher = Cipher(algorithms.ChaCha20(key, nonce), mode=None)
+    return np.frombuffer(cipher.encryptor().update(bytes(8 * words)), "<u8")

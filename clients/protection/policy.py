@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, field_validator
 
 from clients.data.read.decoding import read_toml
 from clients.protocol.accounting import USUAL_DELTA, mu_for
@@ -57,9 +57,9 @@ class Policy(BaseModel):
     min_count: _Count
     secure_sums: tuple[()] | Annotated[tuple[str, ...], Field(min_length=FEWEST_PARTIES)]
     epsilon: Annotated[Epsilon, Field(strict=True)]
-    independent_rows: Annotated[bool, Field(strict=True)] = False
-    revealing_models: Annotated[bool, Field(strict=True)] = False
-    several_splits: Annotated[bool, Field(strict=True)] = False
+    independent_rows: StrictBool = False
+    revealing_models: StrictBool = False
+    several_splits: StrictBool = False
     fingerprints: dict[str, str] = {}
 
     def __hash__(self) -> int:
