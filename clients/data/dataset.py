@@ -29,7 +29,7 @@ class Labels:
         position = {name: index for index, name in enumerate(names)}
         return cls(np.array([position[text] for text in texts], np.int64)[inverse], names)
 
-    def keeping(self, kept: Array) -> "Labels":
+    def __getitem__(self, kept: Array) -> "Labels":
         """Return the rows marked in `kept`, with the names that they still have."""
         used, codes = np.unique(self.codes[kept], return_inverse=True)
         return Labels(codes, tuple(self.names[code] for code in used))
@@ -102,9 +102,9 @@ class Dataset:
         return replace(
             self,
             x=kept_rows(self.x, kept),
-            y=self.y.keeping(kept) if isinstance(self.y, Labels) else self.y[kept],
-            owners=self.owners and self.owners.keeping(kept),
-            groups=self.groups and self.groups.keeping(kept),
+            y=self.y[kept],
+            owners=self.owners and self.owners[kept],
+            groups=self.groups and self.groups[kept],
             people=None if self.people is None else self.people[kept],
             test_rows=int(kept[len(kept) - self.test_rows :].sum()),
         )

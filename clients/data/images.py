@@ -63,7 +63,7 @@ class ImagesOnDisk:
         return len(self.starts)
 
     def __iter__(self) -> Iterator[Array]:
-        return chain.from_iterable(in_blocks(cast("Array", self)))
+        return chain.from_iterable(in_blocks(self))
 
     def __getitem__(self, index: Any) -> Array:
         if isinstance(index, int | np.integer):
@@ -98,24 +98,21 @@ class ImagesOnDisk:
         return replace(self, row_shape=shape[1:])
 
 
-def kept_rows(x: Array, kept: Array) -> Array:
+def kept_rows(x: Array | ImagesOnDisk, kept: Array) -> Any:
     """Return `x[kept]`. Images on disk stay there."""
-    if isinstance(images := cast("object", x), ImagesOnDisk):
-        return cast(
-            "Array", replace(images, starts=images.starts[kept], shapes=images.shapes[kept])
-        )
+    if isinstance(x, ImagesOnDisk):
+        return replace(x, starts=x.starts[kept], shapes=x.shapes[kept])
     return x[kept]
 
 
-def not_enlarged(x: Array) -> Array:
+def not_enlarged(x: Array | ImagesOnDisk) -> Any:
     """Return rows that are equal wherever those of `x` are, and quicker to read if they can be."""
-    images = cast("object", x)
-    if isinstance(images, ImagesOnDisk) and (images.shapes == images.shapes[0]).all():
-        return x.reshape((len(x), *images.shapes[0].tolist()))
+    if isinstance(x, ImagesOnDisk) and (x.shapes == x.shapes[0]).all():
+        return replace(x, row_shape=tuple(x.shapes[0].tolist()))
     return x
 
 
-def in_blocks(x: Array, most_rows: int = _BLOCK_VALUES) -> Iterator[Array]:
+def in_blocks(x: Array | ImagesOnDisk, most_rows: int = _BLOCK_VALUES) -> Iterator[Array]:
     """Yield all rows, a few megabytes at a time."""
     rows = min(most_rows, 1 + _BLOCK_VALUES // max(1, math.prod(x.shape[1:])))
     return (x[first : first + rows] for first in range(0, len(x), rows))

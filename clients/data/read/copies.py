@@ -49,7 +49,7 @@ def counted_once(dataset: Dataset, copied: Array, spec: DataSpec) -> Dataset:
             "the file."
         )
     elif owners := dataset.owners:
-        gone = sorted(set(owners.names) - set(owners.keeping(~copied).names))
+        gone = sorted(set(owners.names) - set(owners[~copied].names))
         fate += f" That leaves no row of {listing(gone)}." if gone else ""
     note = warning(
         f"{copied.sum():,} of the {len(copied):,} rows are copies of earlier ones, which is more "

@@ -68,7 +68,7 @@ class FoundCodes:
         values = values[~np.isnan(values)]
         if len(values):
             self.sure += self._entries(name, _sure_codes(values))
-            self.doubtful += self._entries(name, _doubtful_codes(values)[:1])
+            self.doubtful += self._entries(name, _doubtful_codes(values))
 
     def _entries(self, name: str, codes: list[str]) -> list[str]:
         return [f"{name}={code}" for code in codes if (name, code, False) not in self._named]
@@ -90,8 +90,7 @@ def _sure_codes(values: Array) -> list[str]:
 
 
 def _doubtful_codes(values: Array) -> list[str]:
-    """Return the lowest and the highest value, if they may be codes and stand apart."""
-    codes = []
+    """Return the lowest value, or else the highest, if it may be a code and stands apart."""
     for end in (values.min(), values.max()):
         code = f"{end:.12g}" if end % 1 == 0 else f"{end:.6g}"
         if len(values) < 20 or not _DOUBTFUL.fullmatch(code):
@@ -103,5 +102,5 @@ def _doubtful_codes(values: Array) -> list[str]:
         is_beyond_range = abs(end) > 1 and gap > np.ptp(rest)
         is_set_apart = gap > rest.std() or end < 0 <= rest.min()
         if is_beyond_range or (is_set_apart and distinct >= 10 and len(values) - len(rest) >= 5):
-            codes.append(code)
-    return codes
+            return [code]
+    return []

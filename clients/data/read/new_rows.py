@@ -43,9 +43,10 @@ class NewRows:
 
     def keeping(self, kept: Array) -> "NewRows":
         """Return the rows marked in `kept`."""
-        y = self.y.keeping(kept) if isinstance(self.y, Labels) else self.y[kept]
         others = {header: cells.filter(kept) for header, cells in self.others.items()}
-        return NewRows(kept_rows(self.x, kept), y, self.numbers[kept], others, self.notes)
+        return NewRows(
+            kept_rows(self.x, kept), self.y[kept], self.numbers[kept], others, self.notes
+        )
 
     def others_by_name(self) -> dict[str, Cells]:
         """Return the `others` under their folded headers."""

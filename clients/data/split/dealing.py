@@ -98,7 +98,8 @@ def known_rows(dataset: Dataset, records: Sequence[TrainedRows]) -> Array | None
         # Dealt as if for the test split, which asks for no held-out rows.
         deal = replace(record.deal, population="test")
         deal_to = _deal_training_split(pool, deal, record.trial, known)
-        known = np.zeros(len(pool.y), bool) if known is None else known.copy()
+        if known is None:
+            known = np.zeros(len(pool.y), bool)
         for name, n in zip(record.clients, record.rows, strict=True):
             if deal.partition != "natural" or name in pool.clients:
                 known[deal_to(name, n).train] = True
