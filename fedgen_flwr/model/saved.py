@@ -16,7 +16,7 @@ from clients.protocol.model import NODES_LEARNER, Layout, Training
 from fedgen_flwr.results import migrate
 from fedgen_flwr.results.cards import ModelCard, card_from, fields_of
 from fedgen_flwr.results.files import write_atomically
-from fedgen_flwr.results.folder import Folder, find_folder
+from fedgen_flwr.results.folder import find_folder
 from fedgen_flwr.results.summary import FORMAT_VERSION
 
 MODEL_FILE = "model.safetensors"
@@ -112,12 +112,13 @@ def open_model(reference: str | Path, output_dir: str = "") -> SavedModel:
     """Open a model file, or the model that a results folder names."""
     path = Path(reference).expanduser()
     if not path.is_file():
-        path = find_folder(reference, output_dir).path / MODEL_FILE
-        if not path.exists() and "foreign" in Folder(path.parent).summary_to_resume():
-            raise InputError(NOT_TRAINED_HERE.format(path.parent))
+        folder = find_folder(reference, output_dir)
+        path = folder.path / MODEL_FILE
         if not path.exists():
+            if "foreign" in folder.summary_to_resume():
+                raise InputError(NOT_TRAINED_HERE.format(folder.path))
             raise InputError(
-                f"{path.parent} has no model yet. Let the study finish, or `fedgen resume` it."
+                f"{folder.path} has no model yet. Let the study finish, or `fedgen resume` it."
             )
     try:
         with safe_open(path, "numpy") as file:

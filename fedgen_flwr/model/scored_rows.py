@@ -17,12 +17,7 @@ from clients.protocol.run import RowSet
 from clients.protocol.statistic import Sample
 from fedgen_flwr.model.predicting import Predictor, read_rows, unusual_notes
 from fedgen_flwr.model.saved import SavedModel
-from fedgen_flwr.model.trained_rows import (
-    groups_of,
-    in_order_of_groups,
-    in_trained_groups,
-    trained_rows_among,
-)
+from fedgen_flwr.model.trained_rows import groups_of, in_order_of_groups, trained_rows_among
 from fedgen_flwr.results.cards import ModelCard
 
 _RECALIBRATED = (
@@ -73,7 +68,7 @@ def _new_rows(model: SavedModel, path: Path) -> NewRows:
     has_groups = bool(card.data.group_column)
     rows = rows if card.data.independent_rows or has_groups else _independent(rows, card)
     rows = _with_class_numbers(rows.noting(*unusual_notes(card, rows)), card, path)
-    trained = in_trained_groups(rows, card) if has_groups else trained_rows_among(rows, card)
+    trained = trained_rows_among(rows, card)
     if trained is None:
         why = "The study's data are not here as they were"
         return rows.noting(

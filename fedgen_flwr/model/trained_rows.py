@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from clients.data.dataset import Dataset
+from clients.data.dataset import Dataset, Labels
 from clients.data.images import kept_rows
 from clients.data.read import sources
 from clients.data.read.cells import as_words, blank, group_names
@@ -26,8 +26,10 @@ from fedgen_flwr.results.cards import ModelCard
 _CHANCE = 0.001
 
 
-def _study_rows(card: ModelCard) -> tuple[Dataset, Array] | None:
-    """Return the study's data and mark the rows that trained, if they are still here."""
+def trained_rows_among(rows: NewRows, card: ModelCard) -> Array | None:
+    """Mark the rows that the model was trained on; None if the study's data are not here."""
+    if card.data.dataset == SYNTHETIC:
+        return np.zeros(len(rows.x), bool)
     try:
         if isinstance(source := sources.locate(card.data), str) and source != "digits":
             return None  # it would have to be downloaded
@@ -35,21 +37,20 @@ def _study_rows(card: ModelCard) -> tuple[Dataset, Array] | None:
     except InputError:
         return None
     known = known_rows(dataset, migrate.recognising(card, card.data).trained_on)
-    return None if known is None else (dataset, known)
+    if known is None:
+        return None
+    if dataset.groups:
+        return _in_trained_groups(groups_of(rows, card), dataset.groups, dataset.owners, known)
+    return _equal_to_trained(rows, card, dataset, known)
 
 
-def trained_rows_among(rows: NewRows, card: ModelCard) -> Array | None:
-    """Mark the rows that the model was trained on; None if that cannot be told here.
+def _equal_to_trained(rows: NewRows, card: ModelCard, dataset: Dataset, known: Array) -> Array:
+    """Mark the `rows` that equal one of the study's rows that are marked in `known`.
 
     Where rows take few values, new ones equal old ones by chance. So none is marked unless they
     do so clearly more often than the study's own rows equal each other. In a table, the label
     must be equal too.
     """
-    if card.data.dataset == SYNTHETIC:
-        return np.zeros(len(rows.x), bool)
-    if not (study := _study_rows(card)):
-        return None
-    dataset, known = study
     old = Pool(dataset, card.data.classes, partial=True).rows(card.schema)
     own, x = old.x, rows.x
     if card.schema.columns:
@@ -87,17 +88,15 @@ def groups_of(rows: NewRows, card: ModelCard) -> pd.DataFrame:
     return table
 
 
-def in_trained_groups(rows: NewRows, card: ModelCard) -> Array | None:
-    """Mark the rows of groups that trained. A row that names no client may be any client's."""
-    if not (study := _study_rows(card)):
-        return None
-    dataset, known = study
-    assert dataset.groups
-    names = np.array(dataset.groups.names)[dataset.groups.codes[known]]
+def _in_trained_groups(
+    new: pd.DataFrame, groups: Labels, owners: Labels | None, known: Array
+) -> Array:
+    """Mark the `new` rows whose groups trained. A row that names no client may be any client's."""
+    names = np.array(groups.names)[groups.codes[known]]
     trained = {("", name) for name in names}
-    if owners := dataset.owners:
+    if owners:
         trained.update(zip(np.array(owners.names)[owners.codes[known]], names, strict=True))
-    return np.array([pair in trained for pair in groups_of(rows, card).itertuples(index=False)])
+    return np.array([pair in trained for pair in new.itertuples(index=False)])
 
 
 def in_order_of_groups(groups: pd.DataFrame) -> tuple[Array, Array]:
