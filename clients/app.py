@@ -27,8 +27,7 @@ _thread_pools = cache(ThreadpoolController)
 
 def one_blas_thread() -> AbstractContextManager[object]:
     """Keep products from depending on the number of cores. Nodes are what runs in parallel."""
-    limit: AbstractContextManager[object] = _thread_pools().limit(limits=1, user_api="blas")
-    return limit
+    return _thread_pools().limit(limits=1, user_api="blas")
 
 
 def build_app(make_node: Callable[[Context], Node]) -> ClientApp:

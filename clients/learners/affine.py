@@ -16,7 +16,7 @@ def affine_outputs(models: Array, x: Array, layout: Layout) -> Array:
     """
     x = x.reshape(len(x), -1).astype(np.float64)
     weights = models[:, layout.part("weights")].reshape(-1, x.shape[1]).astype(np.float64)
-    outputs: Array = (weights @ x.T).reshape(len(models), -1, len(x)).mT
+    outputs = (weights @ x.T).reshape(len(models), -1, len(x)).mT
     if layout.intercept:
         outputs += models[:, None, layout.part("intercept")]
     return outputs

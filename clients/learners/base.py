@@ -297,8 +297,7 @@ def outputs_of(task: Task) -> int:
 
 def are_true(labels: Array, outputs: int) -> Array:
     """Mark the output that speaks for each row's class, if there is one: [rows, outputs]."""
-    marks: Array = labels[:, None] == (np.arange(outputs) if outputs > 1 else 1)
-    return marks
+    return labels[:, None] == (np.arange(outputs) if outputs > 1 else 1)
 
 
 def descend(

@@ -35,8 +35,7 @@ class Standardise:
     def __call__(self, x: Array) -> Array:
         scaled = (x - np.array(self.scaling.mean)) / np.array(self.scaling.deviation)
         scaled[np.isnan(scaled)] = 0
-        encoded: Array = scaled.astype(np.float32)
-        return encoded
+        return scaled.astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class FourierFeatures:
         directions, phases = self.waves(inputs.shape[1])
         # In float64, so that a row's features do not depend on the rows multiplied beside it.
         angles = (inputs.astype(np.float64) * np.sqrt(2 * self.gamma)) @ directions
-        features: Array = np.add(angles, phases, out=angles).astype(np.float32)
+        features = np.add(angles, phases, out=angles).astype(np.float32)
         np.cos(features, out=features)
         features *= np.float32(np.sqrt(2 / self.count))
         return features

@@ -220,5 +220,4 @@ def _class_margins(outputs: Array, y: Array) -> Array:
     rows = np.arange(len(y))
     others = outputs.copy()
     others[:, rows, y] = -np.inf
-    margins: Array = outputs[:, rows, y] - others.max(axis=2)
-    return margins
+    return outputs[:, rows, y] - others.max(axis=2)

@@ -141,7 +141,7 @@ class RunAtNode:
 
     @property
     def model(self) -> Array:
-        return np.asarray(self.request.models[self.number])
+        return self.request.models[self.number]
 
     @property
     def layout(self) -> Layout:

@@ -11,7 +11,7 @@ Arrays: TypeAlias = dict[str, Array]
 
 def read_only(array: Array) -> Array:
     """Return a view of `array` that cannot be written through."""
-    view: Array = np.asarray(array).view()
+    view = np.asarray(array).view()
     view.flags.writeable = False
     return view
 
@@ -27,4 +27,4 @@ def group_means(values: Array, sizes: Array | None) -> Array:
     """Return the mean of each group of values [rows]. Without groups, each row is one."""
     if sizes is None:
         return values
-    return np.asarray(np.add.reduceat(values, np.cumsum(sizes) - sizes, dtype=np.float64) / sizes)
+    return np.add.reduceat(values, np.cumsum(sizes) - sizes, dtype=np.float64) / sizes

@@ -45,7 +45,7 @@ class Counts(NamedTuple):
         """Mark the inputs of numbers whose sums would be about fewer than `least` people."""
         has_only_gaps_to_vary = (self.unusual == 0) & is_small(self.missing, least)
         cells = np.array([self.known, self.non_zero, self.unusual])
-        return np.asarray(is_small(cells, least).any(axis=0) | has_only_gaps_to_vary)
+        return is_small(cells, least).any(axis=0) | has_only_gaps_to_vary
 
 
 UNUSUAL = Counts._fields.index("unusual")
@@ -73,23 +73,23 @@ class Spread(NamedTuple):
     @property
     def lies_apart(self) -> Array:
         """Mark the numbers whose values hardly overlap between sites, as in different units."""
-        return np.asarray(_is_all_or_nothing(self.above).any(axis=0) & (self.varies > 0))
+        return _is_all_or_nothing(self.above).any(axis=0) & (self.varies > 0)
 
     @property
     def marks_sites(self) -> Array:
         """Mark the inputs that say little but the site, so that a total tells a site's events."""
         is_the_sites_own = (self.varies == 0) & (self.non_zero[-1] > 0)
-        return np.asarray(is_the_sites_own | _is_all_or_nothing(self.non_zero) | self.lies_apart)
+        return is_the_sites_own | _is_all_or_nothing(self.non_zero) | self.lies_apart
 
     @property
     def is_of_one_site(self) -> Array:
         """Mark the inputs whose total is one site's own sum."""
-        return np.asarray(self.varies == 1)
+        return self.varies == 1
 
 
 def _is_all_or_nothing(sites: Array) -> Array:
     hardly_any, some, nearly_all = sites
-    return np.asarray((hardly_any > 0) & (some == 0) & (nearly_all > 0))
+    return (hardly_any > 0) & (some == 0) & (nearly_all > 0)
 
 
 def is_small(people: Array, least: int) -> Array:

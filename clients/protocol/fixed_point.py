@@ -37,7 +37,7 @@ def decode(numbers: Array) -> Array:
     """Undo `encode`."""
     is_negative, words = numbers[:, -1] >= 1 << 63, numbers.shape[1]
     sizes = np.where(is_negative[:, None], negative(numbers), numbers).astype(np.float64)
-    values: Array = sizes @ 2.0 ** (64 * np.arange(words) - 32 * words)
+    values = sizes @ 2.0 ** (64 * np.arange(words) - 32 * words)
     return np.where(is_negative, -values, values)
 
 
@@ -48,7 +48,7 @@ def add(first: Array, second: Array, carry: bool | Array = False) -> Array:
         wrapped = total[:, word] < first[:, word]
         total[:, word] += carry
         carry = wrapped | (carry & (total[:, word] == 0))
-    return np.asarray(total)
+    return total
 
 
 def negative(numbers: Array) -> Array:

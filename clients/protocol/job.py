@@ -142,8 +142,7 @@ class Job:
     def step_sizes(self, count: int) -> Array:
         """Return the size of each of `count` steps. They fall by `lr_ratio`, with the mean `lr`."""
         falling = self.lr_ratio ** (np.arange(count) / count)
-        sizes: Array = falling * (self.lr / falling.mean())
-        return sizes
+        return falling * (self.lr / falling.mean())
 
     def batches(self, epochs: int, batch_size: int) -> list[Array]:
         """Return the shard's rows in each step: the schedule's, or else reshuffled epochs."""

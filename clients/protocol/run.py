@@ -195,7 +195,7 @@ class Run:
     @property
     def lr_ratio(self) -> float:
         """The factor by which the step size falls within each round."""
-        return float(self.training.anneal ** (1 / self.rounds))
+        return self.training.anneal ** (1 / self.rounds)
 
     def lr(self, round_: int) -> float:
         """Return the mean step size in a round, counted from 1."""

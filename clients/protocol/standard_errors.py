@@ -16,8 +16,7 @@ LARGE_ERROR = 9
 
 def error_of_a_mean(variance: Values, units: Values, surprise: Values | float) -> Values:
     """Return a mean's standard error, where one more value might lie `surprise` from the mean."""
-    error: Values = ((abs(variance) + surprise**2 / units) / units) ** 0.5
-    return error
+    return ((abs(variance) + surprise**2 / units) / units) ** 0.5
 
 
 def error_of_a_share(share: Values, units: Values) -> Values:

@@ -39,8 +39,7 @@ class MappedNetwork:
 
     def outputs(self, tensors: list[Tensor], x: Tensor) -> Tensor:
         self._replica.module.eval()
-        outputs: Tensor = vmap(self._replica.forward_with)(tensors, x)
-        return outputs
+        return vmap(self._replica.forward_with)(tensors, x)
 
     @torch.enable_grad()
     def gradient(

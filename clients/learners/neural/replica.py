@@ -160,14 +160,14 @@ class Replica:
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the network's outputs for stored rows, [rows, outputs]."""
-        outputs: Tensor = self.module(self.scaled(x))
+        outputs = self.module(self.scaled(x))
         return outputs.reshape(len(x), -1)
 
     def forward_with(self, tensors: list[Tensor], inputs: Tensor) -> Tensor:
         """Return [rows, outputs] for scaled rows, with `tensors` in place of its first ones."""
         pairs = zip(self.layout.tensors, tensors, strict=False)
         named = {name: tensor for info, tensor in pairs for name in info.names}
-        outputs: Tensor = functional_call(self.module, named, (inputs,), tie_weights=False)
+        outputs = functional_call(self.module, named, (inputs,), tie_weights=False)
         return outputs.reshape(len(inputs), -1)
 
     def set_training(self, rows: int) -> None:

@@ -204,7 +204,7 @@ class StackTrainer(Trainer):
             tensors = replica.unflatten(models[first : first + width], replica.tensors)
             for_each = [batch.expand(len(tensors[0]), *batch.shape) for batch in batches]
             outputs.append(torch.cat([self.network.outputs(tensors, b) for b in for_each], dim=1))
-        return np.asarray(torch.cat(outputs).cpu().numpy(), np.float64)
+        return torch.cat(outputs).cpu().double().numpy()
 
 
 def _by_job(values: list[float] | Array | Tensor, like: Tensor) -> Tensor:

@@ -34,8 +34,7 @@ class Call:
         result = self.result
         layout = torch.contiguous_format if result.is_contiguous() else torch.channels_last
         ones = torch.empty((rows, *result.shape[1:]), device=result.device, memory_format=layout)
-        mask: Tensor = self.function(ones.fill_(1), self.options["p"])
-        return mask
+        return self.function(ones.fill_(1), self.options["p"])
 
 
 @dataclass(frozen=True)

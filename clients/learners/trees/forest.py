@@ -123,7 +123,7 @@ def forest_outputs(forest: Array, bins: Array) -> Array:
             sums = np.zeros((len(bins), forest.shape[1]))
             add_trees(trees[:-1], bins, sums)
         add_trees(trees[-1:], bins, sums)
-    outputs: Array = sums.copy()
+    outputs = sums.copy()
     _known.put(now, sums)
     return outputs
 
