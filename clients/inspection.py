@@ -1,7 +1,8 @@
-"""What a node finds out before any training: whether runs can work, and how well."""
+"""What a node finds out before any training: whether runs can work, how well and how fast."""
 
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,18 +10,21 @@ import numpy as np
 from clients.data.split.dealing import was_redrawn
 from clients.hardware import require_room
 from clients.learners.base import Learner, honoured_by
+from clients.learners.clipping import clipped_sum
 from clients.learners.encoders import FourierFeatures, Standardise
-from clients.learners.registry import encoder_of
 from clients.protocol.arrays import Array
 from clients.protocol.errors import InputError, Note, warning
+from clients.protocol.job import Job, Shard
 from clients.protocol.messages import CACHE_SHARE, Inspect, ModelInfo, Speed
+from clients.protocol.metric import statistic_of
 from clients.protocol.model import PARTS
 from clients.protocol.run import Run, dealt_names
 from clients.protocol.seeds import Purpose, stream
-from clients.timing import speed_of
+from clients.protocol.statistic import Sample
 from clients.workspace import Workspace
 
 _SAMPLE_ROWS = 200
+_TIMED_ROWS = 256
 
 
 def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...]:
@@ -39,7 +43,7 @@ def inspect_runs(workspace: Workspace, request: Inspect) -> tuple[ModelInfo, ...
         _check_predictions(workspace, run)
         kind = (run.training.model, run.training.batch_size, run.training.features, not run.noise)
         if request.asks == "speed" and kind not in speeds:
-            speeds[kind] = speed_of(workspace, run)
+            speeds[kind] = _speed_of(workspace, run)
         notes = (*deal_notes, *_kernel_warnings(workspace, run), *learner_notes(learner))
         if not (encoded := workspace.encoded(run)).is_kept:
             notes += (_memory_warning(encoded.bytes_needed),)
@@ -173,7 +177,7 @@ def _check_predictions(workspace: Workspace, run: Run) -> None:
 def _check_row_gradients(workspace: Workspace, run: Run) -> None:
     """Refuse a learner that cannot train privately. It is shown blank rows."""
     learner, rows = workspace.learner(run), workspace.dealt(run).rows
-    x = encoder_of(learner, run.task)(np.zeros((2, *rows.x.shape[1:]), rows.x.dtype))
+    x = workspace.encoder(run)(np.zeros((2, *rows.x.shape[1:]), rows.x.dtype))
     model = learner.initial(np.random.default_rng(0))
     gradients = learner.row_gradients(model, x, np.zeros(2, rows.y.dtype), 0)
     if (size := sum(a.shape[1] * b.shape[1] for a, b in gradients)) != learner.layout.trained.stop:
@@ -201,3 +205,44 @@ def _kernel_warnings(workspace: Workspace, run: Run) -> Iterator[Note]:
             f"gamma={features.gamma:g} makes the kernel degenerate. It is {kernel:.1g} "
             f"between typical rows, so the model {effect}. Try gamma={1 / median:.1g}."
         )
+
+
+def _speed_of(workspace: Workspace, run: Run) -> Speed:
+    """Time a few steps, and the encoding and the scoring of a few rows, for a study's forecast."""
+    learner, dealt = workspace.learner(run), workspace.dealt(run)
+    rows = dealt.rows
+    model = learner.initial(np.random.default_rng(0)).astype(np.float32)
+    sample = np.flatnonzero(rows.in_use)[:_TIMED_ROWS]
+    encode, raw, y = workspace.encoder(run), rows.x[sample], rows.y[sample]
+    x, times_over = encode(raw), rows.usable / dealt.share / len(sample)
+    scoring = times_over * _seconds(lambda: learner.score(model[None], x, y))
+    statistics = [own for own in map(statistic_of, run.measurements) if own.needs_outputs]
+    if statistics:
+        # Most of their time is a fixed cost for each client's training rows and held-out rows.
+        few_rows = Sample.made_up(workspace.setup.schema, run.task)
+        calls = max(2 * run.deal.K, times_over / 4)
+        scoring = 2 * scoring + calls * _seconds(lambda: [s.sums(few_rows) for s in statistics])
+    encoding = times_over * _seconds(lambda: encode(raw))
+    if run.training.solver == "exact":  # its sums take about as long as scoring the rows
+        return Speed(rows.usable / dealt.share * run.training.epochs / scoring, encoding, scoring)
+    if run.noise:
+        x, y = x[: learner.gradient_rows], y[: learner.gradient_rows]
+        seconds = _seconds(lambda: clipped_sum(learner.row_gradients(model, x, y, 0), 1.0))
+        return Speed(len(y) / seconds, encoding, scoring)
+    return Speed(_rows_per_second(workspace, run, model, x, y), encoding, scoring)
+
+
+def _rows_per_second(workspace: Workspace, run: Run, model: Array, x: Array, y: Array) -> float:
+    learner, size = workspace.learner(run), min(run.training.batch_size, 512)
+    shard = Shard(np.zeros((size, *x.shape[1:]), x.dtype), np.zeros(size, y.dtype))
+    is_slow = learner.device == "cpu" and not learner.scores_stacks
+    clients, steps = (1, 2) if is_slow else (min(run.deal.K, 16), 25)
+    jobs = [Job(model, shard, 0, size, [np.arange(size)] * steps, lr=run.training.lr)] * clients
+    return clients * steps * size / _seconds(lambda: list(learner.train(jobs)))
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    work()  # which warms the device up
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began

@@ -3,14 +3,13 @@
 import numpy as np
 
 from clients.data.near_copies import left_out_alone
-from clients.learners.registry import encoder_of
 from clients.protocol.arrays import Array, read_only
 from clients.protocol.errors import InputError
 from clients.protocol.job import Job, Shard, weights_of_rows
 from clients.protocol.messages import RoundRequest
 from clients.protocol.model import Layout, Training
 from clients.protocol.run import Run
-from clients.visits import Client, Cut, Visit
+from clients.visits import Cut, Visit
 from clients.workspace import Workspace
 
 
@@ -81,19 +80,6 @@ def _weighted_batches(request: RoundRequest, visit: Visit, labels: Array) -> lis
     return np.split(order, range(size, len(order), size))
 
 
-def job_on(workspace: Workspace, request: RoundRequest, at: int, units: Array) -> Job:
-    """Return a job outside the schedule: one assignment's global model, on these dealt rows."""
-    number, client = int(request.assignments.run[at]), request.names[request.assignments.client[at]]
-    run = request.runs[number]
-    inputs, rows = workspace.encoded(run), workspace.dealt(run).rows.members(units)
-    inputs.prepare(rows)
-    shard = Shard(read_only(inputs.take(rows)), read_only(workspace.dealt(run).rows.y[rows]))
-    visit = Visit(at, number, 0.0, Client(client, run, rows, units), Cut(np.arange(len(rows))))
-    return make_job(
-        request, visit, shard, request.models[number].copy(), workspace.learner(run).layout
-    )
-
-
 def shard_to_sum(workspace: Workspace, request: RoundRequest, run: Run, rows: Array) -> Shard:
     """Return rows for an algorithm that sums them. An input that is left out is 0 once scaled."""
     table, left_out = workspace.dealt(run).rows, list(run.task.left_out)
@@ -108,7 +94,7 @@ def shard_to_sum(workspace: Workspace, request: RoundRequest, run: Run, rows: Ar
         )
         if not set(needed) <= set(left_out):
             raise InputError("The request would sum a small cell. Upgrade FedGen on the server.")
-    x = np.array(encoder_of(workspace.learner(run), run.task)(table.x[rows]))
+    x = np.array(workspace.encoder(run)(table.x[rows]))
     if left_out:
         x.reshape(len(x), -1)[:, left_out] = 0
     return Shard(read_only(x), read_only(table.y[rows]))

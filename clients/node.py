@@ -88,8 +88,9 @@ class Node:
             raise InputError("group-column is for tables. Leave it out.")
         mark = sha256(site.records.noise_secret()).hexdigest()[:16] if data.is_private else ""
         if dataset is None:
-            empty = Description("", site.nodes, Schema((), ()), Scaling(), (), 0, 0, SYNTHETIC)
-            return replace(empty, noise_mark=mark)
+            return Description(
+                "", site.nodes, Schema((), ()), Scaling(), (), 0, 0, SYNTHETIC, noise_mark=mark
+            )
         data = site.policy.applied_to(data, site.name) if site.policy else data
         if dataset.label_fault and data.classes == "all":
             raise ReadingError(dataset.label_fault)

@@ -1,7 +1,7 @@
 """What a node holds: its data, dealt and encoded on demand, and its learners."""
 
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -14,6 +14,7 @@ from clients.data.split.dealing import Dealt
 from clients.data.split.pool import Pool
 from clients.data.split.synthetic import deal_regression, table_bytes
 from clients.learners.base import Learner
+from clients.learners.encoders import Encoder
 from clients.learners.registry import encoder_of, make_learner
 from clients.protection.site import Site
 from clients.protocol.arrays import Array
@@ -61,11 +62,6 @@ class Workspace:
     def _room_for_deals(self) -> int:
         return self.setup.cache_bytes // (8 if self.pool else 2)
 
-    @property
-    def clients(self) -> Collection[str]:
-        """The clients that its data name."""
-        return self.pool.clients if self.pool else ()
-
     def whose(self, rows: Array) -> Array | None:
         """Return the person of each of these rows, or None if every row is one."""
         people = self.pool.dataset.people if self.pool else None
@@ -97,10 +93,13 @@ class Workspace:
     def _deal_bytes(self, dealt: Dealt) -> int:
         return 24 * dealt.rows.usable + (0 if self.pool else dealt.rows.x.nbytes)
 
+    def encoder(self, run: Run) -> Encoder:
+        """Return what turns raw rows into a run's inputs."""
+        return encoder_of(self.learner(run), run.task)
+
     def encoded(self, run: Run) -> Encoded:
         """Return a run's rows as its learner wants them."""
-        encoder = encoder_of(self.learner(run), run.task)
-        return encoded(self.dealt(run).rows, encoder, self.setup.cache_bytes)
+        return encoded(self.dealt(run).rows, self.encoder(run), self.setup.cache_bytes)
 
     def _deal(self, deal: Partition, trial: int, noise_units: Scaling | None) -> Dealt:
         if self.pool is None or self.rows is None:

@@ -11,16 +11,17 @@ from clients.data.split.partitioners import split_rows
 from clients.data.split.pool import Rows
 from clients.data.split.row_sets import row_sets
 from clients.data.split.synthetic import COMMON
-from clients.jobs import job_on
-from clients.learners.registry import encoder_of
+from clients.jobs import make_job
+from clients.learners.base import Learner
 from clients.protection import small_counts
-from clients.protocol.arrays import Array
+from clients.protocol.arrays import Array, read_only
 from clients.protocol.errors import InputError
-from clients.protocol.job import Job
+from clients.protocol.job import Job, Shard
 from clients.protocol.messages import RoundRequest
 from clients.protocol.model import Layout
 from clients.protocol.run import RowSet, is_split
 from clients.protocol.statistic import Sample
+from clients.visits import Client, Cut, Visit
 from clients.workspace import Workspace
 
 Samples: TypeAlias = dict[RowSet, Sample]
@@ -51,6 +52,11 @@ class RunAtNode:
         table = self.workspace.dealt(self.run).rows if self.has_model else self.workspace.rows
         assert table
         return table
+
+    @property
+    def learner(self) -> Learner:
+        """The run's learner."""
+        return self.workspace.learner(self.run)
 
     @property
     def has_model(self) -> bool:
@@ -145,27 +151,31 @@ class RunAtNode:
 
     @property
     def layout(self) -> Layout:
-        return self.workspace.learner(self.run).layout
+        return self.learner.layout
 
     def predict(self, inputs: Array) -> Array:
-        learner = self.workspace.learner(self.run)
-        x = encoder_of(learner, self.run.task)(inputs)
-        return learner.predict(self.model[None], x)[0]
+        x = self.workspace.encoder(self.run)(inputs)
+        return self.learner.predict(self.model[None], x)[0]
 
     def are_in(self, rows: Sample, name: RowSet) -> Array:
         return np.isin(rows.values["index"], self.table.members(np.concatenate(self.rows(name))))
 
     def calibrated(self, client: int) -> Array:
         most = _MOST_BATCHES_FOR_BUFFERS * self.run.training.batch_size
-        rows, learner = self._sets[client][RowSet.TRAINED][:most], self.workspace.learner(self.run)
+        rows = self._sets[client][RowSet.TRAINED][:most]
         self.workspace.site.check_shard(len(rows))
-        model = learner.calibrate(self.job(client, rows))
-        return np.asarray(model[learner.layout.part("buffers")], np.float64)
+        model = self.learner.calibrate(self.job(client, rows))
+        return np.asarray(model[self.layout.part("buffers")], np.float64)
 
     def optima(self) -> tuple[Array, Array]:
         truth = self.workspace.dealt(self.run).optima
         return np.array([truth[name] for name in self.names]), truth[COMMON]
 
-    def job(self, client: int, rows: Array) -> Job:
-        """Return a job outside the schedule: the global model, on some of one client's rows."""
-        return job_on(self.workspace, self.request, self.places.start + client, rows)
+    def job(self, client: int, units: Array) -> Job:
+        """Return a job outside the schedule: the global model, on some of a client's dealt rows."""
+        inputs, rows = self.workspace.encoded(self.run), self.table.members(units)
+        inputs.prepare(rows)
+        shard = Shard(read_only(inputs.take(rows)), read_only(self.table.y[rows]))
+        owner, cut = Client(self.names[client], self.run, rows, units), Cut(np.arange(len(rows)))
+        visit = Visit(self.places.start + client, self.number, 0.0, owner, cut)
+        return make_job(self.request, visit, shard, self.model.copy(), self.layout)

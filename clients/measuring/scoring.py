@@ -69,7 +69,7 @@ def _positions(batch: _Batch) -> list[Array]:
 def _scored(batch: _Batch, *, needs_outputs: bool) -> Iterator[tuple[RunAtNode, Samples]]:
     """Yield each run, once its samples have its model's losses, and the outputs if needed."""
     host = batch[0][0]
-    learner, inputs = host.workspace.learner(host.run), host.workspace.encoded(host.run)
+    learner, inputs = host.learner, host.workspace.encoded(host.run)
     is_needed = np.zeros(len(host.table.y), bool)
     for positions in _positions(batch):
         is_needed[positions] = True
@@ -105,7 +105,7 @@ def personal_samples(host: RunAtNode, reply: Reply) -> Samples:
     dealt = {name: host.rows(name) for name in host.sets_for("personal")}
     if not dealt:
         return {}
-    learner, inputs = host.workspace.learner(host.run), host.workspace.encoded(host.run)
+    learner, inputs = host.learner, host.workspace.encoded(host.run)
     risks = {name: [np.zeros(0)] for name in dealt}
     for at, tuned_on in enumerate(host.rows(RowSet.TRAINED)):
         if host.clients.is_unseen[at]:
@@ -130,8 +130,8 @@ def _personal_model(host: RunAtNode, client: int, rows: Array, reply: Reply) -> 
         job = host.job(client, rows)
         job.round -= 1  # the request scores the round before
         job.lr, state = run.lr(job.round), dict(job.state)
-        algorithm, learner = build(run.personaliser, Algorithm), host.workspace.learner(run)
-        model = hooks.personal_model(algorithm, learner, run.training, job)
+        algorithm = build(run.personaliser, Algorithm)
+        model = hooks.personal_model(algorithm, host.learner, run.training, job)
         if any(state.get(name) is not value for name, value in job.state.items()):
             reply.notes += (warning(_STATE_IS_LOST),)
     return host.model if model is None else model
