@@ -176,6 +176,7 @@ class RunAtNode:
         inputs, rows = self.workspace.encoded(self.run), self.table.members(units)
         inputs.prepare(rows)
         shard = Shard(read_only(inputs.take(rows)), read_only(self.table.y[rows]))
-        owner, cut = Client(self.names[client], self.run, rows, units), Cut(np.arange(len(rows)))
+        owner, groups = Client(self.names[client], self.run, rows, units), self.table.groups
+        cut = Cut(np.arange(len(rows)), groups=groups.sizes(units) if groups else None)
         visit = Visit(self.places.start + client, self.number, 0.0, owner, cut)
         return make_job(self.request, visit, shard, self.model.copy(), self.layout)

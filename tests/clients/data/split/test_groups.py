@@ -198,3 +198,9 @@ def test_the_pooled_baseline_counts_each_patient_once_too(model):
     pooled = results.baselines.query("baseline == 'pooled'").sort_values("client")
     federated = results.clients.sort_values("client")
     assert list(pooled["risk"]) == pytest.approx(list(federated["risk"]), abs=1e-4)
+
+
+def test_a_clients_own_model_counts_each_patient_once_too():
+    keys = {"solver": "sgd", "schedule": "epochs", "R": 5, "personalise": "finetune"}
+    row = run(dataset=frequent_when_ill(), K=2, baselines=False, **KEYS | keys).runs.iloc[0]
+    assert row["population_personal_risk"] == pytest.approx(row["population_risk"], abs=0.05)
