@@ -31,7 +31,7 @@ UNLIMITED = (-math.inf, math.inf)
 _RISKS = ("risk", "personal_risk")
 _SHARES = ("beyond_tolerance", "sensitivity_at_threshold", "specificity_at_threshold")
 _OTHER_RISKS = (
-    "excess_risk", "semi_excess_risk", "guess_risk", "new_client_guess_risk", "global_risk",
+    "excess_risk", "semi_excess_risk", "guess_risk", "new_client_guess_risk",
     "alone_risk", "pooled_risk", "reweighted_risk", "validation_risk", "next_risk", "latest_risk",
 )  # fmt: skip
 WORST_TENTH, SOUND = SOME_CLIENTS = "worst_tenth", "sound"
@@ -69,6 +69,7 @@ def meanings_of(recorded: Mapping[str, Limits], risk: Limits = UNLIMITED) -> dic
         found[measure] = Meaning(measure, "", limits, measure in _RISKS, is_share)
         for rows in (*REPORTED, *SOME_CLIENTS):
             found[f"{rows}_{measure}"] = found[measure]._replace(rows=rows)
+    found["global_risk"] = found["population_risk"]
     for gap, (first, _) in GAPS.items():
         found[gap] = Meaning("", found[first].rows, (risk[0] - risk[1], risk[1] - risk[0]), True)
     spreads = ("weighted", "unweighted", *(f"p{level:02d}" for level in PERCENTILES))

@@ -40,11 +40,12 @@ def as_served(sweep: Sweep) -> Sweep:
     }
     own = table.filter(names).rename(columns=names)
     own["generalization_error"] = own["population_risk"] - own["empirical_risk"]
-    own["global_risk"] = table["population_risk"]
+    of_global = {"population_risk": "global_risk", "population_risk_se": "global_risk_se"}
+    own = own.join(table.filter(of_global).rename(columns=of_global))
     figures = [name for name, meaning in sweep.meanings.items() if meaning.rows]
     figures.remove("personalisation_gain")
     misleading = table.filter([*figures, *(f"{name}_se" for name in figures)]).columns
-    served = table.assign(global_risk=np.nan)
+    served = table.assign(global_risk=np.nan, global_risk_se=np.nan)
     served.loc[is_personal, misleading] = np.nan
     served.loc[is_personal, own.columns] = own[is_personal]
     return replace(sweep, runs=served)
@@ -118,11 +119,16 @@ def _usual_target(runs: list[pd.DataFrame]) -> float:
 def methods_table(
     sweep: Sweep, rounds: pd.DataFrame, baselines: pd.DataFrame, target: float | None
 ) -> pd.DataFrame:
-    """Return a row for each method. The default `target` is that of `_usual_target`."""
+    """Return a row for each method.
+
+    The default `target` is the highest `_usual_target` under any values of the other keys.
+    """
     if not (methods := compare_methods(sweep)):
         return pd.DataFrame()
     if target is None:
-        target = _usual_target([method.runs.runs for method in methods])
+        key = str(method_key(sweep))
+        groups = (group.by(key).values() for _, group in as_served(sweep).holding_all_but(key))
+        target = float(np.nanmax([_usual_target([one.runs for one in group]) for group in groups]))
     shown = [
         figure
         for figure in sweep.figures

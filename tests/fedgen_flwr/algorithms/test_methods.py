@@ -231,3 +231,14 @@ def test_a_sweep_of_algorithms_ends_with_their_ranking_and_not_with_a_model():
     assert "Of 2 methods" in shown
     assert [text for text in ("saved model", "Next:", "Errors") if text in shown] == []
     assert "saved model" in command("show").out
+
+
+def test_the_global_model_has_one_interval_and_an_easy_problem_does_not_set_the_target():
+    keys = {"model": "logistic", "solver": "sgd", "label_column": "ill", "K": 3, "R": 3}
+    keys |= {"strategy": ["fedavg", "finetune"], "lr": [1e-6, 0.3], "trials": 3}
+    table = run(dataset=patients().drop(columns="site"), **keys).methods()
+
+    plain, personal = (table[table["strategy"] == name] for name in keys["strategy"])
+    for end in ("", "_low", "_high"):
+        assert list(personal[f"global_risk{end}"]) == list(plain[f"population_risk{end}"])
+    assert table["target"].iloc[0] >= table.groupby("lr")["population_risk"].min().max()
