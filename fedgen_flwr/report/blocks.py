@@ -25,6 +25,7 @@ _ROWS = {
     RowSet.UNSEEN: "unseen clients",
 }
 _LEGENDS = {
+    "population_personal_risk": "Measures that do not name the own models are the global model's.",
     "membership": (
         "Membership is the AUC with which a row's loss tells training rows from held-out ones, "
         "where 0.5 is chance. It is one simple test, and so a lower limit of what the model gives "
@@ -122,7 +123,7 @@ def measures_block(records: Sequence[Record], summary: Summary, say: Amounts) ->
         for measure, own in columns.items():
             names = {_ROWS[kind]: own.get(kind, "") for kind in kinds}
             cells = {kind: say.cell(estimate_in(record, n), n) for kind, n in names.items()}
-            if measure in CONTRASTS or set(cells.values()) != {"–"}:
+            if set(cells.values()) != {"–"}:
                 labels = key_cells(record, summary["swept"])
                 rows.append(labels | {"measure": say.name(measure)} | cells)
     return table("Other measures", rows, *(_LEGENDS[name] for name in _LEGENDS if name in further))

@@ -22,7 +22,7 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 MARKERS = "osD^vP*X"
 _X_LABELS = {"R": "rounds R", "K": "clients K", "n": "rows per client n"}
 _MOST_TICKS = 8
-_LEGEND_WIDTH = 44
+_LEGEND_WIDTH = 42
 """How many characters fit above a panel."""
 _LINE_STYLES = ("-", "--", ":", "-.")
 

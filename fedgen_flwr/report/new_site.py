@@ -45,7 +45,7 @@ def _why_none(record: Record, *, is_masked: bool) -> list[str]:
     none = "There is no range for one new site"
     if record["withheld"] == new_site.NOT_LEFT_OUT:
         remedy = _NOT_UNDER_MASKS if is_masked else _REFIT_INSTEAD
-        return [f"{none}, because fewer than four sites were left out of the training.", remedy]
+        return [f"{none}, because that takes four sites that were each left out of a run.", remedy]
     if record["withheld"] == new_site.TOO_FAR:
         reason = (
             f"{none}. Without one of the sites, the model would change so much that the site "

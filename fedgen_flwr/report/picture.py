@@ -29,8 +29,8 @@ STYLE: dict[Any, Any] = {
     "pdf.fonttype": 42,
     "figure.dpi": 170,
 }
-PANEL_SIZE = (3.3, 2.5)
-"""In inches. The width is that of a column in a two-column paper."""
+PANEL_SIZE = (3.15, 2.5)
+"""In inches. The width is that of the narrowest usual column, in LaTeX's two-column article."""
 
 _OWN_FONT = "DejaVu Sans"
 _PIXELS_PER_INCH = 120

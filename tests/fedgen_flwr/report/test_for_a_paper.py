@@ -140,9 +140,7 @@ def test_the_table_and_the_panels_fit_a_column_of_a_two_column_article(swept, tm
     shutil.copy(swept.report().parent / "figures/risks-bound.pdf", tmp_path)
     (tmp_path / "a.tex").write_text(
         r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}"
-        r"\setlength{\textwidth}{6.9in}\begin{document}"
-        + table
-        + r"\noindent\includegraphics{risks-bound.pdf}\end{document}"
+        r"\begin{document}" + table + r"\noindent\includegraphics{risks-bound.pdf}\end{document}"
     )
     command = ["pdflatex", "-halt-on-error", "a.tex"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
