@@ -22,8 +22,8 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 MARKERS = "osD^vP*X"
 _X_LABELS = {"R": "rounds R", "K": "clients K", "n": "rows per client n"}
 _MOST_TICKS = 8
-_LEGEND_WIDTH = 42
-"""How many characters fit above a panel."""
+_LEGEND_POINTS, _LEGEND_WIDTH = 7, 48
+"""The size of a legend's text, and how many such characters fit above a panel."""
 _LINE_STYLES = ("-", "--", ":", "-.")
 
 
@@ -65,7 +65,8 @@ def draw_lines(axes: Axes, lines: Sequence[Line], *shown: Quantity) -> None:
 def add_legend(axes: Axes, source: Axes) -> None:
     """Name the lines of `source` above `axes`."""
     handles, names = source.get_legend_handles_labels()
-    short = [re.sub(r"[\w.]+:(?=\w)", "", name) for name in names]  # of module:factory
+    # A method goes by its name, and a module:factory by the factory's.
+    short = [re.sub(r"strategy=|[\w.]+:(?=\w)", "", name) for name in names]
     if len(set(short)) == len(names):
         names = short
     if names:
@@ -75,7 +76,14 @@ def add_legend(axes: Axes, source: Axes) -> None:
             for count in (3, 2)
         }
         columns = next((count for count in widths if widths[count] <= _LEGEND_WIDTH), 1)
-        axes.legend(handles, names, loc="lower left", bbox_to_anchor=(0, 1), ncols=columns)
+        axes.legend(
+            handles,
+            names,
+            loc="lower left",
+            bbox_to_anchor=(0, 1),
+            ncols=columns,
+            fontsize=_LEGEND_POINTS,
+        )
 
 
 def draw_series(

@@ -28,7 +28,7 @@ _SPREADS = {
     None: "",
 }
 _HEADING_WIDTH = 14
-_CHARACTERS_IN_A_COLUMN = 44
+_CHARACTERS_IN_A_COLUMN = 57
 _ESCAPES = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     **{sign: f"${sign}$" for sign in "<>|"},
@@ -96,6 +96,7 @@ def latex_table(
     if caption is None:
         return table
     width = sum(max(map(_printed_length, [*_lines(name), *cells])) for name, cells in columns)
+    width += 2 * len(columns)  # the space between them
     place = "table" if width <= _CHARACTERS_IN_A_COLUMN else "table*"
     title = escaped(caption) + ("." if caption[-1:].isalnum() else "")
     return (
