@@ -8,6 +8,7 @@ from clients.data.cell_rule import blurred, count_values
 from clients.protocol.arrays import Array, Arrays
 from clients.protocol.cells import UNUSUAL, Counts, is_small
 from clients.protocol.errors import InputError
+from clients.protocol.job import weights_of_rows
 from clients.protocol.statistic import Reveals, Sample, Statistic
 
 _MOST_DECIMALS = 12
@@ -21,7 +22,7 @@ class ColumnSums(Statistic):
       A total has their sum of squares in the last place, since scatters cannot be added.
     - 'counts' [fields, numbers]: those of `cells.Counts`.
     - 'magnitudes' [3, numbers]: whether any is not 0, their power of ten, and their decimals.
-    - 'classes' [classes]: the count of each, if it `counts_classes`.
+    - 'classes' [classes]: the count of each, if it `counts_classes`. A group counts once.
 
     A total has the moments only of the numbers that the server has `given` as safe. `least` is the
     count below which the server takes a cell to be small.
@@ -65,7 +66,7 @@ class ColumnSums(Statistic):
             "moments": moments,
             "counts": counts,
             "magnitudes": _magnitudes(values),
-            "classes": is_class.sum(axis=0),
+            "classes": weights_of_rows(rows.labels, rows.groups, ()) @ is_class,
         }
 
 
