@@ -135,6 +135,13 @@ class _FurtherTraining:
 def _follow_changes(job: Job, given: Job, learner: Learner, training: Training) -> None:
     """Make a hook's changes to the `given` job take effect, or refuse them."""
     _require_honoured(job, given, learner)
+    has_other_rows = job.shard is not given.shard and len(job.shard.y) != len(given.shard.y)
+    keeps_steps = job.steps is not None and job.steps is given.steps
+    if has_other_rows and (keeps_steps or job.groups is not None):
+        raise InputError(
+            "The strategy gives job.shard another number of rows, but its steps or groups are for "
+            "the old ones. Keep the rows, and choose among them with job.steps."
+        )
     size = training.batch_size
     if job.step_count == given.step_count:
         if job.steps is not given.steps or job.shard is not given.shard:

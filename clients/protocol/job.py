@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from clients.protocol.arrays import Array, Arrays
+from clients.protocol.arrays import Array, Arrays, group_means
 from clients.protocol.errors import InputError
 from clients.protocol.model import Layout, Task
 
@@ -107,10 +107,11 @@ class Job:
         """Return a model's mean loss on the shard, without any penalty.
 
         That is the hinge loss, the cross-entropy or the squared error. For a learner whose `score`
-        has no 'loss', it is the risk.
+        has no 'loss', it is the risk. A group counts once.
         """
         scores = self._learner.score(self._whole(model), self.shard.x, self.shard.y)
-        return float(scores.get("loss", scores["risk"]).mean(dtype=float))
+        (losses,) = scores.get("loss", scores["risk"])
+        return float(group_means(losses, self.groups).mean(dtype=float))
 
     @property
     def _learner(self) -> Scorer:
