@@ -20,9 +20,9 @@ def step_count(training: Training, cut: Cut) -> int:
     return training.epochs * -(-len(cut.positions) // training.batch_size)
 
 
-def _weighs_rows(run: Run, cut: Cut) -> bool:
+def _weighs_rows(run: Run, cut: Cut, rows_per_group: float) -> bool:
     """Return whether a shard's rows differ in weight. Private steps weigh groups themselves."""
-    has_uneven_groups = cut.groups is not None and np.ptp(cut.groups) > 0
+    has_uneven_groups = cut.groups is not None and (cut.groups != rows_per_group).any()
     return bool(run.task.class_weights or (has_uneven_groups and not run.noise))
 
 
@@ -31,7 +31,7 @@ def make_job(
 ) -> Job:
     """Return the job of a visit that starts from `model`, [parameters]."""
     run, steps = request.runs[visit.run], visit.cut.steps
-    if _weighs_rows(run, visit.cut):
+    if _weighs_rows(run, visit.cut, request.setup.rows_per_group):
         steps = _weighted_batches(request, visit, shard.y)
     state = request.states[visit.assignment] if request.states else {}
     return Job(
@@ -68,8 +68,8 @@ def _weighted_batches(request: RoundRequest, visit: Visit, labels: Array) -> lis
     run, steps = request.runs[visit.run], visit.cut.steps
     rng, groups = np.random.default_rng(visit.client.seed(request.round)), visit.cut.groups
     weights = weights_of_rows(labels, groups, run.task.class_weights)
-    if groups is not None:  # an epoch keeps its length
-        weights *= groups.mean()
+    if groups is not None:  # a group gets as many steps at one client as at another
+        weights *= request.setup.rows_per_group
     epochs = [np.concatenate(steps)] if steps else [np.arange(len(labels))] * run.training.epochs
     orders = []
     for rows in epochs:

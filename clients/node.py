@@ -122,6 +122,7 @@ class Node:
             class_rows=tuple(int((pool.y == label).sum()) for label in counted),
             repeats=dataset.repeats,
             rows_read=len(dataset.x),
+            grouped_rows=len(dataset.groups.names if dataset.groups else dataset.x),
             rarest_class_rows=0 if site.name else pool.rarest_class_rows(),
             noise_mark=mark,
             missing_codes=dataset.missing_codes,

@@ -41,6 +41,12 @@ class DataSummary:
         return sum(description.rows for description in self.descriptions)
 
     @property
+    def rows_per_group(self) -> float:
+        """The mean size of a group at all sites together; 1 without groups."""
+        groups = sum(description.grouped_rows for description in self.descriptions)
+        return sum(site.rows_read for site in self.descriptions) / groups if groups else 1.0
+
+    @property
     def reserves(self) -> bool:
         """Whether each client reserves a slice of its rows for scaling or for bins."""
         return self.descriptions[0].reserves

@@ -71,6 +71,7 @@ class Description:
 
     Attributes:
         rows: How many of the `rows_read` can be dealt.
+        grouped_rows: What the `rows_read` come to if each group counts once.
         reserves: Whether each client sets a slice of its rows aside, for scaling or for bins.
         class_rows: Where the rarer of two classes is to be the positive one, their rows.
         rarest_class_rows: In a simulation, how many rows of its rarest class can be dealt.
@@ -98,6 +99,7 @@ class Description:
     class_rows: tuple[int, ...] = ()
     repeats: Repeats = field(default_factory=Repeats)
     rows_read: int = 0
+    grouped_rows: int = 0
     rarest_class_rows: int = 0
     missing_codes: tuple[str, ...] = ()
     rare_classes: tuple[str, ...] = ()
@@ -116,7 +118,8 @@ class Setup:
     `schema` and `fingerprints` are what the nodes described, `known` the rows that the first
     model was trained on, and `cache_bytes` what a node may spend on encoded rows.
     Under secure sums, `mask_keys` has the name and the public key
-    of each party, sorted by name; a simulated client's key is empty.
+    of each party, sorted by name; a simulated client's key is empty. `rows_per_group` is the mean
+    over all clients.
     """
 
     data: DataSpec
@@ -126,6 +129,7 @@ class Setup:
     cache_bytes: int = 1 << 30
     mask_keys: tuple[tuple[str, str], ...] = ()
     study: str = field(default="", compare=False)
+    rows_per_group: float = 1.0
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,7 @@ class Planner:
             first.known_rows,
             int(self.config.memory * 1e9 * CACHE_SHARE),
             study=study,
+            rows_per_group=self.data.rows_per_group,
         )
         self.class_counts = cache(self._count_rows)
         settings_of = partial(

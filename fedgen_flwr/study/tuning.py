@@ -1,7 +1,7 @@
 """The key `tune`: which runs are candidates for one place, and which of them are given up early.
 
 That is successive halving (Jamieson and Talwalkar, AISTATS 2016). The pick itself is made when the
-results are read, in `results/picks.py`.
+results are read, in `results/folder.py`.
 """
 
 import math

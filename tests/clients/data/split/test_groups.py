@@ -3,11 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import special
 from sklearn.metrics import roc_auc_score
 
 from clients import round
 from clients.visits import cut_shards
-from fedgen_flwr import InputError, bounds
+from fedgen_flwr import Algorithm, InputError, Shard, bounds
 from tests.fedgen_flwr.certificates.test_certificates import allowed
 from tests.support import command, run
 
@@ -204,3 +205,49 @@ def test_a_clients_own_model_counts_each_patient_once_too():
     keys = {"solver": "sgd", "schedule": "epochs", "R": 5, "personalise": "finetune"}
     row = run(dataset=frequent_when_ill(), K=2, baselines=False, **KEYS | keys).runs.iloc[0]
     assert row["population_personal_risk"] == pytest.approx(row["population_risk"], abs=0.05)
+
+
+def test_balanced_classes_are_balanced_by_patients():
+    table = frequent_when_ill(4000)
+    results = run(dataset=table, K=2, baselines=False, class_weight="balanced", **KEYS)
+
+    healthy, ill = results.model().card.task.class_weights
+    share = table.drop_duplicates("Patient ID")["ill"].mean()
+    assert healthy / (healthy + ill) == pytest.approx(share, abs=0.06)  # by rows it is 0.77
+
+
+@pytest.mark.parametrize("visits_at_first_site", [1, 10])
+def test_a_patient_gets_as_many_steps_at_any_site(visits_at_first_site):
+    table = frequent_when_ill().drop_duplicates("Patient ID")
+    table["site"] = np.where(np.arange(len(table)) < 500, "a", "b")
+    repeats = np.where(table["site"] == "a", visits_at_first_site, 4)
+    keys = AT_SITES | {"solver": "sgd", "R": 1, "epochs": 1, "batch_size": 1}
+    results = run(dataset=table.loc[table.index.repeat(repeats)], **keys)
+
+    steps_each = results.runs["local_steps"].item() / results.clients["train_rows"].iloc[0]
+    assert steps_each == pytest.approx(repeats.mean(), rel=0.05)
+
+
+def test_a_hooks_loss_counts_each_patient_once():
+    class Looking(Algorithm):
+        def prepare(self, job):
+            model = np.ones_like(job.start)
+            log_odds = special.log_softmax(job.predict(model), axis=1)
+            by_row = -log_odds[np.arange(len(log_odds)), job.shard.y]
+            patients = np.repeat(np.arange(len(job.groups)), job.groups)
+            assert job.loss(model) == pytest.approx(
+                pd.Series(by_row).groupby(patients).mean().mean(), rel=1e-5
+            )
+
+    keys = KEYS | {"solver": "sgd", "R": 1, "strategy": Looking()}
+    assert run(dataset=frequent_when_ill(200), K=2, baselines=False, **keys).status == "finished"
+
+
+def test_a_hook_cannot_swap_grouped_rows_for_fewer():
+    class Halving(Algorithm):
+        def prepare(self, job):
+            job.shard = Shard(job.shard.x[::2], job.shard.y[::2])
+
+    keys = KEYS | {"solver": "sgd", "R": 1, "strategy": Halving()}
+    with pytest.raises(InputError, match=r"job\.steps"):
+        run(dataset=frequent_when_ill(200), K=2, baselines=False, **keys)
