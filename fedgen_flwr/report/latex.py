@@ -205,9 +205,10 @@ def _legend(
         (sweep.has_intervals, _SPREADS[spread]),
         (
             any(one.is_bound for one in shown),
-            f"A bound is a mean over the runs, and holds for each with {confidence}.",
+            f"A bound is the mean of the runs' own. Those on a risk each have {confidence} "
+            "confidence.",
         ),
-        (r"\boldmath" in table, "Bold is clearly best between two rules, by paired differences."),
+        (r"\boldmath" in table, "Bold is clearly best in its block, by paired differences."),
         ("global_risk" in sweep.runs, "Personalised methods count with their clients' own models."),
     )
     return " ".join(sentence for applies, sentence in sentences if applies).strip()

@@ -38,7 +38,7 @@ def setup_in_words(results: StoredStudy, row: "pd.Series[Any]") -> Iterator[str]
         yield "The federation was simulated on one machine."
     yield _PARTITIONS.get(deal.partition, "A partitioner made the clients.").format(**vars(deal))
     if deal.n:
-        yield f"Each client trained on {deal.n:,} {unit}."
+        yield f"Each client had {deal.n:,} training {unit}."
     if scope_of(results, row).weighting == "size":
         yield f"Each client counts by its number of training {unit}."
     yield f"The model is {trained_model(results, row)}."
@@ -75,7 +75,7 @@ def _columns(card: ModelCard) -> Iterator[str]:
     if card.data.group_column:
         yield (
             f"A group is all rows with one {card.data.group_column}. Its rows stayed together, and "
-            "it counts once in the training and in every figure."
+            "it counts once in the training and in every error."
         )
 
 
