@@ -71,7 +71,10 @@ class SiteRows:
         gradient = ((p - are_true(labels, len(coefficients))).T * shares @ x).ravel()
         if host.min_count > 1:
             # Two cells can share one patient, whose p (1 - p) would be their entry of the Hessian.
-            setting = np.frombuffer(digest_of(host.run.training, host.run.rounds), np.uint8)
+            # Each fit gets its own blur, which keys for a sweep's other models must not change.
+            training = host.run.training
+            fit = training.weight_decay, training.init, task.class_weights, host.run.rounds
+            setting = np.frombuffer(digest_of(*fit), np.uint8)
             shares *= secret_generator(np.append(x, setting)).uniform(0.5, 1.5, len(x))
         return {
             "gradient": gradient + decay * coefficients.ravel(),
