@@ -95,7 +95,8 @@ def predict_file(model: SavedModel, path: Path) -> tuple[pd.DataFrame, tuple[str
         header: cells.cast("string").fill_null("").to_pylist()
         for header, cells in rows.others.items()
     }
-    return table.join(pd.DataFrame(given), rsuffix="_given"), notes + unusual_notes(card, rows)
+    carried = pd.DataFrame(given).rename(columns={name: f"{name}_given" for name in table})
+    return table.join(carried), notes + unusual_notes(card, rows)
 
 
 DEVIATIONS = 8
