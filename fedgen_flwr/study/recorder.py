@@ -29,12 +29,13 @@ from fedgen_flwr.study import in_memory, parties, patients, tuning
 from fedgen_flwr.study.notes import opening_notes
 from fedgen_flwr.study.observer import StackObserver
 from fedgen_flwr.study.planner import Planner
-from fedgen_flwr.study.recording import Recording, TensorBoardLog
+from fedgen_flwr.study.recording import Recording
 from fedgen_flwr.study.reporter import reporting
 from fedgen_flwr.study.results import Results
 from fedgen_flwr.study.resuming import keys_to_resume, keys_to_run_anew, require_same_data
 from fedgen_flwr.study.stacking import cut_into_stacks
 from fedgen_flwr.study.tables import keys_of_run, labels_of, latest_rounds, to_part
+from fedgen_flwr.study.tensorboard import TensorBoardLog
 from strategies.data_summary import DataSummary
 from strategies.federation import Federation, Timeouts
 from strategies.stack import Stack
