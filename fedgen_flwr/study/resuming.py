@@ -93,16 +93,16 @@ def in_stages(stages: Sequence[Sequence[Setting]]) -> tuple[list[Setting], list[
 
     A run is a trial and the index of a setting. The runs are in the order of their numbers.
     """
-    index = {_identity(setting): at for at, setting in enumerate(stages[-1])}
+    by_stage = [list(map(_identity, stage)) for stage in stages]
+    index = {identity: at for at, identity in enumerate(by_stage[-1])}
     joined_in: dict[int, int] = {}
     runs: list[tuple[int, int]] = []
-    for number, stage in enumerate(stages):
-        identities = list(map(_identity, stage))
+    for number, identities in enumerate(by_stage):
         if lost := [identity for identity in identities if identity not in index]:
             raise _refusal_to_extend(lost[0], index)
         places = [index[identity] for identity in identities]
         joined_in = dict.fromkeys(places, number) | joined_in
-        runs += product(range(stage[0].config.trials), places)
+        runs += product(range(stages[number][0].config.trials), places)
     settings = [replace(setting, stage=joined_in[at]) for at, setting in enumerate(stages[-1])]
     return settings, list(dict.fromkeys(runs))
 

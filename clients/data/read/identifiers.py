@@ -5,9 +5,9 @@ not. The more that a column's name suggests an identifier, the less its rows nee
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -97,8 +97,8 @@ def repeated_identifiers(
         values: The label's and the inputs' numbers [rows], by name.
         owners: Each row's client. Clients may number their patients independently.
     """
-    ranks = cache(lambda: _ranks(values))  # which most tables never need
-    candidates = [_Candidate(name, cells, owners, ranks) for name, cells in columns.items()]
+    table = _Others(values)
+    candidates = [_Candidate(name, cells, owners, table) for name, cells in columns.items()]
     found = [candidate for candidate in candidates if candidate.is_identifier()]
     if not found:
         return ()
@@ -119,19 +119,29 @@ def repeated_identifiers(
     return repeated_identifiers(coarser, of_groups, owners[firsts]) or (best.name,)
 
 
-def _ranks(values: Mapping[str, Array]) -> pd.DataFrame:
-    """Return the ranks in the columns by which rows are compared; NaN where a value is missing."""
-    sample = {name: values[name][:_SAMPLED_ROWS] for name in list(values)[:_SAMPLED_COLUMNS]}
-    return pd.DataFrame(sample).rank().astype(np.float32)
+class _Others:
+    """The columns in which rows are compared. Most tables never need their ranks."""
+
+    def __init__(self, values: Mapping[str, Array]) -> None:
+        self._values, self.names = values, list(values)[:_SAMPLED_COLUMNS]
+
+    @cached_property
+    def ranks(self) -> Array:
+        """[rows, columns], with NaN where a value is missing."""
+        sample = pd.DataFrame({name: self._values[name][:_SAMPLED_ROWS] for name in self.names})
+        return np.asarray(sample.rank(), np.float32)
+
+    @cached_property
+    def distinct(self) -> Array:
+        """How many values each column has."""
+        return pd.DataFrame(self.ranks).nunique()
 
 
 class _Candidate:
     """A column, and the evidence that it is an identifier."""
 
-    def __init__(
-        self, name: str, cells: Cells, owners: Array, ranks: Callable[[], pd.DataFrame]
-    ) -> None:
-        self.name, self._owners, self._ranks = name, owners, ranks
+    def __init__(self, name: str, cells: Cells, owners: Array, others: _Others) -> None:
+        self.name, self._owners, self._others = name, owners, others
         self._codes = _codes(cells)
         self._known = self._codes >= 0
         self.distinct = self._codes.max() + 1
@@ -196,7 +206,7 @@ class _Candidate:
         adjacent = value_of[pairs] + np.where(value_of[pairs] + 1 < len(sizes), 1, -1)
         strangers = starts[adjacent] + rng.integers(sizes[adjacent])
 
-        ranks = self._ranks().to_numpy()
+        ranks = self._others.ranks
         within = abs(ranks[order[pairs]] - ranks[order[pairs + 1]])
         between = abs(ranks[order[pairs]] - ranks[order[strangers]])
         is_unknown = np.isnan(within + between)
@@ -204,17 +214,15 @@ class _Candidate:
         compared = (~is_unknown).sum(axis=0)
         of_strangers = compared * len(ranks) / 3  # two random ranks are a third of the rows apart
         is_informative = (compared >= 20) & (between.sum(axis=0) > _LEAST_STEP * of_strangers)
-        is_informative &= self._ranks().columns != self.name
+        is_informative &= np.array(self._others.names) != self.name
         return within.sum(axis=0)[is_informative] / between.sum(axis=0)[is_informative]
 
     def _has_one_row_for_each_occasion(self) -> bool:
         """Whether a column of few values, such as the visit's number, tells its rows apart."""
         groups = self.groups[:_SAMPLED_ROWS]
         rows_each = len(groups) / _count(groups)
-        for _, column in self._ranks().items():
-            occasions, distinct = pd.factorize(column)
-            are_few = len(distinct) <= 3 * rows_each
-            if are_few and _count(_pairs(groups, occasions + 1)) >= 0.99 * len(groups):
+        for occasions in self._others.ranks.T[self._others.distinct <= 3 * rows_each]:
+            if _count(_pairs(groups, pd.factorize(occasions)[0] + 1)) >= 0.99 * len(groups):
                 return True
         return False
 
