@@ -65,8 +65,7 @@ def draw_lines(axes: Axes, lines: Sequence[Line], *shown: Quantity) -> None:
 def add_legend(axes: Axes, source: Axes) -> None:
     """Name the lines of `source` above `axes`."""
     handles, names = source.get_legend_handles_labels()
-    # A method goes by its name, and a module:factory by the factory's.
-    short = [re.sub(r"strategy=|[\w.]+:(?=\w)", "", name) for name in names]
+    short = [re.sub(r"[\w.]+:(?=\w)", "", name) for name in names]  # of module:factory
     if len(set(short)) == len(names):
         names = short
     if names:

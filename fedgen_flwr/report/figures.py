@@ -214,7 +214,7 @@ def _methods(sweep: Sweep, say: Amounts, trials: str) -> Picture:
     by_round, by_traffic = picture.panels
     for index, (name, x, points) in enumerate(_lines(picture, sweep.settings, "round")):
         risks = [runs.estimate("population_risk") for runs in points]
-        draw_series(by_round, x, risks, index, name.removeprefix(f"{method_key(sweep)}="))
+        draw_series(by_round, x, risks, index, name.replace(f"{method_key(sweep)}=", ""))
         draw_series(by_traffic, list(map(megabytes, points)), risks, index)
     for axes, name in ((by_round, "round"), (by_traffic, "traffic (MB)")):
         axes.set(xlabel=name, ylim=(max(0, axes.get_ylim()[0]), None))
