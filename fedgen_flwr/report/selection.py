@@ -120,10 +120,12 @@ def fixed_at(sweep: Sweep, values: Mapping[str, Any]) -> Sweep:
     """Return the runs that have these values of swept keys."""
     for name, value in values.items():
         key = swept_key(sweep, name)
-        spelt = sweep.runs[key].map(key_cell)
-        if not (is_scalar(value) and (has_it := spelt == key_cell(value)).any()):
-            choices = listing(spelt[sweep.runs[key].notna()].unique())
-            raise InputError(f"No setting has {name}={value!r}. Choose one of {choices}.")
-        runs = sweep.runs[has_it | sweep.runs[key].isna()]  # other plug-ins lack a plug-in's key
+        column = sweep.runs[key]
+        choices = {key_cell(one): one for one in column.dropna()}
+        is_known = is_scalar(value) and (column == value).any()
+        if not (is_known or str(value) in choices):
+            raise InputError(f"No setting has {name}={value!r}. Choose one of {listing(choices)}.")
+        has_it = column == (value if is_known else choices[str(value)])
+        runs = sweep.runs[has_it | column.isna()]  # other plug-ins lack a plug-in's key
         sweep = replace(sweep, runs=runs, keys=tuple(k for k in sweep.keys if k != key))
     return sweep

@@ -14,6 +14,7 @@ from scipy import stats
 import fedgen_flwr
 from fedgen_flwr import InputError
 from fedgen_flwr.report.methods_section import methods_section
+from fedgen_flwr.report.selection import fixed_at
 from tests.support import run
 
 SWEEP = {
@@ -109,6 +110,11 @@ def test_a_key_is_fixed_by_its_value_or_its_spelling_and_groups_are_ruled_off(sw
     assert swept.latex(alpha="0.3") == swept.latex(alpha=0.3)
     assert swept.latex(alpha=3).count(r"\midrule") == 1
     assert swept.latex().count(r"\midrule") == 2
+
+
+def test_values_that_print_alike_are_fixed_apart():
+    results = run(model="logistic", R=2, lr=[0.1, 0.1000001], trials=2)
+    assert list(fixed_at(results.sweep, {"lr": 0.1}).runs["lr"]) == [0.1, 0.1]
 
 
 def test_a_regressions_table_rounds_large_errors_and_says_what_its_bound_is_about():
