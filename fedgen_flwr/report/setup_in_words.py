@@ -56,7 +56,7 @@ def _columns(card: ModelCard) -> Iterator[str]:
     """Say how a table's columns became inputs."""
     if not card.schema.columns:
         return
-    reserved = "a tenth of each client's rows"
+    reserved = "about a tenth of each client's rows (at most 1,000)"
     if not card.trained_on[-1].deal.trains_on_slice:
         reserved += ", which counts in no figure"
     source = "the ranges of a data dictionary" if card.data.dictionary else reserved
@@ -93,8 +93,8 @@ def _model(card: ModelCard) -> Iterator[str]:
     if family.grows:
         yield (
             f"Each round adds a tree of up to {training.depth} levels, with an L2 penalty (weight "
-            f"decay) of {training.weight_decay:g} on its leaves. The step size rises threefold "
-            f"over the rounds, and is {training.lr:g} in the middle."
+            f"decay) of {training.weight_decay:g} on its leaves. The step size rises about "
+            f"threefold over the rounds, and is {training.lr:g} in the middle."
         )
     elif training.weight_decay:
         yield f"The weights have an L2 penalty (weight decay) of {training.weight_decay:g}."
